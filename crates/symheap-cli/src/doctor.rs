@@ -1,0 +1,158 @@
+//! `symheap doctor`: what was found, what is missing, and the command that mends it.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::process::Command;
+
+use symheap::Launch;
+use symheap::internal::{Settings, Survey, VARIABLES, find_tool, survey};
+
+use crate::bench::kernels;
+use crate::run::mps;
+
+/// Prints the findings, and counts those that keep a job from running.
+#[derive(Default)]
+struct Findings {
+    failures: usize,
+}
+
+impl Findings {
+    fn found(&self, what: &str, detail: impl Display) {
+        println!("ok       {what:<16} {detail}");
+    }
+
+    /// Something that jobs can do without.
+    fn missing(&self, what: &str, effect: impl Display, mend: &str) {
+        println!("missing  {what:<16} {effect}\n{:25} mend: {mend}", "");
+    }
+
+    fn failed(&mut self, what: &str, cause: impl Display, mend: &str) {
+        println!("FAILED   {what:<16} {cause}\n{:25} mend: {mend}", "");
+        self.failures += 1;
+    }
+
+    fn tool(&self, name: &str, effect: &str, mend: &str) {
+        match find_tool(name) {
+            Some(path) => self.found(name.trim_start_matches("nvidia-cuda-"), path.display()),
+            None => self.missing(name.trim_start_matches("nvidia-cuda-"), effect, mend),
+        }
+    }
+
+    fn gpus(&self, survey: &Survey) {
+        self.found(
+            "driver",
+            format_args!("CUDA {}.{}", survey.version / 1000, survey.version % 1000 / 10),
+        );
+        for (i, found) in survey.found.iter().enumerate() {
+            let (what, gpu) = (format!("GPU {i}"), &found.gpu);
+            match found.flaw {
+                None => self.found(
+                    &what,
+                    format_args!(
+                        "{}, sm_{}, {} multiprocessors",
+                        gpu.name,
+                        gpu.sm.unwrap_or(0),
+                        gpu.multiprocessors
+                    ),
+                ),
+                Some(flaw) => {
+                    self.missing(&what, format_args!("the {} {flaw}", gpu.name), "use another GPU")
+                }
+            }
+        }
+        let links: Vec<_> = survey
+            .usable()
+            .flat_map(|from| survey.usable().map(move |to| survey.link(from, to)))
+            .collect();
+        let mend = "pick linked GPUs, which `nvidia-smi topo -m` shows, with CUDA_VISIBLE_DEVICES";
+        if links.iter().any(|(reaches, _)| !reaches) {
+            self.missing("peer access", "some GPUs cannot be in one job", mend);
+        } else if links.iter().any(|(_, atomics)| !atomics) {
+            self.missing("peer atomics", "kernels cannot use atomics on other PEs", mend);
+        } else if links.len() > 1 {
+            self.found("peer access", "between all GPUs, with atomics");
+        }
+        let mend = "apt-get install nvidia-cuda-mps (on Ubuntu, nvidia-compute-utils of the driver's version)";
+        self.tool(mps::CONTROL, "processes that share a GPU will be slow", mend);
+    }
+
+    fn toolchain(&self) {
+        let rustc = |args: &[&str]| {
+            let output = Command::new("rustc")
+                .args(args)
+                .output()
+                .ok()
+                .filter(|output| output.status.success())?;
+            Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+        };
+        let (Some(version), Some(sysroot)) =
+            (rustc(&["--version"]), rustc(&["--print", "sysroot"]))
+        else {
+            return self.missing(
+                "rustc",
+                "programs can be run here, but not built",
+                "install rustup, then: rustup default stable",
+            );
+        };
+        self.found("rustc", version);
+        let places = ["nvptx64-nvidia-cuda", "src/rust/library/core"]
+            .map(|place| Path::new(&sysroot).join("lib/rustlib").join(place));
+        match places.iter().find(|place| place.exists()) {
+            Some(place) => self.found("core for GPUs", place.display()),
+            None => self.missing(
+                "core for GPUs",
+                "kernels built here run on the emulator only",
+                "rustup component add rust-src",
+            ),
+        }
+    }
+
+    fn trial(&mut self) {
+        let trial = symheap::run(2, |ctx| {
+            let data = ctx.alloc_from(&[ctx.my_pe() as f32 + 1.0])?;
+            ctx.load(kernels::reduce)?.launch_collective(Launch::new(1, 32), (&data, &data, 1))?;
+            let sum = data.to_vec()?[0] as usize;
+            if sum != (1..=ctx.n_pes()).sum() {
+                return Err(format!("the sum came out as {sum}").into());
+            }
+            Ok(ctx.gpu().name.clone())
+        });
+        match trial {
+            Ok(gpus) => self
+                .found("trial job", format_args!("a kernel summed across PEs on the {}", gpus[0])),
+            Err(error) => self.failed(
+                "trial job",
+                error,
+                "see the lines above, or use the emulator: export SYMHEAP_DEVICE=cpu",
+            ),
+        }
+    }
+}
+
+/// Returns 0 if a job can run.
+pub fn main() -> u8 {
+    let mut findings = Findings::default();
+    match survey() {
+        Ok(survey) => findings.gpus(&survey),
+        Err(why) => findings.missing(
+            "GPU",
+            format_args!("{why}, so kernels run on the emulator"),
+            "with an NVIDIA GPU of sm_80 or later: apt-get install nvidia-driver",
+        ),
+    }
+    findings.toolchain();
+    let mend = "pip install --target DIR nvidia-cuda-nvcc nvidia-cuda-nvdisasm; export CUDA_HOME=DIR/nvidia/cu13";
+    findings.tool("ptxas", "no register reports or SASS dumps", mend);
+    findings.tool("nvdisasm", "no SASS dumps", mend);
+    match Settings::from_env() {
+        Ok(_) => findings.trial(),
+        Err(error) => findings.failed("settings", error, "correct or unset the variable"),
+    }
+    println!();
+    for (name, help) in VARIABLES {
+        let value = std::env::var_os(name)
+            .map_or("is not set".into(), |value| format!("= {}", value.display()));
+        println!("{name} {value}: {help}");
+    }
+    (findings.failures > 0).into()
+}

@@ -1,0 +1,164 @@
+//! NVIDIA's Multi-Process Service, without which processes on one GPU take turns.
+//!
+//! A second process, the keeper, owns the private daemon and stops it when its standard input
+//! ends. That happens however the launcher goes, even by SIGKILL.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use symheap::internal::find_tool;
+
+pub const CONTROL: &str = "nvidia-cuda-mps-control";
+const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
+const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+/// A GPU's server has room for 48 clients with the default of 2 connections each.
+const CONNECTIONS_PER_GPU: usize = 96;
+
+/// A running daemon.
+pub struct Mps {
+    pipes: PathBuf,
+    /// If it is ours: its keeper, and how many PEs share a GPU.
+    private: Option<(Child, usize)>,
+}
+
+impl Mps {
+    /// The daemon that CUDA programs started from here would use anyway.
+    pub fn current() -> Option<Self> {
+        let pipes = PathBuf::from(env::var_os(PIPES).unwrap_or("/tmp/nvidia-mps".into()));
+        is_running(&pipes).then_some(Self { pipes, private: None })
+    }
+
+    /// A daemon, if `pes` processes have to share GPUs. The PEs warn if they end up without one.
+    pub fn for_job(pes: usize) -> Option<Self> {
+        Self::current().or_else(|| {
+            let sharers = pes.div_ceil(Some(gpus()).filter(|gpus| (1..pes).contains(gpus))?);
+            Self::start(sharers)
+                .inspect_err(|error| eprintln!("symheap: warning: cannot start MPS: {error:#}"))
+                .ok()
+        })
+    }
+
+    fn start(sharers: usize) -> Result<Self> {
+        let mut keeper = Command::new(env::current_exe()?);
+        // In a group of its own, it does not get the terminal's signals.
+        let mut keeper = keeper
+            .arg("keep-mps")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()?;
+        let answer = keeper.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
+        let mps =
+            Self { pipes: answer.unwrap_or_default().into(), private: Some((keeper, sharers)) };
+        ensure!(mps.pipes.is_dir(), "see the message above");
+        Ok(mps)
+    }
+
+    /// Makes the process a client.
+    pub fn admit(&self, command: &mut Command) {
+        let Some((_, sharers)) = self.private else { return };
+        // The daemon took the visible GPUs, and its clients see just those, numbered from 0.
+        command.env(PIPES, &self.pipes).env_remove(VISIBLE);
+        if env::var_os(CONNECTIONS).is_none() {
+            command.env(CONNECTIONS, (CONNECTIONS_PER_GPU / sharers).clamp(2, 8).to_string());
+        }
+    }
+
+    /// Ends the GPU work of these clients, after which they can be killed safely.
+    pub fn terminate(&self, clients: impl Iterator<Item = u32>) {
+        let clients: Vec<_> = clients.collect();
+        if clients.is_empty() {
+            return;
+        }
+        let servers =
+            ask(&self.pipes, "get_server_list\n", Duration::from_millis(500)).unwrap_or_default();
+        let each = |server| {
+            clients.iter().map(move |client| format!("terminate_client {server} {client}\n"))
+        };
+        let _ = ask(
+            &self.pipes,
+            &servers.split_whitespace().flat_map(each).collect::<String>(),
+            Duration::from_secs(2),
+        );
+    }
+}
+
+impl Drop for Mps {
+    fn drop(&mut self) {
+        if let Some((keeper, _)) = &mut self.private {
+            // This closes its standard input first.
+            let _ = keeper.wait();
+        }
+    }
+}
+
+/// The GPUs that a PE would see, counted without starting the driver, which takes a second.
+fn gpus() -> usize {
+    let is_gpu = |name: &str| {
+        name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    let nodes = fs::read_dir("/dev").into_iter().flatten().flatten();
+    let present = nodes.filter(|node| is_gpu(&node.file_name().to_string_lossy())).count();
+    let is_valid = |entry: &&str| !entry.trim().is_empty() && !entry.trim().starts_with('-');
+    env::var(VISIBLE)
+        .map_or(present, |list| list.split(',').take_while(is_valid).count().min(present))
+}
+
+fn is_running(pipes: &Path) -> bool {
+    let pid = fs::read_to_string(pipes.join(format!("{CONTROL}.pid"))).unwrap_or_default();
+    // A process that has ended but was not reaped has an empty command line.
+    fs::read(format!("/proc/{}/cmdline", pid.trim().parse::<u32>().unwrap_or(0)))
+        .is_ok_and(|line| !line.is_empty())
+}
+
+fn control(pipes: &Path) -> Result<Command> {
+    let mut command =
+        Command::new(find_tool(CONTROL).with_context(|| format!("{CONTROL} was not found"))?);
+    command.env(PIPES, pipes).stderr(Stdio::null());
+    Ok(command)
+}
+
+/// Gives the daemon commands, and returns what it has answered within `limit`.
+fn ask(pipes: &Path, commands: &str, limit: Duration) -> Result<String> {
+    let mut child = control(pipes)?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let _ = child.stdin.take().map(|mut input| input.write_all(commands.as_bytes()));
+    wait_until(limit, || !matches!(child.try_wait(), Ok(None)));
+    let _ = child.kill();
+    Ok(String::from_utf8_lossy(&child.wait_with_output()?.stdout).into())
+}
+
+fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !done() && began.elapsed() < limit {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// The keeper: starts a daemon, prints its folder, and stops it when standard input ends.
+pub fn keep() -> Result<()> {
+    // A batch system signals every process of a job, and the daemon must still be stopped.
+    signal_hook::flag::register(libc::SIGTERM, Default::default())?;
+    let folder = tempfile::Builder::new().prefix("symheap-mps-").tempdir()?;
+    let pipes = folder.path();
+    let mut daemon = control(pipes)?;
+    let started = daemon
+        .arg("-d")
+        .env("CUDA_MPS_LOG_DIRECTORY", pipes)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .status()?;
+    ensure!(started.success(), "{CONTROL} -d ended with {started}");
+    if writeln!(io::stdout(), "{}", pipes.display()).is_ok() {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    }
+    // If the launcher was killed, its PEs take a few seconds to leave.
+    let stopped = ask(pipes, "quit -t 5\n", Duration::from_secs(10));
+    wait_until(Duration::from_secs(10), || !is_running(pipes));
+    stopped.map(drop)
+}

@@ -1,0 +1,123 @@
+//! The one-word handle, and the control block at the start of each PE's slot of the device window.
+
+/// Most PEs on one machine.
+pub const MAX_PES: usize = 256;
+/// Most teams that a PE is in at once, the world included.
+pub const MAX_TEAMS: usize = 64;
+/// Most streams of a PE.
+pub const MAX_STREAMS: usize = 32;
+/// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
+pub const SLOT_ALIGN: usize = 1 << 32;
+
+/// Words that different threads poll stay a cache line apart.
+const LINE: usize = 128;
+
+/// Holds the address of the job's abort word.
+pub const ABORT_ADDRESS: usize = 0;
+/// Holds the address of this PE's [`Report`](super::Report).
+pub const REPORT_ADDRESS: usize = 8;
+/// Set by the one thread that may fill in the report.
+pub const REPORT_CLAIM: usize = 16;
+
+/// The arrival counter of the grid that runs on `stream`.
+pub const fn grid_barrier(stream: usize) -> usize {
+    LINE * (1 + stream)
+}
+
+/// The state of the team numbered `index`. It begins with the team's epoch.
+pub const fn team_state(index: usize) -> usize {
+    2 * TEAM_SCRATCH + index * TEAM_BYTES
+}
+
+/// In a team's state: a header from each member, for even and for odd epochs.
+pub const TEAM_HEADERS: usize = LINE;
+/// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
+pub const TEAM_SCRATCH: usize = 8192;
+/// Size of a team's state.
+pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
+/// Size of the control block.
+pub const CONTROL_BYTES: usize = team_state(MAX_TEAMS);
+
+/// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
+pub const PACKETS: usize = 4096;
+/// A packet is two words, each with four bytes of data and the epoch.
+pub const PACKET_BYTES: usize = 16;
+/// Bytes of data in a packet.
+pub const PAYLOAD: usize = 8;
+
+/// Every team starts just short of the wrap, so that every run tests it.
+pub const FIRST_EPOCH: u32 = u32::MAX - 15;
+
+const _: () = assert!(grid_barrier(MAX_STREAMS) <= team_state(0));
+const _: () = assert!(TEAM_HEADERS + 2 * 8 * MAX_PES <= TEAM_SCRATCH);
+
+/// All that a kernel needs to find its peers, without a load.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Handle(pub u64);
+
+impl Handle {
+    const PE: (u32, u32) = (0, 8);
+    const PES: (u32, u32) = (8, 9);
+    /// Stored less 32, so that the compiler sees a peer's address differ in its high word only.
+    const SHIFT: (u32, u32) = (17, 4);
+    const STREAM: (u32, u32) = (21, 5);
+    const COLLECTIVE: u32 = 26;
+    const PEER_ATOMICS: u32 = 27;
+
+    /// The handle of PE `pe` of `pes`, whose slot of `1 << shift` bytes starts at `control`.
+    pub fn new(control: usize, pe: usize, pes: usize, shift: u32, peer_atomics: bool) -> Self {
+        assert!(control.is_multiple_of(SLOT_ALIGN) && pe < pes && pes <= MAX_PES);
+        let fields = (pe as u32) << Self::PE.0
+            | (pes as u32) << Self::PES.0
+            | (shift - 32) << Self::SHIFT.0
+            | u32::from(peer_atomics) << Self::PEER_ATOMICS;
+        Self(control as u64 | u64::from(fields))
+    }
+
+    /// The handle for one launch.
+    pub fn for_launch(self, stream: usize, collective: bool) -> Self {
+        Self(self.0 | (stream as u64) << Self::STREAM.0 | u64::from(collective) << Self::COLLECTIVE)
+    }
+
+    #[inline(always)]
+    fn field(self, (at, bits): (u32, u32)) -> u32 {
+        (self.0 as u32 >> at) & ((1 << bits) - 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn control(self) -> usize {
+        self.0 as usize & !(SLOT_ALIGN - 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn pe(self) -> u32 {
+        self.field(Self::PE)
+    }
+
+    #[inline(always)]
+    pub(crate) fn pes(self) -> u32 {
+        self.field(Self::PES)
+    }
+
+    #[inline(always)]
+    pub(crate) fn stream(self) -> usize {
+        self.field(Self::STREAM) as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_collective(self) -> bool {
+        self.field((Self::COLLECTIVE, 1)) != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_peer_atomics(self) -> bool {
+        self.field((Self::PEER_ATOMICS, 1)) != 0
+    }
+
+    /// What to add, wrapping, to an address to move it `slots` slots on.
+    #[inline(always)]
+    pub(crate) fn distance(self, slots: i32) -> usize {
+        ((slots << self.field(Self::SHIFT)) as u32 as usize) << 32
+    }
+}

@@ -1,0 +1,47 @@
+//! Floating-point operations with the results that the GPU's instructions give.
+
+use half::{bf16, f16};
+
+macro_rules! functions {
+    ($($name:ident($($arg:ident),+): $ty:ident => $body:expr,)*) => {$(
+        #[inline]
+        pub fn $name($($arg: $ty),+) -> $ty {
+            $body
+        }
+    )*};
+}
+
+// `min` and `max` leave the sign of a zero open, and the GPU puts -0 below +0.
+functions! {
+    min_f32(a, b): f32 => if a.is_nan() || b < a || a == b && b.is_sign_negative() { b } else { a },
+    max_f32(a, b): f32 => -min_f32(-a, -b),
+    min_f64(a, b): f64 => if a.is_nan() || b < a || a == b && b.is_sign_negative() { b } else { a },
+    max_f64(a, b): f64 => -min_f64(-a, -b),
+    sqrt_f32(x): f32 => x.sqrt(),
+    sqrt_f64(x): f64 => x.sqrt(),
+    floor_f32(x): f32 => x.floor(),
+    floor_f64(x): f64 => x.floor(),
+    fma_f32(a, b, c): f32 => a.mul_add(b, c),
+    fma_f64(a, b, c): f64 => a.mul_add(b, c),
+    fast_exp2(x): f32 => x.exp2(),
+    fast_log2(x): f32 => x.log2(),
+    fast_rsqrt(x): f32 => x.sqrt().recip(),
+    fast_sin(x): f32 => x.sin(),
+    fast_cos(x): f32 => x.cos(),
+    fast_tanh(x): f32 => x.tanh(),
+}
+
+#[inline]
+pub fn to_f16(x: f32) -> f16 {
+    f16::from_f32(x)
+}
+
+#[inline]
+pub fn to_bf16(x: f32) -> bf16 {
+    bf16::from_f32(x)
+}
+
+#[inline]
+pub fn from_f16(x: f16) -> f32 {
+    x.to_f32()
+}

@@ -1,0 +1,117 @@
+//! Loads, stores, fences and atomics. Every access is atomic, so that a race is not undefined.
+
+use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Release, SeqCst};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crate::arch::{
+    Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Update, unit,
+};
+use crate::element::Kind;
+
+/// Evaluates `$body` with `$word` as the atomic of `$bytes` bytes at `$at`.
+macro_rules! with_word {
+    ($bytes:expr, $at:expr, |$word:ident| $body:expr) => {
+        with_word!($bytes, $at, $word, $body, 1 AtomicU8 2 AtomicU16 4 AtomicU32)
+    };
+    ($bytes:expr, $at:expr, $word:ident, $body:expr, $($size:literal $atomic:ident)*) => {
+        match $bytes {
+            $($size => { let $word = $atomic::from_ptr($at as *mut _); $body })*
+            _ => { let $word = AtomicU64::from_ptr($at as *mut _); $body }
+        }
+    };
+}
+
+macro_rules! access {
+    ($($way:ty => $load:expr, $store:expr;)*) => {$(
+        impl Load for $way {
+            #[inline]
+            unsafe fn load<U>(at: usize) -> Bits {
+                // SAFETY: the caller's contract.
+                let word = |at| unsafe { with_word!(unit::<U>(), at, |word| word.load($load) as _) };
+                Bits([word(at), if unit::<U>() == 16 { word(at + 8) } else { 0 }])
+            }
+        }
+
+        impl Store for $way {
+            #[inline]
+            unsafe fn store<U>(at: usize, bits: Bits) {
+                for i in 0..unit::<U>().div_ceil(8) {
+                    // SAFETY: the caller's contract.
+                    unsafe { with_word!(unit::<U>(), at + 8 * i, |word| word.store(bits.0[i] as _, $store)) }
+                }
+            }
+        }
+    )*};
+}
+
+access! {
+    Generic => Ordering::Relaxed, Ordering::Relaxed;
+    Global => Ordering::Relaxed, Ordering::Relaxed;
+    Const => Ordering::Relaxed, Ordering::Relaxed;
+    Relaxed => Ordering::Relaxed, Ordering::Relaxed;
+    Ordered => Acquire, Release;
+}
+
+#[inline]
+pub fn fence(kind: Fence) {
+    core::sync::atomic::fence(match kind {
+        Fence::Acquire => Acquire,
+        Fence::Release => Release,
+        Fence::AcquireRelease => AcqRel,
+        Fence::Sequential => SeqCst,
+    });
+}
+
+/// Leaves every operation to the caller's compare-and-swap loop.
+///
+/// # Safety
+/// As on the GPU.
+#[inline]
+pub unsafe fn update(_: Kind, _: Update, _fetch: bool, _at: usize, _value: u64) -> Option<u64> {
+    None
+}
+
+/// # Safety
+/// `at` is an aligned heap word of `T`'s size.
+#[inline]
+pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
+    // SAFETY: the caller's contract.
+    unsafe {
+        with_word!(size_of::<T>(), at, |word| {
+            let (Ok(old) | Err(old)) =
+                word.compare_exchange(expected as _, new as _, Acquire, Acquire);
+            old as _
+        })
+    }
+}
+
+/// # Safety
+/// `at` is an aligned heap word of 8 bytes.
+#[inline]
+pub unsafe fn add_release(at: usize, value: u64) {
+    // SAFETY: the caller's contract.
+    unsafe { AtomicU64::from_ptr(at as *mut _) }.fetch_add(value, Release);
+}
+
+/// Operations on 4-byte words that only this PE's kernels use. The caller vouches for `at`.
+pub mod own {
+    use super::{Acquire, AtomicU32, Ordering, Release};
+
+    #[inline]
+    pub unsafe fn swap(at: usize, value: u32) -> u32 {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU32::from_ptr(at as *mut _) }.swap(value, Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub unsafe fn add_release(at: usize, value: u32) -> u32 {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU32::from_ptr(at as *mut _) }.fetch_add(value, Release)
+    }
+
+    #[inline]
+    pub unsafe fn load_acquire(at: usize) -> u32 {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU32::from_ptr(at as *mut _) }.load(Acquire)
+    }
+}

@@ -1,0 +1,10 @@
+//! The emulator's side: each GPU thread is a coroutine that the host runtime schedules.
+
+pub mod emulated;
+mod float;
+mod memory;
+mod threads;
+
+pub use float::*;
+pub use memory::*;
+pub use threads::*;

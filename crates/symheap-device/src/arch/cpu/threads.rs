@@ -1,0 +1,93 @@
+//! Where a thread is, how it meets the others, and how it waits.
+
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use super::emulated::{Pause, current};
+use crate::abi::Handle;
+use crate::{Dim3, warp};
+
+macro_rules! from_place {
+    ($($name:ident: $ty:ty,)*) => {$(
+        #[inline]
+        pub fn $name() -> $ty {
+            current(|thread| thread.place().$name)
+        }
+    )*};
+}
+
+from_place! {
+    thread_index: Dim3,
+    block_dim: Dim3,
+    block_index: Dim3,
+    grid_dim: Dim3,
+    cluster_rank: u32,
+    cluster_size: u32,
+}
+
+pub fn module_handle() -> Handle {
+    current(|thread| thread.place().handle)
+}
+
+pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
+    current(|thread| thread.static_shared(ID, N * size_of::<T>()))
+}
+
+pub fn dynamic_shared() -> (usize, usize) {
+    current(|thread| thread.dynamic_shared())
+}
+
+pub fn constant<T, const N: usize, const ID: u64>() -> usize {
+    current(|thread| thread.constant(ID, N * size_of::<T>()))
+}
+
+pub fn sync_warp(_lanes: u32) {
+    current(|thread| thread.pause(Pause::Warp));
+}
+
+pub fn sync_block() {
+    current(|thread| thread.pause(Pause::Block));
+}
+
+pub fn sync_cluster() {
+    current(|thread| thread.pause(Pause::Cluster));
+}
+
+/// Posts `value` for the warp, and returns what `pick` makes of all lanes' values.
+fn exchange(value: u32, pick: impl FnOnce(&dyn Fn(u32) -> u32) -> u32) -> u32 {
+    current(|thread| {
+        let mailbox = thread.mailbox();
+        mailbox[warp::lane()].set(value);
+        thread.pause(Pause::Warp);
+        let picked = pick(&|lane| mailbox[lane as usize].get());
+        thread.pause(Pause::Warp);
+        picked
+    })
+}
+
+pub fn shuffle(_lanes: u32, value: u32, from: u32) -> u32 {
+    exchange(value, |of| of(from))
+}
+
+pub fn ballot(lanes: u32, vote: bool) -> u32 {
+    exchange(vote.into(), |of| (0..lanes.count_ones()).map(|lane| of(lane) << lane).sum())
+}
+
+pub fn exit() -> ! {
+    loop {
+        current(|thread| thread.pause(Pause::Exit));
+    }
+}
+
+pub fn ticks() -> u32 {
+    nanoseconds() as u32
+}
+
+pub fn nanoseconds() -> u64 {
+    static START: OnceLock<Instant> = OnceLock::new();
+    START.get_or_init(Instant::now).elapsed().as_nanos() as u64
+}
+
+pub fn pause(stuck: bool) {
+    current(|thread| thread.pause(if stuck { Pause::Stuck } else { Pause::Step }));
+}

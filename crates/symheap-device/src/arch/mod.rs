@@ -1,0 +1,121 @@
+//! The only place that knows the processor. Both back ends offer the same names.
+//!
+//! Memory is reached by address, never by reference, since a peer may write it at any time.
+//! A racing access may tear between units, but is not undefined behaviour.
+
+#[cfg_attr(target_arch = "nvptx64", path = "ptx/mod.rs")]
+#[cfg_attr(not(target_arch = "nvptx64"), path = "cpu/mod.rs")]
+mod backend;
+
+pub use backend::*;
+
+use core::mem::MaybeUninit;
+
+/// Threads in a full warp.
+pub const WARP: u32 = 32;
+
+/// The widest access. A narrower one uses the low bytes, and the rest are zero.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub struct Bits(pub [u64; 2]);
+
+impl From<u64> for Bits {
+    #[inline(always)]
+    fn from(word: u64) -> Self {
+        Self([word, 0])
+    }
+}
+
+/// Bytes in one access to a `U`: its alignment, up to the widest.
+pub const fn unit<U>() -> usize {
+    if align_of::<U>() < 16 { align_of::<U>() } else { 16 }
+}
+
+/// A way to read memory.
+pub trait Load {
+    /// Reads [`unit::<U>()`] bytes.
+    ///
+    /// # Safety
+    /// They are mapped, aligned and in memory that this kind of access reaches.
+    unsafe fn load<U>(at: usize) -> Bits;
+}
+
+/// A way to write memory.
+pub trait Store {
+    /// Writes [`unit::<U>()`] bytes.
+    ///
+    /// # Safety
+    /// As for [`Load::load`], and no reference that is in use points at them.
+    unsafe fn store<U>(at: usize, bits: Bits);
+}
+
+/// Plain access to any memory.
+pub struct Generic;
+/// Plain access to a heap.
+pub struct Global;
+/// Reads of constant memory.
+pub struct Const;
+/// Access to a heap that all PEs see, past any cache of this processor, and that orders nothing.
+/// Each 8 bytes are atomic.
+pub struct Relaxed;
+/// Like [`Relaxed`], but loads acquire and stores release, at system scope.
+pub struct Ordered;
+
+/// Fences, all at system scope.
+#[derive(Clone, Copy)]
+pub enum Fence {
+    Acquire,
+    Release,
+    AcquireRelease,
+    /// Also keeps earlier stores ahead of later loads.
+    Sequential,
+}
+
+/// Read-modify-write operations.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Update {
+    Swap,
+    Add,
+    And,
+    Or,
+    Xor,
+    Min,
+    Max,
+}
+
+/// Reads a `T` in accesses of `U`'s unit.
+///
+/// # Safety
+/// As for [`Load::load`] over all of the `T`, whose size the unit divides. Any bits are a `T`.
+#[inline(always)]
+pub unsafe fn read<L: Load, T, U>(at: usize) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let bytes = value.as_mut_ptr().cast::<u8>();
+    // SAFETY: the caller's contract; the units cover the value exactly.
+    unsafe {
+        for i in 0..size_of::<T>() / unit::<U>() {
+            let bits = L::load::<U>(at + i * unit::<U>());
+            bytes
+                .add(i * unit::<U>())
+                .copy_from_nonoverlapping((&raw const bits).cast(), unit::<U>());
+        }
+        value.assume_init()
+    }
+}
+
+/// Writes a `T` in accesses of `U`'s unit.
+///
+/// # Safety
+/// As for [`Store::store`] over all of the `T`, whose size the unit divides. `T` has no padding.
+#[inline(always)]
+pub unsafe fn write<S: Store, T, U>(at: usize, value: T) {
+    let bytes = (&raw const value).cast::<u8>();
+    for i in 0..size_of::<T>() / unit::<U>() {
+        let mut bits = Bits::default();
+        // SAFETY: the caller's contract; the units cover the value exactly.
+        unsafe {
+            bytes.add(i * unit::<U>()).copy_to_nonoverlapping((&raw mut bits).cast(), unit::<U>());
+            S::store::<U>(at + i * unit::<U>(), bits);
+        }
+    }
+}

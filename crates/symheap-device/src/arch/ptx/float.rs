@@ -1,0 +1,65 @@
+//! Floating-point instructions.
+
+use core::arch::asm;
+
+use half::{bf16, f16};
+
+macro_rules! instructions {
+    ($($name:ident($($arg:ident),+): $ty:ident in $class:ident => $text:literal,)*) => {$(
+        #[inline(always)]
+        pub fn $name($($arg: $ty),+) -> $ty {
+            let result;
+            // SAFETY: arithmetic on registers.
+            unsafe { asm!($text, out($class) result, $(in($class) $arg,)+ options(pure, nomem)) };
+            result
+        }
+    )*};
+}
+
+instructions! {
+    min_f32(a, b): f32 in reg32 => "min.f32 {}, {}, {};",
+    max_f32(a, b): f32 in reg32 => "max.f32 {}, {}, {};",
+    min_f64(a, b): f64 in reg64 => "min.f64 {}, {}, {};",
+    max_f64(a, b): f64 in reg64 => "max.f64 {}, {}, {};",
+    sqrt_f32(x): f32 in reg32 => "sqrt.rn.f32 {}, {};",
+    sqrt_f64(x): f64 in reg64 => "sqrt.rn.f64 {}, {};",
+    floor_f32(x): f32 in reg32 => "cvt.rmi.f32.f32 {}, {};",
+    floor_f64(x): f64 in reg64 => "cvt.rmi.f64.f64 {}, {};",
+    fma_f32(a, b, c): f32 in reg32 => "fma.rn.f32 {}, {}, {}, {};",
+    fma_f64(a, b, c): f64 in reg64 => "fma.rn.f64 {}, {}, {}, {};",
+    fast_exp2(x): f32 in reg32 => "ex2.approx.f32 {}, {};",
+    fast_log2(x): f32 in reg32 => "lg2.approx.f32 {}, {};",
+    fast_rsqrt(x): f32 in reg32 => "rsqrt.approx.f32 {}, {};",
+    fast_sin(x): f32 in reg32 => "sin.approx.f32 {}, {};",
+    fast_cos(x): f32 in reg32 => "cos.approx.f32 {}, {};",
+    fast_tanh(x): f32 in reg32 => "tanh.approx.f32 {}, {};",
+}
+
+macro_rules! narrow {
+    ($text:literal, $x:expr) => {{
+        let bits;
+        // SAFETY: arithmetic on registers.
+        unsafe { asm!($text, out(reg16) bits, in(reg32) $x, options(pure, nomem)) };
+        bits
+    }};
+}
+
+#[inline(always)]
+pub fn to_f16(x: f32) -> f16 {
+    f16::from_bits(narrow!("cvt.rn.f16.f32 {}, {};", x))
+}
+
+#[inline(always)]
+pub fn to_bf16(x: f32) -> bf16 {
+    bf16::from_bits(narrow!("cvt.rn.bf16.f32 {}, {};", x))
+}
+
+#[inline(always)]
+pub fn from_f16(x: f16) -> f32 {
+    let wide;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!("cvt.f32.f16 {}, {};", out(reg32) wide, in(reg16) x.to_bits(), options(pure, nomem));
+    }
+    wide
+}

@@ -1,0 +1,138 @@
+//! Loads, stores, fences, and the addresses of shared and constant memory.
+
+use core::arch::asm;
+
+use crate::abi::Handle;
+use crate::arch::{Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, unit};
+
+macro_rules! load {
+    ($($way:ty => $op:literal,)*) => {$(
+        impl Load for $way {
+            #[inline(always)]
+            unsafe fn load<U>(at: usize) -> Bits {
+                let low: u64;
+                let mut high = 0;
+                // SAFETY: the caller's contract. A narrow load fills its register with zeros.
+                unsafe {
+                    match const { unit::<U>() } {
+                        1 => asm!(concat!($op, ".u8 {}, [{}];"), out(reg64) low, in(reg64) at),
+                        2 => asm!(concat!($op, ".u16 {}, [{}];"), out(reg64) low, in(reg64) at),
+                        4 => asm!(concat!($op, ".u32 {}, [{}];"), out(reg64) low, in(reg64) at),
+                        8 => asm!(concat!($op, ".u64 {}, [{}];"), out(reg64) low, in(reg64) at),
+                        _ => asm!(
+                            concat!($op, ".v2.u64 {{{}, {}}}, [{}];"),
+                            out(reg64) low, out(reg64) high, in(reg64) at,
+                        ),
+                    }
+                }
+                Bits([low, high])
+            }
+        }
+    )*};
+}
+
+macro_rules! store {
+    ($($way:ty => $op:literal,)*) => {$(
+        impl Store for $way {
+            #[inline(always)]
+            unsafe fn store<U>(at: usize, Bits([low, high]): Bits) {
+                let narrow = low as u32;
+                // SAFETY: the caller's contract.
+                unsafe {
+                    match const { unit::<U>() } {
+                        1 => asm!(concat!($op, ".u8 [{}], {};"), in(reg64) at, in(reg32) narrow),
+                        2 => asm!(concat!($op, ".u16 [{}], {};"), in(reg64) at, in(reg32) narrow),
+                        4 => asm!(concat!($op, ".u32 [{}], {};"), in(reg64) at, in(reg32) narrow),
+                        8 => asm!(concat!($op, ".u64 [{}], {};"), in(reg64) at, in(reg64) low),
+                        _ => asm!(
+                            concat!($op, ".v2.u64 [{}], {{{}, {}}};"),
+                            in(reg64) at, in(reg64) low, in(reg64) high,
+                        ),
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+load! {
+    Generic => "ld",
+    Global => "ld.global",
+    Const => "ld.const",
+    Relaxed => "ld.relaxed.sys.global",
+    Ordered => "ld.acquire.sys.global",
+}
+
+store! {
+    Generic => "st",
+    Global => "st.global",
+    Relaxed => "st.relaxed.sys.global",
+    Ordered => "st.release.sys.global",
+}
+
+#[inline(always)]
+pub fn fence(kind: Fence) {
+    // SAFETY: a fence has no operands.
+    unsafe {
+        match kind {
+            Fence::Acquire => asm!("fence.acq_rel.sys; // sm_90: fence.acquire.sys;"),
+            Fence::Release => asm!("fence.acq_rel.sys; // sm_90: fence.release.sys;"),
+            Fence::AcquireRelease => asm!("fence.acq_rel.sys;"),
+            Fence::Sequential => asm!("fence.sc.sys;"),
+        }
+    }
+}
+
+// `symheap-build` declares each `symheap_{shared,const}_ID_BYTES` that a kernel names.
+
+/// The block's shared array of `N` times `T` that `ID` stands for.
+#[inline(always)]
+pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
+    let at;
+    // SAFETY: takes an address only.
+    unsafe {
+        asm!(
+            "cvta.shared.u64 {}, symheap_shared_{}_{};",
+            out(reg64) at, const ID, const N * size_of::<T>(), options(pure, nomem),
+        );
+    }
+    at
+}
+
+/// The address and size of the block's dynamic shared memory.
+#[inline(always)]
+pub fn dynamic_shared() -> (usize, usize) {
+    let (at, bytes): (usize, u32);
+    // SAFETY: takes an address and reads a special register.
+    unsafe {
+        asm!(
+            "cvta.shared.u64 {}, symheap_dynamic_shared;",
+            "mov.u32 {}, %dynamic_smem_size;",
+            out(reg64) at, out(reg32) bytes, options(pure, nomem),
+        );
+    }
+    (at, bytes as usize)
+}
+
+/// The constant array of `N` times `T` that `ID` stands for, to be read through [`Const`].
+#[inline(always)]
+pub fn constant<T, const N: usize, const ID: u64>() -> usize {
+    let at;
+    // SAFETY: takes an address only.
+    unsafe {
+        asm!(
+            "mov.u64 {}, symheap_const_{}_{};",
+            out(reg64) at, const ID, const N * size_of::<T>(), options(pure, nomem),
+        );
+    }
+    at
+}
+
+/// The PE that loaded this module, for code that was not handed a handle.
+#[inline(always)]
+pub fn module_handle() -> Handle {
+    let word;
+    // SAFETY: `symheap-build` declares the variable, and the loader sets it before any launch.
+    unsafe { asm!("ld.const.u64 {}, [symheap_pe];", out(reg64) word, options(pure, nomem)) };
+    Handle(word)
+}

@@ -1,0 +1,116 @@
+//! Where a thread is, how it meets the others, and how it waits.
+
+use core::arch::asm;
+
+use crate::Dim3;
+
+macro_rules! special {
+    ($text:expr) => {{
+        let value: u32;
+        // SAFETY: reads a special register that is fixed for the life of the thread.
+        unsafe { asm!($text, out(reg32) value, options(pure, nomem)) };
+        value
+    }};
+}
+
+macro_rules! dims {
+    ($($name:ident => $register:literal,)*) => {$(
+        #[inline(always)]
+        pub fn $name() -> Dim3 {
+            Dim3 {
+                x: special!(concat!("mov.u32 {}, ", $register, ".x;")) as usize,
+                y: special!(concat!("mov.u32 {}, ", $register, ".y;")) as usize,
+                z: special!(concat!("mov.u32 {}, ", $register, ".z;")) as usize,
+            }
+        }
+    )*};
+}
+
+dims! {
+    thread_index => "%tid",
+    block_dim => "%ntid",
+    block_index => "%ctaid",
+    grid_dim => "%nctaid",
+}
+
+#[inline(always)]
+pub fn cluster_rank() -> u32 {
+    special!("mov.u32 {0}, 0; // sm_90: mov.u32 {0}, %cluster_ctarank;")
+}
+
+#[inline(always)]
+pub fn cluster_size() -> u32 {
+    special!("mov.u32 {0}, 1; // sm_90: mov.u32 {0}, %cluster_nctarank;")
+}
+
+#[inline(always)]
+pub fn sync_warp(lanes: u32) {
+    // SAFETY: has no memory operand.
+    unsafe { asm!("bar.warp.sync {};", in(reg32) lanes) }
+}
+
+// Not `bar.sync`: that needs a whole warp at one instruction, and LLVM may duplicate this one.
+#[inline(always)]
+pub fn sync_block() {
+    // SAFETY: has no operand.
+    unsafe { asm!("barrier.sync 0;") }
+}
+
+#[inline(always)]
+pub fn sync_cluster() {
+    // SAFETY: has no operand.
+    unsafe { asm!("barrier.sync 0; // sm_90: barrier.cluster.arrive; barrier.cluster.wait;") }
+}
+
+#[inline(always)]
+pub fn shuffle(lanes: u32, value: u32, from: u32) -> u32 {
+    let got;
+    // SAFETY: has no memory operand.
+    unsafe {
+        asm!(
+            "shfl.sync.idx.b32 {}, {}, {}, 31, {};",
+            out(reg32) got, in(reg32) value, in(reg32) from, in(reg32) lanes,
+        );
+    }
+    got
+}
+
+#[inline(always)]
+pub fn ballot(lanes: u32, vote: bool) -> u32 {
+    let votes;
+    // SAFETY: has no memory operand.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.ballot.b32 {}, p, {}; }}",
+            in(reg32) u32::from(vote), out(reg32) votes, in(reg32) lanes,
+        );
+    }
+    votes
+}
+
+#[inline(always)]
+pub fn exit() -> ! {
+    // SAFETY: ends the thread, which owns nothing.
+    unsafe { asm!("exit;", options(noreturn)) }
+}
+
+/// A counter that moves on quickly.
+#[inline(always)]
+pub fn ticks() -> u32 {
+    let now;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u32 {}, %clock;", out(reg32) now, options(nomem)) };
+    now
+}
+
+#[inline(always)]
+pub fn nanoseconds() -> u64 {
+    let now;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nomem)) };
+    now
+}
+
+/// Lets other threads run, which a GPU does unasked.
+#[inline(always)]
+pub fn pause(_stuck: bool) {}

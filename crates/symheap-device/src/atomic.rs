@@ -1,0 +1,196 @@
+//! Atomics and signals.
+
+use crate::abi::Fault;
+use crate::arch::{self, Load, Ordered, Relaxed, Store, Update};
+use crate::element::{Code, Number};
+use crate::fault::{self, require};
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Slot};
+
+/// What to do to a signal word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Signal {
+    /// Store this value: `SHMEM_SIGNAL_SET`.
+    Set(u64),
+    /// Add this value, atomically: `SHMEM_SIGNAL_ADD`.
+    Add(u64),
+}
+
+macro_rules! updates {
+    ($($bound:ident: $op:ident, $name:ident, $fetch_name:ident, $what:literal;)*) => {$(
+        #[doc = concat!($what, " on PE `pe`.")]
+        #[inline(always)]
+        #[track_caller]
+        pub fn $name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
+            self.update(Update::$op, false, word, value, pe);
+        }
+
+        #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
+        #[inline(always)]
+        #[track_caller]
+        pub fn $fetch_name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
+            self.update(Update::$op, true, word, value, pe)
+        }
+    )*};
+}
+
+/// The `shmem_atomic_` and `shmem_signal_` calls.
+///
+/// None of them is ordered after earlier puts without a [`fence`](crate::Group::fence). Those
+/// that return a value acquire: they see all that its writer had fenced before it.
+impl Pe {
+    /// Reads `word` on PE `pe`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_fetch<T: AtomicNumber>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
+        let at = self.peer(word.at, pe);
+        fault::checkpoint(self.handle);
+        // SAFETY: a slot is a `T` on every PE.
+        unsafe { arch::read::<Ordered, T, T>(at) }
+    }
+
+    /// Writes `word` on PE `pe`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_set<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
+        // SAFETY: a slot is a `T` on every PE.
+        unsafe { Relaxed::store::<T>(self.peer(word.at, pe), value.to_word().into()) }
+    }
+
+    /// Writes `word` on PE `pe`, and returns what it held.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_swap<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
+        fault::checkpoint(self.handle);
+        self.update(Update::Swap, true, word, value, pe)
+    }
+
+    /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_compare_swap<T: AtomicInteger>(
+        self,
+        word: Slot<Atomic<T>>,
+        expected: T,
+        value: T,
+        pe: usize,
+    ) -> T {
+        let at = self.atomic_address(word.at, pe);
+        fault::checkpoint(self.handle);
+        // SAFETY: a slot is a `T` on every PE.
+        T::from_word(unsafe { arch::compare_swap::<T>(at, expected.to_word(), value.to_word()) })
+    }
+
+    /// Adds one to `word` on PE `pe`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_inc<T: AtomicInteger>(self, word: Slot<Atomic<T>>, pe: usize) {
+        self.atomic_add(word, T::from_word(1), pe);
+    }
+
+    /// Adds one to `word` on PE `pe`, and returns what it held.
+    #[inline(always)]
+    #[track_caller]
+    pub fn atomic_fetch_inc<T: AtomicInteger>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
+        self.atomic_fetch_add(word, T::from_word(1), pe)
+    }
+
+    updates! {
+        AtomicNumber: Add, atomic_add, atomic_fetch_add, "Adds `value` to `word`";
+        AtomicInteger: And, atomic_and, atomic_fetch_and, "Keeps only the bits of `value` in `word`";
+        AtomicInteger: Or, atomic_or, atomic_fetch_or, "Sets the bits of `value` in `word`";
+        AtomicInteger: Xor, atomic_xor, atomic_fetch_xor, "Flips the bits of `value` in `word`";
+        AtomicInteger: Min, atomic_min, atomic_fetch_min, "Lowers `word` to at most `value`";
+        AtomicInteger: Max, atomic_max, atomic_fetch_max, "Raises `word` to at least `value`";
+    }
+
+    /// Updates the signal `word` on PE `pe`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn signal_op(self, word: Slot<Atomic<u64>>, signal: Signal, pe: usize) {
+        match signal {
+            Signal::Set(value) => self.atomic_set(word, value, pe),
+            Signal::Add(value) => self.atomic_add(word, value, pe),
+        }
+    }
+
+    /// Reads this PE's signal `word`.
+    #[inline(always)]
+    pub fn signal_fetch(self, word: Slot<Atomic<u64>>) -> u64 {
+        self.atomic_fetch(word, self.my_pe())
+    }
+
+    /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
+    #[inline(always)]
+    pub fn signal_wait_until(self, word: Slot<Atomic<u64>>, cmp: Cmp, value: u64) -> u64 {
+        self.wait_until(word, cmp, value)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn signal_address(
+        self,
+        word: Slot<Atomic<u64>>,
+        signal: Signal,
+        pe: usize,
+    ) -> usize {
+        match signal {
+            Signal::Set(_) => self.peer(word.at, pe),
+            Signal::Add(_) => self.atomic_address(word.at, pe),
+        }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn atomic_address(self, at: usize, pe: usize) -> usize {
+        let at = self.peer(at, pe);
+        require(self.handle.has_peer_atomics() || pe == self.my_pe(), Fault::NoPeerAtomics, pe, 0);
+        at
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn update<T: Number>(
+        self,
+        op: Update,
+        fetch: bool,
+        word: Slot<Atomic<T>>,
+        value: T,
+        pe: usize,
+    ) -> T {
+        let at = self.atomic_address(word.at, pe);
+        if fetch {
+            arch::pause(false);
+        }
+        // SAFETY: a slot is a `T` on every PE.
+        unsafe {
+            if let Some(old) = arch::update(T::KIND, op, fetch, at, value.to_word()) {
+                return T::from_word(old);
+            }
+            let mut old = Ordered::load::<T>(at).0[0];
+            loop {
+                let new = updated(op, T::from_word(old), value).to_word();
+                // A change of nothing, such as adding zero, takes effect at the load.
+                let seen = if new == old { old } else { arch::compare_swap::<T>(at, old, new) };
+                if seen == old {
+                    return T::from_word(old);
+                }
+                old = seen;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn updated<T: Number>(op: Update, old: T, value: T) -> T {
+    let code = match op {
+        Update::Swap => return value,
+        Update::Add => Code::Sum,
+        Update::And => Code::And,
+        Update::Or => Code::Or,
+        Update::Xor => Code::Xor,
+        Update::Min => Code::Min,
+        Update::Max => Code::Max,
+    };
+    T::narrow(T::combine(code, old.widen(), value.widen()))
+}

@@ -1,0 +1,68 @@
+//! Collectives. Each is a few steps of a [`Round`].
+//!
+//! A small one is a single step that pushes flagged packets, with no fence. A large one moves the
+//! data straight between the users' buffers, between two steps that order it.
+
+mod movement;
+mod packets;
+mod reduce;
+mod round;
+
+use round::{Digest, Round};
+
+use crate::abi::{Call, Fault};
+use crate::fault::require;
+use crate::{Group, Team};
+
+/// Every member of the team makes the same calls in the same order, each with one group at a
+/// time. The groups may differ in scope and shape.
+///
+/// A member's buffers are used only while it is in the call, so no barrier is needed around one.
+impl Group {
+    /// Waits for the team's other members: `shmem_team_sync`. Each then sees the stores that the
+    /// others' groups made before it.
+    #[inline(always)]
+    #[track_caller]
+    pub fn sync(self, team: Team) {
+        Round::open(self, team, Digest::of(Call::Sync)).meet();
+    }
+
+    /// [`sync`](Self::sync) of the world: `shmem_sync_all`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn sync_all(self) {
+        self.sync(self.pe.world());
+    }
+
+    /// Completes the group's transfers, then does a [`sync`](Self::sync): `shmem_barrier`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn barrier(self, team: Team) {
+        Round::open(self, team, Digest::of(Call::Barrier)).meet();
+    }
+
+    /// [`barrier`](Self::barrier) of the world: `shmem_barrier_all`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn barrier_all(self) {
+        self.barrier(self.pe.world());
+    }
+}
+
+/// Checks that `whole` has `parts` times the length of `part`.
+#[inline(always)]
+#[track_caller]
+fn require_len(team: Team, whole: usize, parts: usize, part: usize) {
+    require(team.is_member(), Fault::NotMember, 0, 0);
+    require(whole == parts * part, Fault::Length, whole, parts * part);
+}
+
+/// Whether the `bytes` at `part` lie in the `parts * bytes` at `whole`. If so they must be its
+/// first part or part number `own`.
+#[inline(always)]
+#[track_caller]
+fn in_place(whole: usize, parts: usize, part: usize, own: usize, bytes: usize) -> bool {
+    let overlaps = part < whole + parts * bytes && whole < part + bytes;
+    require(!overlaps || part == whole || part == whole + own * bytes, Fault::Overlap, 0, 0);
+    overlaps
+}

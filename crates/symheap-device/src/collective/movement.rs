@@ -1,0 +1,218 @@
+//! Collectives that only move data.
+
+use bytemuck::Pod;
+
+use super::packets::{self, Outgoing};
+use super::{Digest, Round, in_place, require_len};
+use crate::abi::{Call, Fault, PACKETS, PAYLOAD};
+use crate::arch::{self, Global};
+use crate::copy::One;
+use crate::fault::require;
+use crate::{Group, Team, View};
+
+const HERE: One<Global> = One::TARGET;
+
+impl Group {
+    /// Copies `src` of the member `root` to every member's `dst`, its own too: `shmem_broadcast`.
+    /// They have the same length and may be the same buffer.
+    #[inline(always)]
+    #[track_caller]
+    pub fn broadcast<T: Pod>(self, team: Team, dst: View<T>, src: View<T>, root: usize) {
+        require_len(team, dst.len(), 1, src.len());
+        require(root < team.n_pes(), Fault::NoSuchRoot, root, team.n_pes());
+        let (bytes, is_root) = (src.len() * size_of::<T>(), team.my_pe() == root);
+        let same = in_place(dst.at, 1, src.at, 0, bytes);
+        let mut round = Round::open(self, team, digest(Call::Broadcast, src).with(root));
+        // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
+        unsafe {
+            if packets::fit(bytes, team.n_pes()) {
+                let outgoing = if is_root { Outgoing::Same(src.at) } else { Outgoing::Nothing };
+                return round.exchange::<T>(
+                    bytes,
+                    outgoing,
+                    #[inline(always)]
+                    |piece, incoming| {
+                        piece.store::<T>(dst.at, incoming.batch(root, 1)[0].0[0]);
+                    },
+                );
+            }
+            round.meet();
+            if !(is_root && same) {
+                self.copy::<T, Global>(HERE, dst.at, round.members.on(root, src.at), bytes);
+            }
+        }
+        self.join();
+        round.meet();
+    }
+
+    /// Puts the members' `src` one after another in every member's `dst`: `shmem_fcollect`.
+    /// `src` may be the first part of `dst` or the caller's own.
+    #[inline(always)]
+    #[track_caller]
+    pub fn fcollect<T: Pod>(self, team: Team, dst: View<T>, src: View<T>) {
+        require_len(team, dst.len(), team.n_pes(), src.len());
+        let bytes = src.len() * size_of::<T>();
+        let own = dst.at + team.my_pe() * bytes;
+        // Peers write the other parts once the call has begun.
+        let from =
+            if in_place(dst.at, team.n_pes(), src.at, team.my_pe(), bytes) { own } else { src.at };
+        let mut round = Round::open(self, team, digest(Call::Fcollect, dst));
+        // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
+        unsafe {
+            if packets::fit(bytes, team.n_pes()) {
+                return round.gather::<T>(dst.at, bytes, Outgoing::Same(src.at), bytes);
+            }
+            if from != src.at {
+                self.copy::<T, Global>(HERE, from, src.at, bytes);
+                self.join();
+            }
+            round.meet();
+            self.copy::<T, Global>(round.members, own, from, bytes);
+        }
+        self.join();
+        round.meet();
+    }
+
+    /// Sends part `j` of member `i`'s `src` to part `i` of member `j`'s `dst`: `shmem_alltoall`.
+    /// Both have an equal part for each member. They may be the same buffer, which is slower.
+    #[inline(always)]
+    #[track_caller]
+    pub fn alltoall<T: Pod>(self, team: Team, dst: View<T>, src: View<T>) {
+        let members = team.n_pes();
+        let part = src.len().checked_div(members).unwrap_or(0);
+        require_len(team, src.len(), members, part);
+        require_len(team, dst.len(), members, part);
+        let bytes = part * size_of::<T>();
+        let same = in_place(dst.at, 1, src.at, 0, members * bytes);
+        let mut round = Round::open(self, team, digest(Call::Alltoall, dst).with(src.at));
+        // SAFETY: the members agree on the digest, so all have both ranges.
+        unsafe {
+            let small = packets::fit(bytes, members);
+            if small || same {
+                let most = if small { bytes } else { PACKETS / members * PAYLOAD };
+                let mut done = 0;
+                loop {
+                    let (outgoing, len) =
+                        (Outgoing::Each(src.at + done, bytes), most.min(bytes - done));
+                    round.gather::<T>(dst.at + done, bytes, outgoing, len);
+                    done += len;
+                    if done == bytes {
+                        return;
+                    }
+                }
+            }
+            round.meet();
+            round.each_in_turn(
+                #[inline(always)]
+                |rank| {
+                    let to = round.members.on(rank, dst.at + round.rank * bytes);
+                    self.copy::<T, Global>(HERE, to, src.at + rank * bytes, bytes);
+                },
+            );
+        }
+        self.join();
+        round.meet();
+    }
+
+    /// An all-to-all of parts whose lengths only the sender knows.
+    ///
+    /// The caller sends `src[src_offsets[j]..src_offsets[j + 1]]` to member `j`. What it receives
+    /// is packed into `dst` in rank order, and the call fills in `dst_offsets` likewise. Each
+    /// list of offsets has one more element than the team has members. No two of the four overlap.
+    #[inline(always)]
+    #[track_caller]
+    pub fn alltoallv<T: Pod>(
+        self,
+        team: Team,
+        dst: View<T>,
+        dst_offsets: View<usize>,
+        src: View<T>,
+        src_offsets: View<usize>,
+    ) {
+        require_len(team, src_offsets.len(), 1, team.n_pes() + 1);
+        require_len(team, dst_offsets.len(), 1, team.n_pes() + 1);
+        let (sent, received) =
+            ([src.cast::<u8>(), src_offsets.cast()], [dst.cast::<u8>(), dst_offsets.cast()]);
+        let apart = |a: View<u8>, b: View<u8>| a.at + a.len() <= b.at || b.at + b.len() <= a.at;
+        let clear = |a| apart(a, sent[0]) && apart(a, sent[1]);
+        require(
+            clear(received[0]) && clear(received[1]) && apart(received[0], received[1]),
+            Fault::Overlap,
+            0,
+            0,
+        );
+
+        let mut round = Round::open(self, team, digest(Call::Alltoallv, src).with(src_offsets.at));
+        round.meet();
+        let mut filled = 0;
+        for rank in 0..team.n_pes() {
+            let bounds = round.members.on(rank, src_offsets.at + round.rank * size_of::<usize>());
+            // SAFETY: the members agree on the digest, so all have `src` and its offsets.
+            let [start, end] = unsafe { arch::read::<Global, [usize; 2], usize>(bounds) };
+            require(start <= end && end <= src.len(), Fault::Offsets, rank, src.len());
+            let to = dst.slice(filled..filled + (end - start));
+            let from = round.members.on(rank, src.at + start * size_of::<T>());
+            // SAFETY: both ranges were just checked.
+            unsafe { self.copy::<T, Global>(HERE, to.at, from, to.len() * size_of::<T>()) };
+            if self.rank() == 0 {
+                dst_offsets.set(rank, filled);
+                dst_offsets.set(rank + 1, filled + to.len());
+            }
+            filled += to.len();
+        }
+        self.join();
+        round.meet();
+    }
+}
+
+/// `reached` is the buffer that peers read or write.
+#[inline(always)]
+fn digest<T: Pod>(call: Call, reached: View<T>) -> Digest {
+    Digest::of(call).with(reached.len() * size_of::<T>()).with(reached.at)
+}
+
+impl Round {
+    /// A step that puts the `bytes` from the member of rank `r` at `dst + r * apart`.
+    ///
+    /// # Safety
+    /// As for [`exchange`](Self::exchange), and those are parts too.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    unsafe fn gather<T>(&mut self, dst: usize, apart: usize, outgoing: Outgoing, bytes: usize) {
+        let members = self.members;
+        // SAFETY: the caller's contract; the batches are of members.
+        unsafe {
+            self.exchange::<T>(
+                bytes,
+                outgoing,
+                #[inline(always)]
+                |piece, incoming| {
+                    members.batches(
+                        #[inline(always)]
+                        |first, count| {
+                            let words = incoming.batch(first, count);
+                            unroll!(k in [0 1 2 3 4 5 6 7] {
+                                if k < count {
+                                    piece.store::<T>(dst + (first + k) * apart, words[k].0[0]);
+                                }
+                            });
+                        },
+                    );
+                },
+            );
+        }
+    }
+
+    /// Calls `f` with every rank, going round from our own so that the members do not all
+    /// crowd one link.
+    #[inline(always)]
+    fn each_in_turn(&self, mut f: impl FnMut(usize)) {
+        let mut rank = self.rank;
+        loop {
+            rank = if rank + 1 == self.members.count { 0 } else { rank + 1 };
+            f(rank);
+            if rank == self.rank {
+                return;
+            }
+        }
+    }
+}

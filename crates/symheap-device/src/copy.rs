@@ -1,0 +1,138 @@
+//! The one copy routine: a group's threads share a range, in the widest units that it allows.
+
+use core::marker::PhantomData;
+
+use crate::Group;
+use crate::arch::{Bits, Load, Store, unit};
+
+/// Where a copy puts what it read.
+pub trait Target: Copy {
+    /// # Safety
+    /// As for [`Store::store`], at every place that `at` stands for.
+    unsafe fn store<U>(self, at: usize, bits: Bits);
+}
+
+/// Just the address itself, reached through `S`.
+pub struct One<S>(PhantomData<S>);
+
+impl<S> One<S> {
+    pub const TARGET: Self = Self(PhantomData);
+}
+
+impl<S> Clone for One<S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+impl<S> Copy for One<S> {}
+
+impl<S: Store> Target for One<S> {
+    #[inline(always)]
+    unsafe fn store<U>(self, at: usize, bits: Bits) {
+        // SAFETY: the caller's contract.
+        unsafe { S::store::<U>(at, bits) }
+    }
+}
+
+/// A range cut into a body of whole units and the edges on either side of it.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub head: usize,
+    pub body: usize,
+    /// Bytes in the head and the tail together.
+    pub edges: usize,
+}
+
+impl Cut {
+    /// Cuts `bytes` at `at` into units of `width`, a power of two.
+    #[inline(always)]
+    pub fn new(at: usize, bytes: usize, width: usize) -> Self {
+        let head = (at.wrapping_neg() & (width - 1)).min(bytes);
+        let body = (bytes - head) & !(width - 1);
+        Self { head, body, edges: bytes - body }
+    }
+
+    /// The offset in the range of byte `i` of the edges.
+    #[inline(always)]
+    pub fn edge(self, i: usize) -> usize {
+        if i < self.head { i } else { i + self.body }
+    }
+}
+
+impl Group {
+    /// Calls `f` with the offset of each of the calling thread's steps through `bytes`.
+    #[inline(always)]
+    pub(crate) fn share(self, bytes: usize, step: usize, mut f: impl FnMut(usize)) {
+        let mut offset = self.rank() * step;
+        while offset < bytes {
+            f(offset);
+            offset += self.size() * step;
+        }
+    }
+
+    /// Copies the calling thread's share of `bytes` of `T`s. It does not join the group.
+    ///
+    /// # Safety
+    /// Both ranges are mapped and aligned for `T`, and no reference in use points at `dst`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) unsafe fn copy<T, L: Load>(
+        self,
+        to: impl Target,
+        dst: usize,
+        src: usize,
+        bytes: usize,
+    ) {
+        let skew = dst ^ src;
+        let wide = skew.is_multiple_of(16);
+        let words = const { unit::<T>() < 4 } && skew.is_multiple_of(4);
+        let width = if wide {
+            16
+        } else if words {
+            4
+        } else {
+            unit::<T>()
+        };
+        let cut = Cut::new(dst, bytes, width);
+        let (body_dst, body_src) = (dst + cut.head, src + cut.head);
+        // SAFETY: the caller's contract; both addresses are aligned alike up to `width`.
+        unsafe {
+            if wide {
+                self.copy_units::<Bits, L>(to, body_dst, body_src, cut.body);
+            } else if words {
+                self.copy_units::<u32, L>(to, body_dst, body_src, cut.body);
+            } else {
+                self.copy_units::<T, L>(to, body_dst, body_src, cut.body);
+            }
+            self.share(cut.edges, unit::<T>(), |i| {
+                to.store::<T>(dst + cut.edge(i), L::load::<T>(src + cut.edge(i)));
+            });
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy`](Self::copy), with `U` for `T`.
+    #[inline(always)]
+    unsafe fn copy_units<U, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
+        let step = self.size() * unit::<U>();
+        let mut offset = self.rank() * unit::<U>();
+        while offset < bytes {
+            // Four loads in flight fill a multiprocessor's path to the cache.
+            let mut units = [Bits::default(); 4];
+            let left = bytes - offset;
+            // SAFETY: the caller's contract; each offset is checked against `bytes`.
+            unsafe {
+                unroll!(k in [0 1 2 3] {
+                    if k * step < left {
+                        units[k] = L::load::<U>(src + offset + k * step);
+                    }
+                });
+                unroll!(k in [0 1 2 3] {
+                    if k * step < left {
+                        to.store::<U>(dst + offset + k * step, units[k]);
+                    }
+                });
+            }
+            offset += 4 * step;
+        }
+    }
+}

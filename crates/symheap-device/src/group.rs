@@ -1,0 +1,146 @@
+//! The threads that make a call together, and ordering.
+
+use crate::abi::{self, Fault};
+use crate::arch::{self, Fence, own};
+use crate::fault::{self, require};
+use crate::{Pe, thread, warp};
+
+/// Which threads make a call together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+#[non_exhaustive]
+pub enum Scope {
+    /// The calling thread alone.
+    Thread,
+    /// All threads of its warp.
+    Warp,
+    /// All threads of its block.
+    Block,
+    /// All threads of the grid, which must come from a collective launch.
+    Grid,
+}
+
+/// The threads of one [`Scope`]. All of them make each call, with the same arguments.
+///
+/// A call sees what any of them wrote before it, and all of them see its results after it.
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub(crate) pe: Pe,
+    pub(crate) scope: Scope,
+}
+
+impl Pe {
+    /// The calling thread alone.
+    #[inline(always)]
+    pub fn thread(self) -> Group {
+        self.group(Scope::Thread)
+    }
+
+    /// The calling thread's warp.
+    #[inline(always)]
+    pub fn warp(self) -> Group {
+        self.group(Scope::Warp)
+    }
+
+    /// The calling thread's block.
+    #[inline(always)]
+    pub fn block(self) -> Group {
+        self.group(Scope::Block)
+    }
+
+    /// The whole grid. The kernel must come from a collective launch.
+    #[inline(always)]
+    #[track_caller]
+    pub fn grid(self) -> Group {
+        self.group(Scope::Grid)
+    }
+
+    /// The calling thread's group of `scope`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn group(self, scope: Scope) -> Group {
+        require(scope != Scope::Grid || self.handle.is_collective(), Fault::NotCollective, 0, 0);
+        Group { pe: self, scope }
+    }
+}
+
+impl Group {
+    /// The calling thread's number in the group.
+    #[inline(always)]
+    pub fn rank(self) -> usize {
+        match self.scope {
+            Scope::Thread => 0,
+            Scope::Warp => warp::lane(),
+            Scope::Block => thread::rank(),
+            // A grid that is resident all at once is small, so 32-bit arithmetic will do.
+            Scope::Grid => thread::grid_rank() as u32 as usize,
+        }
+    }
+
+    /// Threads in the group.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        match self.scope {
+            Scope::Thread => 1,
+            Scope::Warp => warp::size(),
+            Scope::Block => thread::block_size(),
+            Scope::Grid => thread::grid_size() as u32 as usize,
+        }
+    }
+
+    /// Waits for the group's other threads, and sees what they wrote. No other PE takes part.
+    #[inline(always)]
+    pub fn join(self) {
+        match self.scope {
+            Scope::Thread => {}
+            Scope::Warp => warp::sync(),
+            Scope::Block => thread::sync_block(),
+            Scope::Grid => self.join_grid(),
+        }
+    }
+
+    #[inline(always)]
+    fn join_grid(self) {
+        const PHASE: u32 = 1 << 31;
+        let (handle, blocks) = (self.pe.handle, thread::blocks() as u32);
+        thread::sync_block();
+        if blocks == 1 {
+            return;
+        }
+        if thread::rank() == 0 {
+            let counter = handle.control() + abi::grid_barrier(handle.stream());
+            // The shares add up to the phase bit, so the counter never needs resetting.
+            let share = if thread::block_rank() == 0 { PHASE - (blocks - 1) } else { 1 };
+            // SAFETY: the counter is in the control block, and a stream runs one grid at a time.
+            unsafe {
+                let before = own::add_release(counter, share);
+                fault::spin(handle, || {
+                    ((own::load_acquire(counter) ^ before) & PHASE != 0).then_some(())
+                });
+            }
+        }
+        thread::sync_block();
+    }
+
+    /// Delivers the group's earlier puts, signals and atomics before its later ones: `shmem_fence`.
+    #[inline(always)]
+    pub fn fence(self) {
+        self.order(Fence::AcquireRelease);
+    }
+
+    /// Completes the group's earlier transfers, signals and atomics: `shmem_quiet`.
+    #[inline(always)]
+    pub fn quiet(self) {
+        self.order(Fence::Sequential);
+    }
+
+    /// One thread's fence covers what the others did before they joined it.
+    #[inline(always)]
+    fn order(self, kind: Fence) {
+        self.join();
+        if self.rank() == 0 {
+            arch::fence(kind);
+        }
+        self.join();
+    }
+}

@@ -1,0 +1,133 @@
+//! Kernels and their parameters: what `#[kernel]` expands to.
+
+use core::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use crate::abi::Handle;
+use crate::sealed::Sealed;
+use crate::{Array, Element, Memory, Pe, Slot, Team};
+
+/// What a kernel can take: plain data, a [`View`](crate::View), a [`Span`](crate::Span), a
+/// [`Slot`] or a [`Team`].
+///
+/// # Safety
+/// The type is laid out alike on the host and on the GPU. Implement [`Pod`] instead of this.
+#[diagnostic::on_unimplemented(
+    message = "a kernel cannot take `{Self}`",
+    note = "it takes plain data (`bytemuck::Pod`), `View`, `Span`, `Slot` and `Team`"
+)]
+pub unsafe trait Param: Copy + 'static {}
+
+// SAFETY: plain data has a fixed layout.
+unsafe impl<T: Pod> Param for T {}
+// SAFETY: `repr(C)`, of integers.
+unsafe impl<T: Element, M: Memory> Param for Array<T, M> {}
+// SAFETY: `repr(C)`, of integers.
+unsafe impl<T: Element> Param for Slot<T> {}
+// SAFETY: `repr(C)`, of integers.
+unsafe impl Param for Team {}
+
+/// A kernel's parameters after the [`Pe`]: a tuple of up to 16 [`Param`]s.
+pub trait Params: Copy + Sealed + 'static {
+    /// The same values with a fixed layout, which a tuple lacks.
+    #[doc(hidden)]
+    type Packed: Copy;
+    #[doc(hidden)]
+    fn pack(self) -> Self::Packed;
+    #[doc(hidden)]
+    fn unpack(packed: Self::Packed) -> Self;
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Pair<A, B>(A, B);
+
+impl Sealed for () {}
+impl Params for () {
+    type Packed = ();
+    fn pack(self) {}
+    fn unpack((): ()) {}
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> Sealed for ($first, $($rest,)*) {}
+        #[allow(non_snake_case)]
+        impl<$first: Param, $($rest: Param),*> Params for ($first, $($rest,)*) {
+            type Packed = Pair<$first, <($($rest,)*) as Params>::Packed>;
+
+            #[inline(always)]
+            fn pack(self) -> Self::Packed {
+                let ($first, $($rest,)*) = self;
+                Pair($first, ($($rest,)*).pack())
+            }
+
+            #[inline(always)]
+            fn unpack(Pair($first, rest): Self::Packed) -> Self {
+                let ($($rest,)*) = Params::unpack(rest);
+                ($first, $($rest,)*)
+            }
+        }
+        tuples!($($rest)*);
+    };
+}
+
+tuples!(A B C D E F G H I J K L M N O P);
+
+/// The one parameter of a kernel's entry point.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Launch<P: Params> {
+    pub handle: Handle,
+    pub params: P::Packed,
+}
+
+/// Runs one thread of a kernel.
+///
+/// # Safety
+/// The runtime made `launch`, and the caller is one of the threads that it launched.
+#[inline(always)]
+pub unsafe fn enter<P: Params>(launch: Launch<P>, body: impl FnOnce(Pe, P)) {
+    body(Pe { handle: launch.handle, in_kernel: PhantomData }, P::unpack(launch.params));
+}
+
+/// A kernel's code, for the GPU and for the emulator.
+pub struct Image {
+    /// The function's name.
+    pub name: &'static str,
+    /// Most threads in a block, or 0 if the kernel sets no limit.
+    pub max_threads: usize,
+    /// Its PTX and LLVM IR, or why they were not built.
+    pub compiled: Result<(&'static str, &'static str), &'static str>,
+    /// Runs one thread, given the bytes of a [`Launch`].
+    pub emulate: unsafe fn(*const u8),
+}
+
+/// What [`#[kernel]`](crate::kernel) makes of a function: a handle that the host loads.
+#[derive(Clone, Copy)]
+pub struct KernelFn<P> {
+    image: &'static Image,
+    params: PhantomData<fn(P) -> P>,
+}
+
+impl<P: Params> KernelFn<P> {
+    /// # Safety
+    /// Both forms of the code in `image` take a `Launch<P>`.
+    #[doc(hidden)]
+    pub const unsafe fn new(image: &'static Image) -> Self {
+        Self { image, params: PhantomData }
+    }
+
+    #[doc(hidden)]
+    pub fn image(self) -> &'static Image {
+        self.image
+    }
+
+    /// The function's name.
+    pub fn name(self) -> &'static str {
+        self.image.name
+    }
+}

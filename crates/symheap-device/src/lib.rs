@@ -1,0 +1,62 @@
+//! The calls that a symheap kernel makes. Use them as `symheap::device`.
+//!
+//! The same source is compiled to PTX for GPUs and to native code for the emulator.
+//!
+//! - [`Pe`] is a kernel's first argument: queries, single elements, atomics, signals and waits.
+//! - [`Group`] is the threads that make a call together: transfers, ordering and collectives.
+//! - [`View`] and [`Slot`] address symmetric memory, [`Span`] any other.
+//! - [`thread`], [`warp`], [`math`], [`shared!`] and [`constant!`] are what any kernel needs.
+//!
+//! A call that is used wrongly ends the job with the PE, the cause and the caller's line.
+
+#![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
+
+#[cfg(not(target_arch = "nvptx64"))]
+extern crate std;
+
+/// Repeats `$body` for each `$k`. An array that a loop indexes stays in registers only if the
+/// loop is unrolled, which the optimiser does not promise.
+macro_rules! unroll {
+    ($k:ident in [$($n:literal)*] $body:block) => { $({ let $k: usize = $n; $body })* };
+}
+
+#[doc(hidden)]
+pub mod abi;
+mod arch;
+mod array;
+mod atomic;
+mod block_memory;
+mod collective;
+mod copy;
+mod element;
+mod fault;
+mod group;
+mod kernel;
+pub mod math;
+mod pe;
+mod team;
+pub mod thread;
+mod transfer;
+mod wait;
+pub mod warp;
+
+pub use array::{Anywhere, Array, Memory, Sink, Slot, Source, Span, Symmetric, View};
+pub use atomic::Signal;
+pub use block_memory::{Constant, dynamic_shared};
+pub use bytemuck::{Pod, Zeroable};
+pub use element::{
+    Atomic, AtomicInteger, AtomicNumber, BitOp, Element, Integer, Number, Op, Operator,
+};
+pub use group::{Group, Scope};
+pub use half::{bf16, f16};
+pub use kernel::{KernelFn, Param, Params};
+pub use pe::Pe;
+pub use symheap_macros::kernel;
+pub use team::Team;
+pub use thread::Dim3;
+pub use wait::{Cmp, Condition};
+
+mod sealed {
+    pub trait Sealed {}
+}

@@ -1,0 +1,83 @@
+//! The calling PE: queries, addresses of peers, and single elements.
+
+use core::marker::PhantomData;
+use core::panic::Location;
+
+use bytemuck::Pod;
+
+use crate::abi::{Fault, Handle};
+use crate::arch::{self, Relaxed};
+use crate::fault::{self, require};
+use crate::{Slot, Span, Team, View};
+
+/// The PE that a kernel runs on: the first argument of every kernel.
+///
+/// Its calls are made by one thread. PE numbers are those of the world.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Pe {
+    pub(crate) handle: Handle,
+    pub(crate) in_kernel: PhantomData<*const ()>,
+}
+
+impl Pe {
+    /// This PE's number: `shmem_my_pe`.
+    #[inline(always)]
+    pub fn my_pe(self) -> usize {
+        self.handle.pe() as usize
+    }
+
+    /// PEs in the job: `shmem_n_pes`.
+    #[inline(always)]
+    pub fn n_pes(self) -> usize {
+        self.handle.pes() as usize
+    }
+
+    /// The team of all PEs.
+    #[inline(always)]
+    pub fn world(self) -> Team {
+        Team::world(self.handle)
+    }
+
+    /// PE `pe`'s part of `view`, if plain loads and stores reach it, as they do for all PEs of
+    /// one machine: `shmem_ptr`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
+        // SAFETY: every PE has the buffer mapped, at the same place in its slot.
+        Some(unsafe { Span::from_raw_parts(self.peer(view.at, pe) as *mut T, view.len()) })
+    }
+
+    /// Writes one element on PE `pe`: `shmem_p`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn p<T: Pod>(self, dst: Slot<T>, value: T, pe: usize) {
+        // SAFETY: a slot is a `T` on every PE.
+        unsafe { arch::write::<Relaxed, T, T>(self.peer(dst.at, pe), value) }
+    }
+
+    /// Reads one element on PE `pe`: `shmem_g`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
+        let at = self.peer(src.at, pe);
+        arch::pause(false);
+        // SAFETY: a slot is a `T` on every PE.
+        unsafe { arch::read::<Relaxed, T, T>(at) }
+    }
+
+    /// Ends every PE of the job with `status`: `shmem_global_exit`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn global_exit(self, status: i32) -> ! {
+        fault::raise(Fault::Exit, status as usize, 0, Location::caller())
+    }
+
+    /// The address on PE `pe` of this PE's symmetric address `at`.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn peer(self, at: usize, pe: usize) -> usize {
+        require(pe < self.n_pes(), Fault::NoSuchPe, pe, self.n_pes());
+        at.wrapping_add(self.handle.distance(pe as i32 - self.handle.pe() as i32))
+    }
+}

@@ -1,0 +1,171 @@
+//! Puts and gets.
+
+use bytemuck::Pod;
+
+use crate::abi::Fault;
+use crate::arch::{self, Global, Load, Ordered, Relaxed, Store};
+use crate::copy::One;
+use crate::fault::require;
+use crate::{Array, Atomic, Group, Memory, Scope, Signal, Sink, Slot, Source, View};
+
+/// Source and destination have the same length and do not overlap. PE numbers are the world's.
+///
+/// The `_nbi` forms may return before their local side is done with, until [`quiet`](Self::quiet)
+/// or a barrier, so they take no reference.
+impl Group {
+    /// Copies `src` to `dst` on PE `pe`: `shmem_put`. On return `src` may be changed.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put<T: Pod, S: Source<T>>(self, dst: View<T>, src: S, pe: usize) {
+        let (dst, (src, len)) = (self.remote(dst, pe), self.local(src));
+        require(dst.1 == len, Fault::Length, dst.1, len);
+        self.join();
+        // SAFETY: both are ranges of `len` elements.
+        unsafe {
+            self.copy::<T, S::Access>(One::<Global>::TARGET, dst.0, src, len * size_of::<T>())
+        };
+        self.join();
+    }
+
+    /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn get<T: Pod, D: Sink<T>>(self, dst: D, src: View<T>, pe: usize) {
+        let (dst, (src, len)) = (self.local(dst), self.remote(src, pe));
+        require(dst.1 == len, Fault::Length, dst.1, len);
+        self.join();
+        // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
+        unsafe {
+            self.copy::<T, Relaxed>(One::<D::Access>::TARGET, dst.0, src, len * size_of::<T>())
+        };
+        self.join();
+    }
+
+    /// Starts a [`put`](Self::put): `shmem_put_nbi`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put_nbi<T: Pod, M: Memory>(self, dst: View<T>, src: Array<T, M>, pe: usize) {
+        self.put(dst, src, pe);
+    }
+
+    /// Starts a [`get`](Self::get): `shmem_get_nbi`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn get_nbi<T: Pod, M: Memory>(self, dst: Array<T, M>, src: View<T>, pe: usize) {
+        self.get(dst, src, pe);
+    }
+
+    /// Does a [`put`](Self::put) and then updates `word` on the same PE: `shmem_put_signal`.
+    /// Whoever sees the update through a wait, a test or a fetch also sees the data.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put_signal<T: Pod>(
+        self,
+        dst: View<T>,
+        src: impl Source<T>,
+        word: Slot<Atomic<u64>>,
+        signal: Signal,
+        pe: usize,
+    ) {
+        let word = self.pe.signal_address(word, signal, pe);
+        self.put(dst, src, pe);
+        if self.rank() == 0 {
+            // SAFETY: a slot is a word on every PE.
+            unsafe {
+                match signal {
+                    Signal::Set(value) => Ordered::store::<u64>(word, value.into()),
+                    Signal::Add(value) => arch::add_release(word, value),
+                }
+            }
+        }
+    }
+
+    /// Starts a [`put_signal`](Self::put_signal): `shmem_put_signal_nbi`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn put_signal_nbi<T: Pod, M: Memory>(
+        self,
+        dst: View<T>,
+        src: Array<T, M>,
+        word: Slot<Atomic<u64>>,
+        signal: Signal,
+        pe: usize,
+    ) {
+        self.put_signal(dst, src, word, signal, pe);
+    }
+
+    /// Puts `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iput`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn iput<T: Pod, S: Source<T>>(
+        self,
+        dst: View<T>,
+        src: S,
+        dst_stride: usize,
+        src_stride: usize,
+        count: usize,
+        pe: usize,
+    ) {
+        let (dst, src) = (self.remote(dst, pe), self.local(src));
+        // SAFETY: both are ranges of those lengths.
+        unsafe { self.strided::<T, S::Access, Global>(dst, src, dst_stride, src_stride, count) }
+    }
+
+    /// Gets `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iget`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn iget<T: Pod, D: Sink<T>>(
+        self,
+        dst: D,
+        src: View<T>,
+        dst_stride: usize,
+        src_stride: usize,
+        count: usize,
+        pe: usize,
+    ) {
+        let (dst, src) = (self.local(dst), self.remote(src, pe));
+        // SAFETY: both are ranges of those lengths, and `dst` is ours to write.
+        unsafe { self.strided::<T, Relaxed, D::Access>(dst, src, dst_stride, src_stride, count) }
+    }
+
+    /// # Safety
+    /// Each pair is the address and length of a range of `T`s, and `dst` may be written.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn strided<T: Pod, L: Load, S: Store>(
+        self,
+        (dst, dst_len): (usize, usize),
+        (src, src_len): (usize, usize),
+        dst_stride: usize,
+        src_stride: usize,
+        count: usize,
+    ) {
+        require(dst_stride != 0 && src_stride != 0, Fault::ZeroStride, 0, 0);
+        if let Some(last) = count.checked_sub(1) {
+            let (dst_last, src_last) =
+                (last.saturating_mul(dst_stride), last.saturating_mul(src_stride));
+            require(dst_last < dst_len, Fault::Index, dst_last, dst_len);
+            require(src_last < src_len, Fault::Index, src_last, src_len);
+        }
+        self.join();
+        // SAFETY: the caller's contract; the last element of each side is in bounds.
+        self.share(count, 1, |i| unsafe {
+            let value = arch::read::<L, T, T>(src + i * src_stride * size_of::<T>());
+            arch::write::<S, T, T>(dst + i * dst_stride * size_of::<T>(), value);
+        });
+        self.join();
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn remote<T: Pod>(self, view: View<T>, pe: usize) -> (usize, usize) {
+        (self.pe.peer(view.at, pe), view.len())
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn local<T, S: Source<T>>(self, side: S) -> (usize, usize) {
+        require(!S::PRIVATE || self.scope == Scope::Thread, Fault::PrivateMemory, 0, 0);
+        side.parts()
+    }
+}

@@ -1,0 +1,215 @@
+//! Waiting for, and testing, this PE's words.
+
+use core::marker::PhantomData;
+
+use crate::abi::Fault;
+use crate::arch::{self, Generic, Ordered};
+use crate::fault::{self, require};
+use crate::{Atomic, AtomicInteger, Pe, Sink, Slot, Source, View};
+
+/// How a word is compared with a value. The word is on the left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+#[allow(missing_docs)]
+pub enum Cmp {
+    Eq = 0,
+    Ne = 1,
+    Gt = 2,
+    Le = 3,
+    Lt = 4,
+    Ge = 5,
+}
+
+impl Cmp {
+    /// What the word at `at` holds, if that compares so with `value`.
+    ///
+    /// # Safety
+    /// `at` is a `T` in a heap.
+    #[inline(always)]
+    unsafe fn check<T: AtomicInteger>(self, at: usize, value: T) -> Option<T> {
+        // SAFETY: the caller's contract.
+        let seen = unsafe { arch::read::<Ordered, T, T>(at) };
+        let holds = match self {
+            Cmp::Eq => seen == value,
+            Cmp::Ne => seen != value,
+            Cmp::Gt => seen > value,
+            Cmp::Le => seen <= value,
+            Cmp::Lt => seen < value,
+            Cmp::Ge => seen >= value,
+        };
+        holds.then_some(seen)
+    }
+}
+
+/// A comparison of several words, for the `_all`, `_any` and `_some` calls.
+#[derive(Clone, Copy)]
+pub struct Condition<'a, T> {
+    words: View<Atomic<T>>,
+    cmp: Cmp,
+    value: T,
+    /// The address of a value for each word, which replaces `value`.
+    values: Option<usize>,
+    /// The address of an `i32` for each word.
+    status: Option<usize>,
+    borrowed: PhantomData<&'a T>,
+}
+
+impl<'a, T: AtomicInteger> Condition<'a, T> {
+    /// Compares each of `words` with `value`.
+    #[inline(always)]
+    pub fn new(words: View<Atomic<T>>, cmp: Cmp, value: T) -> Self {
+        Self { words, cmp, value, values: None, status: None, borrowed: PhantomData }
+    }
+
+    /// Compares each of `words` with its own one of `values`: the `_vector` calls.
+    #[inline(always)]
+    #[track_caller]
+    pub fn vector(words: View<Atomic<T>>, cmp: Cmp, values: impl Source<T> + 'a) -> Self {
+        let each = Self::new(words, cmp, T::zeroed());
+        Self { values: Some(each.alongside(values)), ..each }
+    }
+
+    /// Leaves out each word whose `status` is not zero.
+    #[inline(always)]
+    #[track_caller]
+    pub fn except(self, status: impl Source<i32> + 'a) -> Self {
+        Self { status: Some(self.alongside(status)), ..self }
+    }
+
+    /// The address of `array`, which has an element for each word.
+    #[inline(always)]
+    #[track_caller]
+    fn alongside<U>(self, array: impl Source<U>) -> usize {
+        let (at, len) = array.parts();
+        require(len == self.words.len(), Fault::Length, len, self.words.len());
+        at
+    }
+
+    /// The indices of the words that take part, going round from `first`.
+    #[inline(always)]
+    fn indices(self, first: usize) -> impl Iterator<Item = usize> {
+        let len = self.words.len();
+        let all = (first..first + len).map(move |i| if i < len { i } else { i - len });
+        // SAFETY: `alongside` checked the length, and the status is borrowed.
+        all.filter(move |i| self.status.is_none_or(|at| unsafe { element::<i32>(at, *i) == 0 }))
+    }
+
+    #[inline(always)]
+    fn is_empty(self) -> bool {
+        self.indices(0).next().is_none()
+    }
+
+    /// `i` comes from [`indices`](Self::indices).
+    #[inline(always)]
+    fn holds(self, i: usize) -> bool {
+        // SAFETY: `i` is the index of a word, and there are as many values.
+        unsafe {
+            let value = self.values.map_or(self.value, |at| element(at, i));
+            self.cmp.check(self.words.at + i * size_of::<T>(), value).is_some()
+        }
+    }
+
+    /// The search starts anywhere, so that repeated calls come to every word that holds.
+    #[inline(always)]
+    fn any(self) -> Option<usize> {
+        let anywhere = u64::from(arch::ticks().wrapping_mul(0x9e37_79b9));
+        let first = (anywhere * u64::from(self.words.len() as u32)) >> 32;
+        self.indices(first as usize).find(|&i| self.holds(i))
+    }
+
+    /// # Safety
+    /// `found` is the address of an index for each word, and may be written.
+    #[inline(always)]
+    unsafe fn some(self, found: usize) -> usize {
+        self.indices(0).filter(|&i| self.holds(i)).fold(0, |count, i| {
+            // SAFETY: the caller's contract.
+            unsafe { arch::write::<Generic, usize, usize>(found + count * size_of::<usize>(), i) };
+            count + 1
+        })
+    }
+}
+
+/// # Safety
+/// `at` is an array of more than `i` elements of `U`, and any bits are a `U`.
+#[inline(always)]
+unsafe fn element<U>(at: usize, i: usize) -> U {
+    // SAFETY: the caller's contract.
+    unsafe { arch::read::<Generic, U, U>(at + i * size_of::<U>()) }
+}
+
+/// The `shmem_wait_until` and `shmem_test` calls. They look at this PE's words, and acquire: once
+/// a word holds, the caller sees all that its writer had fenced before it.
+impl Pe {
+    /// Waits until `word` compares so with `value`, and returns what it saw.
+    #[inline(always)]
+    pub fn wait_until<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> T {
+        // SAFETY: a slot is a `T` in a heap.
+        fault::spin(self.handle, || unsafe { cmp.check(word.at, value) })
+    }
+
+    /// Waits until each word has held.
+    #[inline(always)]
+    pub fn wait_until_all<T: AtomicInteger>(self, condition: Condition<'_, T>) {
+        for i in condition.indices(0) {
+            fault::spin(self.handle, || condition.holds(i).then_some(()));
+        }
+    }
+
+    /// Waits until a word holds, and returns its index, or `None` if no word takes part.
+    #[inline(always)]
+    pub fn wait_until_any<T: AtomicInteger>(self, condition: Condition<'_, T>) -> Option<usize> {
+        (!condition.is_empty()).then(|| fault::spin(self.handle, || condition.any()))
+    }
+
+    /// Waits until a word holds, writes the indices of all that do to `found`, which has a place
+    /// for each word, and returns how many. That is 0 if no word takes part.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_until_some<T: AtomicInteger>(
+        self,
+        condition: Condition<'_, T>,
+        found: impl Sink<usize>,
+    ) -> usize {
+        let found = condition.alongside(found);
+        if condition.is_empty() {
+            return 0;
+        }
+        // SAFETY: `alongside` checked the length.
+        fault::spin(self.handle, || {
+            Some(unsafe { condition.some(found) }).filter(|&count| count > 0)
+        })
+    }
+
+    /// Whether `word` compares so with `value`.
+    #[inline(always)]
+    pub fn test<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> bool {
+        self.test_all(Condition::new(word.view(), cmp, value))
+    }
+
+    /// Whether every word that takes part holds.
+    #[inline(always)]
+    pub fn test_all<T: AtomicInteger>(self, condition: Condition<'_, T>) -> bool {
+        fault::checkpoint(self.handle);
+        condition.indices(0).all(|i| condition.holds(i))
+    }
+
+    /// The index of a word that holds.
+    #[inline(always)]
+    pub fn test_any<T: AtomicInteger>(self, condition: Condition<'_, T>) -> Option<usize> {
+        fault::checkpoint(self.handle);
+        condition.any()
+    }
+
+    /// Like [`wait_until_some`](Self::wait_until_some), but returns 0 if no word holds.
+    #[inline(always)]
+    #[track_caller]
+    pub fn test_some<T: AtomicInteger>(
+        self,
+        condition: Condition<'_, T>,
+        found: impl Sink<usize>,
+    ) -> usize {
+        fault::checkpoint(self.handle);
+        // SAFETY: `alongside` checks the length.
+        unsafe { condition.some(condition.alongside(found)) }
+    }
+}

@@ -1,0 +1,47 @@
+//! How the PEs of a job find each other.
+
+pub mod local;
+pub mod threads;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::job::Job;
+
+/// How long a failed job's PEs get to leave by themselves.
+pub const GRACE: Duration = Duration::from_secs(3);
+
+/// This process's part in a job.
+pub struct Membership {
+    pub job: Arc<Job>,
+    /// The PEs that are in this process.
+    pub pes: Range<usize>,
+    /// The way to the other processes, if a launcher started this one.
+    pub link: Option<local::Link>,
+}
+
+impl Membership {
+    /// The job that a launcher started this process in, or else a new one of `pes` PEs, all here.
+    pub fn new(pes: usize) -> crate::Result<Self> {
+        match local::join()? {
+            Some(membership) => Ok(membership),
+            None => Ok(Self { job: Arc::new(Job::create(pes)?), pes: 0..pes, link: None }),
+        }
+    }
+
+    /// The slots that `pe` makes reachable for this process. Threads each see to their own.
+    pub fn slots_of(&self, pe: usize) -> Range<usize> {
+        if self.link.is_some() { 0..self.job.pes() } else { pe..pe + 1 }
+    }
+}
+
+/// Ends this process for a failed job, without running exit handlers, which may wait for a GPU.
+fn abandon(job: &Job) -> ! {
+    let failure = job.failure();
+    if let Some(failure) = failure.as_ref().filter(|failure| !failure.on_purpose) {
+        eprintln!("symheap: {}", failure.error());
+    }
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(failure.map_or(1, |failure| failure.status)) }
+}

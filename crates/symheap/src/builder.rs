@@ -1,0 +1,147 @@
+//! Starting a job.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use crate::bootstrap::{Membership, threads};
+use crate::error::ensure;
+use crate::gpu::{Choice, Platform};
+use crate::pe::{Pe, Process};
+use crate::settings::Settings;
+use crate::{Context, Error, ErrorKind, Result, lock, panic};
+
+/// What a PE's closure returns. `?` takes any error into it.
+pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Runs `program` on every PE of this process, and returns their results in order.
+///
+/// Under `symheap run -n N` this process is one PE of N, and `pes` is not used. Otherwise it is the
+/// whole job, with a thread for each of `pes` PEs.
+///
+/// An error or a panic on one PE ends the job, and is what this returns. If a thread has not
+/// returned three seconds later, the cause is printed and the process exits.
+pub fn run<R: Send>(
+    pes: usize,
+    program: impl Fn(&Context) -> ProgramResult<R> + Sync,
+) -> Result<Vec<R>> {
+    Builder::new().run(pes, program)
+}
+
+/// What is known of a PE when its GPU is chosen.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Placement {
+    /// Its number in the world.
+    pub pe: usize,
+    /// Its number among the PEs of its machine.
+    pub node_pe: usize,
+    /// The GPUs that its process can use.
+    pub gpus: usize,
+}
+
+/// Options for starting a job.
+#[derive(Default)]
+#[must_use = "nothing starts before `run` or `init`"]
+pub struct Builder {
+    choice: Choice,
+}
+
+impl Builder {
+    /// The defaults: PE `i` of a machine takes GPU `i % gpus`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Has `choose` give each PE's GPU, as a number below [`Placement::gpus`].
+    pub fn choose_gpu(mut self, choose: impl Fn(Placement) -> usize + 'static) -> Self {
+        self.choice = Choice::By(Box::new(choose));
+        self
+    }
+
+    /// Has this process's PEs use an existing `CUcontext`, and so its GPU.
+    ///
+    /// By default they use their GPU's primary context, which is the one that the CUDA runtime,
+    /// PyTorch and cudarc use.
+    ///
+    /// # Safety
+    /// The context outlives the job's contexts and all that was made from them.
+    pub unsafe fn adopt_cuda_context(mut self, context: *mut c_void) -> Self {
+        self.choice = Choice::Context(context as usize);
+        self
+    }
+
+    /// Like [`Context::init`], with these options.
+    pub fn init(self) -> Result<Context> {
+        let process = self.start(1)?;
+        let me = process.membership.pes.start;
+        Pe::join(process, me).map(Context::new)
+    }
+
+    /// Like [`run`], with these options.
+    pub fn run<R: Send>(
+        self,
+        pes: usize,
+        program: impl Fn(&Context) -> ProgramResult<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let process = self.start(pes)?;
+        let job = &process.membership.job;
+        // Kept until all threads are done, since peers use a PE's memory after it has left.
+        let joined = Mutex::new(Vec::new());
+        let results = threads::run(&process.membership, |me| {
+            let pe = Pe::join(Arc::clone(&process), me)
+                .inspect_err(|error| drop(job.abort_for(error)))?;
+            lock(&joined).push(Arc::clone(&pe));
+            let mut context = Context::new(pe);
+            let result = match panic::catch(|| program(&context)) {
+                Ok(result) => result.map_err(|error| Error::from_program(error).on(me)),
+                Err(panic) => Err(job.abort(panic.failure(me))),
+            };
+            let result = result.inspect_err(|error| drop(job.abort_for(error)));
+            let left = context.leave();
+            result.and_then(|value| left.map(|()| value))
+        });
+        let Some(failure) = job.failure() else { return results.into_iter().collect() };
+        // The error that began it, if this process has it, says more than its echoes.
+        let began_it =
+            |error: &Error| error.kind() != ErrorKind::Aborted && error.pe() == Some(failure.pe);
+        Err(results
+            .into_iter()
+            .filter_map(Result::err)
+            .find(began_it)
+            .unwrap_or_else(|| failure.error()))
+    }
+
+    fn start(self, pes: usize) -> Result<Arc<Process>> {
+        ensure!(!std::thread::panicking(), Invalid, "a job cannot start during a panic");
+        panic::install_hook();
+        let membership = Arc::new(Membership::new(pes)?);
+        let job = Arc::clone(&membership.job);
+        let prepare = || {
+            let settings = Settings::from_env()?;
+            let host_window = Arc::new(job.map_window(0)?);
+            let platform = Platform::open(&membership, &settings, &self.choice)?;
+            Ok(Arc::new(Process {
+                platform,
+                host_window,
+                settings,
+                membership: Arc::clone(&membership),
+            }))
+        };
+        prepare().map_err(|error: Error| match membership.link {
+            // The other processes would wait for this one.
+            Some(_) => {
+                let error = error.on(membership.pes.start);
+                job.abort_for(&error);
+                error
+            }
+            None => error,
+        })
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,118 @@
+//! A CUDA context, and its supply of connections.
+//!
+//! Streams beyond the number of connections share one, and a kernel then waits behind another
+//! stream's. If that one waits for it, they hang. So we never make more streams than that.
+
+use std::env;
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::driver::{self as cu, Driver, Object, output};
+use super::survey::Found;
+use crate::error::ensure;
+use crate::{Gpu, Result};
+
+const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+const MOST_CONNECTIONS: usize = 32;
+
+/// The variable as the driver read it when it started.
+static ASKED: OnceLock<Option<usize>> = OnceLock::new();
+
+/// Asks for all connections if several PEs are threads here and the driver has not started.
+pub fn ask_for_connections(pes: usize) {
+    ASKED.get_or_init(|| {
+        let Ok(driver) = Driver::get() else { return None };
+        // SAFETY: writes one integer, or fails because the driver has not started.
+        let started = output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
+        if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
+            // SAFETY: the driver can be told in no other way. Rust's own readers of the
+            // environment take a lock, and this happens once, before any PE's thread starts.
+            unsafe { env::set_var(CONNECTIONS, MOST_CONNECTIONS.to_string()) };
+        }
+        env::var(CONNECTIONS).ok()?.parse().ok()
+    });
+}
+
+pub fn device_of(driver: &Driver, context: Object) -> Result<c_int> {
+    // SAFETY: whoever gave us the context vouched for it.
+    Ok(unsafe {
+        driver
+            .cuCtxSetCurrent(context)
+            .and_then(|()| output(|device| driver.cuCtxGetDevice(device)))
+    }?)
+}
+
+pub struct Context {
+    driver: &'static Driver,
+    pub raw: Object,
+    pub device: c_int,
+    pub gpu: Gpu,
+    adopted: bool,
+    connections: usize,
+    streams: AtomicUsize,
+}
+
+impl Context {
+    /// The primary context of the GPU, unless another is `adopted`.
+    pub fn open(driver: &'static Driver, found: &Found, adopted: Option<Object>) -> Result<Self> {
+        let device = found.device;
+        // SAFETY: writes one handle.
+        let raw = adopted.map_or_else(
+            || output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) }),
+            Ok,
+        )?;
+        let default = if driver.attribute(cu::DEVICE_MPS_ENABLED, device) != 0 { 2 } else { 8 };
+        let connections =
+            ASKED.get().copied().flatten().unwrap_or(default).clamp(1, MOST_CONNECTIONS);
+        Ok(Self {
+            driver,
+            raw,
+            device,
+            gpu: found.gpu.clone(),
+            adopted: adopted.is_some(),
+            connections,
+            streams: 0.into(),
+        })
+    }
+
+    /// Makes this the thread's context, and returns the driver to call.
+    pub fn enter(&self) -> Result<&'static Driver> {
+        // SAFETY: the context is alive.
+        unsafe { self.driver.cuCtxSetCurrent(self.raw) }?;
+        Ok(self.driver)
+    }
+
+    pub fn has_room_for_pes(&self, pes: usize) -> Result<()> {
+        self.has_room(pes, "PEs as threads")
+    }
+
+    fn has_room(&self, streams: usize, what: &str) -> Result<()> {
+        ensure!(
+            streams <= self.connections,
+            Limit,
+            "too many {what} on one GPU: {streams} streams are needed and the process has {} connections to it; \
+             {CONNECTIONS} gives up to {MOST_CONNECTIONS}",
+            self.connections
+        );
+        Ok(())
+    }
+
+    pub fn take_connection(&self) -> Result<()> {
+        let streams = self.streams.fetch_add(1, Ordering::Relaxed) + 1;
+        self.has_room(streams, "streams").inspect_err(|_| self.return_connection())
+    }
+
+    pub fn return_connection(&self) {
+        self.streams.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.adopted {
+            // SAFETY: pairs with the retain, and all that used the context has kept this alive.
+            let _ = unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) };
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! CUDA streams and events.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::Context;
+use super::driver::{self as cu, Object, Refusal, output};
+use crate::Result;
+use crate::error::ensure;
+use crate::gpu::{Mark, Queue, own};
+
+pub struct Stream {
+    pub raw: Object,
+    context: Arc<Context>,
+    adopted: bool,
+}
+
+impl Stream {
+    pub fn create(context: &Arc<Context>) -> Result<Self> {
+        let driver = context.enter()?;
+        context.take_connection()?;
+        // SAFETY: writes one handle. A blocking stream would wait for the legacy default one.
+        let raw = output(|raw| unsafe { driver.cuStreamCreate(raw, cu::STREAM_NON_BLOCKING) });
+        Ok(Self {
+            raw: raw.inspect_err(|_| context.return_connection())?,
+            context: Arc::clone(context),
+            adopted: false,
+        })
+    }
+
+    /// # Safety
+    /// `raw` is a stream that outlives the result.
+    pub unsafe fn adopt(context: &Arc<Context>, raw: Object) -> Result<Self> {
+        let driver = context.enter()?;
+        // SAFETY: the caller's contract.
+        let owner = output(|owner| unsafe { driver.cuStreamGetCtx(raw, owner) })?;
+        ensure!(
+            owner == context.raw,
+            Invalid,
+            "the stream belongs to another CUDA context than this PE's"
+        );
+        Ok(Self { raw, context: Arc::clone(context), adopted: true })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !self.adopted {
+            // SAFETY: the stream is ours, and is not used again.
+            let _ =
+                self.context.enter().map(|driver| unsafe { driver.cuStreamDestroy_v2(self.raw) });
+            self.context.return_connection();
+        }
+    }
+}
+
+fn if_ready<T>(result: Result<T, Refusal>) -> Result<Option<T>> {
+    match result {
+        Err(refusal) if refusal.code == cu::ERROR_NOT_READY => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl Queue for Stream {
+    fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        Ok(if_ready(unsafe { self.context.enter()?.cuStreamQuery(self.raw) })?.is_some())
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
+        if bytes > 0 {
+            // SAFETY: the caller's contract.
+            unsafe { self.context.enter()?.cuMemcpyAsync(dst, src, bytes, self.raw) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.context.enter()?.cuMemsetD8Async(dst, 0, bytes, self.raw) }?)
+    }
+
+    fn finish(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        Ok(unsafe { self.context.enter()?.cuStreamSynchronize(self.raw) }?)
+    }
+
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one handle, and records that event in a live stream.
+        unsafe {
+            let event =
+                Event(output(|raw| driver.cuEventCreate(raw, 0))?, Arc::clone(&self.context));
+            driver.cuEventRecord(event.0, self.raw)?;
+            Ok(Box::new(event))
+        }
+    }
+
+    fn raw(&self) -> Option<*mut c_void> {
+        Some(self.raw.0 as _)
+    }
+}
+
+struct Event(Object, Arc<Context>);
+
+impl Mark for Event {
+    fn since(&self, earlier: &dyn Mark) -> Result<Option<Duration>> {
+        let (driver, earlier) = (self.1.enter()?, own::<Self>(earlier));
+        // SAFETY: both events are alive and recorded.
+        let milliseconds =
+            if_ready(output(|time| unsafe { driver.cuEventElapsedTime(time, earlier.0, self.0) }))?;
+        Ok(milliseconds.map(|time| Duration::from_secs_f64(f64::from(time.max(0.0)) / 1e3)))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        let _ = self.1.enter().map(|driver| unsafe { driver.cuEventDestroy_v2(self.0) });
+    }
+}

@@ -1,0 +1,158 @@
+//! Ending a job early, and saying why.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use symheap_device::abi::{ABORT_BY_KERNEL, Call, Fault, Report, Text};
+
+use super::Job;
+use crate::{Error, ErrorKind, Result};
+
+/// Why a job ended early.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// The PE that ended it.
+    pub pe: usize,
+    /// What happened there.
+    pub message: String,
+    /// The job's exit status.
+    pub status: i32,
+    /// Whether it was asked for, by `global_exit`.
+    pub on_purpose: bool,
+}
+
+impl Failure {
+    /// A failure of `pe` that gives the job status 1.
+    pub fn new(pe: usize, message: impl Into<String>) -> Self {
+        Self { pe, message: message.into(), status: 1, on_purpose: false }
+    }
+
+    pub(crate) fn exit(pe: usize, status: i32) -> Self {
+        Self { pe, message: format!("called global_exit({status})"), status, on_purpose: true }
+    }
+
+    /// As the error that the other PEs get.
+    pub fn error(&self) -> Error {
+        Error::new(ErrorKind::Aborted, &self.message).on(self.pe)
+    }
+}
+
+/// A [`Failure`] in shared memory. Whoever claims it writes it, and then sets the abort word.
+#[repr(C)]
+pub(super) struct Note {
+    claimed: AtomicBool,
+    body: UnsafeCell<NoteBody>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct NoteBody {
+    status: i32,
+    on_purpose: bool,
+    len: usize,
+    text: [u8; 1024],
+}
+
+impl Job {
+    /// Ends the job, unless it has ended already. Returns the error of whichever cause came first.
+    pub fn abort(&self, failure: Failure) -> Error {
+        let note = &self.header().records[failure.pe].note;
+        if !note.claimed.swap(true, Ordering::Relaxed) {
+            let mut body = NoteBody {
+                status: failure.status,
+                on_purpose: failure.on_purpose,
+                len: 0,
+                text: [0; _],
+            };
+            body.len = failure.message.floor_char_boundary(body.text.len());
+            body.text[..body.len].copy_from_slice(&failure.message.as_bytes()[..body.len]);
+            // SAFETY: we hold the claim, and nobody reads the note before the abort word names it.
+            unsafe { note.body.get().write(body) };
+            let _ = self.header().abort.compare_exchange(
+                0,
+                failure.pe as u32 + 1,
+                Ordering::Release,
+                Ordering::Relaxed,
+            );
+        }
+        self.failure().unwrap_or(failure).error()
+    }
+
+    /// Ends the job because of `error`, which names its PE.
+    pub(crate) fn abort_for(&self, error: &Error) -> Error {
+        self.abort(Failure::new(error.pe().unwrap_or(0), error.message()))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.header().abort.load(Ordering::Acquire) != 0
+    }
+
+    /// Why the job has ended, if it has.
+    pub fn failure(&self) -> Option<Failure> {
+        let word = self.header().abort.load(Ordering::Acquire);
+        let pe = (word & !ABORT_BY_KERNEL).checked_sub(1)? as usize;
+        let record = &self.header().records[pe];
+        if word & ABORT_BY_KERNEL != 0 {
+            // SAFETY: a report is complete before the abort word names it, and is written once.
+            return Some(from_kernel(pe, unsafe { &*record.report.get() }));
+        }
+        // SAFETY: likewise a note.
+        let body = unsafe { &*record.note.body.get() };
+        let message = String::from_utf8_lossy(&body.text[..body.len]).into();
+        Some(Failure { pe, message, status: body.status, on_purpose: body.on_purpose })
+    }
+
+    /// Fails if the job has ended.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), |failure| Err(failure.error()))
+    }
+}
+
+impl Failure {
+    /// A failure of one thread of a kernel, at `site` in its source.
+    pub(crate) fn in_kernel(
+        pe: usize,
+        site: &str,
+        block: usize,
+        thread: usize,
+        what: &str,
+    ) -> Self {
+        Self::new(pe, format!("a kernel failed at {site} (block {block}, thread {thread}): {what}"))
+    }
+}
+
+fn from_kernel(pe: usize, report: &Report) -> Failure {
+    let text = |text: &Text| String::from_utf8_lossy(&text.bytes[..text.len as usize]).into_owned();
+    let call = |code: u64| {
+        Call::from_code(code as u32).map_or("?".into(), |call| format!("{call:?}").to_lowercase())
+    };
+    let [a, b] = report.values;
+    let what = match Fault::from_code(report.fault).unwrap_or(Fault::Panic) {
+        Fault::Exit => return Failure::exit(pe, a as i32),
+        Fault::Panic if report.message.len == 0 => "it panicked (the emulator shows the message)".into(),
+        Fault::Panic => format!("it panicked: {}", text(&report.message)),
+        Fault::Index => format!("index {a} is out of bounds for length {b}"),
+        Fault::Range => format!("a range reaches {a}, past its limit of {b}"),
+        Fault::NoSuchPe => format!("PE {a} is out of range for a job of {b} PEs"),
+        Fault::NoSuchRoot => format!("root {a} is out of range for a team of {b} PEs"),
+        Fault::Length => format!("an array has {a} elements where the call needs {b}"),
+        Fault::Misaligned => format!("address {a:#x} is not a multiple of {b}"),
+        Fault::Mismatch if b & 0xff == b >> 8 => format!(
+            "PE {a} of the team called {} with another buffer, length, type, operator or root",
+            call(b >> 8)
+        ),
+        Fault::Mismatch => format!("it called {} where PE {a} of the team called {}", call(b >> 8), call(b & 0xff)),
+        Fault::Overlap => "source and destination overlap in a way that the call does not allow".into(),
+        Fault::Concurrent => {
+            "two threads, warps or blocks are in collectives of one team at once; one group makes the call".into()
+        }
+        Fault::NotMember => "it called a collective of a team that it is not in".into(),
+        Fault::NotCollective => "grid scope needs `launch_collective`".into(),
+        Fault::PrivateMemory => "a slice can be the local side of a transfer at thread scope only".into(),
+        Fault::NoPeerAtomics => format!("an atomic on PE {a} needs GPUs that are linked with native atomics, as by NVLink"),
+        Fault::Offsets => format!("the offsets of PE {a} of the team fall, or pass the source's length of {b}"),
+        Fault::ZeroStride => "a stride is zero".into(),
+    };
+    let site = format!("{}:{}", text(&report.file), report.line);
+    Failure::in_kernel(pe, &site, report.block as usize, report.thread as usize, &what)
+}

@@ -1,0 +1,52 @@
+//! Waiting on the host: spin, then yield, then sleep, and give up when the job fails.
+
+use std::time::{Duration, Instant};
+
+use super::Job;
+use crate::Result;
+
+/// Paces a polling loop.
+pub struct Backoff {
+    spins_left: u32,
+    yielding_since: Option<Instant>,
+}
+
+impl Backoff {
+    /// A few microseconds: longer than a running peer takes to answer.
+    const SPINS: u32 = 200;
+    const YIELD_FOR: Duration = Duration::from_millis(2);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+    pub fn pause(&mut self) {
+        if self.spins_left > 0 {
+            self.spins_left -= 1;
+            return std::hint::spin_loop();
+        }
+        let waited = self.yielding_since.get_or_insert_with(Instant::now).elapsed();
+        if waited < Self::YIELD_FOR {
+            std::thread::yield_now();
+        } else {
+            // Oversleeping then costs a few percent at most.
+            std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
+        }
+    }
+}
+
+impl Job {
+    pub(crate) fn backoff(&self) -> Backoff {
+        // With more PEs than cores, spinning only keeps the awaited PE from running.
+        Backoff { spins_left: if self.crowded { 0 } else { Backoff::SPINS }, yielding_since: None }
+    }
+
+    /// Polls until `ready` gives a value or an error, or the job fails.
+    pub(crate) fn wait<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let mut backoff = self.backoff();
+        loop {
+            if let Some(value) = ready()? {
+                return Ok(value);
+            }
+            self.check()?;
+            backoff.pause();
+        }
+    }
+}

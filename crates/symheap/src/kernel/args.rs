@@ -1,0 +1,136 @@
+//! What the host passes for each kind of kernel parameter.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use symheap_device::{Element, Params};
+
+use crate::error::ensure;
+use crate::pe::Pe;
+use crate::sealed::Sealed;
+use crate::{Device, Host, Result, Slot, Space, Sym, Team, View, device};
+
+/// The PE that launches. Nothing outside this crate can name it, which seals [`Arg`] and [`Args`].
+pub struct Owner<'a>(pub(super) &'a Arc<Pe>);
+
+/// A host value for a kernel parameter of type `P`.
+///
+/// | parameter | argument |
+/// |---|---|
+/// | plain data | the same type |
+/// | [`device::View<T>`] | `&Sym<T>` or [`View<T>`] |
+/// | [`device::Slot<T>`] | [`Slot<T>`] |
+/// | [`device::Span<T>`] | a [`Foreign<T>`], for memory of another library |
+/// | [`device::Team`] | `&Team`, or `Option<&Team>` |
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`"
+)]
+pub trait Arg<P> {
+    #[doc(hidden)]
+    fn resolve(self, owner: &Owner<'_>) -> Result<P>;
+}
+
+/// A tuple with an [`Arg`] for each of the parameters `P`.
+#[diagnostic::on_unimplemented(
+    message = "the arguments `{Self}` do not fit the kernel's parameters `{P}`"
+)]
+pub trait Args<P> {
+    #[doc(hidden)]
+    fn resolve(self, owner: &Owner<'_>) -> Result<P>;
+}
+
+/// A space whose elements of type `T` kernels may use.
+///
+/// Atomics in host memory are left out: over PCIe, those of two GPUs would lose updates.
+#[diagnostic::on_unimplemented(message = "kernels cannot use `{T}` in the space `{Self}`")]
+pub trait Reachable<T>: Space + Sealed {}
+
+impl<T: Element> Reachable<T> for Device {}
+impl<T: Pod> Reachable<T> for Host {}
+
+impl<T: Pod> Arg<T> for T {
+    fn resolve(self, _: &Owner<'_>) -> Result<T> {
+        Ok(self)
+    }
+}
+
+impl<T: Element, S: Reachable<T>> Arg<device::View<T>> for View<'_, T, S> {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::View<T>> {
+        self.belongs_to(owner.0)?;
+        // SAFETY: this PE's part of a buffer, which stays mapped until the kernel has finished.
+        Ok(unsafe { device::View::from_raw_parts(self.as_ptr(), self.len()) })
+    }
+}
+
+impl<T: Element, S: Reachable<T>> Arg<device::View<T>> for &Sym<T, S> {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::View<T>> {
+        self.view().resolve(owner)
+    }
+}
+
+impl<T: Element, S: Reachable<T>> Arg<device::Slot<T>> for Slot<'_, T, S> {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::Slot<T>> {
+        self.view().resolve(owner).map(|view| view.at(0))
+    }
+}
+
+/// Memory of another library, such as a PyTorch tensor, as a kernel's argument.
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign<T>(*mut T, usize);
+
+impl<T: Pod> Foreign<T> {
+    /// The `len` elements at `ptr`.
+    ///
+    /// # Safety
+    /// They are aligned, this PE's kernels reach them, and they stay allocated, with no reference
+    /// pointing at them, until the kernels that get them have finished.
+    pub unsafe fn new(ptr: *mut T, len: usize) -> Self {
+        Self(ptr, len)
+    }
+}
+
+impl<T: Pod> Arg<device::Span<T>> for Foreign<T> {
+    fn resolve(self, _: &Owner<'_>) -> Result<device::Span<T>> {
+        // SAFETY: the contract of `new`.
+        Ok(unsafe { device::Span::from_raw_parts(self.0, self.1) })
+    }
+}
+
+impl Arg<device::Team> for Option<&Team> {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::Team> {
+        let Some(team) = self else { return Ok(device::Team::INVALID) };
+        ensure!(
+            Arc::ptr_eq(&team.pe, owner.0),
+            Invalid,
+            "the team belongs to another context, of PE {}",
+            team.pe.me
+        );
+        Ok(team.on_device())
+    }
+}
+
+impl Arg<device::Team> for &Team {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::Team> {
+        Some(self).resolve(owner)
+    }
+}
+
+macro_rules! tuples {
+    ($($arg:ident $param:ident)*) => {
+        #[allow(non_snake_case, unused_variables)]
+        impl<$($param, $arg: Arg<$param>),*> Args<($($param,)*)> for ($($arg,)*)
+        where
+            ($($param,)*): Params,
+        {
+            fn resolve(self, owner: &Owner<'_>) -> Result<($($param,)*)> {
+                let ($($arg,)*) = self;
+                Ok(($($arg.resolve(owner)?,)*))
+            }
+        }
+        tuples!(@shorter $($arg $param)*);
+    };
+    (@shorter) => {};
+    (@shorter $arg:ident $param:ident $($rest:ident)*) => { tuples!($($rest)*); };
+}
+
+tuples!(A0 P0 A1 P1 A2 P2 A3 P3 A4 P4 A5 P5 A6 P6 A7 P7 A8 P8 A9 P9 A10 P10 A11 P11 A12 P12 A13 P13 A14 P14 A15 P15);

@@ -1,0 +1,190 @@
+//! Loading and launching kernels.
+
+mod args;
+mod launch;
+mod listing;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+pub use args::{Arg, Args, Foreign};
+use bytemuck::Pod;
+pub use launch::{FunctionAttribute, Launch, LaunchAttribute, Resources};
+pub use listing::{Listing, find_tool, listing};
+use symheap_device::abi::{self, Image};
+use symheap_device::{Constant, KernelFn, Params};
+
+use crate::error::ensure;
+use crate::exchange::Call;
+use crate::gpu::Module;
+use crate::pe::Pe;
+use crate::{Context, Result, lock};
+
+/// A kernel that is loaded on this PE's GPU. `P` is the tuple of its parameters after the `Pe`.
+pub struct Kernel<P> {
+    module: Arc<dyn Module>,
+    image: &'static Image,
+    pe: Arc<Pe>,
+    params: PhantomData<fn(P) -> P>,
+}
+
+impl Context {
+    /// Collective. Loads a kernel, or finds it loaded already.
+    ///
+    /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
+    pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
+        let (pe, image) = (&self.pe, kernel.image());
+        let load = || {
+            let key = std::ptr::from_ref(image) as usize;
+            if let Some(module) = lock(&pe.modules).get(&key) {
+                return Ok(Arc::clone(module));
+            }
+            if pe.me == 0 {
+                listing::dump(image, pe.gpu.info(), &pe.process.settings)?;
+            }
+            let module = pe.gpu.load(image, pe.handle, pe.streams.main())?;
+            lock(&pe.modules).insert(key, Arc::clone(&module));
+            Ok(module)
+        };
+        let module = pe.call(|| {
+            let mut world = lock(&pe.world);
+            // The driver waits for the whole GPU, so no PE may have a kernel running meanwhile.
+            pe.synchronize()?;
+            world.barrier(Call::Load)?;
+            world.agree(Call::Load, load())
+        })?;
+        Ok(Kernel { module, image, pe: Arc::clone(pe), params: PhantomData })
+    }
+
+    /// Prepares a `CUmodule` of symheap kernels that someone else loaded, so that their failures
+    /// are reported. Any other module is accepted and left as it is.
+    ///
+    /// # Safety
+    /// `module` is loaded in [`cuda_context`](Self::cuda_context).
+    pub unsafe fn module_init(&self, module: *mut std::ffi::c_void) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's contract.
+        self.pe.call(|| unsafe {
+            self.pe.gpu.init_module(module, self.pe.handle, self.pe.streams.main())
+        })
+    }
+
+    /// Waits for this PE's streams, after which the module's owner may unload it.
+    pub fn module_finalize(&self, _module: *mut std::ffi::c_void) -> Result<()> {
+        self.synchronize()
+    }
+}
+
+impl<P: Params> Kernel<P> {
+    /// Queues the kernel and returns. `args` is a tuple of an [`Arg`] for each parameter.
+    ///
+    /// Blocks may run one after another, so a kernel that waits for other blocks or PEs needs
+    /// [`launch_collective`](Self::launch_collective) unless its grid is surely small enough.
+    pub fn launch(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
+        self.pe.call(|| self.start(&launch, self.prepare(&launch, args)?, false))
+    }
+
+    /// Collective. Like [`launch`](Self::launch), but all blocks of all PEs run at the same time,
+    /// so they may wait for each other. If one PE's launch is refused, no PE launches.
+    pub fn launch_collective(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
+        let prepare = || {
+            let params = self.prepare(&launch, args)?;
+            let (blocks, most) = (launch.grid.count(), self.most_blocks(&launch)?);
+            ensure!(
+                blocks <= most,
+                Limit,
+                "a grid of {blocks} blocks is too large for a collective launch of `{}`: the largest that \
+                 fits is {most} blocks of {} threads, with {} PE(s) on the GPU",
+                self.image.name,
+                launch.block.count(),
+                self.pe.sharers
+            );
+            Ok(params)
+        };
+        self.pe.call(|| {
+            let params = lock(&self.pe.world).agree(Call::Launch, prepare())?;
+            // The peers' kernels would wait for this one.
+            self.start(&launch, params, true)
+                .map_err(|error| self.pe.job.abort_for(&error.on(self.pe.me)))
+        })
+    }
+
+    /// The largest grid, in blocks, for a collective launch that is otherwise like `launch`.
+    ///
+    /// PEs that share a GPU get equal parts of it.
+    pub fn max_collective_blocks(&self, launch: Launch<'_>) -> Result<usize> {
+        let launch = Launch { grid: launch.cluster, ..launch };
+        self.pe.call(|| self.check(&launch).and_then(|()| self.most_blocks(&launch)))
+    }
+
+    fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
+        let cluster = launch.cluster.count();
+        Ok(self.module.resident_blocks(launch)? / cluster / self.pe.sharers * cluster)
+    }
+
+    fn check(&self, launch: &Launch<'_>) -> Result<()> {
+        let own_stream = launch.stream.is_none_or(|stream| Arc::ptr_eq(&stream.pe, &self.pe));
+        ensure!(own_stream, Invalid, "the stream belongs to another context");
+        launch.check(self.image.name, &self.module.resources(), self.pe.gpu.info())
+    }
+
+    fn prepare(&self, launch: &Launch<'_>, args: impl Args<P>) -> Result<P> {
+        self.check(launch)?;
+        args.resolve(&args::Owner(&self.pe))
+    }
+
+    fn start(&self, launch: &Launch<'_>, params: P, collective: bool) -> Result<()> {
+        let (number, queue) = launch
+            .stream
+            .map_or((0, self.pe.streams.main()), |stream| (stream.number, stream.queue()));
+        let parameter = abi::Launch::<P> {
+            handle: self.pe.handle.for_launch(number, collective),
+            params: params.pack(),
+        };
+        // SAFETY: the bytes of a live value, padding included, as `MaybeUninit`s.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(
+                (&raw const parameter).cast::<MaybeUninit<u8>>(),
+                size_of_val(&parameter),
+            )
+        };
+        // SAFETY: the image takes these parameters, and the buffers in them are not reused before
+        // this PE's streams have been waited for.
+        unsafe { self.module.launch(queue, launch, collective, parameter.handle, bytes) }
+    }
+
+    /// Sets an array in the kernel's constant memory. It waits for this PE's streams first.
+    pub fn set_constant<T: Pod, const N: usize, const ID: u64>(
+        &self,
+        _constant: Constant<T, N, ID>,
+        values: &[T; N],
+    ) -> Result<()> {
+        self.pe.call(|| {
+            self.pe.synchronize()?;
+            self.module.set_constant(self.pe.streams.main(), ID, bytemuck::bytes_of(values))
+        })
+    }
+
+    /// Sets an attribute for all later launches. The emulator has no use for any.
+    pub fn set_attribute(&self, attribute: FunctionAttribute) -> Result<()> {
+        self.pe.call(|| {
+            if let FunctionAttribute::SharedMemoryCarveout(percent) = attribute {
+                ensure!(percent <= 100, Invalid, "a carve-out of {percent}% is more than all");
+            }
+            self.module.set_attribute(attribute)
+        })
+    }
+
+    /// What the kernel uses on this GPU.
+    pub fn resources(&self) -> Resources {
+        self.module.resources()
+    }
+}
+
+impl<P> fmt::Debug for Kernel<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Kernel").field(&self.image.name).finish()
+    }
+}

@@ -1,0 +1,55 @@
+//! Catching a PE's panic together with its line.
+
+use std::cell::RefCell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+
+use symheap_device::abi::emulated;
+
+/// Where a panic came from, and its message.
+#[derive(Default)]
+pub struct Panic {
+    pub site: String,
+    pub message: String,
+}
+
+thread_local! {
+    static LATEST: RefCell<Option<Panic>> = const { RefCell::new(None) };
+}
+
+/// Has every panic remembered. The program's own hook still runs, but not for an emulated kernel,
+/// whose panic is reported as a GPU's would be.
+pub fn install_hook() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let earlier = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            let site = info
+                .location()
+                .map_or_else(String::new, |at| format!("{}:{}", at.file(), at.line()));
+            let panic = Panic { site, message: info.payload_as_str().unwrap_or("").into() };
+            let _ = LATEST.try_with(|latest| latest.replace(Some(panic)));
+            if cfg!(panic = "abort") || emulated::try_current(|_| ()).is_none() {
+                earlier(info);
+            }
+        }));
+    });
+}
+
+/// This thread's latest panic.
+pub fn latest() -> Panic {
+    LATEST.take().unwrap_or_else(|| Panic { site: "an unknown line".into(), ..Panic::default() })
+}
+
+pub fn catch<R>(f: impl FnOnce() -> R) -> Result<R, Panic> {
+    panic::catch_unwind(AssertUnwindSafe(f)).map_err(|_| latest())
+}
+
+impl Panic {
+    /// As the cause of a job's end.
+    pub fn failure(&self, pe: usize) -> crate::job::Failure {
+        let message = format!("panicked at {}: {}", self.site, self.message);
+        // The status of a Rust program that panics.
+        crate::job::Failure { status: 101, ..crate::job::Failure::new(pe, message) }
+    }
+}
