@@ -106,7 +106,9 @@ impl<'a> Module<'a> {
             for line in item.text.lines() {
                 let nulled = if calls_indirectly { vec![] } else { self.addressed(line) };
                 let line = nulled.into_iter().fold(line.to_owned(), null_address);
-                writeln!(body, "{line}")?;
+                // Told that a call never returns, ptxas drops the `exit` after it and then keeps
+                // values alive into the next block, which makes every bounds check spill.
+                writeln!(body, "{}", line.trim_start_matches(".noreturn"))?;
                 if item.name == kernel && line == ")" {
                     for (directive, bound) in
                         [(".maxntid", max_threads), (".minnctapersm", min_blocks)]

@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use crate::Group;
-use crate::arch::{Bits, Load, Store, unit};
+use crate::arch::{self, Bits, Load, Store, unit};
 
 /// Where a copy puts what it read.
 pub trait Target: Copy {
@@ -60,13 +60,30 @@ impl Cut {
 }
 
 impl Group {
-    /// Calls `f` with the offset of each of the calling thread's steps through `bytes`.
+    /// Calls `f` with the offset of each of the calling thread's steps through a few `bytes`.
     #[inline(always)]
-    pub(crate) fn share(self, bytes: usize, step: usize, mut f: impl FnMut(usize)) {
-        let mut offset = self.rank() * step;
+    pub(crate) fn share(self, bytes: u32, step: u32, mut f: impl FnMut(u32)) {
+        let mut offset = self.rank * step;
         while offset < bytes {
             f(offset);
-            offset += self.size() * step;
+            offset += self.size * step;
+        }
+    }
+
+    /// Like [`share`](Self::share) for any size, with one call for each `run` of steps. `f` is
+    /// also told how many bytes are left, as far as 32 bits count.
+    #[inline(always)]
+    pub(crate) fn share_runs(
+        self,
+        bytes: usize,
+        step: u32,
+        run: u32,
+        mut f: impl FnMut(usize, u32),
+    ) {
+        let mut offset = (self.rank * step) as usize;
+        while offset < bytes {
+            f(offset, (bytes - offset).min(u32::MAX as usize) as u32);
+            offset += (self.size * step * run) as usize;
         }
     }
 
@@ -82,6 +99,7 @@ impl Group {
         src: usize,
         bytes: usize,
     ) {
+        let (dst, src) = (arch::moved(dst, 0), arch::moved(src, 0));
         let skew = dst ^ src;
         let wide = skew.is_multiple_of(16);
         let words = const { unit::<T>() < 4 } && skew.is_multiple_of(4);
@@ -103,7 +121,8 @@ impl Group {
             } else {
                 self.copy_units::<T, L>(to, body_dst, body_src, cut.body);
             }
-            self.share(cut.edges, unit::<T>(), |i| {
+            self.share(cut.edges as u32, unit::<T>() as u32, |i| {
+                let i = i as usize;
                 to.store::<T>(dst + cut.edge(i), L::load::<T>(src + cut.edge(i)));
             });
         }
@@ -113,26 +132,27 @@ impl Group {
     /// As for [`copy`](Self::copy), with `U` for `T`.
     #[inline(always)]
     unsafe fn copy_units<U, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
-        let step = self.size() * unit::<U>();
-        let mut offset = self.rank() * unit::<U>();
-        while offset < bytes {
-            // Four loads in flight fill a multiprocessor's path to the cache.
-            let mut units = [Bits::default(); 4];
-            let left = bytes - offset;
-            // SAFETY: the caller's contract; each offset is checked against `bytes`.
-            unsafe {
+        let step = self.size * unit::<U>() as u32;
+        // SAFETY: the caller's contract; each offset is checked against `bytes`.
+        self.share_runs(
+            bytes,
+            unit::<U>() as u32,
+            4,
+            #[inline(always)]
+            |offset, left| unsafe {
+                // Four loads in flight fill a multiprocessor's path to the cache.
+                let mut units = [Bits::default(); 4];
                 unroll!(k in [0 1 2 3] {
-                    if k * step < left {
-                        units[k] = L::load::<U>(src + offset + k * step);
+                    if k == 0 || k as u32 * step < left {
+                        units[k] = L::load::<U>(src + offset + (k as u32 * step) as usize);
                     }
                 });
                 unroll!(k in [0 1 2 3] {
-                    if k * step < left {
-                        to.store::<U>(dst + offset + k * step, units[k]);
+                    if k == 0 || k as u32 * step < left {
+                        to.store::<U>(dst + offset + (k as u32 * step) as usize, units[k]);
                     }
                 });
-            }
-            offset += 4 * step;
-        }
+            },
+        );
     }
 }

@@ -27,6 +27,8 @@ pub enum Scope {
 pub struct Group {
     pub(crate) pe: Pe,
     pub(crate) scope: Scope,
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
 }
 
 impl Pe {
@@ -60,7 +62,14 @@ impl Pe {
     #[track_caller]
     pub fn group(self, scope: Scope) -> Group {
         require(scope != Scope::Grid || self.handle.is_collective(), Fault::NotCollective, 0, 0);
-        Group { pe: self, scope }
+        let (rank, size) = match scope {
+            Scope::Thread => (0, 1),
+            Scope::Warp => (warp::lane(), warp::size()),
+            Scope::Block => (thread::rank(), thread::block_size()),
+            Scope::Grid => (thread::grid_rank(), thread::grid_size()),
+        };
+        // Even a grid is small, since it is resident all at once.
+        Group { pe: self, scope, rank: rank as u32, size: size as u32 }
     }
 }
 
@@ -68,24 +77,13 @@ impl Group {
     /// The calling thread's number in the group.
     #[inline(always)]
     pub fn rank(self) -> usize {
-        match self.scope {
-            Scope::Thread => 0,
-            Scope::Warp => warp::lane(),
-            Scope::Block => thread::rank(),
-            // A grid that is resident all at once is small, so 32-bit arithmetic will do.
-            Scope::Grid => thread::grid_rank() as u32 as usize,
-        }
+        self.rank as usize
     }
 
     /// Threads in the group.
     #[inline(always)]
     pub fn size(self) -> usize {
-        match self.scope {
-            Scope::Thread => 1,
-            Scope::Warp => warp::size(),
-            Scope::Block => thread::block_size(),
-            Scope::Grid => thread::grid_size() as u32 as usize,
-        }
+        self.size as usize
     }
 
     /// Waits for the group's other threads, and sees what they wrote. No other PE takes part.

@@ -78,6 +78,6 @@ impl Pe {
     #[track_caller]
     pub(crate) fn peer(self, at: usize, pe: usize) -> usize {
         require(pe < self.n_pes(), Fault::NoSuchPe, pe, self.n_pes());
-        at.wrapping_add(self.handle.distance(pe as i32 - self.handle.pe() as i32))
+        arch::moved(at, self.handle.distance(pe as i32 - self.handle.pe() as i32))
     }
 }

@@ -149,7 +149,7 @@ impl Group {
         }
         self.join();
         // SAFETY: the caller's contract; the last element of each side is in bounds.
-        self.share(count, 1, |i| unsafe {
+        self.share_runs(count, 1, 1, |i, _| unsafe {
             let value = arch::read::<L, T, T>(src + i * src_stride * size_of::<T>());
             arch::write::<S, T, T>(dst + i * dst_stride * size_of::<T>(), value);
         });

@@ -29,7 +29,7 @@ pub fn size() -> usize {
 }
 
 #[inline(always)]
-fn lanes() -> u32 {
+pub(crate) fn lanes() -> u32 {
     u32::MAX >> (SIZE - size())
 }
 

@@ -13,7 +13,7 @@ pub fn band(height: usize, pe: usize, pes: usize) -> core::ops::Range<usize> {
 
 /// Runs until no cell changes by more than `tolerance`, or for `iterations`. It looks every
 /// `interval` iterations, and then writes the iteration and the change to `progress`.
-#[kernel(max_threads = 256, min_blocks = 4)]
+#[kernel(max_threads = 256, min_blocks = 3)]
 pub fn solve(
     pe: Pe,
     even: View<f32>,

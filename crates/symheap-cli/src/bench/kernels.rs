@@ -69,7 +69,7 @@ pub fn barrier_block(pe: Pe, iters: u32) {
 
 macro_rules! collectives {
     ($($name:ident: $scope:ident.$call:ident($($last:expr)?);)*) => {$(
-        #[kernel(max_threads = 512)]
+        #[kernel(max_threads = 512, min_blocks = 1)]
         pub fn $name(pe: Pe, dst: View<f32>, src: View<f32>, iters: u32) {
             for _ in 0..iters {
                 pe.$scope().$call(pe.world(), dst, src $(, $last)?);

@@ -59,7 +59,7 @@ pub struct Handle(pub u64);
 impl Handle {
     const PE: (u32, u32) = (0, 8);
     const PES: (u32, u32) = (8, 9);
-    /// Stored less 32, so that the compiler sees a peer's address differ in its high word only.
+    /// Stored less 32: a peer's address differs in its high half only.
     const SHIFT: (u32, u32) = (17, 4);
     const STREAM: (u32, u32) = (21, 5);
     const COLLECTIVE: u32 = 26;
@@ -115,9 +115,9 @@ impl Handle {
         self.field((Self::PEER_ATOMICS, 1)) != 0
     }
 
-    /// What to add, wrapping, to an address to move it `slots` slots on.
+    /// What to add to the high half of an address, wrapping, to move it `slots` slots on.
     #[inline(always)]
-    pub(crate) fn distance(self, slots: i32) -> usize {
-        ((slots << self.field(Self::SHIFT)) as u32 as usize) << 32
+    pub(crate) fn distance(self, slots: i32) -> u32 {
+        (slots << self.field(Self::SHIFT)) as u32
     }
 }

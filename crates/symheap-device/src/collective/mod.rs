@@ -3,6 +3,7 @@
 //! A small one is a single step that pushes flagged packets, with no fence. A large one moves the
 //! data straight between the users' buffers, between two steps that order it.
 
+mod members;
 mod movement;
 mod packets;
 mod reduce;

@@ -1,8 +1,10 @@
 //! Collectives that only move data.
 
+use core::marker::PhantomData;
+
 use bytemuck::Pod;
 
-use super::packets::{self, Outgoing};
+use super::packets::{self, Incoming, Parts, Receiver};
 use super::{Digest, Round, in_place, require_len};
 use crate::abi::{Call, Fault, PACKETS, PAYLOAD};
 use crate::arch::{self, Global};
@@ -26,19 +28,16 @@ impl Group {
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
-                let outgoing = if is_root { Outgoing::Same(src.at) } else { Outgoing::Nothing };
-                return round.exchange::<T>(
-                    bytes,
-                    outgoing,
-                    #[inline(always)]
-                    |piece, incoming| {
-                        piece.store::<T>(dst.at, incoming.batch(root, 1)[0].0[0]);
-                    },
-                );
+                let receiver = Place::<T> {
+                    parts: Parts::one(dst.at),
+                    root: Some(root as u32),
+                    marker: PhantomData,
+                };
+                return round.exchange::<T>(bytes, is_root.then_some(Parts::one(src.at)), receiver);
             }
             round.meet();
             if !(is_root && same) {
-                self.copy::<T, Global>(HERE, dst.at, round.members.on(root, src.at), bytes);
+                self.copy::<T, Global>(HERE, dst.at, round.members.on(root as u32, src.at), bytes);
             }
         }
         self.join();
@@ -60,7 +59,11 @@ impl Group {
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
-                return round.gather::<T>(dst.at, bytes, Outgoing::Same(src.at), bytes);
+                return round.exchange::<T>(
+                    bytes,
+                    Some(Parts::one(src.at)),
+                    Place::<T>::of_all(dst.at, bytes),
+                );
             }
             if from != src.at {
                 self.copy::<T, Global>(HERE, from, src.at, bytes);
@@ -93,8 +96,12 @@ impl Group {
                 let mut done = 0;
                 loop {
                     let (outgoing, len) =
-                        (Outgoing::Each(src.at + done, bytes), most.min(bytes - done));
-                    round.gather::<T>(dst.at + done, bytes, outgoing, len);
+                        (Parts { at: src.at + done, apart: bytes }, most.min(bytes - done));
+                    round.exchange::<T>(
+                        len,
+                        Some(outgoing),
+                        Place::<T>::of_all(dst.at + done, bytes),
+                    );
                     done += len;
                     if done == bytes {
                         return;
@@ -105,8 +112,8 @@ impl Group {
             round.each_in_turn(
                 #[inline(always)]
                 |rank| {
-                    let to = round.members.on(rank, dst.at + round.rank * bytes);
-                    self.copy::<T, Global>(HERE, to, src.at + rank * bytes, bytes);
+                    let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
+                    self.copy::<T, Global>(HERE, to, src.at + rank as usize * bytes, bytes);
                 },
             );
         }
@@ -146,12 +153,13 @@ impl Group {
         round.meet();
         let mut filled = 0;
         for rank in 0..team.n_pes() {
-            let bounds = round.members.on(rank, src_offsets.at + round.rank * size_of::<usize>());
+            let bounds =
+                round.members.on(rank as u32, src_offsets.at + team.my_pe() * size_of::<usize>());
             // SAFETY: the members agree on the digest, so all have `src` and its offsets.
             let [start, end] = unsafe { arch::read::<Global, [usize; 2], usize>(bounds) };
             require(start <= end && end <= src.len(), Fault::Offsets, rank, src.len());
             let to = dst.slice(filled..filled + (end - start));
-            let from = round.members.on(rank, src.at + start * size_of::<T>());
+            let from = round.members.on(rank as u32, src.at + start * size_of::<T>());
             // SAFETY: both ranges were just checked.
             unsafe { self.copy::<T, Global>(HERE, to.at, from, to.len() * size_of::<T>()) };
             if self.rank() == 0 {
@@ -171,41 +179,59 @@ fn digest<T: Pod>(call: Call, reached: View<T>) -> Digest {
     Digest::of(call).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
-impl Round {
-    /// A step that puts the `bytes` from the member of rank `r` at `dst + r * apart`.
-    ///
+/// Puts what each member sends, or only what `root` sends, in its part.
+struct Place<T> {
+    parts: Parts,
+    root: Option<u32>,
+    marker: PhantomData<T>,
+}
+
+impl<T> Place<T> {
+    #[inline(always)]
+    fn of_all(at: usize, apart: usize) -> Self {
+        Self { parts: Parts { at, apart }, root: None, marker: PhantomData }
+    }
+
     /// # Safety
-    /// As for [`exchange`](Self::exchange), and those are parts too.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    unsafe fn gather<T>(&mut self, dst: usize, apart: usize, outgoing: Outgoing, bytes: usize) {
-        let members = self.members;
-        // SAFETY: the caller's contract; the batches are of members.
+    /// The batch is of members that send, and their parts are in a heap.
+    #[inline(always)]
+    unsafe fn batch(&self, incoming: &Incoming<'_>, first: u32, count: u32) {
+        // SAFETY: the caller's contract.
         unsafe {
-            self.exchange::<T>(
-                bytes,
-                outgoing,
-                #[inline(always)]
-                |piece, incoming| {
-                    members.batches(
-                        #[inline(always)]
-                        |first, count| {
-                            let words = incoming.batch(first, count);
-                            unroll!(k in [0 1 2 3 4 5 6 7] {
-                                if k < count {
-                                    piece.store::<T>(dst + (first + k) * apart, words[k].0[0]);
-                                }
-                            });
-                        },
-                    );
-                },
-            );
+            incoming.piece.store::<T>(self.parts.from(first), count, incoming.batch(first, count))
+        }
+    }
+}
+
+impl<T> Receiver for Place<T> {
+    #[inline(always)]
+    unsafe fn all(&self, incoming: Incoming<'_>) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.root {
+                Some(root) => self.batch(&incoming, root, 1),
+                None => incoming.round.members.batches(
+                    #[inline(always)]
+                    |first, count| self.batch(&incoming, first, count),
+                ),
+            }
         }
     }
 
+    #[inline(always)]
+    unsafe fn lane(&self, incoming: Incoming<'_>, rank: u32, idle: bool, _: u32) {
+        if !idle && self.root.is_none_or(|root| root == rank) {
+            // SAFETY: the caller's contract.
+            unsafe { self.batch(&incoming, rank, 1) };
+        }
+    }
+}
+
+impl Round {
     /// Calls `f` with every rank, going round from our own so that the members do not all
     /// crowd one link.
     #[inline(always)]
-    fn each_in_turn(&self, mut f: impl FnMut(usize)) {
+    fn each_in_turn(&self, mut f: impl FnMut(u32)) {
         let mut rank = self.rank;
         loop {
             rank = if rank + 1 == self.members.count { 0 } else { rank + 1 };

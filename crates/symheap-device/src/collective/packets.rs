@@ -1,11 +1,13 @@
 //! The one step of a small collective: data travels with its flag, so nothing is fenced.
 //!
-//! A thread handles the same offset of every member's part, and reads all of them before it
-//! writes any. That is what lets source and destination be the same buffer.
+//! All that is read of an offset in the members' parts is read before any of it is written. That
+//! is what lets source and destination be the same buffer.
 
-use super::round::{BATCH, Round};
+use super::members::{BATCH, each};
+use super::round::Round;
 use crate::abi::{PACKET_BYTES, PACKETS, PAYLOAD};
-use crate::arch::{Bits, Global, Load, Relaxed, Store, unit};
+use crate::arch::{self, Bits, Global, Load, Relaxed, Store, WARP, unit};
+use crate::{Scope, thread, warp};
 
 /// Whether each of `members` can send `bytes` to each in one step.
 #[inline(always)]
@@ -13,153 +15,233 @@ pub fn fit(bytes: usize, members: usize) -> bool {
     bytes.div_ceil(PAYLOAD) * members <= PACKETS
 }
 
+/// A part for each member: that of rank `r` is at `at + r * apart`.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub at: usize,
+    pub apart: usize,
+}
+
+impl Parts {
+    /// One part that stands for all.
+    #[inline(always)]
+    pub fn one(at: usize) -> Self {
+        Self { at, apart: 0 }
+    }
+
+    #[inline(always)]
+    pub fn from(self, rank: u32) -> Self {
+        Self { at: self.at + rank as usize * self.apart, ..self }
+    }
+}
+
 /// The bytes of a part that one packet carries.
 #[derive(Clone, Copy)]
 pub struct Piece {
-    offset: usize,
+    offset: u32,
     len: u32,
 }
 
 impl Piece {
-    /// Reads this piece of the part of `T`s at `part`.
-    ///
-    /// # Safety
-    /// The part is in a heap.
+    /// Calls `access` with `k` and the address of this piece in each of a batch of `count` parts.
+    /// If it is not an aligned word, the calls are for each `T`, with the bit where that starts.
     #[inline(always)]
-    unsafe fn load<T>(self, part: usize) -> u64 {
-        let at = part + self.offset;
-        // SAFETY: the caller's contract; each access is aligned and within the piece.
-        unsafe {
-            if self.is_word::<T>(at) {
-                return Global::load::<u64>(at).0[0];
-            }
-            let (mut word, mut i) = (0, 0);
-            while i < self.len {
-                word |= Global::load::<T>(at + i as usize).0[0] << (8 * i);
-                i += unit::<T>() as u32;
-            }
-            word
+    fn visit<T>(self, parts: Parts, count: u32, mut access: impl FnMut(usize, usize, Option<u32>)) {
+        let mut batch = |offset: u32, bit| {
+            let at = arch::moved(parts.at + offset as usize, 0);
+            each(
+                count,
+                #[inline(always)]
+                |k| access(k, at + k * parts.apart, bit),
+            );
+        };
+        let aligned = ((parts.at | parts.apart) as u32).is_multiple_of(PAYLOAD as u32);
+        if unit::<T>() >= PAYLOAD || self.len == PAYLOAD as u32 && aligned {
+            return batch(self.offset, None);
+        }
+        let mut done = 0;
+        while done < self.len {
+            batch(self.offset + done, Some(8 * done));
+            done += unit::<T>() as u32;
         }
     }
 
-    /// Writes this piece of the part of `T`s at `part`.
+    /// Reads this piece of each of a batch of `count` parts of `T`s.
     ///
     /// # Safety
-    /// The part is in a heap.
+    /// The parts are in a heap.
     #[inline(always)]
-    pub unsafe fn store<T>(self, part: usize, word: u64) {
-        let at = part + self.offset;
+    unsafe fn load<T>(self, parts: Parts, count: u32) -> [u64; BATCH] {
+        let mut words = [0; BATCH];
         // SAFETY: the caller's contract; each access is aligned and within the piece.
-        unsafe {
-            if self.is_word::<T>(at) {
-                return Global::store::<u64>(at, word.into());
-            }
-            let mut i = 0;
-            while i < self.len {
-                Global::store::<T>(at + i as usize, (word >> (8 * i)).into());
-                i += unit::<T>() as u32;
-            }
-        }
+        self.visit::<T>(
+            parts,
+            count,
+            #[inline(always)]
+            |k, at, bit| unsafe {
+                words[k] |= match bit {
+                    None => Global::load::<u64>(at).0[0],
+                    Some(bit) => Global::load::<T>(at).0[0] << bit,
+                };
+            },
+        );
+        words
     }
 
+    /// Writes this piece of each of a batch of `count` parts of `T`s.
+    ///
+    /// # Safety
+    /// The parts are in a heap.
     #[inline(always)]
-    fn is_word<T>(self, at: usize) -> bool {
-        unit::<T>() >= PAYLOAD || self.len as usize == PAYLOAD && at.is_multiple_of(PAYLOAD)
+    pub unsafe fn store<T>(self, parts: Parts, count: u32, words: [Bits; BATCH]) {
+        // SAFETY: the caller's contract; each access is aligned and within the piece.
+        self.visit::<T>(
+            parts,
+            count,
+            #[inline(always)]
+            |k, at, bit| unsafe {
+                match bit {
+                    None => Global::store::<u64>(at, words[k]),
+                    Some(bit) => Global::store::<T>(at, (words[k].0[0] >> bit).into()),
+                }
+            },
+        );
     }
 }
 
-/// What this PE sends.
-#[derive(Clone, Copy)]
-pub enum Outgoing {
-    Nothing,
-    /// The part at this address, to every member.
-    Same(usize),
-    /// To the member of rank `r`, the part at the first value plus `r` times the second.
-    Each(usize, usize),
+/// What a member does with the packets that it is sent.
+pub trait Receiver {
+    /// For a thread that has one piece from all members.
+    ///
+    /// # Safety
+    /// The parts that the receiver writes are in a heap.
+    unsafe fn all(&self, incoming: Incoming<'_>);
+
+    /// For each lane of a warp that has a lane for each piece from each member: this one has
+    /// `incoming` from member `rank`, unless it is `idle`. The next member's is `lanes_apart` on.
+    ///
+    /// # Safety
+    /// As for [`all`](Self::all).
+    unsafe fn lane(&self, incoming: Incoming<'_>, rank: u32, idle: bool, lanes_apart: u32);
 }
 
 /// The packets of one [`Piece`] that this PE is sent.
 pub struct Incoming<'a> {
-    round: &'a Round,
-    /// The address of member 0's.
-    at: usize,
-    /// From one member's to the next.
-    step: usize,
+    pub round: &'a Round,
+    pub piece: Piece,
+    /// From one member's packets to the next.
+    step: u32,
 }
 
 impl Incoming<'_> {
-    /// Awaits the pieces of `count` members from rank `first`. The others are meaningless.
+    /// The place of member `rank`'s packet, in its target's control block.
+    #[inline(always)]
+    fn place(&self, rank: u32) -> u32 {
+        self.round.scratch()
+            + rank * self.step
+            + self.piece.offset * (PACKET_BYTES / PAYLOAD) as u32
+    }
+
+    /// Awaits the pieces of a batch of `count` members from rank `first`.
     ///
     /// # Safety
-    /// They are members, and at most a [`BATCH`].
+    /// They are members, and the piece is one that they send.
     #[inline(always)]
-    pub unsafe fn batch(&self, first: usize, count: usize) -> [Bits; BATCH] {
-        // SAFETY: the caller's contract; each member has a packet for the piece.
+    pub unsafe fn batch(&self, first: u32, count: u32) -> [Bits; BATCH] {
+        // SAFETY: the caller's contract.
         let mut packets =
-            unsafe { self.round.poll::<Bits>(self.at + first * self.step, self.step, count) };
-        unroll!(k in [0 1 2 3 4 5 6 7] {
-            let Bits([low, high]) = packets[k];
-            packets[k] = (u64::from(low as u32) | high << 32).into();
+            unsafe { self.round.poll::<Relaxed, Bits>(self.place(first), self.step, count) };
+        each(BATCH as u32, |k| {
+            packets[k] = (u64::from(packets[k].0[0] as u32) | packets[k].0[1] << 32).into()
         });
         packets
     }
 }
 
 impl Round {
-    /// A step that sends parts of `bytes` of `T`s, and calls `receive` with each piece.
+    /// A step in which this PE sends each member `bytes` of `T`s from `outgoing`, if it has any.
     ///
     /// # Safety
     /// The parts are in a heap, and they [`fit`].
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn exchange<T>(
         &mut self,
         bytes: usize,
-        outgoing: Outgoing,
-        mut receive: impl FnMut(Piece, Incoming<'_>),
+        outgoing: Option<Parts>,
+        receiver: impl Receiver,
     ) {
-        // The casts tell the compiler how small all this is.
-        let bytes = bytes as u16 as usize;
-        let step = bytes.div_ceil(PAYLOAD) * PACKET_BYTES;
-        let piece = |offset| Piece { offset, len: ((bytes - offset) as u32).min(PAYLOAD as u32) };
+        let (group, members, bytes) = (self.group, self.members, arch::here(bytes as u32));
+        let pieces = bytes.div_ceil(PAYLOAD as u32);
+        let incoming = |offset: u32| {
+            let piece = Piece { offset, len: bytes.wrapping_sub(offset).min(PAYLOAD as u32) };
+            Incoming { round: self, piece, step: pieces * PACKET_BYTES as u32 }
+        };
         let packet =
             |word: u64| Bits([self.flagged(word as u32), self.flagged((word >> 32) as u32)]);
-        let place = |offset| self.scratch() + offset * (PACKET_BYTES / PAYLOAD);
+        // With a lane for each packet, the warp has an eighth of the instructions to get through.
+        let shift = u32::BITS - pieces.saturating_sub(1).leading_zeros();
+        let first_warp =
+            if group.scope == Scope::Grid { thread::block_size() as u32 } else { group.size }
+                .min(WARP);
+        let in_one_warp = group.scope != Scope::Thread && members.count << shift <= first_warp;
+        let (rank, offset) =
+            (group.rank >> shift, (group.rank & ((1 << shift) - 1)) * PAYLOAD as u32);
+        let idle = rank >= members.count || offset >= bytes;
 
         self.announce::<false>();
         // SAFETY: the caller's contract; every member has the scratch at the same place.
-        self.group.share(bytes, PAYLOAD, #[inline(always)] |offset| unsafe {
-            let (piece, ours) = (piece(offset), place(offset) + self.rank * step);
+        unsafe {
             match outgoing {
-                Outgoing::Nothing => {}
-                Outgoing::Same(part) => {
-                    self.members.store_all::<Relaxed, Bits>(ours, packet(piece.load::<T>(part)));
+                None => {}
+                Some(_) if in_one_warp && idle => {}
+                Some(parts) if in_one_warp => {
+                    let ours = incoming(offset);
+                    let word = ours.piece.load::<T>(Parts::one(parts.from(rank).at), 1)[0];
+                    Relaxed::store::<Bits>(
+                        members.on(rank, self.address(ours.place(self.rank))),
+                        packet(word),
+                    );
                 }
-                Outgoing::Each(parts, apart) => self.members.batches(#[inline(always)] |first, count| {
-                    let mut words = [0; BATCH];
-                    unroll!(k in [0 1 2 3 4 5 6 7] {
-                        if k < count {
-                            words[k] = piece.load::<T>(parts + (first + k) * apart);
+                Some(parts) => group.share(
+                    bytes,
+                    PAYLOAD as u32,
+                    #[inline(always)]
+                    |offset| {
+                        let ours = incoming(offset);
+                        let at = self.address(ours.place(self.rank));
+                        if parts.apart == 0 {
+                            return members.store_all::<Relaxed, Bits>(
+                                at,
+                                packet(ours.piece.load::<T>(parts, 1)[0]),
+                            );
                         }
-                    });
-                    unroll!(k in [0 1 2 3 4 5 6 7] {
-                        if k < count {
-                            Relaxed::store::<Bits>(self.members.on(first + k, ours), packet(words[k]));
-                        }
-                    });
-                }),
+                        members.batches(
+                            #[inline(always)]
+                            |first, count| {
+                                let words = ours.piece.load::<T>(parts.from(first), count);
+                                members.each_on(first, at, |k, at| {
+                                    Relaxed::store::<Bits>(at, packet(words[k]))
+                                });
+                            },
+                        );
+                    },
+                ),
             }
-        });
-        let claimed = self.claim();
-        // Headers first: a member that disagrees may never send the packets.
-        self.await_headers::<false>();
-        self.group.share(
-            bytes,
-            PAYLOAD,
-            #[inline(always)]
-            |offset| {
-                receive(piece(offset), Incoming { round: self, at: place(offset), step });
-            },
-        );
-        self.finish(claimed);
+            let claimed = self.claim();
+            // Headers first: a member that disagrees may never send the packets.
+            self.await_headers::<false>();
+            if !in_one_warp {
+                group.share(
+                    bytes,
+                    PAYLOAD as u32,
+                    #[inline(always)]
+                    |offset| receiver.all(incoming(offset)),
+                );
+            } else if group.rank < first_warp {
+                warp::sync();
+                receiver.lane(incoming(offset), rank, idle, 1 << shift);
+            }
+            self.finish(claimed);
+        }
     }
 }

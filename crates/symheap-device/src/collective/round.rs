@@ -6,14 +6,14 @@
 
 use core::panic::Location;
 
+use super::members::{BATCH, Members, each};
 use crate::abi::{self, Call, Fault};
 use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
-use crate::copy::Target;
 use crate::fault::{self, Site, require};
 use crate::{Group, Scope, Team};
 
-/// Members whose words one thread has in flight at once.
-pub const BATCH: usize = 8;
+const HEADER_BYTES: u32 = 8;
+const SCRATCH_BYTES: u32 = (abi::PACKETS * abi::PACKET_BYTES) as u32;
 
 /// A hash of what all members must agree on.
 #[derive(Clone, Copy)]
@@ -42,72 +42,15 @@ impl Digest {
     }
 }
 
-/// The members of a team, as distances between addresses.
-#[derive(Clone, Copy)]
-pub struct Members {
-    /// From this PE to the member of rank 0.
-    first: usize,
-    /// From each member to the next.
-    pub step: usize,
-    pub count: usize,
-}
-
-impl Members {
-    /// The address on member `rank` of this PE's symmetric address `at`.
-    #[inline(always)]
-    pub fn on(self, rank: usize, at: usize) -> usize {
-        at.wrapping_add(self.first).wrapping_add(self.step.wrapping_mul(rank))
-    }
-
-    /// Calls `f` with the first rank and the size of each batch of members.
-    #[inline(always)]
-    pub fn batches(self, mut f: impl FnMut(usize, usize)) {
-        let mut first = 0u32;
-        loop {
-            f(first as usize, (self.count as u32 - first).min(BATCH as u32) as usize);
-            first += BATCH as u32;
-            if first >= self.count as u32 {
-                return;
-            }
-        }
-    }
-
-    /// Stores `bits` at `at` on every member.
-    ///
-    /// # Safety
-    /// As for [`Store::store`], on each of them.
-    #[inline(always)]
-    pub unsafe fn store_all<S: Store, U>(self, at: usize, bits: Bits) {
-        self.batches(
-            #[inline(always)]
-            |first, count| {
-                unroll!(k in [0 1 2 3 4 5 6 7] {
-                    if k < count {
-                        // SAFETY: the caller's contract.
-                        unsafe { S::store::<U>(self.on(first + k, at), bits) };
-                    }
-                });
-            },
-        );
-    }
-}
-
-impl Target for Members {
-    #[inline(always)]
-    unsafe fn store<U>(self, at: usize, bits: Bits) {
-        // SAFETY: the caller's contract.
-        unsafe { self.store_all::<Global, U>(at, bits) }
-    }
-}
-
 /// One group's part in one collective.
 pub struct Round {
     pub group: Group,
     pub members: Members,
     /// This PE's rank.
-    pub rank: usize,
-    pub epoch: u32,
-    state: usize,
+    pub rank: u32,
+    epoch: u32,
+    /// Offsets in the control block, like this one of the team's state, are called places.
+    state: u32,
     digest: u32,
     site: Site,
 }
@@ -118,19 +61,14 @@ impl Round {
     #[track_caller]
     pub fn open(group: Group, team: Team, digest: Digest) -> Self {
         require(team.is_member(), Fault::NotMember, 0, 0);
-        let handle = group.pe.handle;
-        let state = handle.control() + team.state as usize;
+        let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
+        let (digest, site) = (digest.finish(), Location::caller());
+        let mut round = Self { group, members, rank, epoch: 0, state: team.state, digest, site };
         // SAFETY: a team's state begins with its epoch. All threads read it before they join,
         // and it changes after that.
-        let epoch = unsafe { arch::read::<Global, u32, u32>(state) };
+        round.epoch = unsafe { arch::read::<Global, u32, u32>(round.address(round.state)) };
         group.join();
-        let members = Members {
-            first: handle.distance(-(team.rank as i32) * team.stride),
-            step: handle.distance(team.stride),
-            count: team.n_pes(),
-        };
-        let (digest, site) = (digest.finish(), Location::caller());
-        Self { group, members, rank: team.my_pe(), epoch, state, digest, site }
+        round
     }
 
     /// A step after which each member sees all that the others' groups did before it.
@@ -142,20 +80,23 @@ impl Round {
         self.finish(claimed);
     }
 
-    /// The address of this step's packets.
     #[inline(always)]
-    pub fn scratch(&self) -> usize {
-        self.state + abi::TEAM_SCRATCH + self.parity() * abi::PACKETS * abi::PACKET_BYTES
+    pub fn address(&self, place: u32) -> usize {
+        self.group.pe.handle.control() | place as usize
     }
 
+    /// The place of this step's packets.
     #[inline(always)]
-    fn parity(&self) -> usize {
-        (self.epoch & 1) as usize
+    pub fn scratch(&self) -> u32 {
+        self.state + abi::TEAM_SCRATCH as u32 + self.epoch % 2 * SCRATCH_BYTES
     }
 
+    /// The place of this step's header from member `rank`.
     #[inline(always)]
-    fn header_of(&self, rank: usize) -> usize {
-        self.state + abi::TEAM_HEADERS + (self.parity() * abi::MAX_PES + rank) * size_of::<u64>()
+    fn header_of(&self, rank: u32) -> u32 {
+        self.state
+            + abi::TEAM_HEADERS as u32
+            + (self.epoch % 2 * abi::MAX_PES as u32 + rank) * HEADER_BYTES
     }
 
     /// `data` in the low half of a word, with this step's epoch as the flag in the high half.
@@ -164,38 +105,34 @@ impl Round {
         u64::from(self.epoch) << 32 | u64::from(data)
     }
 
-    #[inline(always)]
-    pub fn is_current(&self, word: u64) -> bool {
-        (word >> 32) as u32 == self.epoch
-    }
-
     /// Calls `f` with each member that the calling thread exchanges headers with. The last
     /// threads do that, so that in a block they run beside the first ones, which have the data.
     #[inline(always)]
-    fn each_partner(&self, mut f: impl FnMut(usize)) {
-        let size = self.group.size() as u32;
-        let mut rank = size - 1 - self.group.rank() as u32;
-        while rank < self.members.count as u32 {
-            f(rank as usize);
-            rank += size;
+    fn each_partner(&self, mut f: impl FnMut(u32)) {
+        let mut rank = self.group.size - 1 - self.group.rank;
+        while rank < self.members.count {
+            f(rank);
+            rank += self.group.size;
         }
     }
 
     /// Sends this PE's header, after all that its group did if `ORDERED`.
     #[inline(always)]
     pub fn announce<const ORDERED: bool>(&self) {
-        let (place, header) = (self.header_of(self.rank), self.flagged(self.digest).into());
+        if self.group.size - self.group.rank > self.members.count {
+            return;
+        }
+        if ORDERED {
+            arch::fence(Fence::Release);
+        }
+        let (at, header) =
+            (self.address(self.header_of(self.rank)), self.flagged(self.digest).into());
         // SAFETY: every member has the team's state at the same place.
         unsafe {
-            if ORDERED && self.group.size() - self.group.rank() <= self.members.count {
-                arch::fence(Fence::Release);
-            }
             if self.group.scope == Scope::Thread {
-                self.members.store_all::<Relaxed, u64>(place, header);
+                self.members.store_all::<Relaxed, u64>(at, header);
             } else {
-                self.each_partner(|rank| {
-                    Relaxed::store::<u64>(self.members.on(rank, place), header)
-                });
+                self.each_partner(|rank| Relaxed::store::<u64>(self.members.on(rank, at), header));
             }
         }
     }
@@ -204,11 +141,11 @@ impl Round {
     /// from ours if another group of this PE is in a collective of the team too.
     #[inline(always)]
     pub fn claim(&self) -> u32 {
-        if self.group.rank() != self.group.size() / 2 {
+        if self.group.rank != self.group.size / 2 {
             return self.epoch;
         }
         // SAFETY: a team's state begins with its epoch.
-        unsafe { own::swap(self.state, self.next_epoch()) }
+        unsafe { own::swap(self.address(self.state), self.next_epoch()) }
     }
 
     /// Epoch 0 would look like cleared scratch, and 1 is skipped to keep the parity.
@@ -220,93 +157,88 @@ impl Round {
     /// Awaits and checks the members' headers, and sees what came before them if `ORDERED`.
     #[inline(always)]
     pub fn await_headers<const ORDERED: bool>(&self) {
-        if self.group.scope == Scope::Thread {
+        // SAFETY: there is a header for each member.
+        unsafe {
+            if self.group.scope != Scope::Thread {
+                return self.each_partner(
+                    #[inline(always)]
+                    |rank| {
+                        let place = self.header_of(rank);
+                        let headers = if ORDERED {
+                            self.poll::<Ordered, u64>(place, 0, 1)
+                        } else {
+                            self.poll::<Relaxed, u64>(place, 0, 1)
+                        };
+                        self.check(rank, headers[0].0[0]);
+                    },
+                );
+            }
             self.members.batches(
                 #[inline(always)]
                 |first, count| {
-                    // SAFETY: there is a header for each member.
                     let headers =
-                        unsafe { self.poll::<u64>(self.header_of(first), size_of::<u64>(), count) };
-                    unroll!(k in [0 1 2 3 4 5 6 7] {
-                        self.check(first + k, headers[k].0[0]);
-                    });
+                        self.poll::<Relaxed, u64>(self.header_of(first), HEADER_BYTES, count);
+                    each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
                 },
             );
-            if ORDERED {
-                arch::fence(Fence::Acquire);
-            }
-            return;
         }
-        self.each_partner(
-            #[inline(always)]
-            |rank| {
-                let place = self.header_of(rank);
-                let header = fault::spin(self.group.pe.handle, || {
-                    // SAFETY: there is a header for each member.
-                    let Bits([header, _]) = unsafe {
-                        if ORDERED {
-                            Ordered::load::<u64>(place)
-                        } else {
-                            Relaxed::load::<u64>(place)
-                        }
-                    };
-                    self.is_current(header).then_some(header)
-                });
-                self.check(rank, header);
-            },
-        );
+        if ORDERED {
+            arch::fence(Fence::Acquire);
+        }
     }
 
-    /// Awaits `count` flagged units, `step` bytes apart, all at once. The rest of the batch reads
-    /// as our own header.
+    /// Awaits a batch of `count` flagged units, `step` bytes apart, all at once. The rest of the
+    /// batch reads as our own header.
     ///
     /// # Safety
     /// They lie in the team's state.
     #[inline(always)]
-    pub unsafe fn poll<U>(&self, at: usize, step: usize, count: usize) -> [Bits; BATCH] {
+    pub unsafe fn poll<L: Load, U>(&self, place: u32, step: u32, count: u32) -> [Bits; BATCH] {
+        let mut units = [Bits([self.flagged(self.digest); 2]); BATCH];
         fault::spin(
             self.group.pe.handle,
             #[inline(always)]
             || {
-                let mut units = [Bits([self.flagged(self.digest); 2]); BATCH];
-                let mut arrived = true;
-                unroll!(k in [0 1 2 3 4 5 6 7] {
-                    if k < count {
-                        // SAFETY: the caller's contract.
-                        units[k] = unsafe { Relaxed::load::<U>(at + k * step) };
-                    }
+                let place = arch::here(place);
+                // SAFETY: the caller's contract.
+                each(count, |k| {
+                    units[k] = unsafe { L::load::<U>(self.address(place + k as u32 * step)) }
                 });
-                unroll!(k in [0 1 2 3 4 5 6 7] {
-                    let Bits([low, high]) = units[k];
-                    arrived &= self.is_current(low) & (arch::unit::<U>() < 16 || self.is_current(high));
+                let mut stale = 0;
+                each(BATCH as u32, |k| {
+                    let [low, high] = units[k].0.map(|word| (word >> 32) as u32 ^ self.epoch);
+                    stale |= if arch::unit::<U>() == 16 { low | high } else { low };
                 });
-                arrived.then_some(units)
+                (stale == 0).then_some(())
             },
-        )
+        );
+        units
     }
 
     #[inline(always)]
-    fn check(&self, rank: usize, header: u64) {
+    fn check(&self, rank: u32, header: u64) {
         if header as u32 != self.digest {
             let calls = header as u32 & Digest::CALL_BITS | (self.digest & Digest::CALL_BITS) << 8;
-            fault::raise(Fault::Mismatch, rank, calls as usize, self.site);
+            fault::raise(Fault::Mismatch, rank as usize, calls as usize, self.site);
         }
     }
 
     /// Ends a step, joining the group. `claimed` is what [`claim`](Self::claim) returned.
     #[inline(always)]
     pub fn finish(&mut self, claimed: u32) {
-        if claimed != self.epoch {
+        // `here` keeps the comparison, and so the wait for the claim, after the polling.
+        if arch::here(claimed) != self.epoch {
             fault::raise(Fault::Concurrent, 0, 0, self.site);
         }
         self.group.join();
         if self.epoch >= u32::MAX - 1 {
             // A packet that was never overwritten would look current after the wrap. No member
             // writes here again before it has our next header, which follows the fence.
-            let scratch = self.scratch();
-            self.group.share(abi::PACKETS * abi::PACKET_BYTES, abi::PACKET_BYTES, |offset| {
+            self.group.share(SCRATCH_BYTES, abi::PACKET_BYTES as u32, |offset| {
                 // SAFETY: the offset is within the step's packets.
-                unsafe { Relaxed::store::<Bits>(scratch + offset, Bits::default()) }
+                unsafe {
+                    Relaxed::store::<Bits>(self.address(self.scratch() + offset), Bits::default())
+                }
             });
             arch::fence(Fence::Release);
             self.group.join();

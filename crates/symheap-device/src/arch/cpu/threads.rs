@@ -66,7 +66,7 @@ fn exchange(value: u32, pick: impl FnOnce(&dyn Fn(u32) -> u32) -> u32) -> u32 {
 }
 
 pub fn shuffle(_lanes: u32, value: u32, from: u32) -> u32 {
-    exchange(value, |of| of(from))
+    exchange(value, |of| of(from % crate::arch::WARP))
 }
 
 pub fn ballot(lanes: u32, vote: bool) -> u32 {
@@ -90,4 +90,14 @@ pub fn nanoseconds() -> u64 {
 
 pub fn pause(stuck: bool) {
     current(|thread| thread.pause(if stuck { Pause::Stuck } else { Pause::Step }));
+}
+
+#[inline]
+pub fn here(value: u32) -> u32 {
+    value
+}
+
+#[inline]
+pub fn moved(at: usize, high: u32) -> usize {
+    at.wrapping_add((high as usize) << 32)
 }

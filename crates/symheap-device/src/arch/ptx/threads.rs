@@ -7,8 +7,8 @@ use crate::Dim3;
 macro_rules! special {
     ($text:expr) => {{
         let value: u32;
-        // SAFETY: reads a special register that is fixed for the life of the thread.
-        unsafe { asm!($text, out(reg32) value, options(pure, nomem)) };
+        // SAFETY: reads a special register. Not `pure`, for the reason that `here` gives.
+        unsafe { asm!($text, out(reg32) value, options(nomem)) };
         value
     }};
 }
@@ -114,3 +114,29 @@ pub fn nanoseconds() -> u64 {
 /// Lets other threads run, which a GPU does unasked.
 #[inline(always)]
 pub fn pause(_stuck: bool) {}
+
+/// `value`, such that LLVM computes nothing from it before this point.
+///
+/// LLVM takes registers to be endless, and hoists all it can out of a loop: a call in a kernel's
+/// main loop would hold dozens for its whole length. `ptxas` sees through this, and hoists wisely.
+#[inline(always)]
+pub fn here(value: u32) -> u32 {
+    let same;
+    // SAFETY: copies a register.
+    unsafe { asm!("mov.b32 {}, {};", out(reg32) same, in(reg32) value, options(nomem)) };
+    same
+}
+
+/// The address `at` with `high` added to its high half, wrapping. Like [`here`], it stays put.
+#[inline(always)]
+pub fn moved(at: usize, high: u32) -> usize {
+    let moved;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!(
+            "{{ .reg .b32 l, h; mov.b64 {{l, h}}, {}; add.u32 h, h, {}; mov.b64 {}, {{l, h}}; }}",
+            in(reg64) at, in(reg32) high, out(reg64) moved, options(nomem),
+        );
+    }
+    moved
+}

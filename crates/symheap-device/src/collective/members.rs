@@ -1,0 +1,96 @@
+//! Addresses on a team's members, and batches of accesses to them.
+//!
+//! One warp runs a small collective's instructions one after another, at several cycles each, so
+//! all of this keeps to 32-bit arithmetic.
+
+use crate::Team;
+use crate::abi::Handle;
+use crate::arch::{self, Bits, Global, Store};
+use crate::copy::Target;
+
+/// Members whose words one thread has in flight at once.
+pub const BATCH: usize = 8;
+
+/// Calls `f` with each `k` below `count`, up to a [`BATCH`]. It is unrolled, so that an array
+/// that `k` indexes stays in registers.
+#[inline(always)]
+pub fn each(count: u32, mut f: impl FnMut(usize)) {
+    unroll!(k in [0 1 2 3 4 5 6 7] {
+        if k == 0 || (k as u32) < count {
+            f(k);
+        }
+    });
+}
+
+/// A team's members. Their slots differ in the high half of an address only.
+#[derive(Clone, Copy)]
+pub struct Members {
+    /// From this PE to the member of rank 0.
+    first: u32,
+    /// From each member to the next.
+    step: u32,
+    /// Never zero.
+    pub count: u32,
+}
+
+impl Members {
+    #[inline(always)]
+    pub fn of(team: Team, handle: Handle) -> Self {
+        let step = handle.distance(team.stride);
+        Self {
+            first: step.wrapping_mul(team.rank).wrapping_neg(),
+            step,
+            count: arch::here(team.size),
+        }
+    }
+
+    /// The address on member `rank` of this PE's symmetric address `at`.
+    #[inline(always)]
+    pub fn on(self, rank: u32, at: usize) -> usize {
+        arch::moved(at, self.first.wrapping_add(self.step.wrapping_mul(rank)))
+    }
+
+    /// Calls `f` with the first rank of each batch, and how many members there are from that on.
+    #[inline(always)]
+    pub fn batches(self, mut f: impl FnMut(u32, u32)) {
+        let mut first = 0;
+        loop {
+            f(first, self.count - first);
+            first += BATCH as u32;
+            if first >= self.count {
+                return;
+            }
+        }
+    }
+
+    /// Calls `f` with each `k` of the batch from `first`, and the address of `at` on that member.
+    #[inline(always)]
+    pub fn each_on(self, first: u32, at: usize, mut f: impl FnMut(usize, usize)) {
+        let at = self.on(first, at);
+        each(
+            self.count - first,
+            #[inline(always)]
+            |k| f(k, arch::moved(at, self.step.wrapping_mul(k as u32))),
+        );
+    }
+
+    /// Stores `bits` at `at` on every member.
+    ///
+    /// # Safety
+    /// As for [`Store::store`], on each of them.
+    #[inline(always)]
+    pub unsafe fn store_all<S: Store, U>(self, at: usize, bits: Bits) {
+        // SAFETY: the caller's contract.
+        self.batches(|first, _| {
+            self.each_on(first, at, |_, at| unsafe { S::store::<U>(at, bits) })
+        });
+    }
+}
+
+impl Target for Members {
+    #[inline(always)]
+    unsafe fn store<U>(self, at: usize, bits: Bits) {
+        // SAFETY: the caller's contract.
+        unsafe { self.store_all::<Global, U>(at, bits) }
+    }
+}
