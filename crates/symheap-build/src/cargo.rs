@@ -10,6 +10,14 @@ use crate::{Build, Result, variable};
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
+/// For every crate of the build. The last two keep a block's barrier from being duplicated into
+/// branches that a warp's threads take separately, as clang does for CUDA.
+const FLAGS: [&str; 3] = [
+    "-Ctarget-cpu=sm_80",
+    "-Cllvm-args=-force-attribute=convergent",
+    "-Zmir-enable-passes=-JumpThreading",
+];
+
 /// All kernels of a build, in one module.
 pub struct Compiled {
     pub ptx: String,
@@ -67,7 +75,7 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
             cargo.env_remove(name);
         }
     }
-    cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-cpu=sm_80");
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"));
     let output = cargo.output()?;
     if !output.status.success() {
         return Err(String::from_utf8_lossy(&output.stderr).into());

@@ -10,7 +10,7 @@
 //! A call that is used wrongly ends the job with the PE, the cause and the caller's line.
 
 #![no_std]
-#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch, stdarch_nvptx))]
 
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;

@@ -116,6 +116,8 @@ pub fn cluster_size() -> usize {
 }
 
 /// Waits for the block's other threads, and sees what they wrote: CUDA's `__syncthreads`.
+///
+/// As there, the threads of a warp must all reach the same call, not calls in different branches.
 #[inline(always)]
 pub fn sync_block() {
     arch::sync_block();

@@ -28,15 +28,10 @@ pub fn size() -> usize {
     ((thread::block_size() - rank() * SIZE) as u32).min(arch::WARP) as usize
 }
 
-#[inline(always)]
-pub(crate) fn lanes() -> u32 {
-    u32::MAX >> (SIZE - size())
-}
-
 /// Waits for the warp's other threads, and sees what they wrote.
 #[inline(always)]
 pub fn sync() {
-    arch::sync_warp(lanes());
+    arch::sync_warp();
 }
 
 /// The `value` of lane `from`.
@@ -46,7 +41,7 @@ pub fn shuffle<T: Pod>(mut value: T, from: usize) -> T {
     for piece in bytemuck::bytes_of_mut(&mut value).chunks_mut(4) {
         let mut word = [0; 4];
         word[..piece.len()].copy_from_slice(piece);
-        let got = arch::shuffle(lanes(), u32::from_ne_bytes(word), from as u32).to_ne_bytes();
+        let got = arch::shuffle(u32::from_ne_bytes(word), from as u32).to_ne_bytes();
         piece.copy_from_slice(&got[..piece.len()]);
     }
     value
@@ -73,5 +68,5 @@ pub fn shuffle_down<T: Pod>(value: T, by: usize) -> T {
 /// A bit for each lane whose `vote` is true. It is 64 bits wide so as to suit any GPU's warps.
 #[inline(always)]
 pub fn ballot(vote: bool) -> u64 {
-    arch::ballot(lanes(), vote).into()
+    arch::ballot(vote).into()
 }

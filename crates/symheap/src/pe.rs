@@ -135,7 +135,8 @@ impl Pe {
     }
 
     pub fn reset_team(&self, index: usize) -> Result<()> {
-        self.reset(abi::team_state(index), abi::TEAM_BYTES, &abi::FIRST_EPOCH.to_ne_bytes())
+        let epochs = [abi::FIRST_EPOCH; abi::TEAM_CLAIM / size_of::<u32>() + 1];
+        self.reset(abi::team_state(index), abi::TEAM_BYTES, bytemuck::bytes_of(&epochs))
     }
 
     /// Runs a public call: only in a live job, and with this PE named in its errors.

@@ -34,8 +34,8 @@ pub fn solve(
         let look = iteration % interval == 0 || iteration == iterations;
         let mut change = sweep(new, old, width, rows);
         if look {
-            for distance in [16, 8, 4, 2, 1] {
-                change = change.max(warp::shuffle_xor(change, distance));
+            for bit in 0..warp::SIZE.ilog2() {
+                change = change.max(warp::shuffle_xor(change, 1 << bit));
             }
             if warp::lane() == 0 {
                 // Floats that are not negative sort as their bits do.
@@ -149,7 +149,7 @@ impl Walk {
                 self.old.get((at + 1) * LANES),
             );
         }
-        for (below, left, right) in loaded {
+        for &(below, left, right) in &loaded {
             let row = [left, self.here[0], self.here[1], self.here[2], self.here[3], right];
             let mut cells = self.here;
             for lane in 0..LANES {

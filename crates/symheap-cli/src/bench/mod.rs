@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kernels::{COUNTER_STRIDE, COUNTERS};
 use symheap::device::{KernelFn, View};
-use symheap::{Atomic, Context, Kernel, Launch, ProgramResult, Sym};
+use symheap::{Atomic, Context, Host, Kernel, Launch, ProgramResult, Sym};
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -52,6 +52,7 @@ struct Bench<'a> {
     quick: bool,
     barrier: Kernel<(u32,)>,
     words: Sym<Atomic<u64>>,
+    medians: Sym<f64, Host>,
     src: Sym<f32>,
     dst: Sym<f32>,
 }
@@ -65,7 +66,15 @@ impl<'a> Bench<'a> {
         };
         let values: Vec<_> = (0..bytes / 4).map(|i| pattern(ctx.my_pe(), i)).collect();
         let (src, dst) = (ctx.alloc_from(&values)?, ctx.alloc(values.len())?);
-        Ok(Self { ctx, quick, barrier: ctx.load(kernels::barrier_block)?, words, src, dst })
+        Ok(Self {
+            ctx,
+            quick,
+            barrier: ctx.load(kernels::barrier_block)?,
+            words,
+            medians: ctx.alloc_in(1)?,
+            src,
+            dst,
+        })
     }
 
     fn row(&self, name: &str, bytes: usize, value: f64, unit: &str) {
@@ -75,7 +84,7 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// The median microseconds of an iteration. The first run warms up.
+    /// The median microseconds of an iteration, on the slowest PE. The first run warms up.
     fn time(
         &self,
         iters: u32,
@@ -93,7 +102,10 @@ impl<'a> Bench<'a> {
             samples.push(stop.since(&start)?.as_secs_f64() * 1e6 / f64::from(iters));
         }
         samples[1..].sort_by(f64::total_cmp);
-        Ok(samples[1 + runs / 2])
+        self.medians.copy_from(&[samples[1 + runs / 2]])?;
+        self.ctx.barrier_all()?;
+        let medians = (0..self.ctx.n_pes()).map(|pe| self.ctx.g(self.medians.at(0), pe));
+        Ok(medians.collect::<Result<Vec<_>, _>>()?.into_iter().fold(0.0, f64::max))
     }
 
     /// Runs `case` on a poisoned destination, whose first `len` elements must then be as `expected`.

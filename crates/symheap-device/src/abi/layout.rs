@@ -29,8 +29,11 @@ pub const fn team_state(index: usize) -> usize {
     2 * TEAM_SCRATCH + index * TEAM_BYTES
 }
 
+/// In a team's state: a second copy of the epoch, which is swapped to find misuse. Swapping the
+/// first would evict it from the multiprocessor's cache.
+pub const TEAM_CLAIM: usize = LINE;
 /// In a team's state: a header from each member, for even and for odd epochs.
-pub const TEAM_HEADERS: usize = LINE;
+pub const TEAM_HEADERS: usize = 2 * LINE;
 /// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.

@@ -53,6 +53,8 @@ pub trait Store {
 pub struct Generic;
 /// Plain access to a heap.
 pub struct Global;
+/// Plain reads of a heap that will not be repeated, and so need no room in the first cache.
+pub struct Streamed;
 /// Reads of constant memory.
 pub struct Const;
 /// Access to a heap that all PEs see, past any cache of this processor, and that orders nothing.

@@ -4,10 +4,11 @@ use core::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use super::members::BATCH;
 use super::packets::{self, Incoming, Parts, Receiver};
 use super::{Digest, Round, in_place, require_len};
 use crate::abi::{Call, Fault, PACKETS, PAYLOAD};
-use crate::arch::{self, Global};
+use crate::arch::{self, Global, Streamed};
 use crate::copy::One;
 use crate::fault::require;
 use crate::{Group, Team, View};
@@ -37,7 +38,12 @@ impl Group {
             }
             round.meet();
             if !(is_root && same) {
-                self.copy::<T, Global>(HERE, dst.at, round.members.on(root as u32, src.at), bytes);
+                self.copy::<T, Streamed>(
+                    HERE,
+                    dst.at,
+                    round.members.on(root as u32, src.at),
+                    bytes,
+                );
             }
         }
         self.join();
@@ -66,11 +72,11 @@ impl Group {
                 );
             }
             if from != src.at {
-                self.copy::<T, Global>(HERE, from, src.at, bytes);
+                self.copy::<T, Streamed>(HERE, from, src.at, bytes);
                 self.join();
             }
             round.meet();
-            self.copy::<T, Global>(round.members, own, from, bytes);
+            self.copy::<T, Streamed>(round.members, own, from, bytes);
         }
         self.join();
         round.meet();
@@ -113,7 +119,7 @@ impl Group {
                 #[inline(always)]
                 |rank| {
                     let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
-                    self.copy::<T, Global>(HERE, to, src.at + rank as usize * bytes, bytes);
+                    self.copy::<T, Streamed>(HERE, to, src.at + rank as usize * bytes, bytes);
                 },
             );
         }
@@ -161,7 +167,7 @@ impl Group {
             let to = dst.slice(filled..filled + (end - start));
             let from = round.members.on(rank as u32, src.at + start * size_of::<T>());
             // SAFETY: both ranges were just checked.
-            unsafe { self.copy::<T, Global>(HERE, to.at, from, to.len() * size_of::<T>()) };
+            unsafe { self.copy::<T, Streamed>(HERE, to.at, from, to.len() * size_of::<T>()) };
             if self.rank() == 0 {
                 dst_offsets.set(rank, filled);
                 dst_offsets.set(rank + 1, filled + to.len());
@@ -219,10 +225,14 @@ impl<T> Receiver for Place<T> {
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: u32, idle: bool, _: u32) {
-        if !idle && self.root.is_none_or(|root| root == rank) {
-            // SAFETY: the caller's contract.
-            unsafe { self.batch(&incoming, rank, 1) };
+    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, _: u32) {
+        let sender = rank.filter(|&rank| self.root.is_none_or(|root| root == rank));
+        // SAFETY: the caller's contract.
+        unsafe {
+            let word = incoming.in_warp(sender).into();
+            if let Some(rank) = sender {
+                incoming.piece.store::<T>(Parts::one(self.parts.from(rank).at), 1, [word; BATCH]);
+            }
         }
     }
 }

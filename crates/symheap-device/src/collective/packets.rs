@@ -118,11 +118,11 @@ pub trait Receiver {
     unsafe fn all(&self, incoming: Incoming<'_>);
 
     /// For each lane of a warp that has a lane for each piece from each member: this one has
-    /// `incoming` from member `rank`, unless it is `idle`. The next member's is `lanes_apart` on.
+    /// `incoming` from member `rank`, if any. The next member's is `lanes_apart` on.
     ///
     /// # Safety
     /// As for [`all`](Self::all).
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: u32, idle: bool, lanes_apart: u32);
+    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, lanes_apart: u32);
 }
 
 /// The packets of one [`Piece`] that this PE is sent.
@@ -149,13 +149,27 @@ impl Incoming<'_> {
     #[inline(always)]
     pub unsafe fn batch(&self, first: u32, count: u32) -> [Bits; BATCH] {
         // SAFETY: the caller's contract.
-        let mut packets =
-            unsafe { self.round.poll::<Relaxed, Bits>(self.place(first), self.step, count) };
-        each(BATCH as u32, |k| {
-            packets[k] = (u64::from(packets[k].0[0] as u32) | packets[k].0[1] << 32).into()
-        });
+        let mut packets = unsafe { self.round.poll::<Bits>(self.place(first), self.step, count) };
+        each(BATCH as u32, |k| packets[k] = payload(packets[k]).into());
         packets
     }
+
+    /// Awaits the piece of member `rank` in each lane that has one. The whole warp calls this.
+    ///
+    /// # Safety
+    /// As for [`batch`](Self::batch).
+    #[inline(always)]
+    pub unsafe fn in_warp(&self, rank: Option<u32>) -> u64 {
+        // SAFETY: the caller's contract.
+        payload(unsafe {
+            self.round.poll_in_warp::<Relaxed, Bits>(rank.map(|rank| self.place(rank)))
+        })
+    }
+}
+
+#[inline(always)]
+fn payload(Bits([low, high]): Bits) -> u64 {
+    u64::from(low as u32) | high << 32
 }
 
 impl Round {
@@ -239,7 +253,7 @@ impl Round {
                 );
             } else if group.rank < first_warp {
                 warp::sync();
-                receiver.lane(incoming(offset), rank, idle, 1 << shift);
+                receiver.lane(incoming(offset), (!idle).then_some(rank), 1 << shift);
             }
             self.finish(claimed);
         }

@@ -2,14 +2,14 @@
 
 use core::marker::PhantomData;
 
-use super::members::{BATCH, Members, each};
+use super::members::{BATCH, each};
 use super::packets::{self, Incoming, Parts, Receiver};
 use super::{Digest, Round, in_place, require_len};
 use crate::abi::Call;
-use crate::arch::{self, Bits, Global, Load, unit};
+use crate::arch::{self, Bits, Global, Load, Streamed, unit};
 use crate::copy::{Cut, One, Target};
 use crate::element::Code;
-use crate::{Group, Number, Operator, Team, View, warp};
+use crate::{Group, Number, Operator, Team, View};
 
 impl Group {
     /// Combines the members' `src` element by element into every member's `dst`, which has the
@@ -96,46 +96,54 @@ struct Fold<T>(Code, usize, PhantomData<T>);
 impl<T: Number> Receiver for Fold<T> {
     #[inline(always)]
     unsafe fn all(&self, incoming: Incoming<'_>) {
-        // SAFETY: the caller's contract; `fold` asks for batches of members.
+        let mut sums = Sums::<T, u64>::new(self.0);
+        // SAFETY: the caller's contract; the batches are of members.
         unsafe {
-            let result = fold::<T, u64>(
-                self.0,
-                incoming.round.members,
+            incoming.round.members.batches(
                 #[inline(always)]
-                |first, count| incoming.batch(first, count),
+                |first, count| {
+                    let words = incoming.batch(first, count);
+                    each(
+                        count,
+                        #[inline(always)]
+                        |k| sums.add(words[k]),
+                    );
+                },
             );
-            incoming.piece.store::<T>(Parts::one(self.1), 1, [result; BATCH]);
+            incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]);
         }
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: u32, idle: bool, lanes_apart: u32) {
-        // SAFETY: a lane that is not idle has a piece from a member.
-        let word = if idle { 0 } else { unsafe { incoming.batch(rank, 1)[0].0[0] } };
-        let (lanes, lane) = (warp::lanes(), incoming.round.group.rank);
+    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, lanes_apart: u32) {
+        // SAFETY: the caller's contract.
+        let (word, lane) = (unsafe { incoming.in_warp(rank) }, incoming.round.group.rank);
         // Only the lanes of rank 0 get a meaningful result.
-        let result = fold::<T, u64>(
-            self.0,
-            incoming.round.members,
+        let mut sums = Sums::<T, u64>::new(self.0);
+        incoming.round.members.batches(
             #[inline(always)]
-            |first, _| {
-                let mut words = [Bits::default(); BATCH];
+            |first, count| {
+                let mut words = [0; BATCH];
                 each(
                     BATCH as u32,
                     #[inline(always)]
                     |k| {
                         let from = lane + (first + k as u32) * lanes_apart;
-                        let [low, high] = [0, 32]
-                            .map(|bit| u64::from(arch::shuffle(lanes, (word >> bit) as u32, from)));
-                        words[k] = (low | high << 32).into();
+                        let [low, high] =
+                            [0, 32].map(|bit| u64::from(arch::shuffle((word >> bit) as u32, from)));
+                        words[k] = low | high << 32;
                     },
                 );
-                words
+                each(
+                    count,
+                    #[inline(always)]
+                    |k| sums.add(words[k].into()),
+                );
             },
         );
-        if rank == 0 && !idle {
+        if rank == Some(0) {
             // SAFETY: the caller's contract.
-            unsafe { incoming.piece.store::<T>(Parts::one(self.1), 1, [result; BATCH]) };
+            unsafe { incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]) };
         }
     }
 }
@@ -154,27 +162,30 @@ impl Round {
         src: usize,
         bytes: usize,
     ) {
-        let (dst, src) = (arch::moved(dst, 0), arch::moved(src, 0));
-        let cut = if (dst ^ src).is_multiple_of(size_of::<Bits>()) {
-            Cut::new(dst, bytes, size_of::<Bits>())
+        const WIDE: usize = size_of::<Bits>();
+        let (group, dst, src) = (self.group, arch::moved(dst, 0), arch::moved(src, 0));
+        let cut = if (dst ^ src).is_multiple_of(WIDE) {
+            Cut::new(dst, bytes, WIDE)
         } else {
             Cut { head: bytes, body: 0, edges: bytes }
         };
+        let (body_dst, body_src) = (dst + cut.head, src + cut.head);
         // SAFETY: the caller's contract; the body is aligned on both sides.
         unsafe {
-            self.group.share_runs(
-                cut.body,
-                size_of::<Bits>() as u32,
-                1,
-                #[inline(always)]
-                |i, _| {
-                    to.store::<Bits>(
-                        dst + cut.head + i,
-                        self.pull_unit::<T, Bits>(op, src + cut.head + i),
-                    );
-                },
-            );
-            self.group.share_runs(
+            if self.members.count == 2 {
+                self.pull_pair::<T>(op, to, body_dst, body_src, cut.body);
+            } else {
+                group.share_runs(
+                    cut.body,
+                    WIDE as u32,
+                    1,
+                    #[inline(always)]
+                    |i, _| {
+                        to.store::<Bits>(body_dst + i, self.pull_unit::<T, Bits>(op, body_src + i));
+                    },
+                );
+            }
+            group.share_runs(
                 cut.edges,
                 size_of::<T>() as u32,
                 1,
@@ -190,52 +201,102 @@ impl Round {
     /// Every member has an aligned `U` at `at`.
     #[inline(always)]
     unsafe fn pull_unit<T: Number, U>(&self, op: Code, at: usize) -> Bits {
-        fold::<T, U>(
-            op,
-            self.members,
+        let mut sums = Sums::<T, U>::new(op);
+        let neutral = sums.result();
+        self.members.batches(
             #[inline(always)]
             |first, _| {
-                let mut units = [Bits::default(); BATCH];
+                // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
+                let mut units = [neutral; BATCH];
                 // SAFETY: the caller's contract.
                 self.members
-                    .each_on(first, at, |k, at| units[k] = unsafe { Global::load::<U>(at) });
-                units
+                    .each_on(first, at, |k, at| units[k] = unsafe { Streamed::load::<U>(at) });
+                each(
+                    BATCH as u32,
+                    #[inline(always)]
+                    |k| sums.add(units[k]),
+                );
             },
-        )
+        );
+        sums.result()
+    }
+
+    /// With two members, a full batch of loads takes four units from each.
+    ///
+    /// # Safety
+    /// As for [`pull`](Self::pull), with ranges of whole aligned [`Bits`].
+    #[inline(always)]
+    unsafe fn pull_pair<T: Number>(
+        &self,
+        op: Code,
+        to: impl Target,
+        dst: usize,
+        src: usize,
+        bytes: usize,
+    ) {
+        let step = self.group.size * size_of::<Bits>() as u32;
+        self.group.share_runs(bytes, size_of::<Bits>() as u32, 4, #[inline(always)] |offset, left| {
+            let mut units = [[Bits::default(); 2]; 4];
+            // SAFETY: the caller's contract; a unit past the end is replaced by the first.
+            unsafe {
+                unroll!(k in [0 1 2 3] {
+                    let at = src + offset + if k as u32 * step < left { k as u32 * step } else { 0 } as usize;
+                    units[k] = [0, 1].map(|rank| Streamed::load::<Bits>(self.members.on(rank, at)));
+                });
+                let mut results = [Bits::default(); 4];
+                unroll!(k in [0 1 2 3] {
+                    let mut sums = Sums::<T, Bits>::new(op);
+                    sums.add(units[k][0]);
+                    sums.add(units[k][1]);
+                    results[k] = sums.result();
+                });
+                unroll!(k in [0 1 2 3] {
+                    if k as u32 * step < left {
+                        to.store::<Bits>(dst + offset + (k as u32 * step) as usize, results[k]);
+                    }
+                });
+            }
+        });
     }
 }
 
-/// Combines the `T`s in one `U` from each member, lane by lane.
-#[inline(always)]
-fn fold<T: Number, U>(
+/// The running results for the `T`s in one `U`.
+struct Sums<T: Number, U> {
     op: Code,
-    members: Members,
-    mut fetch: impl FnMut(u32, u32) -> [Bits; BATCH],
-) -> Bits {
-    let lanes = const { unit::<U>() / size_of::<T>() };
-    let place = |lane: usize| (lane * size_of::<T>() / 8, lane * size_of::<T>() % 8 * 8);
-    let mut sums = [T::identity(op); size_of::<Bits>()];
-    members.batches(
-        #[inline(always)]
-        |first, count| {
-            let units = fetch(first, count);
-            each(
-                count,
-                #[inline(always)]
-                |k| {
-                    for (lane, sum) in sums[..lanes].iter_mut().enumerate() {
-                        let (word, shift) = place(lane);
-                        *sum =
-                            T::combine(op, *sum, T::from_word(units[k].0[word] >> shift).widen());
-                    }
-                },
-            );
-        },
-    );
-    let mut result = Bits::default();
-    for (lane, sum) in sums[..lanes].iter().enumerate() {
-        let (word, shift) = place(lane);
-        result.0[word] |= T::narrow(*sum).to_word() << shift;
+    lanes: [T::Wide; size_of::<Bits>()],
+    unit: PhantomData<U>,
+}
+
+impl<T: Number, U> Sums<T, U> {
+    const LANES: usize = unit::<U>() / size_of::<T>();
+
+    #[inline(always)]
+    fn new(op: Code) -> Self {
+        Self { op, lanes: [T::identity(op); _], unit: PhantomData }
     }
-    result
+
+    /// The word of a unit that holds `lane`, and the bit where it starts.
+    #[inline(always)]
+    fn place(lane: usize) -> (usize, usize) {
+        (lane * size_of::<T>() / 8, lane * size_of::<T>() % 8 * 8)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, unit: Bits) {
+        for lane in 0..Self::LANES {
+            let (word, bit) = Self::place(lane);
+            self.lanes[lane] =
+                T::combine(self.op, self.lanes[lane], T::from_word(unit.0[word] >> bit).widen());
+        }
+    }
+
+    #[inline(always)]
+    fn result(&self) -> Bits {
+        let mut result = Bits::default();
+        for lane in 0..Self::LANES {
+            let (word, bit) = Self::place(lane);
+            result.0[word] |= T::narrow(self.lanes[lane]).to_word() << bit;
+        }
+        result
+    }
 }

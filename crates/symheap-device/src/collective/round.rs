@@ -105,21 +105,18 @@ impl Round {
         u64::from(self.epoch) << 32 | u64::from(data)
     }
 
-    /// Calls `f` with each member that the calling thread exchanges headers with. The last
-    /// threads do that, so that in a block they run beside the first ones, which have the data.
+    /// The first member that the calling thread exchanges headers with, if there are that many.
+    /// The last threads do that, so that in a block they run beside the first, which have the data.
     #[inline(always)]
-    fn each_partner(&self, mut f: impl FnMut(u32)) {
-        let mut rank = self.group.size - 1 - self.group.rank;
-        while rank < self.members.count {
-            f(rank);
-            rank += self.group.size;
-        }
+    fn partner(&self) -> u32 {
+        self.group.size - 1 - self.group.rank
     }
 
     /// Sends this PE's header, after all that its group did if `ORDERED`.
     #[inline(always)]
     pub fn announce<const ORDERED: bool>(&self) {
-        if self.group.size - self.group.rank > self.members.count {
+        let mut rank = self.partner();
+        if rank >= self.members.count {
             return;
         }
         if ORDERED {
@@ -130,22 +127,24 @@ impl Round {
         // SAFETY: every member has the team's state at the same place.
         unsafe {
             if self.group.scope == Scope::Thread {
-                self.members.store_all::<Relaxed, u64>(at, header);
-            } else {
-                self.each_partner(|rank| Relaxed::store::<u64>(self.members.on(rank, at), header));
+                return self.members.store_all::<Relaxed, u64>(at, header);
+            }
+            while rank < self.members.count {
+                Relaxed::store::<u64>(self.members.on(rank, at), header);
+                rank += self.group.size;
             }
         }
     }
 
-    /// Moves the team's epoch on, in one thread. Returns the epoch that was there, which differs
-    /// from ours if another group of this PE is in a collective of the team too.
+    /// Claims the step, in one thread. Returns the epoch that was to be claimed next, which
+    /// differs from ours if another group of this PE is in a collective of the team too.
     #[inline(always)]
     pub fn claim(&self) -> u32 {
-        if self.group.rank != self.group.size / 2 {
+        if self.partner() != 0 {
             return self.epoch;
         }
-        // SAFETY: a team's state begins with its epoch.
-        unsafe { own::swap(self.address(self.state), self.next_epoch()) }
+        // SAFETY: the word is in the team's state.
+        unsafe { own::swap(self.address(self.state + abi::TEAM_CLAIM as u32), self.next_epoch()) }
     }
 
     /// Epoch 0 would look like cleared scratch, and 1 is skipped to keep the parity.
@@ -159,42 +158,74 @@ impl Round {
     pub fn await_headers<const ORDERED: bool>(&self) {
         // SAFETY: there is a header for each member.
         unsafe {
-            if self.group.scope != Scope::Thread {
-                return self.each_partner(
+            if self.group.scope == Scope::Thread {
+                self.members.batches(
                     #[inline(always)]
-                    |rank| {
-                        let place = self.header_of(rank);
-                        let headers = if ORDERED {
-                            self.poll::<Ordered, u64>(place, 0, 1)
-                        } else {
-                            self.poll::<Relaxed, u64>(place, 0, 1)
-                        };
-                        self.check(rank, headers[0].0[0]);
+                    |first, count| {
+                        let headers = self.poll::<u64>(self.header_of(first), HEADER_BYTES, count);
+                        each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
                     },
                 );
+                if ORDERED {
+                    arch::fence(Fence::Acquire);
+                }
+                return;
             }
-            self.members.batches(
-                #[inline(always)]
-                |first, count| {
-                    let headers =
-                        self.poll::<Relaxed, u64>(self.header_of(first), HEADER_BYTES, count);
-                    each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
-                },
-            );
-        }
-        if ORDERED {
-            arch::fence(Fence::Acquire);
+            let mut rank = self.partner();
+            while arch::ballot(rank < self.members.count) != 0 {
+                let place = (rank < self.members.count).then_some(self.header_of(rank));
+                let header = if ORDERED {
+                    self.poll_in_warp::<Ordered, u64>(place)
+                } else {
+                    self.poll_in_warp::<Relaxed, u64>(place)
+                };
+                self.check(rank, header.0[0]);
+                rank += self.group.size;
+            }
         }
     }
 
-    /// Awaits a batch of `count` flagged units, `step` bytes apart, all at once. The rest of the
-    /// batch reads as our own header.
+    /// What a lane or a part of a batch that awaits nothing reads as: our own header.
+    #[inline(always)]
+    fn blank(&self) -> Bits {
+        Bits([self.flagged(self.digest); 2])
+    }
+
+    /// Zero if the flags of a unit are this step's.
+    #[inline(always)]
+    fn staleness<U>(&self, Bits([low, high]): Bits) -> u32 {
+        let of = |word: u64| (word >> 32) as u32 ^ self.epoch;
+        if arch::unit::<U>() == 16 { of(low) | of(high) } else { of(low) }
+    }
+
+    /// Awaits a flagged unit in each lane that has a `place`. The whole warp calls this, and leaves
+    /// it together: lanes that left one by one would run on one by one.
+    ///
+    /// # Safety
+    /// The unit lies in the team's state.
+    #[inline(always)]
+    pub unsafe fn poll_in_warp<L: Load, U>(&self, place: Option<u32>) -> Bits {
+        let mut unit = self.blank();
+        fault::spin(
+            self.group.pe.handle,
+            #[inline(always)]
+            || {
+                if let Some(place) = place {
+                    // SAFETY: the caller's contract.
+                    unit = unsafe { L::load::<U>(self.address(place)) };
+                }
+                (arch::ballot(self.staleness::<U>(unit) != 0) == 0).then_some(unit)
+            },
+        )
+    }
+
+    /// Awaits a batch of `count` flagged units, `step` bytes apart, all at once.
     ///
     /// # Safety
     /// They lie in the team's state.
     #[inline(always)]
-    pub unsafe fn poll<L: Load, U>(&self, place: u32, step: u32, count: u32) -> [Bits; BATCH] {
-        let mut units = [Bits([self.flagged(self.digest); 2]); BATCH];
+    pub unsafe fn poll<U>(&self, place: u32, step: u32, count: u32) -> [Bits; BATCH] {
+        let mut units = [self.blank(); BATCH];
         fault::spin(
             self.group.pe.handle,
             #[inline(always)]
@@ -202,13 +233,10 @@ impl Round {
                 let place = arch::here(place);
                 // SAFETY: the caller's contract.
                 each(count, |k| {
-                    units[k] = unsafe { L::load::<U>(self.address(place + k as u32 * step)) }
+                    units[k] = unsafe { Relaxed::load::<U>(self.address(place + k as u32 * step)) }
                 });
                 let mut stale = 0;
-                each(BATCH as u32, |k| {
-                    let [low, high] = units[k].0.map(|word| (word >> 32) as u32 ^ self.epoch);
-                    stale |= if arch::unit::<U>() == 16 { low | high } else { low };
-                });
+                each(BATCH as u32, |k| stale |= self.staleness::<U>(units[k]));
                 (stale == 0).then_some(())
             },
         );
@@ -229,6 +257,12 @@ impl Round {
         // `here` keeps the comparison, and so the wait for the claim, after the polling.
         if arch::here(claimed) != self.epoch {
             fault::raise(Fault::Concurrent, 0, 0, self.site);
+        }
+        if self.partner() == 0 {
+            // SAFETY: a team's state begins with its epoch. Any sooner, a fence would wait for this.
+            unsafe {
+                Global::store::<u32>(self.address(self.state), u64::from(self.next_epoch()).into())
+            };
         }
         self.group.join();
         if self.epoch >= u32::MAX - 1 {

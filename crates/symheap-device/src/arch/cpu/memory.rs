@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Release, SeqCst};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use crate::arch::{
-    Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Update, unit,
+    Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Streamed, Update, unit,
 };
 use crate::element::Kind;
 
@@ -47,6 +47,7 @@ macro_rules! access {
 access! {
     Generic => Ordering::Relaxed, Ordering::Relaxed;
     Global => Ordering::Relaxed, Ordering::Relaxed;
+    Streamed => Ordering::Relaxed, Ordering::Relaxed;
     Const => Ordering::Relaxed, Ordering::Relaxed;
     Relaxed => Ordering::Relaxed, Ordering::Relaxed;
     Ordered => Acquire, Release;

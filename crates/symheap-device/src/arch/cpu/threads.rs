@@ -41,7 +41,7 @@ pub fn constant<T, const N: usize, const ID: u64>() -> usize {
     current(|thread| thread.constant(ID, N * size_of::<T>()))
 }
 
-pub fn sync_warp(_lanes: u32) {
+pub fn sync_warp() {
     current(|thread| thread.pause(Pause::Warp));
 }
 
@@ -65,12 +65,12 @@ fn exchange(value: u32, pick: impl FnOnce(&dyn Fn(u32) -> u32) -> u32) -> u32 {
     })
 }
 
-pub fn shuffle(_lanes: u32, value: u32, from: u32) -> u32 {
+pub fn shuffle(value: u32, from: u32) -> u32 {
     exchange(value, |of| of(from % crate::arch::WARP))
 }
 
-pub fn ballot(lanes: u32, vote: bool) -> u32 {
-    exchange(vote.into(), |of| (0..lanes.count_ones()).map(|lane| of(lane) << lane).sum())
+pub fn ballot(vote: bool) -> u32 {
+    exchange(vote.into(), |of| (0..warp::size() as u32).map(|lane| of(lane) << lane).sum())
 }
 
 pub fn exit() -> ! {

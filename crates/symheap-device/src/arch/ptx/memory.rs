@@ -3,7 +3,9 @@
 use core::arch::asm;
 
 use crate::abi::Handle;
-use crate::arch::{Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, unit};
+use crate::arch::{
+    Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Streamed, unit,
+};
 
 macro_rules! load {
     ($($way:ty => $op:literal,)*) => {$(
@@ -58,6 +60,7 @@ macro_rules! store {
 load! {
     Generic => "ld",
     Global => "ld.global",
+    Streamed => "ld.global.cg",
     Const => "ld.const",
     Relaxed => "ld.relaxed.sys.global",
     Ordered => "ld.acquire.sys.global",

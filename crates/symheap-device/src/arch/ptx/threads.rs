@@ -43,17 +43,20 @@ pub fn cluster_size() -> u32 {
     special!("mov.u32 {0}, 1; // sm_90: mov.u32 {0}, %cluster_nctarank;")
 }
 
+// A mask of all lanes suits a short warp too, and saves checking the mask at run time.
 #[inline(always)]
-pub fn sync_warp(lanes: u32) {
-    // SAFETY: has no memory operand.
-    unsafe { asm!("bar.warp.sync {};", in(reg32) lanes) }
+pub fn sync_warp() {
+    // SAFETY: has no operand.
+    unsafe { asm!("bar.warp.sync -1;") }
 }
 
-// Not `bar.sync`: that needs a whole warp at one instruction, and LLVM may duplicate this one.
+/// The aligned barrier. After the other kind, a warp that parted in a wait stays parted, and runs
+/// all later code once for each part. This one needs a whole warp at one instruction, so it must
+/// be the intrinsic, which LLVM knows not to duplicate, and not assembly.
 #[inline(always)]
 pub fn sync_block() {
     // SAFETY: has no operand.
-    unsafe { asm!("barrier.sync 0;") }
+    unsafe { core::arch::nvptx::_syncthreads() }
 }
 
 #[inline(always)]
@@ -63,26 +66,26 @@ pub fn sync_cluster() {
 }
 
 #[inline(always)]
-pub fn shuffle(lanes: u32, value: u32, from: u32) -> u32 {
+pub fn shuffle(value: u32, from: u32) -> u32 {
     let got;
     // SAFETY: has no memory operand.
     unsafe {
         asm!(
-            "shfl.sync.idx.b32 {}, {}, {}, 31, {};",
-            out(reg32) got, in(reg32) value, in(reg32) from, in(reg32) lanes,
+            "shfl.sync.idx.b32 {}, {}, {}, 31, -1;",
+            out(reg32) got, in(reg32) value, in(reg32) from,
         );
     }
     got
 }
 
 #[inline(always)]
-pub fn ballot(lanes: u32, vote: bool) -> u32 {
+pub fn ballot(vote: bool) -> u32 {
     let votes;
     // SAFETY: has no memory operand.
     unsafe {
         asm!(
-            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.ballot.b32 {}, p, {}; }}",
-            in(reg32) u32::from(vote), out(reg32) votes, in(reg32) lanes,
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.ballot.b32 {}, p, -1; }}",
+            in(reg32) u32::from(vote), out(reg32) votes,
         );
     }
     votes
