@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kernels::{COUNTER_STRIDE, COUNTERS};
 use symheap::device::{KernelFn, View};
-use symheap::{Atomic, Context, Host, Kernel, Launch, ProgramResult, Sym};
+use symheap::{Atomic, Context, Kernel, Launch, ProgramResult, Sym};
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -52,7 +52,6 @@ struct Bench<'a> {
     quick: bool,
     barrier: Kernel<(u32,)>,
     words: Sym<Atomic<u64>>,
-    medians: Sym<f64, Host>,
     src: Sym<f32>,
     dst: Sym<f32>,
 }
@@ -66,15 +65,7 @@ impl<'a> Bench<'a> {
         };
         let values: Vec<_> = (0..bytes / 4).map(|i| pattern(ctx.my_pe(), i)).collect();
         let (src, dst) = (ctx.alloc_from(&values)?, ctx.alloc(values.len())?);
-        Ok(Self {
-            ctx,
-            quick,
-            barrier: ctx.load(kernels::barrier_block)?,
-            words,
-            medians: ctx.alloc_in(1)?,
-            src,
-            dst,
-        })
+        Ok(Self { ctx, quick, barrier: ctx.load(kernels::barrier_block)?, words, src, dst })
     }
 
     fn row(&self, name: &str, bytes: usize, value: f64, unit: &str) {
@@ -84,28 +75,40 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// The median microseconds of an iteration, on the slowest PE. The first run warms up.
+    /// The median microseconds of an iteration of one kernel, as PE 0 sees it.
     fn time(
         &self,
+        iters: u32,
+        enqueue: impl FnMut(u32) -> symheap::Result<()>,
+    ) -> ProgramResult<f64> {
+        // Long enough for every PE to have queued its kernel, so that no launch is timed.
+        self.time_after(if self.quick { 1 } else { 500 }, iters, enqueue)
+    }
+
+    /// Like [`time`](Self::time), after so many `barriers`. The first run warms up.
+    fn time_after(
+        &self,
+        barriers: u32,
         iters: u32,
         mut enqueue: impl FnMut(u32) -> symheap::Result<()>,
     ) -> ProgramResult<f64> {
         let (iters, runs) = if self.quick { (iters.min(2), 1) } else { (iters, SAMPLES) };
+        // Events that wait behind kernels in three or more streams of a GPU double the time of
+        // its system-scope fences, so only the PE that reports records any.
+        let record = || (self.ctx.my_pe() == 0).then(|| self.ctx.stream().record()).transpose();
         let mut samples = Vec::new();
         for _ in 0..=runs {
             self.ctx.barrier_all()?;
-            self.barrier.launch(Launch::new(1, 32), (1,))?;
-            let start = self.ctx.stream().record()?;
+            self.barrier.launch(Launch::new(1, 32), (barriers,))?;
+            let start = record()?;
             enqueue(iters)?;
-            let stop = self.ctx.stream().record()?;
+            let stop = record()?;
             self.ctx.barrier_all()?;
-            samples.push(stop.since(&start)?.as_secs_f64() * 1e6 / f64::from(iters));
+            let time = stop.zip(start).map(|(stop, start)| stop.since(&start)).transpose()?;
+            samples.push(time.unwrap_or_default().as_secs_f64() * 1e6 / f64::from(iters));
         }
         samples[1..].sort_by(f64::total_cmp);
-        self.medians.copy_from(&[samples[1 + runs / 2]])?;
-        self.ctx.barrier_all()?;
-        let medians = (0..self.ctx.n_pes()).map(|pe| self.ctx.g(self.medians.at(0), pe));
-        Ok(medians.collect::<Result<Vec<_>, _>>()?.into_iter().fold(0.0, f64::max))
+        Ok(samples[1 + runs / 2])
     }
 
     /// Runs `case` on a poisoned destination, whose first `len` elements must then be as `expected`.
@@ -231,7 +234,9 @@ impl<'a> Bench<'a> {
         );
         let case = || {
             self.time(4, |iters| {
-                kernel.launch(Launch::new(blocks, BLOCK), (&self.dst, &self.src, iters))
+                kernel.launch(Launch::new(blocks, BLOCK), (&self.dst, &self.src, iters))?;
+                // So that the time covers the slowest PE.
+                self.barrier.launch(Launch::new(1, 32), (1,))
             })
         };
         let time =
@@ -243,7 +248,7 @@ impl<'a> Bench<'a> {
     /// The rows that have a launch for each call.
     fn launches(&self) -> ProgramResult<()> {
         let ctx = self.ctx;
-        let time = self.time(100, |iters| {
+        let time = self.time_after(1, 100, |iters| {
             (0..iters).try_for_each(|_| self.barrier.launch(Launch::new(1, 32), (1,)))
         })?;
         self.row("barrier_on_stream", 0, time, "us");
@@ -258,7 +263,9 @@ impl<'a> Bench<'a> {
                 blocks => in_grid.launch_collective(Launch::new(blocks, BLOCK), args),
             };
             let case = || {
-                self.time(if bytes > MIB { 1 } else { 20 }, |iters| (0..iters).try_for_each(call))
+                self.time_after(1, if bytes > MIB { 1 } else { 20 }, |iters| {
+                    (0..iters).try_for_each(call)
+                })
             };
             self.row(
                 "reduce_on_stream",

@@ -1,0 +1,254 @@
+//! Transfers and collectives, many cases to a launch.
+
+use symheap::device::{
+    Atomic, BitOp, Cmp, Group, Number, Op, Pe, Pod, Scope, Signal, Slot, Team, View, Zeroable,
+    bf16, f16, kernel, thread, warp,
+};
+
+use super::lag;
+
+pub const SCOPES: [Scope; 4] = [Scope::Thread, Scope::Warp, Scope::Block, Scope::Grid];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Put,
+    PutNbi,
+    PutSignal,
+    PutSignalNbi,
+    Iput,
+    Get,
+    GetNbi,
+    Iget,
+    Broadcast,
+    Fcollect,
+    Alltoall,
+    Alltoallv,
+    Reduce,
+    ReduceScatter,
+}
+
+pub const CALLS: [Call; 14] = {
+    use Call::*;
+    [
+        Put,
+        PutNbi,
+        PutSignal,
+        PutSignalNbi,
+        Iput,
+        Get,
+        GetNbi,
+        Iget,
+        Broadcast,
+        Fcollect,
+        Alltoall,
+        Alltoallv,
+        Reduce,
+        ReduceScatter,
+    ]
+};
+
+/// One call on a freshly filled region, which is then logged whole.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Case {
+    pub call: usize,
+    /// The operator or the root, or how many ranks on the target of a transfer is.
+    pub choice: usize,
+    /// In elements: the start and the length of each side in the region.
+    pub dst: [usize; 2],
+    pub src: [usize; 2],
+    /// The destination's and the source's stride, and the count.
+    pub strided: [usize; 3],
+    /// In units of 16 bytes: the region's size, and its start in the pool and in the log.
+    pub units: usize,
+    pub pool: usize,
+    pub log: usize,
+}
+
+// SAFETY: integers, with no padding.
+unsafe impl Zeroable for Case {}
+// SAFETY: integers, with no padding.
+unsafe impl Pod for Case {}
+
+/// The start of what `sender` sends to `receiver` in an all-to-all of uneven parts, out of `len`.
+pub fn uneven_offset(
+    len: usize,
+    round: usize,
+    sender: usize,
+    receiver: usize,
+    members: usize,
+) -> usize {
+    (0..receiver).map(|to| (round * 7 + sender * 13 + to * 5) % (len / members + 1)).sum()
+}
+
+#[derive(Clone, Copy)]
+struct Job {
+    pe: Pe,
+    team: Team,
+    /// All threads.
+    crew: Group,
+    signal: Slot<Atomic<u64>>,
+    offsets: View<usize>,
+}
+
+#[inline(always)]
+fn copy(crew: Group, dst: View<u8>, src: View<u8>) {
+    for i in (crew.rank()..src.len() / 16).step_by(crew.size()) {
+        dst.set_vector::<16>(i, src.get_vector(i));
+    }
+}
+
+/// `reduce` makes the reductions, which not every type has.
+#[inline(always)]
+fn run<T: Pod>(
+    job: Job,
+    scope: Scope,
+    cases: View<Case>,
+    [work, pool, log]: [View<u8>; 3],
+    reduce: impl Fn(Group, Case, View<T>, View<T>),
+) {
+    let Job { pe, team, crew, signal, offsets } = job;
+    let (group, members) = (pe.group(scope), team.n_pes());
+    for round in (0..cases.len()).filter(|_| team.is_member()) {
+        let case = cases.get(round);
+        let (call, bytes) = (CALLS[case.call], 16 * case.units);
+        // One PE is late into the call, or late to read its result.
+        let dawdle = |phase| {
+            if round % 16 == phase && round / 16 % members == team.my_pe() && crew.rank() == 0 {
+                lag(20);
+            }
+            crew.join();
+        };
+        dawdle(3);
+        copy(crew, work, pool.slice(16 * case.pool..).slice(..bytes));
+        let side = |[start, len]: [usize; 2]| work.cast::<T>().slice(start..start + len);
+        let (dst, src) = (side(case.dst), side(case.src));
+        let is_transfer = case.call < Call::Broadcast as usize;
+        if is_transfer {
+            crew.sync(team);
+        } else if scope != Scope::Block {
+            crew.join();
+        }
+
+        let acts = match scope {
+            Scope::Thread => thread::rank() == round % thread::block_size(),
+            Scope::Warp => warp::rank() == round % thread::block_size().div_ceil(warp::SIZE),
+            _ => true,
+        };
+        if acts {
+            let peer = team
+                .translate_pe((team.my_pe() + case.choice) % members, pe.world())
+                .unwrap_or(usize::MAX);
+            let [dst_stride, src_stride, count] = case.strided;
+            match call {
+                Call::Put => group.put(dst, src, peer),
+                Call::PutNbi => group.put_nbi(dst, src, peer),
+                Call::PutSignal => group.put_signal(dst, src, signal, Signal::Set(1), peer),
+                Call::PutSignalNbi => group.put_signal_nbi(dst, src, signal, Signal::Add(1), peer),
+                Call::Iput => group.iput(dst, src, dst_stride, src_stride, count, peer),
+                Call::Get => group.get(dst, src, peer),
+                Call::GetNbi => group.get_nbi(dst, src, peer),
+                Call::Iget => group.iget(dst, src, dst_stride, src_stride, count, peer),
+                Call::Broadcast => group.broadcast(team, dst, src, case.choice),
+                Call::Fcollect => group.fcollect(team, dst, src),
+                Call::Alltoall => group.alltoall(team, dst, src),
+                Call::Alltoallv => {
+                    let (sent, received) =
+                        (offsets.row(0, members + 1), offsets.row(1, members + 1));
+                    for to in (group.rank()..=members).step_by(group.size()) {
+                        sent.set(to, uneven_offset(src.len(), round, team.my_pe(), to, members));
+                    }
+                    group.alltoallv(team, dst, received, src, sent);
+                    let part = |from| {
+                        [1, 0].map(|end| {
+                            uneven_offset(src.len(), round, from, team.my_pe() + end, members)
+                        })
+                    };
+                    let from = group.rank() % members;
+                    assert!(
+                        received.get(0) == 0
+                            && received.get(from + 1) - received.get(from)
+                                == part(from)[0] - part(from)[1]
+                    );
+                }
+                Call::Reduce | Call::ReduceScatter => reduce(group, case, dst, src),
+            }
+            if matches!(call, Call::PutSignal | Call::PutSignalNbi) {
+                // The signal alone says that the data has come.
+                if group.rank() == 0 {
+                    pe.signal_wait_until(signal, Cmp::Eq, 1);
+                    pe.signal_op(signal, Signal::Set(0), pe.my_pe());
+                }
+                group.quiet();
+            } else if is_transfer {
+                group.barrier(team);
+            }
+        }
+        dawdle(11);
+        copy(crew, log.slice(16 * case.log..), work.slice(..bytes));
+    }
+}
+
+#[inline(always)]
+fn reduce_with<T: Number>(
+    group: Group,
+    team: Team,
+    case: Case,
+    dst: View<T>,
+    src: View<T>,
+    op: impl symheap::device::Operator<T>,
+) {
+    if case.call == Call::Reduce as usize {
+        group.reduce(team, dst, src, op);
+    } else {
+        group.reducescatter(team, dst, src, op);
+    }
+}
+
+const OPS: [Op; 4] = [Op::Sum, Op::Prod, Op::Min, Op::Max];
+const BIT_OPS: [BitOp; 3] = [BitOp::And, BitOp::Or, BitOp::Xor];
+
+macro_rules! kernels {
+    ($($name:ident: $ty:ty => $kind:ident,)*) => {$(
+        #[kernel(max_threads = 1024)]
+        pub fn $name(
+            pe: Pe,
+            team: Team,
+            scope: usize,
+            cases: View<Case>,
+            work: View<u8>,
+            pool: View<u8>,
+            log: View<u8>,
+            signal: Slot<Atomic<u64>>,
+            offsets: View<usize>,
+        ) {
+            let job = Job { pe, team, crew: pe.grid(), signal, offsets };
+            run::<$ty>(job, SCOPES[scope], cases, [work, pool, log], kernels!(@$kind team));
+        }
+    )*};
+    (@plain $team:ident) => { |_, _, _, _| unreachable!() };
+    (@float $team:ident) => { |group, case, dst, src| reduce_with(group, $team, case, dst, src, OPS[case.choice]) };
+    (@integer $team:ident) => {
+        |group, case, dst, src| match case.choice.checked_sub(OPS.len()) {
+            None => reduce_with(group, $team, case, dst, src, OPS[case.choice]),
+            Some(choice) => reduce_with(group, $team, case, dst, src, BIT_OPS[choice]),
+        }
+    };
+}
+
+kernels! {
+    calls_u8: u8 => integer,
+    calls_i8: i8 => integer,
+    calls_u16: u16 => integer,
+    calls_i16: i16 => integer,
+    calls_u32: u32 => integer,
+    calls_i32: i32 => integer,
+    calls_u64: u64 => integer,
+    calls_i64: i64 => integer,
+    calls_f16: f16 => float,
+    calls_bf16: bf16 => float,
+    calls_f32: f32 => float,
+    calls_f64: f64 => float,
+    calls_rgb: [u8; 3] => plain,
+    calls_u128: u128 => plain,
+}

@@ -1,0 +1,17 @@
+//! The tests' kernels. They only make calls and log what came back; the host holds the models.
+
+pub mod atomics;
+pub mod basics;
+pub mod calls;
+pub mod faults;
+pub mod probes;
+pub mod waits;
+
+use symheap::device::thread;
+
+/// Keeps the calling thread busy.
+#[inline(always)]
+pub fn lag(microseconds: u64) {
+    let end = thread::nanoseconds() + 1000 * microseconds;
+    while thread::nanoseconds() < end {}
+}

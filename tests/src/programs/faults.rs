@@ -1,0 +1,95 @@
+//! Jobs in which one PE fails while the others wait for it, on the host or in kernels.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use symheap::{Context, Launch, ProgramResult};
+
+use crate::kernels::faults::{self as kernels, CULPRIT, FAULTS};
+
+/// Starts the line that gives the time of the fault, in milliseconds.
+pub const MARK: &str = "fault at ";
+/// A PE prints this if it gets a result from a job that has failed.
+pub const RESULT: &str = "got a result";
+
+pub fn now() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+pub fn main(fault: &str, pes: usize) -> symheap::Result<()> {
+    match fault.strip_prefix("init:") {
+        // The other way in, where dropping the context is what ends the job.
+        Some(fault) => {
+            let ctx = Context::init()?;
+            commit(&ctx, fault).unwrap_or_else(|error| eprintln!("{error}"));
+            ctx.finalize()
+        }
+        None => symheap::run(pes, |ctx| commit(ctx, fault)).map(drop),
+    }
+}
+
+fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
+    let (data, word, offsets) = (ctx.alloc(16)?, ctx.alloc(1)?, ctx.alloc(2 * ctx.n_pes() + 2)?);
+    let (block, is_culprit) = (Launch::new(1, 64), ctx.my_pe() == CULPRIT);
+    let mark = || println!("{MARK}{}", now().as_millis());
+    macro_rules! launch {
+        ($kernel:ident, $how:ident, $launch:expr, $args:expr) => {{
+            let kernel = ctx.load(kernels::$kernel)?;
+            mark();
+            kernel.$how($launch, $args)?
+        }};
+    }
+    match (fault, FAULTS.iter().position(|name| *name == fault)) {
+        (_, Some(number)) => {
+            launch!(fail, launch_collective, block, (number, &data, word.at(0), None))
+        }
+        ("concurrent", _) => launch!(all_threads_sync, launch_collective, block, ()),
+        ("offsets", _) => launch!(bad_offsets, launch_collective, block, (&data, &offsets)),
+        ("not_collective", _) => launch!(join_grid, launch, block, ()),
+        _ => {
+            let (wait, ignore) =
+                (ctx.load(kernels::wait_forever)?, ctx.load(kernels::ignore_everything)?);
+            let (fault, others) = fault.split_once('/').unwrap_or((fault, "kernel"));
+            match others {
+                "kernel" if !is_culprit => wait.launch(Launch::new(4, 32), (word.at(0),))?,
+                "stuck" if !is_culprit => ignore.launch(block, ())?,
+                "all_running" => wait.launch_collective(Launch::new(5, 32), (word.at(0),))?,
+                _ => {}
+            }
+            if is_culprit {
+                std::thread::sleep(Duration::from_millis(100));
+                mark();
+                return on_host(ctx, fault);
+            }
+            if others == "asleep" {
+                std::thread::sleep(Duration::from_secs(30));
+            }
+        }
+    }
+    ctx.barrier_all()?;
+    data.to_vec()?;
+    println!("{RESULT}");
+    Ok(())
+}
+
+fn on_host(ctx: &Context, fault: &str) -> ProgramResult<()> {
+    match fault {
+        "host_panic" => panic!("the input is upside down"),
+        "error" => Err("the file has no header".into()),
+        "return" => Ok(()),
+        "other_host_call" => Ok(ctx.alloc::<u8>(1).map(drop)?),
+        "host_exit" => ctx.global_exit(7),
+        "status" => std::process::exit(9),
+        "quit" => std::process::exit(0),
+        "abort" => std::process::abort(),
+        "kill" | "kill_launcher" | "stop_launcher" => {
+            let signal = if fault == "stop_launcher" { libc::SIGTERM } else { libc::SIGKILL };
+            // SAFETY: signals this process, or the launcher that the test started it with.
+            unsafe {
+                libc::kill(if fault == "kill" { libc::getpid() } else { libc::getppid() }, signal)
+            };
+            std::thread::sleep(Duration::from_secs(30));
+            Ok(())
+        }
+        _ => unreachable!("there is no fault called {fault}"),
+    }
+}

@@ -1,0 +1,134 @@
+//! Allocation, growth, reuse and the host's transfers, in both spaces.
+
+use symheap::{Context, Device, ErrorKind, Host, Launch, ProgramResult, Space};
+
+use super::assert_error;
+use crate::kernels::basics as kernels;
+
+pub fn run(ctx: &Context) -> ProgramResult<()> {
+    in_space::<Device>(ctx, "device")?;
+    in_space::<Host>(ctx, "host")?;
+    drop_in_flight(ctx)
+}
+
+fn in_space<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
+    let kept = ctx.alloc_in::<u64, S>(3)?;
+    kept.copy_from(&[1, 2, ctx.my_pe() as u64])?;
+    refusals::<S>(ctx, name)?;
+    growth::<S>(ctx)?;
+    reuse::<S>(ctx)?;
+    transfers::<S>(ctx)?;
+    assert_eq!(kept.to_vec()?, [1, 2, ctx.my_pe() as u64]);
+    Ok(())
+}
+
+fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
+    let heap = format!("the {name} heap cannot grow");
+    // More than there is memory for, more than there are addresses for, and more than can be counted.
+    assert_error(
+        ctx.alloc_in::<u8, S>(500 << 30),
+        ErrorKind::OutOfMemory,
+        &["PE ", &heap, "500.0 GiB", "in use", "free"],
+    );
+    assert_error(
+        ctx.alloc_in::<u8, S>(1 << 50),
+        ErrorKind::OutOfMemory,
+        &["PE ", &heap, "1.0 PiB", "ends at 512.0 GiB"],
+    );
+    assert_error(
+        ctx.alloc_in::<u64, S>(usize::MAX),
+        ErrorKind::OutOfMemory,
+        &["PE ", &heap, "128.0 EiB"],
+    );
+    if ctx.n_pes() > 1 {
+        let uneven = ctx.alloc_in::<u32, S>(if ctx.my_pe() == 1 { 6 } else { 5 });
+        assert_error(
+            uneven,
+            ErrorKind::Invalid,
+            &["PE 0 asks for 5 elements of 4 bytes", "PE 1 asks for 6"],
+        );
+    }
+    Ok(())
+}
+
+/// Buffers that need new chunks, and that lie across chunks, reach the peers. Then the memory goes back.
+fn growth<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let (me, next) = (ctx.my_pe(), (ctx.my_pe() + 1) % ctx.n_pes());
+    for _ in 0..2 {
+        let buffers = [0, 1, 3 << 18, 5 << 18, 3 << 20].map(|len| ctx.alloc_in::<u32, S>(len));
+        let buffers = buffers.into_iter().collect::<Result<Vec<_>, _>>()?;
+        for (buffer, mark) in buffers.iter().zip(0..) {
+            assert!(
+                buffer.to_vec()?.iter().all(|&value| value == 0)
+                    && (buffer.as_ptr() as usize).is_multiple_of(256)
+            );
+            ctx.barrier_all()?;
+            ctx.put(buffer, &vec![100 * next as u32 + mark; buffer.len()], next)?;
+        }
+        ctx.barrier_all()?;
+        for (buffer, mark) in buffers.iter().zip(0..) {
+            assert!(buffer.to_vec()?.iter().all(|&value| value == 100 * me as u32 + mark));
+        }
+        assert_eq!(ctx.trim()?, 0);
+        drop(buffers);
+        assert!(ctx.trim()? >= 16 << 20);
+    }
+    Ok(())
+}
+
+/// A block is used again only when every PE has dropped it, in whatever order they do.
+fn reuse<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let mut buffers =
+        (0..40).map(|_| ctx.alloc_in::<u8, S>(1000)).collect::<Result<Vec<_>, _>>()?;
+    let addresses: Vec<_> = buffers.iter().map(|buffer| buffer.as_ptr()).collect();
+    buffers.iter().try_for_each(|buffer| buffer.copy_from(&[9; 1000]))?;
+    fastrand::Rng::with_seed(ctx.my_pe() as u64).shuffle(&mut buffers);
+    if ctx.my_pe() > 0 {
+        buffers.clear();
+    }
+    let meanwhile = ctx.alloc_in::<u8, S>(1000)?;
+    assert!(!addresses.contains(&meanwhile.as_ptr()));
+    drop(buffers);
+    let again = ctx.alloc_in::<u8, S>(1000)?;
+    assert!(addresses.contains(&again.as_ptr()) && again.to_vec()? == [0; 1000]);
+    Ok(())
+}
+
+fn transfers<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let (me, pes) = (ctx.my_pe(), ctx.n_pes());
+    let (buffer, ours) = (ctx.alloc_in::<usize, S>(2 * pes)?, [me, me * me]);
+    ctx.scope(|scope| {
+        (0..pes).try_for_each(|pe| scope.put(buffer.slice(2 * me..2 * me + 2), &ours, pe))
+    })?;
+    ctx.barrier_all()?;
+    let mut copies = vec![vec![0; 2 * pes]; pes];
+    ctx.scope(|scope| {
+        copies.iter_mut().enumerate().try_for_each(|(pe, copy)| scope.get(copy, &buffer, pe))
+    })?;
+    assert_eq!(copies, vec![(0..pes).flat_map(|pe| [pe, pe * pe]).collect::<Vec<_>>(); pes]);
+
+    let blamed = format!("PE {me}: ");
+    assert_error(
+        ctx.p(buffer.at(0), 1, pes),
+        ErrorKind::Invalid,
+        &[&blamed, &format!("PE {pes} is out of range for a job of {pes}")],
+    );
+    assert_error(
+        ctx.get(&mut [0; 3], buffer.slice(..2), 0),
+        ErrorKind::Invalid,
+        &[&blamed, "has 3 elements and the view has 2"],
+    );
+    assert_error(buffer.copy_from(&[]), ErrorKind::Invalid, &[&blamed, "has 0 elements"]);
+    Ok(ctx.barrier_all()?)
+}
+
+/// A buffer that is dropped while its kernel runs is not handed out under that kernel.
+fn drop_in_flight(ctx: &Context) -> ProgramResult<()> {
+    let (kernel, first) = (ctx.load(kernels::fill_late)?, ctx.alloc(64)?);
+    let address = first.as_ptr();
+    kernel.launch(Launch::new(1, 1), (&first, 7))?;
+    drop(first);
+    let second = ctx.alloc::<u8>(64)?;
+    assert_eq!((second.as_ptr(), second.to_vec()?), (address, vec![0; 64]));
+    Ok(())
+}

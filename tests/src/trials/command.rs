@@ -1,0 +1,161 @@
+//! `symheap run` and `symheap doctor`, and the settings.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::Trial;
+
+use super::{Finish, has_gpu, needs_gpu, program, symheap, trial, trial_if};
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial("command::run_statuses", run_statuses),
+        trial("command::most_pes", most_pes),
+        trial("command::settings", settings),
+        trial("command::doctor", doctor),
+        trial("command::keeper_stops_its_daemon", keeper_stops_its_daemon),
+        trial_if("command::mps_always_stops", needs_gpu, mps_always_stops),
+        trial_if("command::warns_without_mps", needs_gpu, warns_without_mps),
+    ]
+}
+
+fn shell(pes: &str, script: &str) -> Command {
+    let mut command = symheap(&["run", "-n", pes, "sh", "-c", script]);
+    command.arg(program("ring"));
+    command
+}
+
+fn run_statuses() {
+    shell("3", "echo PE=$SYMHEAP_PE").finish().succeeded().said(&["PE=2"]).said_times(3, "PE=");
+    shell("3", "test $SYMHEAP_PE = 2 && exit 5; exec $0")
+        .finish()
+        .ended_with(5)
+        .said(&["PE 2: exited with status 5"]);
+    shell("2", "test $SYMHEAP_PE = 1 || exec $0")
+        .finish()
+        .ended_with(1)
+        .said(&["PE 1: left the job while PE 0 waits for it in init"]);
+    shell("1", "$0 && $0").finish().ended_with(1).said(&["PE 0 has already had its one context"]);
+    symheap(&["run", "-n", "2", "no-such-program"])
+        .finish()
+        .ended_with(127)
+        .said(&["cannot start `no-such-program`"]);
+    shell("0", "true").finish().ended_with(1).said(&["at least one PE"]);
+    shell("257", "true").finish().ended_with(1).said(&["too many PEs: 257", "256"]);
+    Command::new(program("ring"))
+        .env("SYMHEAP_JOB", "stale")
+        .finish()
+        .ended_with(1)
+        .said(&["cannot reach the launcher", "SYMHEAP_JOB"]);
+}
+
+fn most_pes() {
+    shell("256", "exec $0")
+        .env("SYMHEAP_DEVICE", "cpu")
+        .finish()
+        .succeeded()
+        .said(&["PE 0 got [255, 255, 255]"])
+        .said_times(256, " got ");
+}
+
+fn settings() {
+    let ring = |name, value| {
+        // An empty list hides any GPU from the driver.
+        let mut ring = Command::new(program("ring"));
+        ring.env("CUDA_VISIBLE_DEVICES", "").env_remove("SYMHEAP_DEVICE").env(name, value).finish()
+    };
+    ring("SYMHEAP_DEVICE", "").succeeded().said_times(1, "kernels are emulated");
+    ring("SYMHEAP_DEVICE", " CPU ").succeeded().said(&["emulated", "SYMHEAP_DEVICE=cpu"]);
+    ring("SYMHEAP_DEVICE", "cuda").ended_with(1).said(&["SYMHEAP_DEVICE=cuda asks for a GPU, but"]);
+    ring("SYMHEAP_DEVICE", "gpu")
+        .ended_with(1)
+        .said(&["SYMHEAP_DEVICE=gpu is not understood", "`cuda`"]);
+    ring("SYMHEAP_SEED", "-1").ended_with(1).said(&["SYMHEAP_SEED=-1 is not understood"]);
+    ring("SYMHEAP_DUMP", "ptx,asm").ended_with(1).said(&["SYMHEAP_DUMP=ptx,asm is not understood"]);
+    ring("SYMHEAP_DUMP", "ptx, llvm")
+        .succeeded()
+        .said_times(1, ".entry ring_kernel")
+        .said(&["define ptx_kernel"]);
+    let hidden = shell("2", "exec $0")
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("SYMHEAP_DEVICE", "cuda")
+        .finish();
+    hidden.ended_with(1).said(&["symheap: PE ", "asks for a GPU"]);
+}
+
+fn doctor() {
+    let outcome = symheap(&["doctor"]).finish().succeeded().said(&[
+        "ok",
+        "trial job",
+        if has_gpu() { "NVIDIA" } else { "emulator" },
+    ]);
+    let (problems, mends) =
+        (outcome.output.matches("missing  ").count(), outcome.output.matches("mend: ").count());
+    assert_eq!(problems, mends, "{}", outcome.output);
+    symheap(&["doctor"]).env("PATH", "").finish().succeeded().said(&["missing", "rustc"]);
+    symheap(&["doctor"])
+        .env("SYMHEAP_SEED", "x")
+        .finish()
+        .ended_with(1)
+        .said(&["FAILED", "SYMHEAP_SEED=x"]);
+}
+
+/// With a script in place of NVIDIA's program, so that this runs anywhere.
+fn keeper_stops_its_daemon() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let (mock, log) = (folder.path().join("nvidia-cuda-mps-control"), folder.path().join("log"));
+    let script = format!(
+        "#!/bin/sh\nread command; echo \"$1$command in $CUDA_MPS_PIPE_DIRECTORY\" >> {}\n",
+        log.display()
+    );
+    fs::write(&mock, script)
+        .and_then(|()| fs::set_permissions(&mock, fs::Permissions::from_mode(0o755)))
+        .expect("the mock is written");
+    let outcome = symheap(&["keep-mps"]).env("PATH", folder.path()).finish().succeeded();
+    let pipes = outcome.output.trim();
+    assert_eq!(
+        fs::read_to_string(log).ok(),
+        Some(format!("-d in {pipes}\nquit -t 5 in {pipes}\n"))
+    );
+    assert!(!Path::new(pipes).exists());
+}
+
+fn mps_always_stops() {
+    let pes = (symheap::device_count().expect("the settings are good") + 1).to_string();
+    for (ending, status) in
+        [("true", 0), ("exit 3", 3), ("kill -INT $PPID", 130), ("kill -KILL $PPID", 137)]
+    {
+        let show = "echo daemon $CUDA_MPS_PIPE_DIRECTORY $(cat $CUDA_MPS_PIPE_DIRECTORY/*.pid)";
+        let outcome = shell(&pes, &format!("$0; test $SYMHEAP_PE != 0 || {{ {show}; {ending}; }}"))
+            .finish()
+            .ended_with(status)
+            .said_times(0, "warning");
+        let daemon =
+            outcome.output.lines().find_map(|line| line.strip_prefix("daemon ")?.split_once(' '));
+        let (pipes, pid) = daemon.unwrap_or_else(|| panic!("no daemon ran:\n{}", outcome.output));
+        let is_there = || {
+            Path::new(pipes).exists()
+                || fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+        };
+        // Only a launcher that was killed cannot wait for its daemon.
+        let began = Instant::now();
+        while status == 137 && is_there() && began.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        assert!(!is_there(), "the daemon outlived `{ending}`");
+    }
+}
+
+fn warns_without_mps() {
+    let pes = (symheap::device_count().expect("the settings are good") + 1).to_string();
+    let mut job = symheap(&["run", "-n", &pes, "--no-mps"]);
+    job.arg(std::env::current_exe().expect("the suite has a path")).args([
+        "--program",
+        "waits",
+        "1",
+    ]);
+    job.env("SUITE_SAMPLE", "20").finish().succeeded().said_times(1, "share a GPU without MPS");
+}

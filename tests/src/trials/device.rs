@@ -1,0 +1,35 @@
+//! The device tests, at each number of PEs, as threads and as processes.
+
+use libtest_mimic::Trial;
+
+use super::{Finish, Pes, has_gpu, needs_gpu, trial, trial_if};
+use crate::programs::DEVICE_TESTS;
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = vec![
+        trial("device::contexts", || drop(Pes::Threads(1).job("contexts").finish().succeeded())),
+        trial("device::early_leaver", || {
+            drop(Pes::Processes(2).job("early_leaver").finish().succeeded())
+        }),
+        trial_if("device::adopt", needs_gpu, || {
+            drop(Pes::Threads(1).job("adopt").finish().succeeded())
+        }),
+        trial_if("device::many_threads", needs_gpu, || {
+            drop(Pes::Threads(1).job("many_threads").finish().succeeded())
+        }),
+        // More members than a thread has in flight, and than a short warp has lanes.
+        trial("device::calls::19_threads_sampled", || {
+            drop(Pes::Threads(19).job("calls").env("SUITE_SAMPLE", "40").finish().succeeded())
+        }),
+    ];
+    for (name, _) in DEVICE_TESTS {
+        for (seed, pes) in [1, 2, 3, 8].into_iter().flat_map(Pes::both).enumerate() {
+            trials.push(trial(format!("device::{name}::{}", pes.label()), move || {
+                let outcome =
+                    pes.job(name).env("SYMHEAP_SEED", seed.to_string()).finish().succeeded();
+                outcome.said_times((!has_gpu()).into(), "emulated").said_times(0, "warning");
+            }));
+        }
+    }
+    trials
+}

@@ -1,0 +1,130 @@
+//! A failure ends the job in time, with a status, the PE and the cause, and no PE gets a result.
+
+use std::process::Command;
+use std::time::Duration;
+
+use libtest_mimic::Trial;
+
+use super::{Finish, Pes, has_gpu, program, symheap, trial};
+use crate::programs::faults::{MARK, RESULT, now};
+
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// Faults that one PE finds on a line of the kernel, and what it says.
+const ON_A_LINE: [(&str, &str); 15] = [
+    ("pe", "PE 3 is out of range for a job of 3 PEs"),
+    ("negative_pe", "PE 18446744073709551615 is out of range"),
+    ("index", "index 16 is out of bounds for length 16"),
+    ("range", "a range reaches 17, past its limit of 16"),
+    ("core_index", "thread 40): it panicked"),
+    ("panic", "(block 0, thread 40): it panicked: the mesh is torn"),
+    ("formatted_panic", "it panicked"),
+    ("length", "has 5 elements where the call needs 4"),
+    ("root", "root 3 is out of range for a team of 3 PEs"),
+    ("overlap", "source and destination overlap"),
+    ("private", "at thread scope only"),
+    ("stride", "a stride is zero"),
+    ("misaligned", "is not a multiple of 16"),
+    ("not_member", "a team that it is not in"),
+    ("parts", "has 16 elements where the call needs 15"),
+];
+
+/// Each program, its status as threads and as processes, and the words of its message. After a
+/// `/` comes what the other PEs do, if they do not wait in a kernel.
+const OTHERS: &[(&str, Option<i32>, Option<i32>, &[&str])] = &[
+    ("other_call", Some(1), Some(1), &["PE 1", "barrier", "reduce"]),
+    ("other_length", Some(1), Some(1), &["PE 1", "called reduce with another buffer, length"]),
+    ("concurrent", Some(1), None, &["PE 1: ", "in collectives of one team at once"]),
+    ("offsets", Some(1), None, &["the offsets of PE 1", "length of 8"]),
+    ("not_collective", Some(1), None, &["PE 1: ", "needs `launch_collective`"]),
+    ("exit", Some(7), Some(7), &[]),
+    ("exit_zero", Some(0), Some(0), &[]),
+    ("host_exit", Some(7), Some(7), &[]),
+    (
+        "host_panic",
+        Some(1),
+        Some(101),
+        &["PE 1: panicked at", "faults.rs", "the input is upside down"],
+    ),
+    ("host_panic/host", Some(1), Some(101), &["PE 1: panicked"]),
+    ("host_panic/all_running", Some(1), Some(101), &["PE 1: panicked"]),
+    ("host_panic/asleep", Some(101), Some(101), &["PE 1: panicked"]),
+    ("host_panic/stuck", Some(1), Some(101), &["PE 1: panicked"]),
+    ("init:host_panic", None, Some(101), &["PE 1: panicked at", "the input is upside down"]),
+    ("init:panic", None, Some(1), &["PE 1: ", "the mesh is torn"]),
+    ("error", Some(1), Some(1), &["PE 1: the file has no header"]),
+    ("return/host", Some(1), Some(1), &["PE 1: left the job while PE", "waits for it in barrier"]),
+    ("other_host_call/host", Some(1), Some(1), &["PE 1", "alloc on the device", "barrier"]),
+    ("status", None, Some(9), &["PE 1: exited with status 9"]),
+    ("quit", None, Some(1), &["PE 1: exited without finalising"]),
+    ("abort", None, Some(134), &["PE 1: was killed by SIGABRT"]),
+    ("kill", None, Some(137), &["PE 1: was killed by SIGKILL"]),
+    ("stop_launcher", None, Some(143), &["the launcher got SIGTERM"]),
+    ("kill_launcher", None, Some(137), &[]),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    let mut add = |fault: &'static str, pes: Pes, status, words: Vec<String>| {
+        let test = move || {
+            check(
+                &mut pes.job(&format!("fault:{fault}")),
+                status,
+                &words.iter().map(String::as_str).collect::<Vec<_>>(),
+            )
+        };
+        trials.push(trial(format!("failures::{fault}::{}", pes.label()), test));
+    };
+    for (i, (fault, message)) in ON_A_LINE.into_iter().enumerate() {
+        let source = include_str!("../kernels/faults.rs");
+        let line = 1 + source
+            .lines()
+            .position(|line| line.ends_with(&format!("// {fault}")))
+            .expect("a comment names the line");
+        for pes in Pes::both(3).into_iter().take(if i % 5 == 0 { 2 } else { 1 }) {
+            add(
+                fault,
+                pes,
+                1,
+                vec![
+                    "PE 1: a kernel failed at".into(),
+                    format!("src/kernels/faults.rs:{line} "),
+                    message.into(),
+                ],
+            );
+        }
+    }
+    for &(fault, threads, processes, words) in OTHERS {
+        for (pes, status) in Pes::both(3).into_iter().zip([threads, processes]) {
+            status.into_iter().for_each(|status| {
+                add(fault, pes, status, words.iter().map(|&word| word.into()).collect())
+            });
+        }
+    }
+    // Under MPS, killing a process whose kernel runs is not safe for the others.
+    trials.push(trial("failures::kill_with_a_running_kernel", || {
+        let mut job = symheap(&["run", "-n", "3", "--no-mps"]);
+        job.arg(std::env::current_exe().expect("the suite has a path")).args([
+            "--program",
+            "fault:kill/all_running",
+            "1",
+        ]);
+        check(&mut job, 137, &["PE 1: was killed by SIGKILL"]);
+    }));
+    trials
+}
+
+fn check(job: &mut Command, status: i32, words: &[&str]) {
+    let outcome = job
+        .env("RUST_BACKTRACE", "0")
+        .finish()
+        .ended_with(status)
+        .said(words)
+        .said_times(0, RESULT);
+    let marks = outcome.output.lines().filter_map(|line| line.strip_prefix(MARK)?.parse().ok());
+    let taken = now() - Duration::from_millis(marks.min().expect("the program got to its fault"));
+    assert!(taken < DEADLINE, "the job took {taken:?} to end:\n{}", outcome.output);
+    if has_gpu() {
+        Command::new(program("ring")).finish().succeeded().said(&["PE 0 got [3, 3, 3]"]);
+    }
+}

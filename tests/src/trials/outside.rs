@@ -1,0 +1,89 @@
+//! The README's first program, as a package outside the repository that depends on it by a git URL.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::{Finish, trial_if};
+
+fn needs_checkout() -> Result<(), &'static str> {
+    std::env::var_os("CARGO")
+        .filter(|_| root().join(".git").exists())
+        .map(drop)
+        .ok_or("skipped: needs cargo and a git checkout")
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the tests are in the workspace")
+}
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial_if("outside::docs_are_current", needs_checkout, docs_are_current),
+        trial_if("outside::git_dependency", needs_checkout, git_dependency),
+    ]
+}
+
+fn read(file: &str) -> String {
+    fs::read_to_string(root().join(file)).unwrap_or_else(|error| panic!("{file}: {error}"))
+}
+
+const RING: [&str; 3] = ["build.rs", "src/kernels.rs", "src/main.rs"];
+
+fn docs_are_current() {
+    for file in &RING[1..] {
+        assert!(
+            read("README.md").contains(&read(&format!("examples/ring/{file}"))),
+            "the README's {file} is not the example's"
+        );
+    }
+    for (name, help) in symheap::internal::VARIABLES {
+        assert!(
+            read("docs/settings.md").contains(&format!("| `{name}` | {help} |")),
+            "docs/settings.md lacks {name}"
+        );
+    }
+}
+
+/// It depends on the last commit, and its folder's name has a space.
+fn git_dependency() {
+    let folder =
+        tempfile::Builder::new().prefix("my solver").tempdir().expect("a temporary folder");
+    let dependency = |name| format!("{name}.git = \"file://{}\"\n", root().display());
+    let manifest = format!(
+        "[package]\nname = \"outside\"\nedition = \"2024\"\n[dependencies]\n{}[build-dependencies]\n{}",
+        dependency("symheap"),
+        dependency("symheap-build")
+    );
+    let write = |file: &str, text: &str| {
+        fs::write(folder.path().join(file), text).expect("the file is written")
+    };
+    fs::create_dir(folder.path().join("src")).expect("the folder is made");
+    write("Cargo.toml", &manifest);
+    RING.iter().for_each(|file| write(file, &read(&format!("examples/ring/{file}"))));
+    let run = || {
+        Command::new("cargo")
+            .arg("run")
+            .current_dir(&folder)
+            .env_remove("CARGO_TARGET_DIR")
+            .env("SYMHEAP_DUMP", "ptx")
+            .finish()
+    };
+    run()
+        .succeeded()
+        .said(&["PE 0 got [3, 3, 3]"])
+        .said(&["st.release.sys"])
+        .said_times(0, "warning");
+
+    // A change to the kernel reaches the GPU's code too, and a mistake that only that build sees is shown.
+    let kernel = read("examples/ring/src/kernels.rs");
+    write("src/kernels.rs", &kernel.replace("Signal::Set", "Signal::Add"));
+    run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["red.release.sys"]);
+    write("src/kernels.rs", &kernel.replace("let next", "let _ = std::process::id();\nlet next"));
+    run()
+        .ended_with(101)
+        .said(&["could not compile the kernels for the GPU"])
+        .said(&["src/kernels.rs:5"]);
+}

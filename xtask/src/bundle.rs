@@ -1,0 +1,26 @@
+//! A folder of stripped programs, with the script that runs them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
+    cmd!(sh, "cargo build --release --workspace --bins").run()?;
+    let messages = cmd!(sh, "cargo test --release --workspace --test suite --no-run --message-format json-render-diagnostics").read()?;
+    let mut programs =
+        messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
+    let suite =
+        programs.find(|path| path.contains("/suite-")).context("cargo did not build the suite")?;
+
+    sh.create_dir(bundle)?;
+    let others = ["symheap", "ring", "heat", "moe"].map(|name| (name, built.join(name)));
+    for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
+        cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;
+    }
+    for file in ["bench/gpu_floor.cu", "xtask/bundle/run"] {
+        sh.copy_file(file, bundle)?;
+    }
+    println!("copy {} to the GPU machine, and there: ./run", bundle.display());
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! `cargo xtask`: each task sets up what it needs.
+
+mod bundle;
+mod setup;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run the heat example on 4 PEs
+    Demo {
+        /// More options for it, such as --width 2048
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Run the tests, on a GPU if there is one
+    Test {
+        /// Only tests whose names have this
+        filter: Option<String>,
+    },
+    /// Run rustfmt and clippy, on the GPU's side of the code too
+    Lint,
+    /// Install the symheap command
+    Install {
+        /// It goes in DIR/bin
+        #[arg(long, value_name = "DIR")]
+        prefix: PathBuf,
+    },
+    /// Pack the tests, examples and benchmarks for a GPU machine with no Rust
+    GpuBundle {
+        /// The folder to fill [default: target/gpu-bundle]
+        #[arg(long, value_name = "DIR")]
+        output: Option<PathBuf>,
+    },
+}
+
+/// Where cargo builds, which is where this program is.
+fn target_dir() -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    Ok(program.ancestors().nth(2).unwrap_or(&program).into())
+}
+
+fn main() -> Result<()> {
+    let (task, sh) = (Task::parse(), Shell::new()?);
+    // Paths on the command line are from where it was typed.
+    let here = sh.current_dir();
+    sh.change_dir(Path::new(&std::env::var("CARGO_MANIFEST_DIR")?).join(".."));
+    setup::gpu_core(&sh)?;
+    let built = target_dir()?.join("release");
+    match task {
+        Task::Demo { args } => {
+            cmd!(sh, "cargo build --release --package heat").run()?;
+            sh.change_dir(here);
+            cmd!(sh, "{built}/heat -n 4 {args...}").run()?;
+        }
+        Task::Test { filter } => {
+            setup::cuda_tools(&sh)?;
+            cmd!(sh, "cargo test --release --workspace {filter...}").run()?;
+        }
+        Task::Lint => {
+            setup::linters(&sh)?;
+            cmd!(sh, "cargo fmt --all --check").run()?;
+            cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
+            cmd!(sh, "cargo clippy --release --package symheap-device --target nvptx64-nvidia-cuda -Zbuild-std=core -- -D warnings")
+                .env("RUSTC_BOOTSTRAP", "1")
+                .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
+                .run()?;
+            cmd!(sh, "cargo doc --release --workspace --lib --no-deps")
+                .env("RUSTDOCFLAGS", "-D warnings")
+                .run()?;
+        }
+        Task::Install { prefix } => {
+            cmd!(sh, "cargo build --release --package symheap-cli").run()?;
+            let installed = here.join(prefix).join("bin/symheap");
+            cmd!(sh, "install -D {built}/symheap {installed}").run()?;
+        }
+        Task::GpuBundle { output } => {
+            bundle::pack(
+                &sh,
+                &built,
+                &output.map_or(built.with_file_name("gpu-bundle"), |output| here.join(output)),
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Fetching what a fresh machine lacks. Nothing is done where it is there already.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::target_dir;
+
+/// Pinned, since the tests hold register counts to limits.
+const CUDA_WHEELS: [&str; 2] = ["nvidia-cuda-nvcc==13.0.88", "nvidia-cuda-nvdisasm==13.2.86"];
+
+/// The source of `core`, which is compiled for the GPU: from rustup, or else from conda-forge.
+pub fn gpu_core(sh: &Shell) -> Result<()> {
+    let rustlib = Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join("lib/rustlib");
+    if rustlib.join("src/rust/library/core").exists()
+        || cmd!(sh, "rustup component add rust-src").run().is_ok()
+    {
+        return Ok(());
+    }
+    let version = cmd!(sh, "rustc --version").read()?;
+    let (version, prefix) =
+        (version.split(' ').nth(1).unwrap_or_default(), target_dir()?.join("tools/rust-src"));
+    cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge rust-src={version}")
+        .run()
+        .context("neither rustup nor micromamba could fetch rust-src, which compiling kernels needs")?;
+    Ok(cmd!(sh, "cp -RL {prefix}/lib/rustlib/src {rustlib}").run()?)
+}
+
+/// `ptxas` and `nvdisasm`, from NVIDIA's wheels unless they are on the path.
+pub fn cuda_tools(sh: &Shell) -> Result<()> {
+    let runs = |tool: &str| cmd!(sh, "{tool} --version").quiet().ignore_stderr().read().is_ok();
+    if runs("ptxas") && runs("nvdisasm") {
+        return Ok(());
+    }
+    let folder = target_dir()?.join("tools/cuda");
+    let home = folder.join("nvidia/cu13");
+    if !home.join("bin/nvdisasm").exists() {
+        cmd!(
+            sh,
+            "python3 -m pip install --quiet --no-deps --upgrade --target {folder} {CUDA_WHEELS...}"
+        )
+        .run()
+        .context("the tests need CUDA's ptxas and nvdisasm, or Python with pip to fetch them")?;
+    }
+    sh.set_var("CUDA_HOME", home);
+    Ok(())
+}
+
+pub fn linters(sh: &Shell) -> Result<()> {
+    for (command, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if cmd!(sh, "cargo {command} --version").quiet().ignore_stderr().read().is_err() {
+            cmd!(sh, "rustup component add {component}").run()?;
+        }
+    }
+    Ok(())
+}
