@@ -84,8 +84,11 @@ impl Build {
         };
         let (ptx, ir) = (ptx::Module::parse(&compiled.ptx), llvm::Module::parse(&compiled.ir));
         for symbol in ptx.kernels() {
-            fs::write(folder.join(format!("{symbol}.ptx")), ptx.extract(symbol)?)?;
-            fs::write(folder.join(format!("{symbol}.ll")), ir.extract(symbol))?;
+            for (ending, text) in [("ptx", ptx.extract(symbol)?), ("ll", ir.extract(symbol))] {
+                // Both end up in the program, where they would be most of its size.
+                let packed = miniz_oxide::deflate::compress_to_vec(text.as_bytes(), 3);
+                fs::write(folder.join(format!("{symbol}.{ending}.deflate")), packed)?;
+            }
         }
         Ok(())
     }

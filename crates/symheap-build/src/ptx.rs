@@ -163,3 +163,75 @@ fn declarations(body: &str) -> String {
     }
     text
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Module;
+
+    const KERNEL: &str = "symheap_kernel_00ff_256_2_my_sum";
+
+    fn extract(body: &str) -> Result<String, String> {
+        let text = format!(
+            ".version 7.0
+.func  (.param .b32 func_retval0) format(
+\t.param .b64 format_param_0
+)
+{{
+\tret;
+}}
+.extern .func missing
+()
+;
+.global .align 8 .u64 table[2] = {{1, format}};
+.global .align 1 .u8 packed[8] = {{0xFF(format), 0xFF00(format)}};
+.global .align 1 .b8 unused[1];
+.visible .entry {KERNEL}(
+\t.param .b64 {KERNEL}_param_0
+)
+{{
+\t{body}
+}}
+"
+        );
+        let module = Module::parse(&text);
+        assert_eq!(module.kernels().collect::<Vec<_>>(), [KERNEL]);
+        module.extract(KERNEL).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn names_bounds_and_declares() {
+        let ptx = extract("cvta.shared.u64 %rd1, symheap_shared_7_96;\n\t// sm_90: nop;").unwrap();
+        for part in [
+            ".entry my_sum_kernel(",
+            ")\n.maxntid 256\n.minnctapersm 2\n{",
+            "symheap_shared_7_96[96];",
+            "// sm_90: nop;",
+        ] {
+            assert!(ptx.contains(part), "{part} is not in {ptx}");
+        }
+        assert!(!ptx.contains("unused") && !ptx.contains("format"));
+    }
+
+    #[test]
+    fn keeps_addresses_only_where_a_call_is_indirect() {
+        let body = "mov.b64 %rd1, format;\n\tmov.b64 %rd2, table;\n\tmov.b64 %rd3, packed;";
+        let ptx = extract(body).unwrap();
+        assert!(
+            !ptx.contains("format")
+                && ptx.contains("%rd1, 0;")
+                && ptx.contains("{1, 0}")
+                && ptx.contains("{0, 0}"),
+            "{ptx}"
+        );
+        let ptx = extract(&format!("{body}\n\tproto : .callprototype ()_ ();")).unwrap();
+        assert!(ptx.contains("%rd1, format;") && ptx.contains(") format("), "{ptx}");
+    }
+
+    #[test]
+    fn refuses_what_gpus_lack() {
+        assert_eq!(
+            extract("call.uni missing, ();").unwrap_err(),
+            "the kernel `my_sum` needs `missing`, which GPUs lack"
+        );
+    }
+}

@@ -100,8 +100,8 @@ pub struct Image {
     pub name: &'static str,
     /// Most threads in a block, or 0 if the kernel sets no limit.
     pub max_threads: usize,
-    /// Its PTX and LLVM IR, or why they were not built.
-    pub compiled: Result<(&'static str, &'static str), &'static str>,
+    /// Its PTX and LLVM IR, deflated, or why they were not built.
+    pub compiled: Result<[&'static [u8]; 2], &'static str>,
     /// Runs one thread, given the bytes of a [`Launch`].
     pub emulate: unsafe fn(*const u8),
 }

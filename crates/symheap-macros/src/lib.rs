@@ -80,8 +80,7 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
         format!("symheap_kernel_{:016x}_{max_threads}_{}_{text}", site(&name), bounds.min_blocks);
     let compiled = compiled(&symbol);
     let abi = quote!(::symheap::device::abi);
-    let enter =
-        quote!(#abi::enter::<#params>(launch, |pe, (#(#args,)*)| __kernel_body(pe, #(#args),*)));
+    let enter = quote!(#abi::enter::<#params>(launch, #[inline(always)] |pe, (#(#args,)*)| __kernel_body(pe, #(#args),*)));
 
     Ok(quote! {
         #[cfg(target_arch = "nvptx64")]
@@ -99,7 +98,7 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
         #(#docs)*
         #[cfg(not(target_arch = "nvptx64"))]
         #[allow(non_upper_case_globals)]
-        #vis static #name: ::symheap::device::KernelFn<#params> = {
+        #vis const #name: ::symheap::device::KernelFn<#params> = {
             #[allow(clippy::too_many_arguments)]
             #function
 
@@ -131,9 +130,9 @@ fn site(name: &Ident) -> u64 {
 /// The code that `symheap-build` left for `symbol`, or why there is none.
 fn compiled(symbol: &str) -> TokenStream {
     let folder = std::env::var("SYMHEAP_KERNELS").unwrap_or_default();
-    let [ptx, ir] = ["ptx", "ll"].map(|ending| format!("{folder}/{symbol}.{ending}"));
+    let [ptx, ir] = ["ptx", "ll"].map(|ending| format!("{folder}/{symbol}.{ending}.deflate"));
     if !folder.is_empty() && Path::new(&ptx).exists() {
-        return quote!(::core::result::Result::Ok((include_str!(#ptx), include_str!(#ir))));
+        return quote!(::core::result::Result::Ok([include_bytes!(#ptx), include_bytes!(#ir)]));
     }
     let why = std::env::var("SYMHEAP_KERNELS_MISSING").unwrap_or_else(|_| {
         "its package's build.rs does not give its file to `symheap_build::kernels`".into()

@@ -1,7 +1,7 @@
 //! What any kernel needs, and the queries.
 
 use symheap::device::{
-    Atomic, Cmp, Dim3, Op, Pe, Slot, Span, Team, View, constant, dynamic_shared, kernel, math,
+    Atomic, Cmp, Dim3, Op, Pe, Slot, Span, Team, View, abi, constant, dynamic_shared, kernel, math,
     shared, thread, warp,
 };
 
@@ -208,4 +208,21 @@ pub fn count_threads(pe: Pe, total: Slot<Atomic<u64>>) {
 pub fn fill_late(_: Pe, data: View<u8>, value: u8) {
     super::lag(20_000);
     (0..data.len()).for_each(|i| data.set(i, value));
+}
+
+/// Fills the packets of the first team after the world, goes on past the wrap of its epoch, and
+/// logs how many words of packets were set before and after that.
+#[kernel]
+pub fn outlive_packets(pe: Pe, team: Team, data: View<u64>, log: View<usize>) {
+    let scratch =
+        (data.as_ptr() as usize & !(abi::SLOT_ALIGN - 1)) + abi::team_state(1) + abi::TEAM_SCRATCH;
+    // SAFETY: the heap is small, so the control block is at the start of the buffer's 4 GiB.
+    let scratch = unsafe {
+        Span::from_raw_parts(scratch as *mut u64, 2 * abi::PACKETS * abi::PACKET_BYTES / 8)
+    };
+    let count = || (0..scratch.len()).filter(|&i| scratch.get(i) != 0).count();
+    (0..2).for_each(|_| pe.thread().reduce(team, data, data, Op::Max));
+    log.set(0, count());
+    (0..20).for_each(|_| pe.thread().sync(team));
+    log.set(1, count());
 }

@@ -91,6 +91,12 @@ struct Job {
     offsets: View<usize>,
 }
 
+/// Keeps `call` a function of its own: the assembler's time grows faster than a function's size.
+#[inline(never)]
+fn apart(call: impl FnOnce()) {
+    call();
+}
+
 #[inline(always)]
 fn copy(crew: Group, dst: View<u8>, src: View<u8>) {
     for i in (crew.rank()..src.len() / 16).step_by(crew.size()) {
@@ -141,24 +147,28 @@ fn run<T: Pod>(
                 .unwrap_or(usize::MAX);
             let [dst_stride, src_stride, count] = case.strided;
             match call {
-                Call::Put => group.put(dst, src, peer),
-                Call::PutNbi => group.put_nbi(dst, src, peer),
-                Call::PutSignal => group.put_signal(dst, src, signal, Signal::Set(1), peer),
-                Call::PutSignalNbi => group.put_signal_nbi(dst, src, signal, Signal::Add(1), peer),
-                Call::Iput => group.iput(dst, src, dst_stride, src_stride, count, peer),
-                Call::Get => group.get(dst, src, peer),
-                Call::GetNbi => group.get_nbi(dst, src, peer),
-                Call::Iget => group.iget(dst, src, dst_stride, src_stride, count, peer),
-                Call::Broadcast => group.broadcast(team, dst, src, case.choice),
-                Call::Fcollect => group.fcollect(team, dst, src),
-                Call::Alltoall => group.alltoall(team, dst, src),
+                Call::Put => apart(|| group.put(dst, src, peer)),
+                Call::PutNbi => apart(|| group.put_nbi(dst, src, peer)),
+                Call::PutSignal => {
+                    apart(|| group.put_signal(dst, src, signal, Signal::Set(1), peer))
+                }
+                Call::PutSignalNbi => {
+                    apart(|| group.put_signal_nbi(dst, src, signal, Signal::Add(1), peer))
+                }
+                Call::Iput => apart(|| group.iput(dst, src, dst_stride, src_stride, count, peer)),
+                Call::Get => apart(|| group.get(dst, src, peer)),
+                Call::GetNbi => apart(|| group.get_nbi(dst, src, peer)),
+                Call::Iget => apart(|| group.iget(dst, src, dst_stride, src_stride, count, peer)),
+                Call::Broadcast => apart(|| group.broadcast(team, dst, src, case.choice)),
+                Call::Fcollect => apart(|| group.fcollect(team, dst, src)),
+                Call::Alltoall => apart(|| group.alltoall(team, dst, src)),
                 Call::Alltoallv => {
                     let (sent, received) =
                         (offsets.row(0, members + 1), offsets.row(1, members + 1));
                     for to in (group.rank()..=members).step_by(group.size()) {
                         sent.set(to, uneven_offset(src.len(), round, team.my_pe(), to, members));
                     }
-                    group.alltoallv(team, dst, received, src, sent);
+                    apart(|| group.alltoallv(team, dst, received, src, sent));
                     let part = |from| {
                         [1, 0].map(|end| {
                             uneven_offset(src.len(), round, from, team.my_pe() + end, members)
@@ -199,9 +209,9 @@ fn reduce_with<T: Number>(
     op: impl symheap::device::Operator<T>,
 ) {
     if case.call == Call::Reduce as usize {
-        group.reduce(team, dst, src, op);
+        apart(|| group.reduce(team, dst, src, op));
     } else {
-        group.reducescatter(team, dst, src, op);
+        apart(|| group.reducescatter(team, dst, src, op));
     }
 }
 

@@ -28,22 +28,27 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     } else {
         ctx.world().split_strided(pes - 1, -2, pes.div_ceil(2) - 1)?
     };
-    let subteam = subteam.as_ref();
-    check::<u8>(ctx, kernels::calls_u8, subteam)?;
-    check::<i8>(ctx, kernels::calls_i8, subteam)?;
-    check::<u16>(ctx, kernels::calls_u16, subteam)?;
-    check::<i16>(ctx, kernels::calls_i16, subteam)?;
-    check::<u32>(ctx, kernels::calls_u32, subteam)?;
-    check::<i32>(ctx, kernels::calls_i32, subteam)?;
-    check::<u64>(ctx, kernels::calls_u64, subteam)?;
-    check::<i64>(ctx, kernels::calls_i64, subteam)?;
-    check::<f16>(ctx, kernels::calls_f16, subteam)?;
-    check::<bf16>(ctx, kernels::calls_bf16, subteam)?;
-    check::<f32>(ctx, kernels::calls_f32, subteam)?;
-    check::<f64>(ctx, kernels::calls_f64, subteam)?;
-    check::<[u8; 3]>(ctx, kernels::calls_rgb, subteam)?;
-    check::<u128>(ctx, kernels::calls_u128, subteam)
+    TYPES.iter().try_for_each(|(kernel, check)| check(ctx, *kernel, subteam.as_ref()))
 }
+
+type Check = fn(&Context, KernelFn<Params>, Option<&Team>) -> ProgramResult<()>;
+
+pub const TYPES: [(KernelFn<Params>, Check); 14] = [
+    (kernels::calls_u8, check::<u8>),
+    (kernels::calls_i8, check::<i8>),
+    (kernels::calls_u16, check::<u16>),
+    (kernels::calls_i16, check::<i16>),
+    (kernels::calls_u32, check::<u32>),
+    (kernels::calls_i32, check::<i32>),
+    (kernels::calls_u64, check::<u64>),
+    (kernels::calls_i64, check::<i64>),
+    (kernels::calls_f16, check::<f16>),
+    (kernels::calls_bf16, check::<bf16>),
+    (kernels::calls_f32, check::<f32>),
+    (kernels::calls_f64, check::<f64>),
+    (kernels::calls_rgb, check::<[u8; 3]>),
+    (kernels::calls_u128, check::<u128>),
+];
 
 fn check<T: Value>(
     ctx: &Context,

@@ -24,10 +24,15 @@ pub const DEVICE_TESTS: [(&str, Program); 6] = [
     ("calls", calls::run),
 ];
 
-/// Runs the program `name` on `pes` PEs, unless a launcher says how many.
+/// Runs the program `name` on `pes` PEs, unless a launcher says how many. For `compile`, the
+/// number picks a kernel to load.
 pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     if let Some(fault) = name.strip_prefix("fault:") {
         return faults::main(fault, pes);
+    }
+    if name == "compile" {
+        let kernel = calls::TYPES[pes].0;
+        return Context::init()?.load(kernel).map(drop);
     }
     match DEVICE_TESTS.iter().find(|(known, _)| *known == name) {
         Some((_, program)) => symheap::run(pes, program).map(drop),

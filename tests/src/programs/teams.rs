@@ -6,9 +6,20 @@ use super::{assert_error, sample};
 use crate::kernels::basics::{self as kernels, NONE};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
+    wrap_clears_packets(ctx)?;
     every_strided_split(ctx)?;
     rows_and_columns(ctx)?;
     refusals(ctx)
+}
+
+/// A packet left from the last time round would be taken for a current one.
+fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
+    let (team, data, log) =
+        (ctx.world().split_strided(0, 1, ctx.n_pes())?, ctx.alloc(100)?, ctx.alloc(2)?);
+    ctx.load(kernels::outlive_packets)?
+        .launch_collective(Launch::new(1, 1), (team.as_ref(), &data, &log))?;
+    assert_eq!(log.to_vec()?, [2 * 2 * 100 * ctx.n_pes(), 0]);
+    Ok(())
 }
 
 /// Checks the host's and a kernel's view of `team`, whose members should be `pes`.

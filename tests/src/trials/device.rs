@@ -4,9 +4,11 @@ use libtest_mimic::Trial;
 
 use super::{Finish, Pes, has_gpu, needs_gpu, trial, trial_if};
 use crate::programs::DEVICE_TESTS;
+use crate::programs::calls::TYPES;
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
+        trial_if("device::compile", needs_gpu, compile),
         trial("device::contexts", || drop(Pes::Threads(1).job("contexts").finish().succeeded())),
         trial("device::early_leaver", || {
             drop(Pes::Processes(2).job("early_leaver").finish().succeeded())
@@ -32,4 +34,13 @@ pub fn trials() -> Vec<Trial> {
         }
     }
     trials
+}
+
+/// Has the driver compile the largest kernels side by side. The later tests find them in its cache.
+fn compile() {
+    std::thread::scope(|scope| {
+        for kernel in 0..TYPES.len() {
+            scope.spawn(move || Pes::Threads(kernel).job("compile").finish().succeeded());
+        }
+    });
 }

@@ -283,10 +283,19 @@ impl<T: Number, U> Sums<T, U> {
 
     #[inline(always)]
     fn add(&mut self, unit: Bits) {
+        // Where the operator is not a constant, this tests it once and not once for each lane.
+        macro_rules! by_operator {
+            ($($op:ident)*) => { match self.op { $(Code::$op => self.combine(Code::$op, unit),)* } };
+        }
+        by_operator!(Sum Prod Min Max And Or Xor);
+    }
+
+    #[inline(always)]
+    fn combine(&mut self, op: Code, unit: Bits) {
         for lane in 0..Self::LANES {
             let (word, bit) = Self::place(lane);
             self.lanes[lane] =
-                T::combine(self.op, self.lanes[lane], T::from_word(unit.0[word] >> bit).widen());
+                T::combine(op, self.lanes[lane], T::from_word(unit.0[word] >> bit).widen());
         }
     }
 

@@ -172,7 +172,7 @@ impl Round {
                 return;
             }
             let mut rank = self.partner();
-            while arch::ballot(rank < self.members.count) != 0 {
+            while arch::go_on(rank < self.members.count) {
                 let place = (rank < self.members.count).then_some(self.header_of(rank));
                 let header = if ORDERED {
                     self.poll_in_warp::<Ordered, u64>(place)
@@ -198,8 +198,7 @@ impl Round {
         if arch::unit::<U>() == 16 { of(low) | of(high) } else { of(low) }
     }
 
-    /// Awaits a flagged unit in each lane that has a `place`. The whole warp calls this, and leaves
-    /// it together: lanes that left one by one would run on one by one.
+    /// Awaits a flagged unit in each lane that has a `place`. The whole warp calls this.
     ///
     /// # Safety
     /// The unit lies in the team's state.
@@ -214,7 +213,7 @@ impl Round {
                     // SAFETY: the caller's contract.
                     unit = unsafe { L::load::<U>(self.address(place)) };
                 }
-                (arch::ballot(self.staleness::<U>(unit) != 0) == 0).then_some(unit)
+                (!arch::go_on(self.staleness::<U>(unit) != 0)).then_some(unit)
             },
         )
     }

@@ -8,7 +8,7 @@ use symheap_device::abi::Image;
 use symheap_device::{KernelFn, Params};
 
 use crate::error::ensure;
-use crate::gpu::cuda::ptx;
+use crate::gpu::cuda::code;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Gpu, Result};
 
@@ -49,14 +49,14 @@ pub fn listing<P: Params>(kernel: KernelFn<P>, stage: Listing, sm: u32) -> Resul
 
 fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {
     ensure!(sm >= 80, Invalid, "symheap needs sm_80 or later, not sm_{sm}");
-    let ptx = ptx::of(image, sm >= 90)?;
+    let ptx = code::ptx(image, sm >= 90)?;
     let assemble = |folder: &Path| {
         fs::write(folder.join("kernel.ptx"), &ptx).map_err(Error::system("write the PTX"))?;
         run("ptxas", &[&format!("-arch=sm_{sm}"), "-v", "kernel.ptx", "-o", "kernel.cubin"], folder)
     };
     let folder = || tempfile::tempdir().map_err(Error::system("make a temporary folder"));
     match stage {
-        Listing::LlvmIr => Ok(image.compiled.map_or("", |(_, ir)| ir).into()),
+        Listing::LlvmIr => code::llvm_ir(image),
         Listing::Ptx => Ok(ptx),
         Listing::Registers => assemble(folder()?.path()),
         Listing::Sass => {

@@ -44,8 +44,8 @@ pub trait Thread {
     fn place(&self) -> &Place;
     /// Returns once the scheduler resumes it.
     fn pause(&self, why: Pause);
-    /// A word for each lane of its warp.
-    fn mailbox(&self) -> &[Cell<u32>; WARP];
+    /// A word for each lane of its warp. Two take turns, so one barrier an exchange is enough.
+    fn next_mailbox(&self) -> &[Cell<u32>; WARP];
     /// The address of the block's shared array `id`.
     fn static_shared(&self, id: u64, bytes: usize) -> usize;
     /// The address and size of the block's dynamic shared memory.

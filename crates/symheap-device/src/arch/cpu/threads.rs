@@ -1,9 +1,10 @@
 //! Where a thread is, how it meets the others, and how it waits.
 
+use core::cell::Cell;
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use super::emulated::{Pause, current};
+use super::emulated::{Pause, WARP, current};
 use crate::abi::Handle;
 use crate::{Dim3, warp};
 
@@ -54,23 +55,27 @@ pub fn sync_cluster() {
 }
 
 /// Posts `value` for the warp, and returns what `pick` makes of all lanes' values.
-fn exchange(value: u32, pick: impl FnOnce(&dyn Fn(u32) -> u32) -> u32) -> u32 {
+fn exchange(value: u32, pick: impl FnOnce(&[Cell<u32>; WARP]) -> u32) -> u32 {
     current(|thread| {
-        let mailbox = thread.mailbox();
+        let mailbox = thread.next_mailbox();
         mailbox[warp::lane()].set(value);
         thread.pause(Pause::Warp);
-        let picked = pick(&|lane| mailbox[lane as usize].get());
-        thread.pause(Pause::Warp);
-        picked
+        pick(mailbox)
     })
 }
 
 pub fn shuffle(value: u32, from: u32) -> u32 {
-    exchange(value, |of| of(from % crate::arch::WARP))
+    exchange(value, |values| values[from as usize % WARP].get())
 }
 
 pub fn ballot(vote: bool) -> u32 {
-    exchange(vote.into(), |of| (0..warp::size() as u32).map(|lane| of(lane) << lane).sum())
+    exchange(vote.into(), |votes| (0..warp::size()).map(|lane| votes[lane].get() << lane).sum())
+}
+
+/// Emulated lanes gain nothing by staying together.
+#[inline]
+pub fn go_on(needed: bool) -> bool {
+    needed
 }
 
 pub fn exit() -> ! {

@@ -91,6 +91,13 @@ pub fn ballot(vote: bool) -> u32 {
     votes
 }
 
+/// Whether to go round a loop again, given whether this lane needs to. The whole warp calls this,
+/// and stays together: lanes that left one by one would run on one by one.
+#[inline(always)]
+pub fn go_on(needed: bool) -> bool {
+    ballot(needed) != 0
+}
+
 #[inline(always)]
 pub fn exit() -> ! {
     // SAFETY: ends the thread, which owns nothing.

@@ -1,10 +1,10 @@
 //! NVIDIA GPUs.
 
+pub mod code;
 mod context;
 mod driver;
 mod memory;
 mod module;
-pub mod ptx;
 mod stream;
 mod survey;
 

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use symheap_device::Dim3;
 use symheap_device::abi::{Handle, Image};
 
+use super::code;
 use super::context::Context;
 use super::driver::{self as cu, Object, output};
-use super::ptx;
 use super::stream::Stream;
 use crate::gpu::{Module, Queue, own};
 use crate::{Error, FunctionAttribute, Launch, Resources, Result, lock};
@@ -70,7 +70,7 @@ impl Function {
         handle: Handle,
         queue: &dyn Queue,
     ) -> Result<Self> {
-        let ptx = c_string(ptx::of(image, context.gpu.clusters)?)?;
+        let ptx = c_string(code::ptx(image, context.gpu.clusters)?)?;
         let entry = c_string(format!("{}_kernel", image.name))?;
         // One thread at a time: the first compiles, and the others find it in the driver's cache.
         static LOADING: Mutex<()> = Mutex::new(());

@@ -42,7 +42,7 @@ pub struct Block {
 
 impl Block {
     pub fn new(threads: usize, dynamic_bytes: usize, constants: Rc<RefCell<Arrays>>) -> Self {
-        let mailboxes = vec![[const { Cell::new(0) }; WARP]; threads.div_ceil(WARP)];
+        let mailboxes = vec![[const { Cell::new(0) }; WARP]; 2 * threads.div_ceil(WARP)];
         Self { shared: RefCell::default(), dynamic_bytes, mailboxes, constants }
     }
 }
@@ -50,7 +50,8 @@ impl Block {
 pub struct Thread {
     pub place: Place,
     pub block: Rc<Block>,
-    pub warp: usize,
+    /// The one of its warp's two that it uses next.
+    pub mailbox: Cell<usize>,
     /// Set as the thread starts.
     pub yielder: Cell<*const Yielder<(), Pause>>,
 }
@@ -65,8 +66,8 @@ impl emulated::Thread for Thread {
         unsafe { &*self.yielder.get() }.suspend(why);
     }
 
-    fn mailbox(&self) -> &[Cell<u32>; WARP] {
-        &self.block.mailboxes[self.warp]
+    fn next_mailbox(&self) -> &[Cell<u32>; WARP] {
+        &self.block.mailboxes[self.mailbox.replace(self.mailbox.get() ^ 1)]
     }
 
     fn static_shared(&self, id: u64, bytes: usize) -> usize {

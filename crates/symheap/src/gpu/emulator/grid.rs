@@ -220,7 +220,12 @@ impl Scheduler {
                     cluster_size: shape.count() as u32,
                 };
                 let (warp, yielder) = (rank / WARP, Cell::new(std::ptr::null()));
-                let thread = Box::new(Thread { place, block: Rc::clone(&block), warp, yielder });
+                let thread = Box::new(Thread {
+                    place,
+                    block: Rc::clone(&block),
+                    mailbox: Cell::new(2 * warp),
+                    yielder,
+                });
                 let barriers = [&of_warps[warp], &of_block, &of_cluster].map(Rc::clone);
                 let coroutine = self.coroutine(grid, &thread)?;
                 let i = self.vacant.pop().unwrap_or_else(|| {

@@ -1,0 +1,38 @@
+//! Unpacking a kernel's code, and fitting its PTX to the GPU.
+
+use symheap_device::abi::Image;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A line `a; // sm_90: b;` stands for `b` from sm_90 on.
+const ALTERNATIVE: &str = "// sm_90:";
+
+fn unpack(image: &Image, part: usize) -> Result<String> {
+    let parts = image.compiled.map_err(|why| {
+        let message = format!("the kernel `{}` was not compiled for GPUs: {why}", image.name);
+        Error::new(ErrorKind::Unavailable, message)
+    })?;
+    let bytes = miniz_oxide::inflate::decompress_to_vec(parts[part])
+        .map_err(Error::system("unpack a kernel"))?;
+    String::from_utf8(bytes).map_err(Error::system("unpack a kernel"))
+}
+
+pub fn llvm_ir(image: &Image) -> Result<String> {
+    unpack(image, 1)
+}
+
+/// The PTX as it was built, for any GPU, or with the instructions of sm_90.
+pub fn ptx(image: &Image, sm_90: bool) -> Result<String> {
+    Ok(unpack(image, 0)?.lines().flat_map(|line| [fit(line, sm_90), "\n"]).collect())
+}
+
+fn fit(line: &str, sm_90: bool) -> &str {
+    match (line.split_once(ALTERNATIVE), line.split(' ').next()) {
+        (Some((_, new)), _) if sm_90 => new,
+        (Some((old, _)), _) => old,
+        // One-way fences came with PTX 8.6.
+        (_, Some(".version")) if sm_90 => ".version 8.6",
+        (_, Some(".target")) if sm_90 => ".target sm_90",
+        _ => line,
+    }
+}

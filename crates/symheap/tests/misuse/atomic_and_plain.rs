@@ -1,0 +1,10 @@
+use symheap::device::{Atomic, Pe, Slot};
+
+fn mix(pe: Pe, plain: Slot<u32>, word: Slot<Atomic<u32>>) {
+    pe.atomic_add(plain, 1, 0);
+    word.set(1);
+}
+
+fn main() {
+    let _ = mix;
+}

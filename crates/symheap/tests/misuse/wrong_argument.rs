@@ -1,0 +1,13 @@
+use symheap::Launch;
+use symheap::device::{Pe, View, kernel};
+
+#[kernel]
+fn scale(_: Pe, _data: View<f32>, _factor: f32) {}
+
+fn main() -> symheap::Result<()> {
+    let ctx = symheap::Context::init()?;
+    let (doubles, floats) = (ctx.alloc::<f64>(1)?, ctx.alloc::<f32>(1)?);
+    let scale = ctx.load(scale)?;
+    scale.launch(Launch::new(1, 1), (&doubles, 2.0f32))?;
+    scale.launch(Launch::new(1, 1), (&floats,))
+}
