@@ -174,8 +174,8 @@ impl Pe {
         if condition.is_empty() {
             return 0;
         }
-        // SAFETY: `alongside` checked the length.
         fault::spin(self.handle, || {
+            // SAFETY: `alongside` checked the length.
             Some(unsafe { condition.some(found) }).filter(|&count| count > 0)
         })
     }

@@ -218,7 +218,7 @@ pub fn outlive_packets(pe: Pe, team: Team, data: View<u64>, log: View<usize>) {
         (data.as_ptr() as usize & !(abi::SLOT_ALIGN - 1)) + abi::team_state(1) + abi::TEAM_SCRATCH;
     // SAFETY: the heap is small, so the control block is at the start of the buffer's 4 GiB.
     let scratch = unsafe {
-        Span::from_raw_parts(scratch as *mut u64, 2 * abi::PACKETS * abi::PACKET_BYTES / 8)
+        Span::<u64>::from_raw_parts(scratch as *mut u64, 2 * abi::PACKETS * abi::PACKET_BYTES / 8)
     };
     let count = || (0..scratch.len()).filter(|&i| scratch.get(i) != 0).count();
     (0..2).for_each(|_| pe.thread().reduce(team, data, data, Op::Max));

@@ -29,9 +29,11 @@ const ON_A_LINE: [(&str, &str); 15] = [
     ("parts", "has 16 elements where the call needs 15"),
 ];
 
-/// Each program, its status as threads and as processes, and the words of its message. After a
+/// A program, its status as threads and as processes, and the words of its message. After a
 /// `/` comes what the other PEs do, if they do not wait in a kernel.
-const OTHERS: &[(&str, Option<i32>, Option<i32>, &[&str])] = &[
+type Ending = (&'static str, Option<i32>, Option<i32>, &'static [&'static str]);
+
+const OTHERS: &[Ending] = &[
     ("other_call", Some(1), Some(1), &["PE 1", "barrier", "reduce"]),
     ("other_length", Some(1), Some(1), &["PE 1", "called reduce with another buffer, length"]),
     ("concurrent", Some(1), None, &["PE 1: ", "in collectives of one team at once"]),

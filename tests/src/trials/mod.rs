@@ -143,27 +143,22 @@ impl Finish for Command {
             .process_group(0)
             .spawn()
             .expect("the program starts");
-        let (began, group, mut status) = (Instant::now(), child.id(), None);
-        while status.is_none() || has_live_members(group) {
+        let (began, group) = (Instant::now(), child.id());
+        while has_live_members(group) {
             if began.elapsed() > LIMIT {
                 // SAFETY: signals the group that was made for this command.
                 unsafe { libc::kill(-(group as i32), libc::SIGKILL) };
             }
             std::thread::sleep(Duration::from_millis(5));
-            status = child.try_wait().expect("the child is ours");
         }
+        let ended = child.wait().expect("the child is ours");
         let mut output = String::new();
         log.rewind().and_then(|()| log.read_to_string(&mut output)).expect("the output is text");
-        Outcome {
-            status: status
-                .and_then(|ended| ended.code().or(ended.signal().map(|signal| 128 + signal)))
-                .unwrap_or(-1),
-            output,
-        }
+        Outcome { status: ended.code().unwrap_or(128 + ended.signal().unwrap_or(0)), output }
     }
 }
 
-/// Orphans that nobody has reaped do not count.
+/// Those that have ended but were not reaped do not count.
 fn has_live_members(group: u32) -> bool {
     let stats = std::fs::read_dir("/proc")
         .into_iter()

@@ -45,7 +45,9 @@ fn pattern(pe: usize, i: usize) -> f32 {
     ((i * 7 + pe * 13) % 251 + 1) as f32
 }
 
-type Collective = KernelFn<(View<f32>, View<f32>, u32)>;
+/// A kernel, the parts of its destination and of its source, and element `i` with parts of `n`.
+type Collective<'a> =
+    (KernelFn<(View<f32>, View<f32>, u32)>, usize, usize, &'a dyn Fn(usize, usize) -> f32);
 
 struct Bench<'a> {
     ctx: &'a Context,
@@ -205,8 +207,7 @@ impl<'a> Bench<'a> {
             "us",
         );
 
-        // The kernel, the parts of its destination and of its source, and element `i` with parts of `n`.
-        let cases: [(Collective, usize, usize, &dyn Fn(usize, usize) -> f32); 5] = [
+        let cases: [Collective<'_>; 5] = [
             (kernels::reduce, 1, 1, &|i, _| self.sum_at(i)),
             (kernels::reducescatter, 1, pes, &|i, n| self.sum_at(me * n + i)),
             (kernels::broadcast, 1, 1, &|i, _| pattern(0, i)),

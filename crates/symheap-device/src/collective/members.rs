@@ -80,8 +80,8 @@ impl Members {
     /// As for [`Store::store`], on each of them.
     #[inline(always)]
     pub unsafe fn store_all<S: Store, U>(self, at: usize, bits: Bits) {
-        // SAFETY: the caller's contract.
         self.batches(|first, _| {
+            // SAFETY: the caller's contract.
             self.each_on(first, at, |_, at| unsafe { S::store::<U>(at, bits) })
         });
     }

@@ -208,9 +208,10 @@ impl Round {
             |first, _| {
                 // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
                 let mut units = [neutral; BATCH];
-                // SAFETY: the caller's contract.
-                self.members
-                    .each_on(first, at, |k, at| units[k] = unsafe { Streamed::load::<U>(at) });
+                self.members.each_on(first, at, |k, at| {
+                    // SAFETY: the caller's contract.
+                    units[k] = unsafe { Streamed::load::<U>(at) };
+                });
                 each(
                     BATCH as u32,
                     #[inline(always)]

@@ -230,8 +230,8 @@ impl Round {
             #[inline(always)]
             || {
                 let place = arch::here(place);
-                // SAFETY: the caller's contract.
                 each(count, |k| {
+                    // SAFETY: the caller's contract.
                     units[k] = unsafe { Relaxed::load::<U>(self.address(place + k as u32 * step)) }
                 });
                 let mut stale = 0;
