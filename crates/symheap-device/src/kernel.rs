@@ -106,14 +106,18 @@ pub struct Image {
     pub emulate: unsafe fn(*const u8),
 }
 
-/// What [`#[kernel]`](crate::kernel) makes of a function: a handle that the host loads.
+/// What [`#[kernel]`](crate::kernel) makes of a function's name: a handle that the host loads.
+/// It is a function so that a variable may have the same name.
+pub type KernelFn<P> = fn() -> KernelCode<P>;
+
+/// The code of a kernel whose parameters after the [`Pe`] are the tuple `P`.
 #[derive(Clone, Copy)]
-pub struct KernelFn<P> {
+pub struct KernelCode<P> {
     image: &'static Image,
     params: PhantomData<fn(P) -> P>,
 }
 
-impl<P: Params> KernelFn<P> {
+impl<P: Params> KernelCode<P> {
     /// # Safety
     /// Both forms of the code in `image` take a `Launch<P>`.
     #[doc(hidden)]

@@ -50,7 +50,7 @@ pub use element::{
 };
 pub use group::{Group, Scope};
 pub use half::{bf16, f16};
-pub use kernel::{KernelFn, Param, Params};
+pub use kernel::{KernelCode, KernelFn, Param, Params};
 pub use pe::Pe;
 pub use symheap_macros::kernel;
 pub use team::Team;

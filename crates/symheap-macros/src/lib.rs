@@ -97,8 +97,7 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
 
         #(#docs)*
         #[cfg(not(target_arch = "nvptx64"))]
-        #[allow(non_upper_case_globals)]
-        #vis const #name: ::symheap::device::KernelFn<#params> = {
+        #vis fn #name() -> ::symheap::device::KernelCode<#params> {
             #[allow(clippy::too_many_arguments)]
             #function
 
@@ -113,8 +112,8 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
             static IMAGE: #abi::Image =
                 #abi::Image { name: #text, max_threads: #max_threads, compiled: #compiled, emulate: __kernel_entry };
             // SAFETY: both entry points above take these parameters.
-            unsafe { ::symheap::device::KernelFn::new(&IMAGE) }
-        };
+            unsafe { ::symheap::device::KernelCode::new(&IMAGE) }
+        }
     })
 }
 

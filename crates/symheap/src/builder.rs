@@ -5,7 +5,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use crate::bootstrap::{Membership, threads};
-use crate::error::ensure;
 use crate::gpu::{Choice, Platform};
 use crate::pe::{Pe, Process};
 use crate::settings::Settings;
@@ -19,8 +18,8 @@ pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
 /// Under `symheap run -n N` this process is one PE of N, and `pes` is not used. Otherwise it is the
 /// whole job, with a thread for each of `pes` PEs.
 ///
-/// An error or a panic on one PE ends the job, and is what this returns. If a thread has not
-/// returned three seconds later, the cause is printed and the process exits.
+/// An error or a panic on one PE ends the job, and is what this returns. If a thread or a kernel
+/// has not left three seconds later, the cause is printed and the process exits.
 pub fn run<R: Send>(
     pes: usize,
     program: impl Fn(&Context) -> ProgramResult<R> + Sync,
@@ -113,7 +112,6 @@ impl Builder {
     }
 
     fn start(self, pes: usize) -> Result<Arc<Process>> {
-        ensure!(!std::thread::panicking(), Invalid, "a job cannot start during a panic");
         panic::install_hook();
         let membership = Arc::new(Membership::new(pes)?);
         let job = Arc::clone(&membership.job);

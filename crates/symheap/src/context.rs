@@ -100,9 +100,8 @@ impl Context {
             return Ok(());
         }
         let finished = self.synchronize();
-        if finished.is_err() && !pe.drain() {
-            // Freeing what a running kernel uses would wait for it.
-            std::mem::forget(Arc::clone(pe));
+        if finished.is_err() {
+            pe.drain();
         }
         pe.job.advance(pe.me, State::Joined, State::Left);
         finished

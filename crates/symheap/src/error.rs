@@ -110,15 +110,22 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// Returns an error of a kind, with a formatted message, unless a condition holds.
+/// Returns an error of a kind, with a formatted message.
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
+    };
+}
+
+/// Like [`bail`], unless a condition holds.
 macro_rules! ensure {
-    ($holds:expr, $kind:ident, $($message:tt)+) => {
+    ($holds:expr, $($error:tt)+) => {
         if !$holds {
-            return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)));
+            $crate::error::bail!($($error)+);
         }
     };
 }
-pub(crate) use ensure;
+pub(crate) use {bail, ensure};
 
 /// A size as people write it.
 pub(crate) struct Bytes(pub u128);

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use symheap_device::abi::{self, Handle};
 
-use crate::bootstrap::Membership;
+use crate::bootstrap::{GRACE, Membership, abandon};
 use crate::error::ensure;
 use crate::exchange::{self, Call, Exchange};
 use crate::gpu::{Attached, Backend, Module, Platform, Queue};
@@ -17,9 +17,6 @@ use crate::settings::Settings;
 use crate::stream::Streams;
 use crate::team::Members;
 use crate::{Result, lock};
-
-/// How long the kernels of a failed job get to notice.
-const DRAIN: Duration = Duration::from_secs(2);
 
 /// What the PEs of this process share.
 pub struct Process {
@@ -108,10 +105,6 @@ impl Pe {
         Ok(Arc::new(pe))
     }
 
-    pub fn host_window(&self) -> usize {
-        self.host.window
-    }
-
     /// The address of `offset` in `pe`'s slot of `space`.
     pub fn address(&self, space: &SpaceState, pe: usize, offset: usize) -> usize {
         space.window + (pe << self.job.slot_shift()) + offset
@@ -176,16 +169,16 @@ impl Pe {
         self.streams.all().iter().try_for_each(|queue| self.wait_for(&**queue))
     }
 
-    /// Gives the kernels of a failed job time to leave, and says whether they did.
-    pub fn drain(&self) -> bool {
+    /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
+    /// does not, and freeing anything would wait for it.
+    pub fn drain(&self) {
         let (began, mut backoff) = (Instant::now(), self.job.backoff());
         while self.streams.all().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {
-            if began.elapsed() > DRAIN {
-                return false;
+            if began.elapsed() > GRACE {
+                abandon(&self.job);
             }
             backoff.pause();
         }
-        true
     }
 
     /// Collective. Runs `change` on a heap, with the blocks that this PE is done with.

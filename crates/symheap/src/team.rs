@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use symheap_device::abi::MAX_TEAMS;
 
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::exchange::{Call, Exchange};
 use crate::pe::Pe;
 use crate::{Result, device, lock};
@@ -135,11 +135,7 @@ impl Team {
             let all = parent.all_gather(Call::Split, &[&request[..], &[taken]].concat())?;
             if let Some(other) = all.iter().position(|theirs| theirs[..3] != all[0][..3]) {
                 let (first, other) = (self.members.pe(0), self.members.pe(other));
-                ensure!(
-                    false,
-                    Invalid,
-                    "PE {first} and PE {other} split a team with different arguments"
-                );
+                bail!(Invalid, "PE {first} and PE {other} split a team with different arguments");
             }
             let members = members()?;
             let index =
@@ -162,7 +158,7 @@ impl Team {
         ensure!(was_free, Invalid, "two threads of one PE split teams at the same time");
         // SAFETY: the team keeps the PE alive, and with it the window.
         let exchange =
-            unsafe { Exchange::new(Arc::clone(&pe.job), pe.host_window(), members, rank, index) };
+            unsafe { Exchange::new(Arc::clone(&pe.job), pe.host.window, members, rank, index) };
         exchange.clear();
         let team =
             Self { pe: Arc::clone(pe), members, rank, index, exchange: Some(Mutex::new(exchange)) };

@@ -85,7 +85,7 @@ fn check<T: AtomicInteger>(
     )?;
 
     for (round, rows) in log.to_vec()?.chunks(2 * LOGGED).enumerate() {
-        let ((tested, waited), at, name) = (rows.split_at(LOGGED), round * WORDS, kernel.name());
+        let ((tested, waited), at, name) = (rows.split_at(LOGGED), round * WORDS, kernel().name());
         let taking_part: Vec<_> = (0..WORDS).filter(|i| status[at + i] == 0).collect();
         let holding: Vec<_> =
             taking_part.iter().copied().filter(|i| fits(at + i, before[at + i])).collect();

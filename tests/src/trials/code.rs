@@ -16,7 +16,7 @@ type Lister = Box<dyn Fn(Listing, u32) -> String + Send + Sync>;
 
 fn lister<P: Params>(kernel: KernelFn<P>) -> (&'static str, Lister) {
     (
-        kernel.name(),
+        kernel().name(),
         Box::new(move |stage, sm| {
             listing(kernel, stage, sm).unwrap_or_else(|error| panic!("{error}"))
         }),
@@ -30,7 +30,7 @@ macro_rules! listers {
 /// Between them these make every call, with every instruction that depends on a type.
 fn wide_kernels() -> Vec<(&'static str, Lister)> {
     listers![
-        calls::{calls_i8, calls_u64, calls_f16, calls_bf16, calls_f32, calls_f64, calls_u128},
+        calls::{calls_i16, calls_u64, calls_f16, calls_bf16, calls_f32, calls_f64, calls_u128},
         atomics::{atomics_u32, atomics_i32, atomics_u64, atomics_i64, atomics_f16, atomics_bf16, atomics_f32, atomics_f64, locked_count},
         waits::{waits_i32, waits_u64, pass_messages},
         basics::{indices, swap_in_cluster, through_shared, shuffles, functions, parameters, single_elements},
@@ -42,7 +42,8 @@ fn wide_kernels() -> Vec<(&'static str, Lister)> {
 fn probes() -> Vec<((&'static str, Lister), usize, &'static [&'static str])> {
     const MEET: &[&str] =
         &["bar.sync", "fence.release.sys", "st.relaxed.sys", "ld.acquire.sys", "bar.sync"];
-    const BOTH_WAYS: &[&str] = &["fence.release.sys"];
+    // Their paths for small and large sizes may come in either order, and `scopes` reads those too.
+    const FENCED: &[&str] = &["fence.release.sys", "ld.acquire.sys"];
     vec![
         (lister(probes::formatted_assert), 32, &[]),
         (lister(probes::put), 48, &["bar.sync", "ld.global.v2.u64", "st.global.v2.u64"]),
@@ -66,12 +67,12 @@ fn probes() -> Vec<((&'static str, Lister), usize, &'static [&'static str])> {
             40,
             &["atom.release.gpu", "ld.acquire.gpu", "fence.release.sys", "ld.acquire.sys"],
         ),
-        (lister(probes::reduce), 64, BOTH_WAYS),
-        (lister(probes::reduce_bf16), 80, BOTH_WAYS),
-        (lister(probes::reducescatter), 64, BOTH_WAYS),
-        (lister(probes::broadcast), 64, BOTH_WAYS),
-        (lister(probes::fcollect), 64, BOTH_WAYS),
-        (lister(probes::alltoall), 64, BOTH_WAYS),
+        (lister(probes::reduce), 80, FENCED),
+        (lister(probes::reduce_bf16), 96, FENCED),
+        (lister(probes::reducescatter), 96, FENCED),
+        (lister(probes::broadcast), 64, FENCED),
+        (lister(probes::fcollect), 80, FENCED),
+        (lister(probes::alltoall), 88, FENCED),
     ]
 }
 

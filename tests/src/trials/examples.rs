@@ -64,7 +64,7 @@ pub fn trials() -> Vec<Trial> {
         trials.push(trial(format!("examples::bench::{}", pes.label()), move || {
             let outcome =
                 pes.command(program("symheap"), &["bench", "--quick", "-n"]).finish().succeeded();
-            outcome.said_times(28, "\tus\n").said(&["alltoall_block_262144B\t"]);
+            outcome.said_times(27, "\tus\n").said(&["alltoall_block_262144B\t"]);
         }));
     }
     trials

@@ -51,7 +51,7 @@ const OTHERS: &[Ending] = &[
     ("host_panic/host", Some(1), Some(101), &["PE 1: panicked"]),
     ("host_panic/all_running", Some(1), Some(101), &["PE 1: panicked"]),
     ("host_panic/asleep", Some(101), Some(101), &["PE 1: panicked"]),
-    ("host_panic/stuck", Some(1), Some(101), &["PE 1: panicked"]),
+    ("host_panic/stuck", Some(101), Some(101), &["PE 1: panicked"]),
     ("init:host_panic", None, Some(101), &["PE 1: panicked at", "the input is upside down"]),
     ("init:panic", None, Some(1), &["PE 1: ", "the mesh is torn"]),
     ("error", Some(1), Some(1), &["PE 1: the file has no header"]),

@@ -77,10 +77,19 @@ fn git_dependency() {
         .said(&["st.release.sys"])
         .said_times(0, "warning");
 
-    // A change to the kernel reaches the GPU's code too, and a mistake that only that build sees is shown.
+    // A change to the kernel reaches the GPU's code too. So do a submodule, a crate and a `cfg`.
+    // A mistake that only the GPU's build sees is shown.
     let kernel = read("examples/ring/src/kernels.rs");
     write("src/kernels.rs", &kernel.replace("Signal::Set", "Signal::Add"));
     run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["red.release.sys"]);
+    write("Cargo.toml", &manifest.replace("[dependencies]", "[dependencies]\nlibm = \"0.2\""));
+    let build = r#"symheap_build::Build::new().file("src/kernels.rs").dependency("libm = '0.2'").cfg("on_gpu").compile()"#;
+    write("build.rs", &format!("fn main() {{ {build} }}"));
+    fs::create_dir(folder.path().join("src/kernels")).expect("the folder is made");
+    write("src/kernels/inner.rs", "pub fn one() -> u64 { libm::cbrt(1.0) as u64 }");
+    let extras = "mod inner;\n#[cfg(all(target_arch = \"nvptx64\", not(on_gpu)))]\ncompile_error!(\"no cfg\");";
+    write("src/kernels.rs", &(kernel.replace("Set(1)", "Set(inner::one())") + extras));
+    run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["st.release.sys"]);
     write("src/kernels.rs", &kernel.replace("let next", "let _ = std::process::id();\nlet next"));
     run()
         .ended_with(101)

@@ -215,7 +215,7 @@ impl<'a> Bench<'a> {
             (kernels::alltoall, pes, pes, &|i, n| pattern(i / n, me * n + i % n)),
         ];
         for (function, dst_parts, src_parts, expected) in cases {
-            let (kernel, name) = (ctx.load(function)?, format!("{}_block", function.name()));
+            let (kernel, name) = (ctx.load(function)?, format!("{}_block", function().name()));
             for bytes in [16, 4 * KIB, 256 * KIB] {
                 let (n, iters) = (bytes / 4, if bytes > 4 * KIB { 20 } else { 200 });
                 let (dst, src) = (self.dst.slice(..n * dst_parts), self.src.slice(..n * src_parts));

@@ -146,7 +146,8 @@ impl Group {
         require_len(team, dst_offsets.len(), 1, team.n_pes() + 1);
         let (sent, received) =
             ([src.cast::<u8>(), src_offsets.cast()], [dst.cast::<u8>(), dst_offsets.cast()]);
-        let apart = |a: View<u8>, b: View<u8>| a.at + a.len() <= b.at || b.at + b.len() <= a.at;
+        let apart =
+            |a: View<u8>, b: View<u8>| a.at.max(b.at) >= (a.at + a.len()).min(b.at + b.len());
         let clear = |a| apart(a, sent[0]) && apart(a, sent[1]);
         require(
             clear(received[0]) && clear(received[1]) && apart(received[0], received[1]),

@@ -37,7 +37,9 @@ impl Membership {
 }
 
 /// Ends this process for a failed job, without running exit handlers, which may wait for a GPU.
-fn abandon(job: &Job) -> ! {
+pub fn abandon(job: &Job) -> ! {
+    // Never unlocked, so that only one thread prints.
+    std::mem::forget(std::io::stderr().lock());
     let failure = job.failure();
     if let Some(failure) = failure.as_ref().filter(|failure| !failure.on_purpose) {
         eprintln!("symheap: {}", failure.error());

@@ -13,7 +13,7 @@ use std::time::Duration;
 use symheap_device::abi::{Handle, Image};
 
 use crate::bootstrap::Membership;
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::exchange::{Call, Exchange};
 use crate::heap::Backing;
 use crate::settings::Settings;
@@ -190,7 +190,7 @@ impl Platform {
         if let [Some(with), Some(without)] =
             [0, 1].map(|flag| emulated.iter().position(|theirs| theirs[0] == flag))
         {
-            ensure!(false, Unavailable, "PE {with} has a GPU and PE {without} has none");
+            bail!(Unavailable, "PE {with} has a GPU and PE {without} has none");
         }
         match self {
             Self::Cuda(platform) => platform.attach(me, world),

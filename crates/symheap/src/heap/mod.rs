@@ -9,7 +9,7 @@ use std::ops::Range;
 pub use file::FileBacking;
 use range_alloc::RangeAllocator;
 
-use crate::error::{Bytes, ensure};
+use crate::error::{Bytes, bail};
 use crate::exchange::{Call, Exchange};
 use crate::{Error, ErrorKind, Result};
 
@@ -104,7 +104,7 @@ impl Heap {
                     requests[pe][0], requests[pe][1]
                 )
             });
-            ensure!(false, Invalid, "a symmetric buffer has one size, but {a} and {b}");
+            bail!(Invalid, "a symmetric buffer has one size, but {a} and {b}");
         }
         let bytes = len as u128 * size as u128;
         self.place(world, call, bytes).map_err(|cause| {
@@ -125,10 +125,7 @@ impl Heap {
         let limit = self.allocator.initial_range().end;
         let rounded = (bytes.clamp(1, limit as u128) as usize).next_multiple_of(ALIGN);
         let Ok(range) = self.allocator.allocate_range(rounded) else {
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!("a PE's heap ends at {}", Bytes(limit as u128)),
-            ));
+            bail!(OutOfMemory, "a PE's heap ends at {}", Bytes(limit as u128));
         };
         if range.end > self.mapped() {
             let needed = range.end.next_multiple_of(GRANULE);

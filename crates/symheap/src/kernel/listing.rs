@@ -44,7 +44,7 @@ impl Listing {
 ///
 /// CUDA's tools are looked for on `PATH`, in `$CUDA_HOME/bin` and in `/usr/local/cuda/bin`.
 pub fn listing<P: Params>(kernel: KernelFn<P>, stage: Listing, sm: u32) -> Result<String> {
-    render(kernel.image(), stage, sm)
+    render(kernel().image(), stage, sm)
 }
 
 fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {

@@ -35,7 +35,7 @@ impl Context {
     ///
     /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
     pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
-        let (pe, image) = (&self.pe, kernel.image());
+        let (pe, image) = (&self.pe, kernel().image());
         let load = || {
             let key = std::ptr::from_ref(image) as usize;
             if let Some(module) = lock(&pe.modules).get(&key) {

@@ -19,7 +19,7 @@ use symheap_device::abi::{Handle, Image};
 
 use super::{Attached, Backend, Choice, Gpu, Module, Pinned, Queue};
 use crate::bootstrap::Membership;
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::exchange::{Call, Exchange};
 use crate::{Error, ErrorKind, Placement, Result};
 
@@ -42,8 +42,7 @@ impl Platform {
             let why = |first: &survey::Found| {
                 format!("the {} {}", first.gpu.name, first.flaw.unwrap_or_default())
             };
-            ensure!(
-                false,
+            bail!(
                 Unavailable,
                 "{}",
                 survey.found.first().map_or("the driver shows no GPU".into(), why)
