@@ -7,7 +7,9 @@ use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     cmd!(sh, "cargo build --release --workspace --bins").run()?;
-    let messages = cmd!(sh, "cargo test --release --workspace --test suite --no-run --message-format json-render-diagnostics").read()?;
+    let format = "--message-format=json-render-diagnostics";
+    let messages =
+        cmd!(sh, "cargo test --release --workspace --test suite --no-run {format}").read()?;
     let mut programs =
         messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
     let suite =

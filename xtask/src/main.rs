@@ -66,7 +66,8 @@ fn main() -> Result<()> {
             setup::linters(&sh)?;
             cmd!(sh, "cargo fmt --all --check").run()?;
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
-            cmd!(sh, "cargo clippy --release --package symheap-device --target nvptx64-nvidia-cuda -Zbuild-std=core -- -D warnings")
+            let for_gpu = ["--target=nvptx64-nvidia-cuda", "-Zbuild-std=core"];
+            cmd!(sh, "cargo clippy --release -p symheap-device {for_gpu...} -- -D warnings")
                 .env("RUSTC_BOOTSTRAP", "1")
                 .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
                 .run()?;

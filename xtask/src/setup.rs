@@ -21,9 +21,12 @@ pub fn gpu_core(sh: &Shell) -> Result<()> {
     let version = cmd!(sh, "rustc --version").read()?;
     let (version, prefix) =
         (version.split(' ').nth(1).unwrap_or_default(), target_dir()?.join("tools/rust-src"));
-    cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge rust-src={version}")
+    cmd!(sh, "micromamba create -yq --no-deps -p {prefix} -c conda-forge rust-src={version}")
         .run()
-        .context("neither rustup nor micromamba could fetch rust-src, which compiling kernels needs")?;
+        .context(
+            "neither rustup nor micromamba could fetch \
+             rust-src, which compiling kernels needs",
+        )?;
     Ok(cmd!(sh, "cp -RL {prefix}/lib/rustlib/src {rustlib}").run()?)
 }
 

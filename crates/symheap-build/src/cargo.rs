@@ -64,8 +64,8 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
     }
     cargo.arg("--").arg(format!("--remap-path-prefix={}/=", root.display()));
     cargo.arg(format!("--emit=asm={},llvm-ir={}", ptx.display(), ir.display()));
-    // An array that a loop indexes stays in registers only if the loop is unrolled.
-    cargo.arg("-Cllvm-args=-unroll-threshold=2000");
+    // An array stays in registers only if the loops and closures that index it are flattened.
+    cargo.arg("-Cllvm-args=-unroll-threshold=2000 -inline-threshold=5000");
     cargo.args(cfgs.iter().flat_map(|cfg| ["--cfg", cfg]));
     // The outer build's flags, wrappers and profile are for the host.
     for (name, _) in env::vars_os() {

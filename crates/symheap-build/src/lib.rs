@@ -77,7 +77,8 @@ impl Build {
         fs::create_dir_all(&folder)?;
         println!("cargo::rustc-env=SYMHEAP_KERNELS={}", folder.display());
         let Some(compiled) = cargo::compile(self)? else {
-            let why = "the Rust toolchain could not compile for GPUs; run `rustup component add rust-src` and build again";
+            let why = "the Rust toolchain could not compile for GPUs; run `rustup \
+                 component add rust-src` and build again";
             println!("cargo::warning=kernels will run on the emulator only: {why}");
             println!("cargo::rustc-env=SYMHEAP_KERNELS_MISSING={why}");
             return Ok(());

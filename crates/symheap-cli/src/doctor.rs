@@ -72,7 +72,8 @@ impl Findings {
         } else if links.len() > 1 {
             self.found("peer access", "between all GPUs, with atomics");
         }
-        let mend = "apt-get install nvidia-cuda-mps (on Ubuntu, nvidia-compute-utils of the driver's version)";
+        let mend = "apt-get install nvidia-cuda-mps (on Ubuntu, \
+             nvidia-compute-utils of the driver's version)";
         self.tool(mps::CONTROL, "processes that share a GPU will be slow", mend);
     }
 
@@ -141,7 +142,8 @@ pub fn main() -> u8 {
         ),
     }
     findings.toolchain();
-    let mend = "pip install --target DIR nvidia-cuda-nvcc nvidia-cuda-nvdisasm; export CUDA_HOME=DIR/nvidia/cu13";
+    let mend = "pip install --target DIR nvidia-cuda-nvcc \
+         nvidia-cuda-nvdisasm; export CUDA_HOME=DIR/nvidia/cu13";
     findings.tool("ptxas", "no register reports or SASS dumps", mend);
     findings.tool("nvdisasm", "no SASS dumps", mend);
     match Settings::from_env() {

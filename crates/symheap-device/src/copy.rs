@@ -134,25 +134,19 @@ impl Group {
     unsafe fn copy_units<U, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
         let step = self.size * unit::<U>() as u32;
         // SAFETY: the caller's contract; each offset is checked against `bytes`.
-        self.share_runs(
-            bytes,
-            unit::<U>() as u32,
-            4,
-            #[inline(always)]
-            |offset, left| unsafe {
-                // Four loads in flight fill a multiprocessor's path to the cache.
-                let mut units = [Bits::default(); 4];
-                unroll!(k in [0 1 2 3] {
-                    if k == 0 || k as u32 * step < left {
-                        units[k] = L::load::<U>(src + offset + (k as u32 * step) as usize);
-                    }
-                });
-                unroll!(k in [0 1 2 3] {
-                    if k == 0 || k as u32 * step < left {
-                        to.store::<U>(dst + offset + (k as u32 * step) as usize, units[k]);
-                    }
-                });
-            },
-        );
+        self.share_runs(bytes, unit::<U>() as u32, 4, |offset, left| unsafe {
+            // Four loads in flight fill a multiprocessor's path to the cache.
+            let mut units = [Bits::default(); 4];
+            unroll!(k in [0 1 2 3] {
+                if k == 0 || k as u32 * step < left {
+                    units[k] = L::load::<U>(src + offset + (k as u32 * step) as usize);
+                }
+            });
+            unroll!(k in [0 1 2 3] {
+                if k == 0 || k as u32 * step < left {
+                    to.store::<U>(dst + offset + (k as u32 * step) as usize, units[k]);
+                }
+            });
+        });
     }
 }

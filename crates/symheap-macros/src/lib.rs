@@ -80,7 +80,8 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
         format!("symheap_kernel_{:016x}_{max_threads}_{}_{text}", site(&name), bounds.min_blocks);
     let compiled = compiled(&symbol);
     let abi = quote!(::symheap::device::abi);
-    let enter = quote!(#abi::enter::<#params>(launch, #[inline(always)] |pe, (#(#args,)*)| __kernel_body(pe, #(#args),*)));
+    let enter =
+        quote!(#abi::enter::<#params>(launch, |pe, (#(#args,)*)| __kernel_body(pe, #(#args),*)));
 
     Ok(quote! {
         #[cfg(target_arch = "nvptx64")]
@@ -109,8 +110,12 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
                 }
             }
 
-            static IMAGE: #abi::Image =
-                #abi::Image { name: #text, max_threads: #max_threads, compiled: #compiled, emulate: __kernel_entry };
+            static IMAGE: #abi::Image = #abi::Image {
+                name: #text,
+                max_threads: #max_threads,
+                compiled: #compiled,
+                emulate: __kernel_entry,
+            };
             // SAFETY: both entry points above take these parameters.
             unsafe { ::symheap::device::KernelCode::new(&IMAGE) }
         }

@@ -9,7 +9,8 @@ use crate::{Error, ErrorKind, Listing, Result};
 pub const VARIABLES: [(&str, &str); 4] = [
     (
         DEVICE,
-        "`auto` (the default) uses a GPU if there is one, `cuda` insists on one, `cpu` uses the emulator",
+        "`auto` (the default) uses a GPU if there is one, `cuda` \
+             insists on one, `cpu` uses the emulator",
     ),
     (SEED, "the seed of the emulator's scheduler, a whole number; 0 by default"),
     (DUMP, "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`"),

@@ -40,7 +40,8 @@ impl Members {
         ensure!(
             size > 0 && stride != 0 && start < self.size && (0..self.size as i128).contains(&last),
             Invalid,
-            "start {start}, stride {stride} and size {size} do not name distinct PEs of a team of {}",
+            "start {start}, stride {stride} and size {size} do \
+                 not name distinct PEs of a team of {}",
             self.size
         );
         Ok(Self { start: self.pe(start), stride: stride * self.stride, size })

@@ -98,7 +98,8 @@ fn heat(ctx: &Context, options: &Options) -> ProgramResult<()> {
         let seconds = stop.since(&start)?.as_secs_f64();
         let bytes = 2.0 * (size_of::<f32>() * width * (height - 2)) as f64 * f64::from(iterations);
         println!(
-            "{width} x {height} cells on {pes} PEs ({}): {iterations} iterations, residual {residual:.3e}",
+            "{width} x {height} cells on {pes} PEs ({}): \
+                 {iterations} iterations, residual {residual:.3e}",
             ctx.gpu().name
         );
         println!(

@@ -122,18 +122,12 @@ pub fn combine(
             rows.get_vector::<TOP>(token),
             weights.get_vector::<TOP>(token),
         );
-        let results: [_; TOP] = core::array::from_fn(
-            #[inline(always)]
-            |k| {
-                pe.ptr(inbox.row(rows[k] as usize, hidden), (choices[k] / owned) as usize)
-                    .expect("all PEs are on one machine")
-            },
-        );
+        let results: [_; TOP] = core::array::from_fn(|k| {
+            pe.ptr(inbox.row(rows[k] as usize, hidden), (choices[k] / owned) as usize)
+                .expect("all PEs are on one machine")
+        });
         for i in (thread::rank()..hidden / LANES).step_by(BLOCK) {
-            let loaded: [[bf16; LANES]; TOP] = core::array::from_fn(
-                #[inline(always)]
-                |k| results[k].get_vector(i),
-            );
+            let loaded: [[bf16; LANES]; TOP] = core::array::from_fn(|k| results[k].get_vector(i));
             let sum = |lane: usize| {
                 (0..TOP).fold(0.0, |sum, k| math::fma(weights[k], loaded[k][lane].widen(), sum))
             };

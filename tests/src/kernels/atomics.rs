@@ -79,10 +79,19 @@ macro_rules! scripts {
     ($($name:ident: $ty:ty => $step:ident,)*) => {$(
         /// Step `i` works on word `i * stride % words.len()` of PE `to`, and threads share the steps.
         #[kernel]
-        pub fn $name(pe: Pe, words: View<Atomic<$ty>>, stride: usize, ops: View<u8>, operands: View<[$ty; 2]>, fetched: View<$ty>, to: usize) {
+        pub fn $name(
+            pe: Pe,
+            words: View<Atomic<$ty>>,
+            stride: usize,
+            ops: View<u8>,
+            operands: View<[$ty; 2]>,
+            fetched: View<$ty>,
+            to: usize,
+        ) {
             let step: Step<$ty> = $step;
             for i in (thread::grid_rank()..ops.len()).step_by(thread::grid_size()) {
-                if let Some(value) = step(pe, ops.get(i), words.at(i * stride % words.len()), operands.get(i), to) {
+                let word = words.at(i * stride % words.len());
+                if let Some(value) = step(pe, ops.get(i), word, operands.get(i), to) {
                     fetched.set(i, value);
                 }
             }

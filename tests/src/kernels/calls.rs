@@ -237,7 +237,9 @@ macro_rules! kernels {
         }
     )*};
     (@plain $team:ident) => { |_, _, _, _| unreachable!() };
-    (@float $team:ident) => { |group, case, dst, src| reduce_with(group, $team, case, dst, src, OPS[case.choice]) };
+    (@float $team:ident) => {
+        |group, case, dst, src| reduce_with(group, $team, case, dst, src, OPS[case.choice])
+    };
     (@integer $team:ident) => {
         |group, case, dst, src| match case.choice.checked_sub(OPS.len()) {
             None => reduce_with(group, $team, case, dst, src, OPS[case.choice]),

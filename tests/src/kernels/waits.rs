@@ -80,7 +80,15 @@ fn run<T: AtomicInteger>(
 macro_rules! kernels {
     ($($name:ident: $ty:ty,)*) => {$(
         #[kernel]
-        pub fn $name(pe: Pe, words: View<Atomic<$ty>>, before: View<$ty>, after: View<$ty>, values: View<$ty>, status: View<i32>, log: View<usize>) {
+        pub fn $name(
+            pe: Pe,
+            words: View<Atomic<$ty>>,
+            before: View<$ty>,
+            after: View<$ty>,
+            values: View<$ty>,
+            status: View<i32>,
+            log: View<usize>,
+        ) {
             run(pe, words, [before, after, values], status, log);
         }
     )*};

@@ -320,7 +320,8 @@ impl<T: Value> Tester<'_, T> {
             {
                 let (kernel, scope, members) = (&self.kernel, SCOPES[scope], plan.members);
                 panic!(
-                    "{kernel:?}, {call:?} at {scope:?} scope on {members}, round {round}: element {i} is {:?}, not {:?}, in {case:?}",
+                    "{kernel:?}, {call:?} at {scope:?} scope on {members}, round \
+                         {round}: element {i} is {:?}, not {:?}, in {case:?}",
                     got[i], expected[i]
                 );
             }

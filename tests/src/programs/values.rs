@@ -67,8 +67,10 @@ macro_rules! integers {
             }
 
             fn reduce(op: usize, values: impl Iterator<Item = Self>) -> Self {
-                let ops: [fn(Self, Self) -> Self; 7] =
-                    [Self::wrapping_add, Self::wrapping_mul, Ord::min, Ord::max, |a, b| a & b, |a, b| a | b, |a, b| a ^ b];
+                let ops: [fn(Self, Self) -> Self; 7] = [
+                    Self::wrapping_add, Self::wrapping_mul, Ord::min, Ord::max,
+                    |a, b| a & b, |a, b| a | b, |a, b| a ^ b,
+                ];
                 values.reduce(ops[op]).expect("a team has a member")
             }
         }
@@ -87,7 +89,10 @@ macro_rules! floats {
                     1 => $narrow(-0.0),
                     2 => $narrow(0.0 * sign),
                     3 => Self::from_bits(random.u8(1..100).into()) * $narrow(sign),
-                    4 => [Self::NAN, Self::INFINITY, Self::MAX, Self::MIN_POSITIVE, $narrow(1.0), $narrow(-0.0)][random.usize(..6)] * $narrow(sign),
+                    4 => [
+                        Self::NAN, Self::INFINITY, Self::MAX, Self::MIN_POSITIVE,
+                        $narrow(1.0), $narrow(-0.0),
+                    ][random.usize(..6)] * $narrow(sign),
                     5 => filled(|| random.u8(..)),
                     _ => $narrow((random.f64() * 3.0) as $wide * sign),
                 }

@@ -31,7 +31,8 @@ macro_rules! listers {
 fn wide_kernels() -> Vec<(&'static str, Lister)> {
     listers![
         calls::{calls_i16, calls_u64, calls_f16, calls_bf16, calls_f32, calls_f64, calls_u128},
-        atomics::{atomics_u32, atomics_i32, atomics_u64, atomics_i64, atomics_f16, atomics_bf16, atomics_f32, atomics_f64, locked_count},
+        atomics::{atomics_u32, atomics_i32, atomics_u64, atomics_i64},
+        atomics::{atomics_f16, atomics_bf16, atomics_f32, atomics_f64, locked_count},
         waits::{waits_i32, waits_u64, pass_messages},
         basics::{indices, swap_in_cluster, through_shared, shuffles, functions, parameters, single_elements},
         faults::{fail, wait_forever}

@@ -53,7 +53,8 @@ fn git_dependency() {
         tempfile::Builder::new().prefix("my solver").tempdir().expect("a temporary folder");
     let dependency = |name| format!("{name}.git = \"file://{}\"\n", root().display());
     let manifest = format!(
-        "[package]\nname = \"outside\"\nedition = \"2024\"\n[dependencies]\n{}[build-dependencies]\n{}",
+        "[package]\nname = \"outside\"\nedition = \
+             \"2024\"\n[dependencies]\n{}[build-dependencies]\n{}",
         dependency("symheap"),
         dependency("symheap-build")
     );
@@ -87,7 +88,8 @@ fn git_dependency() {
     write("build.rs", &format!("fn main() {{ {build} }}"));
     fs::create_dir(folder.path().join("src/kernels")).expect("the folder is made");
     write("src/kernels/inner.rs", "pub fn one() -> u64 { libm::cbrt(1.0) as u64 }");
-    let extras = "mod inner;\n#[cfg(all(target_arch = \"nvptx64\", not(on_gpu)))]\ncompile_error!(\"no cfg\");";
+    let extras = "mod inner;\n#[cfg(all(target_arch = \"nvptx64\", \
+         not(on_gpu)))]\ncompile_error!(\"no cfg\");";
     write("src/kernels.rs", &(kernel.replace("Set(1)", "Set(inner::one())") + extras));
     run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["st.release.sys"]);
     write("src/kernels.rs", &kernel.replace("let next", "let _ = std::process::id();\nlet next"));

@@ -67,11 +67,7 @@ impl Members {
     #[inline(always)]
     pub fn each_on(self, first: u32, at: usize, mut f: impl FnMut(usize, usize)) {
         let at = self.on(first, at);
-        each(
-            self.count - first,
-            #[inline(always)]
-            |k| f(k, arch::moved(at, self.step.wrapping_mul(k as u32))),
-        );
+        each(self.count - first, |k| f(k, arch::moved(at, self.step.wrapping_mul(k as u32))));
     }
 
     /// Stores `bits` at `at` on every member.

@@ -115,13 +115,10 @@ impl Group {
                 }
             }
             round.meet();
-            round.each_in_turn(
-                #[inline(always)]
-                |rank| {
-                    let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
-                    self.copy::<T, Streamed>(HERE, to, src.at + rank as usize * bytes, bytes);
-                },
-            );
+            round.each_in_turn(|rank| {
+                let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
+                self.copy::<T, Streamed>(HERE, to, src.at + rank as usize * bytes, bytes);
+            });
         }
         self.join();
         round.meet();
@@ -217,10 +214,10 @@ impl<T> Receiver for Place<T> {
         unsafe {
             match self.root {
                 Some(root) => self.batch(&incoming, root, 1),
-                None => incoming.round.members.batches(
-                    #[inline(always)]
-                    |first, count| self.batch(&incoming, first, count),
-                ),
+                None => incoming
+                    .round
+                    .members
+                    .batches(|first, count| self.batch(&incoming, first, count)),
             }
         }
     }

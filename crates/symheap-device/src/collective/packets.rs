@@ -49,11 +49,7 @@ impl Piece {
     fn visit<T>(self, parts: Parts, count: u32, mut access: impl FnMut(usize, usize, Option<u32>)) {
         let mut batch = |offset: u32, bit| {
             let at = arch::moved(parts.at + offset as usize, 0);
-            each(
-                count,
-                #[inline(always)]
-                |k| access(k, at + k * parts.apart, bit),
-            );
+            each(count, |k| access(k, at + k * parts.apart, bit));
         };
         let aligned = ((parts.at | parts.apart) as u32).is_multiple_of(PAYLOAD as u32);
         if unit::<T>() >= PAYLOAD || self.len == PAYLOAD as u32 && aligned {
@@ -74,17 +70,12 @@ impl Piece {
     unsafe fn load<T>(self, parts: Parts, count: u32) -> [u64; BATCH] {
         let mut words = [0; BATCH];
         // SAFETY: the caller's contract; each access is aligned and within the piece.
-        self.visit::<T>(
-            parts,
-            count,
-            #[inline(always)]
-            |k, at, bit| unsafe {
-                words[k] |= match bit {
-                    None => Global::load::<u64>(at).0[0],
-                    Some(bit) => Global::load::<T>(at).0[0] << bit,
-                };
-            },
-        );
+        self.visit::<T>(parts, count, |k, at, bit| unsafe {
+            words[k] |= match bit {
+                None => Global::load::<u64>(at).0[0],
+                Some(bit) => Global::load::<T>(at).0[0] << bit,
+            };
+        });
         words
     }
 
@@ -95,17 +86,12 @@ impl Piece {
     #[inline(always)]
     pub unsafe fn store<T>(self, parts: Parts, count: u32, words: [Bits; BATCH]) {
         // SAFETY: the caller's contract; each access is aligned and within the piece.
-        self.visit::<T>(
-            parts,
-            count,
-            #[inline(always)]
-            |k, at, bit| unsafe {
-                match bit {
-                    None => Global::store::<u64>(at, words[k]),
-                    Some(bit) => Global::store::<T>(at, (words[k].0[0] >> bit).into()),
-                }
-            },
-        );
+        self.visit::<T>(parts, count, |k, at, bit| unsafe {
+            match bit {
+                None => Global::store::<u64>(at, words[k]),
+                Some(bit) => Global::store::<T>(at, (words[k].0[0] >> bit).into()),
+            }
+        });
     }
 }
 
@@ -216,41 +202,28 @@ impl Round {
                         packet(word),
                     );
                 }
-                Some(parts) => group.share(
-                    bytes,
-                    PAYLOAD as u32,
-                    #[inline(always)]
-                    |offset| {
-                        let ours = incoming(offset);
-                        let at = self.address(ours.place(self.rank));
-                        if parts.apart == 0 {
-                            return members.store_all::<Relaxed, Bits>(
-                                at,
-                                packet(ours.piece.load::<T>(parts, 1)[0]),
-                            );
-                        }
-                        members.batches(
-                            #[inline(always)]
-                            |first, count| {
-                                let words = ours.piece.load::<T>(parts.from(first), count);
-                                members.each_on(first, at, |k, at| {
-                                    Relaxed::store::<Bits>(at, packet(words[k]))
-                                });
-                            },
+                Some(parts) => group.share(bytes, PAYLOAD as u32, |offset| {
+                    let ours = incoming(offset);
+                    let at = self.address(ours.place(self.rank));
+                    if parts.apart == 0 {
+                        return members.store_all::<Relaxed, Bits>(
+                            at,
+                            packet(ours.piece.load::<T>(parts, 1)[0]),
                         );
-                    },
-                ),
+                    }
+                    members.batches(|first, count| {
+                        let words = ours.piece.load::<T>(parts.from(first), count);
+                        members.each_on(first, at, |k, at| {
+                            Relaxed::store::<Bits>(at, packet(words[k]))
+                        });
+                    });
+                }),
             }
             let claimed = self.claim();
             // Headers first: a member that disagrees may never send the packets.
             self.await_headers::<false>();
             if !in_one_warp {
-                group.share(
-                    bytes,
-                    PAYLOAD as u32,
-                    #[inline(always)]
-                    |offset| receiver.all(incoming(offset)),
-                );
+                group.share(bytes, PAYLOAD as u32, |offset| receiver.all(incoming(offset)));
             } else if group.rank < first_warp {
                 warp::sync();
                 receiver.lane(incoming(offset), (!idle).then_some(rank), 1 << shift);

@@ -99,17 +99,10 @@ impl<T: Number> Receiver for Fold<T> {
         let mut sums = Sums::<T, u64>::new(self.0);
         // SAFETY: the caller's contract; the batches are of members.
         unsafe {
-            incoming.round.members.batches(
-                #[inline(always)]
-                |first, count| {
-                    let words = incoming.batch(first, count);
-                    each(
-                        count,
-                        #[inline(always)]
-                        |k| sums.add(words[k]),
-                    );
-                },
-            );
+            incoming.round.members.batches(|first, count| {
+                let words = incoming.batch(first, count);
+                each(count, |k| sums.add(words[k]));
+            });
             incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]);
         }
     }
@@ -120,27 +113,16 @@ impl<T: Number> Receiver for Fold<T> {
         let (word, lane) = (unsafe { incoming.in_warp(rank) }, incoming.round.group.rank);
         // Only the lanes of rank 0 get a meaningful result.
         let mut sums = Sums::<T, u64>::new(self.0);
-        incoming.round.members.batches(
-            #[inline(always)]
-            |first, count| {
-                let mut words = [0; BATCH];
-                each(
-                    BATCH as u32,
-                    #[inline(always)]
-                    |k| {
-                        let from = lane + (first + k as u32) * lanes_apart;
-                        let [low, high] =
-                            [0, 32].map(|bit| u64::from(arch::shuffle((word >> bit) as u32, from)));
-                        words[k] = low | high << 32;
-                    },
-                );
-                each(
-                    count,
-                    #[inline(always)]
-                    |k| sums.add(words[k].into()),
-                );
-            },
-        );
+        incoming.round.members.batches(|first, count| {
+            let mut words = [0; BATCH];
+            each(BATCH as u32, |k| {
+                let from = lane + (first + k as u32) * lanes_apart;
+                let [low, high] =
+                    [0, 32].map(|bit| u64::from(arch::shuffle((word >> bit) as u32, from)));
+                words[k] = low | high << 32;
+            });
+            each(count, |k| sums.add(words[k].into()));
+        });
         if rank == Some(0) {
             // SAFETY: the caller's contract.
             unsafe { incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]) };
@@ -175,25 +157,13 @@ impl Round {
             if self.members.count == 2 {
                 self.pull_pair::<T>(op, to, body_dst, body_src, cut.body);
             } else {
-                group.share_runs(
-                    cut.body,
-                    WIDE as u32,
-                    1,
-                    #[inline(always)]
-                    |i, _| {
-                        to.store::<Bits>(body_dst + i, self.pull_unit::<T, Bits>(op, body_src + i));
-                    },
-                );
+                group.share_runs(cut.body, WIDE as u32, 1, |i, _| {
+                    to.store::<Bits>(body_dst + i, self.pull_unit::<T, Bits>(op, body_src + i));
+                });
             }
-            group.share_runs(
-                cut.edges,
-                size_of::<T>() as u32,
-                1,
-                #[inline(always)]
-                |i, _| {
-                    to.store::<T>(dst + cut.edge(i), self.pull_unit::<T, T>(op, src + cut.edge(i)));
-                },
-            );
+            group.share_runs(cut.edges, size_of::<T>() as u32, 1, |i, _| {
+                to.store::<T>(dst + cut.edge(i), self.pull_unit::<T, T>(op, src + cut.edge(i)));
+            });
         }
     }
 
@@ -203,22 +173,15 @@ impl Round {
     unsafe fn pull_unit<T: Number, U>(&self, op: Code, at: usize) -> Bits {
         let mut sums = Sums::<T, U>::new(op);
         let neutral = sums.result();
-        self.members.batches(
-            #[inline(always)]
-            |first, _| {
-                // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
-                let mut units = [neutral; BATCH];
-                self.members.each_on(first, at, |k, at| {
-                    // SAFETY: the caller's contract.
-                    units[k] = unsafe { Streamed::load::<U>(at) };
-                });
-                each(
-                    BATCH as u32,
-                    #[inline(always)]
-                    |k| sums.add(units[k]),
-                );
-            },
-        );
+        self.members.batches(|first, _| {
+            // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
+            let mut units = [neutral; BATCH];
+            self.members.each_on(first, at, |k, at| {
+                // SAFETY: the caller's contract.
+                units[k] = unsafe { Streamed::load::<U>(at) };
+            });
+            each(BATCH as u32, |k| sums.add(units[k]));
+        });
         sums.result()
     }
 
@@ -236,7 +199,7 @@ impl Round {
         bytes: usize,
     ) {
         let step = self.group.size * size_of::<Bits>() as u32;
-        self.group.share_runs(bytes, size_of::<Bits>() as u32, 4, #[inline(always)] |offset, left| {
+        self.group.share_runs(bytes, size_of::<Bits>() as u32, 4, |offset, left| {
             let mut units = [[Bits::default(); 2]; 4];
             // SAFETY: the caller's contract; a unit past the end is replaced by the first.
             unsafe {

@@ -159,13 +159,10 @@ impl Round {
         // SAFETY: there is a header for each member.
         unsafe {
             if self.group.scope == Scope::Thread {
-                self.members.batches(
-                    #[inline(always)]
-                    |first, count| {
-                        let headers = self.poll::<u64>(self.header_of(first), HEADER_BYTES, count);
-                        each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
-                    },
-                );
+                self.members.batches(|first, count| {
+                    let headers = self.poll::<u64>(self.header_of(first), HEADER_BYTES, count);
+                    each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
+                });
                 if ORDERED {
                     arch::fence(Fence::Acquire);
                 }
@@ -205,17 +202,13 @@ impl Round {
     #[inline(always)]
     pub unsafe fn poll_in_warp<L: Load, U>(&self, place: Option<u32>) -> Bits {
         let mut unit = self.blank();
-        fault::spin(
-            self.group.pe.handle,
-            #[inline(always)]
-            || {
-                if let Some(place) = place {
-                    // SAFETY: the caller's contract.
-                    unit = unsafe { L::load::<U>(self.address(place)) };
-                }
-                (!arch::go_on(self.staleness::<U>(unit) != 0)).then_some(unit)
-            },
-        )
+        fault::spin(self.group.pe.handle, || {
+            if let Some(place) = place {
+                // SAFETY: the caller's contract.
+                unit = unsafe { L::load::<U>(self.address(place)) };
+            }
+            (!arch::go_on(self.staleness::<U>(unit) != 0)).then_some(unit)
+        })
     }
 
     /// Awaits a batch of `count` flagged units, `step` bytes apart, all at once.
@@ -225,20 +218,16 @@ impl Round {
     #[inline(always)]
     pub unsafe fn poll<U>(&self, place: u32, step: u32, count: u32) -> [Bits; BATCH] {
         let mut units = [self.blank(); BATCH];
-        fault::spin(
-            self.group.pe.handle,
-            #[inline(always)]
-            || {
-                let place = arch::here(place);
-                each(count, |k| {
-                    // SAFETY: the caller's contract.
-                    units[k] = unsafe { Relaxed::load::<U>(self.address(place + k as u32 * step)) }
-                });
-                let mut stale = 0;
-                each(BATCH as u32, |k| stale |= self.staleness::<U>(units[k]));
-                (stale == 0).then_some(())
-            },
-        );
+        fault::spin(self.group.pe.handle, || {
+            let place = arch::here(place);
+            each(count, |k| {
+                // SAFETY: the caller's contract.
+                units[k] = unsafe { Relaxed::load::<U>(self.address(place + k as u32 * step)) }
+            });
+            let mut stale = 0;
+            each(BATCH as u32, |k| stale |= self.staleness::<U>(units[k]));
+            (stale == 0).then_some(())
+        });
         units
     }
 

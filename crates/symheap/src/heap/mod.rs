@@ -112,9 +112,11 @@ impl Heap {
                 return cause;
             }
             let used = self.blocks.values().map(|block| block.bytes as u128).sum();
-            let (name, asked, used, mapped) = (self.name, Bytes(bytes), Bytes(used), Bytes(self.mapped() as u128));
+            let (name, asked, used, mapped) =
+                (self.name, Bytes(bytes), Bytes(used), Bytes(self.mapped() as u128));
             let message = format!(
-                "the {name} heap cannot grow for {asked} on each PE ({used} in use, {mapped} mapped): {}",
+                "the {name} heap cannot grow for {asked} on each PE \
+                     ({used} in use, {mapped} mapped): {}",
                 cause.message()
             );
             cause.pe().into_iter().fold(Error::new(ErrorKind::OutOfMemory, message), Error::on)

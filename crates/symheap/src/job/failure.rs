@@ -127,9 +127,12 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Call::from_code(code as u32).map_or("?".into(), |call| format!("{call:?}").to_lowercase())
     };
     let [a, b] = report.values;
+    let (ours, theirs) = (call(b >> 8), call(b & 0xff));
     let what = match Fault::from_code(report.fault).unwrap_or(Fault::Panic) {
         Fault::Exit => return Failure::exit(pe, a as i32),
-        Fault::Panic if report.message.len == 0 => "it panicked (the emulator shows the message)".into(),
+        Fault::Panic if report.message.len == 0 => {
+            "it panicked (the emulator shows the message)".into()
+        }
         Fault::Panic => format!("it panicked: {}", text(&report.message)),
         Fault::Index => format!("index {a} is out of bounds for length {b}"),
         Fault::Range => format!("a range reaches {a}, past its limit of {b}"),
@@ -137,20 +140,29 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::NoSuchRoot => format!("root {a} is out of range for a team of {b} PEs"),
         Fault::Length => format!("an array has {a} elements where the call needs {b}"),
         Fault::Misaligned => format!("address {a:#x} is not a multiple of {b}"),
-        Fault::Mismatch if b & 0xff == b >> 8 => format!(
-            "PE {a} of the team called {} with another buffer, length, type, operator or root",
-            call(b >> 8)
+        Fault::Mismatch if ours == theirs => format!(
+            "PE {a} of the team called {ours} with another buffer, length, type, operator or root"
         ),
-        Fault::Mismatch => format!("it called {} where PE {a} of the team called {}", call(b >> 8), call(b & 0xff)),
-        Fault::Overlap => "source and destination overlap in a way that the call does not allow".into(),
-        Fault::Concurrent => {
-            "two threads, warps or blocks are in collectives of one team at once; one group makes the call".into()
-        }
+        Fault::Mismatch => format!("it called {ours} where PE {a} of the team called {theirs}"),
+        Fault::Overlap => "source and destination overlap in a way \
+             that the call does not allow"
+            .into(),
+        Fault::Concurrent => "two threads, warps or blocks are in collectives of one \
+                 team at once; one group makes the call"
+            .into(),
         Fault::NotMember => "it called a collective of a team that it is not in".into(),
         Fault::NotCollective => "grid scope needs `launch_collective`".into(),
-        Fault::PrivateMemory => "a slice can be the local side of a transfer at thread scope only".into(),
-        Fault::NoPeerAtomics => format!("an atomic on PE {a} needs GPUs that are linked with native atomics, as by NVLink"),
-        Fault::Offsets => format!("the offsets of PE {a} of the team fall, or pass the source's length of {b}"),
+        Fault::PrivateMemory => "a slice can be the local side of a \
+             transfer at thread scope only"
+            .into(),
+        Fault::NoPeerAtomics => format!(
+            "an atomic on PE {a} needs GPUs that are linked \
+             with native atomics, as by NVLink"
+        ),
+        Fault::Offsets => format!(
+            "the offsets of PE {a} of the team fall, or \
+             pass the source's length of {b}"
+        ),
         Fault::ZeroStride => "a stride is zero".into(),
     };
     let site = format!("{}:{}", text(&report.file), report.line);

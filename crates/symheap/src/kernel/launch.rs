@@ -115,7 +115,8 @@ impl<'a> Launch<'a> {
         ensure!(
             threads <= most,
             Limit,
-            "`{name}` takes at most {most} threads in a block, not {threads}; #[kernel(max_threads = ...)] sets that, up to 1024"
+            "`{name}` takes at most {most} threads in a block, not {threads}; \
+                 #[kernel(max_threads = ...)] sets that, up to 1024"
         );
         let divides = grid.iter().zip(cluster).all(|(grid, cluster)| grid.is_multiple_of(cluster));
         ensure!(

@@ -91,8 +91,8 @@ impl Context {
         ensure!(
             streams <= self.connections,
             Limit,
-            "too many {what} on one GPU: {streams} streams are needed and the process has {} connections to it; \
-             {CONNECTIONS} gives up to {MOST_CONNECTIONS}",
+            "too many {what} on one GPU: {streams} streams are needed and the process has \
+             {} connections to it; {CONNECTIONS} gives up to {MOST_CONNECTIONS}",
             self.connections
         );
         Ok(())

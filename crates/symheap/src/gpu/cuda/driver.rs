@@ -179,7 +179,9 @@ calls! {
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAddressReserve(at: *mut usize, bytes: usize, align: usize, hint: usize, flags: u64);
     cuMemAddressFree(at: usize, bytes: usize);
-    cuMemCreate(allocation: *mut Allocation, bytes: usize, properties: *const AllocationProperties, flags: u64);
+    cuMemCreate(
+        allocation: *mut Allocation, bytes: usize, properties: *const AllocationProperties, flags: u64
+    );
     cuMemRelease(allocation: Allocation);
     cuMemMap(at: usize, bytes: usize, offset: usize, allocation: Allocation, flags: u64);
     cuMemUnmap(at: usize, bytes: usize);
@@ -199,15 +201,25 @@ calls! {
     cuEventDestroy_v2(event: Object);
     cuEventRecord(event: Object, stream: Object);
     cuEventElapsedTime(milliseconds: *mut f32, start: Object, end: Object);
-    cuModuleLoadDataEx(module: *mut Object, image: *const c_char, count: c_uint, options: *const c_int, values: *mut usize);
+    cuModuleLoadDataEx(
+        module: *mut Object, image: *const c_char, count: c_uint,
+        options: *const c_int, values: *mut usize
+    );
     cuModuleUnload(module: Object);
     cuModuleGetFunction(function: *mut Object, module: Object, name: *const c_char);
     cuModuleGetGlobal_v2(at: *mut usize, bytes: *mut usize, module: Object, name: *const c_char);
     cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: Object);
     cuFuncSetAttribute(function: Object, attribute: c_int, value: c_int);
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: *mut c_int, function: Object, threads: c_int, shared_bytes: usize);
-    cuOccupancyMaxActiveClusters(clusters: *mut c_int, function: Object, config: *const LaunchConfig);
-    cuLaunchKernelEx(config: *const LaunchConfig, function: Object, parameters: *const *const c_void, extra: *const c_void);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: *mut c_int, function: Object, threads: c_int, shared_bytes: usize
+    );
+    cuOccupancyMaxActiveClusters(
+        clusters: *mut c_int, function: Object, config: *const LaunchConfig
+    );
+    cuLaunchKernelEx(
+        config: *const LaunchConfig, function: Object, parameters: *const *const c_void,
+        extra: *const c_void
+    );
 }
 
 impl Driver {

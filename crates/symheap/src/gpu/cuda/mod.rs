@@ -118,7 +118,8 @@ impl Platform {
             ensure!(
                 reaches,
                 Unavailable,
-                "its GPU has no peer access to that of PE {pe}; pick GPUs that do with CUDA_VISIBLE_DEVICES"
+                "its GPU has no peer access to that of PE {pe}; pick \
+                     GPUs that do with CUDA_VISIBLE_DEVICES"
             );
             Ok(atomics)
         };
@@ -131,8 +132,9 @@ impl Platform {
             && self.survey.driver.attribute(cu::DEVICE_MPS_ENABLED, context.device) == 0
         {
             eprintln!(
-                "symheap: warning: {} processes share a GPU without MPS. Results are right, but the GPU runs one \
-                 process at a time, so each wait for a peer takes milliseconds. See `symheap doctor`.",
+                "symheap: warning: {} processes share a GPU without MPS. Results are right, \
+                 but the GPU runs one process at a time, so each wait for a peer takes \
+                 milliseconds. See `symheap doctor`.",
                 sharers(me)
             );
         }

@@ -27,9 +27,12 @@ impl Stack {
             // Neighbouring stacks merge into one mapping, which would get huge pages.
             libc::madvise(memory.start() as _, GUARD + BYTES, libc::MADV_NOHUGEPAGE);
             if libc::madvise(memory.start() as _, GUARD, MADV_GUARD_INSTALL) != 0 {
-                mprotect(memory.start() as _, GUARD, MprotectFlags::empty()).map_err(Error::system(
-                    "make a stack for one more emulated thread (use fewer blocks, or raise vm.max_map_count)",
-                ))?;
+                mprotect(memory.start() as _, GUARD, MprotectFlags::empty()).map_err(
+                    Error::system(
+                        "make a stack for one more emulated thread (use fewer \
+                         blocks, or raise vm.max_map_count)",
+                    ),
+                )?;
             }
         }
         Ok(Self { memory, stagger: number % 31 * 64 })
