@@ -40,6 +40,10 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
         ErrorKind::OutOfMemory,
         &["PE ", &heap, "128.0 EiB"],
     );
+    if name == "device" && ctx.n_pes() == 8 && symheap::device_count()? == 1 {
+        // On a large GPU the first PEs get theirs, and must give it back.
+        assert_error(ctx.alloc_in::<u8, S>(60 << 30), ErrorKind::OutOfMemory, &[&heap, "60.0 GiB"]);
+    }
     if ctx.n_pes() > 1 {
         let uneven = ctx.alloc_in::<u32, S>(if ctx.my_pe() == 1 { 6 } else { 5 });
         assert_error(

@@ -18,6 +18,7 @@ pub fn trials() -> Vec<Trial> {
         trial("command::doctor", doctor),
         trial("command::keeper_stops_its_daemon", keeper_stops_its_daemon),
         trial_if("command::mps_always_stops", needs_gpu, mps_always_stops),
+        trial_if("command::too_many_for_mps", needs_gpu, too_many_for_mps),
         trial_if("command::warns_without_mps", needs_gpu, warns_without_mps),
     ]
 }
@@ -158,4 +159,9 @@ fn warns_without_mps() {
         "1",
     ]);
     job.env("SUITE_SAMPLE", "20").finish().succeeded().said_times(1, "share a GPU without MPS");
+}
+
+fn too_many_for_mps() {
+    let outcome = shell("49", "exec $0").env("CUDA_VISIBLE_DEVICES", "0").finish();
+    outcome.ended_with(1).said(&["symheap: PE ", "too many PEs: MPS takes 48"]);
 }

@@ -23,6 +23,9 @@ use crate::error::{bail, ensure};
 use crate::exchange::{Call, Exchange};
 use crate::{Error, ErrorKind, Placement, Result};
 
+/// What every version of MPS allows.
+const MPS_CLIENTS: usize = 48;
+
 /// The GPUs of this process's PEs, and what they share.
 pub struct Platform {
     _job_pages: memory::Registration,
@@ -57,6 +60,16 @@ impl Platform {
         choice: &Choice,
     ) -> Result<Arc<Self>> {
         let usable: Vec<_> = survey.usable().collect();
+        let (pes, under_mps) = (
+            membership.job.pes(),
+            survey.driver.attribute(cu::DEVICE_MPS_ENABLED, usable[0].device) != 0,
+        );
+        ensure!(
+            membership.link.is_none() || !under_mps || pes <= MPS_CLIENTS * usable.len(),
+            Limit,
+            "too many PEs: MPS takes {MPS_CLIENTS} processes on a GPU, and there are {pes} for {}",
+            usable.len()
+        );
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for pe in membership.pes.clone() {
             let (gpus, adopted) = (
