@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
-    cmd!(sh, "cargo build --release --workspace --bins").run()?;
+    cmd!(sh, "cargo build --release --workspace").run()?;
     let format = "--message-format=json-render-diagnostics";
     let messages =
         cmd!(sh, "cargo test --release --workspace --test suite --no-run {format}").read()?;
@@ -16,7 +16,14 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
         programs.find(|path| path.contains("/suite-")).context("cargo did not build the suite")?;
 
     sh.create_dir(bundle)?;
-    let others = ["symheap", "ring", "heat", "moe"].map(|name| (name, built.join(name)));
+    let prefix = bundle.join("prefix");
+    crate::install::install(sh, built, &prefix)?;
+    // It is large, and no test on a GPU needs it.
+    sh.remove_path(prefix.join("lib/libsymheap.a"))?;
+    cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
+    cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;
+    cmd!(sh, "cp -rT tests/c {bundle}/c").quiet().run()?;
+    let others = ["ring", "heat", "moe"].map(|name| (name, built.join(name)));
     for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
         cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;
     }

@@ -1,6 +1,7 @@
 //! `cargo xtask`: each task sets up what it needs.
 
 mod bundle;
+mod install;
 mod setup;
 
 use std::path::{Path, PathBuf};
@@ -25,9 +26,11 @@ enum Task {
     },
     /// Run rustfmt and clippy, on the GPU's side of the code too
     Lint,
-    /// Install the symheap command
+    /// Write the PTX of the library's own kernel, after a change to its source
+    Ptx,
+    /// Install the commands, the C library and its headers
     Install {
-        /// It goes in DIR/bin
+        /// They go in DIR/bin, DIR/lib and DIR/include
         #[arg(long, value_name = "DIR")]
         prefix: PathBuf,
     },
@@ -60,6 +63,9 @@ fn main() -> Result<()> {
         }
         Task::Test { filter } => {
             setup::cuda_tools(&sh)?;
+            setup::build_systems(&sh)?;
+            cmd!(sh, "cargo build --release --workspace").run()?;
+            install::install(&sh, &built, &built.join("prefix"))?;
             cmd!(sh, "cargo test --release --workspace {filter...}").run()?;
         }
         Task::Lint => {
@@ -75,10 +81,12 @@ fn main() -> Result<()> {
                 .env("RUSTDOCFLAGS", "-D warnings")
                 .run()?;
         }
+        Task::Ptx => cmd!(sh, "cargo run --release --package library-ptx").run()?,
         Task::Install { prefix } => {
-            cmd!(sh, "cargo build --release --package symheap-cli").run()?;
-            let installed = here.join(prefix).join("bin/symheap");
-            cmd!(sh, "install -D {built}/symheap {installed}").run()?;
+            let (packages, prefix) = (install::PACKAGES, here.join(prefix));
+            cmd!(sh, "cargo build --release {packages...}").run()?;
+            install::install(&sh, &built, &prefix)?;
+            println!("installed in {}", prefix.display());
         }
         Task::GpuBundle { output } => {
             bundle::pack(

@@ -32,8 +32,7 @@ pub fn gpu_core(sh: &Shell) -> Result<()> {
 
 /// `ptxas` and `nvdisasm`, from NVIDIA's wheels unless they are on the path.
 pub fn cuda_tools(sh: &Shell) -> Result<()> {
-    let runs = |tool: &str| cmd!(sh, "{tool} --version").quiet().ignore_stderr().read().is_ok();
-    if runs("ptxas") && runs("nvdisasm") {
+    if runs(sh, "ptxas") && runs(sh, "nvdisasm") {
         return Ok(());
     }
     let folder = target_dir()?.join("tools/cuda");
@@ -57,4 +56,26 @@ pub fn linters(sh: &Shell) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// CMake and pkg-config, whose files the tests try, from their wheels unless they are on the path.
+pub fn build_systems(sh: &Shell) -> Result<()> {
+    let folder = target_dir()?.join("tools/build");
+    let tools = [("cmake", "cmake", "cmake/data/bin"), ("pkg-config", "pkgconf", "pkgconf/.bin")];
+    for (tool, wheel, bin) in tools.into_iter().filter(|(tool, ..)| !runs(sh, tool)) {
+        let bin = folder.join(bin);
+        if !bin.exists() {
+            cmd!(sh, "python3 -m pip install --quiet --no-deps --target {folder} {wheel}")
+                .run()
+                .with_context(|| {
+                    format!("the tests need {tool}, or Python with pip to fetch it")
+                })?;
+        }
+        sh.set_var(tool.to_uppercase().replace('-', "_"), bin.join(wheel));
+    }
+    Ok(())
+}
+
+fn runs(sh: &Shell, tool: &str) -> bool {
+    cmd!(sh, "{tool} --version").quiet().ignore_stderr().read().is_ok()
 }

@@ -75,7 +75,11 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
             cargo.env_remove(name);
         }
     }
-    cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"));
+    let device =
+        format!("--remap-path-prefix={}=symheap-device", variable("DEP_SYMHEAP_DEVICE_SOURCE")?);
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f") + "\x1f" + &device);
     let output = cargo.output()?;
     if !output.status.success() {
         return Err(String::from_utf8_lossy(&output.stderr).into());

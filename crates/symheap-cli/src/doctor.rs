@@ -116,7 +116,7 @@ impl Findings {
             if sum != (1..=ctx.n_pes()).sum() {
                 return Err(format!("the sum came out as {sum}").into());
             }
-            Ok(ctx.gpu().name.clone())
+            Ok(ctx.gpu()?.name.clone())
         });
         match trial {
             Ok(gpus) => self
@@ -151,10 +151,11 @@ pub fn main() -> u8 {
         Err(error) => findings.failed("settings", error, "correct or unset the variable"),
     }
     println!();
-    for (name, help) in VARIABLES {
-        let value = std::env::var_os(name)
-            .map_or("is not set".into(), |value| format!("= {}", value.display()));
-        println!("{name} {value}: {help}");
+    for variable in VARIABLES {
+        match variable.get() {
+            Some((name, value)) => println!("{name} = {}: {}", value.display(), variable.help),
+            None => println!("{} is not set: {}", variable.names[0], variable.help),
+        }
     }
     (findings.failures > 0).into()
 }

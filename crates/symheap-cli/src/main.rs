@@ -1,7 +1,9 @@
-//! The `symheap` command.
+//! The `symheap` command, which under other names is `oshrun`, `oshcc` and `oshc++`.
 
 mod bench;
+mod compiler;
 mod doctor;
+mod oshrun;
 mod run;
 
 use std::process::ExitCode;
@@ -23,14 +25,25 @@ enum Command {
     KeepMps,
 }
 
-fn main() -> ExitCode {
-    let status = match Command::parse() {
+fn dispatch() -> anyhow::Result<u8> {
+    let mut args = std::env::args_os();
+    let program = std::path::PathBuf::from(args.next().unwrap_or_default());
+    let args = match program.file_name().and_then(|name| name.to_str()) {
+        Some("oshcc") => return compiler::main("SYMHEAP_CC", "cc", args.collect()),
+        Some("oshc++" | "oshcxx") => return compiler::main("SYMHEAP_CXX", "c++", args.collect()),
+        Some("oshrun") => oshrun::translate(args)?,
+        _ => args.collect(),
+    };
+    match Command::parse_from(["symheap".into()].into_iter().chain(args)) {
         Command::Run(options) => run::main(&options),
         Command::Doctor => Ok(doctor::main()),
         Command::Bench(options) => bench::main(&options).map(|()| 0),
         Command::KeepMps => run::mps::keep().map(|()| 0),
-    };
-    ExitCode::from(status.unwrap_or_else(|error| {
+    }
+}
+
+fn main() -> ExitCode {
+    ExitCode::from(dispatch().unwrap_or_else(|error| {
         eprintln!("symheap: {error:#}");
         1
     }))

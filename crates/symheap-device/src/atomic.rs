@@ -1,10 +1,10 @@
 //! Atomics and signals.
 
 use crate::abi::Fault;
-use crate::arch::{self, Load, Ordered, Relaxed, Store, Update};
-use crate::element::{Code, Number};
+use crate::arch::{self, Ordered, Relaxed, Store, Update};
+use crate::element::Number;
 use crate::fault::{self, require};
-use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Slot};
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, word};
 
 /// What to do to a signal word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,20 +16,31 @@ pub enum Signal {
     Add(u64),
 }
 
+impl Signal {
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn parts(self) -> (Update, u64) {
+        match self {
+            Self::Set(value) => (Update::Set, value),
+            Self::Add(value) => (Update::Add, value),
+        }
+    }
+}
+
 macro_rules! updates {
     ($($bound:ident: $op:ident, $name:ident, $fetch_name:ident, $what:literal;)*) => {$(
         #[doc = concat!($what, " on PE `pe`.")]
         #[inline(always)]
         #[track_caller]
         pub fn $name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
-            self.update(Update::$op, false, word, value, pe);
+            self.update(Update::$op, false, word.at, [value; 2], pe);
         }
 
         #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
         #[inline(always)]
         #[track_caller]
         pub fn $fetch_name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
-            self.update(Update::$op, true, word, value, pe)
+            self.update(Update::$op, true, word.at, [value; 2], pe)
         }
     )*};
 }
@@ -38,7 +49,9 @@ macro_rules! updates {
 ///
 /// None of them is ordered after earlier puts without a [`fence`](crate::Group::fence). Those
 /// that return a value acquire: they see all that its writer had fenced before it.
-impl Pe {
+///
+/// A word in the host space is updated by this PE's CPU, which takes microseconds.
+impl<R: Route> Pe<R> {
     /// Reads `word` on PE `pe`.
     #[inline(always)]
     #[track_caller]
@@ -62,7 +75,7 @@ impl Pe {
     #[track_caller]
     pub fn atomic_swap<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
         fault::checkpoint(self.handle);
-        self.update(Update::Swap, true, word, value, pe)
+        self.update(Update::Swap, true, word.at, [value; 2], pe)
     }
 
     /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
@@ -75,10 +88,8 @@ impl Pe {
         value: T,
         pe: usize,
     ) -> T {
-        let at = self.atomic_address(word.at, pe);
         fault::checkpoint(self.handle);
-        // SAFETY: a slot is a `T` on every PE.
-        T::from_word(unsafe { arch::compare_swap::<T>(at, expected.to_word(), value.to_word()) })
+        self.update(Update::CompareSwap, true, word.at, [value, expected], pe)
     }
 
     /// Adds one to `word` on PE `pe`.
@@ -128,69 +139,36 @@ impl Pe {
 
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn signal_address(
-        self,
-        word: Slot<Atomic<u64>>,
-        signal: Signal,
-        pe: usize,
-    ) -> usize {
-        match signal {
-            Signal::Set(_) => self.peer(word.at, pe),
-            Signal::Add(_) => self.atomic_address(word.at, pe),
-        }
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    fn atomic_address(self, at: usize, pe: usize) -> usize {
-        let at = self.peer(at, pe);
+    pub(crate) fn require_atomics(self, pe: usize) {
         require(self.handle.has_peer_atomics() || pe == self.my_pe(), Fault::NoPeerAtomics, pe, 0);
-        at
     }
 
+    /// `word` is this PE's address of a `T` in a heap.
     #[inline(always)]
     #[track_caller]
-    fn update<T: Number>(
+    pub(crate) fn update<T: Number>(
         self,
         op: Update,
         fetch: bool,
-        word: Slot<Atomic<T>>,
-        value: T,
+        word: usize,
+        [value, expected]: [T; 2],
         pe: usize,
     ) -> T {
-        let at = self.atomic_address(word.at, pe);
+        let (at, value, expected) = (self.peer(word, pe), value.to_word(), expected.to_word());
+        let modifies = !matches!(op, Update::Fetch | Update::Set);
         if fetch {
             arch::pause(false);
         }
-        // SAFETY: a slot is a `T` on every PE.
-        unsafe {
-            if let Some(old) = arch::update(T::KIND, op, fetch, at, value.to_word()) {
-                return T::from_word(old);
-            }
-            let mut old = Ordered::load::<T>(at).0[0];
-            loop {
-                let new = updated(op, T::from_word(old), value).to_word();
-                // A change of nothing, such as adding zero, takes effect at the load.
-                let seen = if new == old { old } else { arch::compare_swap::<T>(at, old, new) };
-                if seen == old {
-                    return T::from_word(old);
+        // SAFETY: the word is a `T` on every PE.
+        T::from_word(unsafe {
+            if modifies && self.handle.is_host(word) {
+                word::ask_host(self.handle, T::KIND, op, at, value, expected)
+            } else {
+                if modifies {
+                    self.require_atomics(pe);
                 }
-                old = seen;
+                word::perform::<T>(op, fetch, at, value, expected)
             }
-        }
+        })
     }
-}
-
-#[inline(always)]
-fn updated<T: Number>(op: Update, old: T, value: T) -> T {
-    let code = match op {
-        Update::Swap => return value,
-        Update::Add => Code::Sum,
-        Update::And => Code::And,
-        Update::Or => Code::Or,
-        Update::Xor => Code::Xor,
-        Update::Min => Code::Min,
-        Update::Max => Code::Max,
-    };
-    T::narrow(T::combine(code, old.widen(), value.widen()))
 }

@@ -2,8 +2,8 @@
 
 use core::marker::PhantomData;
 
-use crate::Group;
 use crate::arch::{self, Bits, Load, Store, unit};
+use crate::{Group, Route};
 
 /// Where a copy puts what it read.
 pub trait Target: Copy {
@@ -59,7 +59,7 @@ impl Cut {
     }
 }
 
-impl Group {
+impl<R: Route> Group<R> {
     /// Calls `f` with the offset of each of the calling thread's steps through a few `bytes`.
     #[inline(always)]
     pub(crate) fn share(self, bytes: u32, step: u32, mut f: impl FnMut(u32)) {

@@ -30,21 +30,24 @@ unsafe impl<T: AtomicNumber> Element for Atomic<T> {
     type Value = T;
 }
 
-/// A number type, for code that must tell them apart.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    U8,
-    I8,
-    U16,
-    I16,
-    U32,
-    I32,
-    U64,
-    I64,
-    F16,
-    Bf16,
-    F32,
-    F64,
+coded! {
+    /// A number type, for code that must tell them apart.
+    Kind { U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64, }
+}
+
+/// Evaluates `$body` with `$T` as the type of `$kind`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! for_kind {
+    ($kind:expr, |$T:ident| $body:expr) => {
+        $crate::for_kind!($kind, $T, $body, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32,
+            U64 u64, I64 i64, F16 $crate::f16, Bf16 $crate::bf16, F32 f32, F64 f64)
+    };
+    ($kind:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
+        match $kind {
+            $($crate::abi::Kind::$name => { type $T = $ty; $body })*
+        }
+    };
 }
 
 /// The types that reductions take: 8- to 64-bit integers, `f16`, `bf16`, `f32` and `f64`.
@@ -103,16 +106,9 @@ pub enum BitOp {
     Xor,
 }
 
-/// Any operator, once its element type has been checked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Code {
-    Sum,
-    Prod,
-    Min,
-    Max,
-    And,
-    Or,
-    Xor,
+coded! {
+    /// Any operator, once its element type has been checked.
+    Code { Sum, Prod, Min, Max, And, Or, Xor, }
 }
 
 /// An operator that applies to `T`: an [`Op`], or for integers a [`BitOp`].

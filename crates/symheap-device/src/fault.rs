@@ -80,7 +80,7 @@ unsafe fn write_text(at: usize, text: &str) {
 }
 
 #[inline(always)]
-fn pointer(handle: Handle, field: usize) -> usize {
+pub fn pointer(handle: Handle, field: usize) -> usize {
     // SAFETY: the field lies in the control block, which is always mapped.
     unsafe { arch::read::<Global, usize, usize>(handle.control() + field) }
 }

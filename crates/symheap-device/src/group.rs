@@ -3,7 +3,7 @@
 use crate::abi::{self, Fault};
 use crate::arch::{self, Fence, own};
 use crate::fault::{self, require};
-use crate::{Pe, thread, warp};
+use crate::{Pe, Route, World, thread, warp};
 
 /// Which threads make a call together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,43 +24,43 @@ pub enum Scope {
 ///
 /// A call sees what any of them wrote before it, and all of them see its results after it.
 #[derive(Clone, Copy)]
-pub struct Group {
-    pub(crate) pe: Pe,
+pub struct Group<R = World> {
+    pub(crate) pe: Pe<R>,
     pub(crate) scope: Scope,
     pub(crate) rank: u32,
     pub(crate) size: u32,
 }
 
-impl Pe {
+impl<R: Route> Pe<R> {
     /// The calling thread alone.
     #[inline(always)]
-    pub fn thread(self) -> Group {
+    pub fn thread(self) -> Group<R> {
         self.group(Scope::Thread)
     }
 
     /// The calling thread's warp.
     #[inline(always)]
-    pub fn warp(self) -> Group {
+    pub fn warp(self) -> Group<R> {
         self.group(Scope::Warp)
     }
 
     /// The calling thread's block.
     #[inline(always)]
-    pub fn block(self) -> Group {
+    pub fn block(self) -> Group<R> {
         self.group(Scope::Block)
     }
 
     /// The whole grid. The kernel must come from a collective launch.
     #[inline(always)]
     #[track_caller]
-    pub fn grid(self) -> Group {
+    pub fn grid(self) -> Group<R> {
         self.group(Scope::Grid)
     }
 
     /// The calling thread's group of `scope`.
     #[inline(always)]
     #[track_caller]
-    pub fn group(self, scope: Scope) -> Group {
+    pub fn group(self, scope: Scope) -> Group<R> {
         require(scope != Scope::Grid || self.handle.is_collective(), Fault::NotCollective, 0, 0);
         let (rank, size) = match scope {
             Scope::Thread => (0, 1),
@@ -73,7 +73,7 @@ impl Pe {
     }
 }
 
-impl Group {
+impl<R: Route> Group<R> {
     /// The calling thread's number in the group.
     #[inline(always)]
     pub fn rank(self) -> usize {

@@ -6,16 +6,16 @@ use bytemuck::Pod;
 
 use crate::abi::Handle;
 use crate::sealed::Sealed;
-use crate::{Array, Element, Memory, Pe, Slot, Team};
+use crate::{Array, Ctx, Element, Memory, Pe, SharedCtx, Slot, Team, World};
 
 /// What a kernel can take: plain data, a [`View`](crate::View), a [`Span`](crate::Span), a
-/// [`Slot`] or a [`Team`].
+/// [`Slot`], a [`Team`], a [`Ctx`] or a [`SharedCtx`].
 ///
 /// # Safety
 /// The type is laid out alike on the host and on the GPU. Implement [`Pod`] instead of this.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot take `{Self}`",
-    note = "it takes plain data (`bytemuck::Pod`), `View`, `Span`, `Slot` and `Team`"
+    note = "it takes plain data (`bytemuck::Pod`), `View`, `Span`, `Slot`, `Team` and contexts"
 )]
 pub unsafe trait Param: Copy + 'static {}
 
@@ -27,6 +27,10 @@ unsafe impl<T: Element, M: Memory> Param for Array<T, M> {}
 unsafe impl<T: Element> Param for Slot<T> {}
 // SAFETY: `repr(C)`, of integers.
 unsafe impl Param for Team {}
+// SAFETY: a `Team`.
+unsafe impl Param for Ctx {}
+// SAFETY: a `Team`.
+unsafe impl Param for SharedCtx {}
 
 /// A kernel's parameters after the [`Pe`]: a tuple of up to 16 [`Param`]s.
 pub trait Params: Copy + Sealed + 'static {
@@ -91,7 +95,8 @@ pub struct Launch<P: Params> {
 /// The runtime made `launch`, and the caller is one of the threads that it launched.
 #[inline(always)]
 pub unsafe fn enter<P: Params>(launch: Launch<P>, body: impl FnOnce(Pe, P)) {
-    body(Pe { handle: launch.handle, in_kernel: PhantomData }, P::unpack(launch.params));
+    let pe = Pe { handle: launch.handle, route: World, in_kernel: PhantomData };
+    body(pe, P::unpack(launch.params));
 }
 
 /// A kernel's code, for the GPU and for the emulator.

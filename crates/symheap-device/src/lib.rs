@@ -5,6 +5,7 @@
 //! - [`Pe`] is a kernel's first argument: queries, single elements, atomics, signals and waits.
 //! - [`Group`] is the threads that make a call together: transfers, ordering and collectives.
 //! - [`View`] and [`Slot`] address symmetric memory, [`Span`] any other.
+//! - [`Ctx`] and [`SharedCtx`] number PEs as a team does.
 //! - [`thread`], [`warp`], [`math`], [`shared!`] and [`constant!`] are what any kernel needs.
 //!
 //! A call that is used wrongly ends the job with the PE, the cause and the caller's line.
@@ -21,6 +22,25 @@ macro_rules! unroll {
     ($k:ident in [$($n:literal)*] $body:block) => { $({ let $k: usize = $n; $body })* };
 }
 
+/// Declares an enum that crosses between the host and kernels as a number, with the way back.
+macro_rules! coded {
+    ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u32)]
+        #[allow(missing_docs)]
+        pub enum $name { $($(#[$item_doc])* $item,)* }
+
+        impl $name {
+            /// The variant whose number is `code`.
+            #[inline]
+            pub fn from_code(code: u32) -> Option<Self> {
+                [$(Self::$item),*].get(code as usize).copied()
+            }
+        }
+    };
+}
+
 #[doc(hidden)]
 pub mod abi;
 mod arch;
@@ -35,11 +55,14 @@ mod group;
 mod kernel;
 pub mod math;
 mod pe;
+mod route;
+mod task;
 mod team;
 pub mod thread;
 mod transfer;
 mod wait;
 pub mod warp;
+mod word;
 
 pub use array::{Anywhere, Array, Memory, Sink, Slot, Source, Span, Symmetric, View};
 pub use atomic::Signal;
@@ -52,6 +75,7 @@ pub use group::{Group, Scope};
 pub use half::{bf16, f16};
 pub use kernel::{KernelCode, KernelFn, Param, Params};
 pub use pe::Pe;
+pub use route::{Ctx, Route, SharedCtx, World};
 pub use symheap_macros::kernel;
 pub use team::Team;
 pub use thread::Dim3;

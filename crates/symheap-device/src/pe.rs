@@ -7,36 +7,44 @@ use bytemuck::Pod;
 
 use crate::abi::{Fault, Handle};
 use crate::arch::{self, Relaxed};
-use crate::fault::{self, require};
-use crate::{Slot, Span, Team, View};
+use crate::{Route, Slot, Span, Team, View, World, fault};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
 ///
-/// Its calls are made by one thread. PE numbers are those of the world.
+/// Its calls are made by one thread. PE numbers are those of the world, or after
+/// [`with`](Self::with) those of a context's team.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Pe {
+pub struct Pe<R = World> {
     pub(crate) handle: Handle,
+    pub(crate) route: R,
     pub(crate) in_kernel: PhantomData<*const ()>,
 }
 
 impl Pe {
-    /// This PE's number: `shmem_my_pe`.
-    #[inline(always)]
-    pub fn my_pe(self) -> usize {
-        self.handle.pe() as usize
-    }
-
-    /// PEs in the job: `shmem_n_pes`.
-    #[inline(always)]
-    pub fn n_pes(self) -> usize {
-        self.handle.pes() as usize
-    }
-
     /// The team of all PEs.
     #[inline(always)]
     pub fn world(self) -> Team {
         Team::world(self.handle)
+    }
+
+    /// This PE, with its one-sided calls and those of its groups made on `ctx`.
+    #[inline(always)]
+    pub fn with<R: Route>(self, ctx: R) -> Pe<R> {
+        Pe { handle: self.handle, route: ctx, in_kernel: PhantomData }
+    }
+}
+
+impl<R: Route> Pe<R> {
+    /// This PE's number: `shmem_my_pe`.
+    #[inline(always)]
+    pub fn my_pe(self) -> usize {
+        self.route.team(self.handle).my_pe()
+    }
+
+    /// PEs in the job, or in the context's team: `shmem_n_pes`.
+    #[inline(always)]
+    pub fn n_pes(self) -> usize {
+        self.route.team(self.handle).n_pes()
     }
 
     /// PE `pe`'s part of `view`, if plain loads and stores reach it, as they do for all PEs of
@@ -77,7 +85,6 @@ impl Pe {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn peer(self, at: usize, pe: usize) -> usize {
-        require(pe < self.n_pes(), Fault::NoSuchPe, pe, self.n_pes());
-        arch::moved(at, self.handle.distance(pe as i32 - self.handle.pe() as i32))
+        self.route.peer(self.handle, at, pe)
     }
 }

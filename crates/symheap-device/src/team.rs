@@ -1,6 +1,7 @@
 //! Teams, as a kernel sees them.
 
 use crate::abi::{self, Handle};
+use crate::arch;
 
 /// An ordered set of PEs that run collectives together: [`Pe::world`](crate::Pe::world), or a
 /// team that the host passed as an argument.
@@ -11,37 +12,55 @@ use crate::abi::{self, Handle};
 pub struct Team {
     /// World number of the member of rank 0.
     start: u32,
-    /// Never zero.
+    /// If the members are not at equal distances, this and `start` are 0, and the state lists them.
     pub(crate) stride: i32,
     pub(crate) size: u32,
     pub(crate) rank: u32,
     /// Offset of the team's state in the control block.
     pub(crate) state: u32,
+    /// 1 if a member has no GPU.
+    pub(crate) mixed: u32,
 }
 
 impl Team {
     #[doc(hidden)]
-    pub const INVALID: Self = Self { start: 0, stride: 1, size: 0, rank: 0, state: 0 };
+    pub const INVALID: Self = Self { start: 0, stride: 1, size: 0, rank: 0, state: 0, mixed: 0 };
 
     /// # Safety
     /// The members are PEs of the job, the caller has that rank, and all have reset state `index`.
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn new(start: usize, stride: isize, size: usize, rank: usize, index: usize) -> Self {
-        let state = abi::team_state(index) as u32;
+    pub unsafe fn new(
+        (start, stride): (usize, isize),
+        size: usize,
+        rank: usize,
+        index: usize,
+        mixed: bool,
+    ) -> Self {
         Self {
             start: start as u32,
             stride: stride as i32,
             size: size as u32,
             rank: rank as u32,
-            state,
+            state: abi::team_state(index) as u32,
+            mixed: mixed.into(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn world(handle: Handle) -> Self {
+        let (size, rank) = (handle.pes() as usize, handle.pe() as usize);
         // SAFETY: the runtime sets up state 0 for all PEs.
-        unsafe { Self::new(0, 1, handle.pes() as usize, handle.pe() as usize, 0) }
+        unsafe { Self::new((0, 1), size, rank, 0, handle.is_mixed()) }
+    }
+
+    /// The world number of member `rank`.
+    #[inline(always)]
+    pub(crate) fn member(self, handle: Handle, rank: u32) -> u32 {
+        let entry = self.state + abi::TEAM_MEMBERS as u32 + rank % abi::MAX_PES as u32 * 4;
+        // SAFETY: the list is in the team's state, and was written before the team was passed.
+        let listed = unsafe { arch::load_if(self.stride == 0, handle.control() | entry as usize) };
+        (self.start + listed).wrapping_add(rank.wrapping_mul(self.stride as u32))
     }
 
     /// Whether this PE is in the team.
@@ -68,8 +87,12 @@ impl Team {
         if pe >= self.n_pes() {
             return None;
         }
-        let apart = self.start as i32 + pe as i32 * self.stride - other.start as i32;
-        let rank = apart.checked_div(other.stride)?;
-        (rank * other.stride == apart && (rank as u32) < other.size).then_some(rank as usize)
+        let handle = arch::module_handle();
+        let pe = self.member(handle, pe as u32);
+        let Some(rank) = (pe as i32 - other.start as i32).checked_div(other.stride) else {
+            return (0..other.n_pes()).find(|&rank| other.member(handle, rank as u32) == pe);
+        };
+        let is_member = (rank as u32) < other.size && other.member(handle, rank as u32) == pe;
+        is_member.then_some(rank as usize)
     }
 }

@@ -2,17 +2,17 @@
 
 use bytemuck::Pod;
 
-use crate::abi::Fault;
+use crate::abi::{Fault, Kind, Update};
 use crate::arch::{self, Global, Load, Ordered, Relaxed, Store};
 use crate::copy::One;
 use crate::fault::require;
-use crate::{Array, Atomic, Group, Memory, Scope, Signal, Sink, Slot, Source, View};
+use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, word};
 
-/// Source and destination have the same length and do not overlap. PE numbers are the world's.
+/// Source and destination have the same length and do not overlap. PE numbers are as for [`Pe`](crate::Pe).
 ///
 /// The `_nbi` forms may return before their local side is done with, until [`quiet`](Self::quiet)
 /// or a barrier, so they take no reference.
-impl Group {
+impl<R: Route> Group<R> {
     /// Copies `src` to `dst` on PE `pe`: `shmem_put`. On return `src` may be changed.
     #[inline(always)]
     #[track_caller]
@@ -67,14 +67,21 @@ impl Group {
         signal: Signal,
         pe: usize,
     ) {
-        let word = self.pe.signal_address(word, signal, pe);
+        let on_host = self.pe.handle.is_host(word.at);
+        let at = self.pe.peer(word.at, pe);
+        if matches!(signal, Signal::Add(_)) && !on_host {
+            self.pe.require_atomics(pe);
+        }
         self.put(dst, src, pe);
         if self.rank() == 0 {
             // SAFETY: a slot is a word on every PE.
             unsafe {
                 match signal {
-                    Signal::Set(value) => Ordered::store::<u64>(word, value.into()),
-                    Signal::Add(value) => arch::add_release(word, value),
+                    Signal::Set(value) => Ordered::store::<u64>(at, value.into()),
+                    Signal::Add(value) if on_host => {
+                        word::ask_host(self.pe.handle, Kind::U64, Update::Add, at, value, 0);
+                    }
+                    Signal::Add(value) => arch::add_release(at, value),
                 }
             }
         }

@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use crate::abi::Fault;
 use crate::arch::{self, Generic, Ordered};
 use crate::fault::{self, require};
-use crate::{Atomic, AtomicInteger, Pe, Sink, Slot, Source, View};
+use crate::{Atomic, AtomicInteger, Integer, Pe, Route, Sink, Slot, Source, View};
 
 /// How a word is compared with a value. The word is on the left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,30 +21,37 @@ pub enum Cmp {
 }
 
 impl Cmp {
-    /// What the word at `at` holds, if that compares so with `value`.
-    ///
-    /// # Safety
-    /// `at` is a `T` in a heap.
+    /// Whether `seen` compares so with `value`.
     #[inline(always)]
-    unsafe fn check<T: AtomicInteger>(self, at: usize, value: T) -> Option<T> {
-        // SAFETY: the caller's contract.
-        let seen = unsafe { arch::read::<Ordered, T, T>(at) };
-        let holds = match self {
+    pub fn holds<T: Ord>(self, seen: T, value: T) -> bool {
+        match self {
             Cmp::Eq => seen == value,
             Cmp::Ne => seen != value,
             Cmp::Gt => seen > value,
             Cmp::Le => seen <= value,
             Cmp::Lt => seen < value,
             Cmp::Ge => seen >= value,
-        };
-        holds.then_some(seen)
+        }
+    }
+
+    /// What the word at `at` holds, if that compares so with `value`.
+    ///
+    /// # Safety
+    /// `at` is a `T` in a heap.
+    #[inline(always)]
+    pub(crate) unsafe fn check<T: Integer>(self, at: usize, value: T) -> Option<T> {
+        // SAFETY: the caller's contract.
+        let seen = unsafe { arch::read::<Ordered, T, T>(at) };
+        self.holds(seen, value).then_some(seen)
     }
 }
 
 /// A comparison of several words, for the `_all`, `_any` and `_some` calls.
 #[derive(Clone, Copy)]
 pub struct Condition<'a, T> {
-    words: View<Atomic<T>>,
+    /// The address of the words.
+    at: usize,
+    len: usize,
     cmp: Cmp,
     value: T,
     /// The address of a value for each word, which replaces `value`.
@@ -58,7 +65,8 @@ impl<'a, T: AtomicInteger> Condition<'a, T> {
     /// Compares each of `words` with `value`.
     #[inline(always)]
     pub fn new(words: View<Atomic<T>>, cmp: Cmp, value: T) -> Self {
-        Self { words, cmp, value, values: None, status: None, borrowed: PhantomData }
+        // SAFETY: a view is that many words.
+        unsafe { Self::from_raw_parts((words.at, words.len()), cmp, value, None, None) }
     }
 
     /// Compares each of `words` with its own one of `values`: the `_vector` calls.
@@ -68,7 +76,9 @@ impl<'a, T: AtomicInteger> Condition<'a, T> {
         let each = Self::new(words, cmp, T::zeroed());
         Self { values: Some(each.alongside(values)), ..each }
     }
+}
 
+impl<'a, T: Integer> Condition<'a, T> {
     /// Leaves out each word whose `status` is not zero.
     #[inline(always)]
     #[track_caller]
@@ -81,21 +91,60 @@ impl<'a, T: AtomicInteger> Condition<'a, T> {
     #[track_caller]
     fn alongside<U>(self, array: impl Source<U>) -> usize {
         let (at, len) = array.parts();
-        require(len == self.words.len(), Fault::Length, len, self.words.len());
+        require(len == self.len, Fault::Length, len, self.len);
         at
     }
 
     /// The indices of the words that take part, going round from `first`.
     #[inline(always)]
     fn indices(self, first: usize) -> impl Iterator<Item = usize> {
-        let len = self.words.len();
+        let len = self.len;
         let all = (first..first + len).map(move |i| if i < len { i } else { i - len });
         // SAFETY: `alongside` checked the length, and the status is borrowed.
         all.filter(move |i| self.status.is_none_or(|at| unsafe { element::<i32>(at, *i) == 0 }))
     }
 
+    /// For hosts, which also wait on 16-bit words.
+    ///
+    /// # Safety
+    /// Each address is that of `len` aligned elements, which outlast the condition.
+    #[doc(hidden)]
     #[inline(always)]
-    fn is_empty(self) -> bool {
+    pub unsafe fn from_raw_parts(
+        (at, len): (usize, usize),
+        cmp: Cmp,
+        value: T,
+        values: Option<usize>,
+        status: Option<usize>,
+    ) -> Self {
+        Self { at, len, cmp, value, values, status, borrowed: PhantomData }
+    }
+
+    /// The same condition on a copy of the words.
+    ///
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    #[doc(hidden)]
+    pub unsafe fn on_copy(self, at: usize) -> Self {
+        Self { at, ..self }
+    }
+
+    /// The address of the words, and their number.
+    #[doc(hidden)]
+    pub fn words(self) -> (usize, usize) {
+        (self.at, self.len)
+    }
+
+    /// The first word from `first` on that takes part and does not hold.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn first_failing(self, first: usize) -> Option<usize> {
+        self.indices(first).take_while(|&i| i >= first).find(|&i| !self.holds(i))
+    }
+
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
         self.indices(0).next().is_none()
     }
 
@@ -105,22 +154,24 @@ impl<'a, T: AtomicInteger> Condition<'a, T> {
         // SAFETY: `i` is the index of a word, and there are as many values.
         unsafe {
             let value = self.values.map_or(self.value, |at| element(at, i));
-            self.cmp.check(self.words.at + i * size_of::<T>(), value).is_some()
+            self.cmp.check(self.at + i * size_of::<T>(), value).is_some()
         }
     }
 
     /// The search starts anywhere, so that repeated calls come to every word that holds.
+    #[doc(hidden)]
     #[inline(always)]
-    fn any(self) -> Option<usize> {
+    pub fn any(self) -> Option<usize> {
         let anywhere = u64::from(arch::ticks().wrapping_mul(0x9e37_79b9));
-        let first = (anywhere * u64::from(self.words.len() as u32)) >> 32;
+        let first = (anywhere * u64::from(self.len as u32)) >> 32;
         self.indices(first as usize).find(|&i| self.holds(i))
     }
 
     /// # Safety
     /// `found` is the address of an index for each word, and may be written.
+    #[doc(hidden)]
     #[inline(always)]
-    unsafe fn some(self, found: usize) -> usize {
+    pub unsafe fn some(self, found: usize) -> usize {
         self.indices(0).filter(|&i| self.holds(i)).fold(0, |count, i| {
             // SAFETY: the caller's contract.
             unsafe { arch::write::<Generic, usize, usize>(found + count * size_of::<usize>(), i) };
@@ -139,7 +190,7 @@ unsafe fn element<U>(at: usize, i: usize) -> U {
 
 /// The `shmem_wait_until` and `shmem_test` calls. They look at this PE's words, and acquire: once
 /// a word holds, the caller sees all that its writer had fenced before it.
-impl Pe {
+impl<R: Route> Pe<R> {
     /// Waits until `word` compares so with `value`, and returns what it saw.
     #[inline(always)]
     pub fn wait_until<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> T {
@@ -190,7 +241,7 @@ impl Pe {
     #[inline(always)]
     pub fn test_all<T: AtomicInteger>(self, condition: Condition<'_, T>) -> bool {
         fault::checkpoint(self.handle);
-        condition.indices(0).all(|i| condition.holds(i))
+        condition.first_failing(0).is_none()
     }
 
     /// The index of a word that holds.

@@ -37,7 +37,10 @@ kinds! {
 }
 
 /// Why a call failed, and on which PE.
-pub struct Error {
+pub struct Error(Box<Details>);
+
+/// Boxed, so that the result of a fast call stays in registers.
+struct Details {
     kind: ErrorKind,
     pe: Option<usize>,
     message: String,
@@ -45,8 +48,9 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, pe: None, message: message.into(), source: None }
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, pe: None, message: message.into(), source: None }))
     }
 
     /// For `map_err`: a failure of the system while `doing` something.
@@ -58,45 +62,47 @@ impl Error {
     pub(crate) fn from_program(error: Box<dyn std::error::Error + Send + Sync>) -> Self {
         match error.downcast::<Self>() {
             Ok(ours) => *ours,
-            Err(other) => Self {
-                message: format!("{other:#}"),
-                source: Some(other),
-                ..Self::new(ErrorKind::Program, "")
-            },
+            Err(other) => {
+                let mut error = Self::new(ErrorKind::Program, format!("{other:#}"));
+                error.0.source = Some(other);
+                error
+            }
         }
     }
 
     /// Blames `pe`, unless another is blamed already.
-    pub(crate) fn on(mut self, pe: usize) -> Self {
-        self.pe.get_or_insert(pe);
+    #[doc(hidden)]
+    pub fn on(mut self, pe: usize) -> Self {
+        self.0.pe.get_or_insert(pe);
         self
     }
 
-    pub(crate) fn message(&self) -> &str {
-        &self.message
+    #[doc(hidden)]
+    pub fn message(&self) -> &str {
+        &self.0.message
     }
 
     /// What sort of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The PE where it went wrong, which need not be the caller.
     pub fn pe(&self) -> Option<usize> {
-        self.pe
+        self.0.pe
     }
 
     /// The program's own error, if the kind is [`ErrorKind::Program`].
     pub fn into_inner(self) -> Option<Box<dyn std::error::Error + Send + Sync>> {
-        self.source
+        self.0.source
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.pe {
-            Some(pe) => write!(f, "PE {pe}: {}", self.message),
-            None => f.write_str(&self.message),
+        match self.0.pe {
+            Some(pe) => write!(f, "PE {pe}: {}", self.0.message),
+            None => f.write_str(&self.0.message),
         }
     }
 }

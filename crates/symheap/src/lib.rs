@@ -24,51 +24,69 @@
 //! # Ok::<(), symheap::Error>(())
 //! ```
 //!
-//! Start at [`run`] and [`Context`] for the host, and at [`device`] for kernels. For the GPU,
+//! Start at [`run`], [`Context`], [`Ctx`] and [`Team`] for the host, and at [`device`] for kernels. For the GPU,
 //! kernels go in a module that `build.rs` gives to `symheap_build::kernels`.
 //!
 //! A call marked *collective* is made by every PE of the job, or of its team, in the same order.
 
+// For `#[kernel]`, on the library's own kernel.
+extern crate self as symheap;
+
+mod api;
 mod bootstrap;
-mod builder;
-mod context;
+#[allow(missing_docs)]
+mod channel;
 mod error;
-mod exchange;
+mod globals;
+#[allow(missing_docs)]
 mod gpu;
+#[allow(missing_docs)]
 mod heap;
 mod job;
 mod kernel;
+mod members;
+#[allow(missing_docs)]
+mod memory;
+#[allow(missing_docs)]
+mod ops;
 mod panic;
+#[allow(missing_docs)]
 mod pe;
 mod settings;
-mod stream;
-mod sym;
-mod team;
-mod transfer;
+mod slot;
+#[allow(missing_docs)]
+mod teams;
 
-pub use builder::{Builder, Placement, ProgramResult, run};
-pub use context::Context;
+pub use api::*;
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::{Gpu, device_count};
 pub use kernel::{
     Arg, Args, Foreign, FunctionAttribute, Kernel, Launch, LaunchAttribute, Listing, Resources,
     listing,
 };
-pub use stream::{Event, Stream};
-pub use sym::{Device, Host, Slot, Space, Sym, View};
+pub use memory::Capabilities;
+pub use num_complex::Complex;
 pub use symheap_device as device;
-pub use symheap_device::Atomic;
-pub use team::Team;
-pub use transfer::Scope;
+pub use symheap_device::{Atomic, BitOp, Cmp, Op, Signal, bf16, f16};
+pub use teams::Predefined;
 
-/// What the `symheap` command needs. Not part of the public interface.
+/// What the `symheap` command and the C library need. Not part of the public interface.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::local::Server;
+    pub use crate::channel::Channel;
+    pub use crate::globals::Globals;
+    pub use crate::gpu::cuda::code::portable_ptx;
     pub use crate::gpu::cuda::{Survey, survey};
+    pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
+    pub use crate::heap::{Heap, Request};
     pub use crate::job::{Failure, Job, State};
-    pub use crate::kernel::find_tool;
+    pub use crate::kernel::{find_tool, render};
+    pub use crate::memory::{Fill, Location};
+    pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Rows, Via, Word, host_copy};
+    pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
+    pub use crate::teams::TeamState;
 }
 
 mod sealed {

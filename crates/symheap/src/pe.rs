@@ -1,146 +1,180 @@
 //! The state of one PE, which its context, buffers, teams, streams and kernels all keep alive.
 
-use std::collections::HashMap;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use symheap_device::abi::{self, Handle};
+use symheap_device::abi::Call;
 
-use crate::bootstrap::{GRACE, Membership, abandon};
-use crate::error::ensure;
-use crate::exchange::{self, Call, Exchange};
-use crate::gpu::{Attached, Backend, Module, Platform, Queue};
-use crate::heap::{FileBacking, Heap};
+use crate::bootstrap::Membership;
+use crate::channel::Exchange;
+use crate::error::{Bytes, ensure};
+use crate::globals::{self, Globals};
+use crate::gpu::{Choice, GpuSide, Layout, Plan, Platform};
+use crate::heap::{Backing, FileBacking, GRANULE, Heap, discard};
 use crate::job::{Job, Mapping, State};
-use crate::settings::Settings;
-use crate::stream::Streams;
-use crate::team::Members;
-use crate::{Result, lock};
+use crate::settings::{self, Settings};
+use crate::teams::Teams;
+use crate::{Error, Result, panic, slot};
 
-/// What the PEs of this process share.
+/// What the PEs of this process share. Fields are dropped in this order.
 pub struct Process {
-    pub platform: Platform,
+    /// Opened when a PE first needs it, so that a host-only program never loads the driver.
+    pub platform: OnceLock<Result<Platform>>,
+    pub plan: Plan,
     pub host_window: Arc<Mapping>,
     pub settings: Settings,
     pub membership: Arc<Membership>,
 }
 
-/// A PE's side of one space.
-pub struct SpaceState {
-    /// The address of slot 0.
-    pub window: usize,
-    heap: Mutex<Heap>,
-    /// Offsets of the blocks that were dropped since the last collective call on the heap.
-    pub retired: Mutex<Vec<u64>>,
+impl Process {
+    /// Joins the launcher's job, or starts one of `pes` PEs.
+    pub fn start(choice: Choice, pes: usize) -> Result<Arc<Self>> {
+        panic::install_hook();
+        let membership = Membership::new(pes)?;
+        let prepare = || {
+            let settings = Settings::from_env()?;
+            Ok(Arc::new(Self {
+                platform: OnceLock::new(),
+                plan: Plan::new(&membership, &settings, choice)?,
+                host_window: Arc::new(membership.job.map_window(0)?),
+                settings,
+                membership: Arc::clone(&membership),
+            }))
+        };
+        prepare().map_err(|error: Error| match membership.link {
+            // The other processes would wait for this one.
+            Some(_) => {
+                let error = error.on(membership.pes.start);
+                membership.job.abort_for(&error);
+                error
+            }
+            None => error,
+        })
+    }
 }
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct Pe {
-    pub streams: Streams,
-    /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
-    pub modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
-    pub host: SpaceState,
-    pub device: SpaceState,
-    pub gpu: Arc<dyn Backend>,
-    pub world: Mutex<Exchange>,
-    /// A bit for each team state in use.
-    pub teams: AtomicU64,
-    pub handle: Handle,
-    /// PEs that use the same GPU, this one included.
-    pub sharers: usize,
+    pub(crate) gpu: OnceLock<GpuSide>,
+    /// Called before that.
+    pub before_gpu: OnceLock<fn()>,
+    /// Held while the GPU is being opened.
+    pub(crate) opening: Mutex<()>,
+    /// The default host space.
+    pub host: Arc<Heap>,
+    /// The addresses in this PE's slot where its global variables are too.
+    pub globals: Range<usize>,
+    pub teams: Teams,
+    pub(crate) layout: Layout,
+    left: AtomicBool,
     pub me: usize,
     pub job: Arc<Job>,
-    pub process: Arc<Process>,
+    pub(crate) process: Arc<Process>,
 }
 
 impl Pe {
-    /// Collective.
-    pub fn join(process: Arc<Process>, me: usize) -> Result<Arc<Self>> {
+    /// Collective. Joins as the one PE of this process, with a C program's variables.
+    pub fn start(choice: Choice, globals: Option<&Globals>) -> Result<Arc<Self>> {
+        let process = Process::start(choice, 1)?;
+        let me = process.membership.pes.start;
+        Self::join(process, me, globals)
+    }
+
+    /// Collective. A failure ends the job.
+    pub(crate) fn join(
+        process: Arc<Process>,
+        me: usize,
+        globals: Option<&Globals>,
+    ) -> Result<Arc<Self>> {
         let job = Arc::clone(&process.membership.job);
-        job.advance(me, State::Absent, State::Joined);
-        let (window, slot_bytes) = (&process.host_window, 1 << job.slot_shift());
-        // SAFETY: `process`, which the PE keeps, holds the window.
-        let mut world = unsafe {
-            Exchange::new(Arc::clone(&job), window.start(), Members::world(job.pes()), me, 0)
+        let again = job.advance(me, State::Left, State::Joined);
+        let joined = again || job.advance(me, State::Absent, State::Joined);
+        ensure!(joined, Invalid, "PE {me} has a context already");
+        let blame = |error: Error| {
+            let error = error.on(me);
+            job.abort_for(&error);
+            error
         };
+        Self::set_up(process, me, globals, again).map(Arc::new).map_err(blame)
+    }
 
-        let Attached { gpu, backing, window: device_window, sharers, peer_atomics } =
-            process.platform.attach(me, &mut world)?;
-        let streams = world.agree(Call::Init, Streams::new(&*gpu))?;
-        let pinning = (Arc::clone(&gpu), process.membership.slots_of(me));
-        let file =
-            Box::new(FileBacking::new(Arc::clone(&job), Arc::clone(window), me, Some(pinning)));
-        let mut space = |name, window, backing, control_bytes| -> Result<_> {
-            let heap = Heap::new(&mut world, name, backing, control_bytes, slot_bytes)?;
-            Ok(SpaceState { window, heap: Mutex::new(heap), retired: Mutex::default() })
-        };
-        let host = space("host", window.start(), file, exchange::CONTROL_BYTES)?;
-        let device = space("device", device_window, backing, abi::CONTROL_BYTES)?;
+    fn set_up(
+        process: Arc<Process>,
+        me: usize,
+        globals: Option<&Globals>,
+        again: bool,
+    ) -> Result<Self> {
+        let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
+        let slot_bytes = 1 << job.slot_shift();
+        let (teams, own) = (Teams::new(&job, window, me), window.start() + me * slot_bytes);
+        let mut world = teams.world.channel.enter();
+        let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
+        if again {
+            // SAFETY: all PEs have left what was there.
+            unsafe { discard(own + slot::TEAMS..own + slot_bytes) };
+        }
+        let globals_end = slot::GLOBALS + globals::share(&process, &mut world, globals)?;
 
-        let handle = Handle::new(
-            device_window + me * slot_bytes,
-            me,
-            job.pes(),
-            job.slot_shift(),
-            peer_atomics,
-        );
-        let (world, teams, modules) = (Mutex::new(world), AtomicU64::new(1), Mutex::default());
+        let offsets = globals_end.next_multiple_of(GRANULE)..slot_bytes;
+        let backing = FileBacking::new(Arc::clone(window), own, offsets.start, true);
+        let reserved = reserve(&backing, &offsets, process.settings.host_bytes, job.pes(), "host");
+        world.agree(Call::Init, reserved)?;
+        drop(world);
+        if me == 0 && !again {
+            settings::introduce();
+        }
         let pe = Self {
-            streams,
-            modules,
-            host,
-            device,
-            gpu,
-            world,
+            gpu: OnceLock::new(),
+            before_gpu: OnceLock::new(),
+            opening: Mutex::default(),
+            host: Arc::new(Heap::new("host", false, own, offsets, Box::new(backing))),
+            globals: own + slot::GLOBALS..own + globals_end,
             teams,
-            handle,
-            sharers,
+            layout: Layout::new(&claims),
+            left: false.into(),
             me,
             job,
             process,
         };
-        let ready = pe.reset_control();
-        lock(&pe.world).agree(Call::Init, ready)?;
-        Ok(Arc::new(pe))
+        pe.debug(format_args!("joined a job of {} PEs", pe.job.pes()));
+        Ok(pe)
     }
 
-    /// The address of `offset` in `pe`'s slot of `space`.
-    pub fn address(&self, space: &SpaceState, pe: usize, offset: usize) -> usize {
-        space.window + (pe << self.job.slot_shift()) + offset
-    }
-
-    /// Zeroes `bytes` at `offset` of the device control block, and then writes `start` there.
-    fn reset(&self, offset: usize, bytes: usize, start: &[u8]) -> Result<()> {
-        let (at, queue) = (self.address(&self.device, self.me, offset), self.streams.main());
-        // SAFETY: the control block is mapped, and no kernel uses this part of it.
-        unsafe {
-            queue.zero(at, bytes)?;
-            queue.copy(at, start.as_ptr() as usize, start.len())?;
+    /// Prints a message if `SHMEM_DEBUG` is set.
+    pub fn debug(&self, message: fmt::Arguments) {
+        if self.process.settings.debug {
+            // In one piece, so that threads' lines stay whole.
+            let line = format!("symheap: PE {}: {message}\n", self.me);
+            eprint!("{line}");
         }
-        queue.finish()
     }
 
-    fn reset_control(&self) -> Result<()> {
-        const { assert!(abi::ABORT_ADDRESS == 0 && abi::REPORT_ADDRESS == size_of::<usize>()) };
-        self.reset(0, abi::team_state(0), bytemuck::bytes_of(&self.job.kernel_pointers(self.me)))?;
-        self.reset_team(0)
+    /// The address of this PE's slot of the host window.
+    #[inline]
+    pub fn own_slot(&self) -> usize {
+        self.host.slot
     }
 
-    pub fn reset_team(&self, index: usize) -> Result<()> {
-        let epochs = [abi::FIRST_EPOCH; abi::TEAM_CLAIM / size_of::<u32>() + 1];
-        self.reset(abi::team_state(index), abi::TEAM_BYTES, bytemuck::bytes_of(&epochs))
+    /// The address on PE `pe` of this PE's symmetric address `at`, in either space.
+    #[inline]
+    pub fn on(&self, pe: usize, at: usize) -> usize {
+        at.wrapping_add(pe.wrapping_sub(self.me) << self.job.slot_shift())
     }
 
-    /// Runs a public call: only in a live job, and with this PE named in its errors.
-    pub fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Whether this PE's symmetric address `at` is in the device space.
+    #[inline]
+    pub fn is_device(&self, at: usize) -> bool {
+        at.wrapping_sub(self.own_slot()) >> self.job.slot_shift() != 0
+    }
+
+    /// Runs a call of the Rust interface: only in a live job, and with this PE named in its errors.
+    #[inline]
+    pub(crate) fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let checked = || {
             self.job.check()?;
-            ensure!(
-                self.job.state(self.me) == State::Joined,
-                Invalid,
-                "the context has been finalised"
-            );
+            ensure!(!self.has_left(), Invalid, "the context has been finalised");
             call()
         };
         checked().map_err(|error| {
@@ -150,48 +184,104 @@ impl Pe {
     }
 
     /// Ends the process if a PE called `global_exit`.
-    pub fn follow_global_exit(&self) {
+    pub(crate) fn follow_global_exit(&self) {
         if let Some(failure) = self.job.failure().filter(|failure| failure.on_purpose) {
             self.drain();
             std::process::exit(failure.status);
         }
     }
 
-    /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
-    pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
-        let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
-        self.job.wait(|| Ok(idle()?.then_some(())))?;
-        self.job.check()
+    /// Completes this PE's transfers and streams, and then waits for the other members.
+    pub(crate) fn settle(&self, exchange: &mut Exchange, call: Call) -> Result<()> {
+        exchange.agree(call, self.complete_all())
     }
 
-    /// Waits for all of this PE's streams.
-    pub fn synchronize(&self) -> Result<()> {
-        self.streams.all().iter().try_for_each(|queue| self.wait_for(&**queue))
+    /// Completes this PE's transfers and streams, ahead of a step that tells the others so.
+    #[inline]
+    pub(crate) fn complete_all(&self) -> Result<()> {
+        self.gpu_if_open().map_or(Ok(()), |_| self.fence().and_then(|()| self.synchronize()))
     }
 
-    /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
-    /// does not, and freeing anything would wait for it.
-    pub fn drain(&self) {
-        let (began, mut backoff) = (Instant::now(), self.job.backoff());
-        while self.streams.all().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {
-            if began.elapsed() > GRACE {
-                abandon(&self.job);
-            }
-            backoff.pause();
+    /// Collective. Waits for all PEs to have finished their work, and leaves the job.
+    pub fn finalize(&self) -> Result<()> {
+        let settled = self.settle(&mut self.teams.world.channel.enter(), Call::Finalize);
+        settled.and(self.leave())
+    }
+
+    /// The same for a process that is exiting, whose GPU's driver may have shut down.
+    pub fn finalize_at_exit(&self) -> Result<()> {
+        let _ = self.quiet();
+        self.teams.world.channel.enter().barrier(Call::Finalize)?;
+        self.job.advance(self.me, State::Joined, State::Left);
+        Ok(())
+    }
+
+    pub fn has_launcher(&self) -> bool {
+        self.process.membership.link.is_some()
+    }
+
+    pub fn job_has_gpu(&self) -> bool {
+        self.layout.foreseen.iter().any(Option::is_some)
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.left.load(Ordering::Relaxed)
+    }
+
+    /// Not collective: a PE that returns early with an error must get to report it.
+    pub(crate) fn leave(&self) -> Result<()> {
+        if self.has_left() {
+            return Ok(());
         }
+        let finished =
+            self.job.check().and_then(|()| self.quiet()).and_then(|()| self.synchronize());
+        if finished.is_err() {
+            self.drain();
+        }
+        self.debug(format_args!("left the job"));
+        self.left.store(true, Ordering::Relaxed);
+        self.job.advance(self.me, State::Joined, State::Left);
+        finished
     }
 
-    /// Collective. Runs `change` on a heap, with the blocks that this PE is done with.
-    pub fn change_heap<T>(
-        &self,
-        space: &SpaceState,
-        change: impl FnOnce(&mut Heap, &mut Exchange, &[u64]) -> Result<T>,
-    ) -> Result<T> {
-        let mut world = lock(&self.world);
-        // Taken first: all work on these blocks was launched before they were dropped.
-        let retired = std::mem::take(&mut *lock(&space.retired));
-        // This also keeps mapping, which waits for the whole GPU, from waiting on a kernel forever.
-        self.synchronize()?;
-        change(&mut lock(&space.heap), &mut world, &retired)
+    /// Gives back the host heap's memory.
+    ///
+    /// # Safety
+    /// All PEs have finalised, and nothing uses the heap again.
+    pub unsafe fn discard_heap(&self) {
+        // SAFETY: the caller's contract.
+        unsafe { discard(self.host.addresses()) };
     }
+}
+
+/// Gets the `bytes` that the environment guarantees of a heap at `offsets`.
+pub fn reserve(
+    backing: &dyn Backing,
+    offsets: &Range<usize>,
+    bytes: usize,
+    sharers: usize,
+    name: &str,
+) -> Result<()> {
+    let acquire = || {
+        ensure!(
+            bytes <= offsets.len(),
+            OutOfMemory,
+            "a PE's heap ends at {}",
+            Bytes(offsets.len() as u128)
+        );
+        backing.acquire((offsets.start + bytes).next_multiple_of(GRANULE), sharers)
+    };
+    acquire().map_err(|cause| {
+        let variable = if name == "host" {
+            "SHMEM_SYMMETRIC_SIZE"
+        } else {
+            "SHMEM_DEVICE_SYMMETRIC_SIZE or SHMEM_SYMMETRIC_SIZE"
+        };
+        let message = format!(
+            "the {name} heap cannot start with {} (see {variable}): {}",
+            Bytes(bytes as u128),
+            cause.message()
+        );
+        Error::new(cause.kind(), message)
+    })
 }

@@ -1,26 +1,59 @@
 //! The environment variables: one table, which `symheap doctor` prints and the docs are tested against.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::{Error, ErrorKind, Listing, Result};
 
-/// Each variable's name and meaning.
-pub const VARIABLES: [(&str, &str); 4] = [
-    (
-        DEVICE,
-        "`auto` (the default) uses a GPU if there is one, `cuda` \
-             insists on one, `cpu` uses the emulator",
-    ),
-    (SEED, "the seed of the emulator's scheduler, a whole number; 0 by default"),
-    (DUMP, "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`"),
-    (DUMP_DIR, "a folder for those dumps, in place of standard error"),
-];
+/// An environment variable.
+pub struct Variable {
+    /// The first of them that is set counts.
+    pub names: &'static [&'static str],
+    /// What it means.
+    pub help: &'static str,
+}
 
-const DEVICE: &str = "SYMHEAP_DEVICE";
-const SEED: &str = "SYMHEAP_SEED";
-const DUMP: &str = "SYMHEAP_DUMP";
-const DUMP_DIR: &str = "SYMHEAP_DUMP_DIR";
+macro_rules! variables {
+    ($($id:ident $($name:literal)+ => $help:literal,)*) => {
+        $(const $id: Variable = Variable { names: &[$($name),+], help: $help };)*
+        /// All of them.
+        pub const VARIABLES: &[Variable] = &[$($id),*];
+    };
+}
+
+variables! {
+    DEVICE "SYMHEAP_DEVICE" => "`auto` (the default) uses a GPU if there is one, `cuda` insists on \
+        one, `cpu` uses the emulator, `pretend` gives it to C programs too, `none` has no GPU at all",
+    SEED "SYMHEAP_SEED" => "the seed of the emulator's scheduler, a whole number; 0 by default",
+    DUMP "SYMHEAP_DUMP" => "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`",
+    DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
+    SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
+        bytes, or a number with k, m, g or t, such as `1.5g`; heaps grow beyond it on demand",
+    DEVICE_SIZE "SHMEM_DEVICE_SYMMETRIC_SIZE" "SHMEM_GPU_SYMMETRIC_SIZE" "NVSHMEM_SYMMETRIC_SIZE" =>
+        "the same for the device heap alone, as a size such as `512m`",
+    VERSION "SHMEM_VERSION" "SMA_VERSION" => "if set, PE 0 prints the version at the start",
+    INFO "SHMEM_INFO" "SMA_INFO" => "if set, PE 0 prints this table at the start",
+    DEBUG "SHMEM_DEBUG" "SMA_DEBUG" => "if set, each PE says when it joins, opens its GPU, allocates and leaves",
+}
+
+impl Variable {
+    /// The name that is set, and its value.
+    pub fn get(&self) -> Option<(&'static str, OsString)> {
+        self.names.iter().find_map(|&name| Some((name, env::var_os(name)?)))
+    }
+
+    /// An empty variable counts as unset, and nonsense is refused by name.
+    fn read<T>(&self, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+        let Some((name, value)) = self.get() else { return Ok(None) };
+        let text = value.to_string_lossy().trim().to_lowercase();
+        let refuse = || {
+            let message = format!("{name}={} is not understood: {}", value.display(), self.help);
+            Error::new(ErrorKind::Invalid, message)
+        };
+        (!text.is_empty()).then(|| parse(&text).ok_or_else(refuse)).transpose()
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum DeviceChoice {
@@ -28,6 +61,8 @@ pub(crate) enum DeviceChoice {
     Auto,
     Cuda,
     Cpu,
+    Pretend,
+    None,
 }
 
 /// What the environment asks for.
@@ -37,30 +72,39 @@ pub struct Settings {
     pub(crate) seed: u64,
     pub(crate) dump: Vec<Listing>,
     pub(crate) dump_dir: Option<PathBuf>,
+    pub(crate) host_bytes: usize,
+    pub(crate) device_bytes: usize,
+    pub(crate) debug: bool,
 }
 
 impl Settings {
-    /// Reads the variables. An empty one counts as unset, and nonsense is refused by name.
+    /// Reads the variables.
     pub fn from_env() -> Result<Self> {
         let device = |text: &str| match text {
             "auto" => Some(DeviceChoice::Auto),
             "cuda" => Some(DeviceChoice::Cuda),
             "cpu" => Some(DeviceChoice::Cpu),
+            "pretend" => Some(DeviceChoice::Pretend),
+            "none" => Some(DeviceChoice::None),
             _ => None,
         };
+        let listings =
+            |text: &str| text.split(',').map(|word| Listing::named(word.trim())).collect();
+        let host_bytes = SIZE.read(parse_size)?.unwrap_or(0);
         Ok(Self {
-            device: read(DEVICE, device)?,
-            seed: read(SEED, |text| text.parse().ok())?,
-            dump: read(DUMP, |text| {
-                text.split(',').map(|word| Listing::named(word.trim())).collect()
-            })?,
-            dump_dir: env::var_os(DUMP_DIR).filter(|dir| !dir.is_empty()).map(PathBuf::from),
+            device: DEVICE.read(device)?.unwrap_or_default(),
+            seed: SEED.read(|text| text.parse().ok())?.unwrap_or(0),
+            dump: DUMP.read(listings)?.unwrap_or_default(),
+            dump_dir: DUMP_DIR.get().filter(|(_, dir)| !dir.is_empty()).map(|(_, dir)| dir.into()),
+            host_bytes,
+            device_bytes: DEVICE_SIZE.read(parse_size)?.unwrap_or(host_bytes),
+            debug: DEBUG.get().is_some(),
         })
     }
 
-    /// Whether the emulator is to be used even where there is a GPU.
-    pub fn forces_emulator(&self) -> bool {
-        self.device == DeviceChoice::Cpu
+    /// Whether no GPU is to be used even where there is one.
+    pub fn shuns_gpu(&self) -> bool {
+        !matches!(self.device, DeviceChoice::Auto | DeviceChoice::Cuda)
     }
 
     /// Whether a missing GPU is an error.
@@ -69,17 +113,53 @@ impl Settings {
     }
 }
 
-fn read<T: Default>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
-    let value = env::var_os(name).unwrap_or_default();
-    let text = value.to_string_lossy().trim().to_lowercase();
-    if text.is_empty() {
-        return Ok(T::default());
+/// Prints what `SHMEM_VERSION` and `SHMEM_INFO` ask for.
+pub fn introduce() {
+    if VERSION.get().is_some() || INFO.get().is_some() {
+        println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
     }
-    parse(&text).ok_or_else(|| {
-        let help = VARIABLES.iter().find(|(known, _)| *known == name).map_or("", |(_, help)| help);
-        Error::new(
-            ErrorKind::Invalid,
-            format!("{name}={} is not understood: {help}", value.display()),
-        )
-    })
+    for variable in VARIABLES.iter().filter(|_| INFO.get().is_some()) {
+        let value = variable.get().map_or("(not set)".into(), |(_, value)| value);
+        println!("{} = {}\n    {}", variable.names.join(", "), value.display(), variable.help);
+    }
+}
+
+/// A size in lower case. As the specification says, what follows the multiplier is ignored.
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) =
+        text.split_at(text.find(|c| !"0123456789.e+".contains(c)).unwrap_or(text.len()));
+    let power = match unit.trim_start() {
+        "" | "b" | "bytes" => 0,
+        unit => 1 + "kmgt".find(unit.chars().next()?)?,
+    };
+    Some((number.parse::<f64>().ok()? * 1024f64.powi(power as i32)).ceil() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes() {
+        let good = [
+            ("0", 0),
+            ("123456789", 123_456_789),
+            ("20m", 20_971_520),
+            ("3.1m", 3_250_586),
+            (".5m", 1 << 19),
+            ("1.5g", 3 << 29),
+            ("2gib", 2 << 30),
+            ("2 gb", 2 << 30),
+            ("20kk", 20 << 10),
+            ("1t", 1 << 40),
+            ("1e6", 1_000_000),
+            ("100b", 100),
+        ];
+        for (text, bytes) in good {
+            assert_eq!(parse_size(text), Some(bytes), "{text}");
+        }
+        for text in ["lots", "-1", "m", "1x", "1.2.3g", "nan", "inf", "1,5g", "0x100", "1e"] {
+            assert_eq!(parse_size(text), None, "{text}");
+        }
+    }
 }

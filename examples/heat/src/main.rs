@@ -85,9 +85,9 @@ fn heat(ctx: &Context, options: &Options) -> ProgramResult<()> {
     // The first launch has set-up costs.
     launch(0)?;
     ctx.barrier_all()?;
-    let start = ctx.stream().record()?;
+    let start = ctx.stream()?.record()?;
     launch(options.iterations)?;
-    let stop = ctx.stream().record()?;
+    let stop = ctx.stream()?.record()?;
     if me == 0 {
         show_progress(ctx, progress.at(0), options.iterations)?;
     }
@@ -100,7 +100,7 @@ fn heat(ctx: &Context, options: &Options) -> ProgramResult<()> {
         println!(
             "{width} x {height} cells on {pes} PEs ({}): \
                  {iterations} iterations, residual {residual:.3e}",
-            ctx.gpu().name
+            ctx.gpu()?.name
         );
         println!(
             "{:.1} us an iteration, {:.1} GB/s read plus written",
@@ -139,7 +139,7 @@ fn show_progress(
 ) -> ProgramResult<()> {
     let bar = ProgressBar::new(iterations.into())
         .with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}")?);
-    while !ctx.stream().is_idle()? {
+    while !ctx.stream()?.is_idle()? {
         let (iteration, residual) = read_progress(ctx, progress)?;
         bar.set_position(iteration.into());
         bar.set_message(format!("residual {residual:.3e}"));

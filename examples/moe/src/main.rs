@@ -83,7 +83,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let one = Launch::new(1, BLOCK);
     // More threads make the emulator no faster. Equal shares of the work leave no block idle.
     let grid = |fit: usize, work: usize| {
-        let fit = if ctx.gpu().is_emulated() { 2 } else { fit.max(1) };
+        let fit = if ctx.gpu()?.is_emulated() { 2 } else { fit.max(1) };
         Launch::new(work.max(1).div_ceil(work.max(1).div_ceil(fit)), BLOCK)
     };
     let for_dispatch =
@@ -91,7 +91,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let for_combine = grid(combine.max_collective_blocks(one)?, options.tokens);
     let args = (&inbox, &tokens, &choices, &rows, &ends, &tally, &counts, &starts, hidden);
     let dispatch_us = time(ctx, options.rounds, || dispatch.launch_collective(for_dispatch, args))?;
-    run_experts.launch(grid(4 * ctx.gpu().multiprocessors, *most), (&inbox, &ends, hidden))?;
+    run_experts.launch(grid(4 * ctx.gpu()?.multiprocessors, *most), (&inbox, &ends, hidden))?;
     let args = (&output, &inbox, &choices, &rows, &weights, experts, hidden);
     let combine_us = time(ctx, options.rounds, || combine.launch_collective(for_combine, args))?;
 
@@ -101,7 +101,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
         println!(
             "{} tokens of {hidden} on each of {pes} PEs ({}), top {TOP} of {experts} experts",
             options.tokens,
-            ctx.gpu().name
+            ctx.gpu()?.name
         );
         println!("inboxes have {least} to {most} rows");
         // In each direction a token's row moves once on its own side and `TOP` times on the other.
@@ -126,9 +126,9 @@ fn time(
 ) -> symheap::Result<f64> {
     ctx.barrier_all()?;
     launch()?;
-    let start = ctx.stream().record()?;
+    let start = ctx.stream()?.record()?;
     (0..rounds).try_for_each(|_| launch())?;
-    Ok(ctx.stream().record()?.since(&start)?.as_secs_f64() * 1e6 / f64::from(rounds))
+    Ok(ctx.stream()?.record()?.since(&start)?.as_secs_f64() * 1e6 / f64::from(rounds))
 }
 
 /// Compares with the layer computed one value at a time, with no communication.

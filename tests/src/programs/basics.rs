@@ -23,7 +23,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
 
 fn indices(ctx: &Context) -> ProgramResult<()> {
     let (grid, block, cluster) =
-        ([2, 6, 2], [3, 5, 3], if ctx.gpu().clusters { [2, 2, 1] } else { [1; 3] });
+        ([2, 6, 2], [3, 5, 3], if ctx.gpu()?.clusters { [2, 2, 1] } else { [1; 3] });
     let dim = |[x, y, z]: [usize; 3]| Dim3 { x, y, z };
     let place = |rank: usize, [x, y, _]: [usize; 3]| [rank % x, rank / x % y, rank / x / y];
     let log = ctx.alloc(24 * 45 * 7)?;
@@ -48,7 +48,7 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
             ]
         );
     }
-    if ctx.gpu().clusters {
+    if ctx.gpu()?.clusters {
         let (cells, log) = (ctx.alloc(8)?, ctx.alloc(8)?);
         ctx.load(kernels::swap_in_cluster)?
             .launch_collective(Launch::new(8, 1).cluster(4), (&cells, &log))?;
@@ -187,12 +187,12 @@ fn streams(ctx: &Context) -> ProgramResult<()> {
     let (flag, data) = (ctx.alloc(1)?, ctx.alloc_from(&[3, 4])?);
     let (wait, set) = (ctx.load(kernels::double_when_set)?, ctx.load(kernels::set_flag)?);
     let other = ctx.create_stream()?;
-    let start = ctx.stream().record()?;
+    let start = ctx.stream()?.record()?;
     wait.launch(Launch::new(1, 1), (flag.at(0), &data))?;
-    assert!(!ctx.stream().is_idle()? && other.is_idle()?);
+    assert!(!ctx.stream()?.is_idle()? && other.is_idle()?);
     ctx.p(data.at(0), ctx.g(data.at(1), ctx.my_pe())? + 1, ctx.my_pe())?;
     set.launch(Launch::new(1, 1).on(&other), (flag.at(0),))?;
-    assert!(!ctx.stream().record()?.since(&start)?.is_zero());
+    assert!(!ctx.stream()?.record()?.since(&start)?.is_zero());
     assert_eq!(data.to_vec()?, [10, 8]);
 
     // A stream that was dropped is used again.
@@ -218,7 +218,7 @@ fn collective_launch(ctx: &Context) -> ProgramResult<()> {
     );
 
     // The emulator has a stack for each thread, and older Linux kernels have room for few.
-    let blocks = if ctx.gpu().is_emulated() { most / ctx.n_pes() } else { most };
+    let blocks = if ctx.gpu()?.is_emulated() { most / ctx.n_pes() } else { most };
     kernel.launch_collective(Launch::new(blocks, 256), (total.at(0),))?;
     assert_eq!(
         total.to_vec()?,

@@ -53,7 +53,7 @@ fn contexts() -> symheap::Result<()> {
                 &["PE 1: ", "another context, of PE 0"],
             );
         }
-        Ok((ctx.my_pe(), ctx.gpu().ordinal))
+        Ok((ctx.my_pe(), ctx.gpu()?.ordinal))
     })?;
     let last = symheap::device_count()?.checked_sub(1);
     assert_eq!(results, [(0, last), (1, last)]);
@@ -125,7 +125,7 @@ fn adopt() -> symheap::Result<()> {
         let ctx = Builder::new().adopt_cuda_context(context as Raw).init()?;
         let adopted = ctx.adopt_cuda_stream(stream as Raw)?;
         assert_eq!(
-            (ctx.cuda_context(), adopted.cuda_stream()),
+            (ctx.cuda_context()?, adopted.cuda_stream()),
             (Some(context as Raw), Some(stream as Raw))
         );
         ctx.load(kernels::double_foreign)?

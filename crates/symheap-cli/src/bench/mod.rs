@@ -31,7 +31,7 @@ pub fn main(options: &Options) -> anyhow::Result<()> {
         }
         let words = ctx.alloc(64)?;
         let init = began.elapsed();
-        let bench = Bench::new(ctx, words, options.quick || ctx.gpu().is_emulated())?;
+        let bench = Bench::new(ctx, words, options.quick || ctx.gpu()?.is_emulated())?;
         bench.row("init", 0, init.as_secs_f64() * 1e3, "ms");
         bench.point_to_point()?;
         bench.collectives()?;
@@ -97,7 +97,7 @@ impl<'a> Bench<'a> {
         let (iters, runs) = if self.quick { (iters.min(2), 1) } else { (iters, SAMPLES) };
         // Events that wait behind kernels in three or more streams of a GPU double the time of
         // its system-scope fences, so only the PE that reports records any.
-        let record = || (self.ctx.my_pe() == 0).then(|| self.ctx.stream().record()).transpose();
+        let record = || (self.ctx.my_pe() == 0).then(|| self.ctx.stream()?.record()).transpose();
         let mut samples = Vec::new();
         for _ in 0..=runs {
             self.ctx.barrier_all()?;

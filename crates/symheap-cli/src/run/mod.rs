@@ -1,29 +1,44 @@
 //! `symheap run`: starts a process for each PE, and ends them all when one fails.
 
+mod binding;
 pub mod mps;
+mod output;
+mod signals;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use anyhow::{Result, ensure};
 use mps::Mps;
-use symheap::internal::{Failure, Job, Server, Settings, State};
+use output::Outputs;
+use rustix::thread::CpuSet;
+use signals::{FROM_TERMINAL, Signals};
+use symheap::internal::{Failure, Job, Server, Settings, State, find_tool};
 
 /// How long the PEs of a failed job get to leave by themselves.
 const GRACE: Duration = Duration::from_secs(1);
-/// What a terminal sends to the PEs as well as to us.
-const FROM_TERMINAL: [i32; 3] = [SIGINT, SIGQUIT, SIGHUP];
+/// How long their handlers get after a signal to stop, before the job counts as failed.
+const FOR_HANDLERS: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// PEs to start
     #[arg(short = 'n', long, value_name = "N")]
     pes: usize,
+    /// Set a variable for the PEs, which get all of this environment anyway
+    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
+    export: Vec<OsString>,
+    /// Keep each PE on one of these, in turn
+    #[arg(long, value_enum, default_value_t, value_name = "UNIT")]
+    bind_to: binding::Unit,
+    /// Start the PEs in this folder
+    #[arg(long, value_name = "DIR")]
+    wdir: Option<PathBuf>,
     /// Do not start an MPS daemon, even if processes share a GPU
     #[arg(long)]
     no_mps: bool,
@@ -34,50 +49,83 @@ pub struct Options {
 
 /// Returns the job's exit status.
 pub fn main(options: &Options) -> Result<u8> {
-    let emulated = Settings::from_env()?.forces_emulator();
-    let server = Server::start(options.pes)?;
-    let signal = Arc::new(AtomicUsize::new(0));
-    for number in FROM_TERMINAL.into_iter().chain([SIGTERM]) {
-        signal_hook::flag::register_usize(number, Arc::clone(&signal), number as usize)?;
+    for export in &options.export {
+        if let [name, value] =
+            export.as_bytes().splitn(2, |&byte| byte == b'=').collect::<Vec<_>>()[..]
+        {
+            ensure!(!name.is_empty(), "-x {} names no variable", export.display());
+            // SAFETY: no other thread has started.
+            unsafe { std::env::set_var(OsStr::from_bytes(name), OsStr::from_bytes(value)) };
+        }
     }
-    let mps = if emulated || options.no_mps { Mps::current() } else { Mps::for_job(options.pes) };
+    if let Some(folder) = &options.wdir {
+        ensure!(folder.is_dir(), "--wdir {} is not a folder", folder.display());
+    }
+    let (no_gpu, cpus) = (Settings::from_env()?.shuns_gpu(), options.bind_to.groups()?);
+    let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(options.pes) };
+    let signals = Signals::block();
+    let server = Server::start(options.pes)?;
 
-    let job = server.job();
-    let mut running = Vec::new();
+    let (job, mut outputs, mut running) = (server.job(), Outputs::default(), Vec::new());
     for pe in 0..options.pes {
-        match command(options, &server, mps.as_ref(), pe).spawn() {
+        let mut command =
+            command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(pe).copied());
+        command.envs(server.environment(pe)).stdin(if pe == 0 {
+            Stdio::inherit()
+        } else {
+            Stdio::null()
+        });
+        let mut start =
+            || command.stdout(outputs.open(pe, false)?).stderr(outputs.open(pe, true)?).spawn();
+        match start() {
             Ok(child) => running.push((pe, child)),
             Err(cause) => {
                 // The statuses that a shell gives.
-                let status = if cause.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
+                let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                 let message = format!("cannot start `{}`: {cause}", options.command[0].display());
                 job.abort(Failure { status, ..Failure::new(pe, message) });
                 break;
             }
         }
     }
-    supervise(job, &mut running, &signal);
+    let relay = outputs.pass_on()?;
+    supervise(&server, &mut running, &signals, mps.is_some());
     if let Some(mps) = &mps {
         mps.terminate(running.iter().map(|(_, child)| child.id()));
     }
     running.iter_mut().for_each(|(_, child)| drop(child.kill()));
     running.iter_mut().for_each(|(_, child)| drop(child.wait()));
+    // A reader that has stalled must not keep a signal from ending us.
+    signals.unblock();
+    relay.finish();
 
     let Some(failure) = job.failure() else { return Ok(0) };
     if !failure.on_purpose || failure.status != 0 {
-        eprintln!("symheap: {}", failure.error());
+        let _ = writeln!(io::stderr(), "symheap: {}", failure.error());
     }
     Ok(failure.status as u8)
 }
 
-fn command(options: &Options, server: &Server, mps: Option<&Mps>, pe: usize) -> Command {
-    let mut command = Command::new(&options.command[0]);
-    command.args(&options.command[1..]).envs(server.environment(pe));
-    if pe > 0 {
-        command.stdin(Stdio::null());
+fn command(
+    options: &Options,
+    signals: Signals,
+    mps: Option<&Mps>,
+    cpus: Option<CpuSet>,
+) -> Command {
+    let (program, folder) =
+        (Path::new(&options.command[0]), options.wdir.as_deref().unwrap_or(Path::new(".")));
+    // As under `mpirun`, a name that is not on the path may be in the working folder.
+    let is_here = program.components().count() == 1
+        && program.to_str().and_then(find_tool).is_none()
+        && folder.join(program).is_file();
+    let mut command =
+        Command::new(if is_here { Path::new(".").join(program) } else { program.into() });
+    command.args(&options.command[1..]);
+    if let Some(folder) = &options.wdir {
+        command.current_dir(folder);
     }
     let under_mps = mps.inspect(|mps| mps.admit(&mut command)).is_some();
-    // SAFETY: both calls are async-signal-safe.
+    // SAFETY: all these calls are async-signal-safe.
     unsafe {
         command.pre_exec(move || {
             if under_mps {
@@ -88,31 +136,57 @@ fn command(options: &Options, server: &Server, mps: Option<&Mps>, pe: usize) -> 
             } else {
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             }
-            Ok(())
+            signals.unblock();
+            cpus.iter().try_for_each(|cpus| Ok(rustix::thread::sched_setaffinity(None, cpus)?))
         });
     }
     command
 }
 
 /// Returns when all PEs have ended, or when the job has failed and its grace is over.
-fn supervise(job: &Job, running: &mut Vec<(usize, Child)>, signal: &AtomicUsize) {
-    let (began, mut failed_at) = (Instant::now(), None);
+fn supervise(
+    server: &Server,
+    running: &mut Vec<(usize, Child)>,
+    signals: &Signals,
+    under_mps: bool,
+) {
+    let (job, mut failed_at, mut stop) = (server.job(), None, None);
+    let stopped = |pe, number| {
+        let message = format!("was stopped, since the launcher got {}", signals::name(number));
+        Failure { status: 128 + number, ..Failure::new(pe, message) }
+    };
     while !running.is_empty() {
-        // Brisk for a short job, and idle for a long one.
-        std::thread::sleep((began.elapsed() / 20).min(Duration::from_millis(20)));
-        if let number @ 1.. = signal.load(Ordering::Relaxed) as i32 {
-            let message = format!("was stopped, since the launcher got {}", signal_name(number));
-            job.abort(Failure { status: 128 + number, ..Failure::new(0, message) });
+        if let Some(signal) = signals.next(Duration::from_millis(20)) {
+            // A second one is not kept waiting, and an MPS client must not die with its kernel running.
+            if signal.stops() && (stop.is_some() || under_mps && job.uses_gpu()) {
+                job.abort(stopped(running[0].0, signal.number));
+            } else if !signal.from_terminal {
+                // SAFETY: the children are ours, and have not been waited for.
+                running.iter().for_each(|(_, child)| {
+                    _ = unsafe { libc::kill(child.id() as i32, signal.number) }
+                });
+            }
+            stop = stop.or(signal.stops().then(|| (signal.number, Instant::now())));
+        }
+        if let Some((number, _)) = stop.filter(|(_, at)| at.elapsed() > FOR_HANDLERS) {
+            job.abort(stopped(running[0].0, number));
         }
         running.retain_mut(|(pe, child)| {
-            let ended = child.try_wait().ok().flatten();
-            if let Some(failure) = ended.and_then(|status| judge(job, *pe, status)) {
+            let Ok(Some(ended)) = child.try_wait() else { return true };
+            let by_our_signal = stop.filter(|(number, _)| ended.signal() == Some(*number));
+            if let Some(failure) = by_our_signal
+                .map(|(number, _)| stopped(*pe, number))
+                .or_else(|| judge(job, *pe, ended))
+            {
                 job.abort(failure);
             }
-            ended.is_none()
+            false
         });
-        if job.failure().is_some() && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
-            return;
+        if job.failure().is_some() {
+            server.hang_up();
+            if failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
+                return;
+            }
         }
     }
 }
@@ -120,21 +194,16 @@ fn supervise(job: &Job, running: &mut Vec<(usize, Child)>, signal: &AtomicUsize)
 /// What is wrong with the way that `pe` ended.
 fn judge(job: &Job, pe: usize, ended: ExitStatus) -> Option<Failure> {
     let (status, message) = match (ended.code(), ended.signal().unwrap_or(0)) {
-        (None, signal) => (128 + signal, format!("was killed by {}", signal_name(signal))),
+        (None, signal) => (128 + signal, format!("was killed by {}", signals::name(signal))),
         (Some(0), _) if job.state(pe) == State::Joined => {
             (1, "exited without finalising its context".into())
         }
         (Some(0), _) => {
             // So that peers that wait for it to join find out.
-            job.advance(pe, State::Absent, State::Left);
+            job.advance(pe, job.state(pe), State::Gone);
             return None;
         }
         (Some(status), _) => (status, format!("exited with status {status}")),
     };
     Some(Failure { status, ..Failure::new(pe, message) })
-}
-
-fn signal_name(number: i32) -> String {
-    signal_hook::low_level::signal_name(number)
-        .map_or_else(|| format!("signal {number}"), String::from)
 }

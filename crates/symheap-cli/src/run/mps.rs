@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use symheap::internal::find_tool;
+use symheap::internal::{find_tool, visible_gpus};
 
 pub const CONTROL: &str = "nvidia-cuda-mps-control";
 const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
@@ -37,7 +37,8 @@ impl Mps {
     /// A daemon, if `pes` processes have to share GPUs. The PEs warn if they end up without one.
     pub fn for_job(pes: usize) -> Option<Self> {
         Self::current().or_else(|| {
-            let sharers = pes.div_ceil(Some(gpus()).filter(|gpus| (1..pes).contains(gpus))?);
+            let sharers =
+                pes.div_ceil(Some(visible_gpus().len()).filter(|gpus| (1..pes).contains(gpus))?);
             Self::start(sharers)
                 .inspect_err(|error| eprintln!("symheap: warning: cannot start MPS: {error:#}"))
                 .ok()
@@ -64,7 +65,8 @@ impl Mps {
     pub fn admit(&self, command: &mut Command) {
         let Some((_, sharers)) = self.private else { return };
         // The daemon took the visible GPUs, and its clients see just those, numbered from 0.
-        command.env(PIPES, &self.pipes).env_remove(VISIBLE);
+        let numbers: Vec<_> = (0..visible_gpus().len()).map(|number| number.to_string()).collect();
+        command.env(PIPES, &self.pipes).env(VISIBLE, numbers.join(","));
         if env::var_os(CONNECTIONS).is_none() {
             command.env(CONNECTIONS, (CONNECTIONS_PER_GPU / sharers).clamp(2, 8).to_string());
         }
@@ -96,18 +98,6 @@ impl Drop for Mps {
             let _ = keeper.wait();
         }
     }
-}
-
-/// The GPUs that a PE would see, counted without starting the driver, which takes a second.
-fn gpus() -> usize {
-    let is_gpu = |name: &str| {
-        name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    let nodes = fs::read_dir("/dev").into_iter().flatten().flatten();
-    let present = nodes.filter(|node| is_gpu(&node.file_name().to_string_lossy())).count();
-    let is_valid = |entry: &&str| !entry.trim().is_empty() && !entry.trim().starts_with('-');
-    env::var(VISIBLE)
-        .map_or(present, |list| list.split(',').take_while(is_valid).count().min(present))
 }
 
 fn is_running(pipes: &Path) -> bool {

@@ -2,8 +2,8 @@
 
 /// Most PEs on one machine.
 pub const MAX_PES: usize = 256;
-/// Most teams that a PE is in at once, the world included.
-pub const MAX_TEAMS: usize = 64;
+/// Most teams that a PE is in at once, the predefined ones included.
+pub const MAX_TEAMS: usize = 80;
 /// Most streams of a PE.
 pub const MAX_STREAMS: usize = 32;
 /// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
@@ -16,15 +16,24 @@ const LINE: usize = 128;
 pub const ABORT_ADDRESS: usize = 0;
 /// Holds the address of this PE's [`Report`](super::Report).
 pub const REPORT_ADDRESS: usize = 8;
+/// Holds the address of this PE's [`Request`](super::Request)s.
+pub const REQUESTS_ADDRESS: usize = 16;
 /// Set by the one thread that may fill in the report.
-pub const REPORT_CLAIM: usize = 16;
+pub const REPORT_CLAIM: usize = 24;
+/// A byte for each PE: whether it has a GPU.
+pub const HAS_GPU: usize = 8192;
+/// A word for each request: whether a thread is using it.
+pub const REQUEST_LOCKS: usize = HAS_GPU + MAX_PES;
+/// Atomics on the host heap that a PE's kernels can have under way at once.
+pub const REQUESTS: usize = 256;
 
 /// The arrival counter of the grid that runs on `stream`.
 pub const fn grid_barrier(stream: usize) -> usize {
     LINE * (1 + stream)
 }
 
-/// The state of the team numbered `index`. It begins with the team's epoch.
+/// The state of the team numbered `index`. It begins with the team's epoch. The team's
+/// stream-ordered collectives have state `MAX_TEAMS + index`.
 pub const fn team_state(index: usize) -> usize {
     2 * TEAM_SCRATCH + index * TEAM_BYTES
 }
@@ -32,14 +41,18 @@ pub const fn team_state(index: usize) -> usize {
 /// In a team's state: a second copy of the epoch, which is swapped to find misuse. Swapping the
 /// first would evict it from the multiprocessor's cache.
 pub const TEAM_CLAIM: usize = LINE;
+/// In a team's state: the bytes that this PE gives to a stream-ordered `collect`.
+pub const TEAM_SHARE: usize = LINE + 8;
 /// In a team's state: a header from each member, for even and for odd epochs.
 pub const TEAM_HEADERS: usize = 2 * LINE;
+/// In a team's state: each member's world number, in four bytes.
+pub const TEAM_MEMBERS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
 /// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
 pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
 /// Size of the control block.
-pub const CONTROL_BYTES: usize = team_state(MAX_TEAMS);
+pub const CONTROL_BYTES: usize = team_state(2 * MAX_TEAMS);
 
 /// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
 pub const PACKETS: usize = 4096;
@@ -51,8 +64,9 @@ pub const PAYLOAD: usize = 8;
 /// Every team starts just short of the wrap, so that every run tests it.
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
-const _: () = assert!(grid_barrier(MAX_STREAMS) <= team_state(0));
-const _: () = assert!(TEAM_HEADERS + 2 * 8 * MAX_PES <= TEAM_SCRATCH);
+const _: () = assert!(grid_barrier(MAX_STREAMS) <= HAS_GPU);
+const _: () = assert!(REQUEST_LOCKS + 4 * REQUESTS <= team_state(0));
+const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
 
 /// All that a kernel needs to find its peers, without a load.
 #[derive(Clone, Copy, Debug)]
@@ -67,20 +81,25 @@ impl Handle {
     const STREAM: (u32, u32) = (21, 5);
     const COLLECTIVE: u32 = 26;
     const PEER_ATOMICS: u32 = 27;
+    const MIXED: u32 = 28;
 
     /// The handle of PE `pe` of `pes`, whose slot of `1 << shift` bytes starts at `control`.
-    pub fn new(control: usize, pe: usize, pes: usize, shift: u32, peer_atomics: bool) -> Self {
+    /// In a `mixed` job some PEs have no GPU.
+    pub fn new(control: usize, pe: usize, pes: usize, shift: u32, mixed: bool) -> Self {
         assert!(control.is_multiple_of(SLOT_ALIGN) && pe < pes && pes <= MAX_PES);
         let fields = (pe as u32) << Self::PE.0
             | (pes as u32) << Self::PES.0
             | (shift - 32) << Self::SHIFT.0
-            | u32::from(peer_atomics) << Self::PEER_ATOMICS;
+            | u32::from(mixed) << Self::MIXED;
         Self(control as u64 | u64::from(fields))
     }
 
-    /// The handle for one launch.
-    pub fn for_launch(self, stream: usize, collective: bool) -> Self {
-        Self(self.0 | (stream as u64) << Self::STREAM.0 | u64::from(collective) << Self::COLLECTIVE)
+    /// The handle for one launch. With `peer_atomics` this GPU's atomics are atomic on all others.
+    pub fn for_launch(self, stream: usize, collective: bool, peer_atomics: bool) -> Self {
+        let fields = (stream as u64) << Self::STREAM.0
+            | u64::from(collective) << Self::COLLECTIVE
+            | u64::from(peer_atomics) << Self::PEER_ATOMICS;
+        Self(self.0 | fields)
     }
 
     #[inline(always)]
@@ -116,6 +135,23 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn has_peer_atomics(self) -> bool {
         self.field((Self::PEER_ATOMICS, 1)) != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_mixed(self) -> bool {
+        self.field((Self::MIXED, 1)) != 0
+    }
+
+    /// Whether this PE's symmetric address `at` is in the host space.
+    #[inline(always)]
+    pub(crate) fn is_host(self, at: usize) -> bool {
+        ((at >> 32) as u32).wrapping_sub((self.0 >> 32) as u32) >> self.field(Self::SHIFT) != 0
+    }
+
+    /// The address on PE `pe` of this PE's symmetric address `at`.
+    #[inline(always)]
+    pub(crate) fn on(self, pe: u32, at: usize) -> usize {
+        crate::arch::moved(at, self.distance(pe as i32 - self.pe() as i32))
     }
 
     /// What to add to the high half of an address, wrapping, to move it `slots` slots on.

@@ -6,7 +6,11 @@ mod report;
 pub use layout::*;
 pub use report::*;
 
+pub use crate::arch::Update;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use crate::arch::emulated;
 pub use crate::block_memory::{site_id, static_shared};
+pub use crate::element::{Code, Kind};
 pub use crate::kernel::{Image, Launch, enter};
+pub use crate::task::{Spread, Task};
+pub use crate::word::{Request, perform};

@@ -2,23 +2,6 @@
 
 #![allow(missing_docs)]
 
-/// Declares an enum that crosses to the host as a number, with the way back.
-macro_rules! coded {
-    ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[repr(u32)]
-        pub enum $name { $($(#[$item_doc])* $item,)* }
-
-        impl $name {
-            /// The variant whose number is `code`.
-            pub fn from_code(code: u32) -> Option<Self> {
-                [$(Self::$item),*].get(code as usize).copied()
-            }
-        }
-    };
-}
-
 coded! {
     /// Why a kernel stopped. Each variant lists its two values.
     Fault {
@@ -29,8 +12,11 @@ coded! {
         Index,
         /// end of the range, length
         Range,
-        /// PE number, PEs
+        /// PE number, PEs. If it is in range, that PE has no GPU.
         NoSuchPe,
+        /// PE number, team size
+        NoSuchMember,
+        TeamWithoutGpu,
         /// root, team size
         NoSuchRoot,
         /// length given, length needed
@@ -53,7 +39,8 @@ coded! {
 }
 
 coded! {
-    /// The collectives. The low four bits of a header's digest name one.
+    /// The collectives. Kernels and streams make the first 16 at most, since four bits of a
+    /// header's digest name the call.
     Call {
         Sync,
         Barrier,
@@ -63,12 +50,34 @@ coded! {
         Fcollect,
         Alltoall,
         Alltoallv,
+        Collect,
+        Alltoalls,
+        Inscan,
+        Exscan,
+        Init,
+        Finalize,
+        Alloc,
+        Realloc,
+        Free,
+        Trim,
+        Split,
+        Destroy,
+        Load,
+        Launch,
+        Borrow,
+        Return,
     }
 }
 
 /// The abort word is zero while the job is well, else the PE that ended it plus one. This bit
 /// says that the cause is in that PE's [`Report`].
 pub const ABORT_BY_KERNEL: u32 = 1 << 31;
+
+/// This bit says that the PE gave a [`SharedCtx`](crate::SharedCtx) a number that is out of range.
+/// That number lies between it and [`ABORT_PE_BITS`].
+pub const ABORT_BY_CONTEXT: u32 = 1 << 30;
+/// The low bits of the abort word, which name the PE.
+pub const ABORT_PE_BITS: u32 = 9;
 
 /// The end of a string, as much as fits.
 #[derive(Clone, Copy)]

@@ -73,16 +73,9 @@ pub enum Fence {
     Sequential,
 }
 
-/// Read-modify-write operations.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Update {
-    Swap,
-    Add,
-    And,
-    Or,
-    Xor,
-    Min,
-    Max,
+coded! {
+    /// Atomic operations.
+    Update { Fetch, Set, CompareSwap, Swap, Add, And, Or, Xor, Min, Max, }
 }
 
 /// Reads a `T` in accesses of `U`'s unit.

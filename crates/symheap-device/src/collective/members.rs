@@ -31,6 +31,8 @@ pub struct Members {
     step: u32,
     /// Never zero.
     pub count: u32,
+    team: Team,
+    handle: Handle,
 }
 
 impl Members {
@@ -41,13 +43,30 @@ impl Members {
             first: step.wrapping_mul(team.rank).wrapping_neg(),
             step,
             count: arch::here(team.size),
+            team,
+            handle,
         }
+    }
+
+    /// From this PE to member `rank` of a team that is listed, for which `step` is 0. Otherwise 0.
+    #[inline(always)]
+    fn listed(self, rank: u32) -> u32 {
+        let Self { team, handle, .. } = self;
+        if team.stride != 0 {
+            return 0;
+        }
+        handle.distance(team.member(handle, rank) as i32 - handle.pe() as i32)
+    }
+
+    #[inline(always)]
+    fn strided(self, rank: u32) -> u32 {
+        self.first.wrapping_add(self.step.wrapping_mul(rank))
     }
 
     /// The address on member `rank` of this PE's symmetric address `at`.
     #[inline(always)]
     pub fn on(self, rank: u32, at: usize) -> usize {
-        arch::moved(at, self.first.wrapping_add(self.step.wrapping_mul(rank)))
+        arch::moved(at, self.strided(rank) | self.listed(rank))
     }
 
     /// Calls `f` with the first rank of each batch, and how many members there are from that on.
@@ -66,8 +85,11 @@ impl Members {
     /// Calls `f` with each `k` of the batch from `first`, and the address of `at` on that member.
     #[inline(always)]
     pub fn each_on(self, first: u32, at: usize, mut f: impl FnMut(usize, usize)) {
-        let at = self.on(first, at);
-        each(self.count - first, |k| f(k, arch::moved(at, self.step.wrapping_mul(k as u32))));
+        let at = arch::moved(at, self.strided(first));
+        each(self.count - first, |k| {
+            let apart = self.step.wrapping_mul(k as u32) | self.listed(first + k as u32);
+            f(k, arch::moved(at, apart))
+        });
     }
 
     /// Stores `bits` at `at` on every member.

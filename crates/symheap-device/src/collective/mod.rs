@@ -9,7 +9,8 @@ mod packets;
 mod reduce;
 mod round;
 
-use round::{Digest, Round};
+pub(crate) use members::Members;
+pub(crate) use round::{Digest, Round};
 
 use crate::abi::{Call, Fault};
 use crate::fault::require;

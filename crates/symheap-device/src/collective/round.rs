@@ -61,6 +61,7 @@ impl Round {
     #[track_caller]
     pub fn open(group: Group, team: Team, digest: Digest) -> Self {
         require(team.is_member(), Fault::NotMember, 0, 0);
+        require(team.mixed == 0, Fault::TeamWithoutGpu, 0, 0);
         let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
         let (digest, site) = (digest.finish(), Location::caller());
         let mut round = Self { group, members, rank, epoch: 0, state: team.state, digest, site };

@@ -6,8 +6,9 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{env, thread};
 
 use rustix::io::Errno;
@@ -20,7 +21,7 @@ use rustix::process::getuid;
 use super::{GRACE, Membership, abandon};
 use crate::error::ensure;
 use crate::job::{Failure, Job, State};
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 const JOB: &str = "SYMHEAP_JOB";
 const PE: &str = "SYMHEAP_PE";
@@ -29,6 +30,8 @@ const PE: &str = "SYMHEAP_PE";
 pub struct Server {
     job: Arc<Job>,
     name: String,
+    /// Kept open, since a PE takes the end of its connection for the end of the job.
+    connections: Arc<Mutex<Vec<OwnedFd>>>,
 }
 
 impl Server {
@@ -45,19 +48,23 @@ impl Server {
             Ok::<_, Errno>((name, listener))
         };
         let (name, listener) = { listen }().map_err(Error::system("listen for the PEs"))?;
-        let served = Arc::clone(&job);
+        let connections = Arc::<Mutex<Vec<_>>>::default();
+        let (served, accepted) = (Arc::clone(&job), Arc::clone(&connections));
         thread::spawn(move || {
-            // Kept open, since a PE takes the end of its connection for the end of the launcher.
-            let mut connections = Vec::new();
             while let Ok(connection) =
                 rustix::io::retry_on_intr(|| net::accept_with(&listener, SocketFlags::CLOEXEC))
             {
-                if is_ours(&connection) && send(&connection, None, 0, served.file()).is_ok() {
-                    connections.push(connection);
+                if is_ours(&connection) && send(&connection, None, [0; 3], served.file()).is_ok() {
+                    lock(&accepted).push(connection);
                 }
             }
         });
-        Ok(Self { job, name })
+        Ok(Self { job, name, connections })
+    }
+
+    /// Tells the PEs that the job has failed, so that even those that are computing flush their output.
+    pub fn hang_up(&self) {
+        lock(&self.connections).clear();
     }
 
     /// The job.
@@ -79,18 +86,14 @@ pub fn join() -> Result<Option<Membership>> {
         net::connect(&connection, &address(&name)?)?;
         let file =
             if is_ours(&connection) { receive(&connection, RecvFlags::empty())? } else { None };
-        Ok::<_, Errno>((connection, file.ok_or(Errno::ACCESS)?.file))
+        Ok::<_, Errno>((connection, file.ok_or(Errno::ACCESS)?.0.file))
     };
     let (connection, file) =
         connect().map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
     let job = Arc::new(Job::open(file)?);
     let pe = env::var(PE).ok().and_then(|pe| pe.parse().ok()).unwrap_or(usize::MAX);
     ensure!(pe < job.pes(), Invalid, "{PE} is not a PE of this job of {}", job.pes());
-    ensure!(
-        job.state(pe) == State::Absent,
-        Invalid,
-        "PE {pe} has already had its one context in this job"
-    );
+    ensure!(job.state(pe) == State::Absent, Invalid, "another process is PE {pe} of this job");
 
     let link = Link::bind(name, pe)
         .map_err(|cause| Error::system("listen for the other PEs")(cause).on(pe))?;
@@ -98,6 +101,9 @@ pub fn join() -> Result<Option<Membership>> {
     thread::spawn(move || {
         let _ = rustix::io::retry_on_intr(|| net::recv(&connection, &mut [0], RecvFlags::empty()));
         watched.abort(Failure::new(pe, "the launcher has gone"));
+        // On a thread of its own, since the program may hold a stream's lock.
+        // SAFETY: flushes all of C's streams, each under its lock.
+        thread::spawn(|| unsafe { libc::fflush(std::ptr::null_mut()) });
         thread::sleep(GRACE);
         abandon(&watched);
     });
@@ -119,44 +125,53 @@ impl Link {
         Ok(Self { name, pe, socket })
     }
 
-    /// Collective, between two steps that all PEs take together: sends `file` to every other PE,
-    /// and calls `each` with each of theirs.
-    pub fn swap(
+    /// Sends each of `outgoing`, and gives what arrives to `take`, until all is sent and `done`.
+    /// A failure ends the job, since the peers wait for this PE.
+    pub fn trade<F: AsFd>(
         &self,
         job: &Job,
-        file: BorrowedFd<'_>,
-        mut each: impl FnMut(usize, OwnedFd),
+        mut outgoing: impl Iterator<Item = Result<Parcel<F>>>,
+        mut take: impl FnMut(Parcel<OwnedFd>) -> Result<()>,
+        done: impl Fn() -> bool,
     ) -> Result<()> {
-        let (mut sent, mut received, others) = (0, 0, job.pes() - 1);
+        let failed = |cause| Error::system("pass memory to the other PEs")(cause);
+        let mut unsent = None;
         let mut step = || {
-            while received < others {
+            loop {
                 match receive(&self.socket, RecvFlags::DONTWAIT) {
-                    Ok(Some(parcel)) if parcel.from_us && parcel.sender < job.pes() => {
-                        each(parcel.sender, parcel.file);
-                        received += 1;
-                    }
+                    Ok(Some((parcel, true))) if parcel.pe < job.pes() => take(parcel)?,
                     Ok(_) => {}
                     Err(Errno::AGAIN) => break,
-                    Err(cause) => return Err(cause),
+                    Err(cause) => return Err(failed(cause)),
                 }
             }
-            while sent < others {
-                let to = address(&format!("{}-{}", self.name, (self.pe + 1 + sent) % job.pes()))?;
-                match send(&self.socket, Some(&to), self.pe, file) {
-                    Ok(()) => sent += 1,
+            while let Some(parcel) =
+                unsent.take().map(Ok).or_else(|| outgoing.next()).transpose()?
+            {
+                let to = address(&format!("{}-{}", self.name, parcel.pe)).map_err(failed)?;
+                let words = [self.pe, parcel.offsets.start, parcel.offsets.end];
+                match send(&self.socket, Some(&to), words, parcel.file.as_fd()) {
+                    Ok(()) => {}
                     // The peer's queue is full, or the user has too many files in flight.
-                    Err(Errno::AGAIN | Errno::TOOMANYREFS) => break,
-                    Err(cause) => return Err(cause),
+                    Err(Errno::AGAIN | Errno::TOOMANYREFS) => {
+                        unsent = Some(parcel);
+                        return Ok(None);
+                    }
+                    Err(cause) => return Err(failed(cause)),
                 }
             }
-            Ok((sent == others && received == others).then_some(()))
+            Ok(done().then_some(()))
         };
-        job.wait(|| {
-            step().map_err(|cause| {
-                job.abort_for(&Error::system("pass memory to the other PEs")(cause).on(self.pe))
-            })
-        })
+        job.wait(|| step().map_err(|error| job.abort_for(&error.on(self.pe))))
     }
+}
+
+/// Memory for a part of its sender's slot.
+pub struct Parcel<F> {
+    /// The PE at the other end.
+    pub pe: usize,
+    pub offsets: Range<usize>,
+    pub file: F,
 }
 
 fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {
@@ -174,35 +189,30 @@ fn is_ours(connection: &OwnedFd) -> bool {
 fn send(
     socket: &OwnedFd,
     to: Option<&SocketAddrUnix>,
-    sender: usize,
+    words: [usize; 3],
     file: BorrowedFd<'_>,
 ) -> Result<(), Errno> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (files, sender) = ([file], sender.to_ne_bytes());
+    let files = [file];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let (data, flags) = ([IoSlice::new(&sender)], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    let (data, flags) =
+        ([IoSlice::new(bytemuck::bytes_of(&words))], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     match to {
         Some(to) => net::sendmsg_addr(socket, to, &data, &mut control, flags).map(drop),
         None => net::sendmsg(socket, &data, &mut control, flags).map(drop),
     }
 }
 
-struct Parcel {
-    sender: usize,
-    file: OwnedFd,
-    from_us: bool,
-}
-
-/// The next message, if it carries a file.
-fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Option<Parcel>, Errno> {
+/// The next message, if it carries a file, and whether it is known to come from this user.
+fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Option<(Parcel<OwnedFd>, bool)>, Errno> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1), ScmCredentials(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut sender = usize::MAX.to_ne_bytes();
+    let mut words = [usize::MAX; 3];
     rustix::io::retry_on_intr(|| {
         net::recvmsg(
             &socket,
-            &mut [IoSliceMut::new(&mut sender)],
+            &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))],
             &mut control,
             flags | RecvFlags::CMSG_CLOEXEC,
         )
@@ -218,6 +228,9 @@ fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Option<Parcel>, Errno>
     match file {
         // The kernel drops a file that we have no room for.
         None if from_us => Err(Errno::MFILE),
-        file => Ok(file.map(|file| Parcel { sender: usize::from_ne_bytes(sender), file, from_us })),
+        file => {
+            Ok(file
+                .map(|file| (Parcel { pe: words[0], offsets: words[1]..words[2], file }, from_us)))
+        }
     }
 }

@@ -3,8 +3,9 @@
 pub mod local;
 pub mod threads;
 
+use std::io::Write;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::job::Job;
@@ -23,16 +24,17 @@ pub struct Membership {
 
 impl Membership {
     /// The job that a launcher started this process in, or else a new one of `pes` PEs, all here.
-    pub fn new(pes: usize) -> crate::Result<Self> {
-        match local::join()? {
-            Some(membership) => Ok(membership),
-            None => Ok(Self { job: Arc::new(Job::create(pes)?), pes: 0..pes, link: None }),
+    pub fn new(pes: usize) -> crate::Result<Arc<Self>> {
+        /// A process stays in its launcher's job, so that it can join again.
+        static LAUNCHED: Mutex<Option<Arc<Membership>>> = Mutex::new(None);
+        let mut launched = crate::lock(&LAUNCHED);
+        if launched.is_none() {
+            *launched = local::join()?.map(Arc::new);
         }
-    }
-
-    /// The slots that `pe` makes reachable for this process. Threads each see to their own.
-    pub fn slots_of(&self, pe: usize) -> Range<usize> {
-        if self.link.is_some() { 0..self.job.pes() } else { pe..pe + 1 }
+        launched.clone().map_or_else(
+            || Ok(Arc::new(Self { job: Arc::new(Job::create(pes)?), pes: 0..pes, link: None })),
+            Ok,
+        )
     }
 }
 
@@ -42,7 +44,7 @@ pub fn abandon(job: &Job) -> ! {
     std::mem::forget(std::io::stderr().lock());
     let failure = job.failure();
     if let Some(failure) = failure.as_ref().filter(|failure| !failure.on_purpose) {
-        eprintln!("symheap: {}", failure.error());
+        let _ = writeln!(std::io::stderr(), "symheap: {}", failure.error());
     }
     // SAFETY: `_exit` has no precondition.
     unsafe { libc::_exit(failure.map_or(1, |failure| failure.status)) }

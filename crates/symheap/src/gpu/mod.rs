@@ -2,22 +2,31 @@
 
 pub mod cuda;
 mod emulator;
+mod library;
+mod pins;
+mod plan;
+mod proxy;
+mod side;
+mod streams;
 
 use std::any::Any;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use library::image as library_image;
+pub use plan::{Choice, Layout, Plan, visible_gpus};
+pub use side::GpuSide;
 use symheap_device::abi::{Handle, Image};
 
-use crate::bootstrap::Membership;
-use crate::error::{bail, ensure};
-use crate::exchange::{Call, Exchange};
+use crate::error::bail;
 use crate::heap::Backing;
+use crate::ops::Rows;
+use crate::pe::Process;
 use crate::settings::Settings;
-use crate::{FunctionAttribute, Launch, Placement, Resources, Result};
+use crate::{FunctionAttribute, Launch, Resources, Result};
 
 /// A GPU, real or emulated.
 #[derive(Clone, Debug)]
@@ -46,16 +55,24 @@ impl Gpu {
 
 /// The GPUs that a job in this process would use. With none it would use the emulator.
 pub fn device_count() -> Result<usize> {
-    let wanted = !Settings::from_env()?.forces_emulator();
+    let wanted = !Settings::from_env()?.shuns_gpu();
     Ok(wanted.then(|| cuda::survey().ok()).flatten().map_or(0, |survey| survey.usable().count()))
 }
 
 /// Keeps host memory within reach of kernels until it is dropped.
 pub type Pinned = Box<dyn Any + Send + Sync>;
 
+/// Names a GPU on the whole machine. That of an emulated one is 0 and its PE.
+pub type Uuid = [u64; 2];
+
 /// One PE's GPU.
 pub trait Backend: Send + Sync {
     fn info(&self) -> &Gpu;
+    fn uuid(&self) -> Uuid;
+    /// Whether only a GPU reaches the address `at`.
+    fn holds(&self, at: usize) -> bool;
+    /// Waits for all work in the context, whoever launched it.
+    fn finish_all(&self) -> Result<()>;
     fn raw_context(&self) -> Option<*mut c_void>;
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
     /// # Safety
@@ -80,7 +97,7 @@ pub trait Backend: Send + Sync {
     fn pin(&self, range: Range<usize>) -> Result<Pinned>;
 }
 
-/// Runs work in order. Copies and fills are only given to a queue that holds no kernel.
+/// Runs work in order.
 pub trait Queue: Any + Send + Sync {
     /// May take a moment to answer, but never waits for long.
     fn is_idle(&self) -> Result<bool>;
@@ -88,9 +105,15 @@ pub trait Queue: Any + Send + Sync {
     /// Both ranges stay mapped, and `dst` free of references, until [`finish`](Self::finish).
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()>;
     /// # Safety
+    /// As for [`copy`](Self::copy), for each row.
+    unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
+        // SAFETY: the caller's contract.
+        rows.each().try_for_each(|(dst, src)| unsafe { self.copy(dst, src, rows.bytes) })
+    }
+    /// # Safety
     /// As for the destination of [`copy`](Self::copy).
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()>;
-    /// Waits for the copies and fills.
+    /// Waits for all of it, which holds no kernel that waits for a peer.
     fn finish(&self) -> Result<()>;
     fn mark(&self) -> Result<Box<dyn Mark>>;
     fn raw(&self) -> Option<*mut c_void>;
@@ -126,93 +149,69 @@ fn own<T: Any>(value: &dyn Any) -> &T {
     value.downcast_ref().expect("a PE has one back end")
 }
 
-/// How each PE's GPU is picked.
-#[derive(Default)]
-pub enum Choice {
-    #[default]
-    InTurn,
-    By(Box<dyn Fn(Placement) -> usize>),
-    /// The address of a `CUcontext`.
-    Context(usize),
+/// The GPUs of this process's PEs.
+pub struct Platform {
+    pins: pins::Pins,
+    kind: PlatformKind,
 }
 
-/// The GPUs of this process's PEs.
-pub enum Platform {
-    Cuda(Arc<cuda::Platform>),
+enum PlatformKind {
+    Cuda(cuda::Platform),
     Emulator(emulator::Platform),
 }
 
 /// One PE's share of the platform.
-pub struct Attached {
-    pub gpu: Arc<dyn Backend>,
-    pub backing: Box<dyn Backing>,
-    /// The address of slot 0 of the device window.
-    pub window: usize,
-    /// PEs on the same GPU, this one included.
-    pub sharers: usize,
-    /// Whether this GPU's atomics are atomic in every peer's memory.
-    pub peer_atomics: bool,
+struct Attached {
+    backend: Arc<dyn Backend>,
+    backing: Box<dyn Backing>,
+    /// The address of its slot of the device window.
+    slot: usize,
 }
 
 impl Platform {
-    pub fn open(
-        membership: &Arc<Membership>,
-        settings: &Settings,
-        choice: &Choice,
-    ) -> Result<Self> {
-        let why = match (!settings.forces_emulator()).then(|| cuda::Platform::find(membership)) {
-            Some(Ok(survey)) => {
-                return cuda::Platform::open(survey, membership, choice).map(Self::Cuda);
+    fn open(process: &Process) -> Result<Self> {
+        let Process { plan, membership, settings, .. } = process;
+        let is_first = membership.job.note_gpu();
+        let found = plan.gpus.clone().and_then(|_| cuda::find().map_err(|why| why.to_string()));
+        let kind = match found {
+            Ok(survey) => {
+                PlatformKind::Cuda(cuda::Platform::open(survey, membership, &plan.picks)?)
             }
-            Some(Err(why)) => why.to_string(),
-            None => "SYMHEAP_DEVICE=cpu".into(),
+            Err(why) if plan.may_emulate => {
+                static SAID: std::sync::Once = std::sync::Once::new();
+                if is_first {
+                    SAID.call_once(|| {
+                        eprintln!("symheap: kernels are emulated on the CPU ({why})")
+                    });
+                }
+                PlatformKind::Emulator(emulator::Platform::open(&membership.job, settings.seed)?)
+            }
+            Err(why) => bail!(Unavailable, "it has no usable GPU: {why}"),
         };
-        ensure!(
-            !settings.requires_gpu(),
-            Unavailable,
-            "SYMHEAP_DEVICE=cuda asks for a GPU, but {why}"
-        );
-        ensure!(
-            !matches!(choice, Choice::Context(_)),
-            Unavailable,
-            "a CUDA context cannot be adopted, since {why}"
-        );
-        static SAID: Once = Once::new();
-        if membership.pes.contains(&0) {
-            SAID.call_once(|| eprintln!("symheap: kernels are emulated on the CPU ({why})"));
-        }
-        emulator::Platform::open(&membership.job, settings.seed).map(Self::Emulator)
+        Ok(Self { pins: pins::Pins::default(), kind })
     }
 
-    /// Collective.
-    pub fn attach(&self, me: usize, world: &mut Exchange) -> Result<Attached> {
-        let emulated = world.all_gather(Call::Init, &[matches!(self, Self::Emulator(_)).into()])?;
-        if let [Some(with), Some(without)] =
-            [0, 1].map(|flag| emulated.iter().position(|theirs| theirs[0] == flag))
-        {
-            bail!(Unavailable, "PE {with} has a GPU and PE {without} has none");
-        }
-        match self {
-            Self::Cuda(platform) => platform.attach(me, world),
-            Self::Emulator(platform) => Ok(platform.attach(me)),
+    fn attach(&self, me: usize) -> Attached {
+        match &self.kind {
+            PlatformKind::Cuda(platform) => platform.attach(me),
+            PlatformKind::Emulator(platform) => platform.attach(me),
         }
     }
-}
 
-/// Copies memory that another PE may be using. The compiler cannot see which function is called,
-/// so it assumes nothing, and a race tears at worst.
-///
-/// # Safety
-/// Both ranges are mapped, and no reference that is in use points at `dst`.
-pub unsafe fn host_copy(dst: usize, src: usize, bytes: usize) {
-    let copy: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
-    // SAFETY: the caller's contract.
-    unsafe { std::hint::black_box(copy)(dst as _, src as _, bytes) };
-}
-
-/// # Safety
-/// The range is mapped, and nothing else uses it.
-pub unsafe fn host_zero(dst: usize, bytes: usize) {
-    // SAFETY: the caller's contract.
-    unsafe { (dst as *mut u8).write_bytes(0, bytes) }
+    /// Checks that PE `me` can map the memory of its `peers`, among which it is, and says whether
+    /// its atomics are atomic there.
+    fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
+        let with =
+            |real: bool| peers.iter().find(|&&(pe, uuid)| (uuid != emulator::uuid(pe)) == real);
+        if let (Some((real, _)), Some((emulated, _))) = (with(true), with(false)) {
+            bail!(
+                Unavailable,
+                "PE {real} has a GPU, and that of PE {emulated} turned out to be unusable"
+            );
+        }
+        match &self.kind {
+            PlatformKind::Cuda(platform) => platform.check_peers(me, peers),
+            PlatformKind::Emulator(_) => Ok(true),
+        }
+    }
 }

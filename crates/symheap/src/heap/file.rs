@@ -3,75 +3,69 @@
 use std::fs;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::mm::{Advice, madvise};
 
 use super::Backing;
 use crate::Result;
 use crate::error::{Bytes, ensure};
-use crate::gpu::{Backend, Pinned};
-use crate::job::{Job, Mapping};
+use crate::job::Mapping;
 
 /// The whole window is mapped from the start, and the file gets its pages as they are touched.
 pub struct FileBacking {
-    /// The offset of each chunk's registrations. They must end before the window does.
-    pinned: Vec<(usize, Pinned)>,
-    /// The GPU whose kernels are to reach the memory, and the slots to register with it.
-    gpu: Option<(Arc<dyn Backend>, Range<usize>)>,
-    job: Arc<Job>,
-    window: Arc<Mapping>,
-    pe: usize,
+    slot: usize,
+    end: AtomicUsize,
+    registered: bool,
+    _window: Arc<Mapping>,
 }
 
 impl FileBacking {
-    pub fn new(
-        job: Arc<Job>,
-        window: Arc<Mapping>,
-        pe: usize,
-        gpu: Option<(Arc<dyn Backend>, Range<usize>)>,
-    ) -> Self {
-        Self { pinned: Vec::new(), gpu, job, window, pe }
-    }
-
-    fn addresses(&self, pe: usize, range: &Range<usize>) -> Range<usize> {
-        let slot = self.window.start() + (pe << self.job.slot_shift());
-        slot + range.start..slot + range.end
+    /// For the slot at the address `slot` of `window`. What lies below `start` is not counted,
+    /// since it is mostly never touched.
+    pub fn new(window: Arc<Mapping>, slot: usize, start: usize, registered: bool) -> Self {
+        Self { slot, end: start.into(), registered, _window: window }
     }
 }
 
 impl Backing for FileBacking {
+    fn end(&self) -> usize {
+        self.end.load(Ordering::Relaxed)
+    }
+
+    fn is_registered(&self) -> bool {
+        self.registered
+    }
+
     /// Touching more than the machine has would get a PE killed, so this refuses beforehand.
-    /// Control blocks are mostly never touched.
-    fn acquire(&mut self, range: Range<usize>) -> Result<()> {
-        let Some(free) = (range.start > 0).then(available_memory).flatten() else { return Ok(()) };
-        let (pes, wanted) = (self.job.pes(), range.len() as u128 * self.job.pes() as u128);
-        ensure!(
-            wanted <= free,
-            OutOfMemory,
-            "{pes} PEs need {} of host memory, and {} is free",
-            Bytes(wanted),
-            Bytes(free)
-        );
-        Ok(())
-    }
-
-    fn connect(&mut self, range: Range<usize>) -> Result<()> {
-        // Kernels have no business in the host's control block.
-        let Some((gpu, slots)) = self.gpu.clone().filter(|_| range.start > 0) else {
-            return Ok(());
-        };
-        for pe in slots {
-            self.pinned.push((range.start, gpu.pin(self.addresses(pe, &range))?));
+    fn acquire(&self, end: usize, sharers: usize) -> Result<()> {
+        let wanted = end.saturating_sub(self.end()) as u128 * sharers as u128;
+        if let Some(free) = (wanted > 0).then(available_memory).flatten() {
+            let (wanted, free) = (Bytes(wanted), Bytes(free));
+            ensure!(
+                wanted.0 <= free.0,
+                OutOfMemory,
+                "{sharers} PEs need {wanted} of host memory, and {free} is free"
+            );
         }
+        self.end.fetch_max(end, Ordering::Relaxed);
         Ok(())
     }
 
-    fn release(&mut self, range: Range<usize>) {
-        self.pinned.retain(|(offset, _)| *offset != range.start);
-        let own = self.addresses(self.pe, &range);
-        // SAFETY: no block lies in the range, so nothing uses it.
-        let _ = unsafe { madvise(own.start as _, own.len(), Advice::LinuxRemove) };
+    fn shrink(&self, used: usize) {
+        let end = self.end.fetch_min(used, Ordering::Relaxed);
+        // SAFETY: no block lies above `used`.
+        unsafe { discard(self.slot + used..self.slot + end) };
     }
+}
+
+/// Gives back the pages of a range of the job's file, which then reads as zeros.
+///
+/// # Safety
+/// It is whole pages of a window, and nothing uses them.
+pub unsafe fn discard(range: Range<usize>) {
+    // SAFETY: the caller's contract.
+    let _ = unsafe { madvise(range.start as _, range.len(), Advice::LinuxRemove) };
 }
 
 /// What the machine, and this process's control groups, can still give.

@@ -3,7 +3,9 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use symheap_device::abi::{ABORT_BY_KERNEL, Call, Fault, Report, Text};
+use symheap_device::abi::{
+    ABORT_BY_CONTEXT, ABORT_BY_KERNEL, ABORT_PE_BITS, Call, Fault, Report, Text,
+};
 
 use super::Job;
 use crate::{Error, ErrorKind, Result};
@@ -27,7 +29,8 @@ impl Failure {
         Self { pe, message: message.into(), status: 1, on_purpose: false }
     }
 
-    pub(crate) fn exit(pe: usize, status: i32) -> Self {
+    /// A call of `global_exit`.
+    pub fn exit(pe: usize, status: i32) -> Self {
         Self { pe, message: format!("called global_exit({status})"), status, on_purpose: true }
     }
 
@@ -79,10 +82,11 @@ impl Job {
     }
 
     /// Ends the job because of `error`, which names its PE.
-    pub(crate) fn abort_for(&self, error: &Error) -> Error {
+    pub fn abort_for(&self, error: &Error) -> Error {
         self.abort(Failure::new(error.pe().unwrap_or(0), error.message()))
     }
 
+    #[inline]
     pub(crate) fn has_failed(&self) -> bool {
         self.header().abort.load(Ordering::Acquire) != 0
     }
@@ -90,7 +94,16 @@ impl Job {
     /// Why the job has ended, if it has.
     pub fn failure(&self) -> Option<Failure> {
         let word = self.header().abort.load(Ordering::Acquire);
-        let pe = (word & !ABORT_BY_KERNEL).checked_sub(1)? as usize;
+        let pe = (word % (1 << ABORT_PE_BITS)).checked_sub(1)? as usize;
+        if word & ABORT_BY_CONTEXT != 0 {
+            let number = (word - ABORT_BY_CONTEXT) >> ABORT_PE_BITS;
+            let more =
+                if number + 1 == ABORT_BY_CONTEXT >> ABORT_PE_BITS { " or more" } else { "" };
+            let message = format!(
+                "a kernel failed: PE {number}{more} is out of range for its context's team"
+            );
+            return Some(Failure::new(pe, message));
+        }
         let record = &self.header().records[pe];
         if word & ABORT_BY_KERNEL != 0 {
             // SAFETY: a report is complete before the abort word names it, and is written once.
@@ -103,8 +116,14 @@ impl Job {
     }
 
     /// Fails if the job has ended.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.failure().map_or(Ok(()), |failure| Err(failure.error()))
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.has_failed() { Err(self.error()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn error(&self) -> Error {
+        self.failure().expect("the job has failed").error()
     }
 }
 
@@ -136,6 +155,9 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::Panic => format!("it panicked: {}", text(&report.message)),
         Fault::Index => format!("index {a} is out of bounds for length {b}"),
         Fault::Range => format!("a range reaches {a}, past its limit of {b}"),
+        Fault::NoSuchPe if a < b => format!("PE {a} has no GPU, and so no device heap"),
+        Fault::NoSuchMember => format!("PE {a} is out of range for a context of {b} PEs"),
+        Fault::TeamWithoutGpu => "it called a collective of a team in which a PE has no GPU".into(),
         Fault::NoSuchPe => format!("PE {a} is out of range for a job of {b} PEs"),
         Fault::NoSuchRoot => format!("root {a} is out of range for a team of {b} PEs"),
         Fault::Length => format!("an array has {a} elements where the call needs {b}"),

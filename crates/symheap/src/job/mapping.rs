@@ -56,6 +56,7 @@ impl Mapping {
         Ok(Self { reserved: (at, len), start: at.next_multiple_of(align) })
     }
 
+    #[inline]
     pub fn start(&self) -> usize {
         self.start
     }

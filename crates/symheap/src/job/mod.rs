@@ -10,10 +10,10 @@ mod wait;
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 pub use failure::Failure;
-pub(crate) use mapping::Mapping;
+pub use mapping::Mapping;
 use rustix::fs::MemfdFlags;
 use symheap_device::abi::{MAX_PES, Report, SLOT_ALIGN};
 
@@ -32,14 +32,20 @@ pub enum State {
     Absent,
     /// It has a context.
     Joined,
-    /// It has finalised, or has ended without ever joining.
+    /// It has finalised, and may join again.
     Left,
+    /// Its process has ended.
+    Gone,
 }
 
 #[repr(C, align(128))]
 struct Header {
     abort: AtomicU32,
     pes: AtomicU32,
+    /// Whether there are more PEs than cores, as the job's creator saw it before any was bound.
+    crowded: AtomicBool,
+    /// Whether a PE has started to use a GPU, real or emulated.
+    uses_gpu: AtomicBool,
     records: [Record; MAX_PES],
 }
 
@@ -55,6 +61,7 @@ pub struct Job {
     file: OwnedFd,
     header: Mapping,
     pes: usize,
+    shift: u32,
     crowded: bool,
 }
 
@@ -71,26 +78,40 @@ impl Job {
             .map_err(Error::system("create the job's memory"))?;
         rustix::fs::ftruncate(&file, (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64)
             .map_err(Error::system("size the job's sparse memory file (see `ulimit -f`)"))?;
-        rustix::io::pwrite(
-            &file,
-            &(pes as u32).to_ne_bytes(),
-            std::mem::offset_of!(Header, pes) as u64,
-        )
-        .map_err(Error::system("write the job's memory"))?;
-        Self::open(file)
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut job = Self::open(file)?;
+        job.header().pes.store(pes as u32, Ordering::Relaxed);
+        job.header().crowded.store(cores < pes, Ordering::Relaxed);
+        job.read_header();
+        Ok(job)
     }
 
     /// The job whose memory file this is.
     pub(crate) fn open(file: OwnedFd) -> Result<Self> {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let mut job = Self { file, header, pes: 0, crowded: false };
-        job.pes = job.header().pes.load(Ordering::Relaxed) as usize;
-        job.crowded =
-            std::thread::available_parallelism().map_or(true, |cores| cores.get() < job.pes);
+        let mut job = Self { file, header, pes: 0, shift: 0, crowded: false };
+        job.read_header();
         Ok(job)
     }
 
+    fn read_header(&mut self) {
+        self.pes = self.header().pes.load(Ordering::Relaxed) as usize;
+        self.crowded = self.header().crowded.load(Ordering::Relaxed);
+        self.shift = (WINDOW_BYTES / self.pes.max(1)).min(MAX_SLOT_BYTES).ilog2();
+    }
+
+    /// Notes that a PE starts to use a GPU, and says whether it is the first.
+    pub(crate) fn note_gpu(&self) -> bool {
+        !self.header().uses_gpu.swap(true, Ordering::Relaxed)
+    }
+
+    /// Whether a PE has started to use a GPU.
+    pub fn uses_gpu(&self) -> bool {
+        self.header().uses_gpu.load(Ordering::Relaxed)
+    }
+
+    #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the mapping holds a header, zeros are a valid one, and all of it is in cells.
         unsafe { &*(self.header.start() as *const Header) }
@@ -101,13 +122,15 @@ impl Job {
     }
 
     /// PEs in the job.
+    #[inline]
     pub fn pes(&self) -> usize {
         self.pes
     }
 
     /// A slot of a window has `1 << shift` bytes.
-    pub(crate) fn slot_shift(&self) -> u32 {
-        (WINDOW_BYTES / self.pes).min(MAX_SLOT_BYTES).ilog2()
+    #[inline]
+    pub fn slot_shift(&self) -> u32 {
+        self.shift
     }
 
     /// Maps window 0 or 1: a slot for each PE.
@@ -133,7 +156,7 @@ impl Job {
 
     /// How far `pe` has got.
     pub fn state(&self, pe: usize) -> State {
-        [State::Absent, State::Joined, State::Left]
+        [State::Absent, State::Joined, State::Left, State::Gone]
             [self.header().records[pe].state.load(Ordering::Acquire) as usize]
     }
 

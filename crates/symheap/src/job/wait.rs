@@ -38,6 +38,22 @@ impl Job {
         Backoff { spins_left: if self.crowded { 0 } else { Backoff::SPINS }, yielding_since: None }
     }
 
+    /// Polls for about as long as a running peer takes to answer, and says whether it has. It does
+    /// not pause, which would add to the shortest waits.
+    #[inline]
+    pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
+        (0..if self.crowded { 1 } else { 2000 }).any(|_| ready())
+    }
+
+    /// For a call that users loop on, and that has found nothing yet.
+    #[inline]
+    pub(crate) fn look_up(&self) -> Result<()> {
+        if self.crowded {
+            std::thread::yield_now();
+        }
+        self.check()
+    }
+
     /// Polls until `ready` gives a value or an error, or the job fails.
     pub(crate) fn wait<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let mut backoff = self.backoff();

@@ -7,8 +7,7 @@ use symheap_device::{Element, Params};
 
 use crate::error::ensure;
 use crate::pe::Pe;
-use crate::sealed::Sealed;
-use crate::{Device, Host, Result, Slot, Space, Sym, Team, View, device};
+use crate::{Ctx, Result, Slot, Space, Sym, Team, View, device};
 
 /// The PE that launches. Nothing outside this crate can name it, which seals [`Arg`] and [`Args`].
 pub struct Owner<'a>(pub(super) &'a Arc<Pe>);
@@ -22,6 +21,8 @@ pub struct Owner<'a>(pub(super) &'a Arc<Pe>);
 /// | [`device::Slot<T>`] | [`Slot<T>`] |
 /// | [`device::Span<T>`] | a [`Foreign<T>`], for memory of another library |
 /// | [`device::Team`] | `&Team`, or `Option<&Team>` |
+/// | [`device::Ctx`] | `&Ctx` |
+/// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU |
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`"
 )]
@@ -39,51 +40,43 @@ pub trait Args<P> {
     fn resolve(self, owner: &Owner<'_>) -> Result<P>;
 }
 
-/// A space whose elements of type `T` kernels may use.
-///
-/// Atomics in host memory are left out: over PCIe, those of two GPUs would lose updates.
-#[diagnostic::on_unimplemented(message = "kernels cannot use `{T}` in the space `{Self}`")]
-pub trait Reachable<T>: Space + Sealed {}
-
-impl<T: Element> Reachable<T> for Device {}
-impl<T: Pod> Reachable<T> for Host {}
-
 impl<T: Pod> Arg<T> for T {
     fn resolve(self, _: &Owner<'_>) -> Result<T> {
         Ok(self)
     }
 }
 
-impl<T: Element, S: Reachable<T>> Arg<device::View<T>> for View<'_, T, S> {
+impl<T: Element, S: Space> Arg<device::View<T>> for View<'_, T, S> {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::View<T>> {
-        self.belongs_to(owner.0)?;
+        self.on(owner.0, owner.0.me)?;
         // SAFETY: this PE's part of a buffer, which stays mapped until the kernel has finished.
         Ok(unsafe { device::View::from_raw_parts(self.as_ptr(), self.len()) })
     }
 }
 
-impl<T: Element, S: Reachable<T>> Arg<device::View<T>> for &Sym<T, S> {
+impl<T: Element, S: Space> Arg<device::View<T>> for &Sym<T, S> {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::View<T>> {
         self.view().resolve(owner)
     }
 }
 
-impl<T: Element, S: Reachable<T>> Arg<device::Slot<T>> for Slot<'_, T, S> {
+impl<T: Element, S: Space> Arg<device::Slot<T>> for Slot<'_, T, S> {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::Slot<T>> {
         self.view().resolve(owner).map(|view| view.at(0))
     }
 }
 
-/// Memory of another library, such as a PyTorch tensor, as a kernel's argument.
+/// Memory of another library, such as a PyTorch tensor, as a kernel's argument or the local
+/// side of a transfer.
 #[derive(Clone, Copy, Debug)]
-pub struct Foreign<T>(*mut T, usize);
+pub struct Foreign<T>(pub(crate) *mut T, pub(crate) usize);
 
 impl<T: Pod> Foreign<T> {
     /// The `len` elements at `ptr`.
     ///
     /// # Safety
     /// They are aligned, this PE's kernels reach them, and they stay allocated, with no reference
-    /// pointing at them, until the kernels that get them have finished.
+    /// pointing at them, until the kernels and transfers that get them have finished.
     pub unsafe fn new(ptr: *mut T, len: usize) -> Self {
         Self(ptr, len)
     }
@@ -105,13 +98,34 @@ impl Arg<device::Team> for Option<&Team> {
             "the team belongs to another context, of PE {}",
             team.pe.me
         );
-        Ok(team.on_device())
+        owner.0.team_on_device(&team.state, false)
     }
 }
 
 impl Arg<device::Team> for &Team {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::Team> {
         Some(self).resolve(owner)
+    }
+}
+
+impl Arg<device::Ctx> for &Ctx {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::Ctx> {
+        self.team().resolve(owner).map(device::Ctx::new)
+    }
+}
+
+impl Arg<device::SharedCtx> for &Ctx {
+    fn resolve(self, owner: &Owner<'_>) -> Result<device::SharedCtx> {
+        let team = self.team().resolve(owner)?;
+        for &pe in self.team().state.members().pes() {
+            ensure!(
+                owner.0.layout.has_gpu(pe),
+                Invalid,
+                "PE {pe} of the context's team is not in GpuShared"
+            );
+        }
+        // SAFETY: loading the kernel linked all PEs that have a GPU.
+        Ok(unsafe { device::SharedCtx::new(team) })
     }
 }
 

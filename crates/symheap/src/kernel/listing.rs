@@ -47,7 +47,8 @@ pub fn listing<P: Params>(kernel: KernelFn<P>, stage: Listing, sm: u32) -> Resul
     render(kernel().image(), stage, sm)
 }
 
-fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {
+/// Like [`listing`], for any image.
+pub fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {
     ensure!(sm >= 80, Invalid, "symheap needs sm_80 or later, not sm_{sm}");
     let ptx = code::ptx(image, sm >= 90)?;
     let assemble = |folder: &Path| {

@@ -12,13 +12,12 @@ use std::sync::Arc;
 pub use args::{Arg, Args, Foreign};
 use bytemuck::Pod;
 pub use launch::{FunctionAttribute, Launch, LaunchAttribute, Resources};
-pub use listing::{Listing, find_tool, listing};
-use symheap_device::abi::{self, Image};
+pub use listing::{Listing, find_tool, listing, render};
+use symheap_device::abi::{self, Call, Handle, Image};
 use symheap_device::{Constant, KernelFn, Params};
 
 use crate::error::ensure;
-use crate::exchange::Call;
-use crate::gpu::Module;
+use crate::gpu::{GpuSide, Module, Queue};
 use crate::pe::Pe;
 use crate::{Context, Result, lock};
 
@@ -31,29 +30,30 @@ pub struct Kernel<P> {
 }
 
 impl Context {
-    /// Collective. Loads a kernel, or finds it loaded already.
+    /// Collective over the PEs that have a GPU. Loads a kernel, or finds it loaded already.
     ///
     /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
     pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
         let (pe, image) = (&self.pe, kernel().image());
-        let load = || {
+        let load = |gpu: &GpuSide, is_first| {
             let key = std::ptr::from_ref(image) as usize;
-            if let Some(module) = lock(&pe.modules).get(&key) {
+            if let Some(module) = lock(&gpu.modules).get(&key) {
                 return Ok(Arc::clone(module));
             }
-            if pe.me == 0 {
-                listing::dump(image, pe.gpu.info(), &pe.process.settings)?;
+            if is_first {
+                listing::dump(image, gpu.backend.info(), &pe.process.settings)?;
             }
-            let module = pe.gpu.load(image, pe.handle, pe.streams.main())?;
-            lock(&pe.modules).insert(key, Arc::clone(&module));
+            let module = gpu.backend.load(image, gpu.handle, gpu.streams.main())?;
+            lock(&gpu.modules).insert(key, Arc::clone(&module));
             Ok(module)
         };
         let module = pe.call(|| {
-            let mut world = lock(&pe.world);
+            let team = pe.device_team()?;
+            let gpu = pe.link(team, Call::Load)?;
+            let mut exchange = team.channel.enter();
             // The driver waits for the whole GPU, so no PE may have a kernel running meanwhile.
-            pe.synchronize()?;
-            world.barrier(Call::Load)?;
-            world.agree(Call::Load, load())
+            pe.settle(&mut exchange, Call::Load)?;
+            exchange.agree(Call::Load, load(gpu, team.channel.rank == 0))
         })?;
         Ok(Kernel { module, image, pe: Arc::clone(pe), params: PhantomData })
     }
@@ -65,9 +65,10 @@ impl Context {
     /// `module` is loaded in [`cuda_context`](Self::cuda_context).
     pub unsafe fn module_init(&self, module: *mut std::ffi::c_void) -> Result<()> {
         self.synchronize()?;
-        // SAFETY: the caller's contract.
-        self.pe.call(|| unsafe {
-            self.pe.gpu.init_module(module, self.pe.handle, self.pe.streams.main())
+        self.pe.call(|| {
+            let gpu = self.pe.gpu()?;
+            // SAFETY: the caller's contract.
+            unsafe { gpu.backend.init_module(module, gpu.handle, gpu.streams.main()) }
         })
     }
 
@@ -86,7 +87,7 @@ impl<P: Params> Kernel<P> {
         self.pe.call(|| self.start(&launch, self.prepare(&launch, args)?, false))
     }
 
-    /// Collective. Like [`launch`](Self::launch), but all blocks of all PEs run at the same time,
+    /// Collective over the PEs that have a GPU. Like [`launch`](Self::launch), but all blocks of all PEs run at the same time,
     /// so they may wait for each other. If one PE's launch is refused, no PE launches.
     pub fn launch_collective(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
         let prepare = || {
@@ -99,12 +100,12 @@ impl<P: Params> Kernel<P> {
                  fits is {most} blocks of {} threads, with {} PE(s) on the GPU",
                 self.image.name,
                 launch.block.count(),
-                self.pe.sharers
+                self.pe.gpu()?.sharers()
             );
             Ok(params)
         };
         self.pe.call(|| {
-            let params = lock(&self.pe.world).agree(Call::Launch, prepare())?;
+            let params = self.pe.device_team()?.channel.enter().agree(Call::Launch, prepare())?;
             // The peers' kernels would wait for this one.
             self.start(&launch, params, true)
                 .map_err(|error| self.pe.job.abort_for(&error.on(self.pe.me)))
@@ -113,7 +114,8 @@ impl<P: Params> Kernel<P> {
 
     /// The largest grid, in blocks, for a collective launch that is otherwise like `launch`.
     ///
-    /// PEs that share a GPU get equal parts of it.
+    /// PEs that share a GPU get equal parts of it. Each leaves room for one more block or cluster,
+    /// in which the host's atomics on device memory run.
     pub fn max_collective_blocks(&self, launch: Launch<'_>) -> Result<usize> {
         let launch = Launch { grid: launch.cluster, ..launch };
         self.pe.call(|| self.check(&launch).and_then(|()| self.most_blocks(&launch)))
@@ -121,13 +123,14 @@ impl<P: Params> Kernel<P> {
 
     fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
         let cluster = launch.cluster.count();
-        Ok(self.module.resident_blocks(launch)? / cluster / self.pe.sharers * cluster)
+        let share = self.module.resident_blocks(launch)? / cluster / self.pe.gpu()?.sharers();
+        Ok(if share > 1 { share - 1 } else { share } * cluster)
     }
 
     fn check(&self, launch: &Launch<'_>) -> Result<()> {
         let own_stream = launch.stream.is_none_or(|stream| Arc::ptr_eq(&stream.pe, &self.pe));
         ensure!(own_stream, Invalid, "the stream belongs to another context");
-        launch.check(self.image.name, &self.module.resources(), self.pe.gpu.info())
+        launch.check(self.image.name, &self.module.resources(), self.pe.gpu()?.backend.info())
     }
 
     fn prepare(&self, launch: &Launch<'_>, args: impl Args<P>) -> Result<P> {
@@ -136,23 +139,13 @@ impl<P: Params> Kernel<P> {
     }
 
     fn start(&self, launch: &Launch<'_>, params: P, collective: bool) -> Result<()> {
-        let (number, queue) = launch
-            .stream
-            .map_or((0, self.pe.streams.main()), |stream| (stream.number, stream.queue()));
-        let parameter = abi::Launch::<P> {
-            handle: self.pe.handle.for_launch(number, collective),
-            params: params.pack(),
-        };
-        // SAFETY: the bytes of a live value, padding included, as `MaybeUninit`s.
-        let bytes = unsafe {
-            std::slice::from_raw_parts(
-                (&raw const parameter).cast::<MaybeUninit<u8>>(),
-                size_of_val(&parameter),
-            )
-        };
+        let gpu = self.pe.gpu()?;
+        let (number, queue) =
+            launch.stream.map_or((0, gpu.streams.main()), |stream| (stream.number, stream.queue()));
+        let handle = gpu.handle_for(number, collective);
         // SAFETY: the image takes these parameters, and the buffers in them are not reused before
         // this PE's streams have been waited for.
-        unsafe { self.module.launch(queue, launch, collective, parameter.handle, bytes) }
+        unsafe { start(&*self.module, queue, launch, handle, collective, params) }
     }
 
     /// Sets an array in the kernel's constant memory. It waits for this PE's streams first.
@@ -163,7 +156,7 @@ impl<P: Params> Kernel<P> {
     ) -> Result<()> {
         self.pe.call(|| {
             self.pe.synchronize()?;
-            self.module.set_constant(self.pe.streams.main(), ID, bytemuck::bytes_of(values))
+            self.module.set_constant(self.pe.gpu()?.streams.main(), ID, bytemuck::bytes_of(values))
         })
     }
 
@@ -180,6 +173,27 @@ impl<P: Params> Kernel<P> {
     /// What the kernel uses on this GPU.
     pub fn resources(&self) -> Resources {
         self.module.resources()
+    }
+}
+
+/// Queues a kernel.
+///
+/// # Safety
+/// It takes `params`, and what they point at lasts until it ends.
+pub(crate) unsafe fn start<P: Params>(
+    module: &dyn Module,
+    queue: &dyn Queue,
+    launch: &Launch<'_>,
+    handle: Handle,
+    collective: bool,
+    params: P,
+) -> Result<()> {
+    let parameter = abi::Launch::<P> { handle, params: params.pack() };
+    // SAFETY: the bytes of a live value, padding included, as `MaybeUninit`s; the caller's contract.
+    unsafe {
+        let bytes = (&raw const parameter).cast::<MaybeUninit<u8>>();
+        let bytes = std::slice::from_raw_parts(bytes, size_of_val(&parameter));
+        module.launch(queue, launch, collective, handle, bytes)
     }
 }
 

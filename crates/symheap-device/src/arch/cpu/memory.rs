@@ -63,13 +63,50 @@ pub fn fence(kind: Fence) {
     });
 }
 
-/// Leaves every operation to the caller's compare-and-swap loop.
+/// Does `op` in one instruction, or returns `None` and leaves it to the caller's loop.
+///
+/// # Safety
+/// As on the GPU.
+#[inline(always)]
+pub unsafe fn update(kind: Kind, op: Update, _fetch: bool, at: usize, value: u64) -> Option<u64> {
+    let bytes = crate::for_kind!(kind, |T| size_of::<T>());
+    let is_float = matches!(kind, Kind::F16 | Kind::Bf16 | Kind::F32 | Kind::F64);
+    // SAFETY: the caller's contract.
+    Some(unsafe {
+        with_word!(bytes, at, |word| match op {
+            Update::Swap => word.swap(value as _, AcqRel),
+            Update::Add if !is_float => word.fetch_add(value as _, AcqRel),
+            Update::And => word.fetch_and(value as _, AcqRel),
+            Update::Or => word.fetch_or(value as _, AcqRel),
+            Update::Xor => word.fetch_xor(value as _, AcqRel),
+            _ => return None,
+        } as _)
+    })
+}
+
+/// The word at `at` if `wanted`, and otherwise 0.
 ///
 /// # Safety
 /// As on the GPU.
 #[inline]
-pub unsafe fn update(_: Kind, _: Update, _fetch: bool, _at: usize, _value: u64) -> Option<u64> {
-    None
+pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
+    // SAFETY: the caller's contract.
+    if wanted { unsafe { crate::arch::read::<Global, u32, u32>(at) } } else { 0 }
+}
+
+/// If `wanted`, stores `value` at the address that `pointer` holds.
+///
+/// # Safety
+/// As on the GPU.
+#[inline]
+pub unsafe fn store_through_if(wanted: bool, pointer: usize, value: u32) {
+    if wanted {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let at = Global::load::<usize>(pointer).0[0] as usize;
+            Relaxed::store::<u32>(at, u64::from(value).into());
+        }
+    }
 }
 
 /// # Safety
@@ -80,7 +117,7 @@ pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
     unsafe {
         with_word!(size_of::<T>(), at, |word| {
             let (Ok(old) | Err(old)) =
-                word.compare_exchange(expected as _, new as _, Acquire, Acquire);
+                word.compare_exchange(expected as _, new as _, AcqRel, Acquire);
             old as _
         })
     }
@@ -102,6 +139,12 @@ pub mod own {
     pub unsafe fn swap(at: usize, value: u32) -> u32 {
         // SAFETY: the caller's contract.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.swap(value, Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub unsafe fn lock(at: usize) -> bool {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU32::from_ptr(at as *mut _) }.swap(1, Acquire) == 0
     }
 
     #[inline]

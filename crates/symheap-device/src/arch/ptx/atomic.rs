@@ -152,6 +152,17 @@ pub mod own {
         old
     }
 
+    /// Sets the word to 1, acquires, and says whether it was 0.
+    #[inline(always)]
+    pub unsafe fn lock(at: usize) -> bool {
+        let old: u32;
+        // SAFETY: the caller's contract.
+        unsafe {
+            asm!("atom.acquire.gpu.global.exch.b32 {}, [{}], 1; // own", out(reg32) old, in(reg64) at);
+        }
+        old == 0
+    }
+
     /// Adds, releasing what came before.
     #[inline(always)]
     pub unsafe fn add_release(at: usize, value: u32) -> u32 {

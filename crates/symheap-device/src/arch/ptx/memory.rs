@@ -86,6 +86,39 @@ pub fn fence(kind: Fence) {
     }
 }
 
+/// The word at `at` if `wanted`, and otherwise 0. There is no branch.
+///
+/// # Safety
+/// If wanted, it is a word of the control block that no running kernel changes.
+#[inline(always)]
+pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
+    let word;
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; mov.b32 {0}, 0; @p ld.global.nc.u32 {0}, [{2}]; }}",
+            out(reg32) word, in(reg32) u32::from(wanted), in(reg64) at, options(pure, nomem),
+        );
+    }
+    word
+}
+
+/// If `wanted`, stores `value` at the address that `pointer` holds. There is no branch.
+///
+/// # Safety
+/// `pointer` is in the control block, and holds the address of a word that kernels may write.
+#[inline(always)]
+pub unsafe fn store_through_if(wanted: bool, pointer: usize, value: u32) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {}, 0; @p ld.global.u64 a, [{}];",
+            "@p st.relaxed.sys.global.u32 [a], {}; }}",
+            in(reg32) u32::from(wanted), in(reg64) pointer, in(reg32) value,
+        );
+    }
+}
+
 // `symheap-build` declares each `symheap_{shared,const}_ID_BYTES` that a kernel names.
 
 /// The block's shared array of `N` times `T` that `ID` stands for.

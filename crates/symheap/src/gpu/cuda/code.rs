@@ -12,9 +12,18 @@ fn unpack(image: &Image, part: usize) -> Result<String> {
         let message = format!("the kernel `{}` was not compiled for GPUs: {why}", image.name);
         Error::new(ErrorKind::Unavailable, message)
     })?;
+    // The library's own is not packed.
+    if let Some(text) = str::from_utf8(parts[part]).ok().filter(|text| text.starts_with("//")) {
+        return Ok(text.into());
+    }
     let bytes = miniz_oxide::inflate::decompress_to_vec(parts[part])
         .map_err(Error::system("unpack a kernel"))?;
     String::from_utf8(bytes).map_err(Error::system("unpack a kernel"))
+}
+
+/// The PTX with the alternatives for sm_90 still in it.
+pub fn portable_ptx(image: &Image) -> Result<String> {
+    unpack(image, 0)
 }
 
 pub fn llvm_ir(image: &Image) -> Result<String> {
@@ -23,7 +32,7 @@ pub fn llvm_ir(image: &Image) -> Result<String> {
 
 /// The PTX as it was built, for any GPU, or with the instructions of sm_90.
 pub fn ptx(image: &Image, sm_90: bool) -> Result<String> {
-    Ok(unpack(image, 0)?.lines().flat_map(|line| [fit(line, sm_90), "\n"]).collect())
+    Ok(portable_ptx(image)?.lines().flat_map(|line| [fit(line, sm_90), "\n"]).collect())
 }
 
 fn fit(line: &str, sm_90: bool) -> &str {

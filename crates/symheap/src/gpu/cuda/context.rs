@@ -22,9 +22,10 @@ static ASKED: OnceLock<Option<usize>> = OnceLock::new();
 /// Asks for all connections if several PEs are threads here and the driver has not started.
 pub fn ask_for_connections(pes: usize) {
     ASKED.get_or_init(|| {
-        let Ok(driver) = Driver::get() else { return None };
         // SAFETY: writes one integer, or fails because the driver has not started.
-        let started = output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
+        let answers =
+            |driver: &Driver| output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
+        let started = Driver::is_loaded() && Driver::get().is_ok_and(answers);
         if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
             // SAFETY: the driver can be told in no other way. Rust's own readers of the
             // environment take a lock, and this happens once, before any PE's thread starts.
@@ -32,6 +33,13 @@ pub fn ask_for_connections(pes: usize) {
         }
         env::var(CONNECTIONS).ok()?.parse().ok()
     });
+}
+
+/// The calling thread's context.
+pub fn current(driver: &Driver) -> Result<Option<Object>> {
+    // SAFETY: writes one handle.
+    let context = output(|context| unsafe { driver.cuCtxGetCurrent(context) })?;
+    Ok(Some(context).filter(|&context| context != Object::default()))
 }
 
 pub fn device_of(driver: &Driver, context: Object) -> Result<c_int> {
@@ -48,6 +56,7 @@ pub struct Context {
     pub raw: Object,
     pub device: c_int,
     pub gpu: Gpu,
+    pub uuid: [u64; 2],
     adopted: bool,
     connections: usize,
     streams: AtomicUsize,
@@ -70,6 +79,7 @@ impl Context {
             raw,
             device,
             gpu: found.gpu.clone(),
+            uuid: found.uuid,
             adopted: adopted.is_some(),
             connections,
             streams: 0.into(),

@@ -9,6 +9,8 @@ use libloading::Library;
 
 use crate::{Error, ErrorKind};
 
+const LIBRARY: &str = "libcuda.so.1";
+
 /// A context, module, function, stream or event. The driver lets any thread use one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
@@ -58,6 +60,31 @@ pub const ALLOCATION_PINNED: c_int = 1;
 pub const HANDLE_FILE_DESCRIPTOR: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
+
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const MEMORY_DEVICE: c_uint = 2;
+pub const MEMORY_UNIFIED: c_uint = 4;
+
+/// One side of a [`Copy2d`].
+#[derive(Default)]
+#[repr(C)]
+pub struct Side {
+    pub origin: [usize; 2],
+    pub memory: c_uint,
+    pub host: usize,
+    pub at: usize,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2d {
+    pub src: Side,
+    pub dst: Side,
+    pub bytes: usize,
+    pub rows: usize,
+}
 
 /// `CUmemAllocationProp`.
 #[derive(Default)]
@@ -137,7 +164,7 @@ macro_rules! calls {
             fn load() -> Result<Self, String> {
                 // SAFETY: the library is NVIDIA's driver, whose calls have these signatures.
                 unsafe {
-                    let library = Library::new("libcuda.so.1").map_err(|_| "no NVIDIA driver is installed")?;
+                    let library = Library::new(LIBRARY).map_err(|_| "no NVIDIA driver is installed")?;
                     let lacks = |name| format!("the NVIDIA driver lacks {name}, so it is older than CUDA 12.0");
                     Ok(Self {
                         $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
@@ -173,7 +200,12 @@ calls! {
     cuDevicePrimaryCtxRetain(context: *mut Object, device: c_int);
     cuDevicePrimaryCtxRelease_v2(device: c_int);
     cuCtxSetCurrent(context: Object);
+    cuCtxGetCurrent(context: *mut Object);
     cuCtxGetDevice(device: *mut c_int);
+    cuCtxSynchronize();
+    cuPointerGetAttributes(
+        count: c_uint, attributes: *const c_int, values: *const *mut c_void, at: usize
+    );
     cuCtxGetLimit(value: *mut usize, limit: c_int);
     cuCtxSetLimit(limit: c_int, value: usize);
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
@@ -191,6 +223,7 @@ calls! {
     cuMemHostRegister_v2(at: usize, bytes: usize, flags: c_uint);
     cuMemHostUnregister(at: usize);
     cuMemcpyAsync(dst: usize, src: usize, bytes: usize, stream: Object);
+    cuMemcpy2DAsync_v2(copy: *const Copy2d, stream: Object);
     cuMemsetD8Async(dst: usize, value: u8, bytes: usize, stream: Object);
     cuStreamCreate(stream: *mut Object, flags: c_uint);
     cuStreamDestroy_v2(stream: Object);
@@ -227,6 +260,15 @@ impl Driver {
     pub fn get() -> Result<&'static Self, &'static str> {
         static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
         DRIVER.get_or_init(Self::load).as_ref().map_err(String::as_str)
+    }
+
+    /// Whether anything in this process has loaded the driver.
+    pub fn is_loaded() -> bool {
+        // SAFETY: loads nothing.
+        unsafe {
+            libloading::os::unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+        }
+        .is_ok()
     }
 
     /// A property of `device`, or 0 if this driver does not know it.

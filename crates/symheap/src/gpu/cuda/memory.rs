@@ -2,17 +2,19 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 
 use symheap_device::abi::SLOT_ALIGN;
 
 use super::context::Context;
 use super::driver::{self as cu, Allocation, output};
 use crate::bootstrap::Membership;
+use crate::bootstrap::local::Parcel;
 use crate::error::Bytes;
 use crate::heap::Backing;
-use crate::{Error, ErrorKind, Result};
+use crate::members::Members;
+use crate::{Error, ErrorKind, Result, lock};
 
 /// Host memory that all GPUs of the process reach at its own address.
 pub struct Registration(Arc<Context>, usize);
@@ -40,7 +42,7 @@ impl Drop for Registration {
 
 /// Addresses for a slot of each PE.
 pub struct Window {
-    pub start: usize,
+    start: usize,
     bytes: usize,
     shift: u32,
     /// For every GPU of this process.
@@ -67,6 +69,10 @@ impl Window {
             flags: cu::ACCESS_READ_WRITE,
         };
         Ok(Self { start, bytes, shift, access: devices.into_iter().map(access).collect(), context })
+    }
+
+    pub fn slot(&self, pe: usize) -> usize {
+        self.start + (pe << self.shift)
     }
 }
 
@@ -99,15 +105,31 @@ impl Drop for Chunk {
     }
 }
 
-/// The chunks that one PE has mapped: its own, and those of PEs in other processes.
+/// The chunks that one PE has mapped: its own, and those of PEs in other processes. Each PE's heap
+/// grows by itself, and a peer gets the chunks when the two next allocate together.
 pub struct Memory {
-    chunks: Vec<Chunk>,
-    /// The newest chunk of our own, ready to hand over.
-    exported: Option<OwnedFd>,
+    state: Mutex<State>,
     window: Arc<Window>,
     context: Arc<Context>,
     membership: Arc<Membership>,
     me: usize,
+}
+
+struct State {
+    /// For each PE, its chunks from offset 0 on.
+    chunks: Vec<Vec<Chunk>>,
+    /// For each PE, up to where it has been sent ours.
+    sent: Vec<usize>,
+}
+
+impl State {
+    fn end(&self, pe: usize) -> usize {
+        self.chunks[pe].iter().map(|chunk| chunk.range.end).max().unwrap_or(0)
+    }
+
+    fn drop_above(&mut self, pe: usize, used: usize) {
+        self.chunks[pe].retain(|chunk| chunk.range.start < used);
+    }
 }
 
 impl Memory {
@@ -117,53 +139,88 @@ impl Memory {
         membership: Arc<Membership>,
         me: usize,
     ) -> Self {
-        Self { chunks: Vec::new(), exported: None, window, context, membership, me }
+        let pes = membership.job.pes();
+        let state = State { chunks: (0..pes).map(|_| Vec::new()).collect(), sent: vec![0; pes] };
+        Self { state: Mutex::new(state), window, context, membership, me }
     }
 
-    fn map(&mut self, allocation: Allocation, pe: usize, range: &Range<usize>) -> Result<()> {
-        let (window, driver) = (&self.window, self.context.enter()?);
-        let at = window.start + (pe << window.shift) + range.start;
-        self.chunks.push(Chunk {
+    fn map(&self, allocation: Allocation, pe: usize, range: Range<usize>) -> Result<Chunk> {
+        let (window, driver, bytes) = (&self.window, self.context.enter()?, range.len());
+        let chunk = Chunk {
             allocation,
-            at,
-            range: range.clone(),
+            at: window.slot(pe) + range.start,
+            range,
             window: Arc::clone(window),
-        });
+        };
         // SAFETY: the addresses are reserved and unmapped, and the allocation has their size.
         unsafe {
-            driver.cuMemMap(at, range.len(), 0, allocation, 0)?;
-            Ok(driver.cuMemSetAccess(
-                at,
-                range.len(),
-                window.access.as_ptr(),
-                window.access.len(),
-            )?)
+            driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
+            driver.cuMemSetAccess(chunk.at, bytes, window.access.as_ptr(), window.access.len())?;
         }
+        Ok(chunk)
     }
 
-    fn import(&mut self, file: &OwnedFd, pe: usize, range: &Range<usize>) -> Result<()> {
-        let (driver, file) = (self.context.enter()?, file.as_raw_fd() as usize);
+    fn import(&self, Parcel { pe, offsets, file }: Parcel<OwnedFd>) -> Result<()> {
+        let (driver, raw) = (self.context.enter()?, file.as_raw_fd() as usize);
         // SAFETY: the file is open, and the driver checks that it is an allocation.
         let allocation = output(|to| unsafe {
-            driver.cuMemImportFromShareableHandle(to, file, cu::HANDLE_FILE_DESCRIPTOR)
+            driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
         })?;
-        self.map(allocation, pe, range)
+        let chunk = self.map(allocation, pe, offsets)?;
+        lock(&self.state).chunks[pe].push(chunk);
+        Ok(())
+    }
+
+    /// The first of our chunks below `end` that `pe` has not been sent.
+    fn export(&self, pe: usize, end: usize) -> Option<Result<Parcel<OwnedFd>>> {
+        let State { chunks, sent } = &mut *lock(&self.state);
+        let chunk =
+            chunks[self.me].iter().find(|chunk| chunk.range.start == sent[pe] && sent[pe] < end)?;
+        sent[pe] = chunk.range.end;
+        // SAFETY: writes one descriptor, which is new and ours.
+        Some(self.context.enter().and_then(|driver| unsafe {
+            let file = output(|file| {
+                driver.cuMemExportToShareableHandle(
+                    file,
+                    chunk.allocation,
+                    cu::HANDLE_FILE_DESCRIPTOR,
+                    0,
+                )
+            })?;
+            Ok(Parcel { pe, offsets: chunk.range.clone(), file: OwnedFd::from_raw_fd(file) })
+        }))
+    }
+
+    /// Those of `members` that are in other processes.
+    fn others<'a>(&'a self, members: &'a Members) -> impl Iterator<Item = usize> + 'a {
+        members.pes().iter().copied().filter(|pe| !self.membership.pes.contains(pe))
     }
 }
 
 impl Backing for Memory {
-    fn acquire(&mut self, range: Range<usize>) -> Result<()> {
-        let (driver, shared) = (self.context.enter()?, self.membership.link.is_some());
+    fn end(&self) -> usize {
+        lock(&self.state).end(self.me)
+    }
+
+    fn acquire(&self, end: usize, _: usize) -> Result<()> {
+        let mut state = lock(&self.state);
+        let (range, driver) = (state.end(self.me)..end, self.context.enter()?);
+        if range.is_empty() {
+            return Ok(());
+        }
         let properties = cu::AllocationProperties {
             kind: cu::ALLOCATION_PINNED,
-            handle_types: if shared { cu::HANDLE_FILE_DESCRIPTOR } else { 0 },
+            handle_types: if self.membership.link.is_some() {
+                cu::HANDLE_FILE_DESCRIPTOR
+            } else {
+                0
+            },
             location_kind: cu::LOCATION_DEVICE,
             device: self.context.device,
             ..Default::default()
         };
-        // SAFETY: each call writes values of the types that it is given room for, and the
-        // exported file is new and ours.
-        unsafe {
+        // SAFETY: each call writes values of the types that it is given room for.
+        let allocation = unsafe {
             let created =
                 output(|allocation| driver.cuMemCreate(allocation, range.len(), &properties, 0));
             if created.is_err_and(|refusal| refusal.code == cu::ERROR_OUT_OF_MEMORY) {
@@ -175,40 +232,45 @@ impl Backing for Memory {
                     format!("its GPU has {free} free of {total}"),
                 ));
             }
-            self.map(created?, self.me, &range)?;
-            if shared {
-                let allocation = created?;
-                let file = output(|file| {
-                    driver.cuMemExportToShareableHandle(
-                        file,
-                        allocation,
-                        cu::HANDLE_FILE_DESCRIPTOR,
-                        0,
-                    )
-                })?;
-                self.exported = Some(OwnedFd::from_raw_fd(file));
-            }
-        }
+            created?
+        };
+        let chunk = self.map(allocation, self.me, range)?;
+        state.chunks[self.me].push(chunk);
         Ok(())
     }
 
-    fn connect(&mut self, range: Range<usize>) -> Result<()> {
-        let membership = Arc::clone(&self.membership);
-        let (Some(link), Some(ours)) = (&membership.link, self.exported.take()) else {
-            return Ok(());
-        };
-        // A PE that fails goes on swapping, since the others wait for it.
-        let mut imported = Ok(());
-        link.swap(&membership.job, ours.as_fd(), |pe, theirs| {
-            if imported.is_ok() {
-                imported = self.import(&theirs, pe, &range);
-            }
-        })?;
-        imported
+    fn is_connected(&self, members: &Members, end: usize) -> bool {
+        let state = lock(&self.state);
+        let has = |pe: usize| state.chunks[pe].iter().map(|chunk| chunk.range.len()).sum::<usize>();
+        self.others(members)
+            .all(|pe| state.sent[pe] >= end && has(pe) == state.end(pe) && has(pe) >= end)
     }
 
-    fn release(&mut self, range: Range<usize>) {
-        self.exported = None;
-        self.chunks.retain(|chunk| chunk.range != range);
+    fn connect(&self, members: &Members, end: usize) -> Result<()> {
+        let Some(link) = &self.membership.link else { return Ok(()) };
+        let outgoing =
+            self.others(members).flat_map(|pe| std::iter::from_fn(move || self.export(pe, end)));
+        let done = || self.is_connected(members, end);
+        link.trade(&self.membership.job, outgoing, |parcel| self.import(parcel), done)
+    }
+
+    fn undo(&self, used: usize) {
+        let mut state = lock(&self.state);
+        let sent = state.sent.iter().copied().max().unwrap_or(0);
+        state.drop_above(self.me, used.max(sent));
+    }
+
+    fn shrink(&self, used: usize) {
+        let mut state = lock(&self.state);
+        state.drop_above(self.me, used);
+        let end = state.end(self.me);
+        state.sent.iter_mut().for_each(|sent| *sent = end.min(*sent));
+    }
+
+    fn forget(&self, used: &[(usize, usize)]) {
+        let mut state = lock(&self.state);
+        used.iter()
+            .filter(|(pe, _)| *pe != self.me)
+            .for_each(|&(pe, used)| state.drop_above(pe, used));
     }
 }

@@ -13,15 +13,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use context::Context;
+pub use context::ask_for_connections;
 use driver::{self as cu, Object};
 pub use survey::{Survey, survey};
 use symheap_device::abi::{Handle, Image};
 
-use super::{Attached, Backend, Choice, Gpu, Module, Pinned, Queue};
+use super::plan::{Pick, not_usable};
+use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid};
+use crate::Result;
 use crate::bootstrap::Membership;
 use crate::error::{bail, ensure};
-use crate::exchange::{Call, Exchange};
-use crate::{Error, ErrorKind, Placement, Result};
 
 /// What every version of MPS allows.
 const MPS_CLIENTS: usize = 48;
@@ -30,35 +31,34 @@ const MPS_CLIENTS: usize = 48;
 pub struct Platform {
     _job_pages: memory::Registration,
     window: Arc<memory::Window>,
-    /// Of each PE of this process.
-    contexts: Vec<Arc<Context>>,
+    /// Of each PE of this process that has a GPU.
+    contexts: Vec<Option<Arc<Context>>>,
     survey: Survey,
     membership: Arc<Membership>,
 }
 
-impl Platform {
-    /// The GPUs, if one of them is usable.
-    pub fn find(membership: &Membership) -> Result<Survey> {
-        context::ask_for_connections(membership.pes.len());
-        let survey = survey()?;
-        if survey.usable().next().is_none() {
-            let why = |first: &survey::Found| {
-                format!("the {} {}", first.gpu.name, first.flaw.unwrap_or_default())
-            };
-            bail!(
-                Unavailable,
-                "{}",
-                survey.found.first().map_or("the driver shows no GPU".into(), why)
-            );
-        }
-        Ok(survey)
+/// The GPUs, if one of them is usable.
+pub fn find() -> Result<Survey> {
+    let survey = survey()?;
+    if survey.usable().next().is_none() {
+        let why = |first: &survey::Found| {
+            format!("the {} {}", first.gpu.name, first.flaw.unwrap_or_default())
+        };
+        bail!(
+            Unavailable,
+            "{}",
+            survey.found.first().map_or("the driver shows no GPU".into(), why)
+        );
     }
+    Ok(survey)
+}
 
+impl Platform {
     pub fn open(
         survey: Survey,
         membership: &Arc<Membership>,
-        choice: &Choice,
-    ) -> Result<Arc<Self>> {
+        picks: &[Option<Pick>],
+    ) -> Result<Self> {
         let usable: Vec<_> = survey.usable().collect();
         let (pes, under_mps) = (
             membership.job.pes(),
@@ -70,106 +70,113 @@ impl Platform {
             "too many PEs: MPS takes {MPS_CLIENTS} processes on a GPU, and there are {pes} for {}",
             usable.len()
         );
-        let mut contexts: Vec<Arc<Context>> = Vec::new();
-        for pe in membership.pes.clone() {
-            let (gpus, adopted) = (
-                usable.len(),
-                if let Choice::Context(raw) = choice { Some(Object(*raw)) } else { None },
-            );
-            let chosen = match choice {
-                Choice::InTurn => pe % gpus,
-                Choice::By(choose) => choose(Placement { pe, node_pe: pe, gpus }),
-                Choice::Context(raw) => {
-                    let device = context::device_of(survey.driver, Object(*raw))?;
-                    usable.iter().position(|found| found.device == device).unwrap_or(gpus)
-                }
+        let (driver, gpus) = (survey.driver, usable.len());
+        let (mut contexts, mut open) = (Vec::new(), Vec::<Arc<Context>>::new());
+        for (pe, &pick) in membership.pes.clone().zip(picks) {
+            let adopted = match pick {
+                Some(Pick::Context(raw)) => Some(Object(raw)),
+                Some(Pick::Current) => context::current(driver)?,
+                _ => None,
             };
-            let found = usable.get(chosen).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Invalid,
-                    format!("its GPU is not one of the {gpus} usable ones, numbered from 0"),
-                )
-                .on(pe)
-            })?;
-            let shared = contexts.iter().find(|context| context.device == found.device).cloned();
-            contexts.push(
-                shared.map_or_else(
-                    || Context::open(survey.driver, found, adopted).map(Arc::new),
-                    Ok,
-                )?,
-            );
+            let found = match (pick, adopted) {
+                (None, _) => {
+                    contexts.push(None);
+                    continue;
+                }
+                (_, Some(raw)) => {
+                    let device = context::device_of(driver, raw)?;
+                    usable.iter().find(|found| found.device == device)
+                }
+                (Some(Pick::Number(number)), _) => usable.get(number),
+                _ => usable.get(pe % gpus),
+            };
+            let found = found.ok_or_else(|| not_usable(gpus).on(pe))?;
+            let shared = open.iter().find(|context| context.device == found.device).cloned();
+            let context =
+                shared.map_or_else(|| Context::open(driver, found, adopted).map(Arc::new), Ok)?;
+            open.push(Arc::clone(&context));
+            contexts.push(Some(context));
         }
-        for context in &contexts {
+        for context in &open {
             context.has_room_for_pes(
-                contexts.iter().filter(|other| Arc::ptr_eq(context, other)).count(),
+                open.iter().filter(|other| Arc::ptr_eq(context, other)).count(),
             )?;
         }
         let job = &membership.job;
-        Ok(Arc::new(Self {
-            _job_pages: memory::Registration::new(&contexts[0], job.kernel_pages())?,
-            window: Arc::new(memory::Window::reserve(&contexts, job.pes(), job.slot_shift())?),
+        Ok(Self {
+            _job_pages: memory::Registration::new(&open[0], job.kernel_pages())?,
+            window: Arc::new(memory::Window::reserve(&open, job.pes(), job.slot_shift())?),
             contexts,
             survey,
             membership: Arc::clone(membership),
-        }))
+        })
     }
 
-    /// Collective.
-    pub fn attach(&self, me: usize, world: &mut Exchange) -> Result<Attached> {
-        let context = &self.contexts[me - self.membership.pes.start];
-        let ours = &self.survey.found[context.device as usize];
-        let uuids = world.all_gather(Call::Init, &ours.uuid)?;
-        let sharers = |pe: usize| uuids.iter().filter(|uuid| **uuid == uuids[pe]).count();
+    fn context(&self, me: usize) -> &Arc<Context> {
+        self.contexts[me - self.membership.pes.start].as_ref().expect("the PE has a GPU")
+    }
 
-        let link_to = |(pe, uuid): (usize, &Vec<u64>)| {
+    pub(super) fn attach(&self, me: usize) -> Attached {
+        let (context, window) = (self.context(me), Arc::clone(&self.window));
+        let memory =
+            memory::Memory::new(Arc::clone(context), window, Arc::clone(&self.membership), me);
+        let (backend, backing) = (Arc::new(Arc::clone(context)), Box::new(memory));
+        Attached { backend, backing, slot: self.window.slot(me) }
+    }
+
+    /// See [`super::Platform::check_peers`].
+    pub(super) fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
+        let device = self.context(me).device;
+        let (ours, mut native) = (&self.survey.found[device as usize], true);
+        for (pe, uuid) in peers {
             // Of a GPU that is hidden from this process nothing is known, and mapping will tell.
-            let Some(theirs) = self.survey.found.iter().find(|found| found.uuid[..] == uuid[..])
-            else {
-                return Ok(false);
-            };
-            let (reaches, atomics) = self.survey.link(ours, theirs);
+            let theirs = self.survey.found.iter().find(|found| found.uuid == *uuid);
+            let (reaches, atomics) =
+                theirs.map_or((true, false), |theirs| self.survey.link(ours, theirs));
             ensure!(
                 reaches,
                 Unavailable,
-                "its GPU has no peer access to that of PE {pe}; pick \
-                     GPUs that do with CUDA_VISIBLE_DEVICES"
+                "its GPU has no peer access to that of PE {pe}; pick GPUs that do with CUDA_VISIBLE_DEVICES"
             );
-            Ok(atomics)
-        };
-        let atomics: Vec<bool> =
-            world.agree(Call::Init, uuids.iter().enumerate().map(link_to).collect())?;
-
-        let first_to_share = (0..uuids.len()).find(|&pe| sharers(pe) > 1) == Some(me);
-        if first_to_share
+            native &= atomics;
+        }
+        let sharers = |uuid: Uuid| peers.iter().filter(|peer| peer.1 == uuid).count();
+        if peers.iter().find(|peer| sharers(peer.1) > 1).is_some_and(|first| first.0 == me)
             && self.membership.link.is_some()
-            && self.survey.driver.attribute(cu::DEVICE_MPS_ENABLED, context.device) == 0
+            && self.survey.driver.attribute(cu::DEVICE_MPS_ENABLED, device) == 0
         {
             eprintln!(
                 "symheap: warning: {} processes share a GPU without MPS. Results are right, \
                  but the GPU runs one process at a time, so each wait for a peer takes \
                  milliseconds. See `symheap doctor`.",
-                sharers(me)
+                sharers(ours.uuid)
             );
         }
-        let memory = memory::Memory::new(
-            Arc::clone(context),
-            Arc::clone(&self.window),
-            Arc::clone(&self.membership),
-            me,
-        );
-        Ok(Attached {
-            gpu: Arc::new(Arc::clone(context)),
-            backing: Box::new(memory),
-            window: self.window.start,
-            sharers: sharers(me),
-            peer_atomics: atomics.iter().all(|&native| native),
-        })
+        Ok(native)
     }
 }
 
 impl Backend for Arc<Context> {
     fn info(&self) -> &Gpu {
         &self.gpu
+    }
+
+    fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    fn holds(&self, at: usize) -> bool {
+        let (attribute, mut kind) = (cu::POINTER_MEMORY_TYPE, 0);
+        // SAFETY: writes one integer. This form leaves it 0 for memory that the driver does not know.
+        let asked = self.enter().and_then(|driver| unsafe {
+            Ok(driver.cuPointerGetAttributes(1, &attribute, &(&raw mut kind).cast(), at)?)
+        });
+        asked.is_ok() && kind == cu::MEMORY_DEVICE
+    }
+
+    fn finish_all(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        Ok(unsafe { self.enter()?.cuCtxSynchronize() }?)
     }
 
     fn raw_context(&self) -> Option<*mut c_void> {

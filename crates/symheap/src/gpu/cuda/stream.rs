@@ -9,6 +9,7 @@ use super::driver::{self as cu, Object, Refusal, output};
 use crate::Result;
 use crate::error::ensure;
 use crate::gpu::{Mark, Queue, own};
+use crate::ops::Rows;
 
 pub struct Stream {
     pub raw: Object,
@@ -74,6 +75,28 @@ impl Queue for Stream {
             unsafe { self.context.enter()?.cuMemcpyAsync(dst, src, bytes, self.raw) }?;
         }
         Ok(())
+    }
+
+    unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
+        let Rows { dst, dst_step, src, src_step, bytes, count } = rows;
+        let side = |at, step: isize| {
+            let pitch =
+                usize::try_from(step).ok().filter(|pitch| (bytes..1 << 31).contains(pitch))?;
+            Some(cu::Side { memory: cu::MEMORY_UNIFIED, at, pitch, ..Default::default() })
+        };
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's contract.
+        unsafe {
+            // The driver refuses some pitches, and does so before it copies anything.
+            if let (Some(dst), Some(src)) = (side(dst, dst_step), side(src, src_step))
+                && driver
+                    .cuMemcpy2DAsync_v2(&cu::Copy2d { src, dst, bytes, rows: count }, self.raw)
+                    .is_ok()
+            {
+                return Ok(());
+            }
+            rows.each().try_for_each(|(dst, src)| self.copy(dst, src, bytes))
+        }
     }
 
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {

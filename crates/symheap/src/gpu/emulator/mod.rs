@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex};
 
 use block::Arrays;
 use symheap_device::abi::emulated::WARP;
-use symheap_device::abi::{Handle, Image};
+use symheap_device::abi::{CONTROL_BYTES, Handle, Image};
 
-use super::{Attached, Backend, Gpu, Module, Pinned, Queue, own};
-use crate::heap::FileBacking;
+use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid, own};
+use crate::heap::{FileBacking, GRANULE};
 use crate::job::{Job, Mapping};
 use crate::{Error, ErrorKind, FunctionAttribute, Launch, Resources, Result, lock};
 
@@ -36,7 +36,7 @@ impl Platform {
         Ok(Self { job: Arc::clone(job), window: Arc::new(job.map_window(1)?), seed })
     }
 
-    pub fn attach(&self, me: usize) -> Attached {
+    pub(super) fn attach(&self, me: usize) -> Attached {
         let info = Gpu {
             name: "emulator".into(),
             ordinal: None,
@@ -45,19 +45,18 @@ impl Platform {
             shared_bytes: SHARED_BYTES,
             clusters: true,
         };
+        let slot = self.window.start() + (me << self.job.slot_shift());
+        let control = CONTROL_BYTES.next_multiple_of(GRANULE);
         Attached {
-            gpu: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, seed: self.seed }),
-            backing: Box::new(FileBacking::new(
-                Arc::clone(&self.job),
-                Arc::clone(&self.window),
-                me,
-                None,
-            )),
-            window: self.window.start(),
-            sharers: 1,
-            peer_atomics: true,
+            backend: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, seed: self.seed }),
+            backing: Box::new(FileBacking::new(Arc::clone(&self.window), slot, control, false)),
+            slot,
         }
     }
+}
+
+pub fn uuid(pe: usize) -> Uuid {
+    [0, pe as u64]
 }
 
 struct Emulator {
@@ -70,6 +69,19 @@ struct Emulator {
 impl Backend for Emulator {
     fn info(&self) -> &Gpu {
         &self.info
+    }
+
+    fn uuid(&self) -> Uuid {
+        uuid(self.me)
+    }
+
+    fn holds(&self, _: usize) -> bool {
+        false
+    }
+
+    /// Only symheap launches work here, and it waits for its own.
+    fn finish_all(&self) -> Result<()> {
+        Ok(())
     }
 
     fn raw_context(&self) -> Option<*mut c_void> {

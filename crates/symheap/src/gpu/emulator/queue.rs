@@ -5,13 +5,15 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use super::grid::{Grid, Scheduler};
-use crate::gpu::{Mark, Queue, host_copy, host_zero, own};
+use crate::gpu::{Mark, Queue, own};
+use crate::heap::discard;
 use crate::job::Job;
+use crate::ops::{host_copy, host_zero};
 use crate::{Error, Result, lock};
 
 enum Work {
     Run(Box<Grid>),
-    Mark(Arc<OnceLock<Instant>>),
+    Call(Box<dyn FnOnce() + Send>),
 }
 
 /// Its thread ends when the worker is dropped and its work is done.
@@ -30,7 +32,7 @@ impl Worker {
             for work in queued {
                 match work {
                     Work::Run(grid) => scheduler.run(*grid),
-                    Work::Mark(moment) => drop(moment.set(Instant::now())),
+                    Work::Call(call) => call(),
                 }
                 let mut left = lock(&pending.0);
                 *left -= 1;
@@ -46,6 +48,11 @@ impl Worker {
 
     pub fn launch(&self, grid: Grid) {
         self.submit(Work::Run(Box::new(grid)));
+    }
+
+    /// Makes the call after all earlier work.
+    fn call(&self, call: impl FnOnce() + Send + 'static) {
+        if *lock(&self.pending.0) == 0 { call() } else { self.submit(Work::Call(Box::new(call))) }
     }
 
     fn submit(&self, work: Work) {
@@ -67,23 +74,33 @@ impl Queue for Worker {
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { host_copy(dst, src, bytes) };
+        self.call(move || unsafe { host_copy(dst, src, bytes) });
         Ok(())
     }
 
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { host_zero(dst, bytes) };
+        // Discarding whole pages keeps them from taking memory.
+        let (page, end) = (rustix::param::page_size(), dst + bytes);
+        let first = dst.next_multiple_of(page).min(end);
+        let last = (end / page * page).max(first);
+        // SAFETY: the caller's contract; a queue zeroes device memory only, which is the job's file.
+        self.call(move || unsafe {
+            host_zero(dst, first - dst);
+            discard(first..last);
+            host_zero(last, end - last);
+        });
         Ok(())
     }
 
     fn finish(&self) -> Result<()> {
+        drop(self.pending.1.wait_while(lock(&self.pending.0), |left| *left > 0));
         Ok(())
     }
 
     fn mark(&self) -> Result<Box<dyn Mark>> {
-        let moment = Arc::default();
-        self.submit(Work::Mark(Arc::clone(&moment)));
+        let moment = Arc::<OnceLock<_>>::default();
+        let marked = Arc::clone(&moment);
+        self.call(move || _ = marked.set(Instant::now()));
         Ok(Box::new(moment))
     }
 

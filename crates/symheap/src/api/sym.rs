@@ -5,13 +5,15 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use symheap_device::Element;
 
-use crate::exchange::Call;
-use crate::pe::{Pe, SpaceState};
+use crate::Result;
+use crate::error::ensure;
+use crate::heap::{Block, Heap};
+use crate::members::{Members, PeSet};
+use crate::ops::{Lane, Word};
+use crate::pe::Pe;
 use crate::sealed::Sealed;
-use crate::{Context, Result, heap, lock};
 
 /// A kind of memory that has a symmetric heap: [`Device`] or [`Host`].
 pub trait Space: Sealed + 'static {
@@ -36,27 +38,29 @@ impl Space for Host {
     const IS_DEVICE: bool = false;
 }
 
-impl Pe {
-    pub(crate) fn space<S: Space>(&self) -> &SpaceState {
-        if S::IS_DEVICE { &self.device } else { &self.host }
-    }
+/// What a [`Sym`] is, whatever its type.
+struct Buffer {
+    heap: Arc<Heap>,
+    pe: Arc<Pe>,
+    members: PeSet,
+    at: usize,
 }
 
-/// A buffer that every PE has, with the same length.
+/// A buffer that every PE of a team has, with the same length.
 ///
 /// Dropping it does not wait. Its memory is used again once every PE has dropped it and the
 /// kernels that were launched with it have finished.
 pub struct Sym<T, S: Space = Device> {
-    pe: Arc<Pe>,
-    offset: usize,
+    buffer: Buffer,
     len: usize,
     marker: PhantomData<fn() -> (T, S)>,
 }
 
 /// A range of a [`Sym`]. A kernel receives it as a [`device::View`](crate::device::View).
 pub struct View<'a, T, S: Space = Device> {
-    pub(crate) pe: &'a Pe,
-    offset: usize,
+    buffer: &'a Buffer,
+    /// This PE's address of the first element.
+    at: usize,
     len: usize,
     marker: PhantomData<fn() -> (T, S)>,
 }
@@ -64,60 +68,21 @@ pub struct View<'a, T, S: Space = Device> {
 /// One element of a [`Sym`]. A kernel receives it as a [`device::Slot`](crate::device::Slot).
 pub struct Slot<'a, T, S: Space = Device>(View<'a, T, S>);
 
-/// Allocation waits for this PE's streams. Every PE asks for the same length; if they do not, or
-/// if the heap cannot grow, all get an error and the heap stays usable.
-impl Context {
-    /// Collective. A zeroed buffer of `len` elements on the device.
-    pub fn alloc<T: Element>(&self, len: usize) -> Result<Sym<T>> {
-        self.alloc_in(len)
-    }
-
-    /// Collective. A buffer on the device that holds this PE's `values`.
-    pub fn alloc_from<T: Pod>(&self, values: &[T]) -> Result<Sym<T>> {
-        self.allocate(values.len(), |view| view.write(values))
-    }
-
-    /// Collective. A zeroed buffer of `len` elements in the space `S`.
-    pub fn alloc_in<T: Element, S: Space>(&self, len: usize) -> Result<Sym<T, S>> {
-        self.allocate(len, |view| view.zero())
-    }
-
-    fn allocate<T: Element, S: Space>(
-        &self,
-        len: usize,
-        fill: impl FnOnce(View<'_, T, S>) -> Result<()>,
-    ) -> Result<Sym<T, S>> {
-        const {
-            assert!(
-                align_of::<T::Value>() <= heap::ALIGN,
-                "elements can be aligned to 256 bytes at most"
-            )
-        };
-        let (pe, call) = (&self.pe, if S::IS_DEVICE { Call::AllocDevice } else { Call::AllocHost });
-        pe.call(|| {
-            pe.change_heap(pe.space::<S>(), |heap, world, retired| {
-                let offset = heap.allocate(world, call, len, size_of::<T::Value>(), retired)?;
-                let buffer = Sym { pe: Arc::clone(pe), offset, len, marker: PhantomData };
-                // No peer may write the buffer before it is filled.
-                world.agree(call, fill(buffer.view()))?;
-                Ok(buffer)
-            })
-        })
-    }
-
-    /// Collective. Gives back the memory at the top of both heaps that no buffer uses, and returns
-    /// how many bytes that was on this PE.
-    pub fn trim(&self) -> Result<usize> {
-        let pe = &self.pe;
-        let trim = |space| pe.change_heap(space, |heap, world, retired| heap.trim(world, retired));
-        pe.call(|| Ok(trim(&pe.device)? + trim(&pe.host)?))
-    }
-}
-
 impl<T: Element, S: Space> Sym<T, S> {
+    /// Takes over a `block` of `heap` that holds `len` elements.
+    pub(super) fn new(pe: &Arc<Pe>, heap: &Arc<Heap>, block: &Block, len: usize) -> Self {
+        let (heap, pe) = (Arc::clone(heap), Arc::clone(pe));
+        let buffer = Buffer { heap, pe, members: block.members, at: block.addresses.start };
+        Self { buffer, len, marker: PhantomData }
+    }
+
+    pub(super) fn heap(&self) -> &Arc<Heap> {
+        &self.buffer.heap
+    }
+
     /// The whole buffer.
     pub fn view(&self) -> View<'_, T, S> {
-        View { pe: &self.pe, offset: self.offset, len: self.len, marker: PhantomData }
+        View { buffer: &self.buffer, at: self.buffer.at, len: self.len, marker: PhantomData }
     }
 
     /// The number of elements on each PE.
@@ -163,9 +128,37 @@ impl<T: Element, S: Space> Sym<T, S> {
     }
 }
 
-impl<T, S: Space> Drop for Sym<T, S> {
+impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.pe.space::<S>().retired).push(self.offset as u64);
+        self.heap.retire(self.at);
+    }
+}
+
+impl<T, S: Space> View<'_, T, S> {
+    /// The start of the view on PE `pe`, if that has it and the view is `caller`'s.
+    #[inline]
+    pub(crate) fn on(self, caller: &Pe, pe: usize) -> Result<Word> {
+        let Buffer { pe: owner, members, .. } = self.buffer;
+        ensure!(
+            std::ptr::eq(&**owner, caller),
+            Invalid,
+            "the buffer belongs to another context, of PE {}",
+            owner.me
+        );
+        ensure!(
+            members.contains(pe),
+            Invalid,
+            "PE {pe} is not in the team that allocated the buffer"
+        );
+        Ok(Word { at: self.at, pe })
+    }
+
+    pub(super) fn is_on_all(self, caller: &Pe, members: &Members) -> Result<()> {
+        members.pes().iter().try_for_each(|&pe| self.on(caller, pe).map(drop))
+    }
+
+    pub(super) fn first_member(self) -> usize {
+        self.buffer.members.iter().next().unwrap_or(0)
     }
 }
 
@@ -190,7 +183,7 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
         let (all, start) = (&[(); usize::MAX][..self.len], range.start_bound().cloned());
         let len = all[(start, range.end_bound().cloned())].len();
         let skipped = self.len - all[(start, std::ops::Bound::Unbounded)].len();
-        Self { offset: self.offset + skipped * size_of::<T::Value>(), len, ..self }
+        Self { at: self.at + skipped * size_of::<T::Value>(), len, ..self }
     }
 
     /// The element at `index`.
@@ -207,11 +200,45 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
     /// space is a device pointer. Work on streams that are not this PE's must end before the
     /// buffer is dropped.
     pub fn as_ptr(self) -> *mut T::Value {
-        self.address(self.pe.me) as _
+        self.at as _
     }
 
-    pub(crate) fn address(self, pe: usize) -> usize {
-        self.pe.address(self.pe.space::<S>(), pe, self.offset)
+    /// Copies `values`, which has the same length, into this PE's part, after its streams' work.
+    pub fn copy_from(self, values: &[T::Value]) -> Result<()> {
+        // SAFETY: `values` is borrowed.
+        unsafe { self.copy(self.at, values.as_ptr() as usize, values.len()) }
+    }
+
+    /// Copies this PE's part into `values`, which has the same length, after its streams' work.
+    pub fn copy_to(self, values: &mut [T::Value]) -> Result<()> {
+        // SAFETY: `values` is borrowed mutably.
+        unsafe { self.copy(values.as_mut_ptr() as usize, self.at, values.len()) }
+    }
+
+    /// Copies this PE's part into a new vector, after its streams' work.
+    pub fn to_vec(self) -> Result<Vec<T::Value>> {
+        let mut values = bytemuck::zeroed_vec(self.len());
+        self.copy_to(&mut values).map(|()| values)
+    }
+
+    /// # Safety
+    /// One address is the view's, and the other that of `len` elements for the caller to use.
+    unsafe fn copy(self, dst: usize, src: usize, len: usize) -> Result<()> {
+        let pe = &self.buffer.pe;
+        pe.call(|| {
+            ensure!(
+                len == self.len,
+                Invalid,
+                "the slice has {len} elements and the view has {}",
+                self.len
+            );
+            pe.synchronize()?;
+            let lane = Lane::after_streams(pe, S::IS_DEVICE)?;
+            // SAFETY: the caller's contract, and the copy is waited for.
+            unsafe { lane.copy(dst, src, len * size_of::<T::Value>()) }?;
+            // What a failed job left is not a result.
+            lane.finish().and_then(|()| pe.job.check())
+        })
     }
 }
 
@@ -244,18 +271,21 @@ impl<T, S: Space> Copy for Slot<'_, T, S> {}
 
 impl<T, S: Space> fmt::Debug for Sym<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sym").field("offset", &self.offset).field("len", &self.len).finish()
+        f.debug_struct("Sym")
+            .field("at", &(self.buffer.at as *const ()))
+            .field("len", &self.len)
+            .finish()
     }
 }
 
 impl<T, S: Space> fmt::Debug for View<'_, T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("View").field("offset", &self.offset).field("len", &self.len).finish()
+        f.debug_struct("View").field("at", &(self.at as *const ())).field("len", &self.len).finish()
     }
 }
 
 impl<T, S: Space> fmt::Debug for Slot<'_, T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Slot").field("offset", &self.0.offset).finish()
+        f.debug_struct("Slot").field("at", &(self.0.at as *const ())).finish()
     }
 }

@@ -2,31 +2,45 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
-use crate::exchange::Call;
-use crate::job::{Failure, State};
+use symheap_device::abi::Call;
+
+use crate::job::Failure;
 use crate::pe::Pe;
-use crate::{Builder, Gpu, Result, Stream, Team, lock, panic};
+use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team, panic};
 
 /// One PE of a job. [`run`](crate::run) lends one to each PE, and [`init`](Self::init) makes one.
+///
+/// It is also the default [`Ctx`], which has the one-sided calls. The GPU is opened when a call
+/// first needs it.
 ///
 /// Dropping it waits for this PE's streams and leaves the job. Its memory stays for the peers.
 /// Dropping it during a panic ends the job.
 pub struct Context {
+    stream: OnceLock<Stream>,
+    ctx: Ctx,
     pub(crate) pe: Arc<Pe>,
-    world: Team,
-    stream: Stream,
+}
+
+impl Deref for Context {
+    type Target = Ctx;
+
+    fn deref(&self) -> &Ctx {
+        &self.ctx
+    }
 }
 
 impl Context {
     /// Joins the job that `symheap run` started this process in, or starts a job of one PE.
+    /// A process has one context of such a job at a time, and may join again after it has left.
     pub fn init() -> Result<Self> {
         Builder::new().init()
     }
 
     pub(crate) fn new(pe: Arc<Pe>) -> Self {
-        Self { world: Team::world(Arc::clone(&pe)), stream: Stream::main(Arc::clone(&pe)), pe }
+        Self { stream: OnceLock::new(), ctx: Team::world(&pe).create_ctx(), pe }
     }
 
     /// This PE's number: `shmem_my_pe`.
@@ -41,22 +55,31 @@ impl Context {
 
     /// The team of all PEs.
     pub fn world(&self) -> &Team {
-        &self.world
+        self.ctx.team()
+    }
+
+    /// One of the teams that every job has, if this PE is in it. It is not collective.
+    pub fn predefined(&self, which: Predefined) -> Option<Team> {
+        self.pe.predefined(which).map(|team| Team::new(&self.pe, team))
     }
 
     /// The GPU, real or emulated, that this PE's kernels run on.
-    pub fn gpu(&self) -> &Gpu {
-        self.pe.gpu.info()
+    pub fn gpu(&self) -> Result<&Gpu> {
+        self.pe.call(|| Ok(self.pe.gpu()?.backend.info()))
     }
 
     /// This PE's `CUcontext`, or `None` on the emulator.
-    pub fn cuda_context(&self) -> Option<*mut c_void> {
-        self.pe.gpu.raw_context()
+    pub fn cuda_context(&self) -> Result<Option<*mut c_void>> {
+        self.pe.call(|| Ok(self.pe.gpu()?.backend.raw_context()))
     }
 
     /// The stream that launches go to unless they name another.
-    pub fn stream(&self) -> &Stream {
-        &self.stream
+    pub fn stream(&self) -> Result<&Stream> {
+        if let Some(stream) = self.stream.get() {
+            return Ok(stream);
+        }
+        let stream = self.pe.call(|| Stream::main(&self.pe))?;
+        Ok(self.stream.get_or_init(|| stream))
     }
 
     /// Waits for all that this PE has launched, on any of its streams.
@@ -64,17 +87,10 @@ impl Context {
         self.pe.call(|| self.pe.synchronize())
     }
 
-    /// Collective. Waits for this PE's streams, and then for all PEs to have done so:
-    /// `shmem_barrier_all`.
+    /// Collective. Completes this PE's transfers and streams, and then waits for all PEs to have
+    /// done so: `shmem_barrier_all`.
     pub fn barrier_all(&self) -> Result<()> {
-        self.barrier(Call::Barrier)
-    }
-
-    fn barrier(&self, call: Call) -> Result<()> {
-        self.pe.call(|| {
-            self.pe.synchronize()?;
-            lock(&self.pe.world).barrier(call)
-        })
+        self.pe.call(|| self.pe.settle(&mut self.pe.teams.world.channel.enter(), Call::Barrier))
     }
 
     /// Ends every PE of the job, and this process, with `status`: `shmem_global_exit`.
@@ -89,22 +105,15 @@ impl Context {
 
     /// Collective. Leaves the job once all PEs have finished their work, and reports the failure
     /// of any: `shmem_finalize`.
-    pub fn finalize(mut self) -> Result<()> {
-        self.barrier(Call::Finalize).and(self.leave())
+    pub fn finalize(self) -> Result<()> {
+        self.pe.call(|| self.pe.finalize())
     }
 
-    /// Not collective: a PE that returns early with an error must get to report it.
-    pub(crate) fn leave(&mut self) -> Result<()> {
-        let pe = &self.pe;
-        if pe.job.state(pe.me) == State::Left {
-            return Ok(());
-        }
-        let finished = self.synchronize();
-        if finished.is_err() {
-            pe.drain();
-        }
-        pe.job.advance(pe.me, State::Joined, State::Left);
-        finished
+    pub(crate) fn leave(&self) -> Result<()> {
+        self.pe.leave().map_err(|error| {
+            self.pe.follow_global_exit();
+            error.on(self.pe.me)
+        })
     }
 }
 

@@ -4,10 +4,9 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use crate::bootstrap::{Membership, threads};
-use crate::gpu::{Choice, Platform};
+use crate::bootstrap::threads;
+use crate::gpu::Choice;
 use crate::pe::{Pe, Process};
-use crate::settings::Settings;
 use crate::{Context, Error, ErrorKind, Result, lock, panic};
 
 /// What a PE's closure returns. `?` takes any error into it.
@@ -35,7 +34,7 @@ pub struct Placement {
     pub pe: usize,
     /// Its number among the PEs of its machine.
     pub node_pe: usize,
-    /// The GPUs that its process can use.
+    /// The GPUs that its process can use. The emulator counts as one.
     pub gpus: usize,
 }
 
@@ -52,9 +51,12 @@ impl Builder {
         Self::default()
     }
 
-    /// Has `choose` give each PE's GPU, as a number below [`Placement::gpus`].
-    pub fn choose_gpu(mut self, choose: impl Fn(Placement) -> usize + 'static) -> Self {
-        self.choice = Choice::By(Box::new(choose));
+    /// Has `choose` give each PE's GPU, as a number below [`Placement::gpus`], or `None` for none.
+    pub fn choose_gpu<N: Into<Option<usize>>>(
+        mut self,
+        choose: impl Fn(Placement) -> N + 'static,
+    ) -> Self {
+        self.choice = Choice::By(Box::new(move |placement| choose(placement).into()));
         self
     }
 
@@ -72,9 +74,7 @@ impl Builder {
 
     /// Like [`Context::init`], with these options.
     pub fn init(self) -> Result<Context> {
-        let process = self.start(1)?;
-        let me = process.membership.pes.start;
-        Pe::join(process, me).map(Context::new)
+        Pe::start(self.choice, None).map(Context::new)
     }
 
     /// Like [`run`], with these options.
@@ -83,15 +83,14 @@ impl Builder {
         pes: usize,
         program: impl Fn(&Context) -> ProgramResult<R> + Sync,
     ) -> Result<Vec<R>> {
-        let process = self.start(pes)?;
+        let process = Process::start(self.choice, pes)?;
         let job = &process.membership.job;
         // Kept until all threads are done, since peers use a PE's memory after it has left.
         let joined = Mutex::new(Vec::new());
         let results = threads::run(&process.membership, |me| {
-            let pe = Pe::join(Arc::clone(&process), me)
-                .inspect_err(|error| drop(job.abort_for(error)))?;
+            let pe = Pe::join(Arc::clone(&process), me, None)?;
             lock(&joined).push(Arc::clone(&pe));
-            let mut context = Context::new(pe);
+            let context = Context::new(pe);
             let result = match panic::catch(|| program(&context)) {
                 Ok(result) => result.map_err(|error| Error::from_program(error).on(me)),
                 Err(panic) => Err(job.abort(panic.failure(me))),
@@ -109,32 +108,6 @@ impl Builder {
             .filter_map(Result::err)
             .find(began_it)
             .unwrap_or_else(|| failure.error()))
-    }
-
-    fn start(self, pes: usize) -> Result<Arc<Process>> {
-        panic::install_hook();
-        let membership = Arc::new(Membership::new(pes)?);
-        let job = Arc::clone(&membership.job);
-        let prepare = || {
-            let settings = Settings::from_env()?;
-            let host_window = Arc::new(job.map_window(0)?);
-            let platform = Platform::open(&membership, &settings, &self.choice)?;
-            Ok(Arc::new(Process {
-                platform,
-                host_window,
-                settings,
-                membership: Arc::clone(&membership),
-            }))
-        };
-        prepare().map_err(|error: Error| match membership.link {
-            // The other processes would wait for this one.
-            Some(_) => {
-                let error = error.on(membership.pes.start);
-                job.abort_for(&error);
-                error
-            }
-            None => error,
-        })
     }
 }
 

@@ -1,0 +1,121 @@
+//! The functions that the table's rows stand for.
+
+use crate::calls::Family;
+use crate::types::{self, TYPES, Type, class};
+
+pub struct Function<'a> {
+    pub family: &'a Family,
+    pub ty: Option<Type>,
+    pub has_ctx: bool,
+    /// It ends in a space or a `*`.
+    pub result: String,
+    pub name: String,
+    /// Its name without the type, if it has a generic form.
+    pub generic: Option<String>,
+    pub parameters: String,
+    pub body: String,
+    /// See [`Family::inline`].
+    pub inline: Option<(String, String)>,
+}
+
+impl Family {
+    pub fn functions(&self) -> Vec<Function<'_>> {
+        let is_in = |ty: &&Type| {
+            ty.classes & self.classes != 0 && (self.within == 0 || ty.classes & self.within != 0)
+        };
+        let sized = self.sizes.iter().map(|size| types::sized(size));
+        let mut types: Vec<_> =
+            TYPES.iter().filter(is_in).copied().chain(sized).map(Some).collect();
+        if types.is_empty() {
+            types.push(None);
+        }
+        let contexts: &[bool] = if self.has_ctx { &[false, true] } else { &[false] };
+        types
+            .iter()
+            .flat_map(|&ty| contexts.iter().map(move |&has_ctx| self.function(ty, has_ctx)))
+            .collect()
+    }
+
+    fn function(&self, ty: Option<Type>, has_ctx: bool) -> Function<'_> {
+        let fill = |text: &str| {
+            ty.map_or(text.into(), |ty| {
+                replace_word(text, "T", ty.c).replace('$', &ty.size.to_string())
+            })
+        };
+        let (head, parameters) = self
+            .signature
+            .trim_end_matches(')')
+            .split_once('(')
+            .expect("a signature has parameters");
+        let (result, pattern) =
+            head.split_at(head.rfind([' ', '*']).expect("a signature has a result") + 1);
+        let is_half = ty.is_some_and(|ty| ty.classes & class::HALF != 0);
+        let pattern =
+            if is_half { pattern.replacen("shmem_", "shmemx_", 1) } else { pattern.into() };
+        let bare = pattern.replace(['@', '#'], "");
+        let name = match ty {
+            Some(ty) if ty.c == "void" => pattern.replace('@', "").replace('#', ty.name),
+            Some(ty) => pattern.replace('@', &format!("{}_", ty.name)).replace('#', ""),
+            None => pattern,
+        };
+        let is_inline =
+            !has_ctx && ty.is_none_or(|ty| ty.classes & (class::INTEGER | class::FLOAT) != 0);
+        Function {
+            inline: self
+                .inline
+                .as_ref()
+                .filter(|_| is_inline)
+                .map(|(there, body)| (fill(there), fill(body))),
+            family: self,
+            ty,
+            has_ctx,
+            result: fill(result),
+            name: if has_ctx { name.replacen('_', "_ctx_", 1) } else { name },
+            generic: (self.is_generic && ty.is_some_and(|ty| !ty.is_alias)).then_some(bare),
+            parameters: match (has_ctx, parameters) {
+                (false, _) => fill(parameters),
+                (true, "void") => "shmem_ctx_t ctx".into(),
+                (true, _) => format!("shmem_ctx_t ctx, {}", fill(parameters)),
+            },
+            body: replace_word(
+                &fill(&self.body),
+                "CTX",
+                if has_ctx { "ctx" } else { "SHMEM_CTX_DEFAULT" },
+            ),
+        }
+    }
+}
+
+impl Function<'_> {
+    /// With its name after `prefix`.
+    pub fn signature(&self, prefix: &str) -> String {
+        format!("{}{prefix}{}({})", self.result, self.name, self.parameters)
+    }
+
+    /// Its parameters' names.
+    pub fn arguments(&self) -> Vec<&str> {
+        let parameters = self.parameters.split(", ").filter(|parameter| *parameter != "void");
+        parameters.filter_map(|parameter| parameter.rsplit([' ', '*']).next()).collect()
+    }
+
+    /// The header that declares it.
+    pub fn header(&self) -> &str {
+        ["shmemx", "shmemg"]
+            .into_iter()
+            .find(|prefix| self.name.starts_with(prefix))
+            .unwrap_or("shmem")
+    }
+}
+
+fn replace_word(text: &str, word: &str, with: &str) -> String {
+    let is_part = |c: char| c.is_alphanumeric() || c == '_';
+    let pieces = text.split_inclusive(|c| !is_part(c));
+    pieces
+        .map(|piece| {
+            piece
+                .strip_prefix(word)
+                .filter(|rest| !rest.starts_with(is_part))
+                .map_or(piece.into(), |rest| format!("{with}{rest}"))
+        })
+        .collect()
+}

@@ -1,0 +1,106 @@
+//! Declarations, with C11's generic macros and C++'s overloads.
+
+use std::collections::BTreeMap;
+
+use crate::function::Function;
+use crate::types::class;
+
+pub fn declarations(functions: &[&Function], prefix: &str) -> String {
+    let lines: String = functions
+        .iter()
+        .map(|function| format!("SYMHEAP_API {};\n", function.signature(prefix)))
+        .collect();
+    format!("#ifdef __cplusplus\nextern \"C\" {{\n#endif\n{lines}#ifdef __cplusplus\n}}\n#endif\n")
+}
+
+pub fn generics(functions: &[&Function]) -> String {
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for &function in functions {
+        function.generic.iter().for_each(|name| by_name.entry(name).or_default().push(function));
+    }
+    let macros: String =
+        by_name.iter().map(|(name, functions)| selection(name, functions)).collect();
+    // Where the generic name is a function too, that is the overload for its type.
+    let is_declared = |name: &str, function: &Function| {
+        functions.iter().any(|other| other.name == name && other.parameters == function.parameters)
+    };
+    let mut overloads = String::new();
+    for function in functions {
+        let Function { result, name, parameters, generic, .. } = function;
+        let arguments = function.arguments().join(", ");
+        if let Some(generic) = generic.as_ref().filter(|generic| !is_declared(generic, function)) {
+            overloads += &format!(
+                "inline {result}{generic}({parameters}) {{ return {name}({arguments}); }}\n"
+            );
+        }
+        if let Some(ty) = function.ty.filter(|ty| ty.classes & class::COMPLEX != 0) {
+            // For `std::complex`, without the cost of its header.
+            let complex = if ty.size == 8 { "C<float>" } else { "C<double>" };
+            let cast = |argument: &str| {
+                if ["dest", "source", "pWrk"].contains(&argument) {
+                    format!("({} *){argument}", ty.c)
+                } else {
+                    argument.into()
+                }
+            };
+            let arguments =
+                function.arguments().into_iter().map(cast).collect::<Vec<_>>().join(", ");
+            for alias in generic.iter().chain([name]) {
+                overloads += &format!(
+                    "#if __cplusplus >= 201103L\ntemplate <template <class> class C, class = decltype({complex}().imag())>\n\
+                     {result}{alias}({}) {{ return {name}({arguments}); }}\n#endif\n",
+                    parameters.replace(ty.c, complex)
+                );
+            }
+        }
+    }
+    format!(
+        "#ifdef __cplusplus\nextern \"C++\" {{\n{overloads}}}\n#elif SYMHEAP_GENERICS\n{macros}#endif\n"
+    )
+}
+
+/// The macro that picks one of `functions` by the type of its first pointer.
+fn selection(name: &str, functions: &[&Function]) -> String {
+    let choices = |has_ctx| {
+        let those = functions.iter().filter(|function| function.has_ctx == has_ctx);
+        let choice = |function: &&Function| {
+            format!(
+                " \\\n    SYMHEAP_CHOICE({}, {})",
+                function.ty.map_or("", |ty| ty.c),
+                function.name
+            )
+        };
+        those.map(choice).collect::<Vec<_>>().join(",")
+    };
+    let (first, second) = ("SYMHEAP_FIRST(__VA_ARGS__, 0)", "SYMHEAP_SECOND(__VA_ARGS__, 0, 0)");
+    let selector = if functions[0].parameters.starts_with("shmem_team_t") { second } else { first };
+    let with_ctx = match choices(true) {
+        none if none.is_empty() => none,
+        choices => format!(
+            ", \\\n  shmem_ctx_t: _Generic({second},{choices}, \\\n    default: symheap_unsupported_type)"
+        ),
+    };
+    format!("#define {name}(...) _Generic({selector},{}{with_ctx})(__VA_ARGS__)\n", choices(false))
+}
+
+/// Inline bodies. Their fallback has the function's own symbol, which a profiler may have replaced.
+pub fn inlines(functions: &[&Function]) -> String {
+    let mut text = String::new();
+    for function in functions {
+        let Function { name, result, ty, inline: Some((there, body)), .. } = function else {
+            continue;
+        };
+        let there = ty.map_or(format!("uintptr_t there = {there}"), |ty| {
+            format!("{0} *there = ({0} *)({there})", ty.c)
+        });
+        let (keyword, arguments) =
+            (if result == "void " { "" } else { "return " }, function.arguments().join(", "));
+        text += &format!(
+            "SYMHEAP_API {} __asm__(\"{name}\");\nSYMHEAP_INLINE {} {{\n  {there};\n  \
+             if (__builtin_expect(!there, 0)) {keyword}symheap_call_{name}({arguments});\n  else {{ {body} }}\n}}\n",
+            function.signature("symheap_call_"),
+            function.signature("")
+        );
+    }
+    if text.is_empty() { text } else { format!("#ifdef SYMHEAP_INLINE\n{text}#endif\n") }
+}

@@ -1,0 +1,92 @@
+/* The library's C functions. Each passes its arguments to the core, crates/symheap-c. */
+#define SYMHEAP_NO_INLINE
+#include <pshmem.h>
+#include <stdbool.h>
+#include <string.h>
+
+struct site {
+  uint32_t size, kind, op, call;
+  bool blocks;
+  char name[55];
+  void (*combine)(long double *, const long double *, const long double *, size_t);
+};
+typedef const struct site *Site;
+
+struct data {
+  void *dest;
+  const void *source;
+  size_t count;
+  ptrdiff_t more[2];
+};
+
+#define SITE (&site)
+#define DATA(count, a, b) (&(struct data){dest, source, count, {a, b}})
+#define WEAK(name) extern __typeof__(p##name) name __attribute__((weak, alias("p" #name)))
+#define REPLACED(name) ({ void *volatile own = (void *)p##name; own != (void *)name; })
+/* Hints that are not understood are ignored altogether. */
+#define ON_DEVICE (SHMEM_DEVICE_MALLOC_HOST_INIT | SHMEM_DEVICE_MALLOC_KERNEL_INIT)
+#define KNOWN_HINTS (ON_DEVICE | SHMEM_MALLOC_ATOMICS_REMOTE | SHMEM_MALLOC_SIGNAL_REMOTE)
+#define SPACE_FOR(hints) ((hints & ON_DEVICE) && !(hints & ~KNOWN_HINTS) ? SHMEM_SPACE_DEVICE : SHMEM_SPACE_DEFAULT)
+/* An element is the low bytes of a word. */
+#define BITS(value) ({ uint64_t word = 0; memcpy(&word, &value, sizeof value); word; })
+#define VALUE(T, bits) ({ uint64_t from = bits; T to; memcpy(&to, &from, sizeof to); to; })
+
+#pragma GCC visibility push(hidden)
+#define ELEMENTS(n, Word) \
+  void symheap_p##n(Site, shmem_ctx_t, void *, Word, int); \
+  Word symheap_g##n(Site, shmem_ctx_t, const void *, int);
+ELEMENTS(1, uint8_t) ELEMENTS(2, uint16_t) ELEMENTS(4, uint32_t) ELEMENTS(8, uint64_t)
+#define P1(dest, value, pe, ctx) symheap_p1(SITE, ctx, dest, BITS(value), pe)
+#define P2(dest, value, pe, ctx) symheap_p2(SITE, ctx, dest, BITS(value), pe)
+#define P4(dest, value, pe, ctx) symheap_p4(SITE, ctx, dest, BITS(value), pe)
+#define P8(dest, value, pe, ctx) symheap_p8(SITE, ctx, dest, BITS(value), pe)
+#define P16(dest, value, pe, ctx) symheap_put(SITE, ctx, dest, &value, 1, pe)
+#define G1(T, source, pe, ctx) VALUE(T, symheap_g1(SITE, ctx, source, pe))
+#define G2(T, source, pe, ctx) VALUE(T, symheap_g2(SITE, ctx, source, pe))
+#define G4(T, source, pe, ctx) VALUE(T, symheap_g4(SITE, ctx, source, pe))
+#define G8(T, source, pe, ctx) VALUE(T, symheap_g8(SITE, ctx, source, pe))
+#define G16(T, source, pe, ctx) ({ T value; symheap_get(SITE, ctx, &value, source, 1, pe); value; })
+
+typedef uint64_t Atomic(Site, shmem_ctx_t, const void *, uint64_t, uint64_t, int);
+Atomic symheap_atomic, symheap_atomic4, symheap_atomic8;
+void symheap_load(void);
+void symheap_session(Site, shmem_ctx_t);
+void symheap_fence(Site, shmem_ctx_t);
+void symheap_quiet(Site, shmem_ctx_t);
+void symheap_pe_quiet(Site, shmem_ctx_t, const int *, size_t);
+void *symheap_allocate(Site, shmem_team_t, shmem_space_t, size_t, size_t, size_t, bool);
+void symheap_free(Site, shmem_team_t, shmem_space_t, void *);
+void symheap_put(Site, shmem_ctx_t, void *, const void *, size_t, int);
+void symheap_get(Site, shmem_ctx_t, void *, const void *, size_t, int);
+void symheap_strided(Site, shmem_ctx_t, bool, void *, const void *, ptrdiff_t, ptrdiff_t, size_t, size_t, int);
+void symheap_put_signal(Site, shmem_ctx_t, void *, const void *, size_t, uint64_t *, uint64_t, int, int);
+void symheap_transfer_on_stream(Site, bool, void *, const void *, size_t, uint64_t **, uint64_t, int, int, shmemx_stream_t);
+void symheap_signal(Site, shmem_ctx_t, uint64_t *, uint64_t, int, int);
+void symheap_deliver(Site, void *, const void *);
+uint64_t symheap_watch(Site, void *, int, uint64_t);
+void symheap_watch_on_stream(Site, void *, int, uint64_t, shmemx_stream_t);
+size_t symheap_watch_many(Site, void *, size_t, size_t *, const int *, int, const void *, bool);
+int symheap_on_team(Site, shmem_team_t, const struct data *);
+void symheap_on_set(Site, int, int, int, long *, const struct data *);
+int symheap_on_stream(Site, shmem_team_t, const struct data *, shmemx_stream_t);
+#pragma GCC visibility pop
+
+struct symheap_direct symheap_direct_1;
+
+/* Before the program's own constructors, which may start threads. */
+__attribute__((constructor(101))) static void load(void) { symheap_load(); }
+
+/* Rust has no long double. As for the other floats, min and max pass over a NaN and put -0 below 0. */
+#define COMBINE(name, result) \
+  static void long_double_##name(long double *out, const long double *x, const long double *y, size_t count) { \
+    for (size_t i = 0; i < count; i++) { \
+      long double a = x[i], b = y[i]; \
+      out[i] = result; \
+    } \
+  }
+COMBINE(sum, a + b)
+COMBINE(prod, a * b)
+COMBINE(min, a != a || b < a || (a == b && __builtin_signbit(b)) ? b : a)
+COMBINE(max, a != a || b > a || (a == b && !__builtin_signbit(b)) ? b : a)
+
+/* GENERATED */

@@ -1,0 +1,130 @@
+//! Collectives on teams, on active sets and on streams.
+
+use std::ffi::{c_int, c_void};
+
+use symheap::Result;
+use symheap::device::abi::Call;
+use symheap::internal::{Channel, Collective, Pattern, Via};
+
+use crate::runtime::Runtime;
+use crate::site::Site;
+use crate::team::Team;
+use crate::{globals, invalid};
+
+/// `struct data` of the generated source: a collective's arguments.
+#[repr(C)]
+struct Data {
+    dst: usize,
+    src: usize,
+    count: usize,
+    /// The root, or the two strides.
+    more: [isize; 2],
+}
+
+impl Runtime {
+    /// Makes the site's call, which has no data if it only synchronises.
+    #[inline(always)]
+    fn collective(
+        &self,
+        site: &Site,
+        via: Via,
+        channel: &Channel,
+        data: Option<&Data>,
+        to_root: bool,
+    ) -> Result<()> {
+        let Some(&Data { dst, src, count, more }) = data else {
+            return self.pe.barrier(via, site.call() == Call::Barrier);
+        };
+        let pattern = match site.call() {
+            Call::Broadcast => Pattern::Broadcast { root: more[0] as usize, to_root },
+            Call::Collect => Pattern::Collect { room: self.room_at(dst) },
+            Call::Fcollect => Pattern::Fcollect,
+            Call::Alltoall => Pattern::Alltoall,
+            Call::Alltoalls => Pattern::Alltoalls(more.map(|stride| stride as usize)),
+            Call::ReduceScatter => Pattern::ReduceScatter(site.folder()),
+            Call::Inscan => Pattern::Inscan(site.folder()),
+            Call::Exscan => Pattern::Exscan(site.folder()),
+            _ => Pattern::Reduce(site.folder()),
+        };
+        if count > isize::MAX as usize {
+            return Err(invalid(format!("the count {} is negative", count as isize)));
+        }
+        let mut call =
+            Collective { pattern, dst, src, count, size: site.size as usize, is_constant: false };
+        let [to, from] = call.extents(channel.members.size());
+        let place = |at, bytes| {
+            // With nothing to move, programs pass anything.
+            let at = if bytes == 0 {
+                self.find(at, 0).unwrap_or(self.pe.host.addresses().start)
+            } else {
+                self.symmetric(at, bytes)?
+            };
+            if bytes > 0 && self.pe.is_device(at) {
+                self.check_device(at..at + bytes, channel.members.pes().iter().copied())?;
+            }
+            Result::<_>::Ok(at)
+        };
+        call.dst = place(dst, to)?;
+        call.src = place(src, from).or_else(|error| {
+            call.is_constant = globals::is_constant(src, from) && !self.pe.globals.is_empty();
+            if call.is_constant { Ok(src) } else { Err(error) }
+        })?;
+        // SAFETY: both are symmetric.
+        unsafe { self.pe.collective(via, &call) }
+    }
+
+    /// The most that a buffer at `at` can hold.
+    fn room_at(&self, at: usize) -> usize {
+        let Some(at) = self.find(at, 0) else { return 0 };
+        let end = match self.pe.gpu_if_open().filter(|_| self.pe.is_device(at)) {
+            Some(gpu) => gpu.heap.block_at(at).map_or(at, |block| block.addresses.end),
+            None if self.pe.globals.contains(&at) => self.pe.globals.end,
+            None => self.pe.host.addresses().end,
+        };
+        end - at
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_on_team(site: &Site, team: Team, data: Option<&Data>) -> c_int {
+    site.run(|runtime| {
+        let channel = &runtime.team(team)?.channel;
+        runtime.collective(site, Via::Host(channel), channel, data, true).map(|()| 0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_on_set(
+    site: &Site,
+    start: c_int,
+    log_stride: c_int,
+    size: c_int,
+    array: usize,
+    data: Option<&Data>,
+) {
+    site.run(|runtime| {
+        // The array only tells concurrent calls apart, so one that is not symmetric does no harm.
+        let array = runtime.on_host(array, 0).unwrap_or(runtime.pe.own_slot());
+        let channel = runtime.pe.active_set([start, log_stride, size], array)?;
+        runtime.collective(site, Via::Host(channel), channel, data, false)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_on_stream(
+    site: &Site,
+    team: Team,
+    data: Option<&Data>,
+    stream: *mut c_void,
+) -> c_int {
+    site.run(|runtime| {
+        let team = runtime.team(team)?;
+        // SAFETY: the program's stream.
+        unsafe {
+            runtime.on_stream(stream, |_, queue| {
+                runtime.collective(site, Via::Stream(team, queue), &team.channel, data, true)
+            })
+        }
+    });
+    0
+}

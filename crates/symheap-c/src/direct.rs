@@ -1,0 +1,97 @@
+//! The fast path: from an address in the host space to a peer's, with no pointer to follow.
+//!
+//! The headers read the same table, so that the shortest calls need no call.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use symheap::internal::Pe;
+
+use crate::context::{Ctx, DEFAULT};
+
+/// Some of the program's addresses, and where the first of them is on PE 0.
+#[repr(C)]
+struct Region {
+    start: AtomicUsize,
+    len: AtomicUsize,
+    on_first: AtomicUsize,
+}
+
+/// `struct symheap_direct` of `shmem.h`, whose layout is compiled into programs. Outside a job it
+/// has no PE.
+#[repr(C)]
+pub struct Host {
+    /// The heap, and the program's variables.
+    regions: [Region; 2],
+    slot_bytes: AtomicUsize,
+    /// The PEs, for inline calls on one element: 0 if a profiler has replaced any.
+    inline_pes: AtomicUsize,
+    /// The same for calls that would have to consider the GPU: 0 once that is open.
+    plain_pes: AtomicUsize,
+    pes: AtomicUsize,
+}
+
+unsafe extern "C" {
+    /// It is defined in C, since a program may have the loader move it.
+    #[link_name = "symheap_direct_1"]
+    pub safe static HOST: Host;
+    safe fn symheap_is_profiled() -> bool;
+}
+
+impl Host {
+    pub fn set(&self, pe: &Pe, variables: usize) {
+        let heap = pe.host.addresses();
+        for (region, (start, own)) in
+            self.regions.iter().zip([(heap.start, &heap), (variables, &pe.globals)])
+        {
+            region.start.store(start, Relaxed);
+            region.len.store(own.len(), Relaxed);
+            region.on_first.store(pe.on(0, own.start), Relaxed);
+        }
+        self.slot_bytes.store(1 << pe.job.slot_shift(), Relaxed);
+        self.pes.store(pe.job.pes(), Relaxed);
+        for pes in [&self.inline_pes, &self.plain_pes] {
+            pes.store(if symheap_is_profiled() { 0 } else { pe.job.pes() }, Relaxed);
+        }
+        let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
+    }
+
+    pub fn clear(&self) {
+        [&self.pes, &self.inline_pes, &self.plain_pes]
+            .into_iter()
+            .for_each(|pes| pes.store(0, Relaxed));
+    }
+
+    /// The address in PE `pe`'s slot of the program's `bytes` at `at`, if they are in the host space.
+    #[inline(always)]
+    pub fn on(&self, pe: usize, at: usize, bytes: usize) -> Option<usize> {
+        self.regions.iter().find_map(|region| {
+            let (offset, len) =
+                (at.wrapping_sub(region.start.load(Relaxed)), region.len.load(Relaxed));
+            let there =
+                || region.on_first.load(Relaxed) + offset + pe * self.slot_bytes.load(Relaxed);
+            (offset < len && bytes <= len - offset).then(there)
+        })
+    }
+}
+
+/// The peer's address of `bytes` at `at`, if loads and stores on the default context reach it.
+#[inline(always)]
+pub fn range(ctx: Ctx, at: usize, bytes: usize, pe: c_int) -> Option<usize> {
+    if ctx != DEFAULT || pe as usize >= HOST.pes.load(Relaxed) {
+        std::hint::cold_path();
+        return None;
+    }
+    HOST.on(pe as usize, at, bytes)
+}
+
+/// The same for an aligned element, which lies in symmetric memory if its first byte does.
+#[inline(always)]
+pub fn element(ctx: Ctx, at: usize, bytes: usize, pe: c_int) -> Option<usize> {
+    if at & (bytes - 1) != 0 {
+        std::hint::cold_path();
+        return None;
+    }
+    range(ctx, at, 0, pe)
+}

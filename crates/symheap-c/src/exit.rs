@@ -1,0 +1,139 @@
+//! The ways in which a C program's PE ends.
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+
+use symheap::internal::Failure;
+use symheap::{Error, ErrorKind};
+
+use crate::globals;
+use crate::runtime::Runtime;
+use crate::site::Site;
+
+/// The thread that is in `exit`, which no second one may call.
+static EXITING: AtomicI32 = AtomicI32::new(0);
+/// The id of the process that has joined a job, or 0.
+pub static JOINED_AS: AtomicU32 = AtomicU32::new(0);
+
+/// Whether this is a forked child of a PE.
+pub fn is_inherited() -> bool {
+    ![0, std::process::id()].contains(&JOINED_AS.load(Ordering::Relaxed))
+}
+
+pub fn is_exiting() -> bool {
+    EXITING.load(Ordering::Relaxed) != 0
+}
+
+/// Prints one line, in one piece.
+pub fn say(message: std::fmt::Arguments) {
+    let _ = std::io::stderr().write_all(format!("symheap: {message}\n").as_bytes());
+}
+
+/// Reports an error that the call also returns.
+pub fn warn(site: &Site, runtime: &Runtime, error: &Error) {
+    say(format_args!(
+        "PE {}: {}: {}",
+        error.pe().unwrap_or(runtime.pe.me),
+        site.name(),
+        error.message()
+    ));
+}
+
+/// Ends the process as `exit` does, so that its output is flushed and its handlers run.
+fn leave(status: c_int) -> ! {
+    // SAFETY: none of these has a precondition, and one thread calls `exit`, once.
+    unsafe {
+        let thread = libc::gettid();
+        match EXITING.compare_exchange(0, thread, Ordering::AcqRel, Ordering::Acquire) {
+            Ok(_) => {
+                // Under MPS a process must not end while its kernels run. Ours leave by themselves.
+                if let Some(gpu) = Runtime::get().and_then(|runtime| runtime.pe.gpu_if_open()) {
+                    let _ = gpu.backend.finish_all();
+                }
+                libc::exit(status)
+            }
+            // One of the program's exit handlers has called us.
+            Err(first) if first == thread => {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status)
+            }
+            Err(_) => loop {
+                libc::pause();
+            },
+        }
+    }
+}
+
+/// Ends the job for `failure`, unless it has ended already, and this process with it.
+fn end_job(runtime: &Runtime, failure: Failure) -> ! {
+    runtime.pe.job.abort(failure.clone());
+    let failure = runtime.pe.job.failure().unwrap_or(failure);
+    // A launcher says it once for all.
+    if !failure.on_purpose && !runtime.pe.has_launcher() {
+        say(format_args!("{}", failure.error()));
+    }
+    leave(failure.status)
+}
+
+#[cold]
+pub fn fail(name: &str, error: Error) -> ! {
+    let Some(runtime) = Runtime::get() else {
+        // The launcher has the cause if the job knows it.
+        if error.kind() != ErrorKind::Aborted && std::env::var_os("SYMHEAP_JOB").is_none()
+            || error.pe().is_none()
+        {
+            say(format_args!("{name}: {error}"));
+        }
+        leave(1)
+    };
+    let pe = error.pe().unwrap_or(runtime.pe.me);
+    end_job(runtime, Failure::new(pe, format!("{name}: {}", error.message())))
+}
+
+#[cold]
+pub fn uninitialised(site: &Site) -> ! {
+    let when = if JOINED_AS.load(Ordering::Relaxed) != 0 {
+        "after shmem_finalize"
+    } else {
+        "before shmem_init"
+    };
+    let pe = std::env::var("SYMHEAP_PE").unwrap_or("0".into());
+    if !is_exiting() {
+        say(format_args!("PE {pe}: {} was called {when}", site.name()));
+    }
+    leave(1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_global_exit(site: &Site, status: c_int) -> ! {
+    let Some(runtime) = Runtime::get() else { uninitialised(site) };
+    end_job(runtime, Failure::exit(runtime.pe.me, status))
+}
+
+/// Runs before `main`.
+#[unsafe(no_mangle)]
+extern "C" fn symheap_load() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    globals::remap();
+    // SAFETY: the library is never unloaded. Being the first handler, this runs after the program's.
+    unsafe { on_exit(finalize_implicitly, std::ptr::null_mut()) };
+}
+
+/// A PE that exits with 0 waits for the others, which may still use its memory. It frees nothing,
+/// since the GPU's driver may have shut down.
+extern "C" fn finalize_implicitly(status: c_int, _: *mut c_void) {
+    let ends_well = status == 0 && !is_exiting() && !is_inherited();
+    if let Some(runtime) = Runtime::get().filter(|_| ends_well) {
+        // SAFETY: neither has a precondition.
+        unsafe {
+            EXITING.store(libc::gettid(), Ordering::Release);
+            libc::fflush(std::ptr::null_mut());
+        }
+        if let Err(error) = runtime.pe.finalize_at_exit() {
+            fail("exit", error);
+        }
+    }
+}

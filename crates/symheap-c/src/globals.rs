@@ -1,0 +1,259 @@
+//! Moving the program's global and static variables into a memory file, which peers can map.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, ptr, slice};
+
+use rustix::fs::{MemfdFlags, SeekFrom};
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::param::page_size;
+use symheap::internal::Globals;
+
+use crate::exit;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// The program, as it was loaded. Ranges are of whole pages.
+#[derive(Default)]
+pub struct Image {
+    /// From the first writable page to the last. The file has the same layout.
+    pub span: Range<usize>,
+    /// Each writable range, with the address from which it began as untouched zeros.
+    writable: Vec<(Range<usize>, usize)>,
+    read_only: Vec<Range<usize>>,
+    fingerprint: u64,
+    /// With its inode, in case the program closes the descriptor.
+    file: Option<(File, u64)>,
+}
+
+static IMAGE: OnceLock<Image> = OnceLock::new();
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The address of the copy for the child that this thread is forking.
+    static SNAPSHOT: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+pub fn image() -> Option<&'static Image> {
+    IMAGE.get()
+}
+
+pub fn is_forked_child() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+/// Whether the `bytes` at `at` are constants of the program, and so the same on all its PEs.
+pub fn is_constant(at: usize, bytes: usize) -> bool {
+    let holds = |range: &Range<usize>| range.contains(&at) && bytes <= range.end - at;
+    image().is_some_and(|image| image.read_only.iter().any(holds))
+}
+
+impl Image {
+    fn file(&self) -> Option<&File> {
+        let (file, inode) = self.file.as_ref()?;
+        file.metadata().is_ok_and(|now| now.ino() == *inode).then_some(file)
+    }
+
+    pub fn globals(&self) -> Option<Globals<'_>> {
+        Some(Globals {
+            file: self.file()?.as_fd(),
+            bytes: self.span.len(),
+            fingerprint: self.fingerprint,
+        })
+    }
+
+    fn read() -> Self {
+        /// The first object is the program.
+        unsafe extern "C" fn first(
+            info: *mut libc::dl_phdr_info,
+            _: usize,
+            image: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader gives a description with that many headers, and our own pointer.
+            unsafe {
+                let headers = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
+                *image.cast() = Image::of((*info).dlpi_addr as usize, headers);
+            }
+            1
+        }
+        let mut image = Self::default();
+        // SAFETY: `first` writes the image.
+        unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut image).cast()) };
+        image
+    }
+
+    fn of(base: usize, headers: &[libc::Elf64_Phdr]) -> Self {
+        let (mut image, mut hasher, page) = (Self::default(), DefaultHasher::new(), page_size());
+        let range = |header: &libc::Elf64_Phdr| {
+            let start = base + header.p_vaddr as usize;
+            start..start + header.p_memsz as usize
+        };
+        // The loader has made this part of a writable segment read-only.
+        let sealed =
+            headers.iter().find(|header| header.p_type == libc::PT_GNU_RELRO).map_or(0..0, range);
+        for header in headers {
+            let (all, zeros) = (range(header), range(header).start + header.p_filesz as usize);
+            match header.p_type {
+                libc::PT_LOAD if header.p_flags & libc::PF_W == 0 => image.read_only.push(all),
+                libc::PT_LOAD => {
+                    let is_sealed = sealed.start < all.end && all.start < sealed.end;
+                    let start = if is_sealed { sealed.end } else { all.start };
+                    image.read_only.push(all.start..start.min(all.end));
+                    if start < all.end {
+                        let pages = start / page * page..all.end.next_multiple_of(page);
+                        image.writable.push((pages, zeros.next_multiple_of(page)));
+                    }
+                }
+                // SAFETY: notes are mapped. One is the build's id.
+                libc::PT_NOTE => {
+                    unsafe { slice::from_raw_parts(all.start as *const u8, all.len()) }
+                        .hash(&mut hasher)
+                }
+                _ => {}
+            }
+            (header.p_vaddr, header.p_memsz).hash(&mut hasher);
+        }
+        if let Some(((first, _), (last, _))) = image.writable.first().zip(image.writable.last()) {
+            image.span = first.start..last.end;
+        }
+        Self { fingerprint: hasher.finish(), ..image }
+    }
+
+    /// Whether the library came with the program. If it is loaded later, as by an interpreter, other
+    /// threads are writing the variables.
+    fn has_library(&self) -> bool {
+        let is_static =
+            self.read_only.iter().any(|range| range.contains(&(remap as *const () as usize)));
+        // SAFETY: looks a name up among the objects that were loaded with the program.
+        is_static
+            || unsafe {
+                !libc::dlsym(libc::dlopen(ptr::null(), libc::RTLD_LAZY), c"pshmem_init".as_ptr())
+                    .is_null()
+            }
+    }
+
+    fn move_to_file(&mut self) -> io::Result<()> {
+        let file = File::from(rustix::fs::memfd_create("symheap-globals", MemfdFlags::CLOEXEC)?);
+        file.set_len(self.span.len() as u64)?;
+        let (page, inode, page_map) =
+            (page_size(), file.metadata()?.ino(), File::open("/proc/self/pagemap").ok());
+        for (range, zeros) in &self.writable {
+            // Reading gigabytes of untouched zeros would take seconds.
+            let mut entries = vec![u8::MAX; range.len() / page * 8];
+            if page_map.as_ref().is_some_and(|map| {
+                map.read_exact_at(&mut entries, (range.start / page * 8) as u64).is_err()
+            }) {
+                entries.fill(u8::MAX);
+            }
+            for (at, &entry) in range.clone().step_by(page).zip(entries.as_chunks().0) {
+                let is_present_or_swapped = u64::from_ne_bytes(entry) >> 62 != 0;
+                // SAFETY: a page of the program, which has no other thread yet.
+                let bytes = unsafe { slice::from_raw_parts(at as *const u8, page) };
+                if (at < *zeros || is_present_or_swapped)
+                    && bytes.iter().fold(0, |all, byte| all | byte) != 0
+                {
+                    file.write_all_at(bytes, (at - self.span.start) as u64)?;
+                }
+            }
+            let (flags, offset) =
+                (MapFlags::SHARED | MapFlags::FIXED, (range.start - self.span.start) as u64);
+            // SAFETY: the file has the same bytes, since nothing has written them meanwhile.
+            unsafe { mm::mmap(range.start as _, range.len(), READ_WRITE, flags, &file, offset) }?;
+        }
+        self.file = Some((file, inode));
+        Ok(())
+    }
+
+    /// A private copy of the span.
+    fn snapshot(&self) -> Option<usize> {
+        let (len, flags) = (self.span.len() as u64, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: a new mapping.
+        let copy = unsafe { mm::mmap_anonymous(ptr::null_mut(), len as usize, READ_WRITE, flags) }
+            .ok()? as usize;
+        let (file, mut from) = (self.file(), 0);
+        while from < len {
+            // Holes stay untouched on both sides.
+            let seek = |to| file.map(|file| rustix::fs::seek(file, to).unwrap_or(len));
+            let start = seek(SeekFrom::Data(from)).unwrap_or(from);
+            from = seek(SeekFrom::Hole(start)).unwrap_or(len);
+            for (range, _) in &self.writable {
+                let part = range.start.max(self.span.start + start as usize)
+                    ..range.end.min(self.span.start + from as usize);
+                // SAFETY: both are mapped.
+                unsafe {
+                    symheap::internal::host_copy(
+                        copy + (part.start - self.span.start),
+                        part.start,
+                        part.len(),
+                    )
+                };
+            }
+        }
+        Some(copy)
+    }
+}
+
+/// Does the move. Any later than before `main`, other threads' writes would be lost.
+pub fn remap() {
+    let mut image = Image::read();
+    if image.has_library()
+        && !image.span.is_empty()
+        && let Err(cause) = image.move_to_file()
+    {
+        exit::say(format_args!("cannot make the global variables symmetric: {cause}"));
+        std::process::exit(1);
+    }
+    if image.file.is_some() {
+        let _ = IMAGE.set(image);
+    }
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+}
+
+/// A copy that the child took would have the parent's later writes.
+extern "C" fn before_fork() {
+    SNAPSHOT.set(image().filter(|_| !is_forked_child()).and_then(Image::snapshot));
+}
+
+extern "C" fn in_parent() {
+    if let Some((copy, image)) = SNAPSHOT.take().zip(image()) {
+        // SAFETY: our own mapping.
+        let _ = unsafe { mm::munmap(copy as _, image.span.len()) };
+    }
+}
+
+extern "C" fn in_child() {
+    if let Some(image) = image().filter(|_| !is_forked_child()) {
+        let copy = SNAPSHOT.take();
+        for (range, _) in &image.writable {
+            let (len, offset) = (range.len(), range.start - image.span.start);
+            // SAFETY: the copy has the variables as they were at the fork, and we are the only thread.
+            let moved = copy.map(|copy| unsafe {
+                mm::mremap_fixed(
+                    (copy + offset) as _,
+                    len,
+                    len,
+                    MremapFlags::MAYMOVE,
+                    range.start as _,
+                )
+            });
+            if !matches!(moved, Some(Ok(_))) {
+                let message =
+                    b"symheap: no memory for a forked child's copy of the global variables\n";
+                // SAFETY: neither call touches the parent's variables.
+                unsafe {
+                    libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
+                    libc::_exit(127);
+                }
+            }
+        }
+    }
+    FORKED.store(true, Ordering::Relaxed);
+}

@@ -1,0 +1,32 @@
+//! The core of libsymheap. Each function of the C interface is a generated one-liner that calls one
+//! of the `symheap_` functions here, with a [`Site`](site::Site) that gives its name and type.
+//!
+//! The contract of them all is that of the OpenSHMEM call: local pointers are valid for what it reads
+//! and writes. Symmetric addresses, PE numbers and handles are checked.
+
+#![allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
+
+mod collective;
+mod context;
+mod direct;
+mod exit;
+mod globals;
+mod memory;
+mod runtime;
+mod setup;
+mod site;
+mod space;
+mod team;
+mod transfer;
+mod wait;
+mod word;
+
+use symheap::{Error, ErrorKind};
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

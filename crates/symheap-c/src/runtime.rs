@@ -1,0 +1,162 @@
+//! The process's one PE, and which of its addresses are symmetric.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
+
+use symheap::internal::{Lane, Pe, Queue, Word};
+use symheap::{Error, Result};
+
+use crate::context::{Contexts, Ctx};
+use crate::direct::HOST;
+use crate::space::Spaces;
+use crate::team::Teams;
+use crate::{globals, invalid};
+
+static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
+
+/// The state between initialisation and finalisation. Fields are dropped in this order.
+pub struct Runtime {
+    pub contexts: Contexts,
+    pub spaces: Mutex<Spaces>,
+    pub teams: Teams,
+    pub pe: Arc<Pe>,
+}
+
+impl Runtime {
+    #[inline(always)]
+    pub fn get() -> Option<&'static Self> {
+        // SAFETY: it lives until the last `shmem_finalize`, beside which no other call may run.
+        unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
+    }
+
+    pub fn install(pe: Arc<Pe>) {
+        let variables = globals::image().map_or(0, |image| image.span.start);
+        HOST.set(&pe, variables);
+        let runtime = Self {
+            contexts: Contexts::default(),
+            spaces: Mutex::default(),
+            teams: Teams::default(),
+            pe,
+        };
+        RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
+    }
+
+    /// # Safety
+    /// No call is under way, and what [`get`](Self::get) gave is not used again.
+    pub unsafe fn remove() -> Option<Box<Self>> {
+        HOST.clear();
+        let runtime = RUNTIME.swap(std::ptr::null_mut(), Ordering::AcqRel);
+        // SAFETY: it came from a box, and the caller's contract.
+        (!runtime.is_null()).then(|| unsafe { Box::from_raw(runtime) })
+    }
+
+    /// The address in this PE's slot of the program's `bytes` at `at`, if they are in the host space.
+    #[inline(always)]
+    pub fn on_host(&self, at: usize, bytes: usize) -> Option<usize> {
+        HOST.on(self.pe.me, at, bytes)
+    }
+
+    /// The same in either space.
+    #[inline(always)]
+    pub fn find(&self, at: usize, bytes: usize) -> Option<usize> {
+        self.on_host(at, bytes).or_else(|| {
+            let heap = self.pe.gpu_if_open()?.heap.addresses();
+            (heap.contains(&at) && bytes <= heap.end - at).then_some(at)
+        })
+    }
+
+    #[inline(always)]
+    pub fn symmetric(&self, at: usize, bytes: usize) -> Result<usize> {
+        self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))
+    }
+
+    #[cold]
+    fn not_symmetric(&self, at: usize, bytes: usize) -> Error {
+        let is_variable = globals::image().is_some_and(|image| image.span.contains(&at));
+        invalid(match self.find(at, 0) {
+            Some(_) => format!("{bytes} bytes at {at:#x} run past the end of symmetric memory"),
+            None if is_variable => format!(
+                "the variable at {at:#x} is not symmetric, since the PEs run different programs"
+            ),
+            None => format!(
+                "the address {at:#x} is not symmetric: it is in no symmetric heap, \
+                 and is not a writable global or static variable of the program"
+            ),
+        })
+    }
+
+    /// The symmetric `bytes` at `at`, on the context's PE `pe`.
+    #[inline(always)]
+    pub fn remote(&self, ctx: Ctx, at: usize, bytes: usize, pe: i32) -> Result<Word> {
+        let (pe, at) = (self.world_number(ctx, pe)?, self.symmetric(at, bytes)?);
+        if self.pe.is_device(at) {
+            self.check_device(at..at + bytes, [pe].into_iter())?;
+        }
+        Ok(Word { at, pe })
+    }
+
+    /// Checks that `pes` have `range` of the device heap, since a GPU does not survive a wild access.
+    pub fn check_device(
+        &self,
+        range: Range<usize>,
+        mut pes: impl Iterator<Item = usize>,
+    ) -> Result<()> {
+        let block = self
+            .pe
+            .gpu()?
+            .heap
+            .block_at(range.start)
+            .filter(|block| range.end <= block.addresses.end);
+        let block = block.ok_or_else(|| {
+            invalid(format!(
+                "{} bytes at {:#x} are not in one block of the device heap",
+                range.len(),
+                range.start
+            ))
+        })?;
+        match pes.find(|&pe| !block.members.contains(pe)) {
+            Some(pe) => Err(invalid(format!(
+                "PE {pe} is not in the team that allocated {:#x}",
+                range.start
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Like [`remote`](Self::remote), for one aligned word.
+    #[inline(always)]
+    pub fn word(&self, ctx: Ctx, at: usize, bytes: usize, pe: i32) -> Result<Word> {
+        if at & (bytes - 1) != 0 {
+            return Err(misaligned(at, bytes));
+        }
+        self.remote(ctx, at, bytes, pe)
+    }
+
+    /// Has `enqueue` use the program's stream.
+    ///
+    /// # Safety
+    /// `stream` is a CUDA stream.
+    pub unsafe fn on_stream(
+        &self,
+        stream: *mut c_void,
+        enqueue: impl FnOnce(&Lane, &dyn Queue) -> Result<()>,
+    ) -> Result<()> {
+        let gpu = self.pe.gpu()?;
+        if gpu.backend.info().is_emulated() {
+            // C has no way to wait for an emulated stream.
+            let queue = gpu.main_queue();
+            return enqueue(&Lane::Stream(gpu, queue), queue)
+                .and_then(|()| self.pe.wait_for(queue));
+        }
+        // SAFETY: the caller's contract.
+        let queue = unsafe { gpu.backend.adopt_queue(stream) }?;
+        self.pe.job.check().and_then(|()| enqueue(&Lane::Stream(gpu, &*queue), &*queue))
+    }
+}
+
+#[cold]
+pub fn misaligned(at: usize, bytes: usize) -> Error {
+    invalid(format!("the address {at:#x} is not a multiple of {bytes}"))
+}

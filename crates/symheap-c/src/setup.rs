@@ -1,0 +1,134 @@
+//! Initialisation, finalisation and queries.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use symheap::device::abi::Call;
+use symheap::internal::{Choice, Pe, Via};
+use symheap::{ErrorKind, Result};
+
+use crate::runtime::Runtime;
+use crate::site::Site;
+use crate::{exit, globals, invalid, lock};
+
+/// Every call is safe in any thread, so this is the level whichever was asked for.
+const THREAD_MULTIPLE: c_int = 3;
+/// `SHMEM_DEVICE_HOST_INIT` and `SHMEM_DEVICE_KERNEL_INIT`.
+const DEVICE_FLAGS: c_int = 3 << 8;
+
+/// Initialisations that have not been finalised.
+static DEPTH: Mutex<usize> = Mutex::new(0);
+static PROVIDED: AtomicI32 = AtomicI32::new(THREAD_MULTIPLE);
+
+fn init(site: &Site, requested: c_int) -> Result<c_int> {
+    if !(0..=THREAD_MULTIPLE).contains(&(requested & !DEVICE_FLAGS)) {
+        return Err(invalid(format!("{requested} is not a thread level")));
+    }
+    if exit::is_inherited() {
+        return Err(invalid("a forked child of a PE cannot join its job"));
+    }
+    let mut depth = lock(&DEPTH);
+    if *depth == 0 {
+        let globals = globals::image()
+            .filter(|_| !globals::is_forked_child())
+            .and_then(|image| image.globals());
+        Runtime::install(Pe::start(Choice::Current, globals.as_ref())?);
+        exit::JOINED_AS.store(std::process::id(), Ordering::Relaxed);
+        PROVIDED.store(THREAD_MULTIPLE, Ordering::Relaxed);
+    }
+    *depth += 1;
+    drop(depth);
+    site.run(|runtime| {
+        let Some(team) = runtime.pe.gpu_team().filter(|_| requested & DEVICE_FLAGS != 0) else {
+            return Ok(());
+        };
+        match runtime.pe.link(team, Call::Load) {
+            Ok(_) => _ = PROVIDED.fetch_or(requested & DEVICE_FLAGS, Ordering::Relaxed),
+            Err(error) if error.kind() == ErrorKind::Aborted => return Err(error),
+            Err(error) => exit::warn(site, runtime, &error),
+        }
+        Ok(())
+    });
+    Ok(PROVIDED.load(Ordering::Relaxed))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_init(site: &Site) {
+    init(site, 0).unwrap_or_else(|error| site.fail(error));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_start_pes(site: &Site, _: c_int) {
+    if Runtime::get().is_none() {
+        symheap_init(site);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_init_thread(
+    site: &Site,
+    requested: c_int,
+    provided: Option<&mut c_int>,
+) -> c_int {
+    let level = init(site, requested)
+        .inspect_err(|error| exit::say(format_args!("{}: {error}", site.name())));
+    if let (Ok(level), Some(provided)) = (&level, provided) {
+        *provided = *level;
+    }
+    level.is_err().into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_finalize(site: &Site) {
+    // Programs register this with `atexit`, and call it twice.
+    if exit::is_exiting() || exit::is_inherited() {
+        return;
+    }
+    let mut depth = lock(&DEPTH);
+    if *depth == 0 && exit::JOINED_AS.load(Ordering::Relaxed) != 0 {
+        return;
+    }
+    *depth = depth.saturating_sub(1);
+    let is_last = *depth == 0;
+    drop(depth);
+    site.run(|Runtime { pe, .. }| {
+        if !is_last {
+            return pe.barrier(Via::Host(&pe.teams.world.channel), true);
+        }
+        // The program's own streams may still be using the heaps.
+        pe.gpu_if_open().map_or(Ok(()), |gpu| gpu.backend.finish_all())?;
+        pe.finalize()
+    });
+    // SAFETY: no other call may run beside the last `shmem_finalize`, which all PEs have now made.
+    unsafe {
+        if let Some(runtime) = is_last.then(|| Runtime::remove()).flatten() {
+            runtime.pe.discard_heap();
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_query_thread(_: &Site, provided: &mut c_int) {
+    *provided = PROVIDED.load(Ordering::Relaxed);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_query_initialized(_: &Site, initialized: &mut c_int) {
+    *initialized = Runtime::get().is_some().into();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_my_pe(site: &Site) -> c_int {
+    site.run(|runtime| Ok(runtime.pe.me as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_n_pes(site: &Site) -> c_int {
+    site.run(|runtime| Ok(runtime.pe.job.pes() as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_pe_accessible(site: &Site, pe: c_int) -> c_int {
+    (0..symheap_n_pes(site)).contains(&pe).into()
+}

@@ -1,0 +1,271 @@
+//! Puts and gets.
+
+use std::ffi::{c_int, c_void};
+
+use symheap::Result;
+use symheap::device::abi::{Update, perform};
+use symheap::internal::{Lane, Rows, host_copy};
+
+use crate::context::{Ctx, DEFAULT};
+use crate::direct::{self, element};
+use crate::runtime::Runtime;
+use crate::site::{Site, signal};
+use crate::{globals, invalid};
+
+/// Which side of a transfer is the symmetric one.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Put,
+    Get,
+}
+
+impl Runtime {
+    /// Puts the peer's address on the symmetric side of `rows`, and says whether that is on a GPU.
+    fn resolve(&self, ctx: Ctx, way: Way, rows: &mut Rows, pe: c_int) -> Result<bool> {
+        let (local, at, step) = match way {
+            Way::Put => (rows.src, &mut rows.dst, rows.dst_step),
+            Way::Get => (rows.dst, &mut rows.src, rows.src_step),
+        };
+        if rows.bytes == 0 || rows.count == 0 {
+            return self.world_number(ctx, pe).map(|_| false);
+        }
+        if local == 0 {
+            return Err(invalid("the local address is NULL"));
+        }
+        let gaps = (rows.count - 1).saturating_mul(step.unsigned_abs());
+        let (lowest, span) =
+            (if step < 0 { at.wrapping_sub(gaps) } else { *at }, gaps.saturating_add(rows.bytes));
+        if way == Way::Get
+            && self.find(lowest, span).is_none()
+            && globals::is_constant(lowest, span)
+            && !self.pe.globals.is_empty()
+        {
+            return self.world_number(ctx, pe).map(|_| false);
+        }
+        let word = self.remote(ctx, lowest, span, pe)?;
+        *at = self.pe.on(word.pe, word.at) + (*at - lowest);
+        Ok(self.pe.is_device(word.at))
+    }
+
+    /// Starts a transfer, and returns its lane. `on_host` says that the local side surely is.
+    unsafe fn start(
+        &self,
+        ctx: Ctx,
+        way: Way,
+        mut rows: Rows,
+        pe: c_int,
+        on_host: bool,
+    ) -> Result<Lane<'_>> {
+        let local = if way == Way::Put { rows.src } else { rows.dst };
+        let on_gpu = self.resolve(ctx, way, &mut rows, pe)? || !on_host && self.pe.is_on_gpu(local);
+        let lane = Lane::new(&self.pe, on_gpu)?;
+        // SAFETY: one side is symmetric, and the program vouches for the other.
+        unsafe { lane.copy_rows(rows) }.map(|()| lane)
+    }
+}
+
+#[inline(always)]
+fn contiguous(dst: usize, src: usize, bytes: usize) -> Rows {
+    Rows { dst, dst_step: 0, src, src_step: 0, bytes, count: 1 }
+}
+
+#[inline(never)]
+unsafe fn transfer(site: &Site, ctx: Ctx, way: Way, rows: Rows, pe: c_int, on_host: bool) {
+    site.run(|runtime| {
+        // SAFETY: the program's buffers.
+        let lane = unsafe { runtime.start(ctx, way, rows, pe, on_host) }?;
+        if !site.blocks {
+            lane.finish_later();
+            return Ok(());
+        }
+        // What a failed job's GPU left is not a result.
+        lane.finish()
+            .and_then(|()| if matches!(lane, Lane::Cpu) { Ok(()) } else { runtime.pe.job.check() })
+    })
+}
+
+/// The peer's address, if the transfer is a plain copy: with no GPU, the local side is host memory.
+#[inline(always)]
+fn plain(ctx: Ctx, at: usize, local: usize, bytes: usize, pe: c_int) -> Option<usize> {
+    let there = direct::range(ctx, at, bytes, pe).filter(|_| local != 0)?;
+    Runtime::get()?.pe.gpu_if_open().is_none().then_some(there)
+}
+
+/// The rest of [`symheap_put`] and [`symheap_get`]. It has their parameters, so they need no stack.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn indirect<const IS_PUT: bool>(
+    site: &Site,
+    ctx: Ctx,
+    dst: usize,
+    src: usize,
+    count: usize,
+    pe: c_int,
+) {
+    let way = if IS_PUT { Way::Put } else { Way::Get };
+    // SAFETY: the program's buffers.
+    unsafe { transfer(site, ctx, way, contiguous(dst, src, site.bytes(count)), pe, false) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_put(
+    site: &Site,
+    ctx: Ctx,
+    dst: usize,
+    src: usize,
+    count: usize,
+    pe: c_int,
+) {
+    let bytes = site.bytes(count);
+    // SAFETY: the program's buffers.
+    unsafe {
+        match plain(ctx, dst, src, bytes, pe) {
+            Some(dst) => host_copy(dst, src, bytes),
+            None => indirect::<true>(site, ctx, dst, src, count, pe),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_get(
+    site: &Site,
+    ctx: Ctx,
+    dst: usize,
+    src: usize,
+    count: usize,
+    pe: c_int,
+) {
+    let bytes = site.bytes(count);
+    // SAFETY: the program's buffers.
+    unsafe {
+        match plain(ctx, src, dst, bytes, pe) {
+            Some(src) => host_copy(dst, src, bytes),
+            None => indirect::<false>(site, ctx, dst, src, count, pe),
+        }
+    }
+}
+
+macro_rules! elements {
+    ($($p:ident $g:ident $ty:ty,)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $p(site: &Site, ctx: Ctx, dst: usize, value: $ty, pe: c_int) {
+            #[inline(never)]
+            extern "C" fn slow(site: &Site, ctx: Ctx, dst: usize, value: $ty, pe: c_int) {
+                // SAFETY: the local side is our own variable.
+                unsafe { transfer(site, ctx, Way::Put, contiguous(dst, &raw const value as usize, size_of::<$ty>()), pe, true) }
+            }
+            match element(ctx, dst, size_of::<$ty>(), pe) {
+                // SAFETY: an aligned word of a peer.
+                Some(at) => _ = unsafe { perform::<$ty>(Update::Set, false, at, value.into(), 0) },
+                None => slow(site, ctx, dst, value, pe),
+            }
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $g(site: &Site, ctx: Ctx, src: usize, pe: c_int) -> $ty {
+            #[inline(never)]
+            extern "C" fn slow(site: &Site, ctx: Ctx, src: usize, pe: c_int) -> $ty {
+                let mut value = 0;
+                // SAFETY: the local side is our own variable.
+                unsafe { transfer(site, ctx, Way::Get, contiguous(&raw mut value as usize, src, size_of::<$ty>()), pe, true) };
+                value
+            }
+            match element(ctx, src, size_of::<$ty>(), pe) {
+                // SAFETY: an aligned word of a peer.
+                Some(at) => unsafe { perform::<$ty>(Update::Fetch, true, at, 0, 0) as $ty },
+                None => slow(site, ctx, src, pe),
+            }
+        }
+    )*};
+}
+
+elements! {
+    symheap_p1 symheap_g1 u8,
+    symheap_p2 symheap_g2 u16,
+    symheap_p4 symheap_g4 u32,
+    symheap_p8 symheap_g8 u64,
+}
+
+/// `count` blocks of `block` elements, whose starts lie a stride of elements apart.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_strided(
+    site: &Site,
+    ctx: Ctx,
+    is_put: bool,
+    dst: usize,
+    src: usize,
+    dst_stride: isize,
+    src_stride: isize,
+    block: usize,
+    count: usize,
+    pe: c_int,
+) {
+    let [dst_step, src_step] =
+        [dst_stride, src_stride].map(|stride| stride.saturating_mul(site.size as isize));
+    if count > 1 && dst_stride.unsigned_abs() < block {
+        site.fail(invalid(format!(
+            "a destination stride of {dst_stride} is less than a block of {block}"
+        )));
+    }
+    let rows = Rows { dst, dst_step, src, src_step, bytes: site.bytes(block), count };
+    // SAFETY: the program's buffers.
+    unsafe { transfer(site, ctx, if is_put { Way::Put } else { Way::Get }, rows, pe, false) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_put_signal(
+    site: &Site,
+    ctx: Ctx,
+    dst: usize,
+    src: usize,
+    count: usize,
+    word: usize,
+    value: u64,
+    op: c_int,
+    pe: c_int,
+) {
+    site.run(|runtime| {
+        let (word, signal) = (runtime.word(ctx, word, size_of::<u64>(), pe)?, signal(op, value)?);
+        // SAFETY: the program's buffers, and a symmetric word.
+        unsafe {
+            let lane =
+                runtime.start(ctx, Way::Put, contiguous(dst, src, site.bytes(count)), pe, false)?;
+            runtime.pe.signal(&lane, word, signal)
+        }
+    })
+}
+
+/// A put or a get, and then a signal if `word` points at the address of one.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn symheap_transfer_on_stream(
+    site: &Site,
+    is_put: bool,
+    dst: usize,
+    src: usize,
+    count: usize,
+    word: Option<&usize>,
+    value: u64,
+    op: c_int,
+    pe: c_int,
+    stream: *mut c_void,
+) {
+    site.run(|runtime| {
+        let then = word
+            .map(|&word| {
+                Result::<_>::Ok((
+                    runtime.word(DEFAULT, word, size_of::<u64>(), pe)?,
+                    signal(op, value)?,
+                ))
+            })
+            .transpose()?;
+        let mut rows = contiguous(dst, src, site.bytes(count));
+        runtime.resolve(DEFAULT, if is_put { Way::Put } else { Way::Get }, &mut rows, pe)?;
+        // SAFETY: the program's buffers and stream, and a symmetric word.
+        unsafe {
+            runtime.on_stream(stream, |lane, _| {
+                lane.copy_rows(rows)?;
+                then.map_or(Ok(()), |(word, signal)| runtime.pe.signal(lane, word, signal))
+            })
+        }
+    })
+}

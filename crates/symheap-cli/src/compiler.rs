@@ -1,0 +1,59 @@
+//! `oshcc` and `oshc++`: the system's compiler, with the flags for the folder that they are in.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+/// Becomes the compiler that `variable` names, or else `default`.
+pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
+    let program = env::current_exe()?;
+    let prefix = program.ancestors().nth(2).context("the program is not in a bin folder")?;
+    let (include, lib) = (prefix.join("include"), prefix.join("lib"));
+    let compile: Vec<OsString> = vec!["-I".into(), include.into()];
+    let link: Vec<OsString> = vec![
+        "-L".into(),
+        lib.clone().into(),
+        "-Xlinker".into(),
+        "-rpath".into(),
+        "-Xlinker".into(),
+        lib.into(),
+        "-lsymheap".into(),
+        // As with Open MPI's wrappers, which programs have come to rely on.
+        "-lm".into(),
+        "-pthread".into(),
+    ];
+    let compiler =
+        env::var(variable).ok().filter(|name| !name.trim().is_empty()).unwrap_or(default.into());
+
+    let is_query = |arg: &OsString| {
+        arg.to_str()
+            .is_some_and(|arg| arg.trim_start_matches('-').starts_with("showme") || arg == "-show")
+    };
+    let (queries, args): (Vec<_>, Vec<_>) = args.into_iter().partition(is_query);
+    let stops_early = args
+        .iter()
+        .any(|arg| ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"].iter().any(|flag| arg == flag));
+    // With nothing to link, as in `oshcc -v`, the library would make it try.
+    let has_input = !queries.is_empty()
+        || args.iter().any(|arg| arg == "-" || !arg.as_encoded_bytes().starts_with(b"-"));
+    let mut line: Vec<OsString> =
+        compiler.split_whitespace().map(OsString::from).chain(args).collect();
+    line.extend(compile.iter().chain(link.iter().filter(|_| has_input && !stops_early)).cloned());
+
+    let Some(query) = queries.first().map(|query| query.to_string_lossy()) else {
+        let cause = Command::new(&line[0]).args(&line[1..]).exec();
+        return Err(cause).with_context(|| {
+            format!("cannot run `{compiler}`; {variable} names another compiler")
+        });
+    };
+    let shown = match query.split_once(':') {
+        Some((_, "compile")) => compile,
+        Some((_, "link")) => link,
+        _ => line,
+    };
+    println!("{}", shown.join(" ".as_ref()).display());
+    Ok(0)
+}

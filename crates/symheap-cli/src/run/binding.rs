@@ -1,0 +1,56 @@
+//! `--bind-to`: keeping each PE on some of the CPUs.
+
+use std::fs;
+
+use anyhow::Result;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// What each PE gets, in turn.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Unit {
+    #[default]
+    #[value(alias = "board")]
+    None,
+    Hwthread,
+    #[value(alias = "l1cache", alias = "l2cache")]
+    Core,
+    L3cache,
+    Numa,
+    #[value(alias = "socket")]
+    Package,
+}
+
+impl Unit {
+    /// The launcher's CPUs, in groups of this unit. There is none for [`Unit::None`].
+    pub fn groups(self) -> Result<Vec<CpuSet>> {
+        let (allowed, mut groups) = (sched_getaffinity(None)?, Vec::<(String, CpuSet)>::new());
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| self != Self::None && allowed.is_set(cpu)) {
+            let name = self.of(cpu).unwrap_or_else(|| cpu.to_string());
+            let index = groups.iter().position(|(known, _)| *known == name).unwrap_or_else(|| {
+                groups.push((name, CpuSet::new()));
+                groups.len() - 1
+            });
+            groups[index].1.set(cpu);
+        }
+        Ok(groups.into_iter().map(|(_, cpus)| cpus).collect())
+    }
+
+    /// A name for the unit that `cpu` is in, if that may have more CPUs.
+    fn of(self, cpu: usize) -> Option<String> {
+        let folder = format!("/sys/devices/system/cpu/cpu{cpu}");
+        let file = match self {
+            Self::None | Self::Hwthread => return None,
+            Self::Core => "topology/thread_siblings_list",
+            Self::L3cache => "cache/index3/shared_cpu_list",
+            Self::Package => "topology/core_siblings_list",
+            Self::Numa => {
+                let mut names = fs::read_dir(folder)
+                    .ok()?
+                    .flatten()
+                    .flat_map(|entry| entry.file_name().into_string());
+                return Some(names.find(|name| name.starts_with("node")).unwrap_or_default());
+            }
+        };
+        fs::read_to_string(format!("{folder}/{file}")).ok()
+    }
+}

@@ -1,0 +1,105 @@
+//! From a PE's number to its address: for the world, and for the two kinds of context.
+
+use crate::Team;
+use crate::abi::{self, Fault, Handle};
+use crate::arch::{self, Global};
+use crate::fault::require;
+use crate::sealed::Sealed;
+
+/// What PE numbers are relative to: [`World`], a [`Ctx`] or a [`SharedCtx`].
+pub trait Route: Copy + Sealed {
+    #[doc(hidden)]
+    fn team(self, handle: Handle) -> Team;
+    /// The address on PE `pe` of this PE's symmetric address `at`.
+    #[doc(hidden)]
+    #[track_caller]
+    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize;
+}
+
+/// The default context, whose PE numbers are the world's.
+#[derive(Clone, Copy, Debug)]
+pub struct World;
+
+/// A context that the host made from a team. Use it through [`Pe::with`](crate::Pe::with).
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Ctx(Team);
+
+/// A context whose PEs all reach each other's GPUs by loads and stores, as those of the team
+/// `GpuShared` do. Its puts and gets have no test of reach, and no branch to find the peer.
+///
+/// A PE number out of range still ends the job, though the message has no line.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct SharedCtx(Team);
+
+impl Ctx {
+    #[doc(hidden)]
+    pub fn new(team: Team) -> Self {
+        Self(team)
+    }
+}
+
+impl SharedCtx {
+    /// # Safety
+    /// This PE is in the team, and loads and stores reach all members' GPUs.
+    #[doc(hidden)]
+    pub unsafe fn new(team: Team) -> Self {
+        Self(team)
+    }
+}
+
+impl Sealed for World {}
+impl Route for World {
+    #[inline(always)]
+    fn team(self, handle: Handle) -> Team {
+        Team::world(handle)
+    }
+
+    #[inline(always)]
+    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
+        let pes = handle.pes() as usize;
+        // Where all PEs have a GPU, this is the only comparison.
+        if pe >= if handle.is_mixed() { 0 } else { pes } {
+            // SAFETY: the control block has a byte for each PE.
+            let has_gpu =
+                || unsafe { arch::read::<Global, u8, u8>(handle.control() + abi::HAS_GPU + pe) };
+            require(pe < pes && (handle.is_host(at) || has_gpu() != 0), Fault::NoSuchPe, pe, pes);
+        }
+        handle.on(pe as u32, at)
+    }
+}
+
+impl Sealed for Ctx {}
+impl Route for Ctx {
+    #[inline(always)]
+    fn team(self, _: Handle) -> Team {
+        self.0
+    }
+
+    #[inline(always)]
+    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
+        require(pe < self.0.n_pes(), Fault::NoSuchMember, pe, self.0.n_pes());
+        World.peer(handle, at, self.0.member(handle, pe as u32) as usize)
+    }
+}
+
+impl Sealed for SharedCtx {}
+impl Route for SharedCtx {
+    #[inline(always)]
+    fn team(self, _: Handle) -> Team {
+        self.0
+    }
+
+    /// A bad number fails the job, so that nobody gets a result, and stands for this PE.
+    #[inline(always)]
+    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
+        let is_bad = pe >= self.0.n_pes();
+        let number = pe.min((abi::ABORT_BY_CONTEXT as usize >> abi::ABORT_PE_BITS) - 1) as u32;
+        let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
+        // SAFETY: the control block holds the abort word's address.
+        unsafe { arch::store_through_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
+        let rank = core::hint::select_unpredictable(is_bad, self.0.rank, pe as u32);
+        handle.on(self.0.member(handle, rank), at)
+    }
+}

@@ -1,0 +1,193 @@
+//! Atomics, signals and locks.
+
+use symheap_device::abi::Update;
+use symheap_device::{Atomic, AtomicInteger, AtomicNumber, Signal};
+
+use crate::ops::{Lane, Word};
+use crate::{Ctx, Result, Scope, Slot, Space};
+
+macro_rules! updates {
+    ($($bound:ident: $op:ident, $name:ident, $fetch_name:ident, $what:literal;)*) => {
+        impl Ctx {$(
+            #[doc = concat!($what, " on PE `pe`.")]
+            #[inline]
+            pub fn $name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<()> {
+                self.$fetch_name(word, value, pe).map(drop)
+            }
+
+            #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
+            #[inline]
+            pub fn $fetch_name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<T> {
+                self.update(Update::$op, word, [value; 2], pe)
+            }
+        )*}
+
+        started! { $($bound: $fetch_name(value),)* }
+    };
+}
+
+/// The `_nbi` forms.
+macro_rules! started {
+    ($($bound:ident: $name:ident($($operand:ident),*),)*) => {
+        impl<'scope> Scope<'scope, '_> {$(
+            #[doc = concat!("Starts a [`Ctx::", stringify!($name), "`], whose result goes to `fetched`.")]
+            pub fn $name<T: $bound, S: Space>(
+                &'scope self,
+                fetched: &'scope mut T,
+                word: Slot<'scope, Atomic<T>, S>,
+                $($operand: T,)*
+                pe: usize,
+            ) -> Result<()> {
+                self.ctx.$name(word, $($operand,)* pe).map(|old| *fetched = old)
+            }
+        )*}
+    };
+}
+
+updates! {
+    AtomicNumber: Add, atomic_add, atomic_fetch_add, "Adds `value` to `word`";
+    AtomicInteger: And, atomic_and, atomic_fetch_and, "Keeps only the bits of `value` in `word`";
+    AtomicInteger: Or, atomic_or, atomic_fetch_or, "Sets the bits of `value` in `word`";
+    AtomicInteger: Xor, atomic_xor, atomic_fetch_xor, "Flips the bits of `value` in `word`";
+    AtomicInteger: Min, atomic_min, atomic_fetch_min, "Lowers `word` to at most `value`";
+    AtomicInteger: Max, atomic_max, atomic_fetch_max, "Raises `word` to at least `value`";
+}
+
+started! {
+    AtomicNumber: atomic_fetch(),
+    AtomicNumber: atomic_swap(value),
+    AtomicInteger: atomic_compare_swap(expected, value),
+    AtomicInteger: atomic_fetch_inc(),
+}
+
+/// The atomics of all hosts and kernels on one word are atomic against each other. On the device
+/// a host's takes a kernel launch.
+impl Ctx {
+    #[inline]
+    fn update<T: AtomicNumber, S: Space>(
+        &self,
+        op: Update,
+        word: Slot<'_, Atomic<T>, S>,
+        operands: [T; 2],
+        pe: usize,
+    ) -> Result<T> {
+        // SAFETY: a slot is a word on the PEs that have its buffer.
+        self.call(|this| unsafe { this.atomic(op, self.remote(word.view(), pe)?, operands) })
+    }
+
+    /// Reads `word` on PE `pe`.
+    #[inline]
+    pub fn atomic_fetch<T: AtomicNumber, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        pe: usize,
+    ) -> Result<T> {
+        self.update(Update::Fetch, word, [T::zeroed(); 2], pe)
+    }
+
+    /// Writes `word` on PE `pe`.
+    #[inline]
+    pub fn atomic_set<T: AtomicNumber, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        value: T,
+        pe: usize,
+    ) -> Result<()> {
+        self.update(Update::Set, word, [value; 2], pe).map(drop)
+    }
+
+    /// Writes `word` on PE `pe`, and returns what it held.
+    #[inline]
+    pub fn atomic_swap<T: AtomicNumber, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        value: T,
+        pe: usize,
+    ) -> Result<T> {
+        self.update(Update::Swap, word, [value; 2], pe)
+    }
+
+    /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
+    #[inline]
+    pub fn atomic_compare_swap<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        expected: T,
+        value: T,
+        pe: usize,
+    ) -> Result<T> {
+        self.update(Update::CompareSwap, word, [value, expected], pe)
+    }
+
+    /// Adds one to `word` on PE `pe`.
+    #[inline]
+    pub fn atomic_inc<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        pe: usize,
+    ) -> Result<()> {
+        self.atomic_add(word, T::from_word(1), pe)
+    }
+
+    /// Adds one to `word` on PE `pe`, and returns what it held.
+    #[inline]
+    pub fn atomic_fetch_inc<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        pe: usize,
+    ) -> Result<T> {
+        self.atomic_fetch_add(word, T::from_word(1), pe)
+    }
+
+    /// Updates the signal `word` on PE `pe`: `shmem_signal_set`, `shmem_signal_add`.
+    #[inline]
+    pub fn signal_op<S: Space>(
+        &self,
+        word: Slot<'_, Atomic<u64>, S>,
+        signal: Signal,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: a slot is a word on the PEs that have its buffer.
+        self.call(|this| unsafe { this.signal(&Lane::Cpu, self.remote(word.view(), pe)?, signal) })
+    }
+
+    /// Takes the lock `word`, which starts as 0 and is used for nothing else: `shmem_set_lock`.
+    /// All PEs that have the buffer share the lock, and get it in the order in which they ask.
+    pub fn lock<'a, S: Space>(&'a self, word: Slot<'a, Atomic<u64>, S>) -> Result<LockGuard<'a>> {
+        self.call(|this| {
+            let word = word.view().on(this, word.view().first_member())?;
+            // SAFETY: a slot is a word on the PEs that have its buffer.
+            unsafe { this.set_lock(word) }.map(|()| LockGuard { ctx: self, word })
+        })
+    }
+
+    /// Like [`lock`](Self::lock), but `None` if it is taken: `shmem_test_lock`.
+    pub fn try_lock<'a, S: Space>(
+        &'a self,
+        word: Slot<'a, Atomic<u64>, S>,
+    ) -> Result<Option<LockGuard<'a>>> {
+        self.call(|this| {
+            let word = word.view().on(this, word.view().first_member())?;
+            // SAFETY: a slot is a word on the PEs that have its buffer.
+            Ok(unsafe { this.try_lock(word) }?.then(|| LockGuard { ctx: self, word }))
+        })
+    }
+}
+
+/// A lock that this PE holds. Dropping it completes this PE's transfers and passes the lock on:
+/// `shmem_clear_lock`.
+#[must_use = "dropping it clears the lock"]
+pub struct LockGuard<'a> {
+    ctx: &'a Ctx,
+    word: Word,
+}
+
+impl Drop for LockGuard<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the word's buffer is still borrowed.
+        if let Err(error) = self.ctx.call(|this| unsafe { this.clear_lock(self.word) }) {
+            // The other PEs would wait for ever.
+            self.ctx.team().pe.job.abort_for(&error);
+        }
+    }
+}

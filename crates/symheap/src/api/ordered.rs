@@ -1,0 +1,80 @@
+//! One-sided calls in a stream's order. Its collectives are [`Team::on`](crate::Team::on).
+
+use bytemuck::Pod;
+use symheap_device::{Atomic, AtomicInteger, Cmp, Signal};
+
+use crate::ops::Lane;
+use crate::{Ctx, Lasting, Result, Slot, Space, Stream, Team, View};
+
+/// The `_on_stream` calls. Each returns at once, runs after the stream's earlier work, and is
+/// complete before its later work begins, so there is no `quiet`. PE numbers are the world's.
+///
+/// A CUDA graph can capture them, and their buffers must then outlive the graph.
+impl Stream {
+    fn enqueue(&self, call: impl FnOnce(&Ctx, &Lane) -> Result<()>) -> Result<()> {
+        let ctx = Team::world(&self.pe).create_ctx();
+        ctx.call(|this| call(&ctx, &Lane::Stream(this.gpu()?, self.queue())))
+    }
+
+    /// Copies `src` to `dst` on PE `pe`.
+    pub fn put<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Lasting<T>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: buffers are not reused before this PE's streams have been waited for.
+        self.enqueue(|ctx, lane| unsafe { ctx.outward(dst.into(), src, pe)?.start(lane) })
+    }
+
+    /// Copies `src` on PE `pe` to `dst`.
+    pub fn get<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Lasting<T>,
+        src: impl Into<View<'a, T, S>>,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: as for `put`.
+        self.enqueue(|ctx, lane| unsafe { ctx.inward(dst, src.into(), pe)?.start(lane) })
+    }
+
+    /// Does a [`put`](Self::put) and then updates `word` on the same PE.
+    pub fn put_signal<'a, T: Pod, S: Space, W: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Lasting<T>,
+        word: Slot<'_, Atomic<u64>, W>,
+        signal: Signal,
+        pe: usize,
+    ) -> Result<()> {
+        // A refused call changes nothing.
+        self.enqueue(|ctx, _| ctx.remote(word.view(), pe).map(drop))?;
+        self.put(dst, src, pe).and_then(|()| self.signal_op(word, signal, pe))
+    }
+
+    /// Updates the signal `word` on PE `pe`.
+    pub fn signal_op<S: Space>(
+        &self,
+        word: Slot<'_, Atomic<u64>, S>,
+        signal: Signal,
+        pe: usize,
+    ) -> Result<()> {
+        // SAFETY: as for `put`.
+        self.enqueue(|ctx, lane| unsafe {
+            self.pe.signal(lane, ctx.remote(word.view(), pe)?, signal)
+        })
+    }
+
+    /// Holds up the stream until this PE's `word` compares so with `value`.
+    pub fn wait_until<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        cmp: Cmp,
+        value: T,
+    ) -> Result<()> {
+        // SAFETY: as for `put`.
+        self.enqueue(|_, lane| unsafe {
+            lane.wait_until(word.view().on(&self.pe, self.pe.me)?.at, cmp, value)
+        })
+    }
+}

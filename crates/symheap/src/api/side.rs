@@ -1,0 +1,81 @@
+//! The local side of a transfer.
+
+use bytemuck::Pod;
+
+use crate::pe::Pe;
+use crate::sealed::Sealed;
+use crate::{Foreign, Result, Space, Sym, View};
+
+/// Elements that the calling PE reaches.
+pub struct Side {
+    pub(super) at: usize,
+    pub(super) len: usize,
+    pub(super) on_gpu: bool,
+}
+
+/// The local side of a transfer, to be read: a slice, an array, a vector, this PE's part of a
+/// buffer in either space, or [`Foreign`] memory.
+pub trait Source<T>: Sealed {
+    #[doc(hidden)]
+    fn side(self, pe: &Pe) -> Result<Side>;
+}
+
+/// The local side of a transfer, to be written.
+pub trait Sink<T>: Source<T> {}
+
+/// A local side that lasts for as long as a stream needs it: a buffer, or [`Foreign`] memory.
+pub trait Lasting<T>: Sink<T> {}
+
+macro_rules! references {
+    ($([$($n:ident)?] $ty:ty, $as_ptr:ident;)*) => {$(
+        impl<T $(, const $n: usize)?> Sealed for $ty {}
+        impl<T: Pod $(, const $n: usize)?> Source<T> for $ty {
+            #[inline]
+            fn side(self, _: &Pe) -> Result<Side> {
+                Ok(Side { at: self.$as_ptr() as usize, len: self.len(), on_gpu: false })
+            }
+        }
+    )*};
+}
+
+references! {
+    [] &[T], as_ptr;
+    [N] &[T; N], as_ptr;
+    [] &Vec<T>, as_ptr;
+    [] &mut [T], as_mut_ptr;
+    [N] &mut [T; N], as_mut_ptr;
+    [] &mut Vec<T>, as_mut_ptr;
+}
+
+impl<T: Pod> Sink<T> for &mut [T] {}
+impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}
+impl<T: Pod> Sink<T> for &mut Vec<T> {}
+
+impl<T, S: Space> Sealed for View<'_, T, S> {}
+impl<T: Pod, S: Space> Sink<T> for View<'_, T, S> {}
+impl<T: Pod, S: Space> Lasting<T> for View<'_, T, S> {}
+impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
+    #[inline]
+    fn side(self, pe: &Pe) -> Result<Side> {
+        Ok(Side { at: self.on(pe, pe.me)?.at, len: self.len(), on_gpu: S::IS_DEVICE })
+    }
+}
+
+impl<T, S: Space> Sealed for &Sym<T, S> {}
+impl<T: Pod, S: Space> Sink<T> for &Sym<T, S> {}
+impl<T: Pod, S: Space> Lasting<T> for &Sym<T, S> {}
+impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
+    #[inline]
+    fn side(self, pe: &Pe) -> Result<Side> {
+        self.view().side(pe)
+    }
+}
+
+impl<T> Sealed for Foreign<T> {}
+impl<T: Pod> Sink<T> for Foreign<T> {}
+impl<T: Pod> Lasting<T> for Foreign<T> {}
+impl<T: Pod> Source<T> for Foreign<T> {
+    fn side(self, _: &Pe) -> Result<Side> {
+        Ok(Side { at: self.0 as usize, len: self.1, on_gpu: true })
+    }
+}

@@ -1,0 +1,125 @@
+//! Streams, which run launches in order, and events, which time them.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::ensure;
+use crate::gpu::{GpuSide, Mark, Queue};
+use crate::pe::Pe;
+use crate::{Context, Result};
+
+/// Runs launches one after another. Different streams run side by side.
+pub struct Stream {
+    queue: Arc<dyn Queue>,
+    pub(crate) pe: Arc<Pe>,
+    pub(crate) number: usize,
+    adopted: bool,
+}
+
+impl Context {
+    /// A further stream.
+    pub fn create_stream(&self) -> Result<Stream> {
+        self.take_stream(false, |gpu| gpu.backend.create_queue())
+    }
+
+    fn take_stream(
+        &self,
+        adopted: bool,
+        create: impl FnOnce(&GpuSide) -> Result<Arc<dyn Queue>>,
+    ) -> Result<Stream> {
+        let pe = &self.pe;
+        let (number, queue) = pe.call(|| {
+            let gpu = pe.gpu()?;
+            gpu.streams.take(!adopted, || create(gpu))
+        })?;
+        Ok(Stream { pe: Arc::clone(pe), number, queue, adopted })
+    }
+
+    /// A stream that is an existing `CUstream`, such as PyTorch's or cudarc's. Dropping it waits
+    /// for its work, since the owner may destroy the `CUstream` next.
+    ///
+    /// # Safety
+    /// `stream` is a stream of [`cuda_context`](Self::cuda_context), and outlives the result.
+    pub unsafe fn adopt_cuda_stream(&self, stream: *mut c_void) -> Result<Stream> {
+        // SAFETY: the caller's contract.
+        self.take_stream(true, |gpu| unsafe { gpu.backend.adopt_queue(stream) })
+    }
+}
+
+impl Stream {
+    pub(crate) fn main(pe: &Arc<Pe>) -> Result<Self> {
+        let queue = Arc::clone(&pe.gpu()?.streams.main);
+        Ok(Self { queue, pe: Arc::clone(pe), number: 0, adopted: false })
+    }
+
+    pub(crate) fn queue(&self) -> &dyn Queue {
+        &*self.queue
+    }
+
+    /// Waits for all that was launched on the stream.
+    pub fn synchronize(&self) -> Result<()> {
+        self.pe.call(|| self.pe.wait_for(self.queue()))
+    }
+
+    /// Whether all that was launched on the stream has finished.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.pe.call(|| {
+            let idle = self.queue.is_idle()?;
+            self.pe.job.check().map(|()| idle)
+        })
+    }
+
+    /// Marks the moment when the work launched so far has finished.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event { mark: self.pe.call(|| self.queue.mark())?, pe: Arc::clone(&self.pe) })
+    }
+
+    /// The `CUstream`, or `None` on the emulator.
+    pub fn cuda_stream(&self) -> Option<*mut c_void> {
+        self.queue.raw()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let Some(gpu) = self.pe.gpu_if_open().filter(|_| self.number > 0) else { return };
+        if self.adopted && self.synchronize().is_err() {
+            self.pe.drain();
+        }
+        gpu.streams.give_up(self.number, &self.queue, self.adopted);
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("pe", &self.pe.me).field("number", &self.number).finish()
+    }
+}
+
+/// A moment in a [`Stream`].
+pub struct Event {
+    mark: Box<dyn Mark>,
+    pe: Arc<Pe>,
+}
+
+impl Event {
+    /// Waits for both events, and returns the time from `earlier` to this one.
+    pub fn since(&self, earlier: &Event) -> Result<Duration> {
+        self.pe.call(|| {
+            ensure!(
+                Arc::ptr_eq(&self.pe, &earlier.pe),
+                Invalid,
+                "the events belong to different PEs"
+            );
+            self.pe.job.wait(|| self.mark.since(&*earlier.mark))
+        })
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,285 @@
+//! Puts and gets.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use symheap_device::{Atomic, Signal};
+
+use super::side::Side;
+use crate::error::ensure;
+use crate::ops::{Lane, Rows};
+use crate::pe::Pe;
+use crate::{Ctx, Result, Sink, Slot, Source, Space, View};
+
+/// Which elements a strided transfer copies.
+#[derive(Clone, Copy, Debug)]
+pub struct Strides {
+    dst: usize,
+    src: usize,
+    block: usize,
+    count: usize,
+}
+
+impl Strides {
+    /// `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iput`, `shmem_iget`.
+    pub fn new(dst_stride: usize, src_stride: usize, count: usize) -> Self {
+        Self { dst: dst_stride, src: src_stride, block: 1, count }
+    }
+
+    /// A run of `len` elements from each of those places: `shmem_ibput`, `shmem_ibget`.
+    pub fn blocks_of(self, len: usize) -> Self {
+        Self { block: len, ..self }
+    }
+
+    /// The rows of `T`s between two sides, which hold them all.
+    fn rows<T>(self, dst: &Side, src: &Side) -> Result<Rows> {
+        let Self { block, count, .. } = self;
+        for (side, stride) in [(dst, self.dst), (src, self.src)] {
+            ensure!(
+                stride >= block.max(1),
+                Invalid,
+                "a stride of {stride} is less than a block of {}",
+                block.max(1)
+            );
+            let end = count
+                .checked_sub(1)
+                .map_or(0, |gaps| gaps.saturating_mul(stride).saturating_add(block));
+            ensure!(
+                end <= side.len,
+                Invalid,
+                "a strided transfer reaches {end}, past its limit of {}",
+                side.len
+            );
+        }
+        let [dst_step, src_step] =
+            [self.dst, self.src].map(|stride| stride.wrapping_mul(size_of::<T>()) as isize);
+        Ok(Rows {
+            dst: dst.at,
+            dst_step,
+            src: src.at,
+            src_step,
+            bytes: block.wrapping_mul(size_of::<T>()),
+            count,
+        })
+    }
+}
+
+/// The two sides of a transfer, which is checked but for their lengths.
+pub(super) struct Transfer<T> {
+    dst: Side,
+    src: Side,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Transfer<T> {
+    #[inline]
+    fn lane<'a>(&self, pe: &'a Pe) -> Result<Lane<'a>> {
+        Lane::new(pe, self.dst.on_gpu || self.src.on_gpu)
+    }
+
+    /// # Safety
+    /// Both sides last until the copy is complete.
+    #[inline]
+    pub unsafe fn start(&self, lane: &Lane) -> Result<()> {
+        let (dst, src) = (&self.dst, &self.src);
+        ensure!(
+            dst.len == src.len,
+            Invalid,
+            "the source has {} elements and the destination has {}",
+            src.len,
+            dst.len
+        );
+        // SAFETY: both have this size, and the caller's contract.
+        unsafe { lane.copy(dst.at, src.at, src.len * size_of::<T>()) }
+    }
+
+    #[inline]
+    fn complete(&self, pe: &Pe, strides: Option<Strides>) -> Result<()> {
+        let lane = self.lane(pe)?;
+        // SAFETY: the sides are borrowed until this returns, and `rows` checks the bounds.
+        let started = unsafe {
+            match strides {
+                Some(strides) => lane.copy_rows(strides.rows::<T>(&self.dst, &self.src)?),
+                None => self.start(&lane),
+            }
+        };
+        lane.finish().and(started)
+    }
+}
+
+/// Source and destination have the same length, unless the call is strided.
+impl Ctx {
+    #[inline]
+    fn far_side<T: Pod, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Side> {
+        let word = self.remote(view, pe)?;
+        Ok(Side { at: self.team().pe.on(word.pe, word.at), len: view.len(), on_gpu: S::IS_DEVICE })
+    }
+
+    #[inline]
+    pub(super) fn outward<T: Pod, S: Space>(
+        &self,
+        dst: View<'_, T, S>,
+        src: impl Source<T>,
+        pe: usize,
+    ) -> Result<Transfer<T>> {
+        Ok(Transfer {
+            dst: self.far_side(dst, pe)?,
+            src: src.side(&self.team().pe)?,
+            element: PhantomData,
+        })
+    }
+
+    #[inline]
+    pub(super) fn inward<T: Pod, S: Space>(
+        &self,
+        dst: impl Sink<T>,
+        src: View<'_, T, S>,
+        pe: usize,
+    ) -> Result<Transfer<T>> {
+        Ok(Transfer {
+            dst: dst.side(&self.team().pe)?,
+            src: self.far_side(src, pe)?,
+            element: PhantomData,
+        })
+    }
+
+    /// Copies `src` to `dst` on PE `pe`: `shmem_put`. On return `src` may be changed.
+    #[inline]
+    pub fn put<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Source<T>,
+        pe: usize,
+    ) -> Result<()> {
+        self.call(|this| self.outward(dst.into(), src, pe)?.complete(this, None))
+    }
+
+    /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
+    #[inline]
+    pub fn get<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Sink<T>,
+        src: impl Into<View<'a, T, S>>,
+        pe: usize,
+    ) -> Result<()> {
+        self.call(|this| self.inward(dst, src.into(), pe)?.complete(this, None))
+    }
+
+    /// Writes one element on PE `pe`: `shmem_p`.
+    #[inline]
+    pub fn p<T: Pod, S: Space>(&self, dst: Slot<'_, T, S>, value: T, pe: usize) -> Result<()> {
+        self.put(dst.view(), &[value], pe)
+    }
+
+    /// Reads one element on PE `pe`: `shmem_g`.
+    #[inline]
+    pub fn g<T: Pod, S: Space>(&self, src: Slot<'_, T, S>, pe: usize) -> Result<T> {
+        let mut value = [Zeroable::zeroed()];
+        self.get(&mut value, src.view(), pe).map(|()| value[0])
+    }
+
+    /// A [`put`](Self::put) of the elements that `strides` picks: `shmem_iput`, `shmem_ibput`.
+    pub fn iput<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Source<T>,
+        strides: Strides,
+        pe: usize,
+    ) -> Result<()> {
+        self.call(|this| self.outward(dst.into(), src, pe)?.complete(this, Some(strides)))
+    }
+
+    /// A [`get`](Self::get) of the elements that `strides` picks: `shmem_iget`, `shmem_ibget`.
+    pub fn iget<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Sink<T>,
+        src: impl Into<View<'a, T, S>>,
+        strides: Strides,
+        pe: usize,
+    ) -> Result<()> {
+        self.call(|this| self.inward(dst, src.into(), pe)?.complete(this, Some(strides)))
+    }
+
+    /// Does a [`put`](Self::put) and then updates `word` on the same PE: `shmem_put_signal`.
+    /// Whoever sees the update also sees the data.
+    pub fn put_signal<'a, T: Pod, S: Space, W: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Source<T>,
+        word: Slot<'_, Atomic<u64>, W>,
+        signal: Signal,
+        pe: usize,
+    ) -> Result<()> {
+        self.call(|this| {
+            let word = self.remote(word.view(), pe)?;
+            self.outward(dst.into(), src, pe)?.complete(this, None)?;
+            // SAFETY: a slot is a word on the PEs that have its buffer.
+            unsafe { this.signal(&Lane::Cpu, word, signal) }
+        })
+    }
+
+    /// Runs `start`, which starts operations, and completes them all before it returns or unwinds.
+    pub fn scope<'env, R>(
+        &'env self,
+        start: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let scope = Scope { ctx: self, scope: PhantomData, env: PhantomData };
+        let started = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| start(&scope)));
+        // Even in a failed job, since the borrows end here.
+        let completed = self.team().pe.quiet();
+        let result = started.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.call(|_| completed.and(result))
+    }
+}
+
+/// The `_nbi` calls. They are all complete when [`Ctx::scope`] returns, and what they use stays
+/// borrowed until then.
+pub struct Scope<'scope, 'env: 'scope> {
+    pub(super) ctx: &'env Ctx,
+    // Invariant, as in `std::thread::Scope`, so that neither lifetime can be shortened.
+    scope: PhantomData<&'scope mut &'scope ()>,
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts to copy `src` to `dst` on PE `pe`: `shmem_put_nbi`.
+    pub fn put<T: Pod, S: Space>(
+        &'scope self,
+        dst: impl Into<View<'scope, T, S>>,
+        src: impl Source<T> + 'scope,
+        pe: usize,
+    ) -> Result<()> {
+        self.start(|| self.ctx.outward(dst.into(), src, pe))
+    }
+
+    /// Starts to copy `src` on PE `pe` to `dst`: `shmem_get_nbi`.
+    pub fn get<T: Pod, S: Space>(
+        &'scope self,
+        dst: impl Sink<T> + 'scope,
+        src: impl Into<View<'scope, T, S>>,
+        pe: usize,
+    ) -> Result<()> {
+        self.start(|| self.ctx.inward(dst, src.into(), pe))
+    }
+
+    /// Starts a [`Ctx::put_signal`]: `shmem_put_signal_nbi`.
+    pub fn put_signal<T: Pod, S: Space, W: Space>(
+        &'scope self,
+        dst: impl Into<View<'scope, T, S>>,
+        src: impl Source<T> + 'scope,
+        word: Slot<'scope, Atomic<u64>, W>,
+        signal: Signal,
+        pe: usize,
+    ) -> Result<()> {
+        self.ctx.put_signal(dst, src, word, signal, pe)
+    }
+
+    fn start<T: Pod>(&self, transfer: impl FnOnce() -> Result<Transfer<T>>) -> Result<()> {
+        self.ctx.call(|this| {
+            let transfer = transfer()?;
+            let lane = transfer.lane(this)?;
+            // SAFETY: both sides are borrowed until the scope has completed.
+            unsafe { transfer.start(&lane) }.map(|()| lane.finish_later())
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! Waiting for, and testing, this PE's words.
+
+use symheap_device::{self as device, Atomic, AtomicInteger, Cmp};
+
+use crate::error::ensure;
+use crate::pe::Pe;
+use crate::{Ctx, Result, Slot, Space, View};
+
+/// A comparison of several words, for the `_all`, `_any` and `_some` calls.
+pub struct Condition<'a, T, S: Space> {
+    words: View<'a, Atomic<T>, S>,
+    cmp: Cmp,
+    values: Result<&'a [T], T>,
+    status: Option<&'a [i32]>,
+}
+
+impl<T: Copy, S: Space> Clone for Condition<'_, T, S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+impl<T: Copy, S: Space> Copy for Condition<'_, T, S> {}
+
+impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
+    /// Compares each of `words` with `value`.
+    pub fn new(words: impl Into<View<'a, Atomic<T>, S>>, cmp: Cmp, value: T) -> Self {
+        Self { words: words.into(), cmp, values: Err(value), status: None }
+    }
+
+    /// Compares each of `words` with its own one of `values`: the `_vector` calls.
+    pub fn vector(words: impl Into<View<'a, Atomic<T>, S>>, cmp: Cmp, values: &'a [T]) -> Self {
+        Self { words: words.into(), cmp, values: Ok(values), status: None }
+    }
+
+    /// Leaves out each word whose `status` is not zero.
+    pub fn except(self, status: &'a [i32]) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    fn checked(self, pe: &Pe) -> Result<device::Condition<'a, T>> {
+        let (at, words) = (self.words.on(pe, pe.me)?.at, self.words.len());
+        for len in
+            [self.values.ok().map(<[T]>::len), self.status.map(<[i32]>::len)].into_iter().flatten()
+        {
+            ensure!(len == words, Invalid, "the slice has {len} elements and the view has {words}");
+        }
+        // SAFETY: this PE's part of a buffer that stays borrowed.
+        let words = unsafe { device::View::from_raw_parts(at as _, words) };
+        let condition = match self.values {
+            Ok(values) => device::Condition::vector(words, self.cmp, values),
+            Err(value) => device::Condition::new(words, self.cmp, value),
+        };
+        Ok(self.status.map_or(condition, |status| condition.except(status)))
+    }
+}
+
+/// These look at this PE's words, and acquire: once a word holds, the caller sees all that its
+/// writer had fenced before it.
+impl Ctx {
+    #[inline]
+    fn one<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        cmp: Cmp,
+        value: T,
+        wait: bool,
+    ) -> Result<Option<T>> {
+        // SAFETY: this PE's word of a buffer.
+        self.call(|this| unsafe {
+            this.watch_one(word.view().on(this, this.me)?.at, cmp, value, wait)
+        })
+    }
+
+    fn all<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+        wait: bool,
+    ) -> Result<bool> {
+        // SAFETY: this PE's words of a buffer.
+        self.call(|this| unsafe { this.watch_all(condition.checked(this)?, wait) })
+    }
+
+    fn any<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+        wait: bool,
+    ) -> Result<Option<usize>> {
+        // SAFETY: this PE's words of a buffer.
+        self.call(|this| unsafe { this.watch_any(condition.checked(this)?, wait) })
+    }
+
+    fn some<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+        wait: bool,
+    ) -> Result<Vec<usize>> {
+        let mut found = vec![0; condition.words.len()];
+        // SAFETY: this PE's words of a buffer, and a place for each.
+        let count = self.call(|this| unsafe {
+            this.watch_some(condition.checked(this)?, found.as_mut_ptr(), wait)
+        })?;
+        found.truncate(count);
+        Ok(found)
+    }
+
+    /// Waits until `word` compares so with `value`, and returns what it saw: `shmem_wait_until`,
+    /// `shmem_signal_wait_until`.
+    #[inline]
+    pub fn wait_until<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        cmp: Cmp,
+        value: T,
+    ) -> Result<T> {
+        self.one(word, cmp, value, true).map(|seen| seen.unwrap_or(value))
+    }
+
+    /// Waits until each word has held.
+    pub fn wait_until_all<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<()> {
+        self.all(condition, true).map(drop)
+    }
+
+    /// Waits until a word holds, and returns its index, or `None` if no word takes part.
+    pub fn wait_until_any<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<Option<usize>> {
+        self.any(condition, true)
+    }
+
+    /// Waits until a word holds, and returns the indices of all that do: none if no word takes part.
+    pub fn wait_until_some<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<Vec<usize>> {
+        self.some(condition, true)
+    }
+
+    /// Whether `word` compares so with `value`.
+    #[inline]
+    pub fn test<T: AtomicInteger, S: Space>(
+        &self,
+        word: Slot<'_, Atomic<T>, S>,
+        cmp: Cmp,
+        value: T,
+    ) -> Result<bool> {
+        self.one(word, cmp, value, false).map(|seen| seen.is_some())
+    }
+
+    /// Whether every word that takes part holds.
+    pub fn test_all<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<bool> {
+        self.all(condition, false)
+    }
+
+    /// The index of a word that holds.
+    pub fn test_any<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<Option<usize>> {
+        self.any(condition, false)
+    }
+
+    /// The indices of all words that hold.
+    pub fn test_some<T: AtomicInteger, S: Space>(
+        &self,
+        condition: Condition<'_, T, S>,
+    ) -> Result<Vec<usize>> {
+        self.some(condition, false)
+    }
+
+    /// Reads this PE's signal `word`.
+    pub fn signal_fetch<S: Space>(&self, word: Slot<'_, Atomic<u64>, S>) -> Result<u64> {
+        // SAFETY: this PE's word of a buffer.
+        self.call(|this| unsafe { this.signal_fetch(word.view().on(this, this.me)?.at) })
+    }
+}

@@ -1,0 +1,271 @@
+//! The steps of the host's collectives: each member posts a message, and reads all the others'.
+//!
+//! As in kernels, nobody gets more than a step ahead, so two letters each are enough. A message
+//! names its call and arguments, which finds members that disagree.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use symheap_device::abi::Call;
+
+use crate::job::{Failure, Job, State};
+use crate::members::Members;
+use crate::ops::{Signature, host_copy};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// Bytes that one message carries. The first 32 share the header's cache line.
+pub const PAYLOAD: usize = 992;
+
+const ARGUMENTS: usize = 3;
+const WORDS: usize = ARGUMENTS + PAYLOAD / 8;
+
+/// In a header, below the step: the call, whether the sender refuses it, and the payload's length.
+const CALL_SHIFT: u32 = 24;
+const REFUSED: u64 = 1 << 23;
+
+#[repr(C, align(128))]
+struct Letter {
+    header: AtomicU64,
+    /// A [`Signature`]'s arguments and then the payload, or just words.
+    words: [AtomicU64; WORDS],
+}
+
+/// One member's side of a channel, in its slot of the host window. Zeros are an unused one.
+#[repr(C)]
+pub struct Mailbox {
+    /// For whoever hands mailboxes out.
+    pub label: AtomicU64,
+    letters: [Letter; 2],
+}
+
+impl Mailbox {
+    /// Forgets an earlier channel's messages. Nobody may be reading them.
+    pub fn clear(&self) {
+        self.letters.iter().for_each(|letter| letter.header.store(0, Ordering::Relaxed));
+    }
+}
+
+/// One member's view of the members' mailboxes.
+pub struct Channel {
+    job: Arc<Job>,
+    pub members: Members,
+    pub rank: usize,
+    mailboxes: Box<[usize]>,
+    step: Mutex<u32>,
+}
+
+impl Channel {
+    /// Carries on from this member's latest message.
+    ///
+    /// # Safety
+    /// `mailboxes` has the address of each member's, and they are mapped whenever this is used.
+    pub unsafe fn new(
+        job: Arc<Job>,
+        members: Members,
+        rank: usize,
+        mailboxes: Box<[usize]>,
+    ) -> Self {
+        let channel = Self { job, members, rank, mailboxes, step: Mutex::new(0) };
+        let [even, odd] = [0, 1].map(|step| channel.letter(rank, step).step());
+        *lock(&channel.step) = if odd == even.wrapping_add(1) { odd } else { even };
+        channel
+    }
+
+    #[inline]
+    fn letter(&self, rank: usize, step: u32) -> &Letter {
+        // SAFETY: the contract of `new`.
+        &unsafe { &*(self.mailboxes[rank] as *const Mailbox) }.letters[step as usize % 2]
+    }
+
+    /// Begins a collective. Another thread's waits for it to end.
+    #[inline]
+    pub fn enter(&self) -> Exchange<'_> {
+        Exchange { channel: self, step: lock(&self.step) }
+    }
+}
+
+impl Letter {
+    #[inline]
+    fn step(&self) -> u32 {
+        (self.header.load(Ordering::Acquire) >> 32) as u32
+    }
+
+    #[inline]
+    fn payload(&self) -> usize {
+        self.words[ARGUMENTS..].as_ptr() as usize
+    }
+
+    fn signature(&self) -> Signature {
+        let call = Call::from_code(self.header.load(Ordering::Relaxed) as u32 >> CALL_SHIFT);
+        let arguments = std::array::from_fn(|i| self.words[i].load(Ordering::Relaxed));
+        Signature { call: call.expect("a member wrote the header"), arguments }
+    }
+}
+
+/// One collective's use of a channel.
+pub struct Exchange<'a> {
+    pub channel: &'a Channel,
+    step: MutexGuard<'a, u32>,
+}
+
+impl<'a> Exchange<'a> {
+    pub fn members(&self) -> &'a Members {
+        &self.channel.members
+    }
+
+    /// The address of the next message's payload.
+    #[inline]
+    pub fn outbox(&self) -> usize {
+        self.channel.letter(self.channel.rank, self.step.wrapping_add(1)).payload()
+    }
+
+    /// The address and length of the payload that member `rank` posted in the latest step. Reading
+    /// our own is as slow as any, since a reader may have taken its cache line away.
+    #[inline]
+    pub fn inbox(&self, rank: usize) -> (usize, usize) {
+        let letter = self.channel.letter(rank, *self.step);
+        (letter.payload(), (letter.header.load(Ordering::Relaxed) % REFUSED) as usize)
+    }
+
+    /// Posts a message of `len`, and awaits the others'. Fails on all if a member refuses.
+    #[inline]
+    pub fn step(&mut self, signature: Signature, len: usize) -> Result<()> {
+        self.post(signature.call, len as u64, &signature.arguments, true)
+    }
+
+    /// Posts `words`, which if `alike` must be the same on all members.
+    #[inline]
+    fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
+        let channel = self.channel;
+        channel.job.check()?;
+        *self.step = self.step.wrapping_add(1);
+        let (step, own) = (*self.step, channel.letter(channel.rank, *self.step));
+        own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
+        own.header
+            .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
+
+        let mut all_well = flags & REFUSED == 0;
+        for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
+            let letter = channel.letter(rank, step);
+            if !channel.job.spin(|| letter.step() == step) {
+                self.await_letter(rank, call)?;
+            }
+            let header = letter.header.load(Ordering::Relaxed);
+            if header as u32 >> CALL_SHIFT != call as u32 {
+                // Waiting for the rest could take for ever.
+                return Err(self.mismatch(rank));
+            }
+            let same = |(word, &value): (&AtomicU64, &u64)| word.load(Ordering::Relaxed) == value;
+            all_well &=
+                header & REFUSED == 0 && (!alike || letter.words.iter().zip(words).all(same));
+        }
+        if all_well { Ok(()) } else { Err(self.objection()) }
+    }
+
+    #[cold]
+    fn await_letter(&self, rank: usize, call: Call) -> Result<()> {
+        let Channel { job, members, .. } = self.channel;
+        let (me, peer) = (members.pes()[self.channel.rank], members.pes()[rank]);
+        job.wait(|| {
+            // Read first: a PE that has left may have posted just before.
+            let state = job.state(peer);
+            if self.channel.letter(rank, *self.step).step() == *self.step {
+                return Ok(Some(()));
+            }
+            if state == State::Gone || state == State::Left && call != Call::Init {
+                let call = Signature::from(call);
+                let message = format!("left the job while PE {me} waits for it in {call}");
+                return Err(job.abort(Failure::new(peer, message)));
+            }
+            Ok(None)
+        })
+    }
+
+    /// The first refusal of the latest step, or else the first disagreement.
+    #[cold]
+    fn objection(&self) -> Error {
+        let (letter, members) = (|rank| self.channel.letter(rank, *self.step), self.members());
+        let refuses = |&rank: &usize| letter(rank).header.load(Ordering::Relaxed) & REFUSED != 0;
+        let Some(rank) = (0..members.size()).find(refuses) else {
+            let ours = letter(self.channel.rank).signature();
+            let differs = (0..members.size()).find(|&rank| letter(rank).signature() != ours);
+            return self.mismatch(differs.expect("a member objected"));
+        };
+        let (at, len) = self.inbox(rank);
+        let mut text = vec![0; len];
+        // SAFETY: a payload of that length, which stays until our next step.
+        unsafe { host_copy(text.as_mut_ptr() as usize, at, len) };
+        let kind = ErrorKind::ALL[letter(rank).signature().arguments[0] as usize];
+        Error::new(kind, String::from_utf8_lossy(&text)).on(members.pes()[rank])
+    }
+
+    #[cold]
+    fn mismatch(&self, rank: usize) -> Error {
+        let [(me, ours), (peer, theirs)] = [self.channel.rank, rank].map(|rank| {
+            (self.members().pes()[rank], self.channel.letter(rank, *self.step).signature())
+        });
+        let message = format!("called {ours} where PE {peer} called {theirs}");
+        self.channel.job.abort(Failure::new(me, message))
+    }
+
+    /// Takes the place of a [`step`](Self::step), and has that fail on the other members.
+    #[cold]
+    pub fn refuse(&mut self, call: Call, error: &Error) -> Error {
+        let text = &error.message()[..error.message().floor_char_boundary(PAYLOAD)];
+        // SAFETY: the text fits, and all have read what was there.
+        unsafe { host_copy(self.outbox(), text.as_ptr() as usize, text.len()) };
+        self.post(call, REFUSED | text.len() as u64, &[error.kind() as u64], false)
+            .expect_err("we refused")
+    }
+
+    /// Waits for the other members.
+    #[inline]
+    pub fn barrier(&mut self, call: impl Into<Signature>) -> Result<()> {
+        self.step(call.into(), 0)
+    }
+
+    /// Returns `result` if it is good on every member, and otherwise the first one's error on all.
+    pub fn agree<T>(&mut self, call: Call, result: Result<T>) -> Result<T> {
+        match result {
+            Ok(value) => self.barrier(call).map(|()| value),
+            Err(error) => Err(self.refuse(call, &error)),
+        }
+    }
+
+    /// Every member's `message`, in rank order. Their lengths may differ.
+    pub fn all_gather(&mut self, call: Call, message: &[u64]) -> Result<Vec<Vec<u64>>> {
+        let size = self.members().size();
+        Ok(self.compare(call, message)?.unwrap_or_else(|| vec![message.into(); size]))
+    }
+
+    /// The same, or `None` if all are short and alike.
+    pub fn compare(&mut self, call: Call, message: &[u64]) -> Result<Option<Vec<Vec<u64>>>> {
+        let (channel, mut pieces, mut messages) = (self.channel, message.chunks(WORDS), Vec::new());
+        loop {
+            let piece = pieces.next().unwrap_or_default();
+            self.post(call, piece.len() as u64, piece, false)?;
+            let others = || (0..channel.members.size()).filter(|&rank| rank != channel.rank);
+            let words = |rank| {
+                let words = &channel.letter(rank, *self.step).words[..self.inbox(rank).1];
+                words.iter().map(|word| word.load(Ordering::Relaxed))
+            };
+            if messages.is_empty() {
+                if piece.len() < WORDS && others().all(|rank| words(rank).eq(piece.iter().copied()))
+                {
+                    return Ok(None);
+                }
+                messages.resize(channel.members.size(), Vec::new());
+                messages[channel.rank] = message.into();
+            }
+            // A full piece is followed by another.
+            let mut complete = piece.len() < WORDS;
+            for rank in others() {
+                messages[rank].extend(words(rank));
+                complete &= words(rank).len() < WORDS;
+            }
+            if complete {
+                return Ok(Some(messages));
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Mapping the global variables of a C program's PEs into the host window.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+use symheap_device::abi::Call;
+
+use crate::bootstrap::local::Parcel;
+use crate::channel::Exchange;
+use crate::error::{Bytes, ensure};
+use crate::pe::Process;
+use crate::{Error, Result, slot};
+
+/// A memory file that a program's variables are in.
+pub struct Globals<'a> {
+    /// The file.
+    pub file: BorrowedFd<'a>,
+    /// Its size, in whole pages.
+    pub bytes: usize,
+    /// The same in programs whose variables are laid out alike.
+    pub fingerprint: u64,
+}
+
+/// Collective. Maps each PE's variables in its slot, and returns their size. That is 0 unless all
+/// PEs run the same program.
+pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
+    let (job, me) = (&process.membership.job, world.channel.rank);
+    let own = globals.map_or([0; 2], |globals| [globals.bytes as u64, globals.fingerprint]);
+    let all = world.all_gather(Call::Init, &own)?;
+    let Some(&Globals { file, bytes, .. }) =
+        globals.filter(|_| all.iter().all(|theirs| *theirs == own))
+    else {
+        return Ok(0);
+    };
+    let most = 1 << (job.slot_shift() - 1);
+    ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
+    let mapped = Cell::new(0);
+    let map = |pe: usize, file: BorrowedFd| {
+        let at = process.host_window.start() + (pe << job.slot_shift()) + slot::GLOBALS;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        mapped.set(mapped.get() + 1);
+        // SAFETY: replaces a part of our window that is kept for this, and that nothing uses yet.
+        unsafe {
+            mm::mmap(at as _, bytes, access, flags, file, 0)
+                .map_err(Error::system("map a PE's global variables"))?;
+            let _ = mm::madvise(at as _, bytes, mm::Advice::LinuxDontDump);
+        }
+        Ok(())
+    };
+    map(me, file)?;
+    if let Some(link) = &process.membership.link {
+        let parcel = |step| Ok(Parcel { pe: (me + step) % job.pes(), offsets: 0..bytes, file });
+        let take = |parcel: Parcel<std::os::fd::OwnedFd>| map(parcel.pe, parcel.file.as_fd());
+        link.trade(job, (1..job.pes()).map(parcel), take, || mapped.get() == job.pes())?;
+    }
+    Ok(bytes)
+}

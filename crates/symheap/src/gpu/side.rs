@@ -1,0 +1,293 @@
+//! A PE's side of its GPU. Opening it involves no other PE, and linking a team is collective.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use symheap_device::abi::{self, Call, Handle, MAX_TEAMS};
+
+use super::proxy::Proxy;
+use super::streams::Streams;
+use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, library, plan};
+use crate::bootstrap::{GRACE, abandon};
+use crate::heap::{Block, GRANULE, Heap};
+use crate::members::PeSet;
+use crate::ops::Rows;
+use crate::pe::{Pe, reserve};
+use crate::teams::TeamState;
+use crate::{Error, Result, device, lock, slot};
+
+/// Fields are dropped in this order: work first, then what it used.
+pub struct GpuSide {
+    pub(crate) streams: Streams,
+    proxy: OnceLock<Proxy>,
+    /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
+    pub(crate) modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
+    /// Loaded now, since that waits for the whole GPU.
+    pub(crate) library: Arc<dyn Module>,
+    _kernel_pages: Pinned,
+    /// The default device space.
+    pub heap: Arc<Heap>,
+    /// The GPU.
+    pub backend: Arc<dyn Backend>,
+    pub(crate) handle: Handle,
+    /// The GPU of each PE that this one is linked with.
+    uuids: Mutex<Vec<Option<Uuid>>>,
+    peer_atomics: AtomicBool,
+    /// Whether all PEs with a GPU have linked together.
+    all_linked: AtomicBool,
+    /// Transfers that were started and not waited for, and how many of those are complete.
+    pub(crate) started: AtomicU64,
+    pub(crate) completed: AtomicU64,
+    /// Held while a host atomic uses the PE's answer word.
+    pub(crate) answering: Mutex<()>,
+}
+
+impl Pe {
+    /// This PE's GPU, if it has been needed.
+    #[inline]
+    pub fn gpu_if_open(&self) -> Option<&GpuSide> {
+        self.gpu.get()
+    }
+
+    /// This PE's GPU, which is opened when it is first needed.
+    pub fn gpu(&self) -> Result<&GpuSide> {
+        if let Some(gpu) = self.gpu.get() {
+            return Ok(gpu);
+        }
+        let _opening = lock(&self.opening);
+        if self.gpu.get().is_none() {
+            self.before_gpu.get().into_iter().for_each(|hook| hook());
+            let gpu = GpuSide::open(self)?;
+            self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
+            let _ = self.gpu.set(gpu);
+            self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
+            self.expose_range(&self.teams.world.members().set(), self.globals.clone())?;
+        }
+        Ok(self.gpu.wait())
+    }
+
+    /// Collective the first time. Opens the members' GPUs, and maps their control blocks on each.
+    pub fn link(&self, team: &TeamState, call: Call) -> Result<&GpuSide> {
+        let set = team.members().set();
+        if let Some(pe) = set.iter().find(|&pe| !self.layout.has_gpu(pe)) {
+            let why = format!("PE {pe} of the team has no GPU");
+            return Err(if pe == self.me {
+                self.process.plan.lack(pe)
+            } else {
+                Error::new(crate::ErrorKind::Unavailable, why)
+            });
+        }
+        let is_linked = |gpu: &&GpuSide| {
+            gpu.all_linked.load(Ordering::Acquire) || team.linked.load(Ordering::Acquire)
+        };
+        if let Some(gpu) = self.gpu_if_open().filter(is_linked) {
+            return Ok(gpu);
+        }
+        let mut exchange = team.channel.enter();
+        let gpu = exchange.agree(call, self.gpu())?;
+        let uuids = exchange.all_gather(call, &gpu.backend.uuid())?;
+        let peers: Vec<_> = team
+            .members()
+            .pes()
+            .iter()
+            .zip(uuids)
+            .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
+            .collect();
+        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &peers))?;
+        gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
+        peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
+        gpu.heap.connect(&mut exchange, call, abi::CONTROL_BYTES)?;
+        if set.count() == self.layout.foreseen.iter().flatten().count() {
+            let found = plan::sharing(&lock(&gpu.uuids));
+            if found != self.layout.foreseen {
+                let _ = self.layout.corrected.set(found);
+            }
+            gpu.all_linked.store(true, Ordering::Release);
+        }
+        team.linked.store(true, Ordering::Release);
+        Ok(gpu)
+    }
+
+    fn platform(&self) -> Result<&Platform> {
+        let opened = self.process.platform.get_or_init(|| Platform::open(&self.process));
+        opened.as_ref().map_err(|error| Error::new(error.kind(), error.message()))
+    }
+
+    /// Lets this PE's kernels reach a block of the host heap on all its members, if it has any.
+    pub(crate) fn expose(&self, block: &Block) -> Result<()> {
+        let start = block.addresses.start / GRANULE * GRANULE;
+        self.expose_range(&block.members, start..block.addresses.end.next_multiple_of(GRANULE))
+    }
+
+    /// The peers go on with the block, so a failure ends the job.
+    fn expose_range(&self, members: &PeSet, range: std::ops::Range<usize>) -> Result<()> {
+        let Some(gpu) = self.gpu_if_open().filter(|_| !range.is_empty()) else { return Ok(()) };
+        let expose = || {
+            let pins = &self.platform()?.pins;
+            for pe in members.iter() {
+                pins.cover(&*gpu.backend, self.on(pe, range.start)..self.on(pe, range.end))?;
+            }
+            if gpu.proxy.get().is_none() {
+                let _opening = lock(&gpu.answering);
+                if gpu.proxy.get().is_none() {
+                    let _ = gpu.proxy.set(Proxy::start(&self.process, self.own_slot(), self.me)?);
+                }
+            }
+            Ok(())
+        };
+        expose().map_err(|error: Error| self.job.abort_for(&error.on(self.me)))
+    }
+
+    /// Undoes [`expose`](Self::expose) for this PE's `range` on `pes`, where no block is in use.
+    pub(crate) fn conceal(
+        &self,
+        pes: impl IntoIterator<Item = usize>,
+        range: &std::ops::Range<usize>,
+    ) {
+        if let Some(Ok(platform)) = self.process.platform.get() {
+            pes.into_iter().for_each(|pe| {
+                platform.pins.uncover(self.on(pe, range.start)..self.on(pe, range.end))
+            });
+        }
+    }
+
+    /// `team` as kernels take it, with the state for kernels or for the `stream`-ordered calls.
+    pub(crate) fn team_on_device(&self, team: &TeamState, stream: bool) -> Result<device::Team> {
+        let (members, gpu) = (team.members(), self.gpu()?);
+        let spacing = members.spacing();
+        if spacing.is_none() && team.listed.get().is_none() {
+            let list: Vec<_> = members.pes().iter().map(|&pe| pe as u32).collect();
+            let queue = gpu.streams.transfers(&*gpu.backend)?;
+            for state in [team.index, MAX_TEAMS + team.index].map(abi::team_state) {
+                gpu.write(&*queue, state + abi::TEAM_MEMBERS, bytemuck::cast_slice(&list))?;
+            }
+            let _ = team.listed.set(());
+        }
+        let index = team.index + if stream { MAX_TEAMS } else { 0 };
+        let mixed =
+            self.layout.is_mixed() && members.pes().iter().any(|&pe| !self.layout.has_gpu(pe));
+        // SAFETY: the members reset the state when they opened their GPU, or made the team.
+        Ok(unsafe {
+            device::Team::new(
+                spacing.unwrap_or((0, 0)),
+                members.size(),
+                team.channel.rank,
+                index,
+                mixed,
+            )
+        })
+    }
+
+    /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
+    pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
+        let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
+        self.job.wait(|| Ok(idle()?.then_some(())))?;
+        self.job.check()
+    }
+
+    fn queues(&self) -> Vec<Arc<dyn Queue>> {
+        self.gpu_if_open().map_or_else(Vec::new, |gpu| gpu.streams.all())
+    }
+
+    /// Waits for all of this PE's streams.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.queues().iter().try_for_each(|queue| self.wait_for(&**queue))
+    }
+
+    /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
+    /// does not, and freeing anything would wait for it.
+    pub fn drain(&self) {
+        let (began, mut backoff) = (Instant::now(), self.job.backoff());
+        while self.queues().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {
+            if began.elapsed() > GRACE {
+                abandon(&self.job);
+            }
+            backoff.pause();
+        }
+    }
+}
+
+impl GpuSide {
+    fn open(pe: &Pe) -> Result<Self> {
+        let (job, me) = (&pe.job, pe.me);
+        if !pe.layout.has_gpu(me) {
+            return Err(pe.process.plan.lack(me));
+        }
+        let Attached { backend, backing, slot } = pe.platform()?.attach(me);
+        let offsets =
+            abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
+        reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.pes(), "device")?;
+        let handle = Handle::new(slot, me, job.pes(), job.slot_shift(), pe.layout.is_mixed());
+        let streams = Streams::new(&*backend)?;
+        let gpu = Self {
+            library: backend.load(library::image(), handle, streams.main())?,
+            _kernel_pages: backend.pin(pe.own_slot()..pe.own_slot() + slot::KERNEL_BYTES)?,
+            heap: Arc::new(Heap::new("device", true, slot, offsets, backing)),
+            uuids: Mutex::new(vec![None; job.pes()]),
+            peer_atomics: true.into(),
+            all_linked: false.into(),
+            streams,
+            proxy: OnceLock::new(),
+            modules: Mutex::default(),
+            backend,
+            handle,
+            started: 0.into(),
+            completed: 0.into(),
+            answering: Mutex::default(),
+        };
+
+        const {
+            assert!(
+                abi::ABORT_ADDRESS == 0 && abi::REPORT_ADDRESS == 8 && abi::REQUESTS_ADDRESS == 16
+            )
+        };
+        let (mut start, [abort, report]) = (vec![0; abi::team_state(0)], job.kernel_pointers(me));
+        start[..24].copy_from_slice(bytemuck::bytes_of(&[abort, report, pe.own_slot()]));
+        (0..job.pes()).for_each(|peer| start[abi::HAS_GPU + peer] = pe.layout.has_gpu(peer).into());
+        gpu.write(gpu.streams.main(), 0, &start)?;
+        gpu.reset_states(0, 2 * MAX_TEAMS).map(|()| gpu)
+    }
+
+    /// The queue of the PE's default stream.
+    pub fn main_queue(&self) -> &dyn Queue {
+        self.streams.main()
+    }
+
+    /// Writes a part of the control block that no kernel is using.
+    fn write(&self, queue: &dyn Queue, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the control block is mapped, and the copy is waited for.
+        unsafe { queue.copy(self.heap.slot + offset, bytes.as_ptr() as usize, bytes.len()) }?;
+        queue.finish()
+    }
+
+    fn reset_states(&self, first: usize, count: usize) -> Result<()> {
+        const WORDS: usize = abi::TEAM_CLAIM / size_of::<u32>() + 1;
+        let (epochs, queue) = (vec![[abi::FIRST_EPOCH; WORDS]; count], self.streams.main());
+        let (dst, src, bytes) =
+            (self.heap.slot + abi::team_state(first), epochs.as_ptr() as usize, 4 * WORDS);
+        // SAFETY: the control block is mapped, no kernel uses these states, and the copy is waited for.
+        unsafe {
+            queue.zero(dst, count * abi::TEAM_BYTES)?;
+            let (dst_step, src_step) = (abi::TEAM_BYTES as isize, bytes as isize);
+            queue.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count })?;
+        }
+        queue.finish()
+    }
+
+    /// Readies the states of the team numbered `index`, which no kernel uses.
+    pub(crate) fn reset_team(&self, index: usize) -> Result<()> {
+        [index, MAX_TEAMS + index].into_iter().try_for_each(|state| self.reset_states(state, 1))
+    }
+
+    /// The PEs that are known to use the same GPU, this one included.
+    pub(crate) fn sharers(&self) -> usize {
+        let own = Some(self.backend.uuid());
+        lock(&self.uuids).iter().filter(|&&uuid| uuid == own).count().max(1)
+    }
+
+    pub(crate) fn handle_for(&self, stream: usize, collective: bool) -> Handle {
+        self.handle.for_launch(stream, collective, self.peer_atomics.load(Ordering::Relaxed))
+    }
+}

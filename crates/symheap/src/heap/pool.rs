@@ -1,0 +1,64 @@
+//! Further spaces: a block of a heap, with a heap of its own inside.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Backing, Heap};
+use crate::{Error, Result};
+
+/// The block, which goes back to its heap when all members have dropped their pool.
+pub struct Pool {
+    parent: Arc<Heap>,
+    addresses: Range<usize>,
+    bound: bool,
+}
+
+impl Pool {
+    /// `bound` says whether the block was [bound](Self::bind) to a node.
+    pub fn heap(parent: Arc<Heap>, addresses: Range<usize>, bound: bool) -> Heap {
+        let (on_device, slot) = (parent.on_device, parent.slot);
+        let offsets = addresses.start - slot..addresses.end - slot;
+        Heap::new("space's", on_device, slot, offsets, Box::new(Self { parent, addresses, bound }))
+    }
+
+    /// Has the pages of `range` that are yet to be touched come from a NUMA node, or from any.
+    pub fn bind(range: &Range<usize>, node: Option<usize>) -> Result<()> {
+        let mut mask = [0u64; 16];
+        if let Some(node) = node.filter(|node| node / 64 < mask.len()) {
+            mask[node / 64] = 1 << (node % 64);
+        }
+        let policy = if node.is_some() { libc::MPOL_BIND } else { libc::MPOL_DEFAULT };
+        let bits = 8 * size_of_val(&mask) + 1;
+        // SAFETY: changes only where pages come from, and reads the mask.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, range.start, range.len(), policy, mask.as_ptr(), bits, 0)
+        };
+        if status != 0 {
+            let doing = format!("take memory from NUMA node {}", node.unwrap_or(0));
+            return Err(Error::system(&doing)(std::io::Error::last_os_error()));
+        }
+        Ok(())
+    }
+}
+
+/// All of it is there from the start.
+impl Backing for Pool {
+    fn end(&self) -> usize {
+        self.addresses.end - self.parent.slot
+    }
+
+    fn acquire(&self, _: usize, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn shrink(&self, _: usize) {}
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.bound {
+            let _ = Self::bind(&self.addresses, None);
+        }
+        self.parent.retire(self.addresses.start);
+    }
+}

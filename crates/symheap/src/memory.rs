@@ -1,0 +1,243 @@
+//! A PE's collective calls on its heaps.
+
+use std::sync::Arc;
+
+use symheap_device::abi::Call;
+
+use crate::channel::Exchange;
+use crate::error::{bail, ensure};
+use crate::heap::{Block, GRANULE, Heap, Pool, Request, discard};
+use crate::ops::{Lane, Signature};
+use crate::pe::Pe;
+use crate::teams::TeamState;
+use crate::{Predefined, Result};
+
+/// What a new block holds.
+#[derive(Clone, Copy)]
+pub enum Fill {
+    /// Whatever was there.
+    Nothing,
+    Zeros,
+    /// The `bytes` at `from`, and after them whatever was there or `zeros`.
+    Copy {
+        from: usize,
+        bytes: usize,
+        zeros: bool,
+    },
+}
+
+/// Where a further space's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Host { numa_node: Option<usize> },
+    Device,
+}
+
+/// What a space offers this PE: `shmem_space_get_caps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Puts and gets.
+    pub rma: bool,
+    /// Collectives.
+    pub collectives: bool,
+    /// Atomics on all PEs that have it.
+    pub atomics: bool,
+    /// The host's loads and stores reach it.
+    pub direct_access: bool,
+    /// All PEs have it.
+    pub world_access: bool,
+    /// A buffer has the same address on all PEs.
+    pub identical_addresses: bool,
+}
+
+impl Capabilities {
+    #[doc(hidden)]
+    pub fn bits(self) -> u64 {
+        let Self { rma, collectives, atomics, direct_access, world_access, identical_addresses } =
+            self;
+        let flags = [rma, collectives, atomics, direct_access, world_access, identical_addresses];
+        flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u64::from(flag))
+    }
+}
+
+impl Pe {
+    pub fn capabilities(&self, on_device: bool) -> Capabilities {
+        let size = |which| self.predefined(which).map(|team| team.members().size());
+        let has = !on_device || self.layout.has_gpu(self.me);
+        Capabilities {
+            rma: has,
+            collectives: has,
+            atomics: !on_device || has && size(Predefined::GpuAtomic) == size(Predefined::Gpu),
+            direct_access: !on_device,
+            world_access: !on_device || !self.layout.is_mixed(),
+            // Each PE has a slot of its own.
+            identical_addresses: false,
+        }
+    }
+
+    /// The team of the default device space.
+    pub fn device_team(&self) -> Result<&Arc<TeamState>> {
+        self.gpu_team().ok_or_else(|| self.process.plan.lack(self.me))
+    }
+
+    /// Collective. The default heap of a space, ready for allocations of `team`.
+    pub fn heap(&self, team: &TeamState, on_device: bool) -> Result<&Arc<Heap>> {
+        if on_device { self.link(team, Call::Alloc).map(|gpu| &gpu.heap) } else { Ok(&self.host) }
+    }
+
+    /// Collective. It completes this PE's transfers and waits for its streams.
+    ///
+    /// # Safety
+    /// What `fill` copies is readable.
+    pub unsafe fn allocate(
+        &self,
+        team: &TeamState,
+        heap: &Heap,
+        request: Request,
+        fill: Fill,
+    ) -> Result<Block> {
+        let mut exchange = team.channel.enter();
+        let block = self.place(&mut exchange, heap, request)?;
+        let (at, size) = (block.addresses.start, request.count * request.size);
+        let write = |from, bytes, zeros| {
+            let lane = Lane::after_streams(self, heap.on_device)?;
+            // SAFETY: the block is mapped and ours, and the caller's contract.
+            unsafe {
+                lane.copy(at, from, bytes)?;
+                lane.zero(at + bytes, if zeros { size - bytes } else { 0 })?;
+            }
+            lane.finish()
+        };
+        // No peer may write the block before it is filled.
+        let filled = match fill {
+            Fill::Nothing => Ok(()),
+            Fill::Zeros => exchange.agree(Call::Alloc, write(at, 0, true)),
+            Fill::Copy { from, bytes, zeros } => {
+                exchange.agree(Call::Alloc, write(from, bytes.min(size), zeros))
+            }
+        };
+        filled.inspect_err(|_| heap.free(at))?;
+        if Arc::as_ptr(&self.host) == heap {
+            self.expose(&block)?;
+        }
+        Ok(block)
+    }
+
+    fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
+        // Taken first: all work on these blocks was launched before they were dropped.
+        let retired = heap.take_retired(exchange.members());
+        // This also keeps mapping, which waits for the whole GPU, from waiting on a kernel forever.
+        if let Err(error) = self.complete_all() {
+            return Err(exchange.refuse(Call::Alloc, &error));
+        }
+        let block = heap.allocate(exchange, request, &retired)?;
+        self.debug(format_args!("allocated {:#x?} in the {} heap", block.addresses, heap.name));
+        Ok(block)
+    }
+
+    /// The block that `team` allocated at `at`.
+    pub fn block_of(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<Block> {
+        let Some(block) = heap.block_at(at).filter(|block| block.addresses.start == at) else {
+            bail!(Invalid, "{at:#x} is not the start of a block of the {} heap", heap.name);
+        };
+        let pes = || block.members.iter().collect::<Vec<_>>();
+        ensure!(
+            block.members == team.members().set(),
+            Invalid,
+            "the block at {at:#x} belongs to another team, of PEs {:?}",
+            pes()
+        );
+        Ok(block)
+    }
+
+    /// Collective. Waits until all members have called with the block at `at` and the same new
+    /// `size`, and returns the block.
+    pub fn meet_at(
+        &self,
+        team: &TeamState,
+        call: Call,
+        heap: &Heap,
+        at: usize,
+        size: usize,
+    ) -> Result<Block> {
+        let mut exchange = team.channel.enter();
+        let ready = self.complete_all();
+        let block = ready.and_then(|()| self.block_of(team, heap, at));
+        let block = block.map_err(|error| exchange.refuse(call, &error))?;
+        exchange.barrier(Signature { call, arguments: [self.place_of(at), size as u64, 0] })?;
+        Ok(block)
+    }
+
+    /// Collective. Frees the block at `at` once all members have called.
+    pub fn free(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<()> {
+        self.meet_at(team, Call::Free, heap, at, 0).map(|_| heap.free(at))
+    }
+
+    /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
+    pub fn create_space(
+        &self,
+        team: &TeamState,
+        location: Location,
+        bytes: usize,
+    ) -> Result<Arc<Heap>> {
+        let parent = self.heap(team, location == Location::Device)?;
+        let mut exchange = team.channel.enter();
+        let request =
+            Request { count: bytes.div_ceil(GRANULE).max(1), size: GRANULE, align: GRANULE };
+        let block = self.place(&mut exchange, parent, request)?;
+        let node = if let Location::Host { numa_node } = location { numa_node } else { None };
+        let mut bind = || {
+            // Pages that the range has already stay where they are, so it gets new ones.
+            self.conceal(block.members.iter(), &block.addresses);
+            exchange.barrier(Call::Alloc)?;
+            let bound = node.map_or(Ok(()), |_| {
+                // SAFETY: whole granules that are ours, and that no GPU has registered.
+                unsafe { discard(block.addresses.clone()) };
+                Pool::bind(&block.addresses, node)
+            });
+            exchange.agree(Call::Alloc, bound)?;
+            self.expose(&block)
+        };
+        if !parent.on_device {
+            bind().inspect_err(|_| {
+                let _ = Pool::bind(&block.addresses, None);
+                parent.free(block.addresses.start);
+            })?;
+        }
+        Ok(Arc::new(Pool::heap(Arc::clone(parent), block.addresses, node.is_some())))
+    }
+
+    /// Collective. Gives back the unused memory at the top of both heaps, and returns its size.
+    pub fn trim(&self) -> Result<usize> {
+        let world = &self.teams.world;
+        let trim = |team: &TeamState, heap: &Heap| {
+            let mut exchange = team.channel.enter();
+            let retired = heap.take_retired(team.members());
+            self.settle(&mut exchange, Call::Trim)?;
+            heap.trim(&mut exchange, &retired, |pe, used| {
+                if !heap.on_device {
+                    self.conceal([pe], &(heap.slot + used..heap.addresses().end));
+                }
+            })
+        };
+        let open =
+            world.channel.enter().all_gather(Call::Trim, &[self.gpu_if_open().is_some().into()])?;
+        let on_device = match self.gpu_team().filter(|_| open.iter().any(|open| open[0] == 1)) {
+            Some(team) => self.heap(team, true).and_then(|heap| trim(team, heap)),
+            None => Ok(0),
+        };
+        // The PEs without a GPU wait for this one.
+        let on_host = trim(world, &self.host);
+        Ok(on_device? + on_host?)
+    }
+
+    /// A number for this PE's symmetric address `at` that is the same on all PEs.
+    #[inline]
+    pub fn place_of(&self, at: usize) -> u64 {
+        match self.gpu_if_open().filter(|_| self.is_device(at)) {
+            Some(gpu) => at.wrapping_sub(gpu.heap.slot) as u64 | Signature::ON_DEVICE,
+            None => at.wrapping_sub(self.own_slot()) as u64,
+        }
+    }
+}

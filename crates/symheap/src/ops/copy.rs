@@ -1,0 +1,133 @@
+//! Copies by the CPU, of memory that another PE may be using. A race tears at worst.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+/// From here on, a copy is worth a look at the processor.
+const LONG: usize = 8 << 10;
+
+/// Copies `bytes`. An aligned word is stored once: `memmove` would store it twice, which could undo
+/// what a waiting peer did next.
+///
+/// # Safety
+/// Both ranges are mapped, and no reference that is in use points at `dst`.
+#[inline(always)]
+pub unsafe fn host_copy(dst: usize, src: usize, bytes: usize) {
+    macro_rules! word {
+        ($atomic:ident) => {{
+            let value = $atomic::from_ptr(src as _).load(Ordering::Acquire);
+            $atomic::from_ptr(dst as _).store(value, Ordering::Relaxed)
+        }};
+    }
+    let aligned = (dst | src) & bytes.wrapping_sub(1) == 0;
+    // SAFETY: the caller's contract.
+    unsafe {
+        match bytes {
+            8 if aligned => word!(AtomicU64),
+            4 if aligned => word!(AtomicU32),
+            2 if aligned => word!(AtomicU16),
+            1 => word!(AtomicU8),
+            LONG.. => long_copy(dst, src, bytes),
+            _ => memmove(dst, src, bytes),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn memmove(dst: usize, src: usize, bytes: usize) {
+    // The compiler cannot see which function this is, so it assumes nothing.
+    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    // SAFETY: that of `host_copy`.
+    unsafe { (&raw const COPY).read_volatile()(dst as _, src as _, bytes) };
+}
+
+#[inline(never)]
+unsafe fn long_copy(dst: usize, src: usize, bytes: usize) {
+    // SAFETY: that of `host_copy`, and the processor has the instructions.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if dst.abs_diff(src) >= bytes && *amd::IS_HERE {
+            return amd::copy(dst, src, bytes);
+        }
+        memmove(dst, src, bytes)
+    }
+}
+
+/// On AMD's processors glibc copies backwards between buffers that are aligned alike, as symmetric
+/// ones are, and keeps far larger copies in the cache than it holds.
+#[cfg(target_arch = "x86_64")]
+mod amd {
+    use std::arch::asm;
+    use std::sync::LazyLock;
+
+    pub static IS_HERE: LazyLock<bool> = LazyLock::new(|| {
+        std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
+            && is_x86_feature_detected!("avx2")
+    });
+
+    /// Half of the last cache of one group of cores.
+    const BYPASS_CACHE: usize = 16 << 20;
+
+    /// # Safety
+    /// As for [`host_copy`](super::host_copy), for ranges that are long and apart.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy(dst: usize, src: usize, bytes: usize) {
+        let head = dst.wrapping_neg() % 64;
+        let body = (bytes - head) / 128 * 128;
+        macro_rules! lines {
+            ($store:literal, $last:literal) => {
+                asm!(
+                    "2:",
+                    "vmovdqu {a}, [{src} + {i}]",
+                    "vmovdqu {b}, [{src} + {i} + 32]",
+                    "vmovdqu {c}, [{src} + {i} + 64]",
+                    "vmovdqu {d}, [{src} + {i} + 96]",
+                    concat!($store, " [{dst} + {i}], {a}"),
+                    concat!($store, " [{dst} + {i} + 32], {b}"),
+                    concat!($store, " [{dst} + {i} + 64], {c}"),
+                    concat!($store, " [{dst} + {i} + 96], {d}"),
+                    "add {i}, 128",
+                    "jnz 2b",
+                    $last,
+                    src = in(reg) src + head + body, dst = in(reg) dst + head + body,
+                    i = inout(reg) body.wrapping_neg() => _,
+                    a = out(ymm_reg) _, b = out(ymm_reg) _, c = out(ymm_reg) _, d = out(ymm_reg) _,
+                    options(nostack),
+                )
+            };
+        }
+        // SAFETY: the caller's contract; the body is whole pairs of aligned lines.
+        unsafe {
+            if bytes < BYPASS_CACHE {
+                lines!("vmovdqa", "")
+            } else {
+                lines!("vmovntdq", "sfence")
+            }
+            std::arch::x86_64::_mm256_zeroupper();
+            for (offset, edge) in [(0, head), (head + body, bytes - head - body)] {
+                super::memmove(dst + offset, src + offset, edge);
+            }
+        }
+    }
+}
+
+/// Copies `bytes` at `src` to each of `dsts`. A piece is read once, and is then in the first cache.
+///
+/// # Safety
+/// As for [`host_copy`], and no two of the ranges overlap.
+pub unsafe fn copy_to_each(dsts: impl Iterator<Item = usize> + Clone, src: usize, bytes: usize) {
+    for offset in (0..bytes).step_by(LONG) {
+        // SAFETY: the caller's contract.
+        dsts.clone().for_each(|dst| unsafe {
+            host_copy(dst + offset, src + offset, LONG.min(bytes - offset))
+        });
+    }
+}
+
+/// # Safety
+/// The range is mapped, and nothing else uses it.
+pub unsafe fn host_zero(dst: usize, bytes: usize) {
+    // SAFETY: the caller's contract.
+    unsafe { (dst as *mut u8).write_bytes(0, bytes) }
+}

@@ -1,0 +1,161 @@
+//! Moving bytes: by the CPU, or through a GPU's queue if either side is in GPU memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use super::{host_copy, host_zero};
+use crate::Result;
+use crate::gpu::{GpuSide, Queue};
+use crate::pe::Pe;
+
+/// `count` rows of `bytes` each, a step apart on each side.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub dst: usize,
+    pub dst_step: isize,
+    pub src: usize,
+    pub src_step: isize,
+    pub bytes: usize,
+    pub count: usize,
+}
+
+impl Rows {
+    /// Each row's destination and source.
+    #[inline]
+    pub fn each(self) -> impl Iterator<Item = (usize, usize)> {
+        let row = |at: usize, step: isize, i: usize| {
+            at.wrapping_add_signed(step.wrapping_mul(i as isize))
+        };
+        (0..self.count)
+            .map(move |i| (row(self.dst, self.dst_step, i), row(self.src, self.src_step, i)))
+    }
+}
+
+/// Where copies are made, in order.
+pub enum Lane<'a> {
+    /// By the calling thread.
+    Cpu,
+    /// In the PE's queue for transfers, which waits for no kernel.
+    Transfers(&'a GpuSide, Arc<dyn Queue>),
+    /// In one of the program's streams.
+    Stream(&'a GpuSide, &'a dyn Queue),
+}
+
+/// The contract of the copying methods: the ranges stay mapped, and the destination free of
+/// references, until the copy is complete. The CPU's lane is given host memory only.
+#[allow(clippy::missing_safety_doc)]
+impl<'a> Lane<'a> {
+    /// The lane of a call of the host, which may involve memory `on_gpu`.
+    #[inline]
+    pub fn new(pe: &'a Pe, on_gpu: bool) -> Result<Self> {
+        if on_gpu { Self::transfers(pe) } else { Ok(Self::Cpu) }
+    }
+
+    /// The same for a PE that has just waited for its streams. It takes no connection to the GPU.
+    pub(crate) fn after_streams(pe: &'a Pe, on_gpu: bool) -> Result<Self> {
+        let gpu = on_gpu.then(|| pe.gpu()).transpose()?;
+        Ok(gpu.map_or(Self::Cpu, |gpu| Self::Transfers(gpu, Arc::clone(&gpu.streams.main))))
+    }
+
+    fn transfers(pe: &'a Pe) -> Result<Self> {
+        let gpu = pe.gpu()?;
+        Ok(Self::Transfers(gpu, gpu.streams.transfers(&*gpu.backend)?))
+    }
+
+    #[inline]
+    pub(crate) fn queue(&self) -> Option<(&GpuSide, &dyn Queue)> {
+        match self {
+            Self::Cpu => None,
+            Self::Transfers(gpu, queue) => Some((gpu, &**queue)),
+            Self::Stream(gpu, queue) => Some((gpu, *queue)),
+        }
+    }
+
+    #[inline]
+    pub unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.queue() {
+                _ if bytes == 0 || dst == src => {}
+                Some((_, queue)) => return queue.copy(dst, src, bytes),
+                None => host_copy(dst, src, bytes),
+            }
+        }
+        Ok(())
+    }
+
+    pub unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
+        let is_dense = [rows.dst_step, rows.src_step] == [rows.bytes as isize; 2];
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.queue() {
+                _ if is_dense || rows.count <= 1 || rows.bytes == 0 => {
+                    return self.copy(rows.dst, rows.src, rows.bytes * rows.count);
+                }
+                Some((_, queue)) => return queue.copy_rows(rows),
+                None => rows.each().for_each(|(dst, src)| host_copy(dst, src, rows.bytes)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.queue() {
+                _ if bytes == 0 => {}
+                Some((_, queue)) => return queue.zero(dst, bytes),
+                None => host_zero(dst, bytes),
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes the copies of a call of the host.
+    #[inline]
+    pub fn finish(&self) -> Result<()> {
+        if let Self::Transfers(_, queue) = self { queue.finish() } else { Ok(()) }
+    }
+
+    /// Leaves that to the next [`Pe::quiet`].
+    #[inline]
+    pub fn finish_later(&self) {
+        if let Self::Transfers(gpu, _) = self {
+            gpu.started.fetch_add(1, Ordering::AcqRel);
+        }
+    }
+}
+
+impl Pe {
+    /// Whether the local side of a transfer, which may be any memory, is in GPU memory.
+    pub fn is_on_gpu(&self, at: usize) -> bool {
+        self.gpu_if_open().is_some_and(|gpu| {
+            gpu.heap.addresses().contains(&at) || self.is_device(at) && gpu.backend.holds(at)
+        })
+    }
+
+    #[inline]
+    fn complete_transfers(&self) -> Result<()> {
+        let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
+        let started = gpu.started.load(Ordering::Acquire);
+        if gpu.completed.load(Ordering::Acquire) < started {
+            Lane::transfers(self)?.finish()?;
+            gpu.completed.fetch_max(started, Ordering::AcqRel);
+        }
+        Ok(())
+    }
+
+    /// Delivers this PE's earlier puts, signals and atomics before its later ones.
+    #[inline]
+    pub fn fence(&self) -> Result<()> {
+        fence(Ordering::Release);
+        self.complete_transfers()
+    }
+
+    /// Completes them.
+    #[inline]
+    pub fn quiet(&self) -> Result<()> {
+        fence(Ordering::SeqCst);
+        self.complete_transfers()
+    }
+}

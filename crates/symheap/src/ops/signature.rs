@@ -1,0 +1,69 @@
+//! What the members of a collective must agree on, and its words in a message.
+
+use std::fmt;
+
+use symheap_device::abi::Call;
+
+use super::Folder;
+
+/// A call, and arguments whose meaning depends on it.
+///
+/// For a collective on data they are: the count; the element's size or the [`Folder`]'s number,
+/// with the root or a hash of the strides in the high half; and a hash of the buffers' places.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Signature {
+    pub call: Call,
+    pub arguments: [u64; 3],
+}
+
+impl Signature {
+    /// Marks an offset as one of the device window.
+    pub const ON_DEVICE: u64 = 1 << 63;
+
+    /// All of it in a word, for kernels.
+    pub(crate) fn digest(&self) -> usize {
+        (mix(self.arguments) >> 32) as usize
+    }
+}
+
+/// A hash whose high bits depend on all of `words`.
+#[inline]
+pub fn mix<const N: usize>(words: [u64; N]) -> u64 {
+    words
+        .into_iter()
+        .fold(0, |hash, word| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+impl From<Call> for Signature {
+    #[inline]
+    fn from(call: Call) -> Self {
+        Self { call, arguments: [0; 3] }
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [count, detail, places] = self.arguments;
+        let (element, extra) = (detail as u32, detail >> 32);
+        write!(f, "{}", format!("{:?}", self.call).to_lowercase())?;
+        match self.call {
+            _ if self.arguments == [0; 3] => return Ok(()),
+            Call::Free | Call::Realloc | Call::Borrow | Call::Return => {
+                let space = if count & Self::ON_DEVICE != 0 { "device" } else { "host" };
+                write!(f, " of the {space} block at offset {:#x}", count & !Self::ON_DEVICE)?;
+                return if detail == 0 { Ok(()) } else { write!(f, " to {detail} bytes") };
+            }
+            Call::Reduce | Call::ReduceScatter | Call::Inscan | Call::Exscan => {
+                write!(f, " ({}, {count} elements", Folder::describe(element))?;
+            }
+            Call::Collect => write!(f, " (elements of {element} bytes")?,
+            Call::Broadcast => write!(f, " ({count} elements of {element} bytes, root {extra}")?,
+            Call::Alltoalls => {
+                write!(f, " ({count} elements of {element} bytes, strides {extra:#x}")?
+            }
+            Call::Fcollect | Call::Alltoall => write!(f, " ({count} elements of {element} bytes")?,
+            _ => return Ok(()),
+        }
+        if places == 0 { write!(f, ")") } else { write!(f, ", buffers {:#x})", places >> 40) }
+    }
+}

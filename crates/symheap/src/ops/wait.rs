@@ -1,0 +1,146 @@
+//! Waiting for, and testing, this PE's words. Those in GPU memory are copied for each look.
+
+use std::sync::atomic::{Ordering, fence};
+
+use symheap_device::abi::{Task, Update, perform};
+use symheap_device::{AtomicInteger, Cmp, Condition, Integer};
+
+use super::Lane;
+use crate::Result;
+use crate::pe::Pe;
+
+/// The contract of these calls: the words are aligned, and in this PE's symmetric memory. Unless
+/// told to `wait` they look once.
+#[allow(clippy::missing_safety_doc)]
+impl Pe {
+    /// Gives `look` the address of the `len` words at `at`, or of a copy, until it finds something.
+    #[inline(always)]
+    unsafe fn watch<T: Integer, R>(
+        &self,
+        (at, len): (usize, usize),
+        wait: bool,
+        mut look: impl FnMut(usize) -> Option<R>,
+    ) -> Result<Option<R>> {
+        let on_device = self.is_device(at);
+        if wait && !on_device {
+            let mut found = None;
+            if self.job.spin(|| {
+                found = look(at);
+                found.is_some()
+            }) {
+                return Ok(found);
+            }
+        }
+        let mut copy = vec![T::zeroed(); if on_device { len } else { 0 }];
+        let mut poll = || {
+            if !on_device {
+                return Ok(look(at));
+            }
+            let (lane, to) = (Lane::new(self, true)?, copy.as_mut_ptr() as usize);
+            // SAFETY: the caller's contract; the copy has that size, and is waited for.
+            unsafe { lane.copy(to, at, len * size_of::<T>()) }.and_then(|()| lane.finish())?;
+            fence(Ordering::Acquire);
+            Ok(look(to))
+        };
+        match poll()? {
+            None if wait => self.job.wait(poll).map(Some),
+            None => self.job.look_up().map(|()| None),
+            found => Ok(found),
+        }
+    }
+
+    /// What the word at `at` holds, if it compares so with `value`.
+    #[inline(always)]
+    pub unsafe fn watch_one<T: Integer>(
+        &self,
+        at: usize,
+        cmp: Cmp,
+        value: T,
+        wait: bool,
+    ) -> Result<Option<T>> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.watch::<T, _>((at, 1), wait, |at| {
+                let seen = T::from_word(perform::<T>(Update::Fetch, true, at, 0, 0));
+                cmp.holds(seen, value).then_some(seen)
+            })
+        }
+    }
+
+    /// Reads this PE's signal at `at`.
+    pub unsafe fn signal_fetch(&self, at: usize) -> Result<u64> {
+        // Users loop on this.
+        self.job.look_up()?;
+        // SAFETY: the caller's contract.
+        unsafe { self.watch_one(at, Cmp::Ge, 0, false) }.map(Option::unwrap_or_default)
+    }
+
+    unsafe fn watch_many<'a, T: Integer, R>(
+        &self,
+        condition: Condition<'a, T>,
+        wait: bool,
+        mut look: impl FnMut(Condition<'a, T>) -> Option<R>,
+    ) -> Result<Option<R>> {
+        if condition.is_empty() {
+            return Ok(None);
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.watch::<T, _>(condition.words(), wait, |at| look(condition.on_copy(at))) }
+    }
+
+    /// Whether each word that takes part has held.
+    pub unsafe fn watch_all<T: Integer>(
+        &self,
+        condition: Condition<T>,
+        wait: bool,
+    ) -> Result<bool> {
+        let mut first = 0;
+        let look = |condition: Condition<T>| match condition.first_failing(first) {
+            Some(failing) => {
+                first = failing;
+                None
+            }
+            None => Some(()),
+        };
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.watch_many(condition, wait, look) }?.is_some() || condition.is_empty())
+    }
+
+    /// The index of a word that holds.
+    pub unsafe fn watch_any<T: Integer>(
+        &self,
+        condition: Condition<T>,
+        wait: bool,
+    ) -> Result<Option<usize>> {
+        // SAFETY: the caller's contract.
+        unsafe { self.watch_many(condition, wait, Condition::any) }
+    }
+
+    /// Writes the indices of the words that hold to `found`, which has a place for each word, and
+    /// returns how many.
+    pub unsafe fn watch_some<T: Integer>(
+        &self,
+        condition: Condition<T>,
+        found: *mut usize,
+        wait: bool,
+    ) -> Result<usize> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let look =
+                |condition: Condition<T>| Some(condition.some(found as usize)).filter(|&n| n > 0);
+            self.watch_many(condition, wait, look).map(Option::unwrap_or_default)
+        }
+    }
+}
+
+impl Lane<'_> {
+    /// Has a stream wait until the word at `at` compares so with `value`.
+    ///
+    /// # Safety
+    /// It is aligned, and in this PE's symmetric memory until the stream has passed.
+    pub unsafe fn wait_until<T: AtomicInteger>(&self, at: usize, cmp: Cmp, value: T) -> Result<()> {
+        let (gpu, queue) = self.queue().expect("the lane is a stream");
+        // SAFETY: the caller's contract.
+        unsafe { gpu.run(queue, Task::Wait { kind: T::KIND, cmp, at, value: value.to_word() }) }
+    }
+}

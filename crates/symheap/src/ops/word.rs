@@ -1,0 +1,119 @@
+//! Atomics, signals and locks.
+
+use std::sync::atomic::{Ordering, fence};
+
+use symheap_device::abi::{Kind, Task, Update, perform};
+use symheap_device::{Number, Signal};
+
+use super::Lane;
+use crate::pe::Pe;
+use crate::{Result, lock, slot};
+
+/// A word on a PE.
+#[derive(Clone, Copy)]
+pub struct Word {
+    /// This PE's symmetric address of it.
+    pub at: usize,
+    pub pe: usize,
+}
+
+/// The contract of these calls: the word is aligned, and mapped on its PE.
+#[allow(clippy::missing_safety_doc)]
+impl Pe {
+    /// Does `op` with the first operand, and returns what the word held. A compare-and-swap
+    /// expects the second.
+    #[inline(always)]
+    pub unsafe fn atomic<T: Number>(&self, op: Update, word: Word, operands: [T; 2]) -> Result<T> {
+        let [value, expected] = operands.map(T::to_word);
+        // SAFETY: the caller's contract.
+        Ok(T::from_word(unsafe {
+            if self.is_device(word.at) {
+                self.atomic_on_gpu(T::KIND, op, word, [value, expected])?
+            } else {
+                perform::<T>(op, true, self.on(word.pe, word.at), value, expected)
+            }
+        }))
+    }
+
+    /// The GPU owns the space, so a kernel does it.
+    unsafe fn atomic_on_gpu(
+        &self,
+        kind: Kind,
+        op: Update,
+        word: Word,
+        operands: [u64; 2],
+    ) -> Result<u64> {
+        let (lane, answer) = (Lane::new(self, true)?, self.own_slot() + slot::ANSWER);
+        let (gpu, queue) = lane.queue().expect("the lane is the GPU's");
+        let _answering = lock(&gpu.answering);
+        // SAFETY: the caller's contract; kernels reach the answer word, and the lock makes it ours.
+        unsafe {
+            gpu.run(queue, Task::Atomic { kind, op, at: word.at, pe: word.pe, operands, answer })?;
+            self.wait_for(queue)?;
+            Ok(perform::<u64>(Update::Fetch, true, answer, 0, 0))
+        }
+    }
+
+    /// Updates a signal after the copies of `lane`.
+    #[inline]
+    pub unsafe fn signal(&self, lane: &Lane, word: Word, signal: Signal) -> Result<()> {
+        let (op, value) = signal.parts();
+        // SAFETY: the caller's contract.
+        unsafe {
+            if let Lane::Stream(gpu, queue) = lane {
+                let (Word { at, pe }, operands) = (word, [value; 2]);
+                return gpu.run(
+                    *queue,
+                    Task::Atomic { kind: Kind::U64, op, at, pe, operands, answer: 0 },
+                );
+            }
+            lane.finish()?;
+            fence(Ordering::Release);
+            self.atomic(op, word, [value; 2]).map(drop)
+        }
+    }
+}
+
+/// A lock is a word on one PE: the next ticket in its high half, and in its low half the one that
+/// is served. It is 0 when nobody holds it.
+const TICKET: u64 = 1 << 32;
+
+#[allow(clippy::missing_safety_doc)]
+impl Pe {
+    /// Takes the lock. PEs get it in the order in which they ask.
+    pub unsafe fn set_lock(&self, word: Word) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let atomic = |op, value| unsafe { self.atomic(op, word, [value; 2]) };
+        let seen = atomic(Update::Add, TICKET)?;
+        let is_ours = |word: u64| word % TICKET == seen / TICKET;
+        if is_ours(seen) {
+            return Ok(());
+        }
+        self.job.wait(|| Ok(is_ours(atomic(Update::Fetch, 0)?).then_some(())))
+    }
+
+    /// Takes the lock if it is free, and says whether it was.
+    pub unsafe fn try_lock(&self, word: Word) -> Result<bool> {
+        // SAFETY: the caller's contract.
+        let was_free = unsafe { self.atomic(Update::CompareSwap, word, [TICKET, 0]) }? == 0;
+        if was_free { Ok(true) } else { self.job.look_up().map(|()| false) }
+    }
+
+    /// Completes this PE's transfers, and passes the lock on.
+    pub unsafe fn clear_lock(&self, word: Word) -> Result<()> {
+        self.quiet()?;
+        // The likeliest: we have the first ticket, and nobody waits.
+        let mut expected = TICKET;
+        loop {
+            let (next, served) = ((expected / TICKET) as u32, (expected as u32).wrapping_add(1));
+            let new = if next == served { 0 } else { u64::from(next) * TICKET + u64::from(served) };
+            // SAFETY: the caller's contract.
+            let seen = unsafe { self.atomic(Update::CompareSwap, word, [new, expected]) }?;
+            if seen == expected {
+                return Ok(());
+            }
+            crate::error::ensure!(seen != 0, Invalid, "the lock is not set");
+            expected = seen;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Channels for the deprecated active sets, which have no call that creates them.
+//!
+//! Each pair of a set and a `pSync` array has a mailbox in a hash table in each member's slot,
+//! where the others look for it. The array itself is never touched, so reusing it early is harmless.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use crate::channel::{Channel, Mailbox};
+use crate::error::{bail, ensure};
+use crate::job::{Failure, State};
+use crate::members::Members;
+use crate::ops::mix;
+use crate::pe::Pe;
+use crate::slot::{ACTIVE_SETS, MAX_ACTIVE_SETS};
+use crate::{Result, lock};
+
+impl Pe {
+    /// The channel of `size` PEs from `start` on, `1 << log_stride` apart. `array` is this PE's
+    /// address of the `pSync` array. The first use of a set waits for its members.
+    #[inline]
+    pub fn active_set(
+        &self,
+        [start, log_stride, size]: [i32; 3],
+        array: usize,
+    ) -> Result<&Channel> {
+        // With one member any stride will do.
+        let log_stride = if size == 1 { log_stride.min(0) } else { log_stride };
+        let fits =
+            (0..256).contains(&start) && (0..8).contains(&log_stride) && (1..=256).contains(&size);
+        let set = (start as u64) << 12 | (log_stride as u64) << 9 | size as u64;
+        let key = ((array.wrapping_sub(self.own_slot()) as u64) / 8) << 20 | set;
+        let recent = &self.teams.recent_sets[hash(key) % self.teams.recent_sets.len()];
+        // SAFETY: it points into the map, from which nothing is removed.
+        let cached = || unsafe { recent.load(Ordering::Acquire).as_ref() };
+        if let Some((_, channel)) = cached().filter(|(known, _)| fits && *known == key) {
+            return Ok(channel);
+        }
+        let stride = if fits { 1 << log_stride } else { 0 };
+        let members = self.teams.world.members().strided(start as isize, stride, size as isize);
+        let Some(members) = members.ok().filter(|_| fits) else {
+            bail!(
+                Invalid,
+                "start {start}, log stride {log_stride} and size {size} are not an active set of a job of {} PEs",
+                self.job.pes()
+            );
+        };
+        let known = lock(&self.teams.active_sets).get(&key).cloned();
+        let entry = Arc::as_ptr(&known.map_or_else(|| self.open_set(key, members), Ok)?);
+        recent.store(entry.cast_mut(), Ordering::Release);
+        // SAFETY: likewise.
+        Ok(&unsafe { &*entry }.1)
+    }
+
+    #[cold]
+    fn open_set(&self, key: u64, members: Members) -> Result<Arc<(u64, Channel)>> {
+        let Some(rank) = members.rank_of(self.me) else {
+            bail!(Invalid, "it is not in the active set {:?}", members.pes());
+        };
+        let home = hash(key);
+        // The first mailbox from `home` on that is unused or has the key.
+        let probe = |pe| {
+            let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
+            (home..home + MAX_ACTIVE_SETS)
+                // SAFETY: we keep the window, and every slot has a table of that many.
+                .map(|i| unsafe { &*table.add(i % MAX_ACTIVE_SETS) })
+                .find(|mailbox| [0, key].contains(&mailbox.label.load(Ordering::Acquire)))
+                .expect("the table is never full")
+        };
+        {
+            let sets = lock(&self.teams.active_sets);
+            let most = MAX_ACTIVE_SETS / 8 * 7;
+            ensure!(
+                sets.len() < most,
+                Limit,
+                "a PE can use {most} pairs of an active set and a pSync array"
+            );
+            probe(self.me).label.store(key, Ordering::Release);
+        }
+        let find = |&pe: &usize| {
+            self.job.wait(|| {
+                let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe));
+                match mailbox.label.load(Ordering::Acquire) == key {
+                    false if left => {
+                        let me = self.me;
+                        let message =
+                            format!("left the job while PE {me} waits for it in an active set");
+                        Err(self.job.abort(Failure::new(pe, message)))
+                    }
+                    found => Ok(found.then_some(std::ptr::from_ref(mailbox) as usize)),
+                }
+            })
+        };
+        let mailboxes = members.pes().iter().map(find).collect::<Result<_>>()?;
+        // SAFETY: the channel is used through this PE only, which keeps the window.
+        let channel = unsafe { Channel::new(Arc::clone(&self.job), members, rank, mailboxes) };
+        Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
+    }
+}
+
+#[inline]
+fn hash(key: u64) -> usize {
+    (mix([key]) >> 40) as usize
+}

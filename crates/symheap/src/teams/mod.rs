@@ -1,0 +1,151 @@
+//! A PE's teams: ordered sets of PEs with collective state of their own.
+
+mod active;
+mod predefined;
+mod split;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+pub use predefined::Predefined;
+use symheap_device::abi::MAX_TEAMS;
+
+use crate::channel::{Channel, Mailbox};
+use crate::job::{Job, Mapping, State};
+use crate::members::Members;
+use crate::{lock, slot};
+
+/// Team numbers below this are for the predefined teams.
+const RESERVED: usize = 16;
+
+/// One member's side of a team.
+pub struct TeamState {
+    pub channel: Channel,
+    /// The number of its mailbox and of its states on the GPU, alike on all members.
+    pub index: usize,
+    /// Whether it allocates in the device space.
+    pub on_device: bool,
+    /// Whether its members have mapped each other's control blocks on the GPU.
+    pub linked: AtomicBool,
+    /// Set once the GPU has the list of its members.
+    pub listed: OnceLock<()>,
+    /// Larger than that of any earlier team of any member.
+    serial: u64,
+    numbers: Arc<Numbers>,
+}
+
+impl TeamState {
+    #[inline]
+    pub fn members(&self) -> &Members {
+        &self.channel.members
+    }
+}
+
+impl Drop for TeamState {
+    fn drop(&mut self) {
+        if self.index >= RESERVED {
+            let numbers = &self.numbers;
+            numbers.mailbox(numbers.me, self.index).label.store(self.serial, Ordering::Release);
+            lock(&numbers.uses)[self.index] = Use::Closing(self.members().clone(), self.serial);
+        }
+    }
+}
+
+enum Use {
+    Free,
+    Taken,
+    /// Dropped here. The members may still read our mailbox, until theirs has this serial.
+    Closing(Members, u64),
+}
+
+/// Which team numbers a PE is using.
+struct Numbers {
+    uses: Mutex<[Use; MAX_TEAMS]>,
+    serial: AtomicU64,
+    window: Arc<Mapping>,
+    job: Arc<Job>,
+    me: usize,
+}
+
+impl Numbers {
+    fn address(&self, pe: usize, offset: usize) -> usize {
+        self.window.start() + (pe << self.job.slot_shift()) + offset
+    }
+
+    fn mailbox(&self, pe: usize, index: usize) -> &Mailbox {
+        // SAFETY: we keep the window, and every slot has a mailbox for each team number.
+        unsafe { &*(self.address(pe, slot::team(index)) as *const Mailbox) }
+    }
+
+    /// A bit for each number that a new team cannot have.
+    fn taken(&self) -> u128 {
+        let mut taken = (1 << RESERVED) - 1;
+        for (index, used) in lock(&self.uses).iter_mut().enumerate() {
+            if let Use::Closing(members, serial) = used
+                && members.pes().iter().all(|&pe| {
+                    self.mailbox(pe, index).label.load(Ordering::Acquire) >= *serial
+                        || self.job.state(pe) != State::Joined
+                })
+            {
+                *used = Use::Free;
+            }
+            taken |= u128::from(!matches!(used, Use::Free)) << index;
+        }
+        taken
+    }
+
+    /// This PE's side of a team, if it is among the members.
+    fn team(
+        self: &Arc<Self>,
+        members: Members,
+        index: usize,
+        serial: u64,
+        on_device: bool,
+    ) -> Option<Arc<TeamState>> {
+        let rank = members.rank_of(self.me)?;
+        let mailboxes =
+            members.pes().iter().map(|&pe| self.address(pe, slot::team(index))).collect();
+        Some(Arc::new(TeamState {
+            // SAFETY: the team keeps `self`, and with it the window.
+            channel: unsafe { Channel::new(Arc::clone(&self.job), members, rank, mailboxes) },
+            index,
+            on_device,
+            linked: false.into(),
+            listed: OnceLock::new(),
+            serial,
+            numbers: Arc::clone(self),
+        }))
+    }
+}
+
+/// All teams of a PE.
+pub struct Teams {
+    pub world: Arc<TeamState>,
+    predefined: [OnceLock<Option<Arc<TeamState>>>; RESERVED],
+    /// By key. None is ever removed.
+    active_sets: Mutex<BTreeMap<u64, Arc<(u64, Channel)>>>,
+    /// Some of those, by a hash of the key, to be found without a lock.
+    recent_sets: [AtomicPtr<(u64, Channel)>; 64],
+    numbers: Arc<Numbers>,
+}
+
+impl Teams {
+    pub fn new(job: &Arc<Job>, window: &Arc<Mapping>, me: usize) -> Self {
+        let numbers = Arc::new(Numbers {
+            uses: Mutex::new([const { Use::Free }; _]),
+            serial: 0.into(),
+            window: Arc::clone(window),
+            job: Arc::clone(job),
+            me,
+        });
+        let world = numbers.team((0..job.pes()).collect(), 0, 0, false);
+        Self {
+            world: world.expect("a PE is in the world"),
+            predefined: Default::default(),
+            active_sets: Mutex::default(),
+            recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
+            numbers,
+        }
+    }
+}

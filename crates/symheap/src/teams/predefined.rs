@@ -1,0 +1,72 @@
+//! The predefined teams. Every PE works them out from what all said at the start, when it first
+//! needs one, so that asking for one is not collective.
+
+use std::sync::Arc;
+
+use super::TeamState;
+use crate::members::Members;
+use crate::pe::Pe;
+
+/// The teams that every job has. A job is on one machine, so the first three have all its PEs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Predefined {
+    /// All PEs.
+    World,
+    /// The PEs whose host heaps this one reaches by loads and stores.
+    Shared,
+    /// The PEs of this machine.
+    Node,
+    /// The PEs that have the same number in their `Node` as this one.
+    SameMypeNode,
+    /// The PEs that use this one's GPU.
+    SameGpu,
+    /// The first PE of each GPU.
+    GpuLeaders,
+    /// All PEs that have a GPU.
+    Gpu,
+    /// The PEs whose device heaps this one's kernels reach by loads and stores.
+    GpuShared,
+    /// The PEs between whose GPUs atomics are native.
+    GpuAtomic,
+}
+
+/// The numbers of the teams that replace `SameGpu`, `GpuLeaders` and `GpuAtomic` if the PEs turn
+/// out to have other GPUs than was foreseen.
+const CORRECTED: usize = 9;
+
+impl Pe {
+    /// `None` if this PE is not in the team.
+    pub fn predefined(&self, which: Predefined) -> Option<&Arc<TeamState>> {
+        use Predefined::*;
+        let corrected = self.layout.corrected.get();
+        let layout = corrected.unwrap_or(&self.layout.foreseen);
+        let index = match (which, corrected) {
+            (World, _) => return Some(&self.teams.world),
+            (SameGpu, Some(_)) => CORRECTED,
+            (GpuLeaders, Some(_)) => CORRECTED + 1,
+            (GpuAtomic, Some(_)) => CORRECTED + 2,
+            _ => which as usize,
+        };
+        let form = || {
+            let has = |pe: usize| match which {
+                World | Shared | Node => true,
+                SameMypeNode => pe == self.me,
+                _ if layout[pe].is_none() => false,
+                Gpu | GpuShared => true,
+                GpuLeaders => !layout[..pe].contains(&layout[pe]),
+                GpuAtomic if self.layout.has_native_atomics() => true,
+                SameGpu | GpuAtomic => layout[pe] == layout[self.me],
+            };
+            let members: Members = (0..self.job.pes()).filter(|&pe| has(pe)).collect();
+            self.teams.numbers.team(members, index, 0, matches!(which, Gpu | GpuShared | GpuAtomic))
+        };
+        self.teams.predefined[index].get_or_init(form).as_ref()
+    }
+
+    /// The team of calls that all PEs with a GPU make. If that is all PEs it is the world, so that
+    /// one that makes a call of the world instead is found out.
+    pub fn gpu_team(&self) -> Option<&Arc<TeamState>> {
+        self.predefined(if self.layout.is_mixed() { Predefined::Gpu } else { Predefined::World })
+    }
+}

@@ -1,0 +1,92 @@
+//! Making teams from a parent.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use symheap_device::abi::{Call, MAX_TEAMS};
+
+use super::{RESERVED, TeamState, Use};
+use crate::error::{bail, ensure};
+use crate::members::Members;
+use crate::pe::Pe;
+use crate::{Result, lock};
+
+/// Each is collective over `parent`, waits for this PE's streams, and fails on all or on none.
+impl Pe {
+    /// `None` on the PEs that are left out.
+    pub fn split_strided(
+        &self,
+        parent: &TeamState,
+        [start, stride, size]: [isize; 3],
+    ) -> Result<Option<Arc<TeamState>>> {
+        let members = parent.members().strided(start, stride, size);
+        self.split(parent, [start, stride, size], members)
+    }
+
+    /// This PE's row and column.
+    pub fn split_2d(&self, parent: &TeamState, width: isize) -> Result<[Arc<TeamState>; 2]> {
+        let line = |axis: usize| {
+            let lines = parent.members().lines(parent.channel.rank, width);
+            let members = lines.map(|lines| lines[axis].clone());
+            let team = self.split(parent, [width, axis as isize, -1], members)?;
+            Result::<_>::Ok(team.expect("a PE is in its own row and column"))
+        };
+        Ok([line(0)?, line(1)?])
+    }
+
+    /// Makes disjoint teams, of which `members` is this PE's, if all PEs have the same `request`.
+    fn split(
+        &self,
+        parent: &TeamState,
+        request: [isize; 3],
+        members: Result<Members>,
+    ) -> Result<Option<Arc<TeamState>>> {
+        let (numbers, mut exchange) = (&self.teams.numbers, parent.channel.enter());
+        // After this, all that the members dropped before the call is seen to be dropped.
+        exchange.agree(Call::Split, self.synchronize())?;
+        let is_member = members.as_ref().is_ok_and(|members| members.set().contains(self.me));
+        let mut tried = 0u128;
+        let (members, index, serial) = loop {
+            let taken = if is_member { numbers.taken() } else { (1 << RESERVED) - 1 } | tried;
+            let state =
+                [taken as u64, (taken >> 64) as u64, numbers.serial.load(Ordering::Relaxed)];
+            let all =
+                exchange.all_gather(Call::Split, &[state, request.map(|n| n as u64)].concat())?;
+            if let Some(other) = all.iter().position(|theirs| theirs[3..] != all[0][3..]) {
+                let [first, other] = [0, other].map(|rank| parent.members().pes()[rank]);
+                bail!(Invalid, "PE {first} and PE {other} split a team with different arguments");
+            }
+            let Ok(members) = &members else { return members.map(|_| None) };
+            let taken =
+                all.iter().fold(0, |all, one| all | u128::from(one[1]) << 64 | u128::from(one[0]));
+            let index = taken.trailing_ones() as usize;
+            ensure!(
+                index < MAX_TEAMS,
+                Limit,
+                "too many teams: the PEs can have {} at once, so drop one",
+                MAX_TEAMS - RESERVED
+            );
+            // Another thread of a member may be taking the same number from another parent.
+            let ours = is_member && {
+                let used = &mut lock(&numbers.uses)[index];
+                matches!(used, Use::Free).then(|| *used = Use::Taken).is_some()
+            };
+            let got = exchange.all_gather(Call::Split, &[(ours == is_member).into()])?;
+            if got.iter().all(|got| got[0] == 1) {
+                break (members, index, 1 + all.iter().map(|one| one[2]).max().unwrap_or(0));
+            }
+            if ours {
+                lock(&numbers.uses)[index] = Use::Free;
+            }
+            tried |= 1 << index;
+        };
+        numbers.serial.fetch_max(serial, Ordering::Relaxed);
+        let mut reset = Ok(());
+        if is_member {
+            numbers.mailbox(self.me, index).clear();
+            reset = self.gpu_if_open().map_or(Ok(()), |gpu| gpu.reset_team(index));
+        }
+        let team = numbers.team(members.clone(), index, serial, parent.on_device);
+        exchange.agree(Call::Split, reset.map(|()| team))
+    }
+}

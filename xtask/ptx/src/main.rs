@@ -1,0 +1,49 @@
+//! Writes the PTX of the library's own kernel, under a checksum of the source that it comes from.
+
+#[path = "../../../crates/symheap/src/gpu/library/kernel.rs"]
+mod kernel;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const PTX: &str = "symheap/src/gpu/library/kernel.ptx";
+const SOURCES: [&str; 3] =
+    ["symheap-device/src", "symheap-build/src", "symheap/src/gpu/library/kernel.rs"];
+
+fn in_crates(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crates").join(path)
+}
+
+/// FNV-1a of the files at or under `path`, which unlike `std`'s hasher is the same in all toolchains.
+fn checksum(hash: u64, path: PathBuf) -> u64 {
+    let Ok(entries) = fs::read_dir(&path) else {
+        let bytes = fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        return bytes
+            .into_iter()
+            .fold(hash, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    };
+    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths.into_iter().fold(hash, checksum)
+}
+
+fn first_line() -> String {
+    let sum = SOURCES.map(in_crates).into_iter().fold(0xcbf2_9ce4_8422_2325, checksum);
+    format!("// Written by `cargo xtask ptx` from source {sum:016x}.\n")
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let ptx = symheap::internal::portable_ptx(kernel::serve().image())?;
+    // Unrolling doubles the time that the driver takes to compile it.
+    let ptx = ptx.replacen(".maxntid", ".pragma \"nounroll\";\n.maxntid", 1);
+    let is_remark =
+        |line: &str| line.is_empty() || line.starts_with("//") && !line.starts_with("// sm_90:");
+    let lines = ptx.lines().map(str::trim).filter(|line| !is_remark(line));
+    Ok(fs::write(in_crates(PTX), lines.fold(first_line(), |text, line| text + line + "\n"))?)
+}
+
+#[test]
+fn the_committed_ptx_is_fresh() {
+    let committed = fs::read_to_string(in_crates(PTX)).expect("the PTX is committed");
+    assert!(committed.starts_with(&first_line()), "its source has changed: run `cargo xtask ptx`");
+}
