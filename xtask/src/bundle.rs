@@ -23,7 +23,7 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
     cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;
     cmd!(sh, "cp -rT tests/c {bundle}/c").quiet().run()?;
-    let others = ["ring", "heat", "moe"].map(|name| (name, built.join(name)));
+    let others = ["host-tests", "ring", "heat", "moe"].map(|name| (name, built.join(name)));
     for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
         cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;
     }

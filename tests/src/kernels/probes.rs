@@ -1,6 +1,6 @@
 //! Kernels of one call each, whose code the tests read.
 
-use symheap::device::{Atomic, Cmp, Op, Pe, Signal, View, bf16, kernel, thread};
+use symheap::device::{Atomic, Cmp, Op, Pe, SharedCtx, Signal, Slot, View, bf16, kernel, thread};
 
 macro_rules! probes {
     (|$pe:ident, $dst:ident, $src:ident, $words:ident| $($name:ident => $body:expr,)*) => {$(
@@ -35,6 +35,17 @@ probes! {
     fcollect => pe.block().fcollect(pe.world(), dst, src),
     alltoall => pe.block().alltoall(pe.world(), dst, src),
     barrier_between_branches => branch_around_barrier(dst),
+}
+
+#[kernel]
+pub fn put_on_shared_context(
+    pe: Pe,
+    ctx: SharedCtx,
+    dst: Slot<[u32; 4]>,
+    value: [u32; 4],
+    target: usize,
+) {
+    pe.with(ctx).p(dst, value, target);
 }
 
 /// A compiler that does not know better gives each branch its own copy of the barrier.

@@ -85,7 +85,7 @@ fn many_threads() -> symheap::Result<()> {
     })?;
     assert_eq!(totals[0], 32 * 64);
     assert_error(
-        all_on_one().run(33, |_| Ok(())),
+        all_on_one().run(33, |ctx| Ok(ctx.gpu().map(drop)?)),
         ErrorKind::Limit,
         &["too many PEs", "33", "32 connections"],
     );

@@ -3,6 +3,7 @@
 pub mod atomics;
 pub mod basics;
 pub mod calls;
+mod checks;
 pub mod faults;
 pub mod heaps;
 pub mod interop;
@@ -10,7 +11,8 @@ pub mod teams;
 pub mod values;
 pub mod waits;
 
-use symheap::{Context, ErrorKind, ProgramResult};
+use checks::{assert_error, sample};
+use symheap::{Context, ProgramResult};
 
 pub type Program = fn(&Context) -> ProgramResult<()>;
 
@@ -38,21 +40,4 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
         Some((_, program)) => symheap::run(pes, program).map(drop),
         None => interop::main(name),
     }
-}
-
-/// One case in this many is run. `SUITE_SAMPLE` sets it, for runs where every wait is slow.
-pub fn sample() -> usize {
-    std::env::var("SUITE_SAMPLE").map_or(1, |text| text.parse().expect("SUITE_SAMPLE is a number"))
-}
-
-/// Checks that `result` is an error of `kind` whose message has all of `words`.
-#[track_caller]
-pub fn assert_error<T>(result: symheap::Result<T>, kind: ErrorKind, words: &[&str]) {
-    let Err(error) = result else { panic!("the call succeeded, and should have said {words:?}") };
-    let message = error.to_string();
-    assert!(
-        error.kind() == kind && words.iter().all(|word| message.contains(word)),
-        "{:?} `{message}` is not {kind:?} {words:?}",
-        error.kind()
-    );
 }

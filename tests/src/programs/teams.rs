@@ -35,7 +35,7 @@ fn check(ctx: &Context, team: Option<&Team>, pes: &[usize]) -> ProgramResult<()>
         .extend((0..=all).map(|pe| pes.iter().position(|&member| member == pe).unwrap_or(NONE)));
     assert_eq!(log.to_vec()?, expected);
     assert_eq!(team.map(|team| (team.my_pe(), team.n_pes())), rank.map(|rank| (rank, pes.len())));
-    Ok(team.map_or(Ok(()), Team::sync)?)
+    Ok(team.map_or(Ok(()), |team| team.sync())?)
 }
 
 fn every_strided_split(ctx: &Context) -> ProgramResult<()> {
@@ -114,7 +114,7 @@ fn refusals(ctx: &Context) -> ProgramResult<()> {
         );
     }
     let mut teams =
-        (1..64).map(|_| world.split_strided(0, 1, all)).collect::<Result<Vec<_>, _>>()?;
+        (0..64).map(|_| world.split_strided(0, 1, all)).collect::<Result<Vec<_>, _>>()?;
     assert_error(world.split_strided(0, 1, all), ErrorKind::Limit, &["too many teams", "64"]);
     teams.swap_remove(20);
     check(ctx, world.split_strided(0, 1, all)?.as_ref(), &(0..all).collect::<Vec<_>>())

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 use symheap::device::{KernelFn, Params};
-use symheap::internal::find_tool;
+use symheap::internal::{find_tool, library_image, render};
 use symheap::{Listing, listing};
 
 use super::{Finish, program, trial, trial_if};
@@ -29,14 +29,18 @@ macro_rules! listers {
 
 /// Between them these make every call, with every instruction that depends on a type.
 fn wide_kernels() -> Vec<(&'static str, Lister)> {
-    listers![
+    let library =
+        |stage, sm| render(library_image(), stage, sm).unwrap_or_else(|error| panic!("{error}"));
+    let mut kernels = listers![
         calls::{calls_i16, calls_u64, calls_f16, calls_bf16, calls_f32, calls_f64, calls_u128},
         atomics::{atomics_u32, atomics_i32, atomics_u64, atomics_i64},
         atomics::{atomics_f16, atomics_bf16, atomics_f32, atomics_f64, locked_count},
         waits::{waits_i32, waits_u64, pass_messages},
         basics::{indices, swap_in_cluster, through_shared, shuffles, functions, parameters, single_elements},
         faults::{fail, wait_forever}
-    ]
+    ];
+    kernels.push(("the library's", Box::new(library)));
+    kernels
 }
 
 /// Each probe, its most registers, and instructions that it has in this order on sm_90.
@@ -95,6 +99,16 @@ pub fn trials() -> Vec<Trial> {
                 1,
                 "{ptx}"
             );
+        }),
+        trial("code::shared_context_has_no_branch", || {
+            for sm in ARCHITECTURES {
+                let ptx = lister(probes::put_on_shared_context).1(Listing::Ptx, sm);
+                let has = |op: &str| instructions(&ptx).any(|line| line.starts_with(op));
+                assert!(
+                    has("st.relaxed.sys") && !["bra", "brx", "call"].into_iter().any(has),
+                    "{ptx}"
+                );
+            }
         }),
         trial_if("code::registers", needs_tools, registers),
         trial_if("code::assembles", needs_tools, assembles),

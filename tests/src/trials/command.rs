@@ -39,7 +39,7 @@ fn run_statuses() {
         .finish()
         .ended_with(1)
         .said(&["PE 1: left the job while PE 0 waits for it in init"]);
-    shell("1", "$0 && $0").finish().ended_with(1).said(&["PE 0 has already had its one context"]);
+    shell("1", "$0 && $0").finish().ended_with(1).said(&["another process is PE 0"]);
     symheap(&["run", "-n", "2", "no-such-program"])
         .finish()
         .ended_with(127)

@@ -56,7 +56,7 @@ const OTHERS: &[Ending] = &[
     ("init:panic", None, Some(1), &["PE 1: ", "the mesh is torn"]),
     ("error", Some(1), Some(1), &["PE 1: the file has no header"]),
     ("return/host", Some(1), Some(1), &["PE 1: left the job while PE", "waits for it in barrier"]),
-    ("other_host_call/host", Some(1), Some(1), &["PE 1", "alloc on the device", "barrier"]),
+    ("other_host_call/host", Some(1), Some(1), &["PE 1", "alloc", "barrier"]),
     ("status", None, Some(9), &["PE 1: exited with status 9"]),
     ("quit", None, Some(1), &["PE 1: exited without finalising"]),
     ("abort", None, Some(134), &["PE 1: was killed by SIGABRT"]),

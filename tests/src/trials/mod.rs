@@ -1,10 +1,13 @@
 //! The list of tests, and how they start programs.
 
+mod c;
 mod code;
 mod command;
 mod device;
 mod examples;
 mod failures;
+mod host;
+mod installed;
 mod outside;
 
 use std::ffi::OsStr;
@@ -24,6 +27,9 @@ pub fn all() -> Vec<Trial> {
         failures::trials(),
         examples::trials(),
         device::trials(),
+        host::trials(),
+        c::trials(),
+        installed::trials(),
         outside::trials(),
     ]
     .into_iter()
@@ -73,6 +79,18 @@ fn program(name: &str) -> PathBuf {
             .succeeded();
     });
     folder.join(name)
+}
+
+/// Where `cargo xtask test`, or the bundle, has installed the C library.
+fn prefix() -> PathBuf {
+    program("prefix")
+}
+
+fn needs_prefix() -> Result<(), &'static str> {
+    prefix()
+        .exists()
+        .then_some(())
+        .ok_or("skipped: needs the C library, which `cargo xtask test` installs")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -39,11 +39,9 @@ fn docs_are_current() {
             "the README's {file} is not the example's"
         );
     }
-    for (name, help) in symheap::internal::VARIABLES {
-        assert!(
-            read("docs/settings.md").contains(&format!("| `{name}` | {help} |")),
-            "docs/settings.md lacks {name}"
-        );
+    for variable in symheap::internal::VARIABLES {
+        let row = format!("| `{}` | {} |", variable.names.join("`, `"), variable.help);
+        assert!(read("docs/settings.md").contains(&row), "docs/settings.md lacks {row}");
     }
 }
 

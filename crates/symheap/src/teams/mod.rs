@@ -78,9 +78,9 @@ impl Numbers {
         unsafe { &*(self.address(pe, slot::team(index)) as *const Mailbox) }
     }
 
-    /// A bit for each number that a new team cannot have.
+    /// A bit for each number that is in use.
     fn taken(&self) -> u128 {
-        let mut taken = (1 << RESERVED) - 1;
+        let mut taken = 0;
         for (index, used) in lock(&self.uses).iter_mut().enumerate() {
             if let Use::Closing(members, serial) = used
                 && members.pes().iter().all(|&pe| {

@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering;
 use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::{RESERVED, TeamState, Use};
-use crate::error::{bail, ensure};
+use crate::error::bail;
 use crate::members::Members;
+use crate::ops::mix;
 use crate::pe::Pe;
 use crate::{Result, lock};
 
@@ -45,9 +46,9 @@ impl Pe {
         // After this, all that the members dropped before the call is seen to be dropped.
         exchange.agree(Call::Split, self.synchronize())?;
         let is_member = members.as_ref().is_ok_and(|members| members.set().contains(self.me));
-        let mut tried = 0u128;
+        let mut attempt = 0;
         let (members, index, serial) = loop {
-            let taken = if is_member { numbers.taken() } else { (1 << RESERVED) - 1 } | tried;
+            let taken = if is_member { numbers.taken() } else { 0 };
             let state =
                 [taken as u64, (taken >> 64) as u64, numbers.serial.load(Ordering::Relaxed)];
             let all =
@@ -59,13 +60,13 @@ impl Pe {
             let Ok(members) = &members else { return members.map(|_| None) };
             let taken =
                 all.iter().fold(0, |all, one| all | u128::from(one[1]) << 64 | u128::from(one[0]));
-            let index = taken.trailing_ones() as usize;
-            ensure!(
-                index < MAX_TEAMS,
-                Limit,
-                "too many teams: the PEs can have {} at once, so drop one",
-                MAX_TEAMS - RESERVED
-            );
+            // Splits of different parents look in different places, so that they seldom collide.
+            const NUMBERS: usize = MAX_TEAMS - RESERVED;
+            let first = (mix([parent.index as u64, attempt]) >> 40) as usize;
+            let mut numbers_from_first = (first..first + NUMBERS).map(|i| RESERVED + i % NUMBERS);
+            let Some(index) = numbers_from_first.find(|index| taken >> index & 1 == 0) else {
+                bail!(Limit, "too many teams: the PEs can have {NUMBERS} at once, so drop one");
+            };
             // Another thread of a member may be taking the same number from another parent.
             let ours = is_member && {
                 let used = &mut lock(&numbers.uses)[index];
@@ -78,7 +79,7 @@ impl Pe {
             if ours {
                 lock(&numbers.uses)[index] = Use::Free;
             }
-            tried |= 1 << index;
+            attempt += 1;
         };
         numbers.serial.fetch_max(serial, Ordering::Relaxed);
         let mut reset = Ok(());

@@ -1,0 +1,89 @@
+/* Spaces and the predefined teams. The argument has a 1 for each PE that has a GPU. */
+#include <shmemg.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "check.h"
+
+static int has_gpu, gpus, gpu_rank;
+
+static void uses(shmem_team_t team, int *data, int on_device) {
+  int rank = shmem_team_my_pe(team), size = shmem_team_n_pes(team);
+  shmem_p(data, rank + 1, shmem_team_translate_pe(team, (rank + 1) % size, SHMEM_TEAM_WORLD));
+  shmem_quiet(), shmem_sync(team);
+  shmem_sum_reduce(team, data, data, 1);
+  CHECK(shmem_g(data, me) == size * (size + 1) / 2 && shmem_team_ptr(team, data, rank) == data);
+  CHECK(on_device || *data == size * (size + 1) / 2);
+}
+
+static void device_space(void) {
+  shmem_team_t team, backwards;
+  shmem_device_type_t type;
+  shmem_space_cap_t caps;
+  EACH(i, 3) CHECK(shmem_team_n_pes(SHMEM_TEAM_GPU + i) == (has_gpu ? gpus : -1));
+  CHECK(shmem_team_my_pe(SHMEM_TEAM_GPU) == (has_gpu ? gpu_rank : -1) && shmem_team_is_valid(SHMEM_TEAM_SAME_GPU) == has_gpu);
+  CHECK(!shmem_space_get_team(SHMEM_SPACE_DEVICE, &team) && team == (has_gpu ? SHMEM_TEAM_GPU : SHMEM_TEAM_INVALID));
+  CHECK(!shmem_space_get_device_type(SHMEM_SPACE_DEVICE, &type) && type == SHMEM_DEVICE_GPU);
+  CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEVICE, &caps) && caps == (has_gpu ? 7u : 0) + (gpus == pes ? 16 : 0));
+  CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEFAULT, &caps) && caps == 31);
+
+  int *data = shmem_space_malloc(SHMEM_SPACE_DEVICE, sizeof(int)), *draft = shmemg_calloc(2, sizeof(int));
+  CHECK(!data == !has_gpu && !draft == !has_gpu);
+  if (!has_gpu) return;
+  uses(team, data, 1), uses(team, draft, 1);
+  CHECK(!shmem_team_split_strided(team, gpus - 1, -1, gpus, NULL, 0, &backwards));
+  int *inherited = shmem_team_malloc(backwards, sizeof(int));
+  uses(backwards, inherited, 1);
+  CHECK(labs(inherited - data) < 1 << 20);
+  EACH(pe, pes) CHECK(shmem_addr_accessible(data, pe) == (shmem_team_translate_pe(SHMEM_TEAM_WORLD, pe, team) >= 0));
+  shmem_team_free(backwards, inherited), shmem_space_free(SHMEM_SPACE_DEVICE, data), shmemg_free(draft);
+}
+
+static void further(shmem_device_type_t type, long flags) {
+  shmem_space_config_t config = {type, 1 << 20, flags};
+  shmem_space_t made;
+  shmem_team_t team, found;
+  int on_device = type == SHMEM_DEVICE_GPU, node = -1, mode = -1;
+  CHECK(shmem_space_create(&config, &made, &team) == (on_device && !gpus));
+  CHECK((made == SHMEM_SPACE_INVALID) == (on_device && !has_gpu) && (team == SHMEM_TEAM_INVALID) == (made == SHMEM_SPACE_INVALID));
+  if (made == SHMEM_SPACE_INVALID) return;
+  int *data = shmem_space_calloc(made, 1 << 17, sizeof(int)), *by_team = shmem_team_malloc(team, sizeof(int));
+  CHECK(!shmem_space_get_team(made, &found) && found == team && labs(by_team - data) < 1 << 20 && !shmem_space_malloc(made, 4 << 20));
+  uses(team, data, on_device), uses(team, by_team, on_device);
+  /* MPOL_F_ADDR, and with MPOL_F_NODE; the policy is MPOL_BIND. */
+  if (flags) CHECK(!syscall(SYS_get_mempolicy, &mode, 0, 0, data, 2) && !syscall(SYS_get_mempolicy, &node, 0, 0, data, 3) && mode == 2 && node == 0);
+  shmem_space_free(made, data), shmem_free(by_team);
+  CHECK(shmem_space_destroy(made));
+  shmem_team_destroy(team);
+  CHECK(!shmem_space_destroy(made));
+}
+
+int main(int argc, char **argv) {
+  start(argc, argv);
+  has_gpu = argv[1][me] == '1';
+  EACH(pe, pes) gpus += argv[1][pe] == '1', gpu_rank += pe < me && argv[1][pe] == '1';
+  CHECK(shmem_team_n_pes(SHMEM_TEAM_NODE) == pes && shmem_team_n_pes(SHMEM_TEAM_SAME_MYPE_NODE) == 1);
+  CHECK(shmem_team_is_valid(SHMEM_TEAM_GPU) == has_gpu && !mappings_with("libcuda"));
+
+  /* Neighbours allocate in pairs, which leaves each PE other holes for the world's block. */
+  EACH(first, pes - 1) {
+    shmem_team_t pair;
+    CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, first, 1, 2, NULL, 0, &pair));
+    int *data = shmem_team_malloc(pair, 1000 << first);
+    CHECK(!data == (pair == SHMEM_TEAM_INVALID));
+    if (data) uses(pair, data, 0);
+  }
+  uses(SHMEM_TEAM_WORLD, shmem_malloc(900), 0);
+
+  device_space();
+  further(SHMEM_DEVICE_CPU, SHMEM_SPACE_FLAG_DEFAULT), further(SHMEM_DEVICE_GPU, SHMEM_SPACE_FLAG_DEFAULT);
+  int mode, provided;
+  if (!syscall(SYS_get_mempolicy, &mode, 0, 0, 0, 0)) further(SHMEM_DEVICE_CPU, SHMEM_SPACE_FLAG_NUMA_NODE(0));
+  else puts("skipped: this machine has no NUMA policies");
+  shmem_finalize();
+
+  CHECK(!shmem_init_thread(SHMEM_THREAD_SINGLE | SHMEM_DEVICE_HOST_INIT, &provided));
+  CHECK(!(provided & SHMEM_DEVICE_HOST_INIT) == !has_gpu && !(provided & SHMEM_DEVICE_KERNEL_INIT));
+  device_space();
+  shmem_finalize();
+}

@@ -1,0 +1,5 @@
+//! Compiles the tests' kernels for the GPU.
+
+fn main() {
+    symheap_build::kernels("src/kernels.rs");
+}

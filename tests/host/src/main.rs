@@ -1,0 +1,45 @@
+//! `host-tests NAME PES` runs one job that tests the host's calls, in both spaces.
+
+mod allocation;
+#[path = "../../src/programs/checks.rs"]
+mod checks;
+mod collectives;
+mod kernels;
+mod mixed;
+mod together;
+mod transfers;
+#[path = "../../src/programs/values.rs"]
+#[allow(dead_code)]
+mod values;
+mod words;
+
+use symheap::{Context, Device, Host, ProgramResult};
+
+type Program = fn(&Context) -> ProgramResult<()>;
+
+fn main() -> symheap::Result<()> {
+    let [_, name, pes] = &std::env::args().collect::<Vec<_>>()[..] else {
+        panic!("usage: host-tests NAME PES")
+    };
+    let pes = pes.parse().expect("a number of PEs");
+    let programs: &[Program] = match name.as_str() {
+        "host_only" => &[transfers::run::<Host>, words::run::<Host>, together::has_no_driver],
+        "calls" => &[
+            transfers::run::<Host>,
+            transfers::run::<Device>,
+            words::run::<Host>,
+            words::run::<Device>,
+            collectives::run,
+            allocation::run::<Host>,
+            allocation::run::<Device>,
+            together::run,
+        ],
+        "again" => {
+            return (0..200).try_for_each(|round| {
+                symheap::run(pes, |ctx| allocation::is_fresh(ctx, round)).map(drop)
+            });
+        }
+        name => return mixed::main(name, pes),
+    };
+    symheap::run(pes, |ctx| programs.iter().try_for_each(|program| program(ctx))).map(drop)
+}
