@@ -42,6 +42,7 @@ int main(int argc, char **argv) {
     return 0;
   }
   WHEN("sizes") shmem_malloc(me == 1 ? 24 : 16);
+  WHEN("calloc") me == 1 ? shmem_calloc(16, 1) : shmem_malloc(16), shmem_malloc(16);
   WHEN("blocks") shmem_free(me == 1 ? other : block);
   WHEN("counts") shmem_sum_reduce(SHMEM_TEAM_WORLD, words, words, 1 + (me == 1));
   WHEN("roots") shmem_broadcast(SHMEM_TEAM_WORLD, words, words, 1, me == 1);

@@ -8,7 +8,7 @@
 static void *driver;
 static shmemx_stream_t stream;
 static int *input, *ring, *sums, *scan, *all, *parts, *copy;
-static uint64_t *arrived;
+static uint64_t *arrived, passed[2];
 
 /* Calls the driver, whose functions here take up to four words. */
 #define CUDA(name, ...) cuda(name, (size_t[4]){__VA_ARGS__})
@@ -22,6 +22,7 @@ static void enqueue(void) {
   shmemx_signal_wait_until_on_stream(arrived, SHMEM_CMP_EQ, 1, stream);
   shmemx_signal_op_on_stream(arrived, 0, SHMEM_SIGNAL_SET, me, stream);
   shmemx_signal_op_on_stream(arrived + 1, 2, SHMEM_SIGNAL_ADD, 0, stream);
+  shmemx_put_on_stream(passed + 1, passed, 1, next, stream);
   shmemx_sum_reduce_on_stream(SHMEM_TEAM_WORLD, sums, ring, N, stream);
   shmemx_sum_inscan_on_stream(SHMEM_TEAM_WORLD, scan, input, N, stream);
   shmemx_collect_on_stream(SHMEM_TEAM_WORLD, all, input, me + 1, stream);
@@ -52,9 +53,12 @@ int main(int argc, char **argv) {
     int own[N], seen[N], at = 0;
     EACH(i, N) own[i] = FROM(me, i);
     STORE(input, own);
+    passed[0] = FROM(me, 0);
+    shmem_barrier_all();
     if (replay && round % 3) CUDA("cuGraphLaunch", replay, (size_t)stream);
     else enqueue();
     if (driver) CUDA("cuStreamSynchronize", (size_t)stream);
+    CHECK(passed[1] == (uint64_t)FROM(previous, 0));
     LOAD(seen, sums);
     EACH(i, N) CHECK(seen[i] == (FROM(0, i) + FROM(pes - 1, i)) * pes / 2);
     shmem_put(scan, copy, N, me);

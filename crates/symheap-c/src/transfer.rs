@@ -259,11 +259,22 @@ unsafe extern "C" fn symheap_transfer_on_stream(
             })
             .transpose()?;
         let mut rows = contiguous(dst, src, site.bytes(count));
-        runtime.resolve(DEFAULT, if is_put { Way::Put } else { Way::Get }, &mut rows, pe)?;
+        runtime.pe.gpu()?;
+        let local = if is_put { &mut rows.src } else { &mut rows.dst };
+        let symmetric = runtime.find(*local, rows.bytes);
+        *local = symmetric.unwrap_or(*local);
+        let by_kernel = symmetric.is_some() || runtime.pe.is_on_gpu(*local);
+        let way = if is_put { Way::Put } else { Way::Get };
+        let by_kernel = by_kernel && !globals::is_constant(rows.src, 0);
+        runtime.resolve(DEFAULT, way, &mut rows, pe)?;
         // SAFETY: the program's buffers and stream, and a symmetric word.
         unsafe {
-            runtime.on_stream(stream, |lane, _| {
-                lane.copy_rows(rows)?;
+            runtime.on_stream(stream, |lane, queue| {
+                if by_kernel {
+                    lane.copy_rows(rows)
+                } else {
+                    queue.copy(rows.dst, rows.src, rows.bytes)
+                }?;
                 then.map_or(Ok(()), |(word, signal)| runtime.pe.signal(lane, word, signal))
             })
         }

@@ -45,6 +45,8 @@ pub enum Task {
         src: usize,
         bytes: usize,
     },
+    /// A grid copies `count` rows of `bytes`, a step apart on each side. These may be any addresses.
+    Copy { dst: usize, src: usize, bytes: usize, count: usize, steps: [isize; 2] },
     /// A grid lines up the members' shares from `src` in the `room` bytes at `dst`.
     Collect { team: Team, dst: usize, room: usize, src: usize },
 }
@@ -95,6 +97,19 @@ impl Task {
                         2 => fold.range::<T, 4, u64>(dst, src, bytes),
                         4 => fold.range::<T, 4, arch::Bits>(dst, src, bytes),
                         _ => fold.range::<T, 2, arch::Bits>(dst, src, bytes),
+                    })
+                }
+                Self::Copy { dst, src, bytes, count: 1, .. } => {
+                    grid.copy::<u8, Streamed>(One::<Global>::TARGET, dst, src, bytes);
+                }
+                // The rows are single elements.
+                Self::Copy { dst, src, bytes, count, steps } => {
+                    grid.share_runs(count, 1, 1, |row, _| {
+                        let [to, from] = steps.map(|step| step.wrapping_mul(row as isize) as usize);
+                        for i in 0..bytes {
+                            let byte = arch::read::<Streamed, u8, u8>(src.wrapping_add(from) + i);
+                            arch::write::<Global, u8, u8>(dst.wrapping_add(to) + i, byte);
+                        }
                     })
                 }
                 Self::Collect { team, dst, room, src } => {

@@ -113,7 +113,8 @@ fn heat(ctx: &Context, options: &Options) -> ProgramResult<()> {
         for pe in 0..pes {
             let band = &mut plate.cells
                 [band(height, pe, pes).start * stride..band(height, pe, pes).end * stride];
-            ctx.get(band, grids[iterations as usize % 2].slice(stride..stride + band.len()), pe)?;
+            let theirs = grids[iterations as usize % 2].slice(stride..stride + band.len());
+            ctx.get(band, theirs, pe)?;
         }
         if let Some((outcome, cells)) = expected {
             if outcome != (iterations, residual) || cells != plate.cells {

@@ -82,8 +82,9 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
 
     let one = Launch::new(1, BLOCK);
     // More threads make the emulator no faster. Equal shares of the work leave no block idle.
+    let is_emulated = ctx.gpu()?.is_emulated();
     let grid = |fit: usize, work: usize| {
-        let fit = if ctx.gpu()?.is_emulated() { 2 } else { fit.max(1) };
+        let fit = if is_emulated { 2 } else { fit.max(1) };
         Launch::new(work.max(1).div_ceil(work.max(1).div_ceil(fit)), BLOCK)
     };
     let for_dispatch =

@@ -98,8 +98,27 @@ fn lent(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
+/// Contexts one after another, some of whose buffers outlive them.
+pub fn again(pes: usize) -> symheap::Result<()> {
+    let mut kept = Vec::new();
+    for round in 0..200 {
+        kept.extend(symheap::run(pes, |ctx| {
+            is_fresh(ctx, round)?;
+            let buffer = (round < 2).then(|| ctx.alloc_from(&[round])).transpose()?;
+            assert!(
+                buffer.as_ref().is_none_or(|buffer| ctx.g(buffer.at(0), 0).ok() == Some(round))
+            );
+            Ok(buffer)
+        })?);
+    }
+    kept.iter()
+        .flatten()
+        .for_each(|buffer| assert_error(buffer.to_vec(), ErrorKind::Invalid, &["finalised"]));
+    Ok(())
+}
+
 /// Nothing of an earlier context of this process shows in this one.
-pub fn is_fresh(ctx: &Context, round: usize) -> ProgramResult<()> {
+fn is_fresh(ctx: &Context, round: usize) -> ProgramResult<()> {
     let team = ctx.world().split_strided(0, 1, ctx.n_pes())?.expect("all are in it");
     let data = team.alloc_from::<_, Host>(&[round + ctx.my_pe()])?;
     (0..round % 3).try_for_each(|_| team.sync())?;

@@ -34,12 +34,15 @@ fn main() -> symheap::Result<()> {
             allocation::run::<Device>,
             together::run,
         ],
-        "again" => {
-            return (0..200).try_for_each(|round| {
-                symheap::run(pes, |ctx| allocation::is_fresh(ctx, round)).map(drop)
-            });
-        }
+        "again" => return allocation::again(pes),
         name => return mixed::main(name, pes),
     };
-    symheap::run(pes, |ctx| programs.iter().try_for_each(|program| program(ctx))).map(drop)
+    symheap::run(pes, |ctx| {
+        programs.iter().enumerate().try_for_each(|(part, program)| {
+            // For whoever has to find a hang.
+            println!("PE {} begins part {part}", ctx.my_pe());
+            program(ctx)
+        })
+    })
+    .map(drop)
 }

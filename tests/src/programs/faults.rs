@@ -82,6 +82,8 @@ fn on_host(ctx: &Context, fault: &str) -> ProgramResult<()> {
         "quit" => std::process::exit(0),
         "abort" => std::process::abort(),
         "kill" | "kill_launcher" | "stop_launcher" => {
+            // The launcher passes on the mark.
+            std::thread::sleep(Duration::from_millis(200));
             let signal = if fault == "stop_launcher" { libc::SIGTERM } else { libc::SIGKILL };
             // SAFETY: signals this process, or the launcher that the test started it with.
             unsafe {

@@ -64,6 +64,7 @@ const ENDINGS: &[(&str, i32, &[&str])] = &[
     ("before_init", 1, &["PE ", "shmem_barrier_all was called before shmem_init"]),
     ("after_finalize", 1, &["PE ", "shmem_long_p was called after shmem_finalize"]),
     ("sizes", 1, &["PE 0 asks for 16 bytes", "PE 1 asks for 24 bytes"]),
+    ("calloc", 1, &["PE ", "alloc"]),
     ("blocks", 1, &["PE 1", "free of the host block at offset"]),
     ("counts", 1, &["PE 1", "sum of i64, 2 elements", "sum of i64, 1 elements"]),
     ("roots", 1, &["PE 1", "root 0", "root 1"]),

@@ -234,6 +234,10 @@ impl Heap {
                 return Ok(self.confirm(block.clone(), serial));
             }
             let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
+            if let Some(rank) = all.iter().position(|theirs| theirs.len() < WORDS) {
+                // Its own step has failed, which ends the job.
+                bail!(Invalid, "PE {} makes another kind of allocation", members.pes()[rank]);
+            }
             retired = &[];
             let freed = self.settle(members, &all, WORDS);
             let agreed = !freed && all.iter().all(|theirs| theirs[..5] == proposal[..5]);

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use symheap_device::abi::Task;
+
 use super::{host_copy, host_zero};
 use crate::Result;
 use crate::gpu::{GpuSide, Queue};
@@ -37,7 +39,8 @@ pub enum Lane<'a> {
     Cpu,
     /// In the PE's queue for transfers, which waits for no kernel.
     Transfers(&'a GpuSide, Arc<dyn Queue>),
-    /// In one of the program's streams.
+    /// In one of the program's streams, by a kernel, which must reach both sides. The driver would
+    /// make the host wait for a copy from host memory to host memory.
     Stream(&'a GpuSide, &'a dyn Queue),
 }
 
@@ -75,28 +78,39 @@ impl<'a> Lane<'a> {
     pub unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe {
-            match self.queue() {
-                _ if bytes == 0 || dst == src => {}
-                Some((_, queue)) => return queue.copy(dst, src, bytes),
-                None => host_copy(dst, src, bytes),
+            match self {
+                _ if bytes == 0 || dst == src => Ok(()),
+                Self::Cpu => {
+                    host_copy(dst, src, bytes);
+                    Ok(())
+                }
+                Self::Transfers(_, queue) => queue.copy(dst, src, bytes),
+                Self::Stream(gpu, queue) => {
+                    gpu.run(*queue, Task::Copy { dst, src, bytes, count: 1, steps: [0; 2] })
+                }
             }
         }
-        Ok(())
     }
 
     pub unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
-        let is_dense = [rows.dst_step, rows.src_step] == [rows.bytes as isize; 2];
+        let Rows { dst, dst_step, src, src_step, bytes, count } = rows;
+        let steps = [dst_step, src_step];
         // SAFETY: the caller's contract.
         unsafe {
-            match self.queue() {
-                _ if is_dense || rows.count <= 1 || rows.bytes == 0 => {
-                    return self.copy(rows.dst, rows.src, rows.bytes * rows.count);
+            match self {
+                _ if steps == [bytes as isize; 2] || count <= 1 || bytes == 0 => {
+                    self.copy(dst, src, bytes * count)
                 }
-                Some((_, queue)) => return queue.copy_rows(rows),
-                None => rows.each().for_each(|(dst, src)| host_copy(dst, src, rows.bytes)),
+                Self::Cpu => {
+                    rows.each().for_each(|(dst, src)| host_copy(dst, src, bytes));
+                    Ok(())
+                }
+                Self::Transfers(_, queue) => queue.copy_rows(rows),
+                Self::Stream(gpu, queue) => {
+                    gpu.run(*queue, Task::Copy { dst, src, bytes, count, steps })
+                }
             }
         }
-        Ok(())
     }
 
     pub(crate) unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {

@@ -57,13 +57,13 @@ pub struct Context {
     pub device: c_int,
     pub gpu: Gpu,
     pub uuid: [u64; 2],
-    adopted: bool,
     connections: usize,
     streams: AtomicUsize,
 }
 
 impl Context {
-    /// The primary context of the GPU, unless another is `adopted`.
+    /// The primary context of the GPU, unless another is `adopted`. It is never released, since it
+    /// stays current in the threads that used it, and the program may have memory in it.
     pub fn open(driver: &'static Driver, found: &Found, adopted: Option<Object>) -> Result<Self> {
         let device = found.device;
         // SAFETY: writes one handle.
@@ -80,7 +80,7 @@ impl Context {
             device,
             gpu: found.gpu.clone(),
             uuid: found.uuid,
-            adopted: adopted.is_some(),
+
             connections,
             streams: 0.into(),
         })
@@ -115,14 +115,5 @@ impl Context {
 
     pub fn return_connection(&self) {
         self.streams.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if !self.adopted {
-            // SAFETY: pairs with the retain, and all that used the context has kept this alive.
-            let _ = unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) };
-        }
     }
 }

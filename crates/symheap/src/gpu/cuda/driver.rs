@@ -198,7 +198,7 @@ calls! {
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
     cuDeviceGetP2PAttribute(value: *mut c_int, attribute: c_int, from: c_int, to: c_int);
     cuDevicePrimaryCtxRetain(context: *mut Object, device: c_int);
-    cuDevicePrimaryCtxRelease_v2(device: c_int);
+
     cuCtxSetCurrent(context: Object);
     cuCtxGetCurrent(context: *mut Object);
     cuCtxGetDevice(device: *mut c_int);

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use symheap_device::abi::SLOT_ALIGN;
 
@@ -30,6 +30,19 @@ impl Registration {
             )
         }?;
         Ok(Self(Arc::clone(context), range.start))
+    }
+
+    /// The same for a job's own pages, which a buffer of an earlier context may keep registered.
+    pub fn shared(context: &Arc<Context>, range: Range<usize>) -> Result<Arc<Self>> {
+        static ALL: Mutex<Vec<Weak<Registration>>> = Mutex::new(Vec::new());
+        let mut all = lock(&ALL);
+        all.retain(|known| known.strong_count() > 0);
+        if let Some(known) =
+            all.iter().filter_map(Weak::upgrade).find(|known| known.1 == range.start)
+        {
+            return Ok(known);
+        }
+        Self::new(context, range).map(Arc::new).inspect(|new| all.push(Arc::downgrade(new)))
     }
 }
 

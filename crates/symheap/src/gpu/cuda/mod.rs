@@ -29,7 +29,7 @@ const MPS_CLIENTS: usize = 48;
 
 /// The GPUs of this process's PEs, and what they share.
 pub struct Platform {
-    _job_pages: memory::Registration,
+    _job_pages: Arc<memory::Registration>,
     window: Arc<memory::Window>,
     /// Of each PE of this process that has a GPU.
     contexts: Vec<Option<Arc<Context>>>,
@@ -104,7 +104,7 @@ impl Platform {
         }
         let job = &membership.job;
         Ok(Self {
-            _job_pages: memory::Registration::new(&open[0], job.kernel_pages())?,
+            _job_pages: memory::Registration::shared(&open[0], job.kernel_pages())?,
             window: Arc::new(memory::Window::reserve(&open, job.pes(), job.slot_shift())?),
             contexts,
             survey,

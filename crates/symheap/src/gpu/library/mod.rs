@@ -28,12 +28,15 @@ impl GpuSide {
         let gpu = self.backend.info();
         let (most, threads) =
             if gpu.is_emulated() { (2, 32) } else { (8 * gpu.multiprocessors, 256) };
+        let grid = |work: usize| Launch::new(work.div_ceil(threads).clamp(1, most), threads);
         let launch = match task {
             Task::Atomic { .. } | Task::Wait { .. } => Launch::new(1, 1),
             Task::Meet { .. } => Launch::new(1, 32),
-            Task::Fold { bytes, .. } | Task::Collect { room: bytes, .. } => {
-                Launch::new(bytes.div_ceil(16 * threads).clamp(1, most), threads)
+            Task::Fold { bytes, .. } => grid(bytes / 16),
+            Task::Copy { bytes, count: 1, .. } | Task::Collect { room: bytes, .. } => {
+                grid(bytes / 64)
             }
+            Task::Copy { count, .. } => grid(count),
         };
         // SAFETY: the kernel takes a task, and the caller's contract.
         unsafe { start(&*self.library, queue, &launch, self.handle_for(0, false), false, (task,)) }
