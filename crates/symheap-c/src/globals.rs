@@ -111,10 +111,10 @@ impl Image {
                         image.writable.push((pages, zeros.next_multiple_of(page)));
                     }
                 }
-                // SAFETY: notes are mapped. One is the build's id.
                 libc::PT_NOTE => {
-                    unsafe { slice::from_raw_parts(all.start as *const u8, all.len()) }
-                        .hash(&mut hasher)
+                    // SAFETY: notes are mapped. One is the build's id.
+                    let notes = unsafe { slice::from_raw_parts(all.start as *const u8, all.len()) };
+                    notes.hash(&mut hasher);
                 }
                 _ => {}
             }

@@ -107,42 +107,26 @@ unsafe extern "C" fn indirect<const IS_PUT: bool>(
     unsafe { transfer(site, ctx, way, contiguous(dst, src, site.bytes(count)), pe, false) }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_put(
-    site: &Site,
-    ctx: Ctx,
-    dst: usize,
-    src: usize,
-    count: usize,
-    pe: c_int,
-) {
-    let bytes = site.bytes(count);
-    // SAFETY: the program's buffers.
-    unsafe {
-        match plain(ctx, dst, src, bytes, pe) {
-            Some(dst) => host_copy(dst, src, bytes),
-            None => indirect::<true>(site, ctx, dst, src, count, pe),
+macro_rules! contiguous {
+    ($($name:ident $is_put:literal,)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(site: &Site, ctx: Ctx, dst: usize, src: usize, count: usize, pe: c_int) {
+            let (bytes, (far, local)) = (site.bytes(count), if $is_put { (dst, src) } else { (src, dst) });
+            // SAFETY: the program's buffers.
+            unsafe {
+                match plain(ctx, far, local, bytes, pe) {
+                    Some(there) if $is_put => host_copy(there, src, bytes),
+                    Some(there) => host_copy(dst, there, bytes),
+                    None => indirect::<$is_put>(site, ctx, dst, src, count, pe),
+                }
+            }
         }
-    }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_get(
-    site: &Site,
-    ctx: Ctx,
-    dst: usize,
-    src: usize,
-    count: usize,
-    pe: c_int,
-) {
-    let bytes = site.bytes(count);
-    // SAFETY: the program's buffers.
-    unsafe {
-        match plain(ctx, src, dst, bytes, pe) {
-            Some(src) => host_copy(dst, src, bytes),
-            None => indirect::<false>(site, ctx, dst, src, count, pe),
-        }
-    }
+contiguous! {
+    symheap_put true,
+    symheap_get false,
 }
 
 macro_rules! elements {

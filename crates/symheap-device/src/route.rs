@@ -61,6 +61,7 @@ impl Route for World {
         let pes = handle.pes() as usize;
         // Where all PEs have a GPU, this is the only comparison.
         if pe >= if handle.is_mixed() { 0 } else { pes } {
+            core::hint::cold_path();
             // SAFETY: the control block has a byte for each PE.
             let has_gpu =
                 || unsafe { arch::read::<Global, u8, u8>(handle.control() + abi::HAS_GPU + pe) };

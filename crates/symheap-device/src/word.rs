@@ -110,6 +110,7 @@ pub unsafe fn ask_host(
     value: u64,
     expected: u64,
 ) -> u64 {
+    core::hint::cold_path();
     let index = (thread::rank() as u32 + thread::block_rank() as u32 * 37) as usize % abi::REQUESTS;
     let lock = handle.control() + abi::REQUEST_LOCKS + 4 * index;
     // SAFETY: the control block has the locks and the requests' address, and the lock is ours.

@@ -96,6 +96,7 @@ fn in_stream_order<S: Space>(ctx: &Context) -> ProgramResult<()> {
             me + 1,
         )?;
     }
+    stream.quiet()?;
     ctx.world().on(stream).barrier()?;
     stream.get(&copy, token.slice(..1), pes - 1)?;
     stream.signal_op(words.at(1), Signal::Set(9), me)?;

@@ -64,7 +64,8 @@ fn floats<T: AtomicNumber + Debug + PartialEq, S: Space>(
 fn waits<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (values, words) = ([-2, 0, 5, 5], ctx.alloc_in::<Atomic<i32>, S>(4)?);
     words.copy_from(&values)?;
-    let rules: [(Cmp, fn(&i32, &i32) -> bool); 6] = [
+    type Rule = fn(&i32, &i32) -> bool;
+    let rules: [(Cmp, Rule); 6] = [
         (Cmp::Eq, i32::eq),
         (Cmp::Ne, i32::ne),
         (Cmp::Gt, i32::gt),

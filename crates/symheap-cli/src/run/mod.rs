@@ -161,10 +161,10 @@ fn supervise(
             if signal.stops() && (stop.is_some() || under_mps && job.uses_gpu()) {
                 job.abort(stopped(running[0].0, signal.number));
             } else if !signal.from_terminal {
-                // SAFETY: the children are ours, and have not been waited for.
-                running.iter().for_each(|(_, child)| {
-                    _ = unsafe { libc::kill(child.id() as i32, signal.number) }
-                });
+                for (_, child) in running.iter() {
+                    // SAFETY: the child is ours, and has not been waited for.
+                    unsafe { libc::kill(child.id() as i32, signal.number) };
+                }
             }
             stop = stop.or(signal.stops().then(|| (signal.number, Instant::now())));
         }

@@ -90,8 +90,9 @@ fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) {
         let is_over = ready.pop() == Some(true);
         let mut ready = ready.into_iter();
         sources.retain_mut(|source| {
-            let has_ended =
-                (ready.next() == Some(true) || is_over) && source.read(is_over) || is_over;
+            let is_ready = ready.next() == Some(true) || is_over;
+            let is_at_end = is_ready && source.read(is_over);
+            let has_ended = is_at_end || is_over;
             let on_terminal = terminals[usize::from(source.is_error)];
             let is_end = |&byte: &u8| byte == b'\n' || on_terminal && byte == b'\r';
             let len = match source.unsent.len() {

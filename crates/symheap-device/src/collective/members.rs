@@ -55,6 +55,7 @@ impl Members {
         if team.stride != 0 {
             return 0;
         }
+        core::hint::cold_path();
         handle.distance(team.member(handle, rank) as i32 - handle.pe() as i32)
     }
 

@@ -7,7 +7,7 @@ use crate::ops::Lane;
 use crate::{Ctx, Lasting, Result, Slot, Space, Stream, Team, View};
 
 /// The `_on_stream` calls. Each returns at once, runs after the stream's earlier work, and is
-/// complete before its later work begins, so there is no `quiet`. PE numbers are the world's.
+/// complete before its later work begins. PE numbers are the world's.
 ///
 /// A CUDA graph can capture them, and their buffers must then outlive the graph.
 impl Stream {
@@ -63,6 +63,11 @@ impl Stream {
         self.enqueue(|ctx, lane| unsafe {
             self.pe.signal(lane, ctx.remote(word.view(), pe)?, signal)
         })
+    }
+
+    /// Completes the stream's earlier transfers before its later work. Each is by then anyway.
+    pub fn quiet(&self) -> Result<()> {
+        self.enqueue(|_, _| Ok(()))
     }
 
     /// Holds up the stream until this PE's `word` compares so with `value`.

@@ -1,0 +1,107 @@
+//! Collectives on teams, active sets and streams.
+
+use symheap_device::abi::{Call, Code};
+
+use super::{Family, STREAM, row};
+use crate::types::class::*;
+
+const SET: &str = "int PE_start, int logPE_stride, int PE_size";
+
+fn on_set(data: &str) -> String {
+    format!("symheap_on_set(SITE, PE_start, logPE_stride, PE_size, pSync, {data});")
+}
+
+/// A team's collective, and its stream-ordered form.
+fn on_team(name: &str, parameters: &str, data: &str) -> [Family; 2] {
+    let extended = name.replacen("shmem_", "shmemx_", 1);
+    [
+        row(
+            format!("int {name}(shmem_team_t team{parameters})"),
+            format!("return symheap_on_team(SITE, team, {data});"),
+        ),
+        row(
+            format!("int {extended}_on_stream(shmem_team_t team{parameters}, {STREAM})"),
+            format!("return symheap_on_stream(SITE, team, {data}, stream);"),
+        ),
+    ]
+}
+
+pub fn movement() -> Vec<Family> {
+    let mut rows = Vec::new();
+    for (name, call) in [("sync", Call::Sync), ("barrier", Call::Barrier)] {
+        let forms = [
+            row(
+                format!("void shmem_{name}_all(void)"),
+                "symheap_on_team(SITE, SHMEM_TEAM_WORLD, NULL);",
+            ),
+            row(format!("void shmem_{name}({SET}, long *pSync)"), on_set("NULL")),
+            row(
+                format!("void shmemx_{name}_all_on_stream({STREAM})"),
+                "symheap_on_stream(SITE, SHMEM_TEAM_WORLD, NULL, stream);",
+            ),
+        ];
+        let of_team = on_team(
+            if call == Call::Sync { "shmem_team_sync" } else { "shmemx_barrier" },
+            "",
+            "NULL",
+        );
+        rows.extend(forms.into_iter().chain(of_team).map(|family| family.call(call)));
+    }
+    let table = [
+        ("broadcast", Call::Broadcast, "size_t nelems, int PE_root", "PE_root, 0"),
+        ("collect", Call::Collect, "size_t nelems", "0, 0"),
+        ("fcollect", Call::Fcollect, "size_t nelems", "0, 0"),
+        ("alltoall", Call::Alltoall, "size_t nelems", "0, 0"),
+        ("alltoalls", Call::Alltoalls, "ptrdiff_t dst, ptrdiff_t sst, size_t nelems", "dst, sst"),
+    ];
+    for (name, call, rest, more) in table {
+        let (parameters, data) =
+            (format!("T *dest, const T *source, {rest}"), format!("DATA(nelems, {more})"));
+        let forms = on_team(&format!("shmem_@{name}#"), &format!(", {parameters}"), &data);
+        rows.extend(forms.map(|family| family.of(RMA | HALF).sized(&["mem"]).call(call)));
+        rows.push(
+            row(format!("void shmem_{name}#({parameters}, {SET}, long *pSync)"), on_set(&data))
+                .sized(&["32", "64"])
+                .call(call),
+        );
+    }
+    rows
+}
+
+pub fn reductions() -> Vec<Family> {
+    let mut rows = Vec::new();
+    for code in (0..).map_while(Code::from_code) {
+        let name = format!("{code:?}").to_lowercase();
+        let classes = match code {
+            Code::Sum | Code::Prod => RMA | HALF | COMPLEX,
+            Code::Min | Code::Max => RMA | HALF,
+            _ => INTEGER,
+        };
+        let mut forms = vec![
+            ("shmem", "reduce", Call::Reduce),
+            ("shmemx", "reducescatter", Call::ReduceScatter),
+        ];
+        if code == Code::Sum {
+            forms.extend([("shmem", "inscan", Call::Inscan), ("shmem", "exscan", Call::Exscan)]);
+        }
+        for (prefix, form, call) in forms {
+            let parameters = ", T *dest, const T *source, size_t nreduce";
+            let [host, stream] =
+                on_team(&format!("{prefix}_@{name}_{form}"), parameters, "DATA(nreduce, 0, 0)");
+            let on_gpus = Family { within: INTEGER | FLOAT | HALF, ..stream };
+            rows.extend(
+                [host, on_gpus].map(|family| family.of(classes).op(code as u32).call(call)),
+            );
+        }
+        let signature = format!(
+            "void shmem_@{name}_to_all(T *dest, const T *source, int nreduce, {SET}, T *pWrk, long *pSync)"
+        );
+        let old = row(signature, on_set("DATA(nreduce, 0, 0)")).of(classes).typed_only();
+        rows.push(
+            Family { within: OLD | FLOAT | LONG_DOUBLE | COMPLEX, ..old }
+                .op(code as u32)
+                .call(Call::Reduce),
+        );
+    }
+    rows
+}

@@ -1,0 +1,317 @@
+//! Collectives that move their data straight between the buffers, between two steps.
+
+use std::ops::Range;
+
+use symheap_device::abi::{Spread, Task};
+
+use super::small::fits_messages;
+use super::{Collective, Pattern};
+use crate::channel::{Channel, Exchange};
+use crate::error::ensure;
+use crate::ops::copy::copy_to_each;
+use crate::ops::{Folder, Lane, Rows, Signature, host_copy};
+use crate::pe::Pe;
+use crate::{Error, Result, device};
+
+pub enum Meeting<'a> {
+    Hosts(Exchange<'a>),
+    Streams(device::Team),
+}
+
+/// One member's part in a collective that is not small.
+pub struct Round<'a> {
+    pub pe: &'a Pe,
+    pub channel: &'a Channel,
+    pub lane: Lane<'a>,
+    pub meeting: Meeting<'a>,
+    pub signature: Signature,
+    /// See [`Collective::is_constant`].
+    pub is_constant: bool,
+}
+
+impl Round<'_> {
+    /// The address on member `rank` of this PE's `at`.
+    fn on(&self, rank: usize, at: usize) -> usize {
+        self.pe.on(self.channel.members.pes()[rank], at)
+    }
+
+    /// The same for an address in the source.
+    fn source(&self, rank: usize, at: usize) -> usize {
+        if self.is_constant { at } else { self.on(rank, at) }
+    }
+
+    /// A step after which all have done what came before. It tells the others this member's `share`.
+    pub fn meet(&mut self, share: usize) -> Result<()> {
+        let signature = self.signature;
+        match (&mut self.meeting, self.lane.queue()) {
+            (Meeting::Streams(team), Some((gpu, queue))) => {
+                let task = Task::Meet {
+                    team: *team,
+                    call: signature.call,
+                    digest: signature.digest(),
+                    share,
+                };
+                // SAFETY: the team is linked.
+                unsafe { gpu.run(queue, task) }
+            }
+            (Meeting::Streams(_), None) => unreachable!("streams meet in their queues"),
+            (Meeting::Hosts(exchange), _) => {
+                self.lane.finish()?;
+                // SAFETY: a word fits a message.
+                unsafe {
+                    host_copy(exchange.outbox(), &raw const share as usize, size_of::<usize>())
+                };
+                exchange.step(signature, size_of::<usize>())
+            }
+        }
+    }
+
+    /// Part `rank` of `bytes` that are cut into `parts` at multiples of a few cache lines.
+    fn slice(bytes: usize, parts: usize, rank: usize) -> Range<usize> {
+        let each = bytes.div_ceil(parts).next_multiple_of(256);
+        (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
+    }
+
+    /// # Safety
+    /// As for [`Pe::collective`].
+    pub unsafe fn run(&mut self, call: &Collective, overlaps: bool) -> Result<()> {
+        let (members, rank) = (self.channel.members.size(), self.channel.rank);
+        let Collective { dst, src, count, size, .. } = *call;
+        let bytes = count * size;
+        // Members start with themselves, so that no one is read by all at once.
+        let in_turn = (rank..members).chain(0..rank);
+        // SAFETY: the caller's contract. Between the steps all members are in the same call.
+        unsafe {
+            if overlaps && matches!(call.pattern, Pattern::Fcollect) {
+                self.lane.copy(dst + rank * bytes, src, bytes)?;
+            }
+            if let Pattern::Collect { room } = call.pattern
+                && self.collect_if_small(dst, room, src, bytes)?
+            {
+                return Ok(());
+            }
+            if !matches!(call.pattern, Pattern::Collect { .. }) {
+                self.meet(usize::MAX)?;
+            }
+            match &call.pattern {
+                &Pattern::Broadcast { root, to_root } => {
+                    // A root with no copy of its own to make takes a part of the others'.
+                    let is_idle = (!to_root || dst == src) && matches!(self.lane, Lane::Cpu);
+                    let pushed = if is_idle { Self::slice(bytes, members, 0).end } else { 0 };
+                    if rank != root || !is_idle && to_root {
+                        self.lane.copy(
+                            dst + pushed,
+                            self.source(root, src) + pushed,
+                            bytes - pushed,
+                        )?;
+                    }
+                    for member in in_turn.skip(1).filter(|_| rank == root) {
+                        self.lane.copy(self.on(member, dst), src, pushed)?;
+                    }
+                }
+                &Pattern::Collect { room } => {
+                    if let Err(error) = self.collect(dst, room, src) {
+                        return Err(self.refuse(error));
+                    }
+                }
+
+                Pattern::Fcollect if matches!(self.lane, Lane::Cpu) => {
+                    let own = dst + rank * bytes;
+                    let takers = in_turn.skip(overlaps.into()).map(|member| self.on(member, own));
+                    copy_to_each(takers, if overlaps { own } else { src }, bytes);
+                }
+                Pattern::Fcollect => {
+                    for member in in_turn {
+                        let part = dst + member * bytes;
+                        self.lane.copy(
+                            part,
+                            self.source(member, if overlaps { part } else { src }),
+                            bytes,
+                        )?;
+                    }
+                }
+                Pattern::Alltoall | Pattern::Alltoalls(_) => {
+                    let strides = if let Pattern::Alltoalls(strides) = call.pattern {
+                        strides
+                    } else {
+                        [1; 2]
+                    };
+                    let [dst_step, src_step] = strides.map(|stride| stride * size);
+                    for member in in_turn {
+                        self.lane.copy_rows(Rows {
+                            dst: dst + member * count * dst_step,
+                            dst_step: dst_step as isize,
+                            src: self.source(member, src) + rank * count * src_step,
+                            src_step: src_step as isize,
+                            bytes: size,
+                            count,
+                        })?;
+                    }
+                }
+                Pattern::ReduceScatter(folder) => {
+                    // The others may still be reading the first part.
+                    let own = src + rank * bytes;
+                    self.fold(folder, Spread::Own, if overlaps { own } else { dst }, own, bytes)?;
+                    if overlaps {
+                        self.meet(usize::MAX)?;
+                        return self.lane.copy(dst, own, bytes).and_then(|()| self.lane.finish());
+                    }
+                }
+                Pattern::Reduce(folder) | Pattern::Inscan(folder) | Pattern::Exscan(folder) => {
+                    let spread = match call.pattern {
+                        Pattern::Inscan(_) => Spread::Inclusive,
+                        Pattern::Exscan(_) => Spread::Exclusive,
+                        _ => Spread::All,
+                    };
+                    let own = Self::slice(bytes, members, rank);
+                    self.fold(folder, spread, dst + own.start, src + own.start, own.len())?;
+                }
+            }
+        }
+        self.meet(usize::MAX)
+    }
+
+    /// Takes the place of the last step.
+    fn refuse(&mut self, error: Error) -> Error {
+        match &mut self.meeting {
+            Meeting::Hosts(exchange) => exchange.refuse(self.signature.call, &error),
+            Meeting::Streams(_) => error,
+        }
+    }
+
+    /// The first step of a collect. A small share in host memory goes along, and if all do, that
+    /// finishes it.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn collect_if_small(
+        &mut self,
+        dst: usize,
+        room: usize,
+        src: usize,
+        bytes: usize,
+    ) -> Result<bool> {
+        const WORD: usize = size_of::<usize>();
+        let members = self.channel.members.size();
+        let (Meeting::Hosts(exchange), Lane::Cpu) = (&mut self.meeting, &self.lane) else {
+            return self.meet(bytes).map(|()| false);
+        };
+        let sent = if fits_messages(WORD + bytes, members) { bytes } else { 0 };
+        // SAFETY: the caller's contract, and each message is a share's size with the share or nothing.
+        unsafe {
+            host_copy(exchange.outbox(), &raw const bytes as usize, WORD);
+            host_copy(exchange.outbox() + WORD, src, sent);
+            exchange.step(self.signature, WORD + sent)?;
+            let messages = (0..members).map(|member| exchange.inbox(member));
+            if messages.clone().any(|(at, len)| (at as *const usize).read_volatile() != len - WORD)
+            {
+                return Ok(false);
+            }
+            let total: usize = messages.clone().map(|(_, len)| len - WORD).sum();
+            ensure!(
+                total <= room,
+                Invalid,
+                "the members give {total} bytes, and the destination has {room}"
+            );
+            messages.fold(dst, |to, (at, len)| {
+                host_copy(to, at + WORD, len - WORD);
+                to + len - WORD
+            });
+        }
+        Ok(true)
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), just after the first step.
+    unsafe fn collect(&self, dst: usize, room: usize, src: usize) -> Result<()> {
+        // SAFETY: the caller's contract; each member's message is its share.
+        unsafe {
+            let exchange = match (&self.meeting, self.lane.queue()) {
+                (&Meeting::Streams(team), Some((gpu, queue))) => {
+                    return gpu.run(queue, Task::Collect { team, dst, room, src });
+                }
+                (Meeting::Hosts(exchange), _) => exchange,
+                _ => unreachable!("streams meet in their queues"),
+            };
+            let share = |member| (exchange.inbox(member).0 as *const usize).read_volatile();
+            let members = 0..self.channel.members.size();
+            let (total, most) =
+                (members.clone().map(share).sum::<usize>(), members.clone().map(share).max());
+            ensure!(
+                total <= room,
+                Invalid,
+                "the members give {total} bytes, and the destination has {room}"
+            );
+            let apart = total == 0 || dst + total <= src || src + most.unwrap_or(0) <= dst;
+            ensure!(
+                apart || members.len() == 1 && dst == src,
+                Invalid,
+                "source and destination overlap"
+            );
+            members.into_iter().try_fold(dst, |to, member| {
+                self.lane
+                    .copy(to, self.source(member, src), share(member))
+                    .map(|()| to + share(member))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Combines the members' `bytes` at `src`.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and no other member uses these ranges.
+    unsafe fn fold(
+        &self,
+        folder: &Folder,
+        spread: Spread,
+        dst: usize,
+        src: usize,
+        bytes: usize,
+    ) -> Result<()> {
+        let (members, rank) = (self.channel.members.size(), self.channel.rank);
+        // SAFETY: the caller's contract.
+        unsafe {
+            let Some((gpu, queue)) = self.lane.queue() else {
+                folder.fold(
+                    (members, rank),
+                    spread,
+                    bytes,
+                    |k| self.source(k, src),
+                    |k| self.on(k, dst),
+                );
+                return Ok(());
+            };
+            let team = match (&self.meeting, self.channel.members.spacing()) {
+                (Meeting::Streams(team), _) => Some(*team),
+                // A fold uses no state, unless that lists the members.
+                (_, spacing) => {
+                    spacing.map(|spacing| device::Team::new(spacing, members, rank, 0, false))
+                }
+            };
+            if let (Some(team), Some((kind, code))) =
+                (team.filter(|_| !self.is_constant), folder.native)
+            {
+                return gpu.run(queue, Task::Fold { team, kind, code, spread, dst, src, bytes });
+            }
+            // The CPU does it, on copies.
+            let step = (1 << 20).min(bytes.next_multiple_of(16)).max(16);
+            let mut copies = vec![0u128; members * step / 16];
+            let first = copies.as_mut_ptr() as usize;
+            let copy = |member| first + member * step;
+            let stage = |offset| {
+                let piece = step.min(bytes - offset);
+                (0..members).try_for_each(|k| {
+                    self.lane.copy(copy(k), self.source(k, src) + offset, piece)
+                })?;
+                self.lane.finish()?;
+                folder.fold((members, rank), spread, piece, copy, copy);
+                let mut takers = (0..members).filter(|&k| spread != Spread::Own || k == rank);
+                takers
+                    .try_for_each(|k| self.lane.copy(self.on(k, dst) + offset, copy(k), piece))?;
+                self.lane.finish()
+            };
+            (0..bytes).step_by(step).try_for_each(stage).inspect_err(|_| _ = self.lane.finish())
+        }
+    }
+}
