@@ -48,7 +48,9 @@ fn leave(status: c_int) -> ! {
         match EXITING.compare_exchange(0, thread, Ordering::AcqRel, Ordering::Acquire) {
             Ok(_) => {
                 // Under MPS a process must not end while its kernels run. Ours leave by themselves.
-                if let Some(gpu) = Runtime::get().and_then(|runtime| runtime.pe.gpu_if_open()) {
+                // If one of the program's does not, the launcher ends the wait.
+                let launched = Runtime::get().filter(|runtime| runtime.pe.has_launcher());
+                if let Some(gpu) = launched.and_then(|runtime| runtime.pe.gpu_if_open()) {
                     let _ = gpu.backend.finish_all();
                 }
                 libc::exit(status)

@@ -75,23 +75,26 @@ mod amd {
     pub unsafe fn copy(dst: usize, src: usize, bytes: usize) {
         let head = dst.wrapping_neg() % 64;
         let body = (bytes - head) / 128 * 128;
+        // Two streams keep more lines in flight than one.
+        let half = body / 2;
         macro_rules! lines {
             ($store:literal, $last:literal) => {
                 asm!(
                     "2:",
                     "vmovdqu {a}, [{src} + {i}]",
                     "vmovdqu {b}, [{src} + {i} + 32]",
-                    "vmovdqu {c}, [{src} + {i} + 64]",
-                    "vmovdqu {d}, [{src} + {i} + 96]",
+                    "vmovdqu {c}, [{far_src} + {i}]",
+                    "vmovdqu {d}, [{far_src} + {i} + 32]",
                     concat!($store, " [{dst} + {i}], {a}"),
                     concat!($store, " [{dst} + {i} + 32], {b}"),
-                    concat!($store, " [{dst} + {i} + 64], {c}"),
-                    concat!($store, " [{dst} + {i} + 96], {d}"),
-                    "add {i}, 128",
+                    concat!($store, " [{far_dst} + {i}], {c}"),
+                    concat!($store, " [{far_dst} + {i} + 32], {d}"),
+                    "add {i}, 64",
                     "jnz 2b",
                     $last,
-                    src = in(reg) src + head + body, dst = in(reg) dst + head + body,
-                    i = inout(reg) body.wrapping_neg() => _,
+                    src = in(reg) src + head + half, dst = in(reg) dst + head + half,
+                    far_src = in(reg) src + head + body, far_dst = in(reg) dst + head + body,
+                    i = inout(reg) half.wrapping_neg() => _,
                     a = out(ymm_reg) _, b = out(ymm_reg) _, c = out(ymm_reg) _, d = out(ymm_reg) _,
                     options(nostack),
                 )
