@@ -1,5 +1,5 @@
 //! The core of libsymheap. Each function of the C interface is a generated one-liner that calls one
-//! of the `symheap_` functions here, with a [`Site`](site::Site) that gives its name and type.
+//! of the `symheap_` functions here, with a `Site` that gives its name and type.
 //!
 //! The contract of them all is that of the OpenSHMEM call: local pointers are valid for what it reads
 //! and writes. Symmetric addresses, PE numbers and handles are checked.

@@ -93,8 +93,10 @@ fn reuse<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let meanwhile = ctx.alloc_in::<u8, S>(1000)?;
     assert!(!addresses.contains(&meanwhile.as_ptr()));
     drop(buffers);
-    let again = ctx.alloc_in::<u8, S>(1000)?;
-    assert!(addresses.contains(&again.as_ptr()) && again.to_vec()? == [0; 1000]);
+    // The smallest holes are filled first.
+    let again = (0..60).map(|_| ctx.alloc_in::<u8, S>(1000)).collect::<Result<Vec<_>, _>>()?;
+    let reused = again.iter().find(|buffer| addresses.contains(&buffer.as_ptr()));
+    assert_eq!(reused.map(|buffer| buffer.to_vec()).transpose()?, Some(vec![0; 1000]));
     Ok(())
 }
 

@@ -130,10 +130,9 @@ fn mps_always_stops() {
         [("true", 0), ("exit 3", 3), ("kill -INT $PPID", 130), ("kill -KILL $PPID", 137)]
     {
         let show = "echo daemon $CUDA_MPS_PIPE_DIRECTORY $(cat $CUDA_MPS_PIPE_DIRECTORY/*.pid)";
-        let outcome = shell(&pes, &format!("$0; test $SYMHEAP_PE != 0 || {{ {show}; {ending}; }}"))
-            .finish()
-            .ended_with(status)
-            .said_times(0, "warning");
+        // The pause lets the launcher pass that line on.
+        let script = format!("$0; test $SYMHEAP_PE != 0 || {{ {show}; sleep 0.3; {ending}; }}");
+        let outcome = shell(&pes, &script).finish().ended_with(status).said_times(0, "warning");
         let daemon =
             outcome.output.lines().find_map(|line| line.strip_prefix("daemon ")?.split_once(' '));
         let (pipes, pid) = daemon.unwrap_or_else(|| panic!("no daemon ran:\n{}", outcome.output));
