@@ -73,7 +73,9 @@ fn growth<S: Space>(ctx: &Context) -> ProgramResult<()> {
         for (buffer, mark) in buffers.iter().zip(0..) {
             assert!(buffer.to_vec()?.iter().all(|&value| value == 100 * me as u32 + mark));
         }
-        assert_eq!(ctx.trim()?, 0);
+        // The first gives back what the heap took ahead of need.
+        assert!(ctx.trim()? < 16 << 20 && ctx.trim()? == 0);
+        assert_eq!(ctx.g(buffers[4].at((3 << 20) - 1), next)?, 100 * next as u32 + 4);
         drop(buffers);
         assert!(ctx.trim()? >= 16 << 20);
     }
@@ -122,7 +124,7 @@ fn transfers<S: Space>(ctx: &Context) -> ProgramResult<()> {
     assert_error(
         ctx.get(&mut [0; 3], buffer.slice(..2), 0),
         ErrorKind::Invalid,
-        &[&blamed, "has 3 elements and the view has 2"],
+        &[&blamed, "has 2 elements and the destination has 3"],
     );
     assert_error(buffer.copy_from(&[]), ErrorKind::Invalid, &[&blamed, "has 0 elements"]);
     Ok(ctx.barrier_all()?)

@@ -211,9 +211,16 @@ fn assembles() {
         for sm in ARCHITECTURES {
             let kernels = &kernels;
             scope.spawn(move || {
-                kernels.iter().for_each(|(name, list)| {
-                    assert!(list(Listing::Registers, sm).contains("Used "), "{name}")
-                })
+                // The largest differ in their type only, so the architectures share them.
+                let is_ours = |i: usize, name: &str| {
+                    !name.starts_with("calls_") || ARCHITECTURES[i % 2] == sm
+                };
+                for (i, (name, list)) in kernels.iter().enumerate() {
+                    assert!(
+                        !is_ours(i, name) || list(Listing::Registers, sm).contains("Used "),
+                        "{name}"
+                    );
+                }
             });
         }
     });

@@ -27,8 +27,12 @@ pub fn trials() -> Vec<Trial> {
     for (name, _) in DEVICE_TESTS {
         for (seed, pes) in [1, 2, 3, 8].into_iter().flat_map(Pes::both).enumerate() {
             trials.push(trial(format!("device::{name}::{}", pes.label()), move || {
-                let outcome =
-                    pes.job(name).env("SYMHEAP_SEED", seed.to_string()).finish().succeeded();
+                let mut job = pes.job(name);
+                // Emulating every case again, after the threads have, would take minutes.
+                if name == "calls" && matches!(pes, Pes::Processes(2..)) && !has_gpu() {
+                    job.env("SUITE_SAMPLE", "7");
+                }
+                let outcome = job.env("SYMHEAP_SEED", seed.to_string()).finish().succeeded();
                 outcome.said_times((!has_gpu()).into(), "emulated").said_times(0, "warning");
             }));
         }

@@ -88,7 +88,7 @@ impl Heap {
                 bail!(Invalid, "PE {} makes another kind of allocation", members.pes()[rank]);
             }
             retired = &[];
-            let freed = self.settle(members, &all, WORDS);
+            let freed = all.iter().any(|theirs| theirs.len() > WORDS);
             let agreed = !freed && all.iter().all(|theirs| theirs[..5] == proposal[..5]);
             if let Some(block) = block {
                 if agreed {
@@ -102,6 +102,7 @@ impl Heap {
                 self.free(block.addresses.start);
             }
 
+            self.settle(members, &all, WORDS);
             check_requests(members, &all)?;
             ensure!(
                 is_sane,

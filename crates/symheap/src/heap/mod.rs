@@ -141,11 +141,8 @@ impl Heap {
         told.flat_map(|offset| [offset as u64, blocks[&offset].serial]).collect()
     }
 
-    /// Frees the blocks that all have now retired, and says whether any member retired one.
-    fn settle(&self, members: &Members, messages: &[Vec<u64>], skip: usize) -> bool {
-        if messages.iter().all(|message| message.len() == skip) {
-            return false;
-        }
+    /// Frees the blocks that all have now retired.
+    fn settle(&self, members: &Members, messages: &[Vec<u64>], skip: usize) {
         let mut state = lock(&self.state);
         for (&pe, message) in members.pes().iter().zip(messages) {
             for &[offset, serial] in message[skip..].as_chunks().0 {
@@ -156,7 +153,6 @@ impl Heap {
                 }
             }
         }
-        true
     }
 
     /// Collective. Lets the members reach each other's memory up to the offset `end`.
