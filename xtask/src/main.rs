@@ -64,7 +64,8 @@ fn main() -> Result<()> {
         Task::Test { filter } => {
             setup::cuda_tools(&sh)?;
             setup::build_systems(&sh)?;
-            cmd!(sh, "cargo build --release --workspace").run()?;
+            // With the tests' features, so that nothing is built twice.
+            cmd!(sh, "cargo build --release --workspace --all-targets").run()?;
             install::install(&sh, &built, &built.join("prefix"))?;
             cmd!(sh, "cargo test --release --workspace {filter...}").run()?;
         }

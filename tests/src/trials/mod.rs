@@ -73,7 +73,7 @@ fn program(name: &str) -> PathBuf {
     BUILD.call_once(|| {
         let release = folder.ends_with("release").then_some("--release");
         Command::new(cargo)
-            .args(["build", "--quiet", "--workspace", "--bins"])
+            .args(["build", "--quiet", "--workspace", "--all-targets"])
             .args(release)
             .finish()
             .succeeded();
