@@ -1,8 +1,9 @@
 //! Building the command, the C library and its headers into a folder that can be moved.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 const SONAME: &str = "libsymheap.so.0";
@@ -17,7 +18,7 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
         (work.path(), built.join("libsymheap_c.a"), sh.var("CC").unwrap_or("cc".into()));
     let cc: Vec<_> = cc.split_whitespace().collect();
     let (cc, flags) = (cc[0], &cc[1..]);
-    cmd!(sh, "{built}/symheap-bindings {prefix}/include {work}/functions.c").quiet().run()?;
+    cmd!(sh, "{built}/symheap-bindings {prefix}/include {work}").quiet().run()?;
     let options = [
         "-std=gnu99",
         "-O2",
@@ -26,19 +27,27 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
         "-Wno-unused-variable",
         "-Werror=implicit-function-declaration",
     ];
-    cmd!(sh, "{cc} {flags...} {options...} -I{prefix}/include -c {work}/functions.c -o {work}/functions.o").quiet().run()?;
+    let objects = ["shmem", "nvshmem"].map(|name| work.join(name).with_extension("o"));
+    let start = |object: &PathBuf| {
+        let source = object.with_extension("c");
+        Command::from(cmd!(sh, "{cc} {flags...} {options...} -I{prefix}/include -c {source} -o {object}")).spawn()
+    };
+    for compiler in objects.each_ref().map(start) {
+        ensure!(compiler?.wait()?.success(), "{cc} could not compile the library's functions");
+    }
+    let objects = &objects;
 
     // Cargo cannot export C's functions, or weak ones, from a shared library. Exit handlers and
     // threads of ours outlive a `dlclose`.
     let link = format!(
         "-Wl,-soname,{SONAME},--version-script=xtask/install/exports.map,--gc-sections,-z,nodelete,-z,defs,-S"
     );
-    cmd!(sh, "{cc} {flags...} -shared {link} {work}/functions.o {core} -lm -ldl -pthread -o {work}/{SONAME}").quiet().run()?;
+    cmd!(sh, "{cc} {flags...} -shared {link} {objects...} {core} -lm -ldl -pthread -o {work}/{SONAME}").quiet().run()?;
     cmd!(sh, "objcopy --strip-debug -R .llvmbc -R .llvmcmd {core} {work}/libsymheap.a")
         .quiet()
         .ignore_stderr()
         .run()?;
-    cmd!(sh, "ar rs {work}/libsymheap.a {work}/functions.o").quiet().run()?;
+    cmd!(sh, "ar rs {work}/libsymheap.a {objects...}").quiet().run()?;
 
     // `install` replaces a file that a running job has mapped, where a copy would overwrite it.
     cmd!(sh, "install -D -t {lib} {work}/{SONAME}").quiet().run()?;
@@ -46,13 +55,18 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "install -D -t {prefix}/bin {built}/symheap").quiet().run()?;
     let links =
         ["oshrun", "oshcc", "oshc++", "oshcxx"].map(|name| ("symheap", format!("bin/{name}")));
-    for (target, link) in links.into_iter().chain([(SONAME, "lib/libsymheap.so".into())]) {
+    // Builds that name NVSHMEM's libraries get ours, and an empty one for its device code.
+    let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem_host.so.3", "libnvshmem.so"];
+    sh.write_file(lib.join("libnvshmem_device.a"), "!<arch>\n")?;
+    for (target, link) in links.into_iter().chain(libraries.map(|name| (SONAME, format!("lib/{name}")))) {
         cmd!(sh, "ln -sfn {target} {prefix}/{link}").quiet().run()?;
     }
     let described = [
         ("pkgconfig", "symheap.pc"),
         ("cmake/symheap", "symheapConfig.cmake"),
         ("cmake/symheap", "symheapConfigVersion.cmake"),
+        ("cmake/nvshmem", "NVSHMEMConfig.cmake"),
+        ("cmake/nvshmem", "NVSHMEMConfigVersion.cmake"),
     ];
     for (folder, file) in described {
         let text = sh

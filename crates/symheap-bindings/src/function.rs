@@ -3,6 +3,16 @@
 use crate::calls::Family;
 use crate::types::{self, TYPES, Type, class};
 
+/// A set of names for the table's calls.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interface {
+    /// The host's calls of OpenSHMEM, with our extensions.
+    Shmem,
+    Nvshmem,
+    /// The kernels' calls of the draft specification for GPUs.
+    Shmemg,
+}
+
 pub struct Function<'a> {
     pub family: &'a Family,
     pub ty: Option<Type>,
@@ -14,14 +24,27 @@ pub struct Function<'a> {
     pub generic: Option<String>,
     pub parameters: String,
     pub body: String,
+    /// See [`Family::device`].
+    pub device: Option<String>,
     /// See [`Family::inline`].
     pub inline: Option<(String, String)>,
 }
 
 impl Family {
-    pub fn functions(&self) -> Vec<Function<'_>> {
+    pub fn functions(&self, interface: Interface) -> Vec<Function<'_>> {
+        let is_nvshmems = self.signature.split('(').next().is_some_and(|head| head.contains("nvshmem"));
+        let is_there = match interface {
+            Interface::Shmem => !is_nvshmems && !self.is_device_only,
+            Interface::Nvshmem => is_nvshmems || self.in_nvshmem,
+            Interface::Shmemg => self.device.is_some() && !self.is_redefined_by_draft,
+        };
+        if !is_there {
+            return Vec::new();
+        }
         let is_in = |ty: &&Type| {
-            ty.classes & self.classes != 0 && (self.within == 0 || ty.classes & self.within != 0)
+            ty.classes & self.classes != 0
+                && (self.within == 0 || ty.classes & self.within != 0)
+                && (interface == Interface::Shmem || ty.kind.is_some())
         };
         let sized = self.sizes.iter().map(|size| types::sized(size));
         let mut types: Vec<_> =
@@ -29,17 +52,19 @@ impl Family {
         if types.is_empty() {
             types.push(None);
         }
-        let contexts: &[bool] = if self.has_ctx { &[false, true] } else { &[false] };
+        let contexts: &[bool] = if self.has_ctx && interface != Interface::Nvshmem { &[false, true] } else { &[false] };
         types
             .iter()
-            .flat_map(|&ty| contexts.iter().map(move |&has_ctx| self.function(ty, has_ctx)))
+            .flat_map(|&ty| contexts.iter().map(move |&has_ctx| self.function(interface, ty, has_ctx)))
             .collect()
     }
 
-    fn function(&self, ty: Option<Type>, has_ctx: bool) -> Function<'_> {
+    fn function(&self, interface: Interface, ty: Option<Type>, has_ctx: bool) -> Function<'_> {
         let fill = |text: &str| {
             ty.map_or(text.into(), |ty| {
-                replace_word(text, "T", ty.c).replace('$', &ty.size.to_string())
+                let (kind, unit) = (ty.kind.map(|kind| format!("{kind:?}")), if ty.c == "void" { 1 } else { ty.size });
+                let text = replace_word(text, "T", ty.c).replace('$', &ty.size.to_string());
+                text.replace('^', &kind.unwrap_or_default().to_lowercase()).replace('~', &unit.to_string())
             })
         };
         let (head, parameters) = self
@@ -50,8 +75,13 @@ impl Family {
         let (result, pattern) =
             head.split_at(head.rfind([' ', '*']).expect("a signature has a result") + 1);
         let is_half = ty.is_some_and(|ty| ty.classes & class::HALF != 0);
-        let pattern =
-            if is_half { pattern.replacen("shmem_", "shmemx_", 1) } else { pattern.into() };
+        let pattern = match interface {
+            Interface::Nvshmem if pattern.starts_with("nv") => pattern.into(),
+            Interface::Nvshmem if self.is_standard_in_nvshmem => pattern.replacen("shmemx_", "nvshmem_", 1),
+            Interface::Nvshmem => format!("nv{pattern}"),
+            _ if is_half => pattern.replacen("shmem_", "shmemx_", 1),
+            _ => pattern.into(),
+        };
         let bare = pattern.replace(['@', '#'], "");
         let name = match ty {
             Some(ty) if ty.c == "void" => pattern.replace('@', "").replace('#', ty.name),
@@ -66,6 +96,7 @@ impl Family {
                 .as_ref()
                 .filter(|_| is_inline)
                 .map(|(there, body)| (fill(there), fill(body))),
+            device: self.device.as_deref().map(fill),
             family: self,
             ty,
             has_ctx,
@@ -107,7 +138,7 @@ impl Function<'_> {
     }
 }
 
-fn replace_word(text: &str, word: &str, with: &str) -> String {
+pub fn replace_word(text: &str, word: &str, with: &str) -> String {
     let is_part = |c: char| c.is_alphanumeric() || c == '_';
     let pieces = text.split_inclusive(|c| !is_part(c));
     pieces

@@ -1,44 +1,70 @@
-//! `symheap-bindings INCLUDE SOURCE` writes the C headers to the folder `INCLUDE`, and the functions
-//! that they declare to the file `SOURCE`.
+//! `symheap-bindings INCLUDE SOURCES` writes the C and CUDA C++ headers to the folder `INCLUDE`, and
+//! the C files of the functions that they declare to the folder `SOURCES`.
 
 mod calls;
+mod cuda;
 mod function;
 mod header;
+mod leaf;
 mod source;
 mod types;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const HEADERS: [(&str, &str); 3] = [
-    ("shmem", include_str!("../templates/shmem.h")),
-    ("shmemx", include_str!("../templates/shmemx.h")),
-    ("shmemg", include_str!("../templates/shmemg.h")),
-];
+use function::{Function, Interface};
+use symheap_device::abi::LAYOUT_VERSION;
 
-/// Writes `template`, with `text` in place of its mark.
-fn write(path: &Path, template: &str, text: &str) -> io::Result<()> {
-    fs::create_dir_all(path.parent().unwrap_or(path))?;
+/// A template's path and text.
+macro_rules! template {
+    ($path:literal) => {
+        ($path, include_str!(concat!("../templates/", $path)))
+    };
+}
+
+/// Writes `template` in `folder`, with `text` in place of its mark.
+fn write(folder: &Path, (path, template): (&str, &str), text: &str) -> io::Result<()> {
+    let path = folder.join(path);
+    fs::create_dir_all(path.parent().unwrap_or(&path))?;
     fs::write(path, template.replace("/* GENERATED */\n", text))
 }
 
 fn main() -> io::Result<()> {
-    let [include, source] = &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
+    let [include, sources] = &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
     else {
-        return Err(io::Error::other("usage: symheap-bindings INCLUDE SOURCE"));
+        return Err(io::Error::other("usage: symheap-bindings INCLUDE SOURCES"));
     };
     let families = calls::all();
-    let functions: Vec<_> = families.iter().flat_map(calls::Family::functions).collect();
-    for (name, template) in HEADERS {
-        let own: Vec<_> = functions.iter().filter(|function| function.header() == name).collect();
-        let text =
-            header::declarations(&own, "") + &header::inlines(&own) + &header::generics(&own);
-        write(&include.join(format!("{name}.h")), template, &text)?;
+    let [shmem, nvshmem, shmemg] = [Interface::Shmem, Interface::Nvshmem, Interface::Shmemg]
+        .map(|interface| families.iter().flat_map(|family| family.functions(interface)).collect::<Vec<_>>());
+
+    for template in [template!("shmem.h"), template!("shmemx.h"), template!("shmemg.h")] {
+        let is_own = |function: &&Function| template.0.strip_suffix(".h") == Some(function.header());
+        let own: Vec<_> = shmem.iter().filter(is_own).collect();
+        let text = header::declarations(&own, "") + &header::inlines(&own) + &header::generics(&own);
+        write(include, template, &format!("#ifndef __CUDACC_RTC__\n{text}#endif\n"))?;
     }
-    let profiling = header::declarations(&functions.iter().collect::<Vec<_>>(), "p");
-    write(&include.join("pshmem.h"), include_str!("../templates/pshmem.h"), &profiling)?;
+    write(include, template!("pshmem.h"), &header::declarations(&shmem.iter().collect::<Vec<_>>(), "p"))?;
     for name in ["shmem.h", "shmemx.h"] {
-        write(&include.join("mpp").join(name), &format!("#include \"../{name}\"\n"), "")?;
+        write(&include.join("mpp"), (name, &format!("#include \"../{name}\"\n")), "")?;
     }
-    write(source, include_str!("../templates/functions.c"), &source::definitions(&functions))
+
+    let layout = format!("#define SYMHEAP_LAYOUT_VERSION {LAYOUT_VERSION}\n");
+    write(include, template!("nvshmem.h"), &(layout + &cuda::nvshmem(&nvshmem)))?;
+    write(include, ("nvshmem_host.h", template!("nvshmemx.h").1), "")?;
+    write(include, template!("symheap/shmemg_kernels.h"), &cuda::shmemg(&shmemg))?;
+    write(include, template!("symheap/leaves.h"), &cuda::leaves(&leaf::all()))?;
+    for template in [
+        template!("nvshmemx.h"),
+        template!("symheap/device.h"),
+        template!("symheap/integers.h"),
+        template!("symheap/nvshmem_host.h"),
+        template!("symheap/nvshmem_types.h"),
+    ] {
+        write(include, template, "")?;
+    }
+
+    write(sources, template!("core.h"), &source::forwarded(shmem.iter().chain(&nvshmem)))?;
+    write(sources, template!("shmem.c"), &source::shmem(&shmem))?;
+    write(sources, template!("nvshmem.c"), &source::nvshmem(&nvshmem))
 }

@@ -2,8 +2,7 @@
 #ifndef SYMHEAP_SHMEM_H
 #define SYMHEAP_SHMEM_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include "symheap/integers.h"
 
 #define SHMEM_MAJOR_VERSION 1
 #define SHMEM_MINOR_VERSION 6
@@ -103,6 +102,7 @@ typedef uint64_t shmem_space_cap_t;
 #define _SHMEM_CMP_GE SHMEM_CMP_GE
 
 /* What follows serves the declarations, and is not for programs. */
+#ifndef __CUDACC_RTC__
 __extension__ typedef float _Complex symheap_complexf;
 __extension__ typedef double _Complex symheap_complexd;
 /* Many calls take less time than a jump through the procedure linkage table. */
@@ -148,10 +148,12 @@ void *symheap_there(const void *own, uintptr_t size, int pe, uintptr_t pes) {
   return at < direct->variables.size ? (void *)(at + direct->variables.on_first + slot) : NULL;
 }
 #endif
+#endif
 
 /* GENERATED */
 
-#ifdef __cplusplus
+#ifdef __CUDACC_RTC__
+#elif defined(__cplusplus)
 extern "C++" {
 inline int shmem_sync(shmem_team_t team) { return shmem_team_sync(team); }
 inline void shmem_signal_set(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) { shmem_ctx_signal_set(ctx, sig_addr, signal, pe); }

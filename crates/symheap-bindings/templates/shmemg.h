@@ -10,4 +10,11 @@
 
 /* GENERATED */
 
+#ifdef __CUDACC__
+#define SHMEMG_DEVICE __device__
+#include "symheap/shmemg_kernels.h"
+#else
+#define SHMEMG_DEVICE
+#endif
+
 #endif

@@ -12,8 +12,10 @@ const TARGET: &str = "nvptx64-nvidia-cuda";
 
 /// For every crate of the build. The last two keep a block's barrier from being duplicated into
 /// branches that a warp's threads take separately, as clang does for CUDA.
-const FLAGS: [&str; 3] = [
+const FLAGS: [&str; 4] = [
     "-Ctarget-cpu=sm_80",
+    // A table is a load, and hides from the assembler what a constant operand picks.
+    "-Cjump-tables=no",
     "-Cllvm-args=-force-attribute=convergent",
     "-Zmir-enable-passes=-JumpThreading",
 ];

@@ -63,10 +63,13 @@ impl Build {
 
     /// Compiles the kernels, or ends the build script with the compiler's messages.
     pub fn compile(self) {
-        if let Err(error) = self.try_compile() {
-            eprintln!("symheap could not compile the kernels for the GPU:\n{error}");
-            std::process::exit(1);
-        }
+        self.try_compile().unwrap_or_else(|error| fail(&*error));
+    }
+
+    /// The PTX of all exported functions in one piece, unless the toolchain cannot compile for GPUs.
+    #[doc(hidden)]
+    pub fn functions(self) -> Option<String> {
+        cargo::compile(&self).unwrap_or_else(|error| fail(&*error)).map(|compiled| compiled.ptx)
     }
 
     fn try_compile(&self) -> Result<()> {
@@ -93,6 +96,11 @@ impl Build {
         }
         Ok(())
     }
+}
+
+fn fail(error: &dyn Error) -> ! {
+    eprintln!("symheap could not compile the kernels for the GPU:\n{error}");
+    std::process::exit(1);
 }
 
 fn variable(name: &str) -> Result<String> {

@@ -1,6 +1,6 @@
 //! Context handles, and ordering. Loads and stores need no state, so a context is just its team.
 
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{c_int, c_long};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -160,11 +160,4 @@ unsafe extern "C" fn symheap_pe_quiet(site: &Site, ctx: Ctx, pes: *const c_int, 
         (0..count).try_for_each(|i| runtime.world_number(ctx, unsafe { *pes.add(i) }).map(drop))?;
         if count == 0 { Ok(()) } else { runtime.pe.quiet() }
     });
-}
-
-/// What a stream has done is complete before it goes on, so this only checks the stream.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_quiet_on_stream(site: &Site, stream: *mut c_void) {
-    // SAFETY: the program's stream.
-    site.run(|runtime| unsafe { runtime.on_stream(stream, |_, _| Ok(())) });
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use symheap::internal::Failure;
-use symheap::{Error, ErrorKind};
+use symheap::Error;
 
 use crate::globals;
 use crate::runtime::Runtime;
@@ -19,6 +19,10 @@ pub static JOINED_AS: AtomicU32 = AtomicU32::new(0);
 /// Whether this is a forked child of a PE.
 pub fn is_inherited() -> bool {
     ![0, std::process::id()].contains(&JOINED_AS.load(Ordering::Relaxed))
+}
+
+pub fn has_joined() -> bool {
+    JOINED_AS.load(Ordering::Relaxed) != 0
 }
 
 pub fn is_exiting() -> bool {
@@ -48,8 +52,8 @@ fn leave(status: c_int) -> ! {
         match EXITING.compare_exchange(0, thread, Ordering::AcqRel, Ordering::Acquire) {
             Ok(_) => {
                 // Under MPS a process must not end while its kernels run. Ours leave by themselves.
-                // If one of the program's does not, the launcher ends the wait.
-                let launched = Runtime::get().filter(|runtime| runtime.pe.has_launcher());
+                // If one of the program's does not, the launcher or our watcher ends the wait.
+                let launched = Runtime::get().filter(|runtime| runtime.pe.is_watched());
                 if let Some(gpu) = launched.and_then(|runtime| runtime.pe.gpu_if_open()) {
                     let _ = gpu.backend.finish_all();
                 }
@@ -72,8 +76,8 @@ fn end_job(runtime: &Runtime, failure: Failure) -> ! {
     runtime.pe.job.abort(failure.clone());
     let failure = runtime.pe.job.failure().unwrap_or(failure);
     // A launcher says it once for all.
-    if !failure.on_purpose && !runtime.pe.has_launcher() {
-        say(format_args!("{}", failure.error()));
+    if !runtime.pe.has_launcher() {
+        runtime.pe.job.announce_failure();
     }
     leave(failure.status)
 }
@@ -82,9 +86,7 @@ fn end_job(runtime: &Runtime, failure: Failure) -> ! {
 pub fn fail(name: &str, error: Error) -> ! {
     let Some(runtime) = Runtime::get() else {
         // The launcher has the cause if the job knows it.
-        if error.kind() != ErrorKind::Aborted && std::env::var_os("SYMHEAP_JOB").is_none()
-            || error.pe().is_none()
-        {
+        if std::env::var_os("SYMHEAP_JOB").is_none() || error.pe().is_none() {
             say(format_args!("{name}: {error}"));
         }
         leave(1)
@@ -93,9 +95,16 @@ pub fn fail(name: &str, error: Error) -> ! {
     end_job(runtime, Failure::new(pe, format!("{name}: {}", error.message())))
 }
 
+/// For an error that no job knows of.
+#[cold]
+pub fn fail_aloud(site: &Site, error: &Error) -> ! {
+    say(format_args!("{}: {error}", site.name()));
+    leave(1)
+}
+
 #[cold]
 pub fn uninitialised(site: &Site) -> ! {
-    let when = if JOINED_AS.load(Ordering::Relaxed) != 0 {
+    let when = if has_joined() {
         "after shmem_finalize"
     } else {
         "before shmem_init"

@@ -45,6 +45,11 @@ pub fn image() -> Option<&'static Image> {
     IMAGE.get()
 }
 
+/// The address of the variables.
+pub fn start() -> usize {
+    image().map_or(0, |image| image.span.start)
+}
+
 pub fn is_forked_child() -> bool {
     FORKED.load(Ordering::Relaxed)
 }

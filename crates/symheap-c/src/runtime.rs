@@ -1,11 +1,10 @@
 //! The process's one PE, and which of its addresses are symmetric.
 
-use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use symheap::internal::{Lane, Pe, Queue, Word};
+use symheap::internal::{Pe, Word};
 use symheap::{Error, Result};
 
 use crate::context::{Contexts, Ctx};
@@ -32,8 +31,8 @@ impl Runtime {
     }
 
     pub fn install(pe: Arc<Pe>) {
-        let variables = globals::image().map_or(0, |image| image.span.start);
-        HOST.set(&pe, variables);
+        HOST.set(&pe, globals::start());
+        let _ = pe.after_gpu.set(|| Self::get().map_or(Ok(()), Self::publish));
         let runtime = Self {
             contexts: Contexts::default(),
             spaces: Mutex::default(),
@@ -132,27 +131,6 @@ impl Runtime {
             return Err(misaligned(at, bytes));
         }
         self.remote(ctx, at, bytes, pe)
-    }
-
-    /// Has `enqueue` use the program's stream.
-    ///
-    /// # Safety
-    /// `stream` is a CUDA stream.
-    pub unsafe fn on_stream(
-        &self,
-        stream: *mut c_void,
-        enqueue: impl FnOnce(&Lane, &dyn Queue) -> Result<()>,
-    ) -> Result<()> {
-        let gpu = self.pe.gpu()?;
-        if gpu.backend.info().is_emulated() {
-            // C has no way to wait for an emulated stream.
-            let queue = gpu.main_queue();
-            return enqueue(&Lane::Stream(gpu, queue), queue)
-                .and_then(|()| self.pe.wait_for(queue));
-        }
-        // SAFETY: the caller's contract.
-        let queue = unsafe { gpu.backend.adopt_queue(stream) }?;
-        self.pe.job.check().and_then(|()| enqueue(&Lane::Stream(gpu, &*queue), &*queue))
     }
 }
 

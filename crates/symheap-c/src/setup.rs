@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use symheap::device::abi::Call;
-use symheap::internal::{Choice, Pe, Via};
+use symheap::internal::{Choice, Pe, Rendezvous, Via};
 use symheap::{ErrorKind, Result};
 
 use crate::runtime::Runtime;
@@ -21,7 +21,8 @@ const DEVICE_FLAGS: c_int = 3 << 8;
 static DEPTH: Mutex<usize> = Mutex::new(0);
 static PROVIDED: AtomicI32 = AtomicI32::new(THREAD_MULTIPLE);
 
-fn init(site: &Site, requested: c_int) -> Result<c_int> {
+/// Joins the job that meets at `rendezvous`, or the one that this process was started in.
+pub fn init(site: &Site, requested: c_int, rendezvous: Option<&Rendezvous>) -> Result<c_int> {
     if !(0..=THREAD_MULTIPLE).contains(&(requested & !DEVICE_FLAGS)) {
         return Err(invalid(format!("{requested} is not a thread level")));
     }
@@ -29,11 +30,17 @@ fn init(site: &Site, requested: c_int) -> Result<c_int> {
         return Err(invalid("a forked child of a PE cannot join its job"));
     }
     let mut depth = lock(&DEPTH);
+    if let Some((Runtime { pe, .. }, asked)) = Runtime::get().zip(rendezvous)
+        && (pe.me, pe.job.pes()) != (asked.pe, asked.pes)
+    {
+        let (me, pes) = (pe.me, pe.job.pes());
+        return Err(invalid(format!("it is PE {me} of {pes} already, and cannot be PE {} of {} too", asked.pe, asked.pes)));
+    }
     if *depth == 0 {
         let globals = globals::image()
             .filter(|_| !globals::is_forked_child())
             .and_then(|image| image.globals());
-        Runtime::install(Pe::start(Choice::Current, globals.as_ref())?);
+        Runtime::install(Pe::start(Choice::Current, globals.as_ref(), rendezvous)?);
         exit::JOINED_AS.store(std::process::id(), Ordering::Relaxed);
         PROVIDED.store(THREAD_MULTIPLE, Ordering::Relaxed);
     }
@@ -55,7 +62,7 @@ fn init(site: &Site, requested: c_int) -> Result<c_int> {
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_init(site: &Site) {
-    init(site, 0).unwrap_or_else(|error| site.fail(error));
+    init(site, 0, None).unwrap_or_else(|error| site.fail(error));
 }
 
 #[unsafe(no_mangle)]
@@ -71,7 +78,7 @@ extern "C" fn symheap_init_thread(
     requested: c_int,
     provided: Option<&mut c_int>,
 ) -> c_int {
-    let level = init(site, requested)
+    let level = init(site, requested, None)
         .inspect_err(|error| exit::say(format_args!("{}: {error}", site.name())));
     if let (Ok(level), Some(provided)) = (&level, provided) {
         *provided = *level;
@@ -86,7 +93,7 @@ extern "C" fn symheap_finalize(site: &Site) {
         return;
     }
     let mut depth = lock(&DEPTH);
-    if *depth == 0 && exit::JOINED_AS.load(Ordering::Relaxed) != 0 {
+    if *depth == 0 && exit::has_joined() {
         return;
     }
     *depth = depth.saturating_sub(1);

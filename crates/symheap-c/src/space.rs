@@ -110,7 +110,7 @@ impl Runtime {
         let mut spaces = lock(&self.spaces);
         spaces.made += 1;
         let space = DEVICE + spaces.made;
-        let team = self.teams.insert(team, 0, Some(space));
+        let team = self.add_team(team, 0, Some(space))?;
         spaces.entries.insert(space, (heap, team));
         Ok(Some((space, team)))
     }

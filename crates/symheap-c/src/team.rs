@@ -5,14 +5,14 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
-use symheap::device::abi::{Call, MAX_TEAMS};
+use symheap::device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};
 use symheap::internal::TeamState;
 use symheap::{ErrorKind, Predefined, Result};
 
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
-use crate::{exit, invalid};
+use crate::{exit, globals, invalid};
 
 /// `shmem_team_t`: a predefined team's number, or a team's index with a serial above [`INDEX_BITS`].
 pub type Team = c_int;
@@ -20,7 +20,6 @@ pub type Team = c_int;
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;
 pub const INVALID: Team = -1;
-const INDEX_BITS: u32 = 8;
 const NUM_CONTEXTS: c_long = 1;
 
 /// `shmem_team_config_t`.
@@ -65,7 +64,7 @@ impl Teams {
         (0..MAX_TEAMS).filter_map(|index| self.at(index)).any(|entry| entry.space == Some(space))
     }
 
-    pub fn insert(&self, state: Arc<TeamState>, num_contexts: c_int, space: Option<Space>) -> Team {
+    fn insert(&self, state: Arc<TeamState>, num_contexts: c_int, space: Option<Space>) -> Team {
         let serial =
             1 + self.serial.fetch_add(1, Ordering::Relaxed).rem_euclid(Team::MAX >> INDEX_BITS);
         let (index, handle) = (state.index, serial << INDEX_BITS | state.index as Team);
@@ -118,6 +117,24 @@ impl Runtime {
         })
     }
 
+    /// Tells the program's kernels who this PE is, and all its teams.
+    pub fn publish(&self) -> Result<()> {
+        self.pe.publish(globals::start())?;
+        let made = (0..MAX_TEAMS).filter_map(|index| Some(self.teams.at(index)?.handle));
+        let handles = (0..2 * GPU).filter(|&team| predefined(team).is_some()).chain(made);
+        handles.into_iter().try_for_each(|team| self.publish_team(team))
+    }
+
+    fn publish_team(&self, team: Team) -> Result<()> {
+        self.pe.publish_team(team, self.try_team(team).ok().flatten().map(|state| &**state))
+    }
+
+    /// Gives a new team its handle.
+    pub fn add_team(&self, state: Arc<TeamState>, num_contexts: c_int, space: Option<Space>) -> Result<Team> {
+        let team = self.teams.insert(state, num_contexts, space);
+        self.publish_team(team).map(|()| team)
+    }
+
     /// Makes `N` teams, and gives each its handle or `SHMEM_TEAM_INVALID`. Returns C's status.
     fn split<const N: usize>(
         &self,
@@ -144,7 +161,7 @@ impl Runtime {
         {
             let contexts =
                 config.filter(|_| mask & NUM_CONTEXTS != 0).map_or(0, |config| config.num_contexts);
-            *handle = team.map_or(INVALID, |team| self.teams.insert(team, contexts, space));
+            *handle = team.map_or(Ok(INVALID), |team| self.add_team(team, contexts, space))?;
         }
         Ok(status)
     }
@@ -245,6 +262,6 @@ extern "C" fn symheap_team_destroy(site: &Site, team: Team) {
         state.channel.enter().barrier(Call::Destroy)?;
         runtime.contexts.remove_those_of(team);
         runtime.teams.remove(state.index);
-        Ok(())
+        runtime.publish_team(team)
     })
 }

@@ -1,12 +1,12 @@
 //! Puts and gets.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use symheap::Result;
-use symheap::device::abi::{Update, perform};
-use symheap::internal::{Lane, Rows, host_copy};
+use symheap::device::abi::{Rows, Update, perform};
+use symheap::internal::{Lane, host_copy};
 
-use crate::context::{Ctx, DEFAULT};
+use crate::context::Ctx;
 use crate::direct::{self, element};
 use crate::runtime::Runtime;
 use crate::site::{Site, signal};
@@ -14,14 +14,14 @@ use crate::{globals, invalid};
 
 /// Which side of a transfer is the symmetric one.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+pub enum Way {
     Put,
     Get,
 }
 
 impl Runtime {
     /// Puts the peer's address on the symmetric side of `rows`, and says whether that is on a GPU.
-    fn resolve(&self, ctx: Ctx, way: Way, rows: &mut Rows, pe: c_int) -> Result<bool> {
+    pub fn resolve(&self, ctx: Ctx, way: Way, rows: &mut Rows, pe: c_int) -> Result<bool> {
         let (local, at, step) = match way {
             Way::Put => (rows.src, &mut rows.dst, rows.dst_step),
             Way::Get => (rows.dst, &mut rows.src, rows.src_step),
@@ -48,7 +48,7 @@ impl Runtime {
     }
 
     /// Starts a transfer, and returns its lane. `on_host` says that the local side surely is.
-    unsafe fn start(
+    pub unsafe fn start(
         &self,
         ctx: Ctx,
         way: Way,
@@ -62,11 +62,6 @@ impl Runtime {
         // SAFETY: one side is symmetric, and the program vouches for the other.
         unsafe { lane.copy_rows(rows) }.map(|()| lane)
     }
-}
-
-#[inline(always)]
-fn contiguous(dst: usize, src: usize, bytes: usize) -> Rows {
-    Rows { dst, dst_step: 0, src, src_step: 0, bytes, count: 1 }
 }
 
 #[inline(never)]
@@ -104,7 +99,7 @@ unsafe extern "C" fn indirect<const IS_PUT: bool>(
 ) {
     let way = if IS_PUT { Way::Put } else { Way::Get };
     // SAFETY: the program's buffers.
-    unsafe { transfer(site, ctx, way, contiguous(dst, src, site.bytes(count)), pe, false) }
+    unsafe { transfer(site, ctx, way, Rows::contiguous(dst, src, site.bytes(count)), pe, false) }
 }
 
 macro_rules! contiguous {
@@ -136,7 +131,7 @@ macro_rules! elements {
             #[inline(never)]
             extern "C" fn slow(site: &Site, ctx: Ctx, dst: usize, value: $ty, pe: c_int) {
                 // SAFETY: the local side is our own variable.
-                unsafe { transfer(site, ctx, Way::Put, contiguous(dst, &raw const value as usize, size_of::<$ty>()), pe, true) }
+                unsafe { transfer(site, ctx, Way::Put, Rows::contiguous(dst, &raw const value as usize, size_of::<$ty>()), pe, true) }
             }
             match element(ctx, dst, size_of::<$ty>(), pe) {
                 // SAFETY: an aligned word of a peer.
@@ -151,7 +146,7 @@ macro_rules! elements {
             extern "C" fn slow(site: &Site, ctx: Ctx, src: usize, pe: c_int) -> $ty {
                 let mut value = 0;
                 // SAFETY: the local side is our own variable.
-                unsafe { transfer(site, ctx, Way::Get, contiguous(&raw mut value as usize, src, size_of::<$ty>()), pe, true) };
+                unsafe { transfer(site, ctx, Way::Get, Rows::contiguous(&raw mut value as usize, src, size_of::<$ty>()), pe, true) };
                 value
             }
             match element(ctx, src, size_of::<$ty>(), pe) {
@@ -171,6 +166,14 @@ elements! {
 }
 
 /// `count` blocks of `block` elements, whose starts lie a stride of elements apart.
+pub fn strided(site: &Site, [dst, src]: [usize; 2], strides: [isize; 2], block: usize, count: usize) -> Rows {
+    let [dst_step, src_step] = strides.map(|stride| stride.saturating_mul(site.size as isize));
+    if count > 1 && strides[0].unsigned_abs() < block {
+        site.fail(invalid(format!("a destination stride of {} is less than a block of {block}", strides[0])));
+    }
+    Rows { dst, dst_step, src, src_step, bytes: site.bytes(block), count }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn symheap_strided(
     site: &Site,
@@ -184,14 +187,7 @@ unsafe extern "C" fn symheap_strided(
     count: usize,
     pe: c_int,
 ) {
-    let [dst_step, src_step] =
-        [dst_stride, src_stride].map(|stride| stride.saturating_mul(site.size as isize));
-    if count > 1 && dst_stride.unsigned_abs() < block {
-        site.fail(invalid(format!(
-            "a destination stride of {dst_stride} is less than a block of {block}"
-        )));
-    }
-    let rows = Rows { dst, dst_step, src, src_step, bytes: site.bytes(block), count };
+    let rows = strided(site, [dst, src], [dst_stride, src_stride], block, count);
     // SAFETY: the program's buffers.
     unsafe { transfer(site, ctx, if is_put { Way::Put } else { Way::Get }, rows, pe, false) }
 }
@@ -213,54 +209,8 @@ unsafe extern "C" fn symheap_put_signal(
         // SAFETY: the program's buffers, and a symmetric word.
         unsafe {
             let lane =
-                runtime.start(ctx, Way::Put, contiguous(dst, src, site.bytes(count)), pe, false)?;
+                runtime.start(ctx, Way::Put, Rows::contiguous(dst, src, site.bytes(count)), pe, false)?;
             runtime.pe.signal(&lane, word, signal)
-        }
-    })
-}
-
-/// A put or a get, and then a signal if `word` points at the address of one.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_transfer_on_stream(
-    site: &Site,
-    is_put: bool,
-    dst: usize,
-    src: usize,
-    count: usize,
-    word: Option<&usize>,
-    value: u64,
-    op: c_int,
-    pe: c_int,
-    stream: *mut c_void,
-) {
-    site.run(|runtime| {
-        let then = word
-            .map(|&word| {
-                Result::<_>::Ok((
-                    runtime.word(DEFAULT, word, size_of::<u64>(), pe)?,
-                    signal(op, value)?,
-                ))
-            })
-            .transpose()?;
-        let mut rows = contiguous(dst, src, site.bytes(count));
-        runtime.pe.gpu()?;
-        let local = if is_put { &mut rows.src } else { &mut rows.dst };
-        let symmetric = runtime.find(*local, rows.bytes);
-        *local = symmetric.unwrap_or(*local);
-        let by_kernel = symmetric.is_some() || runtime.pe.is_on_gpu(*local);
-        let way = if is_put { Way::Put } else { Way::Get };
-        let by_kernel = by_kernel && !globals::is_constant(rows.src, 0);
-        runtime.resolve(DEFAULT, way, &mut rows, pe)?;
-        // SAFETY: the program's buffers and stream, and a symmetric word.
-        unsafe {
-            runtime.on_stream(stream, |lane, queue| {
-                if by_kernel {
-                    lane.copy_rows(rows)
-                } else {
-                    queue.copy(rows.dst, rows.src, rows.bytes)
-                }?;
-                then.map_or(Ok(()), |(word, signal)| runtime.pe.signal(lane, word, signal))
-            })
         }
     })
 }

@@ -1,6 +1,6 @@
 //! Waits and tests.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use symheap::Result;
 use symheap::device::abi::Kind;
@@ -23,7 +23,7 @@ macro_rules! for_integer {
 impl Runtime {
     /// This PE's `count` words at `at`.
     #[inline(always)]
-    fn own_words(&self, site: &Site, at: usize, count: usize) -> Result<usize> {
+    pub fn own_words(&self, site: &Site, at: usize, count: usize) -> Result<usize> {
         if at & (site.size as usize - 1) != 0 {
             return Err(misaligned(at, site.size as usize));
         }
@@ -48,23 +48,6 @@ extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u
 extern "C" fn symheap_signal_fetch(site: &Site, at: usize) -> u64 {
     // SAFETY: an aligned word of this PE.
     site.run(|runtime| unsafe { runtime.pe.signal_fetch(runtime.own_words(site, at, 1)?) })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_watch_on_stream(
-    site: &Site,
-    at: usize,
-    cmp: c_int,
-    value: u64,
-    stream: *mut c_void,
-) {
-    site.run(|runtime| {
-        let (at, cmp) = (runtime.own_words(site, at, 1)?, comparison(cmp)?);
-        for_integer!(site.kind(), [I32 i32, U32 u32, I64 i64, U64 u64], |T| {
-            // SAFETY: an aligned word of this PE, and the program's stream.
-            unsafe { runtime.on_stream(stream, |lane, _| lane.wait_until(at, cmp, T::from_word(value))) }
-        })
-    })
 }
 
 /// [`Site::op`] of the calls on several words.

@@ -1,6 +1,6 @@
 //! Atomics and signals.
 
-use crate::abi::Fault;
+use crate::abi::{Fault, Kind};
 use crate::arch::{self, Ordered, Relaxed, Store, Update};
 use crate::element::Number;
 use crate::fault::{self, require};
@@ -154,21 +154,45 @@ impl<R: Route> Pe<R> {
         [value, expected]: [T; 2],
         pe: usize,
     ) -> T {
-        let (at, value, expected) = (self.peer(word, pe), value.to_word(), expected.to_word());
-        let modifies = !matches!(op, Update::Fetch | Update::Set);
+        let (value, expected) = (value.to_word(), expected.to_word());
         if fetch {
             arch::pause(false);
         }
         // SAFETY: the word is a `T` on every PE.
         T::from_word(unsafe {
-            if modifies && self.handle.is_host(word) {
-                word::ask_host(self.handle, T::KIND, op, at, value, expected)
+            let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
+            if self.route.is_direct(self.handle, word, pe) & self.handle.has_peer_atomics() {
+                perform(self.peer(word, pe))
             } else {
-                if modifies {
-                    self.require_atomics(pe);
-                }
-                word::perform::<T>(op, fetch, at, value, expected)
+                core::hint::cold_path();
+                self.route_update(T::KIND, op, word, [value, expected], pe, perform)
             }
         })
+    }
+
+    /// Has the host do an update of its own space, and otherwise calls `perform` with the address.
+    ///
+    /// # Safety
+    /// `word` is this PE's address of an element of that kind in a heap.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn route_update(
+        self,
+        kind: Kind,
+        op: Update,
+        word: usize,
+        [value, expected]: [u64; 2],
+        pe: usize,
+        perform: impl FnOnce(usize) -> u64,
+    ) -> u64 {
+        let (handle, at) = (self.handle, self.peer(word, pe));
+        if !matches!(op, Update::Fetch | Update::Set) {
+            if handle.is_host(word) {
+                // SAFETY: the caller's contract.
+                return unsafe { word::ask_host(handle, kind, op, at, value, expected) };
+            }
+            self.require_atomics(pe);
+        }
+        perform(at)
     }
 }

@@ -2,8 +2,11 @@
 
 use core::marker::PhantomData;
 
-use crate::arch::{self, Bits, Load, Store, unit};
-use crate::{Group, Route};
+use crate::arch::{self, Bits, Load, Store, WARP, unit};
+use crate::{Group, Route, Scope};
+
+/// This many loads in flight fill a multiprocessor's path to the cache.
+pub const DEEP: u32 = 4;
 
 /// Where a copy puts what it read.
 pub trait Target: Copy {
@@ -91,9 +94,20 @@ impl<R: Route> Group<R> {
     ///
     /// # Safety
     /// Both ranges are mapped and aligned for `T`, and no reference in use points at `dst`.
+    #[inline(always)]
+    pub(crate) unsafe fn copy<T, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { self.copy_at::<T, L>(DEEP, to, dst, src, bytes) }
+    }
+
+    /// The same with `depth` loads in flight in each thread, which is at most [`DEEP`].
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy).
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) unsafe fn copy<T, L: Load>(
+    pub(crate) unsafe fn copy_at<T, L: Load>(
         self,
+        depth: u32,
         to: impl Target,
         dst: usize,
         src: usize,
@@ -114,39 +128,54 @@ impl<R: Route> Group<R> {
         let (body_dst, body_src) = (dst + cut.head, src + cut.head);
         // SAFETY: the caller's contract; both addresses are aligned alike up to `width`.
         unsafe {
-            if wide {
-                self.copy_units::<Bits, L>(to, body_dst, body_src, cut.body);
-            } else if words {
-                self.copy_units::<u32, L>(to, body_dst, body_src, cut.body);
-            } else {
-                self.copy_units::<T, L>(to, body_dst, body_src, cut.body);
-            }
+            // First, so that the body has all registers to itself.
             self.share(cut.edges as u32, unit::<T>() as u32, |i| {
                 let i = i as usize;
                 to.store::<T>(dst + cut.edge(i), L::load::<T>(src + cut.edge(i)));
             });
+            if wide {
+                self.copy_units::<Bits, L>(depth, to, body_dst, body_src, cut.body);
+            } else if words {
+                self.copy_units::<u32, L>(depth, to, body_dst, body_src, cut.body);
+            } else {
+                self.copy_units::<T, L>(depth, to, body_dst, body_src, cut.body);
+            }
         }
     }
 
     /// # Safety
     /// As for [`copy`](Self::copy), with `U` for `T`.
     #[inline(always)]
-    unsafe fn copy_units<U, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
-        let step = self.size * unit::<U>() as u32;
-        // SAFETY: the caller's contract; each offset is checked against `bytes`.
-        self.share_runs(bytes, unit::<U>() as u32, 4, |offset, left| unsafe {
-            // Four loads in flight fill a multiprocessor's path to the cache.
-            let mut units = [Bits::default(); 4];
-            unroll!(k in [0 1 2 3] {
-                if k == 0 || k as u32 * step < left {
-                    units[k] = L::load::<U>(src + offset + (k as u32 * step) as usize);
-                }
-            });
-            unroll!(k in [0 1 2 3] {
-                if k == 0 || k as u32 * step < left {
-                    to.store::<U>(dst + offset + (k as u32 * step) as usize, units[k]);
-                }
-            });
-        });
+    unsafe fn copy_units<U, L: Load>(self, depth: u32, to: impl Target, dst: usize, src: usize, bytes: usize) {
+        // A warp takes `depth` runs of neighbouring units: at constant distances, they need one address.
+        let (lanes, unit) = (if self.scope == Scope::Thread { 1 } else { WARP }, unit::<U>() as u32);
+        let (gap, whole) = (lanes * unit, self.size / lanes * lanes);
+        // With less than a warp each thread takes one unit at a time, and of more only whole ones work.
+        let (first, step) = if whole == 0 {
+            (self.rank * unit, self.size * unit)
+        } else {
+            (self.rank / lanes * depth * gap + self.rank % lanes * unit, depth * whole * unit)
+        };
+        let (mut from, mut at) = (arch::advanced(src, first), arch::advanced(dst, first));
+        let mut left = if whole == 0 || self.rank < whole { bytes as isize - first as isize } else { 0 };
+        while left > 0 {
+            let (mut units, near) = ([Bits::default(); DEEP as usize], if step < gap { 0 } else { left.min(u32::MAX as isize) as u32 });
+            let is_wanted = |k| k == 0 || k < depth && k * gap < near;
+            // SAFETY: the caller's contract; each unit is checked against what is left.
+            unsafe {
+                unroll!(k in [0 1 2 3] {
+                    if is_wanted(k as u32) {
+                        units[k] = L::load::<U>(from + k * gap as usize);
+                    }
+                });
+                unroll!(k in [0 1 2 3] {
+                    if is_wanted(k as u32) {
+                        to.store::<U>(at + k * gap as usize, units[k]);
+                    }
+                });
+            }
+            (from, at) = (arch::advanced(from, step), arch::advanced(at, step));
+            left -= step as isize;
+        }
     }
 }

@@ -50,6 +50,15 @@ macro_rules! for_kind {
     };
 }
 
+impl Kind {
+    /// In bytes.
+    #[inline(always)]
+    pub const fn size(self) -> usize {
+        // A digit for each, from the right: a table would be a load on a GPU.
+        0x8422_8844_2211 >> (4 * self as u32) & 0xf
+    }
+}
+
 /// The types that reductions take: 8- to 64-bit integers, `f16`, `bf16`, `f32` and `f64`.
 pub trait Number: Pod + Sealed {
     /// The type that a reduction accumulates in: `f32` for `f16` and `bf16`, else `Self`.
@@ -144,6 +153,7 @@ impl<T: Integer> Operator<T> for BitOp {
 
 macro_rules! number {
     ($ty:ty, $kind:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $($rest:tt)*) => {
+        const _: () = assert!(Kind::$kind.size() == size_of::<$ty>());
         impl Sealed for $ty {}
         impl Number for $ty {
             type Wide = $wide;

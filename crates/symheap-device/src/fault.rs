@@ -21,15 +21,46 @@ pub fn require(ok: bool, fault: Fault, a: usize, b: usize) {
     }
 }
 
+#[cfg(not(all(feature = "_leaves", target_arch = "nvptx64")))]
 #[cold]
 #[inline(never)]
 pub fn raise(fault: Fault, a: usize, b: usize, site: Site) -> ! {
     report(fault, [a, b], site, "")
 }
 
-/// Fills in this PE's report if no other thread has, raises the abort word and exits.
+/// A leaf makes no call, and has no data to name a file with.
+#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+#[inline(always)]
+pub fn raise(fault: Fault, a: usize, b: usize, _: Site) -> ! {
+    core::hint::cold_path();
+    arch::go_to_report(fault as u32, a, b)
+}
+
+/// Reports a fault of the leaf whose name, filled up with zeros, is the bytes of `name`.
+#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+#[inline(always)]
+pub fn report_leaf(fault: u32, values: [usize; 2], name: [u64; 2]) -> ! {
+    // SAFETY: the report is this thread's, and the name fits.
+    fill_report(fault, values, 0, |report| unsafe {
+        let text = report + offset_of!(Report, file);
+        arch::write::<Global, u32, u32>(text + offset_of!(Text, len), size_of_val(&name) as u32);
+        arch::write::<Global, _, u32>(text + offset_of!(Text, bytes), name);
+    })
+}
+
 #[inline(always)]
 pub fn report(fault: Fault, values: [usize; 2], site: &Location<'_>, message: &str) -> ! {
+    // SAFETY: the report is this thread's.
+    fill_report(fault as u32, values, site.line(), |report| unsafe {
+        write_text(report + offset_of!(Report, file), site.file());
+        write_text(report + offset_of!(Report, message), message);
+    })
+}
+
+/// Fills in this PE's report if no other thread has, raises the abort word and exits. `describe`
+/// is given the report's address.
+#[inline(always)]
+fn fill_report(fault: u32, values: [usize; 2], line: u32, describe: impl FnOnce(usize)) -> ! {
     let handle = arch::module_handle();
     // SAFETY: the control block holds the addresses of the abort word and of this PE's report,
     // and the claim leaves the report to one thread.
@@ -40,11 +71,10 @@ pub fn report(fault: Fault, values: [usize; 2], site: &Location<'_>, message: &s
                 |offset, value: usize| Global::store::<u32>(report + offset, (value as u64).into());
             arch::write::<Global, _, u64>(report + offset_of!(Report, values), values);
             word(offset_of!(Report, fault), fault as usize);
-            word(offset_of!(Report, line), site.line() as usize);
+            word(offset_of!(Report, line), line as usize);
             word(offset_of!(Report, block), thread::block_rank());
             word(offset_of!(Report, thread), thread::rank());
-            write_text(report + offset_of!(Report, file), site.file());
-            write_text(report + offset_of!(Report, message), message);
+            describe(report);
             arch::fence(Fence::AcquireRelease);
             // No compare-and-swap: over PCIe it would not be atomic, and either cause will do.
             if !aborted(handle) {

@@ -35,7 +35,9 @@ macro_rules! coded {
             /// The variant whose number is `code`.
             #[inline]
             pub fn from_code(code: u32) -> Option<Self> {
-                [$(Self::$item),*].get(code as usize).copied()
+                let count = [$(Self::$item),*].len() as u32;
+                // SAFETY: the variants are numbered from 0. A table would be a load on a GPU.
+                (code < count).then(|| unsafe { core::mem::transmute::<u32, Self>(code) })
             }
         }
     };
@@ -53,6 +55,8 @@ mod element;
 mod fault;
 mod group;
 mod kernel;
+#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+mod leaf;
 pub mod math;
 mod pe;
 mod route;

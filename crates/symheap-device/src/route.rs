@@ -2,7 +2,7 @@
 
 use crate::Team;
 use crate::abi::{self, Fault, Handle};
-use crate::arch::{self, Global};
+use crate::arch;
 use crate::fault::require;
 use crate::sealed::Sealed;
 
@@ -14,6 +14,14 @@ pub trait Route: Copy + Sealed {
     #[doc(hidden)]
     #[track_caller]
     fn peer(self, handle: Handle, at: usize, pe: usize) -> usize;
+
+    /// Whether the address is in the device space. It may also say no if `peer` has more to check,
+    /// which leaves the usual case one branch: each is ten nanoseconds of an atomic.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn is_direct(self, handle: Handle, at: usize, _pe: usize) -> bool {
+        !handle.is_host(at)
+    }
 }
 
 /// The default context, whose PE numbers are the world's.
@@ -38,6 +46,13 @@ impl Ctx {
     pub fn new(team: Team) -> Self {
         Self(team)
     }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn world_number(self, handle: Handle, pe: usize) -> usize {
+        require(pe < self.0.n_pes(), Fault::NoSuchMember, pe, self.0.n_pes());
+        self.0.member(handle, pe as u32) as usize
+    }
 }
 
 impl SharedCtx {
@@ -58,16 +73,13 @@ impl Route for World {
 
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
-        let pes = handle.pes() as usize;
-        // Where all PEs have a GPU, this is the only comparison.
-        if pe >= if handle.is_mixed() { 0 } else { pes } {
-            core::hint::cold_path();
-            // SAFETY: the control block has a byte for each PE.
-            let has_gpu =
-                || unsafe { arch::read::<Global, u8, u8>(handle.control() + abi::HAS_GPU + pe) };
-            require(pe < pes && (handle.is_host(at) || has_gpu() != 0), Fault::NoSuchPe, pe, pes);
-        }
+        require(handle.reaches(at, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
         handle.on(pe as u32, at)
+    }
+
+    #[inline(always)]
+    fn is_direct(self, handle: Handle, at: usize, pe: usize) -> bool {
+        !handle.is_host(at) & handle.surely_has_gpu(pe)
     }
 }
 
@@ -80,8 +92,7 @@ impl Route for Ctx {
 
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
-        require(pe < self.0.n_pes(), Fault::NoSuchMember, pe, self.0.n_pes());
-        World.peer(handle, at, self.0.member(handle, pe as u32) as usize)
+        World.peer(handle, at, self.world_number(handle, pe))
     }
 }
 

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use crate::abi::{Fault, Kind, Update};
 use crate::arch::{self, Global, Load, Ordered, Relaxed, Store};
-use crate::copy::One;
+use crate::copy::{DEEP, One};
 use crate::fault::require;
 use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, word};
 
@@ -17,12 +17,18 @@ impl<R: Route> Group<R> {
     #[inline(always)]
     #[track_caller]
     pub fn put<T: Pod, S: Source<T>>(self, dst: View<T>, src: S, pe: usize) {
+        self.put_at(DEEP, dst, src, pe);
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
         let (dst, (src, len)) = (self.remote(dst, pe), self.local(src));
         require(dst.1 == len, Fault::Length, dst.1, len);
         self.join();
         // SAFETY: both are ranges of `len` elements.
         unsafe {
-            self.copy::<T, S::Access>(One::<Global>::TARGET, dst.0, src, len * size_of::<T>())
+            self.copy_at::<T, S::Access>(depth, One::<Global>::TARGET, dst.0, src, len * size_of::<T>())
         };
         self.join();
     }
@@ -67,12 +73,9 @@ impl<R: Route> Group<R> {
         signal: Signal,
         pe: usize,
     ) {
-        let on_host = self.pe.handle.is_host(word.at);
-        let at = self.pe.peer(word.at, pe);
-        if matches!(signal, Signal::Add(_)) && !on_host {
-            self.pe.require_atomics(pe);
-        }
-        self.put(dst, src, pe);
+        let (on_host, at) = (self.pe.handle.is_host(word.at), self.pe.peer(word.at, pe));
+        // One load less in flight pays for the registers that the signal takes.
+        self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {
             // SAFETY: a slot is a word on every PE.
             unsafe {
@@ -81,7 +84,10 @@ impl<R: Route> Group<R> {
                     Signal::Add(value) if on_host => {
                         word::ask_host(self.pe.handle, Kind::U64, Update::Add, at, value, 0);
                     }
-                    Signal::Add(value) => arch::add_release(at, value),
+                    Signal::Add(value) => {
+                        self.pe.require_atomics(pe);
+                        arch::add_release(at, value);
+                    }
                 }
             }
         }

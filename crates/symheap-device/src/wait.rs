@@ -200,7 +200,7 @@ impl<R: Route> Pe<R> {
 
     /// Waits until each word has held.
     #[inline(always)]
-    pub fn wait_until_all<T: AtomicInteger>(self, condition: Condition<'_, T>) {
+    pub fn wait_until_all<T: Integer>(self, condition: Condition<'_, T>) {
         for i in condition.indices(0) {
             fault::spin(self.handle, || condition.holds(i).then_some(()));
         }
@@ -208,7 +208,7 @@ impl<R: Route> Pe<R> {
 
     /// Waits until a word holds, and returns its index, or `None` if no word takes part.
     #[inline(always)]
-    pub fn wait_until_any<T: AtomicInteger>(self, condition: Condition<'_, T>) -> Option<usize> {
+    pub fn wait_until_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
         (!condition.is_empty()).then(|| fault::spin(self.handle, || condition.any()))
     }
 
@@ -216,7 +216,7 @@ impl<R: Route> Pe<R> {
     /// for each word, and returns how many. That is 0 if no word takes part.
     #[inline(always)]
     #[track_caller]
-    pub fn wait_until_some<T: AtomicInteger>(
+    pub fn wait_until_some<T: Integer>(
         self,
         condition: Condition<'_, T>,
         found: impl Sink<usize>,
@@ -239,14 +239,14 @@ impl<R: Route> Pe<R> {
 
     /// Whether every word that takes part holds.
     #[inline(always)]
-    pub fn test_all<T: AtomicInteger>(self, condition: Condition<'_, T>) -> bool {
+    pub fn test_all<T: Integer>(self, condition: Condition<'_, T>) -> bool {
         fault::checkpoint(self.handle);
         condition.first_failing(0).is_none()
     }
 
     /// The index of a word that holds.
     #[inline(always)]
-    pub fn test_any<T: AtomicInteger>(self, condition: Condition<'_, T>) -> Option<usize> {
+    pub fn test_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
         fault::checkpoint(self.handle);
         condition.any()
     }
@@ -254,7 +254,7 @@ impl<R: Route> Pe<R> {
     /// Like [`wait_until_some`](Self::wait_until_some), but returns 0 if no word holds.
     #[inline(always)]
     #[track_caller]
-    pub fn test_some<T: AtomicInteger>(
+    pub fn test_some<T: Integer>(
         self,
         condition: Condition<'_, T>,
         found: impl Sink<usize>,

@@ -74,6 +74,7 @@ pub use teams::Predefined;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::local::Server;
+    pub use crate::bootstrap::rendezvous::{Rendezvous, UniqueId};
     pub use crate::channel::Channel;
     pub use crate::globals::Globals;
     pub use crate::gpu::cuda::code::portable_ptx;
@@ -83,7 +84,7 @@ pub mod internal {
     pub use crate::job::{Failure, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
-    pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Rows, Via, Word, host_copy};
+    pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Via, Word, host_copy};
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
     pub use crate::teams::TeamState;

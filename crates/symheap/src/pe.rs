@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use symheap_device::abi::Call;
 
 use crate::bootstrap::Membership;
+use crate::bootstrap::rendezvous::Rendezvous;
 use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
 use crate::globals::{self, Globals};
@@ -29,10 +30,10 @@ pub struct Process {
 }
 
 impl Process {
-    /// Joins the launcher's job, or starts one of `pes` PEs.
-    pub fn start(choice: Choice, pes: usize) -> Result<Arc<Self>> {
+    /// Joins a job as [`Membership::new`] does.
+    pub fn start(choice: Choice, pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Arc<Self>> {
         panic::install_hook();
-        let membership = Membership::new(pes)?;
+        let membership = Membership::new(pes, rendezvous)?;
         let prepare = || {
             let settings = Settings::from_env()?;
             Ok(Arc::new(Self {
@@ -60,6 +61,8 @@ pub struct Pe {
     pub(crate) gpu: OnceLock<GpuSide>,
     /// Called before that.
     pub before_gpu: OnceLock<fn()>,
+    /// Called after that, and again when more is known of the other PEs' GPUs.
+    pub after_gpu: OnceLock<fn() -> Result<()>>,
     /// Held while the GPU is being opened.
     pub(crate) opening: Mutex<()>,
     /// The default host space.
@@ -76,8 +79,8 @@ pub struct Pe {
 
 impl Pe {
     /// Collective. Joins as the one PE of this process, with a C program's variables.
-    pub fn start(choice: Choice, globals: Option<&Globals>) -> Result<Arc<Self>> {
-        let process = Process::start(choice, 1)?;
+    pub fn start(choice: Choice, globals: Option<&Globals>, rendezvous: Option<&Rendezvous>) -> Result<Arc<Self>> {
+        let process = Process::start(choice, 1, rendezvous)?;
         let me = process.membership.pes.start;
         Self::join(process, me, globals)
     }
@@ -128,6 +131,7 @@ impl Pe {
         let pe = Self {
             gpu: OnceLock::new(),
             before_gpu: OnceLock::new(),
+            after_gpu: OnceLock::new(),
             opening: Mutex::default(),
             host: Arc::new(Heap::new("host", false, own, offsets, Box::new(backing))),
             globals: own + slot::GLOBALS..own + globals_end,
@@ -217,6 +221,11 @@ impl Pe {
     }
 
     pub fn has_launcher(&self) -> bool {
+        self.process.membership.has_launcher()
+    }
+
+    /// Whether something ends this process if it stays on after the job has failed.
+    pub fn is_watched(&self) -> bool {
         self.process.membership.link.is_some()
     }
 

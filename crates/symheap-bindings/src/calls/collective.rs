@@ -11,39 +11,42 @@ fn on_set(data: &str) -> String {
     format!("symheap_on_set(SITE, PE_start, logPE_stride, PE_size, pSync, {data});")
 }
 
-/// A team's collective, and its stream-ordered form.
-fn on_team(name: &str, parameters: &str, data: &str) -> [Family; 2] {
+/// A team's collective, and its stream-ordered form. Kernels and NVSHMEM have it if it has a `leaf`.
+fn on_team(name: &str, parameters: &str, data: &str, leaf: Option<String>) -> [Family; 2] {
     let extended = name.replacen("shmem_", "shmemx_", 1);
-    [
-        row(
-            format!("int {name}(shmem_team_t team{parameters})"),
-            format!("return symheap_on_team(SITE, team, {data});"),
-        ),
-        row(
-            format!("int {extended}_on_stream(shmem_team_t team{parameters}, {STREAM})"),
-            format!("return symheap_on_stream(SITE, team, {data}, stream);"),
-        ),
-    ]
+    let host = row(
+        format!("int {name}(shmem_team_t team{parameters})"),
+        format!("return symheap_on_team(SITE, team, {data});"),
+    );
+    let stream = row(
+        format!("int {extended}_on_stream(shmem_team_t team{parameters}, {STREAM})"),
+        format!("return symheap_on_stream(SITE, team, {data}, stream);"),
+    );
+    let Some(leaf) = leaf else { return [host, stream] };
+    let host = host.device(format!("{leaf}; return 0;")).standard_in_nvshmem(name == extended);
+    [host, stream.in_nvshmem()]
 }
 
 pub fn movement() -> Vec<Family> {
-    let mut rows = Vec::new();
+    // The draft's has a result, and is of the PEs that have a GPU.
+    let of_gpus = row("int shmemg_sync_all(void)", "").device("sync(...SCOPE, SHMEM_TEAM_GPU); return 0;");
+    let mut rows = vec![Family { in_nvshmem: false, ..of_gpus.device_only() }];
     for (name, call) in [("sync", Call::Sync), ("barrier", Call::Barrier)] {
+        let of_all = row(format!("void shmem_{name}_all(void)"), "symheap_on_team(SITE, SHMEM_TEAM_WORLD, NULL);");
         let forms = [
-            row(
-                format!("void shmem_{name}_all(void)"),
-                "symheap_on_team(SITE, SHMEM_TEAM_WORLD, NULL);",
-            ),
+            Family { is_redefined_by_draft: call == Call::Sync, ..of_all.device(format!("{name}(...SCOPE, 0);")).readies() },
             row(format!("void shmem_{name}({SET}, long *pSync)"), on_set("NULL")),
             row(
                 format!("void shmemx_{name}_all_on_stream({STREAM})"),
                 "symheap_on_stream(SITE, SHMEM_TEAM_WORLD, NULL, stream);",
-            ),
+            )
+            .in_nvshmem(),
         ];
         let of_team = on_team(
             if call == Call::Sync { "shmem_team_sync" } else { "shmemx_barrier" },
             "",
             "NULL",
+            Some(format!("{name}(...SCOPE, team)")),
         );
         rows.extend(forms.into_iter().chain(of_team).map(|family| family.call(call)));
     }
@@ -57,7 +60,10 @@ pub fn movement() -> Vec<Family> {
     for (name, call, rest, more) in table {
         let (parameters, data) =
             (format!("T *dest, const T *source, {rest}"), format!("DATA(nelems, {more})"));
-        let forms = on_team(&format!("shmem_@{name}#"), &format!(", {parameters}"), &data);
+        let root = if call == Call::Broadcast { ", PE_root" } else { "" };
+        let leaf = (!matches!(call, Call::Collect | Call::Alltoalls))
+            .then(|| format!("{name}_~(...SCOPE, team, dest, source, nelems{root})"));
+        let forms = on_team(&format!("shmem_@{name}#"), &format!(", {parameters}"), &data, leaf);
         rows.extend(forms.map(|family| family.of(RMA | HALF).sized(&["mem"]).call(call)));
         rows.push(
             row(format!("void shmem_{name}#({parameters}, {SET}, long *pSync)"), on_set(&data))
@@ -86,8 +92,10 @@ pub fn reductions() -> Vec<Family> {
         }
         for (prefix, form, call) in forms {
             let parameters = ", T *dest, const T *source, size_t nreduce";
+            let leaf = form.starts_with("reduce")
+                .then(|| format!("{form}_^(...SCOPE, {}, team, dest, source, nreduce)", code as u32));
             let [host, stream] =
-                on_team(&format!("{prefix}_@{name}_{form}"), parameters, "DATA(nreduce, 0, 0)");
+                on_team(&format!("{prefix}_@{name}_{form}"), parameters, "DATA(nreduce, 0, 0)", leaf);
             let on_gpus = Family { within: INTEGER | FLOAT | HALF, ..stream };
             rows.extend(
                 [host, on_gpus].map(|family| family.of(classes).op(code as u32).call(call)),

@@ -3,12 +3,18 @@
 //! A row is a signature and a body. In them `@` is a type's name and `T` the type, `#` is where a
 //! sized form has its size, and `$` is the element's size in bytes. `SITE` describes the function to
 //! the core, and `CTX` is its context. `BITS` and `VALUE` turn a `T` into a word and back.
+//!
+//! A row that kernels have also has a body for them, which calls leaves. There `...` is the PE's
+//! handle, `SCOPE` says which threads call, `PE` is the world's number for `pe`, `^` is the type as
+//! Rust names it, and `~` is the size of the units in which it is copied.
 
 mod collective;
+mod nvshmem;
 mod one_sided;
 mod untyped;
 
 use collective::{movement, reductions};
+use nvshmem::{extensions, nvshmem};
 use one_sided::{atomics, transfers, waits};
 use symheap_device::abi::Call;
 use untyped::{memory, untyped};
@@ -33,6 +39,21 @@ pub struct Family {
     /// For the headers, on the default context: an expression that is `there` unless the library
     /// must be called, and what to do then.
     pub inline: Option<(String, String)>,
+    /// What it does in a kernel.
+    pub device: Option<String>,
+    pub is_device_only: bool,
+    /// Whether a warp or a block can make the call too.
+    pub has_scopes: bool,
+    /// Whether the draft specification has such forms, in which one thread acts for the others.
+    pub is_led: bool,
+    /// Whether NVSHMEM's interface has it, with `nv` before its name. It has all that kernels have.
+    pub in_nvshmem: bool,
+    /// Whether it is no extension there, though it is one here.
+    pub is_standard_in_nvshmem: bool,
+    /// Whether the draft specification has another call of its name.
+    pub is_redefined_by_draft: bool,
+    /// Whether in NVSHMEM's interface it first readies the GPUs, if the PEs have chosen them.
+    pub readies: bool,
 }
 
 fn row(signature: impl Into<String>, body: impl Into<String>) -> Family {
@@ -68,6 +89,31 @@ impl Family {
         Self { inline: Some((there.into(), body.into())), ..self }
     }
 
+    fn device(self, body: impl Into<String>) -> Self {
+        let body = body.into();
+        Self { has_scopes: body.contains("SCOPE"), device: Some(body), in_nvshmem: true, ..self }
+    }
+
+    fn device_only(self) -> Self {
+        Self { is_device_only: true, ..self }
+    }
+
+    fn led(self) -> Self {
+        Self { is_led: true, ..self }
+    }
+
+    fn in_nvshmem(self) -> Self {
+        Self { in_nvshmem: true, ..self }
+    }
+
+    fn standard_in_nvshmem(self, is_standard_in_nvshmem: bool) -> Self {
+        Self { is_standard_in_nvshmem, ..self }
+    }
+
+    fn readies(self) -> Self {
+        Self { readies: true, ..self }
+    }
+
     fn at_once(self, returns_at_once: bool) -> Self {
         Self { returns_at_once, ..self }
     }
@@ -78,5 +124,5 @@ const BITS_AND_MEM: &[&str] = &["8", "16", "32", "64", "128", "mem"];
 const STREAM: &str = "shmemx_stream_t stream";
 
 pub fn all() -> Vec<Family> {
-    [untyped(), memory(), transfers(), atomics(), waits(), movement(), reductions()].concat()
+    [untyped(), memory(), transfers(), atomics(), waits(), movement(), reductions(), extensions(), nvshmem()].concat()
 }

@@ -20,15 +20,18 @@ pub fn transfers() -> Vec<Family> {
         row("void shmem_@p(T *dest, T value, int pe)", "P$(dest, value, pe, CTX);")
             .of(RMA | HALF)
             .ctx()
+            .device("p_$(...dest, bits(value), PE);")
             .inline(there("dest", "inline_pes"), STORE),
         row("T shmem_@g(const T *source, int pe)", "return G$(T, source, pe, CTX);")
             .of(RMA | HALF)
             .ctx()
+            .device("return element<T>(g_$(...source, PE));")
             .inline(there("source", "inline_pes"), LOAD),
         row(
             format!("void shmemx_signal_op_on_stream({SIGNAL}, int pe, {STREAM})"),
             "symheap_transfer_on_stream(SITE, 1, NULL, NULL, 0, &sig_addr, signal, sig_op, pe, stream);",
-        ),
+        )
+        .in_nvshmem(),
     ];
     for (name, op) in [("set", "SHMEM_SIGNAL_SET"), ("add", "SHMEM_SIGNAL_ADD")] {
         let body = format!("symheap_signal(SITE, CTX, sig_addr, signal, {op}, pe);");
@@ -40,7 +43,7 @@ pub fn transfers() -> Vec<Family> {
             .ctx(),
         );
     }
-    let any = |family: Family| family.of(RMA | HALF).sized(BITS_AND_MEM);
+    let any = |family: Family| family.of(RMA | HALF).sized(BITS_AND_MEM).in_nvshmem();
     for nbi in ["", "_nbi"] {
         for (way, is_put) in [("put", 1), ("get", 0)] {
             let parameters = format!("{BUFFERS}, size_t nelems, int pe");
@@ -57,7 +60,9 @@ pub fn transfers() -> Vec<Family> {
                 "__builtin_constant_p(nelems) && nelems == 1 ? {} : NULL",
                 there(far, "plain_pes")
             );
-            let family = any(row(format!("void shmem_@{way}#{nbi}({parameters})"), body)).ctx();
+            let family = any(row(format!("void shmem_@{way}#{nbi}({parameters})"), body))
+                .ctx()
+                .device(format!("{way}_~(...SCOPE, dest, source, nelems * ($ / ~), PE);"));
             rows.push(if nbi.is_empty() {
                 family.inline(is_one, one)
             } else {
@@ -74,7 +79,8 @@ pub fn transfers() -> Vec<Family> {
         let parameters = format!("{BUFFERS}, size_t nelems, {SIGNAL}, int pe");
         let body =
             "symheap_put_signal(SITE, CTX, dest, source, nelems, sig_addr, signal, sig_op, pe);";
-        rows.push(any(row(format!("void shmem_@put#_signal{nbi}({parameters})"), body)).ctx());
+        rows.push(any(row(format!("void shmem_@put#_signal{nbi}({parameters})"), body)).ctx().device(
+            "put_signal_~(...SCOPE, dest, source, nelems * ($ / ~), sig_addr, signal, sig_op, PE);"));
         let body = "symheap_transfer_on_stream(SITE, 1, dest, source, nelems, &sig_addr, signal, sig_op, pe, stream);";
         rows.push(any(row(
             format!("void shmemx_@put#_signal{nbi}_on_stream({parameters}, {STREAM})"),
@@ -92,7 +98,9 @@ pub fn transfers() -> Vec<Family> {
             let body = format!(
                 "symheap_strided(SITE, CTX, {is_put}, dest, source, dst, sst, {counts}, pe);"
             );
-            rows.push(row(signature, body).of(RMA | HALF).sized(BITS).ctx());
+            let family = row(signature, body).of(RMA | HALF).sized(BITS).ctx();
+            let in_kernel = format!("i{way}_$(...SCOPE, dest, source, dst, sst, nelems, PE);");
+            rows.push(if form == "i" { family.device(in_kernel) } else { family });
         }
     }
     rows
@@ -141,6 +149,11 @@ pub fn atomics() -> Vec<Family> {
                 format!("return VALUE(T, {call});"),
                 format!("T old = VALUE(T, {call}); symheap_deliver(SITE, fetch, &old);"),
             );
+            let leaf = |fetch: u32| {
+                let words = words.replace("BITS", "bits");
+                format!("atomic_^(...{}, {fetch}, dest, {words}, PE)", op as u32)
+            };
+            let fetched = format!("element<T>({})", leaf(1));
             let value = if operands.is_empty() { "1" } else { "value" };
             let update = format!(
                 "__atomic_fetch_{}(there, {value}, __ATOMIC_ACQ_REL);",
@@ -161,7 +174,7 @@ pub fn atomics() -> Vec<Family> {
                 (
                     fetching,
                     inline(
-                        row(format!("T {prefix}_@atomic_{fetching}({parameters})"), &returns),
+                        row(format!("T {prefix}_@atomic_{fetching}({parameters})"), &returns).device(format!("return {fetched};")),
                         "return ",
                     ),
                 ),
@@ -170,7 +183,8 @@ pub fn atomics() -> Vec<Family> {
                     row(
                         format!("void {prefix}_@atomic_{fetching}_nbi(T *fetch, {parameters})"),
                         delivers,
-                    ),
+                    )
+                    .device(format!("*fetch = {fetched};")),
                 ),
                 (
                     plain,
@@ -178,7 +192,8 @@ pub fn atomics() -> Vec<Family> {
                         row(
                             format!("void {prefix}_@atomic_{plain}({parameters})"),
                             format!("{call};"),
-                        ),
+                        )
+                        .device(format!("{};", leaf(0))),
                         "",
                     ),
                 ),
@@ -190,7 +205,7 @@ pub fn atomics() -> Vec<Family> {
                     row(format!("void shmem_@{old_plain}({parameters})"), format!("{call};")),
                 ),
             ];
-            let current = current.into_iter().map(|(name, family)| (name, family.ctx()));
+            let current = current.into_iter().map(|(name, family)| (name, family.ctx().standard_in_nvshmem(classes == HALF)));
             let named = current
                 .chain(old.into_iter().filter(|_| prefix == "shmem"))
                 .filter(|(name, _)| !name.is_empty() && classes != 0);
@@ -206,8 +221,13 @@ pub fn waits() -> Vec<Family> {
     let watch = "symheap_watch(SITE, ivar, cmp, BITS(cmp_value));";
     let until_changed = watch.replace("cmp,", "SHMEM_CMP_NE,");
     let mut rows = vec![
-        row(format!("void shmem_@wait_until({ONE})"), watch).of(AMO | SHORT),
+        row(format!("void shmem_@wait_until({ONE})"), watch)
+            .of(AMO | SHORT)
+            .device("wait_until_^(...ivar, cmp, bits(cmp_value));")
+            .led(),
         row(format!("int shmem_@test({ONE})"), format!("return {watch}"))
+            .device("return watch_^(...0, 0, ivar, 1, 0, 0, cmp, bits(cmp_value), 0);")
+            .led()
             .of(AMO | SHORT)
             .at_once(true),
         row("void shmem_@wait(T *ivar, T cmp_value)", &until_changed).of(AMO | SHORT).typed_only(),
@@ -216,23 +236,30 @@ pub fn waits() -> Vec<Family> {
         row(
             format!("uint64_t shmem_signal_wait_until({SIGNAL})"),
             "return symheap_watch(SITE, sig_addr, cmp, cmp_value);",
-        ),
-        row("uint64_t shmem_signal_fetch(const uint64_t *sig_addr)", ""),
+        )
+        .device("return wait_until_u64(...sig_addr, cmp, cmp_value);")
+        .led(),
+        row("uint64_t shmem_signal_fetch(const uint64_t *sig_addr)", "").device(format!(
+            "return atomic_u64(...{}, 1, sig_addr, 0, 0, team_my_pe(...0));",
+            Update::Fetch as u32
+        )),
         row(
             format!("void shmemx_@wait_until_on_stream({ONE}, {STREAM})"),
-            "symheap_watch_on_stream(SITE, ivar, cmp, BITS(cmp_value), stream);",
+            "symheap_watch_on_stream(SITE, ivar, 1, NULL, cmp, BITS(cmp_value), NULL, stream);",
         )
-        .of(AMO),
+        .of(AMO | SHORT)
+        .in_nvshmem(),
         row(
             format!("void shmemx_signal_wait_until_on_stream({SIGNAL}, {STREAM})"),
-            "symheap_watch_on_stream(SITE, sig_addr, cmp, cmp_value, stream);",
-        ),
+            "symheap_watch_on_stream(SITE, sig_addr, 1, NULL, cmp, cmp_value, NULL, stream);",
+        )
+        .in_nvshmem(),
     ];
     for verb in ["wait_until", "test"] {
         for (quantifier, name) in ["all", "any", "some"].into_iter().enumerate() {
-            for (suffix, value, values) in [
-                ("", "T cmp_value", "&cmp_value, 0"),
-                ("_vector", "const T *cmp_values", "cmp_values, 1"),
+            for (suffix, value, values, operands) in [
+                ("", "T cmp_value", "&cmp_value, 0", "bits(cmp_value), 0"),
+                ("_vector", "const T *cmp_values", "cmp_values, 1", "0, cmp_values"),
             ] {
                 let (result, keyword) = match (name, verb) {
                     ("all", "test") => ("int", "return "),
@@ -240,15 +267,17 @@ pub fn waits() -> Vec<Family> {
                     _ => ("size_t", "return "),
                 };
                 let (indices, found) =
-                    if name == "some" { ("size_t *indices, ", "indices") } else { ("", "NULL") };
+                    if name == "some" { ("size_t *indices, ", "indices") } else { ("", "0") };
                 let signature = format!(
                     "{result} shmem_@{verb}_{name}{suffix}(T *ivars, size_t nelems, {indices}const int *status, int cmp, {value})"
                 );
                 let body = format!(
                     "{keyword}symheap_watch_many(SITE, ivars, nelems, {found}, status, cmp, {values});"
                 );
+                let blocks = u8::from(verb != "test");
                 rows.push(
                     row(signature, body)
+                        .device(format!("{keyword}watch_^(...{quantifier}, {blocks}, ivars, nelems, {found}, status, cmp, {operands});"))
                         .of(AMO | SHORT)
                         .op(quantifier as u32)
                         .at_once(verb == "test"),

@@ -7,26 +7,17 @@ pub fn untyped() -> Vec<Family> {
     let forwarded = [
         "void shmem_init(void)",
         "int shmem_init_thread(int requested, int *provided)",
-        "void shmem_finalize(void)",
-        "SYMHEAP_NORETURN void shmem_global_exit(int status)",
-        "void shmem_query_thread(int *provided)",
         "void shmem_query_initialized(int *initialized)",
-        "int shmem_my_pe(void)",
-        "int shmem_n_pes(void)",
         "int shmem_pe_accessible(int pe)",
         "void *shmem_team_ptr(shmem_team_t team, const void *dest, int pe)",
         "void *shmem_realloc(void *ptr, size_t size)",
-        "int shmem_team_my_pe(shmem_team_t team)",
-        "int shmem_team_n_pes(shmem_team_t team)",
         "int shmem_team_is_valid(shmem_team_t team)",
         "int shmem_team_get_config(shmem_team_t team, long config_mask, shmem_team_config_t *config)",
-        "int shmem_team_translate_pe(shmem_team_t src_team, int src_pe, shmem_team_t dest_team)",
         "int shmem_team_split_strided(shmem_team_t parent_team, int start, int stride, int size, \
          const shmem_team_config_t *config, long config_mask, shmem_team_t *new_team)",
         "int shmem_team_split_2d(shmem_team_t parent_team, int xrange, \
          const shmem_team_config_t *xaxis_config, long xaxis_mask, shmem_team_t *xaxis_team, \
          const shmem_team_config_t *yaxis_config, long yaxis_mask, shmem_team_t *yaxis_team)",
-        "void shmem_team_destroy(shmem_team_t team)",
         "int shmem_team_create_ctx(shmem_team_t team, long options, shmem_ctx_t *ctx)",
         "void shmem_ctx_destroy(shmem_ctx_t ctx)",
         "int shmem_ctx_get_team(shmem_ctx_t ctx, shmem_team_t *team)",
@@ -38,10 +29,21 @@ pub fn untyped() -> Vec<Family> {
         "int shmem_space_get_team(shmem_space_t space, shmem_team_t *team)",
         "int shmem_space_get_device_type(shmem_space_t space, shmem_device_type_t *type)",
         "int shmem_space_get_caps(shmem_space_t space, shmem_space_cap_t *caps)",
-        "void shmemx_quiet_on_stream(shmemx_stream_t stream)",
         "void start_pes(int npes)",
     ];
     let others = [
+        row("void shmem_finalize(void)", "").in_nvshmem(),
+        row("void shmem_query_thread(int *provided)", "").in_nvshmem(),
+        row("void shmem_team_destroy(shmem_team_t team)", "").in_nvshmem(),
+        row("void shmemx_quiet_on_stream(shmemx_stream_t stream)", "").in_nvshmem(),
+        row("SYMHEAP_NORETURN void shmem_global_exit(int status)", "")
+            .device("global_exit(...status); __builtin_unreachable();"),
+        row("int shmem_my_pe(void)", "").device("return team_my_pe(...0);"),
+        row("int shmem_n_pes(void)", "").device("return team_n_pes(...0);"),
+        row("int shmem_team_my_pe(shmem_team_t team)", "").device("return team_my_pe(...team);"),
+        row("int shmem_team_n_pes(shmem_team_t team)", "").device("return team_n_pes(...team);"),
+        row("int shmem_team_translate_pe(shmem_team_t src_team, int src_pe, shmem_team_t dest_team)", "")
+            .device("return team_translate_pe(...src_team, src_pe, dest_team);"),
         row("int _my_pe(void)", "return symheap_my_pe(SITE);"),
         row("int _num_pes(void)", "return symheap_n_pes(SITE);"),
         row(
@@ -53,7 +55,8 @@ pub fn untyped() -> Vec<Family> {
         row(
             "void *shmem_ptr(const void *dest, int pe)",
             "return symheap_team_ptr(SITE, SHMEM_TEAM_WORLD, dest, pe);",
-        ),
+        )
+        .device("return (void *)ptr(...dest, pe);"),
         row(
             "int shmem_addr_accessible(const void *addr, int pe)",
             "return !!symheap_team_ptr(SITE, SHMEM_TEAM_WORLD, addr, pe);",
@@ -69,9 +72,11 @@ pub fn untyped() -> Vec<Family> {
         row("void shmem_ctx_session_stop(shmem_ctx_t ctx)", "symheap_session(SITE, ctx);"),
         row("void shmem_fence(void)", "symheap_fence(SITE, CTX);")
             .ctx()
+            .device("fence(...SCOPE);")
             .inline("symheap_direct_1.plain_pes", "__atomic_thread_fence(__ATOMIC_RELEASE);"),
         row("void shmem_quiet(void)", "symheap_quiet(SITE, CTX);")
             .ctx()
+            .device("quiet(...SCOPE);")
             .inline("symheap_direct_1.plain_pes", "__atomic_thread_fence(__ATOMIC_SEQ_CST);"),
         row(
             "void shmem_pe_quiet(const int *target_pes, size_t npes)",
@@ -86,6 +91,7 @@ pub fn memory() -> Vec<Family> {
     let owners = [
         ("shmem_", "", "SHMEM_TEAM_INVALID, SHMEM_SPACE_DEFAULT"),
         ("shmemg_", "", "SHMEM_TEAM_INVALID, SHMEM_SPACE_DEVICE"),
+        ("nvshmem_", "", "SHMEM_TEAM_INVALID, SHMEM_SPACE_DEVICE"),
         ("shmem_space_", "shmem_space_t space, ", "SHMEM_TEAM_INVALID, space"),
         ("shmem_team_", "shmem_team_t team, ", "team, SHMEM_SPACE_INVALID"),
     ];

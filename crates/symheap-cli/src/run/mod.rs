@@ -124,6 +124,7 @@ fn command(
     if let Some(folder) = &options.wdir {
         command.current_dir(folder);
     }
+    command.envs(library_path().map(|path| ("LD_LIBRARY_PATH", path)));
     let under_mps = mps.inspect(|mps| mps.admit(&mut command)).is_some();
     // SAFETY: all these calls are async-signal-safe.
     unsafe {
@@ -141,6 +142,15 @@ fn command(
         });
     }
     command
+}
+
+/// The loader's path with the library that was installed with this command at its end, for programs
+/// that were linked with a bare `-lsymheap`.
+fn library_path() -> Option<OsString> {
+    let lib = std::env::current_exe().ok()?.parent()?.with_file_name("lib");
+    let given = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+    let given = given.iter().flat_map(std::env::split_paths);
+    lib.join("libsymheap.so.0").exists().then(|| std::env::join_paths(given.chain([lib])).ok())?
 }
 
 /// Returns when all PEs have ended, or when the job has failed and its grace is over.

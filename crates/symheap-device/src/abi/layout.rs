@@ -1,5 +1,7 @@
 //! The one-word handle, and the control block at the start of each PE's slot of the device window.
 
+use crate::arch::{self, Global};
+
 /// Most PEs on one machine.
 pub const MAX_PES: usize = 256;
 /// Most teams that a PE is in at once, the predefined ones included.
@@ -33,7 +35,7 @@ pub const fn grid_barrier(stream: usize) -> usize {
 }
 
 /// The state of the team numbered `index`. It begins with the team's epoch. The team's
-/// stream-ordered collectives have state `MAX_TEAMS + index`.
+/// stream-ordered collectives have state `MAX_TEAMS + index`, where the next word counts their turns.
 pub const fn team_state(index: usize) -> usize {
     2 * TEAM_SCRATCH + index * TEAM_BYTES
 }
@@ -43,6 +45,8 @@ pub const fn team_state(index: usize) -> usize {
 pub const TEAM_CLAIM: usize = LINE;
 /// In a team's state: the bytes that this PE gives to a stream-ordered `collect`.
 pub const TEAM_SHARE: usize = LINE + 8;
+/// In a team's state: the blocks that have done their part of a stream-ordered collective.
+pub const TEAM_ARRIVALS: usize = LINE + 16;
 /// In a team's state: a header from each member, for even and for odd epochs.
 pub const TEAM_HEADERS: usize = 2 * LINE;
 /// In a team's state: each member's world number, in four bytes.
@@ -145,13 +149,37 @@ impl Handle {
     /// Whether this PE's symmetric address `at` is in the host space.
     #[inline(always)]
     pub(crate) fn is_host(self, at: usize) -> bool {
-        ((at >> 32) as u32).wrapping_sub((self.0 >> 32) as u32) >> self.field(Self::SHIFT) != 0
+        !self.is_in_slot(at, self.0 as usize)
+    }
+
+    /// Whether `at` is in the slot whose start has the same high half as `slot`.
+    #[inline(always)]
+    pub(crate) fn is_in_slot(self, at: usize, slot: usize) -> bool {
+        ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
+    }
+
+    /// Whether there is a PE `pe`, in a job where all have a GPU. It is one comparison.
+    #[inline(always)]
+    pub(crate) fn surely_has_gpu(self, pe: usize) -> bool {
+        pe < if self.is_mixed() { 0 } else { self.pes() } as usize
+    }
+
+    /// Whether there is a PE `pe`, and it has the space of this PE's symmetric address `at`.
+    #[inline(always)]
+    pub(crate) fn reaches(self, at: usize, pe: usize) -> bool {
+        if self.surely_has_gpu(pe) {
+            return true;
+        }
+        core::hint::cold_path();
+        // SAFETY: the control block has a byte for each PE.
+        let has_gpu = || unsafe { arch::read::<Global, u8, u8>(self.control() + HAS_GPU + pe) };
+        pe < self.pes() as usize && (self.is_host(at) || has_gpu() != 0)
     }
 
     /// The address on PE `pe` of this PE's symmetric address `at`.
     #[inline(always)]
     pub(crate) fn on(self, pe: u32, at: usize) -> usize {
-        crate::arch::moved(at, self.distance(pe as i32 - self.pe() as i32))
+        arch::moved(at, self.distance(pe as i32 - self.pe() as i32))
     }
 
     /// What to add to the high half of an address, wrapping, to move it `slots` slots on.

@@ -1,9 +1,11 @@
 //! What the host runtime and the macros share with kernels. Not part of the public interface.
 
 mod layout;
+mod page;
 mod report;
 
 pub use layout::*;
+pub use page::*;
 pub use report::*;
 
 pub use crate::arch::Update;
@@ -12,5 +14,5 @@ pub use crate::arch::emulated;
 pub use crate::block_memory::{site_id, static_shared};
 pub use crate::element::{Code, Kind};
 pub use crate::kernel::{Image, Launch, enter};
-pub use crate::task::{Spread, Task};
+pub use crate::task::{Fold, Gather, Meeting, Rows, Spread, Task, Wait, WordUpdate, Work};
 pub use crate::word::{Request, perform};

@@ -35,6 +35,13 @@ coded! {
         /// the member's rank, length of the source
         Offsets,
         ZeroStride,
+        /// address
+        NotSymmetric,
+        NoSuchContext,
+        /// the number given
+        NoSuchComparison,
+        /// the number given
+        NoSuchSignalOp,
     }
 }
 
@@ -93,6 +100,7 @@ pub struct Text {
 pub struct Report {
     pub values: [u64; 2],
     pub fault: u32,
+    /// 0 if the call came from another language. `file` is then the name of the call.
     pub line: u32,
     pub block: u32,
     pub thread: u32,

@@ -11,6 +11,8 @@ pub use backend::*;
 
 use core::mem::MaybeUninit;
 
+use crate::Number;
+
 /// Threads in a full warp.
 pub const WARP: u32 = 32;
 
@@ -18,6 +20,30 @@ pub const WARP: u32 = 32;
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 pub struct Bits(pub [u64; 2]);
+
+impl Bits {
+    /// Element `i` of the `T`s that fill it.
+    #[inline(always)]
+    pub fn lane<T: Number>(self, i: usize) -> T {
+        T::from_word(self.0[i * size_of::<T>() / 8] >> (i * size_of::<T>() % 8 * 8))
+    }
+
+    /// The unit whose element `i` is `lane(i)`.
+    #[inline(always)]
+    pub fn of<T: Number>(lane: impl Fn(usize) -> T) -> Self {
+        Self::of_first(size_of::<Self>() / size_of::<T>(), lane)
+    }
+
+    /// The same for the first `lanes`, with zeros after them.
+    #[inline(always)]
+    pub fn of_first<T: Number>(lanes: usize, lane: impl Fn(usize) -> T) -> Self {
+        let mut bits = Self::default();
+        for i in 0..lanes {
+            bits.0[i * size_of::<T>() / 8] |= lane(i).to_word() << (i * size_of::<T>() % 8 * 8);
+        }
+        bits
+    }
+}
 
 impl From<u64> for Bits {
     #[inline(always)]
@@ -55,6 +81,9 @@ pub struct Generic;
 pub struct Global;
 /// Plain reads of a heap that will not be repeated, and so need no room in the first cache.
 pub struct Streamed;
+/// Reads of memory that no running kernel sees change, which the assembler may move or leave out.
+#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+pub struct Settled;
 /// Reads of constant memory.
 pub struct Const;
 /// Access to a heap that all PEs see, past any cache of this processor, and that orders nothing.

@@ -87,14 +87,20 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn alltoall<T: Pod>(self, team: Team, dst: View<T>, src: View<T>) {
+        self.alltoall_parts(team, dst, src, src.len().checked_div(team.n_pes()).unwrap_or(0));
+    }
+
+    /// The same for a caller that knows the length of a `part`.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn alltoall_parts<T: Pod>(self, team: Team, dst: View<T>, src: View<T>, part: usize) {
         let members = team.n_pes();
-        let part = src.len().checked_div(members).unwrap_or(0);
         require_len(team, src.len(), members, part);
         require_len(team, dst.len(), members, part);
         let bytes = part * size_of::<T>();
         let same = in_place(dst.at, 1, src.at, 0, members * bytes);
-        let mut round = Round::open(self, team, digest(Call::Alltoall, dst).with(src.at));
-        // SAFETY: the members agree on the digest, so all have both ranges.
+        let mut round = Round::open(self, team, digest(Call::Alltoall, dst).with(same.into()));
+        // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
             let small = packets::fit(bytes, members);
             if small || same {

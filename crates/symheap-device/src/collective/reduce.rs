@@ -100,8 +100,7 @@ impl<T: Number> Receiver for Fold<T> {
         // SAFETY: the caller's contract; the batches are of members.
         unsafe {
             incoming.round.members.batches(|first, count| {
-                let words = incoming.batch(first, count);
-                each(count, |k| sums.add(words[k]));
+                sums.add(incoming.batch(first, count), count);
             });
             incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]);
         }
@@ -114,14 +113,14 @@ impl<T: Number> Receiver for Fold<T> {
         // Only the lanes of rank 0 get a meaningful result.
         let mut sums = Sums::<T, u64>::new(self.0);
         incoming.round.members.batches(|first, count| {
-            let mut words = [0; BATCH];
+            let mut words = [Bits::default(); BATCH];
             each(BATCH as u32, |k| {
                 let from = lane + (first + k as u32) * lanes_apart;
                 let [low, high] =
                     [0, 32].map(|bit| u64::from(arch::shuffle((word >> bit) as u32, from)));
-                words[k] = low | high << 32;
+                words[k] = (low | high << 32).into();
             });
-            each(count, |k| sums.add(words[k].into()));
+            sums.add(words, count);
         });
         if rank == Some(0) {
             // SAFETY: the caller's contract.
@@ -173,14 +172,14 @@ impl Round {
     unsafe fn pull_unit<T: Number, U>(&self, op: Code, at: usize) -> Bits {
         let mut sums = Sums::<T, U>::new(op);
         let neutral = sums.result();
-        self.members.batches(|first, _| {
+        self.members.batches(#[inline(always)] |first, _| {
             // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
             let mut units = [neutral; BATCH];
             self.members.each_on(first, at, |k, at| {
                 // SAFETY: the caller's contract.
                 units[k] = unsafe { Streamed::load::<U>(at) };
             });
-            each(BATCH as u32, |k| sums.add(units[k]));
+            sums.add(units, BATCH as u32);
         });
         sums.result()
     }
@@ -210,8 +209,7 @@ impl Round {
                 let mut results = [Bits::default(); 4];
                 unroll!(k in [0 1 2 3] {
                     let mut sums = Sums::<T, Bits>::new(op);
-                    sums.add(units[k][0]);
-                    sums.add(units[k][1]);
+                    sums.add(units[k], 2);
                     results[k] = sums.result();
                 });
                 unroll!(k in [0 1 2 3] {
@@ -239,17 +237,16 @@ impl<T: Number, U> Sums<T, U> {
         Self { op, lanes: [T::identity(op); _], unit: PhantomData }
     }
 
-    /// The word of a unit that holds `lane`, and the bit where it starts.
+    /// Takes in the first `count` of `units`.
     #[inline(always)]
-    fn place(lane: usize) -> (usize, usize) {
-        (lane * size_of::<T>() / 8, lane * size_of::<T>() % 8 * 8)
-    }
-
-    #[inline(always)]
-    fn add(&mut self, unit: Bits) {
+    fn add<const N: usize>(&mut self, units: [Bits; N], count: u32) {
         // Where the operator is not a constant, this tests it once and not once for each lane.
         macro_rules! by_operator {
-            ($($op:ident)*) => { match self.op { $(Code::$op => self.combine(Code::$op, unit),)* } };
+            ($($op:ident)*) => {
+                match self.op {
+                    $(Code::$op => each(count, #[inline(always)] |k| self.combine(Code::$op, units[k % N])),)*
+                }
+            };
         }
         by_operator!(Sum Prod Min Max And Or Xor);
     }
@@ -257,19 +254,12 @@ impl<T: Number, U> Sums<T, U> {
     #[inline(always)]
     fn combine(&mut self, op: Code, unit: Bits) {
         for lane in 0..Self::LANES {
-            let (word, bit) = Self::place(lane);
-            self.lanes[lane] =
-                T::combine(op, self.lanes[lane], T::from_word(unit.0[word] >> bit).widen());
+            self.lanes[lane] = T::combine(op, self.lanes[lane], unit.lane::<T>(lane).widen());
         }
     }
 
     #[inline(always)]
     fn result(&self) -> Bits {
-        let mut result = Bits::default();
-        for lane in 0..Self::LANES {
-            let (word, bit) = Self::place(lane);
-            result.0[word] |= T::narrow(self.lanes[lane]).to_word() << bit;
-        }
-        result
+        Bits::of_first(Self::LANES, |lane| T::narrow(self.lanes[lane]))
     }
 }

@@ -60,11 +60,7 @@ impl Round {
     #[inline(always)]
     #[track_caller]
     pub fn open(group: Group, team: Team, digest: Digest) -> Self {
-        require(team.is_member(), Fault::NotMember, 0, 0);
-        require(team.mixed == 0, Fault::TeamWithoutGpu, 0, 0);
-        let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
-        let (digest, site) = (digest.finish(), Location::caller());
-        let mut round = Self { group, members, rank, epoch: 0, state: team.state, digest, site };
+        let mut round = Self::resume(group, team, digest, 0);
         // SAFETY: a team's state begins with its epoch. All threads read it before they join,
         // and it changes after that.
         round.epoch = unsafe { arch::read::<Global, u32, u32>(round.address(round.state)) };
@@ -72,13 +68,44 @@ impl Round {
         round
     }
 
+    /// The same for a group that has read the team's `epoch`, and joins by itself.
+    #[inline(always)]
+    #[track_caller]
+    pub fn resume(group: Group, team: Team, digest: Digest, epoch: u32) -> Self {
+        require(team.is_member(), Fault::NotMember, 0, 0);
+        require(team.mixed == 0, Fault::TeamWithoutGpu, 0, 0);
+        let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
+        let (digest, site) = (digest.finish(), Location::caller());
+        Self { group, members, rank, epoch, state: team.state, digest, site }
+    }
+
+    /// That of the next step.
+    #[inline(always)]
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
     /// A step after which each member sees all that the others' groups did before it.
     #[inline(always)]
     pub fn meet(&mut self) {
-        self.announce::<true>();
-        let claimed = self.claim();
+        self.meet_if(true, true);
+    }
+
+    /// The same for one of several groups of a PE, of which one `leads` and the others listen.
+    /// Until they have all begun, the step is not `recorded`, so no packet may follow.
+    #[inline(always)]
+    pub fn meet_if(&mut self, leads: bool, recorded: bool) {
+        let mut claimed = self.epoch;
+        if leads {
+            self.announce::<true>();
+            claimed = self.claim();
+        }
         self.await_headers::<true>();
-        self.finish(claimed);
+        if recorded {
+            return self.finish(claimed);
+        }
+        self.check_claim(claimed);
+        self.epoch = self.next_epoch();
     }
 
     #[inline(always)]
@@ -240,13 +267,18 @@ impl Round {
         }
     }
 
-    /// Ends a step, joining the group. `claimed` is what [`claim`](Self::claim) returned.
     #[inline(always)]
-    pub fn finish(&mut self, claimed: u32) {
+    fn check_claim(&self, claimed: u32) {
         // `here` keeps the comparison, and so the wait for the claim, after the polling.
         if arch::here(claimed) != self.epoch {
             fault::raise(Fault::Concurrent, 0, 0, self.site);
         }
+    }
+
+    /// Ends a step, joining the group. `claimed` is what [`claim`](Self::claim) returned.
+    #[inline(always)]
+    pub fn finish(&mut self, claimed: u32) {
+        self.check_claim(claimed);
         if self.partner() == 0 {
             // SAFETY: a team's state begins with its epoch. Any sooner, a fence would wait for this.
             unsafe {

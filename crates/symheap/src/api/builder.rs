@@ -14,7 +14,7 @@ pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs `program` on every PE of this process, and returns their results in order.
 ///
-/// Under `symheap run -n N` this process is one PE of N, and `pes` is not used. Otherwise it is the
+/// Under `symheap run -n N` or `mpirun` this process is one PE of N, and `pes` is not used. Otherwise it is the
 /// whole job, with a thread for each of `pes` PEs.
 ///
 /// An error or a panic on one PE ends the job, and is what this returns. If a thread or a kernel
@@ -74,7 +74,7 @@ impl Builder {
 
     /// Like [`Context::init`], with these options.
     pub fn init(self) -> Result<Context> {
-        Pe::start(self.choice, None).map(Context::new)
+        Pe::start(self.choice, None, None).map(Context::new)
     }
 
     /// Like [`run`], with these options.
@@ -83,7 +83,7 @@ impl Builder {
         pes: usize,
         program: impl Fn(&Context) -> ProgramResult<R> + Sync,
     ) -> Result<Vec<R>> {
-        let process = Process::start(self.choice, pes)?;
+        let process = Process::start(self.choice, pes, None)?;
         let job = &process.membership.job;
         // Kept until all threads are done, since peers use a PE's memory after it has left.
         let joined = Mutex::new(Vec::new());

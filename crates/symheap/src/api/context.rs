@@ -124,7 +124,7 @@ impl Drop for Context {
         }
         // A launcher reports the job's failure, and without one it must not pass in silence.
         if let Err(error) = self.leave()
-            && self.pe.process.membership.link.is_none()
+            && !self.pe.has_launcher()
         {
             eprintln!("symheap: {error}");
         }

@@ -1,6 +1,7 @@
 //! One-sided calls in a stream's order. Its collectives are [`Team::on`](crate::Team::on).
 
 use bytemuck::Pod;
+use symheap_device::abi::Wait;
 use symheap_device::{Atomic, AtomicInteger, Cmp, Signal};
 
 use crate::ops::Lane;
@@ -79,7 +80,8 @@ impl Stream {
     ) -> Result<()> {
         // SAFETY: as for `put`.
         self.enqueue(|_, lane| unsafe {
-            lane.wait_until(word.view().on(&self.pe, self.pe.me)?.at, cmp, value)
+            let (at, value) = (word.view().on(&self.pe, self.pe.me)?.at, value.to_word());
+            lane.wait(Wait { kind: T::KIND, cmp, at, len: 1, value, values: 0, status: 0 })
         })
     }
 }

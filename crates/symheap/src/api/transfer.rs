@@ -3,11 +3,12 @@
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
+use symheap_device::abi::Rows;
 use symheap_device::{Atomic, Signal};
 
 use super::side::Side;
 use crate::error::ensure;
-use crate::ops::{Lane, Rows};
+use crate::ops::Lane;
 use crate::pe::Pe;
 use crate::{Ctx, Result, Sink, Slot, Source, Space, View};
 

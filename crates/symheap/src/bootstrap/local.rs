@@ -17,6 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 use rustix::process::getuid;
+use symheap_device::abi::MAX_PES;
 
 use super::{GRACE, Membership, abandon};
 use crate::error::ensure;
@@ -38,16 +39,8 @@ impl Server {
     /// Creates a job, and serves it to its PEs for as long as this process lives.
     pub fn start(pes: usize) -> Result<Self> {
         let job = Arc::new(Job::create(pes)?);
-        let mut random = [0; 16];
-        let listen = || {
-            rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-            let name = format!("symheap-{:x}", u128::from_ne_bytes(random));
-            let listener = socket(SocketType::SEQPACKET)?;
-            net::bind(&listener, &address(&name)?)?;
-            net::listen(&listener, pes as i32)?;
-            Ok::<_, Errno>((name, listener))
-        };
-        let (name, listener) = { listen }().map_err(Error::system("listen for the PEs"))?;
+        let name = format!("symheap-{:x}", u128::from_ne_bytes(random()?));
+        let listener = listen(&name).map_err(Error::system("listen for the PEs"))?;
         let connections = Arc::<Mutex<Vec<_>>>::default();
         let (served, accepted) = (Arc::clone(&job), Arc::clone(&connections));
         thread::spawn(move || {
@@ -81,15 +74,9 @@ impl Server {
 /// Joins the launcher's job, if a launcher started this process.
 pub fn join() -> Result<Option<Membership>> {
     let Ok(name) = env::var(JOB) else { return Ok(None) };
-    let connect = || {
-        let connection = socket(SocketType::SEQPACKET)?;
-        net::connect(&connection, &address(&name)?)?;
-        let file =
-            if is_ours(&connection) { receive(&connection, RecvFlags::empty())? } else { None };
-        Ok::<_, Errno>((connection, file.ok_or(Errno::ACCESS)?.0.file))
-    };
-    let (connection, file) =
-        connect().map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
+    let (file, connection) = connect(&name)
+        .and_then(|connection| Ok((receive_job(&connection)?, connection)))
+        .map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
     let job = Arc::new(Job::open(file)?);
     let pe = env::var(PE).ok().and_then(|pe| pe.parse().ok()).unwrap_or(usize::MAX);
     ensure!(pe < job.pes(), Invalid, "{PE} is not a PE of this job of {}", job.pes());
@@ -101,13 +88,11 @@ pub fn join() -> Result<Option<Membership>> {
     thread::spawn(move || {
         let _ = rustix::io::retry_on_intr(|| net::recv(&connection, &mut [0], RecvFlags::empty()));
         watched.abort(Failure::new(pe, "the launcher has gone"));
-        // On a thread of its own, since the program may hold a stream's lock.
-        // SAFETY: flushes all of C's streams, each under its lock.
-        thread::spawn(|| unsafe { libc::fflush(std::ptr::null_mut()) });
+        super::flush_c_streams();
         thread::sleep(GRACE);
         abandon(&watched);
     });
-    Ok(Some(Membership { job, pes: pe..pe + 1, link: Some(link) }))
+    Ok(Some(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: None }))
 }
 
 /// A PE's way to hand files to the others.
@@ -118,7 +103,7 @@ pub struct Link {
 }
 
 impl Link {
-    fn bind(name: String, pe: usize) -> Result<Self, Errno> {
+    pub(super) fn bind(name: String, pe: usize) -> Result<Self, Errno> {
         let socket = socket(SocketType::DGRAM)?;
         sockopt::set_socket_passcred(&socket, true)?;
         net::bind(&socket, &address(&format!("{name}-{pe}"))?)?;
@@ -174,6 +159,30 @@ pub struct Parcel<F> {
     pub file: F,
 }
 
+pub(super) fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(Error::system("name the job"))?;
+    Ok(bytes)
+}
+
+pub(super) fn listen(name: &str) -> Result<OwnedFd, Errno> {
+    let listener = socket(SocketType::SEQPACKET)?;
+    net::bind(&listener, &address(name)?)?;
+    net::listen(&listener, MAX_PES as i32).map(|()| listener)
+}
+
+pub(super) fn connect(name: &str) -> Result<OwnedFd, Errno> {
+    let connection = socket(SocketType::SEQPACKET)?;
+    net::connect(&connection, &address(name)?)?;
+    if is_ours(&connection) { Ok(connection) } else { Err(Errno::ACCESS) }
+}
+
+/// The job's memory file.
+pub(super) fn receive_job(connection: &OwnedFd) -> Result<OwnedFd, Errno> {
+    Ok(receive(connection, RecvFlags::empty())?.ok_or(Errno::CONNRESET)?.0.file)
+}
+
 fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {
     net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
 }
@@ -182,11 +191,11 @@ fn address(name: &str) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
-fn is_ours(connection: &OwnedFd) -> bool {
+pub(super) fn is_ours(connection: &OwnedFd) -> bool {
     sockopt::socket_peercred(connection).is_ok_and(|peer| peer.uid == getuid())
 }
 
-fn send(
+pub(super) fn send(
     socket: &OwnedFd,
     to: Option<&SocketAddrUnix>,
     words: [usize; 3],

@@ -3,9 +3,11 @@
 pub mod cuda;
 mod emulator;
 mod library;
+mod page;
 mod pins;
 mod plan;
 mod proxy;
+mod registry;
 mod side;
 mod streams;
 
@@ -19,11 +21,10 @@ use std::time::Duration;
 pub use library::image as library_image;
 pub use plan::{Choice, Layout, Plan, visible_gpus};
 pub use side::GpuSide;
-use symheap_device::abi::{Handle, Image};
+use symheap_device::abi::{Handle, Image, Rows};
 
 use crate::error::bail;
 use crate::heap::Backing;
-use crate::ops::Rows;
 use crate::pe::Process;
 use crate::settings::Settings;
 use crate::{FunctionAttribute, Launch, Resources, Result};
@@ -59,7 +60,7 @@ pub fn device_count() -> Result<usize> {
     Ok(wanted.then(|| cuda::survey().ok()).flatten().map_or(0, |survey| survey.usable().count()))
 }
 
-/// Keeps host memory within reach of kernels until it is dropped.
+/// Keeps memory within reach of kernels until it is dropped.
 pub type Pinned = Box<dyn Any + Send + Sync>;
 
 /// Names a GPU on the whole machine. That of an emulated one is 0 and its PE.
@@ -71,6 +72,9 @@ pub trait Backend: Send + Sync {
     fn uuid(&self) -> Uuid;
     /// Whether only a GPU reaches the address `at`.
     fn holds(&self, at: usize) -> bool;
+    fn is_under_mps(&self) -> bool;
+    /// Whether the driver knows the memory at `at`, so that kernels reach it.
+    fn knows(&self, at: usize) -> bool;
     /// Waits for all work in the context, whoever launched it.
     fn finish_all(&self) -> Result<()>;
     fn raw_context(&self) -> Option<*mut c_void>;
@@ -95,12 +99,18 @@ pub trait Backend: Send + Sync {
     ) -> Result<()>;
     /// Lets kernels reach mapped host memory at the same addresses.
     fn pin(&self, range: Range<usize>) -> Result<Pinned>;
+    /// Maps a large page of GPU memory at `at`.
+    fn map_page(&self, at: usize) -> Result<Pinned>;
 }
 
 /// Runs work in order.
 pub trait Queue: Any + Send + Sync {
     /// May take a moment to answer, but never waits for long.
     fn is_idle(&self) -> Result<bool>;
+    /// Whether its work goes into a graph instead of running.
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(false)
+    }
     /// # Safety
     /// Both ranges stay mapped, and `dst` free of references, until [`finish`](Self::finish).
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()>;

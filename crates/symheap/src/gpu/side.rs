@@ -1,19 +1,20 @@
 //! A PE's side of its GPU. Opening it involves no other PE, and linking a team is collective.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Instant;
 
-use symheap_device::abi::{self, Call, Handle, MAX_TEAMS};
+use symheap_device::abi::{self, Call, Handle, MAX_TEAMS, Rows};
 
+use super::page::Page;
 use super::proxy::Proxy;
+use super::registry::Registry;
 use super::streams::Streams;
-use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, library, plan};
+use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, cuda, library, plan};
 use crate::bootstrap::{GRACE, abandon};
 use crate::heap::{Block, GRANULE, Heap};
 use crate::members::PeSet;
-use crate::ops::Rows;
 use crate::pe::{Pe, reserve};
 use crate::teams::TeamState;
 use crate::{Error, Result, device, lock, slot};
@@ -27,6 +28,8 @@ pub struct GpuSide {
     /// Loaded now, since that waits for the whole GPU.
     pub(crate) library: Arc<dyn Module>,
     _kernel_pages: Pinned,
+    pub(super) page: Mutex<Page>,
+    pub(super) registry: Mutex<Registry>,
     /// The default device space.
     pub heap: Arc<Heap>,
     /// The GPU.
@@ -34,6 +37,8 @@ pub struct GpuSide {
     pub(crate) handle: Handle,
     /// The GPU of each PE that this one is linked with.
     uuids: Mutex<Vec<Option<Uuid>>>,
+    /// Those that use the same one, this one included.
+    sharers: AtomicUsize,
     peer_atomics: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
     all_linked: AtomicBool,
@@ -64,6 +69,7 @@ impl Pe {
             let _ = self.gpu.set(gpu);
             self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
             self.expose_range(&self.teams.world.members().set(), self.globals.clone())?;
+            self.after_gpu.get().map_or(Ok(()), |hook| hook())?;
         }
         Ok(self.gpu.wait())
     }
@@ -98,6 +104,9 @@ impl Pe {
         let native = exchange.agree(call, self.platform()?.check_peers(self.me, &peers))?;
         gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
         peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
+        let own = Some(gpu.backend.uuid());
+        let sharers = lock(&gpu.uuids).iter().filter(|&&uuid| uuid == own).count();
+        gpu.sharers.store(sharers, Ordering::Relaxed);
         gpu.heap.connect(&mut exchange, call, abi::CONTROL_BYTES)?;
         if set.count() == self.layout.foreseen.iter().flatten().count() {
             let found = plan::sharing(&lock(&gpu.uuids));
@@ -107,7 +116,20 @@ impl Pe {
             gpu.all_linked.store(true, Ordering::Release);
         }
         team.linked.store(true, Ordering::Release);
-        Ok(gpu)
+        self.after_gpu.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
+    }
+
+    /// Whether all PEs that have a GPU have linked together.
+    pub fn is_linked(&self) -> bool {
+        self.gpu_if_open().is_some_and(|gpu| gpu.all_linked.load(Ordering::Acquire))
+    }
+
+    /// Collective over the PEs that have a GPU. Links them if each has a current CUDA context, and
+    /// so has chosen its GPU.
+    pub fn link_if_chosen(&self) -> Result<()> {
+        let Some(team) = self.gpu_team().filter(|_| !self.is_linked()) else { return Ok(()) };
+        let all = team.channel.enter().all_gather(Call::Init, &[cuda::is_chosen().into()])?;
+        if all.iter().all(|chosen| chosen[0] == 1) { self.link(team, Call::Init).map(drop) } else { Ok(()) }
     }
 
     fn platform(&self) -> Result<&Platform> {
@@ -230,6 +252,9 @@ impl GpuSide {
             all_linked: false.into(),
             streams,
             proxy: OnceLock::new(),
+            page: Mutex::default(),
+            registry: Mutex::default(),
+            sharers: 1.into(),
             modules: Mutex::default(),
             backend,
             handle,
@@ -282,9 +307,19 @@ impl GpuSide {
     }
 
     /// The PEs that are known to use the same GPU, this one included.
-    pub(crate) fn sharers(&self) -> usize {
-        let own = Some(self.backend.uuid());
-        lock(&self.uuids).iter().filter(|&&uuid| uuid == own).count().max(1)
+    pub fn sharers(&self) -> usize {
+        self.sharers.load(Ordering::Relaxed)
+    }
+
+    /// This PE's part of the `blocks` that the driver says the GPU holds at once.
+    pub fn own_share(&self, blocks: usize) -> usize {
+        /// Under such a limit, the driver already speaks of that part of the GPU only.
+        static PERCENT: LazyLock<usize> = LazyLock::new(|| {
+            let limit = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
+            limit.and_then(|limit| limit.parse::<f64>().ok()).map_or(100, |limit| limit as usize)
+        });
+        let percent = if self.backend.is_under_mps() { *PERCENT } else { 100 };
+        blocks * 100 / (self.sharers() * percent).max(100)
     }
 
     pub(crate) fn handle_for(&self, stream: usize, collective: bool) -> Handle {

@@ -56,7 +56,7 @@ impl Heap {
             let range = is_sane.then(|| state.free.take(bytes, align, from)).flatten();
             let block = range.as_ref().map(|range| {
                 let addresses = self.slot + range.start..self.slot + range.end;
-                let block = Block { addresses, members: members.set(), serial: 0, retired: 0 };
+                let block = Block::new(addresses, members.set());
                 state.blocks.entry(range.start).or_insert(block).clone()
             });
             let serial = state.serial;

@@ -1,6 +1,7 @@
 //! Symmetric heaps. A block has the same offset in the slots of all members of its team.
 
 mod agree;
+mod borrowed;
 mod file;
 mod pool;
 mod ranges;
@@ -15,7 +16,6 @@ use ranges::Ranges;
 use symheap_device::abi::Call;
 
 use crate::channel::Exchange;
-
 use crate::members::{Members, PeSet};
 use crate::{Result, lock};
 
@@ -42,6 +42,16 @@ pub trait Backing: Send + Sync {
     fn connect(&self, _members: &Members, _end: usize) -> Result<()> {
         Ok(())
     }
+    /// Maps the program's allocation at `from` at `offsets` too.
+    fn borrow(&self, _from: usize, _offsets: Range<usize>) -> Result<()> {
+        crate::error::bail!(Unavailable, "only a real GPU's memory can be made symmetric")
+    }
+    /// Collective, once all have borrowed: maps the members' allocations at `offset`.
+    fn share_borrowed(&self, _members: &Members, _offset: usize) -> Result<()> {
+        Ok(())
+    }
+    /// Unmaps those.
+    fn give_back(&self, _offset: usize) {}
     /// Lets go of what was acquired in vain, above `used`.
     fn undo(&self, _used: usize) {}
     /// Stops using memory that each PE is about to [`shrink`](Self::shrink) to its `used`.
@@ -67,6 +77,14 @@ pub struct Block {
     serial: u64,
     /// Members that have said that they are done with it.
     retired: usize,
+    /// Whether its memory is the program's.
+    pub is_borrowed: bool,
+}
+
+impl Block {
+    fn new(addresses: Range<usize>, members: PeSet) -> Self {
+        Self { addresses, members, serial: 0, retired: 0, is_borrowed: false }
+    }
 }
 
 struct State {
@@ -125,7 +143,9 @@ impl Heap {
 
     /// Frees the block at `at`, which all its members are done with.
     pub fn free(&self, at: usize) {
-        lock(&self.state).free(at - self.slot);
+        if lock(&self.state).free(at - self.slot).is_some_and(|block| block.is_borrowed) {
+            self.backing.give_back(at - self.slot);
+        }
     }
 
     /// Notes that this PE is done with the block at `at`. It is freed once all members have said
@@ -164,7 +184,7 @@ impl Heap {
     /// The offset above all blocks but `besides`.
     fn used(&self, besides: Option<&Block>) -> usize {
         let state = lock(&self.state);
-        let mut blocks = state.blocks.values().rev();
+        let mut blocks = state.blocks.values().rev().filter(|block| !block.is_borrowed);
         let last =
             blocks.find(|block| besides.is_none_or(|other| other.addresses != block.addresses));
         last.map_or(0, |block| block.addresses.end - self.slot)
@@ -196,9 +216,11 @@ impl Heap {
 }
 
 impl State {
-    fn free(&mut self, offset: usize) {
-        if let Some(block) = self.blocks.remove(&offset) {
+    fn free(&mut self, offset: usize) -> Option<Block> {
+        let block = self.blocks.remove(&offset)?;
+        if !block.is_borrowed {
             self.free.give_back(offset..offset + block.addresses.len());
         }
+        Some(block)
     }
 }

@@ -115,6 +115,17 @@ impl Job {
         Some(Failure { pe, message, status: body.status, on_purpose: body.on_purpose })
     }
 
+    /// Prints why the job has failed, unless a PE asked for its end or another has printed it.
+    pub fn announce_failure(&self) {
+        if let Some(failure) = self.failure().filter(|failure| !failure.on_purpose)
+            && !self.header().announced.swap(true, Ordering::Relaxed)
+        {
+            let line = format!("symheap: {}\n", failure.error());
+            // Not through `stderr`, whose lock a thread that hangs may hold.
+            let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+        }
+    }
+
     /// Fails if the job has ended.
     #[inline]
     pub fn check(&self) -> Result<()> {
@@ -128,7 +139,7 @@ impl Job {
 }
 
 impl Failure {
-    /// A failure of one thread of a kernel, at `site` in its source.
+    /// A failure of one thread of a kernel, `at` a line of its source or `in` a call.
     pub(crate) fn in_kernel(
         pe: usize,
         site: &str,
@@ -136,7 +147,7 @@ impl Failure {
         thread: usize,
         what: &str,
     ) -> Self {
-        Self::new(pe, format!("a kernel failed at {site} (block {block}, thread {thread}): {what}"))
+        Self::new(pe, format!("a kernel failed {site} (block {block}, thread {thread}): {what}"))
     }
 }
 
@@ -156,10 +167,10 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::Index => format!("index {a} is out of bounds for length {b}"),
         Fault::Range => format!("a range reaches {a}, past its limit of {b}"),
         Fault::NoSuchPe if a < b => format!("PE {a} has no GPU, and so no device heap"),
-        Fault::NoSuchMember => format!("PE {a} is out of range for a context of {b} PEs"),
+        Fault::NoSuchMember => format!("PE {} is out of range for a context of {b} PEs", a as i64),
         Fault::TeamWithoutGpu => "it called a collective of a team in which a PE has no GPU".into(),
-        Fault::NoSuchPe => format!("PE {a} is out of range for a job of {b} PEs"),
-        Fault::NoSuchRoot => format!("root {a} is out of range for a team of {b} PEs"),
+        Fault::NoSuchPe => format!("PE {} is out of range for a job of {b} PEs", a as i64),
+        Fault::NoSuchRoot => format!("root {} is out of range for a team of {b} PEs", a as i64),
         Fault::Length => format!("an array has {a} elements where the call needs {b}"),
         Fault::Misaligned => format!("address {a:#x} is not a multiple of {b}"),
         Fault::Mismatch if ours == theirs => format!(
@@ -169,10 +180,10 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::Overlap => "source and destination overlap in a way \
              that the call does not allow"
             .into(),
-        Fault::Concurrent => "two threads, warps or blocks are in collectives of one \
+        Fault::Concurrent => "two threads, warps, blocks or streams are in collectives of one \
                  team at once; one group makes the call"
             .into(),
-        Fault::NotMember => "it called a collective of a team that it is not in".into(),
+        Fault::NotMember => "it called a collective of a team that it is not in, or that was destroyed".into(),
         Fault::NotCollective => "grid scope needs `launch_collective`".into(),
         Fault::PrivateMemory => "a slice can be the local side of a \
              transfer at thread scope only"
@@ -185,8 +196,15 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
             "the offsets of PE {a} of the team fall, or \
              pass the source's length of {b}"
         ),
-        Fault::ZeroStride => "a stride is zero".into(),
+        Fault::ZeroStride => "a stride is zero or negative".into(),
+        Fault::NotSymmetric => format!("the address {a:#x} is not symmetric"),
+        Fault::NoSuchContext => "its context is invalid, or its team was destroyed".into(),
+        Fault::NoSuchComparison => format!("{} is not a comparison", a as i32),
+        Fault::NoSuchSignalOp => format!("{} is neither SIGNAL_SET nor SIGNAL_ADD", a as i32),
     };
-    let site = format!("{}:{}", text(&report.file), report.line);
+    let site = match report.line {
+        0 => format!("in {}", text(&report.file).trim_end_matches('\0')),
+        line => format!("at {}:{line}", text(&report.file)),
+    };
     Failure::in_kernel(pe, &site, report.block as usize, report.thread as usize, &what)
 }

@@ -46,6 +46,8 @@ struct Header {
     crowded: AtomicBool,
     /// Whether a PE has started to use a GPU, real or emulated.
     uses_gpu: AtomicBool,
+    /// Whether the job's failure has been printed.
+    announced: AtomicBool,
     records: [Record; MAX_PES],
 }
 
@@ -68,6 +70,11 @@ pub struct Job {
 impl Job {
     /// A new job of `pes` PEs.
     pub(crate) fn create(pes: usize) -> Result<Self> {
+        Self::on_cores(pes, std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    /// The same for PEs that have this many `cores` between them.
+    pub(crate) fn on_cores(pes: usize, cores: usize) -> Result<Self> {
         ensure!(pes > 0, Invalid, "a job needs at least one PE");
         ensure!(
             pes <= MAX_PES,
@@ -78,7 +85,6 @@ impl Job {
             .map_err(Error::system("create the job's memory"))?;
         rustix::fs::ftruncate(&file, (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64)
             .map_err(Error::system("size the job's sparse memory file (see `ulimit -f`)"))?;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut job = Self::open(file)?;
         job.header().pes.store(pes as u32, Ordering::Relaxed);
         job.header().crowded.store(cores < pes, Ordering::Relaxed);

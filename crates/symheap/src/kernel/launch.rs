@@ -17,6 +17,8 @@ pub struct Launch<'a> {
     pub(crate) priority: Option<i32>,
     pub(crate) spread_clusters: Option<bool>,
     pub(crate) remote_sync_domain: Option<bool>,
+    /// Whether it may start before the stream's last kernel has ended, which it then waits for.
+    pub(crate) starts_early: bool,
 }
 
 /// A hint for one launch. A GPU that lacks the feature, and the emulator, pass over it.
@@ -68,6 +70,7 @@ impl<'a> Launch<'a> {
             priority: None,
             spread_clusters: None,
             remote_sync_domain: None,
+            starts_early: false,
         }
     }
 

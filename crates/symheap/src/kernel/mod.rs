@@ -123,7 +123,7 @@ impl<P: Params> Kernel<P> {
 
     fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
         let cluster = launch.cluster.count();
-        let share = self.module.resident_blocks(launch)? / cluster / self.pe.gpu()?.sharers();
+        let share = self.pe.gpu()?.own_share(self.module.resident_blocks(launch)? / cluster);
         Ok(if share > 1 { share - 1 } else { share } * cluster)
     }
 

@@ -3,35 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::Task;
+use symheap_device::abi::{Rows, Work};
 
 use super::{host_copy, host_zero};
 use crate::Result;
 use crate::gpu::{GpuSide, Queue};
 use crate::pe::Pe;
-
-/// `count` rows of `bytes` each, a step apart on each side.
-#[derive(Clone, Copy)]
-pub struct Rows {
-    pub dst: usize,
-    pub dst_step: isize,
-    pub src: usize,
-    pub src_step: isize,
-    pub bytes: usize,
-    pub count: usize,
-}
-
-impl Rows {
-    /// Each row's destination and source.
-    #[inline]
-    pub fn each(self) -> impl Iterator<Item = (usize, usize)> {
-        let row = |at: usize, step: isize, i: usize| {
-            at.wrapping_add_signed(step.wrapping_mul(i as isize))
-        };
-        (0..self.count)
-            .map(move |i| (row(self.dst, self.dst_step, i), row(self.src, self.src_step, i)))
-    }
-}
 
 /// Where copies are made, in order.
 pub enum Lane<'a> {
@@ -86,31 +63,35 @@ impl<'a> Lane<'a> {
                 }
                 Self::Transfers(_, queue) => queue.copy(dst, src, bytes),
                 Self::Stream(gpu, queue) => {
-                    gpu.run(*queue, Task::Copy { dst, src, bytes, count: 1, steps: [0; 2] })
+                    gpu.run(*queue, Work::Copy(Rows::contiguous(dst, src, bytes)))
                 }
             }
         }
     }
 
     pub unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
-        let Rows { dst, dst_step, src, src_step, bytes, count } = rows;
-        let steps = [dst_step, src_step];
+        let rows @ Rows { dst, src, bytes, count, .. } = rows.merged();
         // SAFETY: the caller's contract.
         unsafe {
             match self {
-                _ if steps == [bytes as isize; 2] || count <= 1 || bytes == 0 => {
-                    self.copy(dst, src, bytes * count)
-                }
+                _ if count == 1 => self.copy(dst, src, bytes),
                 Self::Cpu => {
                     rows.each().for_each(|(dst, src)| host_copy(dst, src, bytes));
                     Ok(())
                 }
                 Self::Transfers(_, queue) => queue.copy_rows(rows),
                 Self::Stream(gpu, queue) => {
-                    gpu.run(*queue, Task::Copy { dst, src, bytes, count, steps })
+                    gpu.run(*queue, Work::Copy(rows))
                 }
             }
         }
+    }
+
+    /// Has a stream store the low `bytes` of `value`, which are at most 8 and aligned.
+    pub unsafe fn set(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
+        let (gpu, queue) = self.queue().expect("the lane is a stream");
+        // SAFETY: the caller's contract.
+        unsafe { gpu.run(queue, Work::Set { at, bytes, value }) }
     }
 
     pub(crate) unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {

@@ -14,6 +14,6 @@ mod word;
 pub use collective::{Collective, Pattern, Via};
 pub use copy::{host_copy, host_zero};
 pub use fold::{Combine, Folder};
-pub use lane::{Lane, Rows};
+pub use lane::Lane;
 pub use signature::{Signature, mix};
 pub use word::Word;

@@ -21,8 +21,8 @@ impl Signature {
     pub const ON_DEVICE: u64 = 1 << 63;
 
     /// All of it in a word, for kernels.
-    pub(crate) fn digest(&self) -> usize {
-        (mix(self.arguments) >> 32) as usize
+    pub(crate) fn digest(&self) -> u32 {
+        (mix(self.arguments) >> 32) as u32
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::{Task, Update, perform};
-use symheap_device::{AtomicInteger, Cmp, Condition, Integer};
+use symheap_device::abi::{Update, Wait, Work, perform};
+use symheap_device::{Cmp, Condition, Integer};
 
 use super::Lane;
 use crate::Result;
@@ -134,13 +134,14 @@ impl Pe {
 }
 
 impl Lane<'_> {
-    /// Has a stream wait until the word at `at` compares so with `value`.
+    /// Has a stream do `wait`.
     ///
     /// # Safety
-    /// It is aligned, and in this PE's symmetric memory until the stream has passed.
-    pub unsafe fn wait_until<T: AtomicInteger>(&self, at: usize, cmp: Cmp, value: T) -> Result<()> {
+    /// Its words are aligned and in this PE's symmetric memory, and kernels reach its arrays, until
+    /// the stream has passed.
+    pub unsafe fn wait(&self, wait: Wait) -> Result<()> {
         let (gpu, queue) = self.queue().expect("the lane is a stream");
         // SAFETY: the caller's contract.
-        unsafe { gpu.run(queue, Task::Wait { kind: T::KIND, cmp, at, value: value.to_word() }) }
+        unsafe { gpu.run(queue, Work::Wait(wait)) }
     }
 }

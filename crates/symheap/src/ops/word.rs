@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::{Kind, Task, Update, perform};
+use symheap_device::abi::{Kind, Update, WordUpdate, Work, perform};
 use symheap_device::{Number, Signal};
 
 use super::Lane;
@@ -48,7 +48,7 @@ impl Pe {
         let _answering = lock(&gpu.answering);
         // SAFETY: the caller's contract; kernels reach the answer word, and the lock makes it ours.
         unsafe {
-            gpu.run(queue, Task::Atomic { kind, op, at: word.at, pe: word.pe, operands, answer })?;
+            gpu.run(queue, Work::Update(WordUpdate { kind, op, at: word.at, pe: word.pe, operands, answer }))?;
             self.wait_for(queue)?;
             Ok(perform::<u64>(Update::Fetch, true, answer, 0, 0))
         }
@@ -64,7 +64,7 @@ impl Pe {
                 let (Word { at, pe }, operands) = (word, [value; 2]);
                 return gpu.run(
                     *queue,
-                    Task::Atomic { kind: Kind::U64, op, at, pe, operands, answer: 0 },
+                    Work::Update(WordUpdate { kind: Kind::U64, op, at, pe, operands, answer: 0 }),
                 );
             }
             lane.finish()?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use predefined::Predefined;
-use symheap_device::abi::MAX_TEAMS;
+use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
 
 use crate::channel::{Channel, Mailbox};
 use crate::job::{Job, Mapping, State};
@@ -30,6 +30,8 @@ pub struct TeamState {
     pub linked: AtomicBool,
     /// Set once the GPU has the list of its members.
     pub listed: OnceLock<()>,
+    /// Counts its stream-ordered collectives outside graphs, which run in that order.
+    pub turns: Mutex<u32>,
     /// Larger than that of any earlier team of any member.
     serial: u64,
     numbers: Arc<Numbers>,
@@ -113,6 +115,7 @@ impl Numbers {
             on_device,
             linked: false.into(),
             listed: OnceLock::new(),
+            turns: Mutex::new(FIRST_EPOCH),
             serial,
             numbers: Arc::clone(self),
         }))

@@ -69,7 +69,7 @@ pub fn fence(kind: Fence) {
 /// As on the GPU.
 #[inline(always)]
 pub unsafe fn update(kind: Kind, op: Update, _fetch: bool, at: usize, value: u64) -> Option<u64> {
-    let bytes = crate::for_kind!(kind, |T| size_of::<T>());
+    let bytes = kind.size();
     let is_float = matches!(kind, Kind::F16 | Kind::Bf16 | Kind::F32 | Kind::F64);
     // SAFETY: the caller's contract.
     Some(unsafe {
@@ -151,6 +151,13 @@ pub mod own {
     pub unsafe fn add_release(at: usize, value: u32) -> u32 {
         // SAFETY: the caller's contract.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.fetch_add(value, Release)
+    }
+
+    #[inline]
+    pub unsafe fn arrive(at: usize, count: u32) -> u32 {
+        // SAFETY: the caller's contract.
+        let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
+        word.update(Ordering::AcqRel, Acquire, |old| (old + 1) % count)
     }
 
     #[inline]

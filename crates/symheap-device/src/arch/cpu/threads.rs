@@ -84,6 +84,11 @@ pub fn exit() -> ! {
     }
 }
 
+/// An emulated stream runs its grids one after another.
+pub fn await_earlier_grids() {}
+
+pub fn admit_later_grids() {}
+
 pub fn ticks() -> u32 {
     nanoseconds() as u32
 }
@@ -105,4 +110,9 @@ pub fn here(value: u32) -> u32 {
 #[inline]
 pub fn moved(at: usize, high: u32) -> usize {
     at.wrapping_add((high as usize) << 32)
+}
+
+#[inline]
+pub fn advanced(at: usize, step: u32) -> usize {
+    at.wrapping_add(step as usize)
 }

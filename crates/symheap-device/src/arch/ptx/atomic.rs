@@ -177,6 +177,20 @@ pub mod own {
         old
     }
 
+    /// Counts round from 0 to below `count`, releasing and acquiring. Returns what the word held.
+    #[inline(always)]
+    pub unsafe fn arrive(at: usize, count: u32) -> u32 {
+        let old;
+        // SAFETY: the caller's contract.
+        unsafe {
+            asm!(
+                "atom.acq_rel.gpu.global.inc.u32 {}, [{}], {}; // own",
+                out(reg32) old, in(reg64) at, in(reg32) count - 1,
+            );
+        }
+        old
+    }
+
     /// Loads and acquires.
     #[inline(always)]
     pub unsafe fn load_acquire(at: usize) -> u32 {

@@ -66,6 +66,11 @@ load! {
     Ordered => "ld.acquire.sys.global",
 }
 
+#[cfg(feature = "_leaves")]
+load! {
+    crate::arch::Settled => "ld.global.nc",
+}
+
 store! {
     Generic => "st",
     Global => "st.global",
@@ -169,6 +174,14 @@ pub fn constant<T, const N: usize, const ID: u64>() -> usize {
 pub fn module_handle() -> Handle {
     let word;
     // SAFETY: `symheap-build` declares the variable, and the loader sets it before any launch.
-    unsafe { asm!("ld.const.u64 {}, [symheap_pe];", out(reg64) word, options(pure, nomem)) };
+    #[cfg(not(feature = "_leaves"))]
+    unsafe {
+        asm!("ld.const.u64 {}, [symheap_pe];", out(reg64) word, options(pure, nomem));
+    }
+    // SAFETY: the page begins with the handle, from before any launch.
+    #[cfg(feature = "_leaves")]
+    unsafe {
+        asm!("ld.global.nc.u64 {}, [{}];", out(reg64) word, in(reg64) crate::abi::PAGE, options(pure, nomem));
+    }
     Handle(word)
 }

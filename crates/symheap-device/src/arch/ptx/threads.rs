@@ -104,6 +104,33 @@ pub fn exit() -> ! {
     unsafe { asm!("exit;", options(noreturn)) }
 }
 
+/// Leaves a leaf for the report that `symheap-bindings` puts behind it.
+#[cfg(feature = "_leaves")]
+#[inline(always)]
+pub fn go_to_report(fault: u32, a: usize, b: usize) -> ! {
+    // SAFETY: the generated assembly has these registers and this label.
+    unsafe {
+        asm!(
+            "mov.b32 fault0, {}; mov.b64 fault1, {}; mov.b64 fault2, {}; bra fault;",
+            in(reg32) fault, in(reg64) a, in(reg64) b, options(noreturn),
+        )
+    }
+}
+
+/// Waits for the stream's earlier grids, which a launch may have been allowed to overtake.
+#[inline(always)]
+pub fn await_earlier_grids() {
+    // SAFETY: has no operand.
+    unsafe { asm!("// sm_90: griddepcontrol.wait;") }
+}
+
+/// Lets the stream's next grid start early, if it asks to.
+#[inline(always)]
+pub fn admit_later_grids() {
+    // SAFETY: has no operand.
+    unsafe { asm!("// sm_90: griddepcontrol.launch_dependents;") }
+}
+
 /// A counter that moves on quickly.
 #[inline(always)]
 pub fn ticks() -> u32 {
@@ -149,4 +176,15 @@ pub fn moved(at: usize, high: u32) -> usize {
         );
     }
     moved
+}
+
+/// The address `step` bytes after `at`. Like [`here`], it stays put.
+#[inline(always)]
+pub fn advanced(at: usize, step: u32) -> usize {
+    let later;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!("mad.wide.u32 {}, {}, 1, {};", out(reg64) later, in(reg32) step, in(reg64) at, options(nomem));
+    }
+    later
 }

@@ -4,7 +4,7 @@
 //! stream's. If that one waits for it, they hang. So we never make more streams than that.
 
 use std::env;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -42,6 +42,11 @@ pub fn current(driver: &Driver) -> Result<Option<Object>> {
     Ok(Some(context).filter(|&context| context != Object::default()))
 }
 
+/// Whether the calling thread has a context, as it does after `cudaSetDevice`.
+pub fn is_chosen() -> bool {
+    Driver::is_loaded() && Driver::get().is_ok_and(|driver| matches!(current(driver), Ok(Some(_))))
+}
+
 pub fn device_of(driver: &Driver, context: Object) -> Result<c_int> {
     // SAFETY: whoever gave us the context vouched for it.
     Ok(unsafe {
@@ -57,6 +62,7 @@ pub struct Context {
     pub device: c_int,
     pub gpu: Gpu,
     pub uuid: [u64; 2],
+    pub under_mps: bool,
     connections: usize,
     streams: AtomicUsize,
 }
@@ -71,7 +77,8 @@ impl Context {
             || output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) }),
             Ok,
         )?;
-        let default = if driver.attribute(cu::DEVICE_MPS_ENABLED, device) != 0 { 2 } else { 8 };
+        let under_mps = driver.attribute(cu::DEVICE_MPS_ENABLED, device) != 0;
+        let default = if under_mps { 2 } else { 8 };
         let connections =
             ASKED.get().copied().flatten().unwrap_or(default).clamp(1, MOST_CONNECTIONS);
         Ok(Self {
@@ -80,7 +87,7 @@ impl Context {
             device,
             gpu: found.gpu.clone(),
             uuid: found.uuid,
-
+            under_mps,
             connections,
             streams: 0.into(),
         })
@@ -91,6 +98,16 @@ impl Context {
         // SAFETY: the context is alive.
         unsafe { self.driver.cuCtxSetCurrent(self.raw) }?;
         Ok(self.driver)
+    }
+
+    /// The driver's word for the memory at `at`, or 0 if it does not know it.
+    pub fn memory_type(&self, at: usize) -> c_uint {
+        let (attribute, mut kind) = (cu::POINTER_MEMORY_TYPE, 0);
+        // SAFETY: writes one integer, or leaves it.
+        let _ = self.enter().map(|driver| unsafe {
+            driver.cuPointerGetAttributes(1, &attribute, &(&raw mut kind).cast(), at)
+        });
+        kind
     }
 
     pub fn has_room_for_pes(&self, pes: usize) -> Result<()> {

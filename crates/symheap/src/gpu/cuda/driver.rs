@@ -46,6 +46,8 @@ pub const FUNCTION_NON_PORTABLE_CLUSTERS: c_int = 14;
 pub const LAUNCH_COOPERATIVE: c_int = 2;
 pub const LAUNCH_CLUSTER: c_int = 4;
 pub const LAUNCH_CLUSTER_POLICY: c_int = 5;
+/// Programmatic stream serialization.
+pub const LAUNCH_EARLY: c_int = 6;
 pub const LAUNCH_PRIORITY: c_int = 8;
 pub const LAUNCH_SYNC_DOMAIN: c_int = 10;
 pub const CLUSTER_SPREAD: c_uint = 1;
@@ -214,6 +216,8 @@ calls! {
     cuMemCreate(
         allocation: *mut Allocation, bytes: usize, properties: *const AllocationProperties, flags: u64
     );
+    cuMemRetainAllocationHandle(allocation: *mut Allocation, at: usize);
+    cuMemGetAddressRange_v2(start: *mut usize, bytes: *mut usize, at: usize);
     cuMemRelease(allocation: Allocation);
     cuMemMap(at: usize, bytes: usize, offset: usize, allocation: Allocation, flags: u64);
     cuMemUnmap(at: usize, bytes: usize);
@@ -228,6 +232,7 @@ calls! {
     cuStreamCreate(stream: *mut Object, flags: c_uint);
     cuStreamDestroy_v2(stream: Object);
     cuStreamGetCtx(stream: Object, context: *mut Object);
+    cuStreamIsCapturing(stream: Object, status: *mut c_int);
     cuStreamQuery(stream: Object);
     cuStreamSynchronize(stream: Object);
     cuEventCreate(event: *mut Object, flags: c_uint);

@@ -1,20 +1,19 @@
-//! The device window, the memory behind it, and host memory that kernels reach.
+//! The memory behind a PE's device heap, and host memory that kernels reach.
 
-use std::ffi::c_int;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use symheap_device::abi::SLOT_ALIGN;
-
+use super::chunk::{Chunk, Window};
 use super::context::Context;
-use super::driver::{self as cu, Allocation, output};
+use super::driver as cu;
 use crate::bootstrap::Membership;
 use crate::bootstrap::local::Parcel;
-use crate::error::Bytes;
 use crate::heap::Backing;
 use crate::members::Members;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Result, lock};
 
 /// Host memory that all GPUs of the process reach at its own address.
 pub struct Registration(Arc<Context>, usize);
@@ -53,71 +52,6 @@ impl Drop for Registration {
     }
 }
 
-/// Addresses for a slot of each PE.
-pub struct Window {
-    start: usize,
-    bytes: usize,
-    shift: u32,
-    /// For every GPU of this process.
-    access: Vec<cu::Access>,
-    context: Arc<Context>,
-}
-
-impl Window {
-    pub fn reserve(contexts: &[Arc<Context>], pes: usize, shift: u32) -> Result<Self> {
-        let (context, bytes) = (Arc::clone(&contexts[0]), pes << shift);
-        let driver = context.enter()?;
-        // SAFETY: writes one address.
-        let start = output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, SLOT_ALIGN, 0, 0) })
-            .map_err(|refusal| {
-                Error::system(&format!("reserve {} of GPU addresses", Bytes(bytes as u128)))(
-                    Error::from(refusal),
-                )
-            })?;
-        let devices: std::collections::BTreeSet<c_int> =
-            contexts.iter().map(|context| context.device).collect();
-        let access = |device| cu::Access {
-            location_kind: cu::LOCATION_DEVICE,
-            device,
-            flags: cu::ACCESS_READ_WRITE,
-        };
-        Ok(Self { start, bytes, shift, access: devices.into_iter().map(access).collect(), context })
-    }
-
-    pub fn slot(&self, pe: usize) -> usize {
-        self.start + (pe << self.shift)
-    }
-}
-
-impl Drop for Window {
-    fn drop(&mut self) {
-        // SAFETY: every chunk has kept the window alive until it was unmapped.
-        let _ = self
-            .context
-            .enter()
-            .map(|driver| unsafe { driver.cuMemAddressFree(self.start, self.bytes) });
-    }
-}
-
-/// Physical memory, mapped in one slot.
-struct Chunk {
-    allocation: Allocation,
-    at: usize,
-    range: Range<usize>,
-    window: Arc<Window>,
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        let Ok(driver) = self.window.context.enter() else { return };
-        // SAFETY: nothing uses the chunk any more. Unmapping one that was never mapped just fails.
-        unsafe {
-            let _ = driver.cuMemUnmap(self.at, self.range.len());
-            let _ = driver.cuMemRelease(self.allocation);
-        }
-    }
-}
-
 /// The chunks that one PE has mapped: its own, and those of PEs in other processes. Each PE's heap
 /// grows by itself, and a peer gets the chunks when the two next allocate together.
 pub struct Memory {
@@ -133,6 +67,8 @@ struct State {
     chunks: Vec<Vec<Chunk>>,
     /// For each PE, up to where it has been sent ours.
     sent: Vec<usize>,
+    /// By offset: the program's own allocation, and then those of the other PEs' programs.
+    borrowed: BTreeMap<usize, Vec<Chunk>>,
 }
 
 impl State {
@@ -153,55 +89,17 @@ impl Memory {
         me: usize,
     ) -> Self {
         let pes = membership.job.pes();
-        let state = State { chunks: (0..pes).map(|_| Vec::new()).collect(), sent: vec![0; pes] };
+        let state = State { chunks: (0..pes).map(|_| Vec::new()).collect(), sent: vec![0; pes], borrowed: BTreeMap::new() };
         Self { state: Mutex::new(state), window, context, membership, me }
-    }
-
-    fn map(&self, allocation: Allocation, pe: usize, range: Range<usize>) -> Result<Chunk> {
-        let (window, driver, bytes) = (&self.window, self.context.enter()?, range.len());
-        let chunk = Chunk {
-            allocation,
-            at: window.slot(pe) + range.start,
-            range,
-            window: Arc::clone(window),
-        };
-        // SAFETY: the addresses are reserved and unmapped, and the allocation has their size.
-        unsafe {
-            driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
-            driver.cuMemSetAccess(chunk.at, bytes, window.access.as_ptr(), window.access.len())?;
-        }
-        Ok(chunk)
-    }
-
-    fn import(&self, Parcel { pe, offsets, file }: Parcel<OwnedFd>) -> Result<()> {
-        let (driver, raw) = (self.context.enter()?, file.as_raw_fd() as usize);
-        // SAFETY: the file is open, and the driver checks that it is an allocation.
-        let allocation = output(|to| unsafe {
-            driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
-        })?;
-        let chunk = self.map(allocation, pe, offsets)?;
-        lock(&self.state).chunks[pe].push(chunk);
-        Ok(())
     }
 
     /// The first of our chunks below `end` that `pe` has not been sent.
     fn export(&self, pe: usize, end: usize) -> Option<Result<Parcel<OwnedFd>>> {
-        let State { chunks, sent } = &mut *lock(&self.state);
+        let State { chunks, sent, .. } = &mut *lock(&self.state);
         let chunk =
             chunks[self.me].iter().find(|chunk| chunk.range.start == sent[pe] && sent[pe] < end)?;
         sent[pe] = chunk.range.end;
-        // SAFETY: writes one descriptor, which is new and ours.
-        Some(self.context.enter().and_then(|driver| unsafe {
-            let file = output(|file| {
-                driver.cuMemExportToShareableHandle(
-                    file,
-                    chunk.allocation,
-                    cu::HANDLE_FILE_DESCRIPTOR,
-                    0,
-                )
-            })?;
-            Ok(Parcel { pe, offsets: chunk.range.clone(), file: OwnedFd::from_raw_fd(file) })
-        }))
+        Some(chunk.export(pe))
     }
 
     /// Those of `members` that are in other processes.
@@ -217,38 +115,12 @@ impl Backing for Memory {
 
     fn acquire(&self, end: usize, _: usize) -> Result<()> {
         let mut state = lock(&self.state);
-        let (range, driver) = (state.end(self.me)..end, self.context.enter()?);
-        if range.is_empty() {
-            return Ok(());
+        let range = state.end(self.me)..end;
+        if !range.is_empty() {
+            let is_shared = self.membership.link.is_some();
+            let chunk = self.window.create(&self.context, self.me, range, is_shared)?;
+            state.chunks[self.me].push(chunk);
         }
-        let properties = cu::AllocationProperties {
-            kind: cu::ALLOCATION_PINNED,
-            handle_types: if self.membership.link.is_some() {
-                cu::HANDLE_FILE_DESCRIPTOR
-            } else {
-                0
-            },
-            location_kind: cu::LOCATION_DEVICE,
-            device: self.context.device,
-            ..Default::default()
-        };
-        // SAFETY: each call writes values of the types that it is given room for.
-        let allocation = unsafe {
-            let created =
-                output(|allocation| driver.cuMemCreate(allocation, range.len(), &properties, 0));
-            if created.is_err_and(|refusal| refusal.code == cu::ERROR_OUT_OF_MEMORY) {
-                let [free, total] =
-                    output(|[free, total]: &mut [usize; 2]| driver.cuMemGetInfo_v2(free, total))?
-                        .map(|n| Bytes(n as u128));
-                return Err(Error::new(
-                    ErrorKind::OutOfMemory,
-                    format!("its GPU has {free} free of {total}"),
-                ));
-            }
-            created?
-        };
-        let chunk = self.map(allocation, self.me, range)?;
-        state.chunks[self.me].push(chunk);
         Ok(())
     }
 
@@ -264,7 +136,40 @@ impl Backing for Memory {
         let outgoing =
             self.others(members).flat_map(|pe| std::iter::from_fn(move || self.export(pe, end)));
         let done = || self.is_connected(members, end);
-        link.trade(&self.membership.job, outgoing, |parcel| self.import(parcel), done)
+        let take = |parcel: Parcel<OwnedFd>| {
+            let (pe, chunk) = (parcel.pe, self.window.import(parcel)?);
+            lock(&self.state).chunks[pe].push(chunk);
+            Ok(())
+        };
+        link.trade(&self.membership.job, outgoing, take, done)
+    }
+
+    fn borrow(&self, from: usize, offsets: Range<usize>) -> Result<()> {
+        let chunk = self.window.alias(from, self.me, offsets)?;
+        if self.membership.link.is_some() {
+            // Now, when all can still be told.
+            chunk.export(self.me).map_err(|error| {
+                let why = "the buffer needs CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR";
+                crate::Error::new(crate::ErrorKind::Invalid, format!("{why}: {}", error.message()))
+            })?;
+        }
+        lock(&self.state).borrowed.insert(chunk.range.start, vec![chunk]);
+        Ok(())
+    }
+
+    fn share_borrowed(&self, members: &Members, offset: usize) -> Result<()> {
+        let Some(link) = &self.membership.link else { return Ok(()) };
+        let outgoing = self.others(members).map(|pe| lock(&self.state).borrowed[&offset][0].export(pe));
+        let theirs = RefCell::new(Vec::new());
+        let take = |parcel| self.window.import(parcel).map(|chunk| theirs.borrow_mut().push(chunk));
+        let done = || theirs.borrow().len() == self.others(members).count();
+        link.trade(&self.membership.job, outgoing, take, done)?;
+        lock(&self.state).borrowed.entry(offset).or_default().extend(theirs.into_inner());
+        Ok(())
+    }
+
+    fn give_back(&self, offset: usize) {
+        lock(&self.state).borrowed.remove(&offset);
     }
 
     fn undo(&self, used: usize) {

@@ -1,5 +1,6 @@
 //! NVIDIA GPUs.
 
+mod chunk;
 pub mod code;
 mod context;
 mod driver;
@@ -13,7 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use context::Context;
-pub use context::ask_for_connections;
+pub use context::{ask_for_connections, is_chosen};
 use driver::{self as cu, Object};
 pub use survey::{Survey, survey};
 use symheap_device::abi::{Handle, Image};
@@ -30,7 +31,7 @@ const MPS_CLIENTS: usize = 48;
 /// The GPUs of this process's PEs, and what they share.
 pub struct Platform {
     _job_pages: Arc<memory::Registration>,
-    window: Arc<memory::Window>,
+    window: Arc<chunk::Window>,
     /// Of each PE of this process that has a GPU.
     contexts: Vec<Option<Arc<Context>>>,
     survey: Survey,
@@ -105,7 +106,7 @@ impl Platform {
         let job = &membership.job;
         Ok(Self {
             _job_pages: memory::Registration::shared(&open[0], job.kernel_pages())?,
-            window: Arc::new(memory::Window::reserve(&open, job.pes(), job.slot_shift())?),
+            window: Arc::new(chunk::Window::reserve(&open, job.pes(), job.slot_shift(), 0)?),
             contexts,
             survey,
             membership: Arc::clone(membership),
@@ -143,7 +144,7 @@ impl Platform {
         let sharers = |uuid: Uuid| peers.iter().filter(|peer| peer.1 == uuid).count();
         if peers.iter().find(|peer| sharers(peer.1) > 1).is_some_and(|first| first.0 == me)
             && self.membership.link.is_some()
-            && self.survey.driver.attribute(cu::DEVICE_MPS_ENABLED, device) == 0
+            && !self.context(me).under_mps
         {
             eprintln!(
                 "symheap: warning: {} processes share a GPU without MPS. Results are right, \
@@ -166,12 +167,19 @@ impl Backend for Arc<Context> {
     }
 
     fn holds(&self, at: usize) -> bool {
-        let (attribute, mut kind) = (cu::POINTER_MEMORY_TYPE, 0);
-        // SAFETY: writes one integer. This form leaves it 0 for memory that the driver does not know.
-        let asked = self.enter().and_then(|driver| unsafe {
-            Ok(driver.cuPointerGetAttributes(1, &attribute, &(&raw mut kind).cast(), at)?)
-        });
-        asked.is_ok() && kind == cu::MEMORY_DEVICE
+        self.memory_type(at) == cu::MEMORY_DEVICE
+    }
+
+    fn is_under_mps(&self) -> bool {
+        self.under_mps
+    }
+
+    fn knows(&self, at: usize) -> bool {
+        self.memory_type(at) != 0
+    }
+
+    fn map_page(&self, at: usize) -> Result<Pinned> {
+        Ok(Box::new(chunk::page(self, at)?))
     }
 
     fn finish_all(&self) -> Result<()> {

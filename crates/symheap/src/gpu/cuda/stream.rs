@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
+use symheap_device::abi::Rows;
+
 use super::context::Context;
 use super::driver::{self as cu, Object, Refusal, output};
 use crate::Result;
 use crate::error::ensure;
 use crate::gpu::{Mark, Queue, own};
-use crate::ops::Rows;
 
 pub struct Stream {
     pub raw: Object,
@@ -67,6 +68,12 @@ impl Queue for Stream {
     fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
         Ok(if_ready(unsafe { self.context.enter()?.cuStreamQuery(self.raw) })?.is_some())
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one integer, of a live stream.
+        Ok(output(|status| unsafe { driver.cuStreamIsCapturing(self.raw, status) })? != 0)
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {

@@ -157,7 +157,7 @@ impl Scheduler {
             CoroutineResult::Return(Err(Panic { site, message })) => {
                 return Err(Failure::in_kernel(
                     self.pe,
-                    &site,
+                    &format!("at {site}"),
                     fiber.block_rank,
                     fiber.rank,
                     &format!("it panicked: {message}"),

@@ -79,6 +79,18 @@ impl Backend for Emulator {
         false
     }
 
+    fn is_under_mps(&self) -> bool {
+        false
+    }
+
+    fn knows(&self, _: usize) -> bool {
+        true
+    }
+
+    fn map_page(&self, _: usize) -> Result<Pinned> {
+        Err(Error::new(ErrorKind::Unavailable, "the emulator runs Rust kernels only"))
+    }
+
     /// Only symheap launches work here, and it waits for its own.
     fn finish_all(&self) -> Result<()> {
         Ok(())

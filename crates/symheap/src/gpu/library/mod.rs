@@ -5,11 +5,11 @@ mod kernel;
 
 use std::sync::LazyLock;
 
-use symheap_device::abi::{Image, Task};
+use symheap_device::abi::{Fold, Image, Meeting, Rows, Task, Work};
 
 use super::{GpuSide, Queue};
 use crate::kernel::start;
-use crate::{Launch, Result};
+use crate::{Launch, Result, device};
 
 pub fn image() -> &'static Image {
     static IMAGE: LazyLock<Image> = LazyLock::new(|| Image {
@@ -19,26 +19,74 @@ pub fn image() -> &'static Image {
     &IMAGE
 }
 
+/// The contract of these calls is that of [`Task::run`], until it has run.
+#[allow(clippy::missing_safety_doc)]
 impl GpuSide {
-    /// Queues `task`.
+    /// Queues `work`, which has no team.
+    pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.start(queue, Meeting::NONE, work, self.blocks_for(work, 1)) }
+    }
+
+    /// Queues `fold` over `team`, whose hosts meet around it.
+    pub(crate) unsafe fn fold(&self, queue: &dyn Queue, team: device::Team, fold: Fold) -> Result<()> {
+        let (meeting, work) = (Meeting { team, ..Meeting::NONE }, Work::Fold(fold));
+        // SAFETY: the caller's contract.
+        unsafe { self.start(queue, meeting, work, self.blocks_for(work, 1)) }
+    }
+
+    /// Queues `work` between the steps of `meeting`.
     ///
-    /// # Safety
-    /// As for [`Task::run`], until it has run.
-    pub(crate) unsafe fn run(&self, queue: &dyn Queue, task: Task) -> Result<()> {
-        let gpu = self.backend.info();
-        let (most, threads) =
-            if gpu.is_emulated() { (2, 32) } else { (8 * gpu.multiprocessors, 256) };
-        let grid = |work: usize| Launch::new(work.div_ceil(threads).clamp(1, most), threads);
-        let launch = match task {
-            Task::Atomic { .. } | Task::Wait { .. } => Launch::new(1, 1),
-            Task::Meet { .. } => Launch::new(1, 32),
-            Task::Fold { bytes, .. } => grid(bytes / 16),
-            Task::Copy { bytes, count: 1, .. } | Task::Collect { room: bytes, .. } => {
-                grid(bytes / 64)
+    /// Blocks that wait for peers must leave room for those of the PEs that share the GPU. So work
+    /// for more than a few is a launch of its own, which waits for nobody.
+    pub(crate) unsafe fn run_collective(&self, queue: &dyn Queue, meeting: Meeting, work: Work) -> Result<()> {
+        /// Below this much work for each, fewer blocks cost less than two more launches.
+        const ROUNDS: usize = 8;
+        let blocks = self.blocks_for(work, meeting.team.n_pes());
+        let few = self.own_share(self.backend.info().multiprocessors).max(1);
+        // SAFETY: the caller's contract, and those few blocks are resident together.
+        unsafe {
+            if blocks <= ROUNDS * few && !matches!(work, Work::Gather(gather) if gather.by_shares) {
+                return self.start(queue, meeting, work, blocks.min(few));
             }
-            Task::Copy { count, .. } => grid(count),
+            self.start(queue, Meeting { closes: false, ..meeting }, Work::Nothing, 1)?;
+            self.start(queue, Meeting { team: meeting.team, ..Meeting::NONE }, work, blocks)?;
+            self.start(queue, Meeting { opens: false, ..meeting }, Work::Nothing, 1)
+        }
+    }
+
+    fn threads_for(&self, work: Work) -> usize {
+        match work {
+            Work::Set { .. } | Work::Update(_) | Work::Wait(_) => 1,
+            Work::Nothing => 32,
+            _ if self.backend.info().is_emulated() => 32,
+            _ => 256,
+        }
+    }
+
+    /// The blocks that `work` for a team of `members` could keep busy.
+    fn blocks_for(&self, work: Work, members: usize) -> usize {
+        let threads = |rows: Rows| if rows.count == 1 { rows.bytes / 64 } else { rows.count };
+        let threads = match work {
+            Work::Fold(fold) => fold.bytes / 16,
+            Work::Copy(rows) => threads(rows),
+            Work::Gather(gather) if gather.by_shares => threads(gather.rows),
+            Work::Gather(gather) => threads(gather.rows).max(32).saturating_mul(members),
+            _ => 1,
         };
+        threads.div_ceil(self.threads_for(work)).max(1)
+    }
+
+    unsafe fn start(&self, queue: &dyn Queue, mut meeting: Meeting, work: Work, blocks: usize) -> Result<()> {
+        let gpu = self.backend.info();
+        let most = if gpu.is_emulated() { 3 } else { 8 * gpu.multiprocessors };
+        let mut launch = Launch::new(blocks.min(most), self.threads_for(work));
+        static MODE: LazyLock<u32> = LazyLock::new(|| std::env::var("PDL").map_or(1, |v| v.parse().unwrap()));
+        // A large grid that started early would hold the GPU while the launch before it waits.
+        launch.starts_early = meeting.has_turn && *MODE > 0;
+        meeting.early = launch.starts_early && *MODE > 1;
+        let (handle, task) = (self.handle_for(0, false), Task { meeting, work });
         // SAFETY: the kernel takes a task, and the caller's contract.
-        unsafe { start(&*self.library, queue, &launch, self.handle_for(0, false), false, (task,)) }
+        unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) }
     }
 }

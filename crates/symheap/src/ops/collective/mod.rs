@@ -5,10 +5,13 @@
 
 mod round;
 mod small;
+mod stream;
 
-use round::{Meeting, Round};
+use std::ops::Range;
+
+use round::Round;
 use small::{is_small, small};
-use symheap_device::abi::Call;
+use symheap_device::abi::{Call, Rows, Spread, Work};
 
 use super::{Folder, Lane, Signature, mix};
 use crate::channel::Channel;
@@ -147,6 +150,33 @@ impl Collective {
         Ok(overlaps)
     }
 
+    /// What an all-to-all gives member `rank` from the first, with this PE's address of the source.
+    fn rows_from_first(&self, rank: usize) -> Rows {
+        let strides = if let Pattern::Alltoalls(strides) = self.pattern { strides } else { [1; 2] };
+        let [dst_step, src_step] = strides.map(|stride| (stride * self.size) as isize);
+        let src = self.src + rank * self.count * src_step as usize;
+        Rows { dst: self.dst, dst_step, src, src_step, bytes: self.size, count: self.count }
+    }
+
+    /// The range of a reduction or a scan that member `rank` combines, and where that goes.
+    fn part_to_fold(&self, members: usize, rank: usize, overlaps: bool) -> (&Folder, Spread, Rows) {
+        let (Self { dst, src, .. }, bytes) = (*self, self.count * self.size);
+        let folder = self.folder().expect("the call combines");
+        let spread = match self.pattern {
+            Pattern::ReduceScatter(_) => {
+                // The others may still be reading the first part.
+                let own = src + rank * bytes;
+                let rows = Rows::contiguous(if overlaps { own } else { dst }, own, bytes);
+                return (folder, Spread::Own, rows);
+            }
+            Pattern::Inscan(_) => Spread::Inclusive,
+            Pattern::Exscan(_) => Spread::Exclusive,
+            _ => Spread::All,
+        };
+        let own = slice(bytes, members, rank);
+        (folder, spread, Rows::contiguous(dst + own.start, src + own.start, own.len()))
+    }
+
     #[inline]
     fn signature(&self, places: u64) -> Signature {
         let (count, extra) = match self.pattern {
@@ -175,9 +205,10 @@ impl Pe {
                 }
                 channel.enter().barrier(Call::Barrier)
             }
-            Via::Stream(team, queue) => {
-                self.on_stream(team, queue, Call::Barrier.into())?.meet(usize::MAX)
-            }
+            // SAFETY: there is no work.
+            Via::Stream(team, queue) => unsafe {
+                self.meet_on_stream((team, queue), Call::Barrier.into(), Work::Nothing, 0)
+            },
         }
     }
 
@@ -208,59 +239,32 @@ impl Pe {
             };
             if is_empty { 0 } else { mix([dst, src]) }
         };
-        // SAFETY: the caller's contract.
-        unsafe {
-            let (mut round, overlaps) = match via {
-                Via::Stream(team, queue) => {
-                    let overlaps = checked?;
-                    let native = call.folder().is_none_or(|folder| folder.native.is_some());
-                    ensure!(native, Invalid, "a stream cannot reduce this type");
-                    ensure!(
-                        !call.is_constant,
-                        Invalid,
-                        "a stream cannot read a constant of the program"
-                    );
-                    (self.on_stream(team, queue, call.signature(places(overlaps)))?, overlaps)
-                }
-                Via::Host(_) => {
-                    let mut exchange = channel.enter();
-                    let ready =
-                        checked.and_then(|overlaps| Ok((overlaps, Lane::new(self, on_gpu)?)));
-                    let (overlaps, lane) =
-                        ready.map_err(|error| exchange.refuse(call.call(), &error))?;
-                    if is_small {
-                        return small(&mut exchange, call);
-                    }
-                    let signature = call.signature(places(overlaps));
-                    (
-                        Round {
-                            pe: self,
-                            channel,
-                            lane,
-                            meeting: Meeting::Hosts(exchange),
-                            signature,
-                            is_constant: call.is_constant,
-                        },
-                        overlaps,
-                    )
-                }
-            };
-            // The others would wait for this member.
-            round.run(call, overlaps).map_err(|error| match error.kind() {
-                ErrorKind::Invalid => error,
-                _ => self.job.abort_for(&error.on(self.me)),
-            })
+        if let Via::Stream(team, queue) = via {
+            let overlaps = checked?;
+            let signature = call.signature(places(overlaps));
+            // SAFETY: the caller's contract.
+            return unsafe { self.collective_on_stream((team, queue), call, signature, overlaps) };
         }
+        let mut exchange = channel.enter();
+        let ready = checked.and_then(|overlaps| Ok((overlaps, Lane::new(self, on_gpu)?)));
+        let (overlaps, lane) = ready.map_err(|error| exchange.refuse(call.call(), &error))?;
+        if is_small {
+            // SAFETY: the caller's contract.
+            return unsafe { small(&mut exchange, call) };
+        }
+        let (signature, is_constant) = (call.signature(places(overlaps)), call.is_constant);
+        let mut round = Round { pe: self, channel, lane, exchange, signature, is_constant };
+        // SAFETY: the caller's contract.
+        unsafe { round.run(call, overlaps) }.map_err(|error| match error.kind() {
+            ErrorKind::Invalid => error,
+            // The others would wait for this member.
+            _ => self.job.abort_for(&error.on(self.me)),
+        })
     }
+}
 
-    fn on_stream<'a>(
-        &'a self,
-        team: &'a TeamState,
-        queue: &'a dyn Queue,
-        signature: Signature,
-    ) -> Result<Round<'a>> {
-        let lane = Lane::Stream(self.link(team, signature.call)?, queue);
-        let meeting = Meeting::Streams(self.team_on_device(team, true)?);
-        Ok(Round { pe: self, channel: &team.channel, lane, meeting, signature, is_constant: false })
-    }
+/// Part `rank` of `bytes` that are cut into `parts` at multiples of a few cache lines.
+fn slice(bytes: usize, parts: usize, rank: usize) -> Range<usize> {
+    let each = bytes.div_ceil(parts).next_multiple_of(256);
+    (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
 }

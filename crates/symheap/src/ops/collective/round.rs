@@ -1,29 +1,22 @@
-//! Collectives that move their data straight between the buffers, between two steps.
+//! The host's collectives that move their data straight between the buffers, between two steps.
 
-use std::ops::Range;
-
-use symheap_device::abi::{Spread, Task};
+use symheap_device::abi::{Fold, Rows, Spread};
 
 use super::small::fits_messages;
-use super::{Collective, Pattern};
+use super::{Collective, Pattern, slice};
 use crate::channel::{Channel, Exchange};
 use crate::error::ensure;
 use crate::ops::copy::copy_to_each;
-use crate::ops::{Folder, Lane, Rows, Signature, host_copy};
+use crate::ops::{Folder, Lane, Signature, host_copy};
 use crate::pe::Pe;
-use crate::{Error, Result, device};
-
-pub enum Meeting<'a> {
-    Hosts(Exchange<'a>),
-    Streams(device::Team),
-}
+use crate::{Result, device};
 
 /// One member's part in a collective that is not small.
 pub struct Round<'a> {
     pub pe: &'a Pe,
     pub channel: &'a Channel,
     pub lane: Lane<'a>,
-    pub meeting: Meeting<'a>,
+    pub exchange: Exchange<'a>,
     pub signature: Signature,
     /// See [`Collective::is_constant`].
     pub is_constant: bool,
@@ -41,35 +34,11 @@ impl Round<'_> {
     }
 
     /// A step after which all have done what came before. It tells the others this member's `share`.
-    pub fn meet(&mut self, share: usize) -> Result<()> {
-        let signature = self.signature;
-        match (&mut self.meeting, self.lane.queue()) {
-            (Meeting::Streams(team), Some((gpu, queue))) => {
-                let task = Task::Meet {
-                    team: *team,
-                    call: signature.call,
-                    digest: signature.digest(),
-                    share,
-                };
-                // SAFETY: the team is linked.
-                unsafe { gpu.run(queue, task) }
-            }
-            (Meeting::Streams(_), None) => unreachable!("streams meet in their queues"),
-            (Meeting::Hosts(exchange), _) => {
-                self.lane.finish()?;
-                // SAFETY: a word fits a message.
-                unsafe {
-                    host_copy(exchange.outbox(), &raw const share as usize, size_of::<usize>())
-                };
-                exchange.step(signature, size_of::<usize>())
-            }
-        }
-    }
-
-    /// Part `rank` of `bytes` that are cut into `parts` at multiples of a few cache lines.
-    fn slice(bytes: usize, parts: usize, rank: usize) -> Range<usize> {
-        let each = bytes.div_ceil(parts).next_multiple_of(256);
-        (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
+    fn meet(&mut self, share: usize) -> Result<()> {
+        self.lane.finish()?;
+        // SAFETY: a word fits a message.
+        unsafe { host_copy(self.exchange.outbox(), &raw const share as usize, size_of::<usize>()) };
+        self.exchange.step(self.signature, size_of::<usize>())
     }
 
     /// # Safety
@@ -91,13 +60,13 @@ impl Round<'_> {
                 return Ok(());
             }
             if !matches!(call.pattern, Pattern::Collect { .. }) {
-                self.meet(usize::MAX)?;
+                self.meet(0)?;
             }
             match &call.pattern {
                 &Pattern::Broadcast { root, to_root } => {
                     // A root with no copy of its own to make takes a part of the others'.
                     let is_idle = (!to_root || dst == src) && matches!(self.lane, Lane::Cpu);
-                    let pushed = if is_idle { Self::slice(bytes, members, 0).end } else { 0 };
+                    let pushed = if is_idle { slice(bytes, members, 0).end } else { 0 };
                     if rank != root || !is_idle && to_root {
                         self.lane.copy(
                             dst + pushed,
@@ -111,10 +80,9 @@ impl Round<'_> {
                 }
                 &Pattern::Collect { room } => {
                     if let Err(error) = self.collect(dst, room, src) {
-                        return Err(self.refuse(error));
+                        return Err(self.exchange.refuse(self.signature.call, &error));
                     }
                 }
-
                 Pattern::Fcollect if matches!(self.lane, Lane::Cpu) => {
                     let own = dst + rank * bytes;
                     let takers = in_turn.skip(overlaps.into()).map(|member| self.on(member, own));
@@ -131,52 +99,23 @@ impl Round<'_> {
                     }
                 }
                 Pattern::Alltoall | Pattern::Alltoalls(_) => {
-                    let strides = if let Pattern::Alltoalls(strides) = call.pattern {
-                        strides
-                    } else {
-                        [1; 2]
-                    };
-                    let [dst_step, src_step] = strides.map(|stride| stride * size);
+                    let first = call.rows_from_first(rank);
                     for member in in_turn {
-                        self.lane.copy_rows(Rows {
-                            dst: dst + member * count * dst_step,
-                            dst_step: dst_step as isize,
-                            src: self.source(member, src) + rank * count * src_step,
-                            src_step: src_step as isize,
-                            bytes: size,
-                            count,
-                        })?;
+                        let dst = dst + member * count * first.dst_step as usize;
+                        self.lane.copy_rows(Rows { dst, src: self.source(member, first.src), ..first })?;
                     }
                 }
-                Pattern::ReduceScatter(folder) => {
-                    // The others may still be reading the first part.
-                    let own = src + rank * bytes;
-                    self.fold(folder, Spread::Own, if overlaps { own } else { dst }, own, bytes)?;
-                    if overlaps {
-                        self.meet(usize::MAX)?;
-                        return self.lane.copy(dst, own, bytes).and_then(|()| self.lane.finish());
+                pattern => {
+                    let (folder, spread, part) = call.part_to_fold(members, rank, overlaps);
+                    self.fold(folder, spread, part.dst, part.src, part.bytes)?;
+                    if overlaps && matches!(pattern, Pattern::ReduceScatter(_)) {
+                        self.meet(0)?;
+                        return self.lane.copy(dst, part.dst, bytes).and_then(|()| self.lane.finish());
                     }
-                }
-                Pattern::Reduce(folder) | Pattern::Inscan(folder) | Pattern::Exscan(folder) => {
-                    let spread = match call.pattern {
-                        Pattern::Inscan(_) => Spread::Inclusive,
-                        Pattern::Exscan(_) => Spread::Exclusive,
-                        _ => Spread::All,
-                    };
-                    let own = Self::slice(bytes, members, rank);
-                    self.fold(folder, spread, dst + own.start, src + own.start, own.len())?;
                 }
             }
         }
-        self.meet(usize::MAX)
-    }
-
-    /// Takes the place of the last step.
-    fn refuse(&mut self, error: Error) -> Error {
-        match &mut self.meeting {
-            Meeting::Hosts(exchange) => exchange.refuse(self.signature.call, &error),
-            Meeting::Streams(_) => error,
-        }
+        self.meet(0)
     }
 
     /// The first step of a collect. A small share in host memory goes along, and if all do, that
@@ -193,7 +132,7 @@ impl Round<'_> {
     ) -> Result<bool> {
         const WORD: usize = size_of::<usize>();
         let members = self.channel.members.size();
-        let (Meeting::Hosts(exchange), Lane::Cpu) = (&mut self.meeting, &self.lane) else {
+        let (exchange, Lane::Cpu) = (&mut self.exchange, &self.lane) else {
             return self.meet(bytes).map(|()| false);
         };
         let sent = if fits_messages(WORD + bytes, members) { bytes } else { 0 };
@@ -226,14 +165,7 @@ impl Round<'_> {
     unsafe fn collect(&self, dst: usize, room: usize, src: usize) -> Result<()> {
         // SAFETY: the caller's contract; each member's message is its share.
         unsafe {
-            let exchange = match (&self.meeting, self.lane.queue()) {
-                (&Meeting::Streams(team), Some((gpu, queue))) => {
-                    return gpu.run(queue, Task::Collect { team, dst, room, src });
-                }
-                (Meeting::Hosts(exchange), _) => exchange,
-                _ => unreachable!("streams meet in their queues"),
-            };
-            let share = |member| (exchange.inbox(member).0 as *const usize).read_volatile();
+            let share = |member| (self.exchange.inbox(member).0 as *const usize).read_volatile();
             let members = 0..self.channel.members.size();
             let (total, most) =
                 (members.clone().map(share).sum::<usize>(), members.clone().map(share).max());
@@ -282,17 +214,13 @@ impl Round<'_> {
                 );
                 return Ok(());
             };
-            let team = match (&self.meeting, self.channel.members.spacing()) {
-                (Meeting::Streams(team), _) => Some(*team),
-                // A fold uses no state, unless that lists the members.
-                (_, spacing) => {
-                    spacing.map(|spacing| device::Team::new(spacing, members, rank, 0, false))
-                }
-            };
+            // A fold uses no state, unless that lists the members.
+            let team = (self.channel.members.spacing())
+                .map(|spacing| device::Team::new(spacing, members, rank, 0, false));
             if let (Some(team), Some((kind, code))) =
                 (team.filter(|_| !self.is_constant), folder.native)
             {
-                return gpu.run(queue, Task::Fold { team, kind, code, spread, dst, src, bytes });
+                return gpu.fold(queue, team, Fold { kind, code, spread, dst, src, bytes });
             }
             // The CPU does it, on copies.
             let step = (1 << 20).min(bytes.next_multiple_of(16)).max(16);

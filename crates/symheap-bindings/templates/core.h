@@ -1,4 +1,4 @@
-/* The library's C functions. Each passes its arguments to the core, crates/symheap-c. */
+/* The core, crates/symheap-c, as the library's C functions see it. */
 #define SYMHEAP_NO_INLINE
 #include <pshmem.h>
 #include <stdbool.h>
@@ -64,29 +64,15 @@ void symheap_transfer_on_stream(Site, bool, void *, const void *, size_t, uint64
 void symheap_signal(Site, shmem_ctx_t, uint64_t *, uint64_t, int, int);
 void symheap_deliver(Site, void *, const void *);
 uint64_t symheap_watch(Site, void *, int, uint64_t);
-void symheap_watch_on_stream(Site, void *, int, uint64_t, shmemx_stream_t);
+void symheap_watch_on_stream(Site, void *, size_t, const int *, int, uint64_t, const void *, shmemx_stream_t);
+void symheap_strided_on_stream(Site, bool, void *, const void *, ptrdiff_t, ptrdiff_t, size_t, int, shmemx_stream_t);
+void symheap_p_on_stream(Site, void *, uint64_t, int, shmemx_stream_t);
+uint64_t symheap_g_on_stream(Site, const void *, int, shmemx_stream_t);
 size_t symheap_watch_many(Site, void *, size_t, size_t *, const int *, int, const void *, bool);
 int symheap_on_team(Site, shmem_team_t, const struct data *);
 void symheap_on_set(Site, int, int, int, long *, const struct data *);
 int symheap_on_stream(Site, shmem_team_t, const struct data *, shmemx_stream_t);
-#pragma GCC visibility pop
-
-struct symheap_direct symheap_direct_1;
-
-/* Before the program's own constructors, which may start threads. */
-__attribute__((constructor(101))) static void load(void) { symheap_load(); }
-
-/* Rust has no long double. As for the other floats, min and max pass over a NaN and put -0 below 0. */
-#define COMBINE(name, result) \
-  static void long_double_##name(long double *out, const long double *x, const long double *y, size_t count) { \
-    for (size_t i = 0; i < count; i++) { \
-      long double a = x[i], b = y[i]; \
-      out[i] = result; \
-    } \
-  }
-COMBINE(sum, a + b)
-COMBINE(prod, a * b)
-COMBINE(min, a != a || b < a || (a == b && __builtin_signbit(b)) ? b : a)
-COMBINE(max, a != a || b > a || (a == b && !__builtin_signbit(b)) ? b : a)
-
+void symheap_start(Site, unsigned, unsigned, const void *, const void *, int, int);
+void symheap_ready(Site);
 /* GENERATED */
+#pragma GCC visibility pop

@@ -1,0 +1,144 @@
+//! The CUDA C++ headers: the leaves, and the functions that call them.
+
+use std::fmt::Write;
+
+use crate::function::{Function, replace_word};
+use crate::leaf::{Leaf, Line};
+use crate::types::class;
+
+fn integer(bits: u32) -> (&'static str, char) {
+    if bits == 64 { ("word", 'l') } else { ("unsigned", 'r') }
+}
+
+/// The lines as adjacent string literals.
+fn literals(lines: &[Line], mut edit: impl FnMut(&str) -> String) -> String {
+    let mut text = String::from("\"");
+    for (i, Line { portable, sm_90 }) in lines.iter().enumerate() {
+        let portable = edit(portable).replace('"', "\\\"");
+        let _ = match (sm_90, portable.strip_prefix("cvt.rn.bf16.f32 ")) {
+            (Some(sm_90), _) => write!(text, "\" SYMHEAP_SM_90(\"{}\", \"{portable}\") \"", edit(sm_90)),
+            (_, Some(operands)) => {
+                let operands = operands.trim_end_matches(';').replace(',', "\", \"");
+                write!(text, "\" SYMHEAP_TO_BF16(\"{operands}\") \"")
+            }
+            _ => write!(text, "{portable}"),
+        };
+        // Short enough for any tool that reads by lines.
+        text += if i % 32 == 31 { "\\n\" \\\n\"" } else { "" };
+    }
+    text + "\\n\""
+}
+
+/// A function for each leaf.
+pub fn leaves(leaves: &[Leaf]) -> String {
+    let Some(report) = leaves.iter().find(|leaf| leaf.name == "report") else {
+        return "#error \"symheap was installed with no device code: run `rustup component add rust-src` and install it again\"\n".into();
+    };
+    let from_registers = |line: &str| {
+        (0..report.parameters.len()).fold(line.to_owned(), |line, i| line.replace(&format!("%{i}"), &format!("fault{i}")))
+    };
+    let mut text = format!("#define SYMHEAP_REPORT {}\n", literals(&report.body, from_registers));
+    for leaf in leaves.iter().filter(|leaf| leaf.name != report.name) {
+        let each = |write: &dyn Fn(usize, (&str, char)) -> String| {
+            let parameters = leaf.parameters.iter().enumerate();
+            parameters.map(|(i, &bits)| write(i, integer(bits))).collect::<Vec<_>>().join(", ")
+        };
+        let parameters = each(&|i, (ty, _)| format!("{ty} a{i}"));
+        let inputs = each(&|i, (_, class)| format!("\"{class}\"(a{i}{})", if class == 'l' { ".bits" } else { "" }));
+        let (result, output, returns) = match leaf.result {
+            Some(64) => ("unsigned long long", "\"=l\"(result)", "return result;"),
+            Some(_) => ("int", "\"=r\"(result)", "return result;"),
+            None => ("void", "", ""),
+        };
+        let [low, high] = leaf.spelling();
+        let (before, after) = match leaf.may_fail() {
+            true => (".reg .b32 fault0; .reg .b64 fault1, fault2, fault3, fault4;", format!("\"fault: mov.b64 fault3,{low}; mov.b64 fault4,{high}; {{\" SYMHEAP_REPORT \"}}\"")),
+            false => ("", String::new()),
+        };
+        let (volatile, clobbers) = if leaf.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
+        let _ = writeln!(
+            text,
+            "SYMHEAP_DEVICE {result} {}({parameters}) {{\n{}asm{volatile}(\"{{{before}{{\" \\\n{} \"}}\" {after} \"done:}}\"\n  : {output} : {inputs}{clobbers});\n{returns}}}",
+            leaf.name,
+            leaf.result.map_or(String::new(), |_| format!("{result} result;\n")),
+            literals(&leaf.body, str::to_owned),
+        );
+    }
+    text
+}
+
+/// What `function` does in a kernel at `scope`.
+fn in_kernel(function: &Function, scope: usize) -> Option<String> {
+    let pe = if function.has_ctx { "context_pe(...ctx, pe)" } else { "pe" };
+    let body = replace_word(&replace_word(function.device.as_ref()?, "SCOPE", &scope.to_string()), "PE", pe);
+    // Qualified, since the program may have a `sync` or a `barrier` of its own.
+    let mut text = String::new();
+    let mut pieces: Vec<_> = body.split("(...").collect();
+    let last = pieces.pop()?;
+    for piece in pieces {
+        let (before, leaf) = piece.split_at(piece.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len());
+        let _ = write!(text, "{before}symheap::{leaf}(symheap::handle(), ");
+    }
+    Some((text + last).replace("bits(", "symheap::bits(").replace("element<", "symheap::element<"))
+}
+
+/// `text` with NVSHMEM's names for types.
+fn as_nvshmem(text: &str) -> String {
+    let names = [
+        ("SYMHEAP_NORETURN", "__attribute__((__noreturn__))"),
+        ("shmem_team_t", "nvshmem_team_t"),
+        ("shmemx_stream_t", "cudaStream_t"),
+        ("shmemx_half_t", "__half"),
+        ("shmemx_bfloat16_t", "__nv_bfloat16"),
+    ];
+    names.into_iter().fold(text.into(), |text, (ours, theirs)| replace_word(&text, ours, theirs))
+}
+
+fn is_half(function: &Function) -> bool {
+    function.ty.is_some_and(|ty| ty.classes & class::HALF != 0)
+}
+
+/// The functions of `nvshmem.h`. On the host each is the library's `symheap_` function of its name.
+pub fn nvshmem(functions: &[Function]) -> String {
+    // Without and with the 16-bit floats.
+    let mut texts = [String::new(), String::new()];
+    for function in functions {
+        let Function { result, name, parameters, family, .. } = function;
+        let (text, signature) = (&mut texts[usize::from(is_half(function))], function.signature(""));
+        let _ = match in_kernel(function, 0) {
+            Some(body) if family.is_device_only => writeln!(text, "SYMHEAP_KERNEL({signature}, {body})"),
+            Some(body) => writeln!(text, "SYMHEAP_BOTH({signature}, {name}, {body})"),
+            None => writeln!(text, "SYMHEAP_HOST({signature}, {name})"),
+        };
+        for (scope, suffix) in [(1, "warp"), (2, "block")].into_iter().filter(|_| family.has_scopes) {
+            let (name, body) = (unprefixed(name), in_kernel(function, scope).unwrap_or_default());
+            let _ = writeln!(text, "SYMHEAP_KERNEL({result}nvshmemx_{name}_{suffix}({parameters}), {body})");
+        }
+    }
+    let [plain, half] = texts;
+    as_nvshmem(&format!("{plain}#if SYMHEAP_HAS_HALVES\n{half}#endif\n"))
+}
+
+fn unprefixed(name: &str) -> &str {
+    name.split_once('_').map_or(name, |(_, rest)| rest)
+}
+
+/// The calls that the draft specification's kernels make.
+pub fn shmemg(functions: &[Function]) -> String {
+    let mut text = String::new();
+    for function in functions.iter().filter(|function| !is_half(function)) {
+        let Function { result, name, parameters, family, .. } = function;
+        let name = unprefixed(name);
+        for (scope, suffix) in ["", "_htg", "_tg"].into_iter().enumerate() {
+            let Some(body) = in_kernel(function, scope) else { break };
+            let body = match (scope, result.as_str()) {
+                _ if scope == 0 || family.has_scopes => body,
+                _ if !family.is_led => break,
+                (_, "void ") => format!("symheap::by_leader({scope}, [&] {{ {body} return 0; }});"),
+                _ => format!("return symheap::by_leader({scope}, [&] {{ {body} }});"),
+            };
+            let _ = writeln!(text, "SYMHEAP_KERNEL({result}shmemg_{name}{suffix}({parameters}), {body})");
+        }
+    }
+    text.replace("SYMHEAP_NORETURN ", "")
+}

@@ -1,0 +1,2 @@
+/* nvshmem.h has the extensions too. */
+#include "nvshmem.h"

@@ -1,0 +1,53 @@
+//! The page at a fixed address, from which kernels in other languages learn which PE they are on.
+
+use crate::Team;
+
+/// Goes up with any change that code compiled from the headers would notice: to this page, to the
+/// control block, or to the steps of a collective.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// Far from where Linux, the driver and the sanitizers put things.
+pub const PAGE: usize = 0x2000_0000_0000;
+
+/// The start of the page.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PageHeader {
+    /// The PE's [`Handle`](super::Handle).
+    pub handle: u64,
+    /// The address of its slot of the host window.
+    pub host_slot: usize,
+    /// The program's own address of its global variables.
+    pub variables: usize,
+    /// Their size.
+    pub variable_bytes: usize,
+    /// Their address in the slot.
+    pub alias: usize,
+}
+
+/// A team, under C's handle for it.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct PageTeam {
+    /// It has no members if this PE is not one.
+    pub team: Team,
+    /// Tells it from earlier teams in the same place.
+    pub handle: i32,
+    /// Fills the entry.
+    pub unused: u32,
+}
+
+/// C's handle of a team that was split off has its index in this many low bits, under a serial.
+pub const TEAM_INDEX_BITS: u32 = 8;
+
+/// The offset in the page of the team that C's `handle` stands for.
+#[inline(always)]
+pub const fn page_team(handle: i32) -> usize {
+    const INDICES: u32 = 1 << TEAM_INDEX_BITS;
+    let handle = handle as u32;
+    let entry = if handle < INDICES { handle } else { INDICES + handle % INDICES };
+    128 + entry as usize * size_of::<PageTeam>()
+}
+
+/// The part of the page that is in use.
+pub const PAGE_BYTES: usize = page_team(-1) + size_of::<PageTeam>();

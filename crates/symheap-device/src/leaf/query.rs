@@ -1,0 +1,51 @@
+//! Who the PE is, its teams, and how it ends the job.
+
+use super::{locate, team, this};
+use crate::abi::{Fault, Handle};
+use crate::fault::{self, require};
+use crate::{Ctx, arch};
+
+leaves! {
+    fn handle() -> Handle {
+        arch::module_handle()
+    }
+
+    /// -1 if this PE is not in the team.
+    fn team_my_pe(handle: Handle, which: i32) -> i32 {
+        let team = team(handle, which);
+        if which == 0 || team.is_member() { team.my_pe() as i32 } else { -1 }
+    }
+
+    fn team_n_pes(handle: Handle, which: i32) -> i32 {
+        let team = team(handle, which);
+        if which == 0 || team.is_member() { team.n_pes() as i32 } else { -1 }
+    }
+
+    fn team_translate_pe(handle: Handle, from: i32, pe: i32, to: i32) -> i32 {
+        let rank = team(handle, from).translate_pe(pe as usize, team(handle, to));
+        rank.map_or(-1, |rank| rank as i32)
+    }
+
+    /// The world's number for PE `pe` of C's context, whose high half is its team's handle.
+    fn context_pe(handle: Handle, context: u64, pe: i32) -> i32 {
+        let team = team(handle, (context >> 32) as i32);
+        require(context != 0 && team.is_member(), Fault::NoSuchContext, 0, 0);
+        Ctx::new(team).world_number(handle, pe as usize) as i32
+    }
+
+    /// 0 if loads and stores do not reach it.
+    fn ptr(handle: Handle, at: usize, pe: i32) -> usize {
+        let (at, is_symmetric) = locate(handle, at);
+        let reaches = is_symmetric && handle.reaches(at, pe as usize);
+        if reaches { handle.on(pe as u32, at) } else { 0 }
+    }
+
+    fn global_exit(handle: Handle, status: i32) {
+        this(handle).global_exit(status)
+    }
+
+    /// Where each leaf goes when it fails. `low` and `high` spell its name.
+    fn report(fault: u32, a: usize, b: usize, low: u64, high: u64) {
+        fault::report_leaf(fault, [a, b], [low, high])
+    }
+}

@@ -1,0 +1,47 @@
+//! Waits and tests. `blocks` is 0 for a test.
+
+use super::{locate, this};
+use crate::abi::{Fault, Handle};
+use crate::fault::{self, require};
+use crate::{Cmp, Condition, Integer, Span};
+
+#[inline(always)]
+fn comparison(code: u32) -> Cmp {
+    require(code <= Cmp::Ge as u32, Fault::NoSuchComparison, code as usize, 0);
+    // SAFETY: the comparisons are numbered from 0 to that one.
+    unsafe { core::mem::transmute::<u32, Cmp>(code) }
+}
+
+leaves! {
+    for<T: Integer> in ["u16" u16, "i16" i16, "u32" u32, "i32" i32, "u64" u64, "i64" i64]
+
+    /// Returns what it saw.
+    fn wait_until(handle: Handle, at: usize, cmp: u32, value: u64) -> u64 {
+        let (at, cmp) = (locate(handle, at).0, comparison(cmp));
+        // SAFETY: the contract of the C call.
+        fault::spin(handle, || unsafe { cmp.check(at, T::from_word(value)) }).to_word()
+    }
+
+    /// On all (`quantifier` 0), any (1) or some (2) of the words. Each of `status` and `values`
+    /// is an array or 0.
+    fn watch(handle: Handle, quantifier: u32, blocks: u32, at: usize, len: usize, found: usize, status: usize, cmp: u32, value: u64, values: usize) -> usize {
+        let (pe, words) = (this(handle), (locate(handle, at).0, len));
+        let [values, status] = [values, status].map(|at| (at != 0).then_some(at));
+        // SAFETY: the contract of the C call.
+        let (condition, found) = unsafe {
+            let condition = Condition::from_raw_parts(words, comparison(cmp), T::from_word(value), values, status);
+            (condition, Span::<usize>::from_raw_parts(found as _, len))
+        };
+        match (quantifier, blocks != 0) {
+            (0, true) => {
+                pe.wait_until_all(condition);
+                1
+            }
+            (0, false) => pe.test_all(condition).into(),
+            (1, true) => pe.wait_until_any(condition).unwrap_or(usize::MAX),
+            (1, false) => pe.test_any(condition).unwrap_or(usize::MAX),
+            (_, true) => pe.wait_until_some(condition, found),
+            (_, false) => pe.test_some(condition, found),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The steps of a stream's collective, before and after a launch's work.
+//!
+//! Calls take turns in the order in which the host made them, so a team's collectives may be on
+//! several streams. Those in a graph have no turn, and fail if they meet another.
+
+use crate::abi::{self, Call};
+use crate::arch::{self, Relaxed, own};
+use crate::collective::{Digest, Round};
+use crate::{Pe, Team, fault, thread, warp};
+
+/// A launch's part in a collective.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Meeting {
+    /// The team, which the work uses even if it does not meet.
+    pub team: Team,
+    /// Which collective it is.
+    pub call: Call,
+    /// Of its arguments.
+    pub digest: u32,
+    /// The number of the team's earlier calls that had a turn.
+    pub turn: u32,
+    /// Whether this call has one.
+    pub has_turn: bool,
+    /// Whether the team meets before the work.
+    pub opens: bool,
+    /// Whether it meets after the work, which ends the call.
+    pub closes: bool,
+    pub early: bool,
+    /// The bytes that this PE gives to a collect.
+    pub share: usize,
+}
+
+impl Meeting {
+    /// For work that is no part of a stream's collective.
+    pub const NONE: Self = Self {
+        team: Team::INVALID,
+        call: Call::Sync,
+        digest: 0,
+        turn: 0,
+        has_turn: false,
+        opens: false,
+        closes: false,
+        early: false,
+        share: 0,
+    };
+
+    /// Does `work` between the steps. Each block's first warp awaits the first step, and that of
+    /// the last block to finish makes the second.
+    #[inline(always)]
+    pub(super) fn around(self, pe: Pe, work: impl FnOnce()) {
+        let state = pe.handle.control() + self.team.state as usize;
+        let (meets, blocks) = ((self.opens || self.closes) && warp::rank() == 0, thread::blocks() as u32);
+        let digest = Digest::of(self.call).with(self.digest as usize);
+        let resume = |epoch| {
+            warp::sync();
+            Round::resume(pe.warp(), self.team, digest, epoch)
+        };
+        if self.early {
+            arch::admit_later_grids();
+        }
+        // SAFETY: these words are in the team's state.
+        unsafe {
+            let mut epoch = 0;
+            if meets {
+                epoch = fault::spin(pe.handle, || {
+                    let word = arch::read::<Relaxed, u64, u64>(state);
+                    (!self.has_turn || (word >> 32) as u32 == self.turn).then_some(word as u32)
+                });
+            }
+            if meets && self.opens {
+                let leads = thread::block_rank() == 0;
+                if leads && warp::lane() == 0 {
+                    arch::write::<Relaxed, usize, usize>(state + abi::TEAM_SHARE, self.share);
+                }
+                let mut round = resume(epoch);
+                round.meet_if(leads, !self.closes);
+                epoch = round.epoch();
+            }
+            if self.opens {
+                thread::sync_block();
+            }
+            work();
+            if self.closes {
+                thread::sync_block();
+            }
+            if !(meets && self.closes) {
+                return;
+            }
+            if blocks > 1 {
+                let before = (warp::lane() == 0).then(|| own::arrive(state + abi::TEAM_ARRIVALS, blocks));
+                if warp::shuffle(before.unwrap_or(0), 0) != blocks - 1 {
+                    return;
+                }
+            }
+            let mut round = resume(epoch);
+            round.meet();
+            if self.has_turn && warp::lane() == warp::size() - 1 {
+                // With the epoch, so that whoever sees the turn has that too.
+                let word = u64::from(self.turn.wrapping_add(1)) << 32 | u64::from(round.epoch());
+                arch::write::<Relaxed, u64, u64>(state, word);
+            }
+        }
+    }
+}

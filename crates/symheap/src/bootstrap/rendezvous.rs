@@ -1,0 +1,204 @@
+//! PEs as processes of one machine that our launcher did not start.
+//!
+//! They know a name, from a unique id or from `mpirun`. PE 0 hands out the job's memory under that
+//! name, as a launcher would, and the PEs watch each other through the same connections.
+
+use std::env;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{self, SocketFlags};
+
+use super::local::{self, Link};
+use super::{GRACE, Membership, abandon};
+use crate::error::{bail, ensure};
+use crate::job::{Failure, Job, State};
+use crate::{Error, Result};
+
+/// How long the PEs wait for each other to start.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// What one process makes, and passes to the other PEs of a job that is about to start.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct UniqueId {
+    mark: [u8; 8],
+    machine: [u8; 8],
+    random: [u8; 16],
+}
+
+impl UniqueId {
+    const MARK: [u8; 8] = *b"symheap1";
+
+    /// One that no other job has.
+    pub fn new() -> Result<Self> {
+        Ok(Self { mark: Self::MARK, machine: machine(), random: local::random()? })
+    }
+}
+
+/// Differs between machines, and between network namespaces, whose sockets are apart too.
+fn machine() -> [u8; 8] {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+    hash((boot, std::fs::read_link("/proc/self/ns/net").ok())).to_ne_bytes()
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+/// Where the PEs of a job meet, and which of them this process is.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Rendezvous {
+    name: String,
+    /// This process's number.
+    pub pe: usize,
+    /// PEs in the job.
+    pub pes: usize,
+}
+
+impl Rendezvous {
+    /// PE `pe` of the `pes` that have `id`.
+    pub fn new(id: &UniqueId, pe: isize, pes: isize) -> Result<Self> {
+        ensure!((0..pes).contains(&pe), Invalid, "PE {pe} is out of range for a job of {pes} PEs");
+        let check = || {
+            ensure!(id.mark == UniqueId::MARK, Invalid, "the unique id is not one that symheap made");
+            ensure!(
+                id.machine == machine(),
+                Unavailable,
+                "the unique id was made on another machine, and a job is on one"
+            );
+            Ok(())
+        };
+        check().map_err(|error: Error| error.on(pe as usize))?;
+        let name = format!("symheap-{:x}", u128::from_ne_bytes(id.random));
+        Ok(Self { name, pe: pe as usize, pes: pes as usize })
+    }
+
+    /// That of the job that Open MPI's `mpirun` started this process in, if it did.
+    pub(super) fn of_mpirun() -> Result<Option<Self>> {
+        let number = |name| env::var(format!("OMPI_COMM_WORLD_{name}")).ok()?.parse::<usize>().ok();
+        let (Some(pe), Some(pes)) = (number("RANK"), number("SIZE")) else { return Ok(None) };
+        let here = number("LOCAL_SIZE").unwrap_or(pes);
+        if here != pes {
+            let message = format!("mpirun put {here} of {pes} PEs on this machine, and a job is on one");
+            return Err(Error::new(crate::ErrorKind::Unavailable, message).on(pe));
+        }
+        // The job's name alone may recur, but not with the same server.
+        let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"];
+        Ok(Some(Self { name: format!("symheap-mpirun-{:x}", hash(names.map(env::var_os))), pe, pes }))
+    }
+
+    /// Waits until all PEs have come.
+    pub(super) fn join(&self) -> Result<Membership> {
+        let deadline = Instant::now() + PATIENCE;
+        let joined = Link::bind(self.name.clone(), self.pe)
+            .map_err(|cause| match cause {
+                Errno::ADDRINUSE => {
+                    Error::new(crate::ErrorKind::Invalid, "another process has the same number in this job")
+                }
+                cause => Error::system("listen for the other PEs")(cause),
+            })
+            .and_then(|link| Ok((link, if self.pe == 0 { self.serve(deadline) } else { self.visit(deadline) }?)));
+        let (link, (job, peers)) = joined.map_err(|error| error.on(self.pe))?;
+        let (watched, pe) = (Arc::clone(&job), self.pe);
+        thread::spawn(move || watch(&watched, pe, peers));
+        Ok(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: Some(self.clone()) })
+    }
+
+    fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Vec<(usize, OwnedFd)>)> {
+        // Whoever started us may have bound each PE to a core of its own.
+        let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
+        let job = Arc::new(Job::on_cores(self.pes, cores.map_or(1, |cores| cores.count() as usize))?);
+        let listener = local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
+        let mut peers = Vec::<(usize, OwnedFd)>::new();
+        while peers.len() + 1 < self.pes {
+            if !is_readable(&listener, deadline) {
+                let is_missing = |pe: &usize| peers.iter().all(|(came, _)| came != pe);
+                let missing: Vec<_> = (1..self.pes).filter(is_missing).collect();
+                let message = format!("PEs {missing:?} of {} did not start within {PATIENCE:?}", self.pes);
+                return Err(refuse(&job, message));
+            }
+            let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };
+            let mut words = [0usize; 2];
+            if !local::is_ours(&connection)
+                || !is_readable(&connection, deadline)
+                || rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words)) != Ok(size_of_val(&words))
+            {
+                continue;
+            }
+            let [pe, pes] = words;
+            let differs = (pes != self.pes || pe >= pes)
+                .then(|| refuse(&job, format!("it has a job of {} PEs, and PE {pe} one of {pes}", self.pes)));
+            if local::send(&connection, None, [0; 3], job.file()).is_ok() {
+                peers.push((pe, connection));
+            }
+            differs.map_or(Ok(()), Err)?;
+        }
+        Ok((job, peers))
+    }
+
+    fn visit(&self, deadline: Instant) -> Result<(Arc<Job>, Vec<(usize, OwnedFd)>)> {
+        let connection = loop {
+            match local::connect(&self.name) {
+                Ok(connection) => break connection,
+                Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                Err(Errno::CONNREFUSED) => bail!(Unavailable, "PE 0 did not start within {PATIENCE:?}"),
+                Err(cause) => return Err(Error::system("reach PE 0")(cause)),
+            }
+        };
+        let job = net::send(&connection, bytemuck::bytes_of(&[self.pe, self.pes]), net::SendFlags::NOSIGNAL)
+            .and_then(|_| local::receive_job(&connection))
+            .map_err(Error::system("get the job from PE 0"))?;
+        let job = Arc::new(Job::open(job)?);
+        job.check()?;
+        Ok((job, vec![(0, connection)]))
+    }
+}
+
+/// Ends a job that PE 0 cannot start.
+fn refuse(job: &Job, message: String) -> Error {
+    job.abort(Failure::new(0, &message));
+    Error::new(crate::ErrorKind::Unavailable, message)
+}
+
+fn is_readable(socket: &OwnedFd, deadline: Instant) -> bool {
+    let poll = || {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+        rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref())
+    };
+    rustix::io::retry_on_intr(poll) == Ok(1)
+}
+
+/// Ends the job when one of `peers` dies, and this process when the job has failed.
+fn watch(job: &Arc<Job>, me: usize, mut peers: Vec<(usize, OwnedFd)>) {
+    const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+    while job.failure().is_none() {
+        // The process has moved on to another job.
+        if Arc::strong_count(job) == 1 {
+            return;
+        }
+        let mut sockets: Vec<_> = peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
+        let _ = rustix::event::poll(&mut sockets, Some(&TICK));
+        if let Some(ended) = sockets.iter().position(|socket| !socket.revents().is_empty()) {
+            let (pe, _) = peers.swap_remove(ended);
+            if !job.advance(pe, State::Left, State::Gone) {
+                job.abort(Failure::new(pe, "its process ended without finalising"));
+            }
+        }
+    }
+    if job.state(me) != State::Left {
+        job.announce_failure();
+        super::flush_c_streams();
+        thread::sleep(GRACE / 3);
+        if job.state(me) != State::Left {
+            abandon(job);
+        }
+    }
+}
