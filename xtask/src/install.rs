@@ -30,7 +30,11 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     let objects = ["shmem", "nvshmem"].map(|name| work.join(name).with_extension("o"));
     let start = |object: &PathBuf| {
         let source = object.with_extension("c");
-        Command::from(cmd!(sh, "{cc} {flags...} {options...} -I{prefix}/include -c {source} -o {object}")).spawn()
+        Command::from(cmd!(
+            sh,
+            "{cc} {flags...} {options...} -I{prefix}/include -c {source} -o {object}"
+        ))
+        .spawn()
     };
     for compiler in objects.each_ref().map(start) {
         ensure!(compiler?.wait()?.success(), "{cc} could not compile the library's functions");
@@ -42,7 +46,12 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     let link = format!(
         "-Wl,-soname,{SONAME},--version-script=xtask/install/exports.map,--gc-sections,-z,nodelete,-z,defs,-S"
     );
-    cmd!(sh, "{cc} {flags...} -shared {link} {objects...} {core} -lm -ldl -pthread -o {work}/{SONAME}").quiet().run()?;
+    cmd!(
+        sh,
+        "{cc} {flags...} -shared {link} {objects...} {core} -lm -ldl -pthread -o {work}/{SONAME}"
+    )
+    .quiet()
+    .run()?;
     cmd!(sh, "objcopy --strip-debug -R .llvmbc -R .llvmcmd {core} {work}/libsymheap.a")
         .quiet()
         .ignore_stderr()
@@ -55,10 +64,13 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "install -D -t {prefix}/bin {built}/symheap").quiet().run()?;
     let links =
         ["oshrun", "oshcc", "oshc++", "oshcxx"].map(|name| ("symheap", format!("bin/{name}")));
-    // Builds that name NVSHMEM's libraries get ours, and an empty one for its device code.
-    let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem_host.so.3", "libnvshmem.so"];
+    // Builds that name NVSHMEM's libraries get ours, and an empty one for its device code. The name
+    // with a version stays NVSHMEM's, or a process that loads it, as PyTorch does, would find ours.
+    let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem.so"];
     sh.write_file(lib.join("libnvshmem_device.a"), "!<arch>\n")?;
-    for (target, link) in links.into_iter().chain(libraries.map(|name| (SONAME, format!("lib/{name}")))) {
+    for (target, link) in
+        links.into_iter().chain(libraries.map(|name| (SONAME, format!("lib/{name}"))))
+    {
         cmd!(sh, "ln -sfn {target} {prefix}/{link}").quiet().run()?;
     }
     let described = [

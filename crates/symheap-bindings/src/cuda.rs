@@ -16,7 +16,9 @@ fn literals(lines: &[Line], mut edit: impl FnMut(&str) -> String) -> String {
     for (i, Line { portable, sm_90 }) in lines.iter().enumerate() {
         let portable = edit(portable).replace('"', "\\\"");
         let _ = match (sm_90, portable.strip_prefix("cvt.rn.bf16.f32 ")) {
-            (Some(sm_90), _) => write!(text, "\" SYMHEAP_SM_90(\"{}\", \"{portable}\") \"", edit(sm_90)),
+            (Some(sm_90), _) => {
+                write!(text, "\" SYMHEAP_SM_90(\"{}\", \"{portable}\") \"", edit(sm_90))
+            }
             (_, Some(operands)) => {
                 let operands = operands.trim_end_matches(';').replace(',', "\", \"");
                 write!(text, "\" SYMHEAP_TO_BF16(\"{operands}\") \"")
@@ -35,7 +37,8 @@ pub fn leaves(leaves: &[Leaf]) -> String {
         return "#error \"symheap was installed with no device code: run `rustup component add rust-src` and install it again\"\n".into();
     };
     let from_registers = |line: &str| {
-        (0..report.parameters.len()).fold(line.to_owned(), |line, i| line.replace(&format!("%{i}"), &format!("fault{i}")))
+        (0..report.parameters.len())
+            .fold(line.to_owned(), |line, i| line.replace(&format!("%{i}"), &format!("fault{i}")))
     };
     let mut text = format!("#define SYMHEAP_REPORT {}\n", literals(&report.body, from_registers));
     for leaf in leaves.iter().filter(|leaf| leaf.name != report.name) {
@@ -44,7 +47,9 @@ pub fn leaves(leaves: &[Leaf]) -> String {
             parameters.map(|(i, &bits)| write(i, integer(bits))).collect::<Vec<_>>().join(", ")
         };
         let parameters = each(&|i, (ty, _)| format!("{ty} a{i}"));
-        let inputs = each(&|i, (_, class)| format!("\"{class}\"(a{i}{})", if class == 'l' { ".bits" } else { "" }));
+        let inputs = each(&|i, (_, class)| {
+            format!("\"{class}\"(a{i}{})", if class == 'l' { ".bits" } else { "" })
+        });
         let (result, output, returns) = match leaf.result {
             Some(64) => ("unsigned long long", "\"=l\"(result)", "return result;"),
             Some(_) => ("int", "\"=r\"(result)", "return result;"),
@@ -52,10 +57,16 @@ pub fn leaves(leaves: &[Leaf]) -> String {
         };
         let [low, high] = leaf.spelling();
         let (before, after) = match leaf.may_fail() {
-            true => (".reg .b32 fault0; .reg .b64 fault1, fault2, fault3, fault4;", format!("\"fault: mov.b64 fault3,{low}; mov.b64 fault4,{high}; {{\" SYMHEAP_REPORT \"}}\"")),
+            true => (
+                ".reg .b32 fault0; .reg .b64 fault1, fault2, fault3, fault4;",
+                format!(
+                    "\"fault: mov.b64 fault3,{low}; mov.b64 fault4,{high}; {{\" SYMHEAP_REPORT \"}}\""
+                ),
+            ),
             false => ("", String::new()),
         };
-        let (volatile, clobbers) = if leaf.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
+        let (volatile, clobbers) =
+            if leaf.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
         let _ = writeln!(
             text,
             "SYMHEAP_DEVICE {result} {}({parameters}) {{\n{}asm{volatile}(\"{{{before}{{\" \\\n{} \"}}\" {after} \"done:}}\"\n  : {output} : {inputs}{clobbers});\n{returns}}}",
@@ -70,13 +81,18 @@ pub fn leaves(leaves: &[Leaf]) -> String {
 /// What `function` does in a kernel at `scope`.
 fn in_kernel(function: &Function, scope: usize) -> Option<String> {
     let pe = if function.has_ctx { "context_pe(...ctx, pe)" } else { "pe" };
-    let body = replace_word(&replace_word(function.device.as_ref()?, "SCOPE", &scope.to_string()), "PE", pe);
+    let body = replace_word(
+        &replace_word(function.device.as_ref()?, "SCOPE", &scope.to_string()),
+        "PE",
+        pe,
+    );
     // Qualified, since the program may have a `sync` or a `barrier` of its own.
     let mut text = String::new();
     let mut pieces: Vec<_> = body.split("(...").collect();
     let last = pieces.pop()?;
     for piece in pieces {
-        let (before, leaf) = piece.split_at(piece.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len());
+        let (before, leaf) =
+            piece.split_at(piece.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len());
         let _ = write!(text, "{before}symheap::{leaf}(symheap::handle(), ");
     }
     Some((text + last).replace("bits(", "symheap::bits(").replace("element<", "symheap::element<"))
@@ -104,15 +120,22 @@ pub fn nvshmem(functions: &[Function]) -> String {
     let mut texts = [String::new(), String::new()];
     for function in functions {
         let Function { result, name, parameters, family, .. } = function;
-        let (text, signature) = (&mut texts[usize::from(is_half(function))], function.signature(""));
+        let (text, signature) =
+            (&mut texts[usize::from(is_half(function))], function.signature(""));
         let _ = match in_kernel(function, 0) {
-            Some(body) if family.is_device_only => writeln!(text, "SYMHEAP_KERNEL({signature}, {body})"),
+            Some(body) if family.is_device_only => {
+                writeln!(text, "SYMHEAP_KERNEL({signature}, {body})")
+            }
             Some(body) => writeln!(text, "SYMHEAP_BOTH({signature}, {name}, {body})"),
             None => writeln!(text, "SYMHEAP_HOST({signature}, {name})"),
         };
-        for (scope, suffix) in [(1, "warp"), (2, "block")].into_iter().filter(|_| family.has_scopes) {
+        for (scope, suffix) in [(1, "warp"), (2, "block")].into_iter().filter(|_| family.has_scopes)
+        {
             let (name, body) = (unprefixed(name), in_kernel(function, scope).unwrap_or_default());
-            let _ = writeln!(text, "SYMHEAP_KERNEL({result}nvshmemx_{name}_{suffix}({parameters}), {body})");
+            let _ = writeln!(
+                text,
+                "SYMHEAP_KERNEL({result}nvshmemx_{name}_{suffix}({parameters}), {body})"
+            );
         }
     }
     let [plain, half] = texts;
@@ -137,7 +160,10 @@ pub fn shmemg(functions: &[Function]) -> String {
                 (_, "void ") => format!("symheap::by_leader({scope}, [&] {{ {body} return 0; }});"),
                 _ => format!("return symheap::by_leader({scope}, [&] {{ {body} }});"),
             };
-            let _ = writeln!(text, "SYMHEAP_KERNEL({result}shmemg_{name}{suffix}({parameters}), {body})");
+            let _ = writeln!(
+                text,
+                "SYMHEAP_KERNEL({result}shmemg_{name}{suffix}({parameters}), {body})"
+            );
         }
     }
     text.replace("SYMHEAP_NORETURN ", "")

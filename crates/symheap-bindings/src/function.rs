@@ -32,7 +32,8 @@ pub struct Function<'a> {
 
 impl Family {
     pub fn functions(&self, interface: Interface) -> Vec<Function<'_>> {
-        let is_nvshmems = self.signature.split('(').next().is_some_and(|head| head.contains("nvshmem"));
+        let is_nvshmems =
+            self.signature.split('(').next().is_some_and(|head| head.contains("nvshmem"));
         let is_there = match interface {
             Interface::Shmem => !is_nvshmems && !self.is_device_only,
             Interface::Nvshmem => is_nvshmems || self.in_nvshmem,
@@ -52,19 +53,26 @@ impl Family {
         if types.is_empty() {
             types.push(None);
         }
-        let contexts: &[bool] = if self.has_ctx && interface != Interface::Nvshmem { &[false, true] } else { &[false] };
+        let contexts: &[bool] =
+            if self.has_ctx && interface != Interface::Nvshmem { &[false, true] } else { &[false] };
         types
             .iter()
-            .flat_map(|&ty| contexts.iter().map(move |&has_ctx| self.function(interface, ty, has_ctx)))
+            .flat_map(|&ty| {
+                contexts.iter().map(move |&has_ctx| self.function(interface, ty, has_ctx))
+            })
             .collect()
     }
 
     fn function(&self, interface: Interface, ty: Option<Type>, has_ctx: bool) -> Function<'_> {
         let fill = |text: &str| {
             ty.map_or(text.into(), |ty| {
-                let (kind, unit) = (ty.kind.map(|kind| format!("{kind:?}")), if ty.c == "void" { 1 } else { ty.size });
+                let (kind, unit) = (
+                    ty.kind.map(|kind| format!("{kind:?}")),
+                    if ty.c == "void" { 1 } else { ty.size },
+                );
                 let text = replace_word(text, "T", ty.c).replace('$', &ty.size.to_string());
-                text.replace('^', &kind.unwrap_or_default().to_lowercase()).replace('~', &unit.to_string())
+                text.replace('^', &kind.unwrap_or_default().to_lowercase())
+                    .replace('~', &unit.to_string())
             })
         };
         let (head, parameters) = self
@@ -77,7 +85,9 @@ impl Family {
         let is_half = ty.is_some_and(|ty| ty.classes & class::HALF != 0);
         let pattern = match interface {
             Interface::Nvshmem if pattern.starts_with("nv") => pattern.into(),
-            Interface::Nvshmem if self.is_standard_in_nvshmem => pattern.replacen("shmemx_", "nvshmem_", 1),
+            Interface::Nvshmem if self.is_standard_in_nvshmem => {
+                pattern.replacen("shmemx_", "nvshmem_", 1)
+            }
             Interface::Nvshmem => format!("nv{pattern}"),
             _ if is_half => pattern.replacen("shmem_", "shmemx_", 1),
             _ => pattern.into(),

@@ -79,7 +79,9 @@ impl Leaf {
             _ if text == "ret;" => "bra done;".into(),
             // LLVM puts this after assembly that does not return.
             _ if text == "trap; exit;" => String::new(),
-            Some((load, operands)) if load.starts_with("ld.param") => self.read_operand(load, operands),
+            Some((load, operands)) if load.starts_with("ld.param") => {
+                self.read_operand(load, operands)
+            }
             Some((store, operands)) if store.starts_with("st.param") => {
                 let value = operands.split_once(',').expect("a store has a value").1;
                 format!("mov.b{} %0,{value}", self.result.expect("only a result is stored"))
@@ -90,12 +92,15 @@ impl Leaf {
 
     /// A load may be narrower than its parameter, start inside it, and fill a wider register.
     fn read_operand(&self, load: &str, operands: &str) -> String {
-        let (register, place) = operands.trim_end_matches("];").split_once(",[").expect("a load has a place");
+        let (register, place) =
+            operands.trim_end_matches("];").split_once(",[").expect("a load has a place");
         let (_, place) = place.rsplit_once("_param_").expect("it is a parameter");
         let (index, offset) = place.split_once('+').unwrap_or((place, "0"));
-        let [index, offset] = [index, offset].map(|number| number.parse::<usize>().expect("a number"));
+        let [index, offset] =
+            [index, offset].map(|number| number.parse::<usize>().expect("a number"));
         let (operand, whole) = (index + usize::from(self.result.is_some()), self.parameters[index]);
-        let (loaded, sign) = (bits(load).expect("it has a type"), if load.contains(".s") { 's' } else { 'u' });
+        let (loaded, sign) =
+            (bits(load).expect("it has a type"), if load.contains(".s") { 's' } else { 'u' });
         let wide = match &register[..2] {
             "rd" => 64,
             "rs" => 16,
@@ -127,9 +132,13 @@ impl Leaf {
 
     /// The last two operands of `report`: its name without the type, as bytes.
     pub fn spelling(&self) -> [u64; 2] {
-        let typed = self.name.rsplit_once('_').filter(|(_, ty)| ty.ends_with(|c: char| c.is_ascii_digit()));
+        let typed =
+            self.name.rsplit_once('_').filter(|(_, ty)| ty.ends_with(|c: char| c.is_ascii_digit()));
         let mut bytes = [0; 16];
-        bytes.iter_mut().zip(typed.map_or(self.name, |(name, _)| name).bytes()).for_each(|(to, byte)| *to = byte);
+        bytes
+            .iter_mut()
+            .zip(typed.map_or(self.name, |(name, _)| name).bytes())
+            .for_each(|(to, byte)| *to = byte);
         let all = u128::from_le_bytes(bytes);
         [all as u64, (all >> 64) as u64]
     }

@@ -30,21 +30,30 @@ fn write(folder: &Path, (path, template): (&str, &str), text: &str) -> io::Resul
 }
 
 fn main() -> io::Result<()> {
-    let [include, sources] = &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
+    let [include, sources] =
+        &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
     else {
         return Err(io::Error::other("usage: symheap-bindings INCLUDE SOURCES"));
     };
     let families = calls::all();
-    let [shmem, nvshmem, shmemg] = [Interface::Shmem, Interface::Nvshmem, Interface::Shmemg]
-        .map(|interface| families.iter().flat_map(|family| family.functions(interface)).collect::<Vec<_>>());
+    let [shmem, nvshmem, shmemg] =
+        [Interface::Shmem, Interface::Nvshmem, Interface::Shmemg].map(|interface| {
+            families.iter().flat_map(|family| family.functions(interface)).collect::<Vec<_>>()
+        });
 
     for template in [template!("shmem.h"), template!("shmemx.h"), template!("shmemg.h")] {
-        let is_own = |function: &&Function| template.0.strip_suffix(".h") == Some(function.header());
+        let is_own =
+            |function: &&Function| template.0.strip_suffix(".h") == Some(function.header());
         let own: Vec<_> = shmem.iter().filter(is_own).collect();
-        let text = header::declarations(&own, "") + &header::inlines(&own) + &header::generics(&own);
+        let text =
+            header::declarations(&own, "") + &header::inlines(&own) + &header::generics(&own);
         write(include, template, &format!("#ifndef __CUDACC_RTC__\n{text}#endif\n"))?;
     }
-    write(include, template!("pshmem.h"), &header::declarations(&shmem.iter().collect::<Vec<_>>(), "p"))?;
+    write(
+        include,
+        template!("pshmem.h"),
+        &header::declarations(&shmem.iter().collect::<Vec<_>>(), "p"),
+    )?;
     for name in ["shmem.h", "shmemx.h"] {
         write(&include.join("mpp"), (name, &format!("#include \"../{name}\"\n")), "")?;
     }

@@ -18,7 +18,12 @@ fn core(function: &Function) -> Option<String> {
 pub fn forwarded<'a>(functions: impl Iterator<Item = &'a Function<'a>>) -> String {
     let declare = |function: &Function| {
         let parameters = format!("Site, {}", function.parameters);
-        Some(format!("{}{}({});\n", function.result, core(function)?, parameters.trim_end_matches(", void")))
+        Some(format!(
+            "{}{}({});\n",
+            function.result,
+            core(function)?,
+            parameters.trim_end_matches(", void")
+        ))
     };
     functions.filter_map(declare).collect()
 }
@@ -27,7 +32,8 @@ pub fn forwarded<'a>(functions: impl Iterator<Item = &'a Function<'a>>) -> Strin
 fn definition(function: &Function, prefix: &str, first: &str) -> String {
     let Function { family, name, result, .. } = function;
     let body = core(function).map_or(function.body.clone(), |core| {
-        let arguments = ["SITE"].into_iter().chain(function.arguments()).collect::<Vec<_>>().join(", ");
+        let arguments =
+            ["SITE"].into_iter().chain(function.arguments()).collect::<Vec<_>>().join(", ");
         format!("{}{core}({arguments});", if result.ends_with("void ") { "" } else { "return " })
     });
     // The untyped calls that have an element are the waits, on 64-bit words.
@@ -38,7 +44,8 @@ fn definition(function: &Function, prefix: &str, first: &str) -> String {
         Some(code) => format!("long_double_{code:?}").to_lowercase(),
         None => "NULL".into(),
     };
-    let (kind, blocks) = (kind.map_or(u32::MAX, |kind| kind as u32), u8::from(!family.returns_at_once));
+    let (kind, blocks) =
+        (kind.map_or(u32::MAX, |kind| kind as u32), u8::from(!family.returns_at_once));
     // Messages give the name that the program used.
     let name = match name.strip_prefix("nvshmemi_") {
         Some("make_id") => "nvshmemx_get_uniqueid".into(),
@@ -69,7 +76,11 @@ pub fn shmem(functions: &[Function]) -> String {
 
 pub fn nvshmem(functions: &[Function]) -> String {
     let define = |function: &Function| {
-        definition(function, "symheap_", if function.family.readies { "symheap_ready(SITE); " } else { "" })
+        definition(
+            function,
+            "symheap_",
+            if function.family.readies { "symheap_ready(SITE); " } else { "" },
+        )
     };
     functions.iter().filter(|function| !function.family.is_device_only).map(define).collect()
 }

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
-use symheap::internal::Failure;
 use symheap::Error;
+use symheap::internal::Failure;
 
 use crate::globals;
 use crate::runtime::Runtime;
@@ -104,11 +104,7 @@ pub fn fail_aloud(site: &Site, error: &Error) -> ! {
 
 #[cold]
 pub fn uninitialised(site: &Site) -> ! {
-    let when = if has_joined() {
-        "after shmem_finalize"
-    } else {
-        "before shmem_init"
-    };
+    let when = if has_joined() { "after shmem_finalize" } else { "before shmem_init" };
     let pe = std::env::var("SYMHEAP_PE").unwrap_or("0".into());
     if !is_exiting() {
         say(format_args!("PE {pe}: {} was called {when}", site.name()));

@@ -23,11 +23,19 @@ fn find(name: &CStr) -> Option<usize> {
         }
     };
     // SAFETY: loads nothing.
-    let private = LIBRARIES.map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
-    let scopes = [libc::RTLD_DEFAULT, libc::RTLD_NEXT].into_iter().chain(private.into_iter().filter(|found| !found.is_null()));
-    let is_ours = |at| name.to_bytes().starts_with(b"shmem") && object_of(at) == object_of(find as *const () as usize);
+    let private = LIBRARIES
+        .map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
+    let scopes = [libc::RTLD_DEFAULT, libc::RTLD_NEXT]
+        .into_iter()
+        .chain(private.into_iter().filter(|found| !found.is_null()));
+    let is_ours = |at| {
+        name.to_bytes().starts_with(b"shmem")
+            && object_of(at) == object_of(find as *const () as usize)
+    };
     // SAFETY: each is a scope, and the name ends with a zero.
-    scopes.map(|scope| unsafe { libc::dlsym(scope, name.as_ptr()) } as usize).find(|&at| at != 0 && !is_ours(at))
+    scopes
+        .map(|scope| unsafe { libc::dlsym(scope, name.as_ptr()) } as usize)
+        .find(|&at| at != 0 && !is_ours(at))
 }
 
 /// Calls a function of up to five integers or pointers, which on 64-bit Linux all travel alike.
@@ -36,7 +44,10 @@ fn find(name: &CStr) -> Option<usize> {
 /// The function takes these.
 unsafe fn call(name: &CStr, arguments: &[usize]) -> Result<usize> {
     let function = find(name).ok_or_else(|| {
-        Error::new(ErrorKind::Unavailable, format!("the program has no library with {}", name.to_string_lossy()))
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("the program has no library with {}", name.to_string_lossy()),
+        )
     })?;
     let [a, b, c, d, e] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
     type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> usize;
@@ -52,7 +63,8 @@ pub unsafe fn of_communicator(comm: *const c_void) -> Result<Rendezvous> {
     /// `MPI_BYTE` in MPICH and the libraries that share its ABI, whose handles are integers.
     const MPICH_BYTE: usize = 0x4c00_010d;
     let (mut id, mut numbers) = (UniqueId::new()?, [0 as c_int; 3]);
-    let [started, rank, size] = numbers.each_mut().map(|number| std::ptr::from_mut(number) as usize);
+    let [started, rank, size] =
+        numbers.each_mut().map(|number| std::ptr::from_mut(number) as usize);
     // SAFETY: the caller's contract, and MPI's signatures.
     unsafe {
         let mpi = |name: &CStr, arguments: &[usize]| match call(name, arguments)? as c_int {

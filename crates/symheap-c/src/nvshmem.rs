@@ -23,7 +23,12 @@ const INTERNAL: c_int = 7;
 
 /// # Safety
 /// `comm` and `id` are what the flag calls for, or null.
-unsafe fn rendezvous(flags: c_uint, comm: *const c_void, id: Option<&UniqueId>, [pe, pes]: [c_int; 2]) -> Result<Option<Rendezvous>> {
+unsafe fn rendezvous(
+    flags: c_uint,
+    comm: *const c_void,
+    id: Option<&UniqueId>,
+    [pe, pes]: [c_int; 2],
+) -> Result<Option<Rendezvous>> {
     match (flags, id) {
         (0, _) => Ok(None),
         (WITH_SHMEM, _) if Runtime::get().is_some() => Ok(None),
@@ -33,7 +38,9 @@ unsafe fn rendezvous(flags: c_uint, comm: *const c_void, id: Option<&UniqueId>, 
         (WITH_MPI_COMM, _) => unsafe { foreign::of_communicator(comm) }.map(Some),
         (WITH_UNIQUE_ID, Some(id)) => Rendezvous::new(id, pe as isize, pes as isize).map(Some),
         (WITH_UNIQUE_ID, None) => Err(invalid("the attributes have no unique id")),
-        _ => Err(invalid(format!("the flags {flags:#x} are not one way to start that symheap has"))),
+        _ => {
+            Err(invalid(format!("the flags {flags:#x} are not one way to start that symheap has")))
+        }
     }
 }
 
@@ -49,7 +56,9 @@ unsafe extern "C" fn symheap_start(
 ) {
     let find = || {
         if layout != LAYOUT_VERSION {
-            return Err(invalid("its kernels were compiled with the headers of another symheap: compile them again"));
+            return Err(invalid(
+                "its kernels were compiled with the headers of another symheap: compile them again",
+            ));
         }
         // SAFETY: the program's attributes.
         unsafe { rendezvous(flags, comm, id, [pe, pes]) }
@@ -82,8 +91,11 @@ extern "C" fn symheap_init_status(_: &Site) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_make_id(site: &Site, id: Option<&mut UniqueId>) -> c_int {
-    let made = id.ok_or_else(|| invalid("the id is NULL")).and_then(|id| UniqueId::new().map(|new| *id = new));
-    made.inspect_err(|error| exit::say(format_args!("{}: {error}", site.name()))).map_or(INVALID_VALUE, |()| 0)
+    let made = id
+        .ok_or_else(|| invalid("the id is NULL"))
+        .and_then(|id| UniqueId::new().map(|new| *id = new));
+    made.inspect_err(|error| exit::say(format_args!("{}: {error}", site.name())))
+        .map_or(INVALID_VALUE, |()| 0)
 }
 
 /// Runs a call that returns a status, and says why if that is not success.
@@ -116,11 +128,18 @@ extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
 
 /// Fails on all PEs unless each one's `blocks` are from 1 to its `most`, and it has no `refusal` from CUDA.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_agree_launch(site: &Site, blocks: usize, most: c_int, refusal: c_int) -> c_int {
+extern "C" fn symheap_agree_launch(
+    site: &Site,
+    blocks: usize,
+    most: c_int,
+    refusal: c_int,
+) -> c_int {
     status(site, |Runtime { pe, .. }| {
         let why = match refusal {
             0 if (1..=most as usize).contains(&blocks) => None,
-            0 => Some(format!("a grid of {blocks} blocks cannot be launched collectively: the largest that fits is {most}")),
+            0 => Some(format!(
+                "a grid of {blocks} blocks cannot be launched collectively: the largest that fits is {most}"
+            )),
             code => Some(format!("CUDA refuses the kernel with error {code}")),
         };
         let checked = why.map_or(Ok(()), |why| Err(Error::new(ErrorKind::Limit, why)));
@@ -152,7 +171,13 @@ extern "C" fn symheap_buffer_unregister_all(site: &Site) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_buffer_register_symmetric_at_preferred_address(site: &Site, from: usize, bytes: usize, wanted: usize, _flags: c_int) -> usize {
+extern "C" fn symheap_buffer_register_symmetric_at_preferred_address(
+    site: &Site,
+    from: usize,
+    bytes: usize,
+    wanted: usize,
+    _flags: c_int,
+) -> usize {
     let mut at = 0;
     status(site, |runtime| runtime.pe.borrow(from, bytes, wanted).map(|found| at = found));
     at

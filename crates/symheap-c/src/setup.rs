@@ -34,7 +34,10 @@ pub fn init(site: &Site, requested: c_int, rendezvous: Option<&Rendezvous>) -> R
         && (pe.me, pe.job.pes()) != (asked.pe, asked.pes)
     {
         let (me, pes) = (pe.me, pe.job.pes());
-        return Err(invalid(format!("it is PE {me} of {pes} already, and cannot be PE {} of {} too", asked.pe, asked.pes)));
+        return Err(invalid(format!(
+            "it is PE {me} of {pes} already, and cannot be PE {} of {} too",
+            asked.pe, asked.pes
+        )));
     }
     if *depth == 0 {
         let globals = globals::image()

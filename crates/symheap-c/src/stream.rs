@@ -79,7 +79,8 @@ unsafe extern "C" fn symheap_transfer_on_stream(
     stream: *mut c_void,
 ) {
     site.run(|runtime| {
-        let word = word.map(|&word| runtime.word(DEFAULT, word, size_of::<u64>(), pe)).transpose()?;
+        let word =
+            word.map(|&word| runtime.word(DEFAULT, word, size_of::<u64>(), pe)).transpose()?;
         let then = word.map(|word| signal(op, value).map(|signal| (word, signal))).transpose()?;
         let rows = Rows::contiguous(dst, src, site.bytes(count));
         // SAFETY: the program's buffers and stream, and a symmetric word.
@@ -109,7 +110,13 @@ unsafe extern "C" fn symheap_strided_on_stream(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_p_on_stream(site: &Site, at: usize, value: u64, pe: c_int, stream: *mut c_void) {
+unsafe extern "C" fn symheap_p_on_stream(
+    site: &Site,
+    at: usize,
+    value: u64,
+    pe: c_int,
+    stream: *mut c_void,
+) {
     site.run(|runtime| {
         let word = runtime.word(DEFAULT, at, site.size as usize, pe)?;
         let there = runtime.pe.on(word.pe, word.at);
@@ -120,7 +127,12 @@ unsafe extern "C" fn symheap_p_on_stream(site: &Site, at: usize, value: u64, pe:
 
 /// The result is the host's, so this waits for the stream.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_g_on_stream(site: &Site, at: usize, pe: c_int, stream: *mut c_void) -> u64 {
+unsafe extern "C" fn symheap_g_on_stream(
+    site: &Site,
+    at: usize,
+    pe: c_int,
+    stream: *mut c_void,
+) -> u64 {
     let mut value = 0u64;
     let rows = Rows::contiguous(&raw mut value as usize, at, site.size as usize);
     // SAFETY: the program's stream, and our own variable, which is not used before the copy is done.

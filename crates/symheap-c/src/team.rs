@@ -130,7 +130,12 @@ impl Runtime {
     }
 
     /// Gives a new team its handle.
-    pub fn add_team(&self, state: Arc<TeamState>, num_contexts: c_int, space: Option<Space>) -> Result<Team> {
+    pub fn add_team(
+        &self,
+        state: Arc<TeamState>,
+        num_contexts: c_int,
+        space: Option<Space>,
+    ) -> Result<Team> {
         let team = self.teams.insert(state, num_contexts, space);
         self.publish_team(team).map(|()| team)
     }

@@ -166,10 +166,19 @@ elements! {
 }
 
 /// `count` blocks of `block` elements, whose starts lie a stride of elements apart.
-pub fn strided(site: &Site, [dst, src]: [usize; 2], strides: [isize; 2], block: usize, count: usize) -> Rows {
+pub fn strided(
+    site: &Site,
+    [dst, src]: [usize; 2],
+    strides: [isize; 2],
+    block: usize,
+    count: usize,
+) -> Rows {
     let [dst_step, src_step] = strides.map(|stride| stride.saturating_mul(site.size as isize));
     if count > 1 && strides[0].unsigned_abs() < block {
-        site.fail(invalid(format!("a destination stride of {} is less than a block of {block}", strides[0])));
+        site.fail(invalid(format!(
+            "a destination stride of {} is less than a block of {block}",
+            strides[0]
+        )));
     }
     Rows { dst, dst_step, src, src_step, bytes: site.bytes(block), count }
 }
@@ -208,8 +217,13 @@ unsafe extern "C" fn symheap_put_signal(
         let (word, signal) = (runtime.word(ctx, word, size_of::<u64>(), pe)?, signal(op, value)?);
         // SAFETY: the program's buffers, and a symmetric word.
         unsafe {
-            let lane =
-                runtime.start(ctx, Way::Put, Rows::contiguous(dst, src, site.bytes(count)), pe, false)?;
+            let lane = runtime.start(
+                ctx,
+                Way::Put,
+                Rows::contiguous(dst, src, site.bytes(count)),
+                pe,
+                false,
+            )?;
             runtime.pe.signal(&lane, word, signal)
         }
     })

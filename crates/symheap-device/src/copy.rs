@@ -95,7 +95,13 @@ impl<R: Route> Group<R> {
     /// # Safety
     /// Both ranges are mapped and aligned for `T`, and no reference in use points at `dst`.
     #[inline(always)]
-    pub(crate) unsafe fn copy<T, L: Load>(self, to: impl Target, dst: usize, src: usize, bytes: usize) {
+    pub(crate) unsafe fn copy<T, L: Load>(
+        self,
+        to: impl Target,
+        dst: usize,
+        src: usize,
+        bytes: usize,
+    ) {
         // SAFETY: the caller's contract.
         unsafe { self.copy_at::<T, L>(DEEP, to, dst, src, bytes) }
     }
@@ -146,9 +152,17 @@ impl<R: Route> Group<R> {
     /// # Safety
     /// As for [`copy`](Self::copy), with `U` for `T`.
     #[inline(always)]
-    unsafe fn copy_units<U, L: Load>(self, depth: u32, to: impl Target, dst: usize, src: usize, bytes: usize) {
+    unsafe fn copy_units<U, L: Load>(
+        self,
+        depth: u32,
+        to: impl Target,
+        dst: usize,
+        src: usize,
+        bytes: usize,
+    ) {
         // A warp takes `depth` runs of neighbouring units: at constant distances, they need one address.
-        let (lanes, unit) = (if self.scope == Scope::Thread { 1 } else { WARP }, unit::<U>() as u32);
+        let (lanes, unit) =
+            (if self.scope == Scope::Thread { 1 } else { WARP }, unit::<U>() as u32);
         let (gap, whole) = (lanes * unit, self.size / lanes * lanes);
         // With less than a warp each thread takes one unit at a time, and of more only whole ones work.
         let (first, step) = if whole == 0 {
@@ -157,9 +171,13 @@ impl<R: Route> Group<R> {
             (self.rank / lanes * depth * gap + self.rank % lanes * unit, depth * whole * unit)
         };
         let (mut from, mut at) = (arch::advanced(src, first), arch::advanced(dst, first));
-        let mut left = if whole == 0 || self.rank < whole { bytes as isize - first as isize } else { 0 };
+        let mut left =
+            if whole == 0 || self.rank < whole { bytes as isize - first as isize } else { 0 };
         while left > 0 {
-            let (mut units, near) = ([Bits::default(); DEEP as usize], if step < gap { 0 } else { left.min(u32::MAX as isize) as u32 });
+            let (mut units, near) = (
+                [Bits::default(); DEEP as usize],
+                if step < gap { 0 } else { left.min(u32::MAX as isize) as u32 },
+            );
             let is_wanted = |k| k == 0 || k < depth && k * gap < near;
             // SAFETY: the caller's contract; each unit is checked against what is left.
             unsafe {

@@ -28,7 +28,13 @@ impl<R: Route> Group<R> {
         self.join();
         // SAFETY: both are ranges of `len` elements.
         unsafe {
-            self.copy_at::<T, S::Access>(depth, One::<Global>::TARGET, dst.0, src, len * size_of::<T>())
+            self.copy_at::<T, S::Access>(
+                depth,
+                One::<Global>::TARGET,
+                dst.0,
+                src,
+                len * size_of::<T>(),
+            )
         };
         self.join();
     }

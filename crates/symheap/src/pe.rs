@@ -79,7 +79,11 @@ pub struct Pe {
 
 impl Pe {
     /// Collective. Joins as the one PE of this process, with a C program's variables.
-    pub fn start(choice: Choice, globals: Option<&Globals>, rendezvous: Option<&Rendezvous>) -> Result<Arc<Self>> {
+    pub fn start(
+        choice: Choice,
+        globals: Option<&Globals>,
+        rendezvous: Option<&Rendezvous>,
+    ) -> Result<Arc<Self>> {
         let process = Process::start(choice, 1, rendezvous)?;
         let me = process.membership.pes.start;
         Self::join(process, me, globals)

@@ -29,12 +29,19 @@ fn on_team(name: &str, parameters: &str, data: &str, leaf: Option<String>) -> [F
 
 pub fn movement() -> Vec<Family> {
     // The draft's has a result, and is of the PEs that have a GPU.
-    let of_gpus = row("int shmemg_sync_all(void)", "").device("sync(...SCOPE, SHMEM_TEAM_GPU); return 0;");
+    let of_gpus =
+        row("int shmemg_sync_all(void)", "").device("sync(...SCOPE, SHMEM_TEAM_GPU); return 0;");
     let mut rows = vec![Family { in_nvshmem: false, ..of_gpus.device_only() }];
     for (name, call) in [("sync", Call::Sync), ("barrier", Call::Barrier)] {
-        let of_all = row(format!("void shmem_{name}_all(void)"), "symheap_on_team(SITE, SHMEM_TEAM_WORLD, NULL);");
+        let of_all = row(
+            format!("void shmem_{name}_all(void)"),
+            "symheap_on_team(SITE, SHMEM_TEAM_WORLD, NULL);",
+        );
         let forms = [
-            Family { is_redefined_by_draft: call == Call::Sync, ..of_all.device(format!("{name}(...SCOPE, 0);")).readies() },
+            Family {
+                is_redefined_by_draft: call == Call::Sync,
+                ..of_all.device(format!("{name}(...SCOPE, 0);")).readies()
+            },
             row(format!("void shmem_{name}({SET}, long *pSync)"), on_set("NULL")),
             row(
                 format!("void shmemx_{name}_all_on_stream({STREAM})"),
@@ -92,10 +99,15 @@ pub fn reductions() -> Vec<Family> {
         }
         for (prefix, form, call) in forms {
             let parameters = ", T *dest, const T *source, size_t nreduce";
-            let leaf = form.starts_with("reduce")
-                .then(|| format!("{form}_^(...SCOPE, {}, team, dest, source, nreduce)", code as u32));
-            let [host, stream] =
-                on_team(&format!("{prefix}_@{name}_{form}"), parameters, "DATA(nreduce, 0, 0)", leaf);
+            let leaf = form.starts_with("reduce").then(|| {
+                format!("{form}_^(...SCOPE, {}, team, dest, source, nreduce)", code as u32)
+            });
+            let [host, stream] = on_team(
+                &format!("{prefix}_@{name}_{form}"),
+                parameters,
+                "DATA(nreduce, 0, 0)",
+                leaf,
+            );
             let on_gpus = Family { within: INTEGER | FLOAT | HALF, ..stream };
             rows.extend(
                 [host, on_gpus].map(|family| family.of(classes).op(code as u32).call(call)),

@@ -124,5 +124,16 @@ const BITS_AND_MEM: &[&str] = &["8", "16", "32", "64", "128", "mem"];
 const STREAM: &str = "shmemx_stream_t stream";
 
 pub fn all() -> Vec<Family> {
-    [untyped(), memory(), transfers(), atomics(), waits(), movement(), reductions(), extensions(), nvshmem()].concat()
+    [
+        untyped(),
+        memory(),
+        transfers(),
+        atomics(),
+        waits(),
+        movement(),
+        reductions(),
+        extensions(),
+        nvshmem(),
+    ]
+    .concat()
 }

@@ -76,14 +76,20 @@ pub fn extensions() -> Vec<Family> {
         let signature = format!(
             "void shmemx_@i{way}#_on_stream(T *dest, const T *source, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe, {STREAM})"
         );
-        let body = format!("symheap_strided_on_stream(SITE, {is_put}, dest, source, dst, sst, nelems, pe, stream);");
+        let body = format!(
+            "symheap_strided_on_stream(SITE, {is_put}, dest, source, dst, sst, nelems, pe, stream);"
+        );
         rows.push(row(signature, body).of(RMA | HALF).sized(BITS));
     }
-    for (suffix, value, values) in [("", "T cmp_value", "BITS(cmp_value), NULL"), ("_vector", "const T *cmp_values", "0, cmp_values")] {
+    for (suffix, value, values) in [
+        ("", "T cmp_value", "BITS(cmp_value), NULL"),
+        ("_vector", "const T *cmp_values", "0, cmp_values"),
+    ] {
         let signature = format!(
             "void shmemx_@wait_until_all{suffix}_on_stream(T *ivars, size_t nelems, const int *status, int cmp, {value}, {STREAM})"
         );
-        let body = format!("symheap_watch_on_stream(SITE, ivars, nelems, status, cmp, {values}, stream);");
+        let body =
+            format!("symheap_watch_on_stream(SITE, ivars, nelems, status, cmp, {values}, stream);");
         rows.push(row(signature, body).of(AMO | SHORT));
     }
     rows.into_iter().map(Family::in_nvshmem).collect()

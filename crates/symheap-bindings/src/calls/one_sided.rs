@@ -174,7 +174,8 @@ pub fn atomics() -> Vec<Family> {
                 (
                     fetching,
                     inline(
-                        row(format!("T {prefix}_@atomic_{fetching}({parameters})"), &returns).device(format!("return {fetched};")),
+                        row(format!("T {prefix}_@atomic_{fetching}({parameters})"), &returns)
+                            .device(format!("return {fetched};")),
                         "return ",
                     ),
                 ),
@@ -205,7 +206,9 @@ pub fn atomics() -> Vec<Family> {
                     row(format!("void shmem_@{old_plain}({parameters})"), format!("{call};")),
                 ),
             ];
-            let current = current.into_iter().map(|(name, family)| (name, family.ctx().standard_in_nvshmem(classes == HALF)));
+            let current = current
+                .into_iter()
+                .map(|(name, family)| (name, family.ctx().standard_in_nvshmem(classes == HALF)));
             let named = current
                 .chain(old.into_iter().filter(|_| prefix == "shmem"))
                 .filter(|(name, _)| !name.is_empty() && classes != 0);

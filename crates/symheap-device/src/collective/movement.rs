@@ -93,7 +93,13 @@ impl Group {
     /// The same for a caller that knows the length of a `part`.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn alltoall_parts<T: Pod>(self, team: Team, dst: View<T>, src: View<T>, part: usize) {
+    pub(crate) fn alltoall_parts<T: Pod>(
+        self,
+        team: Team,
+        dst: View<T>,
+        src: View<T>,
+        part: usize,
+    ) {
         let members = team.n_pes();
         require_len(team, src.len(), members, part);
         require_len(team, dst.len(), members, part);

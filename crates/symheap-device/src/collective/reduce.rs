@@ -172,15 +172,18 @@ impl Round {
     unsafe fn pull_unit<T: Number, U>(&self, op: Code, at: usize) -> Bits {
         let mut sums = Sums::<T, U>::new(op);
         let neutral = sums.result();
-        self.members.batches(#[inline(always)] |first, _| {
-            // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
-            let mut units = [neutral; BATCH];
-            self.members.each_on(first, at, |k, at| {
-                // SAFETY: the caller's contract.
-                units[k] = unsafe { Streamed::load::<U>(at) };
-            });
-            sums.add(units, BATCH as u32);
-        });
+        self.members.batches(
+            #[inline(always)]
+            |first, _| {
+                // All are added, loaded or not: under a condition, ptxas waits for each load in turn.
+                let mut units = [neutral; BATCH];
+                self.members.each_on(first, at, |k, at| {
+                    // SAFETY: the caller's contract.
+                    units[k] = unsafe { Streamed::load::<U>(at) };
+                });
+                sums.add(units, BATCH as u32);
+            },
+        );
         sums.result()
     }
 

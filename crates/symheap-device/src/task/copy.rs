@@ -113,7 +113,8 @@ pub(super) unsafe fn run(grid: Group, team: Team, work: Work) {
             rows.src = members.on(member, rows.src + member as usize * apart[1]);
         }
         if by_shares {
-            let share = members.on(member, handle.control() + team.state as usize + abi::TEAM_SHARE);
+            let share =
+                members.on(member, handle.control() + team.state as usize + abi::TEAM_SHARE);
             // SAFETY: a word of the member's state.
             let bytes = unsafe { arch::read::<Relaxed, usize, usize>(share) };
             require(filled + bytes <= rows.bytes, Fault::Range, filled + bytes, rows.bytes);

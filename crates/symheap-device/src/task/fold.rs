@@ -1,7 +1,7 @@
 //! Reductions and scans by a whole grid.
 
 use super::{load, store};
-use crate::arch::{Bits, Global, Load, Streamed};
+use crate::arch::{Bits, Global, Load, Store, Streamed};
 use crate::collective::Members;
 use crate::element::{Code, Kind, Number};
 use crate::{Group, Team, bf16, f16};
@@ -44,16 +44,82 @@ impl Fold {
     #[inline(always)]
     pub(super) unsafe fn run(self, grid: Group, team: Team) {
         let (members, size) = (Members::of(team, grid.pe.handle), self.kind.size());
-        let vectors = if (self.dst | self.src).is_multiple_of(WIDE) { self.bytes / WIDE } else { 0 };
+        let vectors =
+            if (self.dst | self.src).is_multiple_of(WIDE) { self.bytes / WIDE } else { 0 };
         let singles = (self.bytes - vectors * WIDE) >> size.trailing_zeros();
-        grid.share_runs(vectors + singles, 1, 1, |i, _| {
-            let (offset, width) = match i.checked_sub(vectors) {
+        // SAFETY: the caller's contract, and the vectors are aligned.
+        let done =
+            if unsafe { self.sum_floats(grid, members, vectors * WIDE) } { vectors } else { 0 };
+        grid.share_runs(vectors + singles - done, 1, 1, |i, _| {
+            let (offset, width) = match (done + i).checked_sub(vectors) {
                 None => (i * WIDE, WIDE),
                 Some(single) => (vectors * WIDE + single * size, size),
             };
             // SAFETY: the caller's contract.
             unsafe { self.unit(members, self.dst + offset, self.src + offset, width) }
         });
+    }
+
+    /// Does the first `bytes` if it is a sum of floats, with twice the loads in flight. The driver
+    /// would take too long to compile that for every type and operator.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and the bytes are whole aligned vectors.
+    #[inline(always)]
+    unsafe fn sum_floats(self, grid: Group, members: Members, bytes: usize) -> bool {
+        let Self { kind, code, spread, dst, src, .. } = self;
+        let is_float = matches!(kind, Kind::F16 | Kind::Bf16 | Kind::F32);
+        if !(is_float && code == Code::Sum && matches!(spread, Spread::All | Spread::Own)) {
+            return false;
+        }
+        let minus_zero: u32 = if kind == Kind::F32 { 0x8000_0000 } else { 0x8000_8000 };
+        let step = grid.size * WIDE as u32;
+        grid.share_runs(bytes, WIDE as u32, 2, |offset, left| {
+            // A second unit past the end is replaced by the first.
+            let offsets = [offset, offset + if step < left { step as usize } else { 0 }];
+            let (mut totals, mut first) = ([[Bits::of(|_| -0f32); 2]; 2], 0);
+            while first < members.count {
+                let mut units = [[Bits::of(|_| minus_zero); 2]; 4];
+                unroll!(k in [0 1 2 3] {
+                    if k == 0 || first + (k as u32) < members.count {
+                        let from = members.on(first + k as u32, src);
+                        // SAFETY: the caller's contract.
+                        units[k] = offsets.map(|at| unsafe { Streamed::load::<Bits>(from + at) });
+                    }
+                });
+                // With a constant, the type is tested once and not once for each unit.
+                match kind {
+                    Kind::F16 => self.add(Kind::F16, &mut totals, units),
+                    Kind::Bf16 => self.add(Kind::Bf16, &mut totals, units),
+                    _ => self.add(Kind::F32, &mut totals, units),
+                }
+                first += 4;
+            }
+            let results = [self.narrow(totals[0]), self.narrow(totals[1])];
+            self.deliver(members, dst, |to| {
+                // SAFETY: the caller's contract.
+                unroll!(u in [0 1] { unsafe { Global::store::<Bits>(to + offsets[u], results[u]) } });
+            });
+        });
+        true
+    }
+
+    #[inline(always)]
+    fn add(self, kind: Kind, totals: &mut [Total; 2], units: [[Bits; 2]; 4]) {
+        let typed = Self { kind, code: Code::Sum, ..self };
+        unroll!(k in [0 1 2 3] {
+            unroll!(u in [0 1] { totals[u] = typed.combine(totals[u], typed.widen(units[k][u])) });
+        });
+    }
+
+    /// Calls `put` with each address that gets the total for this PE's `dst`.
+    #[inline(always)]
+    fn deliver(self, members: Members, dst: usize, mut put: impl FnMut(usize)) {
+        match self.spread {
+            Spread::All => (0..members.count).for_each(|member| put(members.on(member, dst))),
+            Spread::Own => put(dst),
+            Spread::Inclusive | Spread::Exclusive => {}
+        }
     }
 
     /// One thread has an offset on all members, so the source may be the destination.
@@ -86,12 +152,7 @@ impl Fold {
                 }
                 member += 1;
             }
-            match self.spread {
-                Spread::All => (0..members.count)
-                    .for_each(|member| store::<Global>(members.on(member, dst), width, result)),
-                Spread::Own => store::<Global>(dst, width, result),
-                _ => {}
-            }
+            self.deliver(members, dst, |to| store::<Global>(to, width, result));
         }
     }
 
@@ -128,7 +189,10 @@ impl Fold {
         // Signs matter to comparisons only, and widths not at all to the bitwise operators.
         let low = match (self.kind, self.code) {
             (F16 | Bf16 | F32, _) => {
-                return [lanes!(f32, 0, Sum | Prod | Min | Max), lanes!(f32, 1, Sum | Prod | Min | Max)];
+                return [
+                    lanes!(f32, 0, Sum | Prod | Min | Max),
+                    lanes!(f32, 1, Sum | Prod | Min | Max),
+                ];
             }
             (F64, _) => lanes!(f64, 0, Sum | Prod | Min | Max),
             (_, And | Or | Xor) => lanes!(u64, 0, And | Or | Xor),

@@ -26,7 +26,6 @@ pub struct Meeting {
     pub opens: bool,
     /// Whether it meets after the work, which ends the call.
     pub closes: bool,
-    pub early: bool,
     /// The bytes that this PE gives to a collect.
     pub share: usize,
 }
@@ -41,7 +40,6 @@ impl Meeting {
         has_turn: false,
         opens: false,
         closes: false,
-        early: false,
         share: 0,
     };
 
@@ -50,15 +48,13 @@ impl Meeting {
     #[inline(always)]
     pub(super) fn around(self, pe: Pe, work: impl FnOnce()) {
         let state = pe.handle.control() + self.team.state as usize;
-        let (meets, blocks) = ((self.opens || self.closes) && warp::rank() == 0, thread::blocks() as u32);
+        let (meets, blocks) =
+            ((self.opens || self.closes) && warp::rank() == 0, thread::blocks() as u32);
         let digest = Digest::of(self.call).with(self.digest as usize);
         let resume = |epoch| {
             warp::sync();
             Round::resume(pe.warp(), self.team, digest, epoch)
         };
-        if self.early {
-            arch::admit_later_grids();
-        }
         // SAFETY: these words are in the team's state.
         unsafe {
             let mut epoch = 0;
@@ -88,7 +84,8 @@ impl Meeting {
                 return;
             }
             if blocks > 1 {
-                let before = (warp::lane() == 0).then(|| own::arrive(state + abi::TEAM_ARRIVALS, blocks));
+                let before =
+                    (warp::lane() == 0).then(|| own::arrive(state + abi::TEAM_ARRIVALS, blocks));
                 if warp::shuffle(before.unwrap_or(0), 0) != blocks - 1 {
                     return;
                 }

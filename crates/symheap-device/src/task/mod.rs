@@ -22,7 +22,11 @@ use crate::{Group, Param, Pe, Scope, thread};
 pub enum Work {
     Nothing,
     /// One thread stores the low `bytes` of `value` at any address.
-    Set { at: usize, bytes: usize, value: u64 },
+    Set {
+        at: usize,
+        bytes: usize,
+        value: u64,
+    },
     Update(WordUpdate),
     Wait(Wait),
     Copy(Rows),

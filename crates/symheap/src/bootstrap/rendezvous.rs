@@ -66,7 +66,11 @@ impl Rendezvous {
     pub fn new(id: &UniqueId, pe: isize, pes: isize) -> Result<Self> {
         ensure!((0..pes).contains(&pe), Invalid, "PE {pe} is out of range for a job of {pes} PEs");
         let check = || {
-            ensure!(id.mark == UniqueId::MARK, Invalid, "the unique id is not one that symheap made");
+            ensure!(
+                id.mark == UniqueId::MARK,
+                Invalid,
+                "the unique id is not one that symheap made"
+            );
             ensure!(
                 id.machine == machine(),
                 Unavailable,
@@ -85,12 +89,18 @@ impl Rendezvous {
         let (Some(pe), Some(pes)) = (number("RANK"), number("SIZE")) else { return Ok(None) };
         let here = number("LOCAL_SIZE").unwrap_or(pes);
         if here != pes {
-            let message = format!("mpirun put {here} of {pes} PEs on this machine, and a job is on one");
+            let message =
+                format!("mpirun put {here} of {pes} PEs on this machine, and a job is on one");
             return Err(Error::new(crate::ErrorKind::Unavailable, message).on(pe));
         }
         // The job's name alone may recur, but not with the same server.
-        let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"];
-        Ok(Some(Self { name: format!("symheap-mpirun-{:x}", hash(names.map(env::var_os))), pe, pes }))
+        let names =
+            ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"];
+        Ok(Some(Self {
+            name: format!("symheap-mpirun-{:x}", hash(names.map(env::var_os))),
+            pe,
+            pes,
+        }))
     }
 
     /// Waits until all PEs have come.
@@ -98,12 +108,15 @@ impl Rendezvous {
         let deadline = Instant::now() + PATIENCE;
         let joined = Link::bind(self.name.clone(), self.pe)
             .map_err(|cause| match cause {
-                Errno::ADDRINUSE => {
-                    Error::new(crate::ErrorKind::Invalid, "another process has the same number in this job")
-                }
+                Errno::ADDRINUSE => Error::new(
+                    crate::ErrorKind::Invalid,
+                    "another process has the same number in this job",
+                ),
                 cause => Error::system("listen for the other PEs")(cause),
             })
-            .and_then(|link| Ok((link, if self.pe == 0 { self.serve(deadline) } else { self.visit(deadline) }?)));
+            .and_then(|link| {
+                Ok((link, if self.pe == 0 { self.serve(deadline) } else { self.visit(deadline) }?))
+            });
         let (link, (job, peers)) = joined.map_err(|error| error.on(self.pe))?;
         let (watched, pe) = (Arc::clone(&job), self.pe);
         thread::spawn(move || watch(&watched, pe, peers));
@@ -113,27 +126,34 @@ impl Rendezvous {
     fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Vec<(usize, OwnedFd)>)> {
         // Whoever started us may have bound each PE to a core of its own.
         let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
-        let job = Arc::new(Job::on_cores(self.pes, cores.map_or(1, |cores| cores.count() as usize))?);
-        let listener = local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
+        let job =
+            Arc::new(Job::on_cores(self.pes, cores.map_or(1, |cores| cores.count() as usize))?);
+        let listener =
+            local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
         let mut peers = Vec::<(usize, OwnedFd)>::new();
         while peers.len() + 1 < self.pes {
             if !is_readable(&listener, deadline) {
                 let is_missing = |pe: &usize| peers.iter().all(|(came, _)| came != pe);
                 let missing: Vec<_> = (1..self.pes).filter(is_missing).collect();
-                let message = format!("PEs {missing:?} of {} did not start within {PATIENCE:?}", self.pes);
+                let message =
+                    format!("PEs {missing:?} of {} did not start within {PATIENCE:?}", self.pes);
                 return Err(refuse(&job, message));
             }
-            let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };
+            let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
+                continue;
+            };
             let mut words = [0usize; 2];
             if !local::is_ours(&connection)
                 || !is_readable(&connection, deadline)
-                || rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words)) != Ok(size_of_val(&words))
+                || rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
+                    != Ok(size_of_val(&words))
             {
                 continue;
             }
             let [pe, pes] = words;
-            let differs = (pes != self.pes || pe >= pes)
-                .then(|| refuse(&job, format!("it has a job of {} PEs, and PE {pe} one of {pes}", self.pes)));
+            let differs = (pes != self.pes || pe >= pes).then(|| {
+                refuse(&job, format!("it has a job of {} PEs, and PE {pe} one of {pes}", self.pes))
+            });
             if local::send(&connection, None, [0; 3], job.file()).is_ok() {
                 peers.push((pe, connection));
             }
@@ -149,13 +169,19 @@ impl Rendezvous {
                 Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
                     thread::sleep(Duration::from_millis(1));
                 }
-                Err(Errno::CONNREFUSED) => bail!(Unavailable, "PE 0 did not start within {PATIENCE:?}"),
+                Err(Errno::CONNREFUSED) => {
+                    bail!(Unavailable, "PE 0 did not start within {PATIENCE:?}")
+                }
                 Err(cause) => return Err(Error::system("reach PE 0")(cause)),
             }
         };
-        let job = net::send(&connection, bytemuck::bytes_of(&[self.pe, self.pes]), net::SendFlags::NOSIGNAL)
-            .and_then(|_| local::receive_job(&connection))
-            .map_err(Error::system("get the job from PE 0"))?;
+        let job = net::send(
+            &connection,
+            bytemuck::bytes_of(&[self.pe, self.pes]),
+            net::SendFlags::NOSIGNAL,
+        )
+        .and_then(|_| local::receive_job(&connection))
+        .map_err(Error::system("get the job from PE 0"))?;
         let job = Arc::new(Job::open(job)?);
         job.check()?;
         Ok((job, vec![(0, connection)]))
@@ -184,7 +210,8 @@ fn watch(job: &Arc<Job>, me: usize, mut peers: Vec<(usize, OwnedFd)>) {
         if Arc::strong_count(job) == 1 {
             return;
         }
-        let mut sockets: Vec<_> = peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
+        let mut sockets: Vec<_> =
+            peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
         let _ = rustix::event::poll(&mut sockets, Some(&TICK));
         if let Some(ended) = sockets.iter().position(|socket| !socket.revents().is_empty()) {
             let (pe, _) = peers.swap_remove(ended);

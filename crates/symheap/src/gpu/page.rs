@@ -40,7 +40,8 @@ impl Pe {
     /// Says in the page which team C's `handle` stands for, if the page is there.
     pub fn publish_team(&self, handle: i32, team: Option<&TeamState>) -> Result<()> {
         let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
-        let team = team.map_or(Ok(device::Team::INVALID), |team| self.team_on_device(team, false))?;
+        let team =
+            team.map_or(Ok(device::Team::INVALID), |team| self.team_on_device(team, false))?;
         self.write_page(gpu, abi::page_team(handle), &PageTeam { team, handle, unused: 0 })
     }
 
@@ -50,7 +51,9 @@ impl Pe {
         }
         let lane = Lane::new(self, true)?;
         // SAFETY: the page is mapped, `value` has no padding, and the copy is waited for.
-        unsafe { lane.copy(abi::PAGE + offset, std::ptr::from_ref(value) as usize, size_of::<T>()) }?;
+        unsafe {
+            lane.copy(abi::PAGE + offset, std::ptr::from_ref(value) as usize, size_of::<T>())
+        }?;
         lane.finish()
     }
 }

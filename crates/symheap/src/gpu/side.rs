@@ -129,7 +129,11 @@ impl Pe {
     pub fn link_if_chosen(&self) -> Result<()> {
         let Some(team) = self.gpu_team().filter(|_| !self.is_linked()) else { return Ok(()) };
         let all = team.channel.enter().all_gather(Call::Init, &[cuda::is_chosen().into()])?;
-        if all.iter().all(|chosen| chosen[0] == 1) { self.link(team, Call::Init).map(drop) } else { Ok(()) }
+        if all.iter().all(|chosen| chosen[0] == 1) {
+            self.link(team, Call::Init).map(drop)
+        } else {
+            Ok(())
+        }
     }
 
     fn platform(&self) -> Result<&Platform> {

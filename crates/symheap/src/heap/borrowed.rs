@@ -25,7 +25,10 @@ impl Heap {
         let all = exchange.all_gather(Call::Borrow, &[bytes as u64, offsets.start as u64])?;
         if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
             let [first, other] = [0, other].map(|rank| members.pes()[rank]);
-            bail!(Invalid, "PE {first} and PE {other} register buffers of different sizes or places");
+            bail!(
+                Invalid,
+                "PE {first} and PE {other} register buffers of different sizes or places"
+            );
         }
         let mapped = exchange
             .agree(Call::Borrow, self.backing.borrow(from, offsets.clone()))
@@ -52,8 +55,14 @@ impl Heap {
                 && taken().all(clear)
         };
         let ends = [self.offsets.end].into_iter().chain(taken().map(|(&at, _)| at));
-        let start = [wanted].into_iter().chain(ends.map(|end| end.wrapping_sub(bytes))).find(is_free);
-        ensure!(start.is_some(), OutOfMemory, "the heap has no addresses left for {}", Bytes(bytes as u128));
+        let start =
+            [wanted].into_iter().chain(ends.map(|end| end.wrapping_sub(bytes))).find(is_free);
+        ensure!(
+            start.is_some(),
+            OutOfMemory,
+            "the heap has no addresses left for {}",
+            Bytes(bytes as u128)
+        );
         Ok(start.map_or(0..0, |start| start..start + bytes))
     }
 }

@@ -183,7 +183,9 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::Concurrent => "two threads, warps, blocks or streams are in collectives of one \
                  team at once; one group makes the call"
             .into(),
-        Fault::NotMember => "it called a collective of a team that it is not in, or that was destroyed".into(),
+        Fault::NotMember => {
+            "it called a collective of a team that it is not in, or that was destroyed".into()
+        }
         Fault::NotCollective => "grid scope needs `launch_collective`".into(),
         Fault::PrivateMemory => "a slice can be the local side of a \
              transfer at thread scope only"

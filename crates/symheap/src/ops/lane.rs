@@ -80,9 +80,7 @@ impl<'a> Lane<'a> {
                     Ok(())
                 }
                 Self::Transfers(_, queue) => queue.copy_rows(rows),
-                Self::Stream(gpu, queue) => {
-                    gpu.run(*queue, Work::Copy(rows))
-                }
+                Self::Stream(gpu, queue) => gpu.run(*queue, Work::Copy(rows)),
             }
         }
     }

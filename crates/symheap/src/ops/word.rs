@@ -48,7 +48,10 @@ impl Pe {
         let _answering = lock(&gpu.answering);
         // SAFETY: the caller's contract; kernels reach the answer word, and the lock makes it ours.
         unsafe {
-            gpu.run(queue, Work::Update(WordUpdate { kind, op, at: word.at, pe: word.pe, operands, answer }))?;
+            gpu.run(
+                queue,
+                Work::Update(WordUpdate { kind, op, at: word.at, pe: word.pe, operands, answer }),
+            )?;
             self.wait_for(queue)?;
             Ok(perform::<u64>(Update::Fetch, true, answer, 0, 0))
         }

@@ -87,8 +87,6 @@ pub fn exit() -> ! {
 /// An emulated stream runs its grids one after another.
 pub fn await_earlier_grids() {}
 
-pub fn admit_later_grids() {}
-
 pub fn ticks() -> u32 {
     nanoseconds() as u32
 }

@@ -124,13 +124,6 @@ pub fn await_earlier_grids() {
     unsafe { asm!("// sm_90: griddepcontrol.wait;") }
 }
 
-/// Lets the stream's next grid start early, if it asks to.
-#[inline(always)]
-pub fn admit_later_grids() {
-    // SAFETY: has no operand.
-    unsafe { asm!("// sm_90: griddepcontrol.launch_dependents;") }
-}
-
 /// A counter that moves on quickly.
 #[inline(always)]
 pub fn ticks() -> u32 {

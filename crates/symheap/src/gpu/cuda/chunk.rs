@@ -35,7 +35,8 @@ pub struct Chunk {
 
 /// One large page at `at`.
 pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
-    let window = Arc::new(Window::reserve(&[Arc::clone(context)], 1, GRANULE.ilog2(), at)?);
+    // The driver takes a small range from a pool of its own, wherever it was wanted.
+    let window = Arc::new(Window::reserve(&[Arc::clone(context)], 1, SLOT_ALIGN.ilog2(), at)?);
     ensure!(
         window.start == at,
         Unavailable,
@@ -46,16 +47,22 @@ pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
 
 impl Window {
     /// At `wanted`, if that is free and not 0.
-    pub fn reserve(contexts: &[Arc<Context>], pes: usize, shift: u32, wanted: usize) -> Result<Self> {
+    pub fn reserve(
+        contexts: &[Arc<Context>],
+        pes: usize,
+        shift: u32,
+        wanted: usize,
+    ) -> Result<Self> {
         let (context, bytes) = (Arc::clone(&contexts[0]), pes << shift);
-        let (driver, align) = (context.enter()?, SLOT_ALIGN.min(1 << shift));
+        let driver = context.enter()?;
         // SAFETY: writes one address.
-        let start = output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, align, wanted, 0) })
-            .map_err(|refusal| {
-                Error::system(&format!("reserve {} of GPU addresses", Bytes(bytes as u128)))(
-                    Error::from(refusal),
-                )
-            })?;
+        let start =
+            output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, SLOT_ALIGN, wanted, 0) })
+                .map_err(|refusal| {
+                    Error::system(&format!("reserve {} of GPU addresses", Bytes(bytes as u128)))(
+                        Error::from(refusal),
+                    )
+                })?;
         let devices: BTreeSet<_> = contexts.iter().map(|context| context.device).collect();
         let access = |device| cu::Access {
             location_kind: cu::LOCATION_DEVICE,
@@ -69,9 +76,15 @@ impl Window {
         self.start + (pe << self.shift)
     }
 
-    fn map(self: &Arc<Self>, allocation: Allocation, pe: usize, range: Range<usize>) -> Result<Chunk> {
+    fn map(
+        self: &Arc<Self>,
+        allocation: Allocation,
+        pe: usize,
+        range: Range<usize>,
+    ) -> Result<Chunk> {
         let (driver, bytes) = (self.context.enter()?, range.len());
-        let chunk = Chunk { allocation, at: self.slot(pe) + range.start, range, window: Arc::clone(self) };
+        let chunk =
+            Chunk { allocation, at: self.slot(pe) + range.start, range, window: Arc::clone(self) };
         // SAFETY: the addresses are reserved and unmapped, and the driver checks the size.
         unsafe {
             driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
@@ -81,7 +94,13 @@ impl Window {
     }
 
     /// New memory of the context's GPU for `range` of a slot. Other processes can map it if it `is_shared`.
-    pub fn create(self: &Arc<Self>, context: &Context, pe: usize, range: Range<usize>, is_shared: bool) -> Result<Chunk> {
+    pub fn create(
+        self: &Arc<Self>,
+        context: &Context,
+        pe: usize,
+        range: Range<usize>,
+        is_shared: bool,
+    ) -> Result<Chunk> {
         let driver = context.enter()?;
         let properties = cu::AllocationProperties {
             kind: cu::ALLOCATION_PINNED,
@@ -107,7 +126,10 @@ impl Window {
     }
 
     /// The memory that another process has sent.
-    pub fn import(self: &Arc<Self>, Parcel { pe, offsets, file }: Parcel<OwnedFd>) -> Result<Chunk> {
+    pub fn import(
+        self: &Arc<Self>,
+        Parcel { pe, offsets, file }: Parcel<OwnedFd>,
+    ) -> Result<Chunk> {
         let (driver, raw) = (self.context.enter()?, file.as_raw_fd() as usize);
         // SAFETY: the file is open, and the driver checks that it is an allocation.
         let allocation = output(|to| unsafe {
@@ -121,13 +143,19 @@ impl Window {
         let driver = self.context.enter()?;
         // SAFETY: each call writes values of the types that it is given room for.
         let allocation = unsafe {
-            output(|[start, bytes]: &mut [usize; 2]| driver.cuMemGetAddressRange_v2(start, bytes, from))
-                .ok()
-                .filter(|&found| found == [from, range.len()])
-                .and_then(|_| output(|found| driver.cuMemRetainAllocationHandle(found, from)).ok())
+            output(|[start, bytes]: &mut [usize; 2]| {
+                driver.cuMemGetAddressRange_v2(start, bytes, from)
+            })
+            .ok()
+            .filter(|&found| found == [from, range.len()])
+            .and_then(|_| output(|found| driver.cuMemRetainAllocationHandle(found, from)).ok())
         };
         let Some(allocation) = allocation else {
-            bail!(Invalid, "{} bytes at {from:#x} are not one whole allocation of cuMemCreate", range.len());
+            bail!(
+                Invalid,
+                "{} bytes at {from:#x} are not one whole allocation of cuMemCreate",
+                range.len()
+            );
         };
         self.map(allocation, pe, range)
     }
@@ -150,7 +178,12 @@ impl Chunk {
         // SAFETY: writes one descriptor, which is new and ours.
         let file = unsafe {
             OwnedFd::from_raw_fd(output(|file| {
-                driver.cuMemExportToShareableHandle(file, self.allocation, cu::HANDLE_FILE_DESCRIPTOR, 0)
+                driver.cuMemExportToShareableHandle(
+                    file,
+                    self.allocation,
+                    cu::HANDLE_FILE_DESCRIPTOR,
+                    0,
+                )
             })?)
         };
         Ok(Parcel { pe, offsets: self.range.clone(), file })

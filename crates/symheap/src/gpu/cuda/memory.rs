@@ -89,7 +89,11 @@ impl Memory {
         me: usize,
     ) -> Self {
         let pes = membership.job.pes();
-        let state = State { chunks: (0..pes).map(|_| Vec::new()).collect(), sent: vec![0; pes], borrowed: BTreeMap::new() };
+        let state = State {
+            chunks: (0..pes).map(|_| Vec::new()).collect(),
+            sent: vec![0; pes],
+            borrowed: BTreeMap::new(),
+        };
         Self { state: Mutex::new(state), window, context, membership, me }
     }
 
@@ -159,7 +163,8 @@ impl Backing for Memory {
 
     fn share_borrowed(&self, members: &Members, offset: usize) -> Result<()> {
         let Some(link) = &self.membership.link else { return Ok(()) };
-        let outgoing = self.others(members).map(|pe| lock(&self.state).borrowed[&offset][0].export(pe));
+        let outgoing =
+            self.others(members).map(|pe| lock(&self.state).borrowed[&offset][0].export(pe));
         let theirs = RefCell::new(Vec::new());
         let take = |parcel| self.window.import(parcel).map(|chunk| theirs.borrow_mut().push(chunk));
         let done = || theirs.borrow().len() == self.others(members).count();

@@ -156,7 +156,10 @@ impl Function {
             (cu::LAUNCH_COOPERATIVE, cooperative.then_some(one(1))),
             (cu::LAUNCH_CLUSTER, clustered.then_some(sides(launch.cluster))),
             (cu::LAUNCH_CLUSTER_POLICY, launch.spread_clusters.filter(|_| clustered).map(policy)),
-            (cu::LAUNCH_EARLY, (launch.starts_early && self.context.gpu.clusters).then_some(one(1))),
+            (
+                cu::LAUNCH_EARLY,
+                (launch.starts_early && self.context.gpu.clusters).then_some(one(1)),
+            ),
             (cu::LAUNCH_PRIORITY, launch.priority.map(|priority| one(priority as c_uint))),
             (cu::LAUNCH_SYNC_DOMAIN, launch.remote_sync_domain.map(|remote| one(remote.into()))),
         ];

@@ -29,7 +29,12 @@ impl GpuSide {
     }
 
     /// Queues `fold` over `team`, whose hosts meet around it.
-    pub(crate) unsafe fn fold(&self, queue: &dyn Queue, team: device::Team, fold: Fold) -> Result<()> {
+    pub(crate) unsafe fn fold(
+        &self,
+        queue: &dyn Queue,
+        team: device::Team,
+        fold: Fold,
+    ) -> Result<()> {
         let (meeting, work) = (Meeting { team, ..Meeting::NONE }, Work::Fold(fold));
         // SAFETY: the caller's contract.
         unsafe { self.start(queue, meeting, work, self.blocks_for(work, 1)) }
@@ -39,7 +44,12 @@ impl GpuSide {
     ///
     /// Blocks that wait for peers must leave room for those of the PEs that share the GPU. So work
     /// for more than a few is a launch of its own, which waits for nobody.
-    pub(crate) unsafe fn run_collective(&self, queue: &dyn Queue, meeting: Meeting, work: Work) -> Result<()> {
+    pub(crate) unsafe fn run_collective(
+        &self,
+        queue: &dyn Queue,
+        meeting: Meeting,
+        work: Work,
+    ) -> Result<()> {
         /// Below this much work for each, fewer blocks cost less than two more launches.
         const ROUNDS: usize = 8;
         let blocks = self.blocks_for(work, meeting.team.n_pes());
@@ -50,7 +60,7 @@ impl GpuSide {
                 return self.start(queue, meeting, work, blocks.min(few));
             }
             self.start(queue, Meeting { closes: false, ..meeting }, Work::Nothing, 1)?;
-            self.start(queue, Meeting { team: meeting.team, ..Meeting::NONE }, work, blocks)?;
+            self.start(queue, Meeting { opens: false, closes: false, ..meeting }, work, blocks)?;
             self.start(queue, Meeting { opens: false, ..meeting }, Work::Nothing, 1)
         }
     }
@@ -77,14 +87,19 @@ impl GpuSide {
         threads.div_ceil(self.threads_for(work)).max(1)
     }
 
-    unsafe fn start(&self, queue: &dyn Queue, mut meeting: Meeting, work: Work, blocks: usize) -> Result<()> {
+    unsafe fn start(
+        &self,
+        queue: &dyn Queue,
+        meeting: Meeting,
+        work: Work,
+        blocks: usize,
+    ) -> Result<()> {
         let gpu = self.backend.info();
         let most = if gpu.is_emulated() { 3 } else { 8 * gpu.multiprocessors };
         let mut launch = Launch::new(blocks.min(most), self.threads_for(work));
-        static MODE: LazyLock<u32> = LazyLock::new(|| std::env::var("PDL").map_or(1, |v| v.parse().unwrap()));
-        // A large grid that started early would hold the GPU while the launch before it waits.
-        launch.starts_early = meeting.has_turn && *MODE > 0;
-        meeting.early = launch.starts_early && *MODE > 1;
+        // That halves the time from launch to launch on a shared GPU. A large grid gets it only behind
+        // our own first step, which admits none early: it would hold the GPU while that waits.
+        launch.starts_early = meeting.has_turn;
         let (handle, task) = (self.handle_for(0, false), Task { meeting, work });
         // SAFETY: the kernel takes a task, and the caller's contract.
         unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) }

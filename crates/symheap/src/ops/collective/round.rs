@@ -102,7 +102,11 @@ impl Round<'_> {
                     let first = call.rows_from_first(rank);
                     for member in in_turn {
                         let dst = dst + member * count * first.dst_step as usize;
-                        self.lane.copy_rows(Rows { dst, src: self.source(member, first.src), ..first })?;
+                        self.lane.copy_rows(Rows {
+                            dst,
+                            src: self.source(member, first.src),
+                            ..first
+                        })?;
                     }
                 }
                 pattern => {
@@ -110,7 +114,10 @@ impl Round<'_> {
                     self.fold(folder, spread, part.dst, part.src, part.bytes)?;
                     if overlaps && matches!(pattern, Pattern::ReduceScatter(_)) {
                         self.meet(0)?;
-                        return self.lane.copy(dst, part.dst, bytes).and_then(|()| self.lane.finish());
+                        return self
+                            .lane
+                            .copy(dst, part.dst, bytes)
+                            .and_then(|()| self.lane.finish());
                     }
                 }
             }

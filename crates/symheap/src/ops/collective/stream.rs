@@ -84,7 +84,6 @@ impl Pe {
             has_turn,
             opens: !matches!(work, Work::Nothing),
             closes: true,
-            early: false,
             share,
         };
         *turns = turns.wrapping_add(has_turn.into());
