@@ -22,12 +22,13 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     sh.remove_path(prefix.join("lib/libsymheap.a"))?;
     cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
     cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;
-    cmd!(sh, "cp -rT tests/c {bundle}/c").quiet().run()?;
+    let source = sh.create_dir(bundle.join("source"))?;
+    cmd!(sh, "cp -r --parents tests/c tests/cuda examples/cuda {source}").quiet().run()?;
     let others = ["host-tests", "ring", "heat", "moe"].map(|name| (name, built.join(name)));
     for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
         cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;
     }
-    for file in ["bench/gpu_floor.cu", "xtask/bundle/run"] {
+    for file in ["bench/gpu_floor.cu", "bench/gpu_bench.cu", "xtask/bundle/run"] {
         sh.copy_file(file, bundle)?;
     }
     println!("copy {} to the GPU machine, and there: ./run", bundle.display());

@@ -67,7 +67,9 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     // Builds that name NVSHMEM's libraries get ours, and an empty one for its device code. The name
     // with a version stays NVSHMEM's, or a process that loads it, as PyTorch does, would find ours.
     let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem.so"];
-    sh.write_file(lib.join("libnvshmem_device.a"), "!<arch>\n")?;
+    // nvlink refuses an archive with no member.
+    cmd!(sh, "{cc} {flags...} -c -xc /dev/null -o {work}/empty.o").quiet().run()?;
+    cmd!(sh, "ar rcs {lib}/libnvshmem_device.a {work}/empty.o").quiet().run()?;
     for (target, link) in
         links.into_iter().chain(libraries.map(|name| (SONAME, format!("lib/{name}"))))
     {

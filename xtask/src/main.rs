@@ -74,10 +74,12 @@ fn main() -> Result<()> {
             cmd!(sh, "cargo fmt --all --check").run()?;
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
             let for_gpu = ["--target=nvptx64-nvidia-cuda", "-Zbuild-std=core"];
-            cmd!(sh, "cargo clippy --release -p symheap-device {for_gpu...} -- -D warnings")
-                .env("RUSTC_BOOTSTRAP", "1")
-                .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
-                .run()?;
+            for features in ["--features=", "--features=_leaves"] {
+                cmd!(sh, "cargo clippy --release -p symheap-device {features} {for_gpu...} -- -D warnings")
+                    .env("RUSTC_BOOTSTRAP", "1")
+                    .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
+                    .run()?;
+            }
             cmd!(sh, "cargo doc --release --workspace --lib --no-deps")
                 .env("RUSTDOCFLAGS", "-D warnings")
                 .run()?;

@@ -8,7 +8,15 @@ use xshell::{Shell, cmd};
 use crate::target_dir;
 
 /// Pinned, since the tests hold register counts to limits.
-const CUDA_WHEELS: [&str; 2] = ["nvidia-cuda-nvcc==13.0.88", "nvidia-cuda-nvdisasm==13.2.86"];
+const CUDA_WHEELS: [&str; 7] = [
+    "nvidia-cuda-nvcc==13.0.88",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-nvvm==13.0.88",
+    "nvidia-cuda-nvrtc==13.0.88",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-cuda-cccl==13.0.85",
+    "nvidia-cuda-nvdisasm==13.2.86",
+];
 
 /// The source of `core`, which is compiled for the GPU: from rustup, or else from conda-forge.
 pub fn gpu_core(sh: &Shell) -> Result<()> {
@@ -30,20 +38,24 @@ pub fn gpu_core(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "cp -RL {prefix}/lib/rustlib/src {rustlib}").run()?)
 }
 
-/// `ptxas` and `nvdisasm`, from NVIDIA's wheels unless they are on the path.
+/// CUDA's compilers and `nvdisasm`, from NVIDIA's wheels unless they are on the path.
 pub fn cuda_tools(sh: &Shell) -> Result<()> {
-    if runs(sh, "ptxas") && runs(sh, "nvdisasm") {
+    if runs(sh, "nvcc") && runs(sh, "nvdisasm") {
         return Ok(());
     }
     let folder = target_dir()?.join("tools/cuda");
     let home = folder.join("nvidia/cu13");
-    if !home.join("bin/nvdisasm").exists() {
+    if !home.join("lib/libnvrtc.so").exists() {
         cmd!(
             sh,
             "python3 -m pip install --quiet --no-deps --upgrade --target {folder} {CUDA_WHEELS...}"
         )
         .run()
-        .context("the tests need CUDA's ptxas and nvdisasm, or Python with pip to fetch them")?;
+        .context("the tests need CUDA's nvcc and nvdisasm, or Python with pip to fetch them")?;
+        // A wheel can hold no links, and linkers look for these names.
+        for name in ["libcudart.so", "libnvrtc.so"] {
+            cmd!(sh, "ln -sf {name}.13 {home}/lib/{name}").quiet().run()?;
+        }
     }
     sh.set_var("CUDA_HOME", home);
     Ok(())

@@ -9,11 +9,17 @@
 #include "symheap/nvshmem_types.h"
 
 #ifndef __CUDACC_RTC__
+/* Programs count on NVSHMEM's header for these. */
+#include <assert.h>
+#include <ctype.h>
 #include <errno.h>
+#include <float.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #endif
 
 /* Most host calls do without CUDA's headers. */

@@ -70,7 +70,7 @@ pub use symheap_device as device;
 pub use symheap_device::{Atomic, BitOp, Cmp, Op, Signal, bf16, f16};
 pub use teams::Predefined;
 
-/// What the `symheap` command and the C library need. Not part of the public interface.
+/// What the `symheap` command, the C library and the tests need. Not part of the public interface.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::local::Server;
@@ -88,6 +88,14 @@ pub mod internal {
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
     pub use crate::teams::TeamState;
+
+    pub fn pe_of(context: &crate::Context) -> &Pe {
+        &context.pe
+    }
+
+    pub fn state_of(team: &crate::Team) -> &TeamState {
+        &team.state
+    }
 }
 
 mod sealed {

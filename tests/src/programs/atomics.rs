@@ -4,8 +4,8 @@ use fastrand::Rng;
 use symheap::device::{Atomic, AtomicNumber, KernelFn, Number, View, bf16, f16};
 use symheap::{Context, Kernel, Launch, ProgramResult};
 
-use super::sample;
 use super::values::{Value, pool};
+use super::{sample, twins};
 use crate::kernels::atomics::{self as kernels, FLOAT_OPERATIONS, NAMES};
 
 type Params<T> = (View<Atomic<T>>, usize, View<u8>, View<[T; 2]>, View<T>, usize);
@@ -20,10 +20,10 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     check(ctx, kernels::atomics_f32, 1.0)?;
     check(ctx, kernels::atomics_f64, 1.0)?;
     // The GPU's own f32 adder would flush this to zero.
-    contend(ctx, &ctx.load(kernels::atomics_f32)?, f32::from_bits(1))?;
+    contend(ctx, &twins::load(ctx, kernels::atomics_f32)?, f32::from_bits(1))?;
 
     let (lock, counter, rounds) = (ctx.alloc(1)?, ctx.alloc(1)?, 50usize.div_ceil(sample()));
-    ctx.load(kernels::locked_count)?
+    twins::load(ctx, kernels::locked_count)?
         .launch_collective(Launch::new(4, 1), (lock.at(0), counter.at(0), rounds as u32))?;
     ctx.barrier_all()?;
     assert_eq!(ctx.g(counter.at(0), 0)?, (4 * rounds * ctx.n_pes()) as u64);
@@ -35,7 +35,7 @@ fn check<T: Value + AtomicNumber>(
     kernel: KernelFn<Params<T>>,
     one: T,
 ) -> ProgramResult<()> {
-    let kernel = ctx.load(kernel)?;
+    let kernel = twins::load(ctx, kernel)?;
     each_operation(ctx, &kernel, one)?;
     contend(ctx, &kernel, one)
 }

@@ -5,7 +5,7 @@ use symheap::{
     Context, ErrorKind, FunctionAttribute, Host, Launch, LaunchAttribute, ProgramResult, Space, Sym,
 };
 
-use super::assert_error;
+use super::{assert_error, twins};
 use crate::kernels::basics::{self as kernels, EXACT, TABLE, exact};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -30,7 +30,7 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
     let launch = Launch::new(dim(grid), dim(block))
         .cluster(dim(cluster))
         .attribute(LaunchAttribute::SpreadClusters(true));
-    ctx.load(kernels::indices)?.launch(launch, (&log,))?;
+    twins::load(ctx, kernels::indices)?.launch(launch, (&log,))?;
     for (i, row) in log.to_vec()?.chunks(7).enumerate() {
         let (thread, [x, y, z]) = (i % 45, place(i / 45, grid));
         let warp = [thread % 32, thread / 32, if thread < 32 { 32 } else { 13 }];
@@ -50,7 +50,7 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
     }
     if ctx.gpu()?.clusters {
         let (cells, log) = (ctx.alloc(8)?, ctx.alloc(8)?);
-        ctx.load(kernels::swap_in_cluster)?
+        twins::load(ctx, kernels::swap_in_cluster)?
             .launch_collective(Launch::new(8, 1).cluster(4), (&cells, &log))?;
         assert_eq!(log.to_vec()?, [101, 102, 103, 100, 105, 106, 107, 104]);
     }
@@ -64,7 +64,7 @@ fn shared_memory(ctx: &Context) -> ProgramResult<()> {
         ctx.alloc(3 * 96)?,
         ctx.alloc_from(&(0..3 * 96).map(|i| 1000 * me + i).collect::<Vec<_>>())?,
     );
-    let kernel = ctx.load(kernels::through_shared)?;
+    let kernel = twins::load(ctx, kernels::through_shared)?;
     kernel.set_attribute(FunctionAttribute::SharedMemoryCarveout(100))?;
     // More than a kernel may have without asking.
     kernel.launch(Launch::new(3, 96).shared_bytes(80_000), (&dst, &src))?;
@@ -77,7 +77,7 @@ fn shared_memory(ctx: &Context) -> ProgramResult<()> {
 
 fn shuffles(ctx: &Context) -> ProgramResult<()> {
     let log = ctx.alloc(45)?;
-    ctx.load(kernels::shuffles)?.launch(Launch::new(1, (9, 5)), (&log,))?;
+    twins::load(ctx, kernels::shuffles)?.launch(Launch::new(1, (9, 5)), (&log,))?;
     for (rank, row) in (0..).zip(log.to_vec()?) {
         let (first, lane, size) = (rank / 32 * 32, rank % 32, if rank < 32 { 32 } else { 13 });
         let of = |from: u64| if from < size { first + from } else { rank };
@@ -101,7 +101,7 @@ fn math(ctx: &Context) -> ProgramResult<()> {
     let inputs: Vec<_> =
         (0..60).map(|i| 0.013 + f64::from(i) * 0.05).chain([2.5, 40.0, 1e9]).collect();
     let logs = (ctx.alloc(inputs.len())?, ctx.alloc(inputs.len())?, ctx.alloc(inputs.len())?);
-    ctx.load(kernels::functions)?.launch(
+    twins::load(ctx, kernels::functions)?.launch(
         Launch::new(1, inputs.len()),
         (&ctx.alloc_from(&inputs)?, &logs.0, &logs.1, &logs.2),
     )?;
@@ -152,7 +152,8 @@ fn math(ctx: &Context) -> ProgramResult<()> {
 }
 
 fn parameters(ctx: &Context) -> ProgramResult<()> {
-    let (me, log, kernel) = (ctx.my_pe() as u16, ctx.alloc(13)?, ctx.load(kernels::parameters)?);
+    let (me, log, kernel) =
+        (ctx.my_pe() as u16, ctx.alloc(13)?, twins::load(ctx, kernels::parameters)?);
     // PEs that are threads must not share constants.
     kernel.set_constant(TABLE, &[me, 1, 2, 3, u16::MAX])?;
     ctx.barrier_all()?;
@@ -172,7 +173,7 @@ where
         [0, 1, ctx.n_pes() - 1].map(|ahead| ((ctx.my_pe() + ahead) % ctx.n_pes()) as u16);
     data.copy_from(&std::array::from_fn::<_, 8, _>(|i| [me, i as u16, 0]))?;
     let log = ctx.alloc(4)?;
-    ctx.load(kernels::single_elements)?.launch(Launch::new(1, 1), (data, &log))?;
+    twins::load(ctx, kernels::single_elements)?.launch(Launch::new(1, 1), (data, &log))?;
     ctx.barrier_all()?;
     assert_eq!(
         data.slice(..5).to_vec()?,
@@ -185,7 +186,8 @@ where
 /// A kernel waits for one that is launched later on another stream, and the host watches meanwhile.
 fn streams(ctx: &Context) -> ProgramResult<()> {
     let (flag, data) = (ctx.alloc(1)?, ctx.alloc_from(&[3, 4])?);
-    let (wait, set) = (ctx.load(kernels::double_when_set)?, ctx.load(kernels::set_flag)?);
+    let (wait, set) =
+        (twins::load(ctx, kernels::double_when_set)?, twins::load(ctx, kernels::set_flag)?);
     let other = ctx.create_stream()?;
     let start = ctx.stream()?.record()?;
     wait.launch(Launch::new(1, 1), (flag.at(0), &data))?;
@@ -204,7 +206,8 @@ fn streams(ctx: &Context) -> ProgramResult<()> {
 }
 
 fn collective_launch(ctx: &Context) -> ProgramResult<()> {
-    let (kernel, total, last) = (ctx.load(kernels::count_threads)?, ctx.alloc(1)?, ctx.n_pes() - 1);
+    let (kernel, total, last) =
+        (twins::load(ctx, kernels::count_threads)?, ctx.alloc(1)?, ctx.n_pes() - 1);
     let most = kernel.max_collective_blocks(Launch::new(1, 256))?;
     // Too large on one PE is refused on all, and nothing runs.
     let refused = kernel.launch_collective(
@@ -229,7 +232,7 @@ fn collective_launch(ctx: &Context) -> ProgramResult<()> {
 
 fn refused_launches(ctx: &Context) -> ProgramResult<()> {
     let (kernel, data, me) =
-        (ctx.load(kernels::fill_late)?, ctx.alloc(4)?, format!("PE {}: ", ctx.my_pe()));
+        (twins::load(ctx, kernels::fill_late)?, ctx.alloc(4)?, format!("PE {}: ", ctx.my_pe()));
     assert_eq!(kernel.resources().max_threads, 64);
     for (launch, kind, words) in [
         (Launch::new(0, 1), ErrorKind::Invalid, "grid of [0, 1, 1]"),

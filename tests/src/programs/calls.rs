@@ -7,8 +7,8 @@ use fastrand::Rng;
 use symheap::device::{self, Atomic, Dim3, KernelFn, Slot, View, bf16, f16};
 use symheap::{Context, Kernel, Launch, ProgramResult, Sym, Team};
 
-use super::sample;
 use super::values::{Value, pool};
+use super::{sample, twins};
 use crate::kernels::calls::{self as kernels, CALLS, Call, Case, SCOPES, uneven_offset};
 
 pub type Params =
@@ -58,7 +58,7 @@ fn check<T: Value>(
     let pools: Vec<Vec<T>> =
         (0..ctx.n_pes()).map(|pe| pool(pe, 2 * POOL_BYTES / size_of::<T>())).collect();
     let pool = ctx.alloc_from(bytemuck::cast_slice(&pools[ctx.my_pe()]))?;
-    let tester = Tester { ctx, kernel: ctx.load(kernel)?, pools, pool };
+    let tester = Tester { ctx, kernel: twins::load(ctx, kernel)?, pools, pool };
     let (world, subteam_size) = (
         Some(ctx.world()),
         if ctx.n_pes() < 4 { ctx.n_pes().min(2) } else { ctx.n_pes().div_ceil(2) - 1 },
@@ -296,6 +296,7 @@ impl<T: Value> Tester<'_, T> {
             .alloc_from(&plan.cases.iter().map(|&case| for_rank(case, rank)).collect::<Vec<_>>())?;
         let (work, log) = (ctx.alloc(POOL_BYTES)?, ctx.alloc::<u8>(16 * plan.logged)?);
         let (signal, offsets) = (ctx.alloc(1)?, ctx.alloc(2 * plan.members + 2)?);
+        twins::publish(ctx, &[team])?;
         self.kernel.launch_collective(
             launch,
             (team, scope, &cases, &work, &self.pool, &log, signal.at(0), &offsets),

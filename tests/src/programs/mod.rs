@@ -8,6 +8,7 @@ pub mod faults;
 pub mod heaps;
 pub mod interop;
 pub mod teams;
+mod twins;
 pub mod values;
 pub mod waits;
 
@@ -34,7 +35,7 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     }
     if name == "compile" {
         let kernel = calls::TYPES[pes].0;
-        return Context::init()?.load(kernel).map(drop);
+        return twins::load(&Context::init()?, kernel).map(drop);
     }
     match DEVICE_TESTS.iter().find(|(known, _)| *known == name) {
         Some((_, program)) => symheap::run(pes, program).map(drop),

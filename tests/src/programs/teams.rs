@@ -2,7 +2,7 @@
 
 use symheap::{Context, ErrorKind, Launch, ProgramResult, Team};
 
-use super::{assert_error, sample};
+use super::{assert_error, sample, twins};
 use crate::kernels::basics::{self as kernels, NONE};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -16,7 +16,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
 fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
     let (team, data, log) =
         (ctx.world().split_strided(0, 1, ctx.n_pes())?, ctx.alloc(100)?, ctx.alloc(2)?);
-    ctx.load(kernels::outlive_packets)?
+    twins::load(ctx, kernels::outlive_packets)?
         .launch_collective(Launch::new(1, 1), (team.as_ref(), &data, &log))?;
     assert_eq!(log.to_vec()?, [2 * 2 * 100 * ctx.n_pes(), 0]);
     Ok(())
@@ -25,7 +25,9 @@ fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
 /// Checks the host's and a kernel's view of `team`, whose members should be `pes`.
 fn check(ctx: &Context, team: Option<&Team>, pes: &[usize]) -> ProgramResult<()> {
     let (me, all, log) = (ctx.my_pe(), ctx.n_pes(), ctx.alloc(10 + 2 * ctx.n_pes())?);
-    ctx.load(kernels::queries)?.launch(Launch::new(1, 1), (team, &log))?;
+    let kernel = twins::load(ctx, kernels::queries)?;
+    twins::publish(ctx, &[team])?;
+    kernel.launch(Launch::new(1, 1), (team, &log))?;
     let rank = pes.iter().position(|&pe| pe == me);
     let pes = if rank.is_some() { pes } else { &[] };
     let mut expected =
@@ -85,7 +87,8 @@ fn rows_and_columns(ctx: &Context) -> ProgramResult<()> {
         // A team starts 16 steps before its epoch wraps.
         let (rounds, data) =
             (if sample() == 1 { 20 } else { 2 }, ctx.alloc_from(&[(me + width) as u64; 2])?);
-        ctx.load(kernels::two_teams)?
+        twins::publish(ctx, &[Some(&row), Some(&column)])?;
+        twins::load(ctx, kernels::two_teams)?
             .launch_collective(Launch::new(2, 40), (&row, &column, &data, rounds))?;
         let total = |line: &Vec<usize>| {
             line.iter()

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use symheap::device::{Atomic, AtomicInteger, Cmp, KernelFn, View};
 use symheap::{Context, Launch, ProgramResult};
 
-use super::sample;
+use super::{sample, twins};
 use crate::kernels::waits::{self as kernels, LOGGED, NONE, WORDS, comparison, wait_kind};
 
 type Params<T> = (View<Atomic<T>>, View<T>, View<T>, View<T>, View<i32>, View<usize>);
@@ -16,10 +16,11 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     check(ctx, kernels::waits_i64, [i64::MIN, -1, 0, 1 << 32, i64::MAX])?;
 
     let (words, picks) = (ctx.alloc(WORDS)?, ctx.alloc::<u32>(WORDS)?);
-    ctx.load(kernels::pick_any)?.launch(Launch::new(1, 1), (&words, &picks))?;
+    twins::load(ctx, kernels::pick_any)?.launch(Launch::new(1, 1), (&words, &picks))?;
     assert!(!picks.to_vec()?.contains(&0), "wait_until_any never came to some word");
 
-    let (kernel, rounds) = (ctx.load(kernels::pass_messages)?, 300usize.div_ceil(sample()) as u64);
+    let (kernel, rounds) =
+        (twins::load(ctx, kernels::pass_messages)?, 300usize.div_ceil(sample()) as u64);
     for (scope, (blocks, threads)) in [(1, 1), (1, 32), (1, 100), (3, 40)].into_iter().enumerate() {
         let (inbox, signals, stale) = (ctx.alloc(500)?, ctx.alloc(2)?, ctx.alloc(1)?);
         kernel.launch_collective(
@@ -79,7 +80,7 @@ fn check<T: AtomicInteger>(
         ctx.alloc_from(&values)?,
         ctx.alloc_from(&status)?,
     );
-    ctx.load(kernel)?.launch_collective(
+    twins::load(ctx, kernel)?.launch_collective(
         Launch::new(1, 33),
         (&words, &inputs.0, &inputs.1, &inputs.2, &inputs.3, &log),
     )?;

@@ -13,10 +13,7 @@ use super::{Finish, has_gpu, needs_prefix, prefix, trial_if};
 const SKIPPED: i32 = 77;
 
 pub fn source(file: &str) -> PathBuf {
-    let bundled = prefix().with_file_name("c");
-    let folder =
-        if bundled.exists() { bundled } else { concat!(env!("CARGO_MANIFEST_DIR"), "/c").into() };
-    folder.join(file)
+    super::source("tests/c").join(file)
 }
 
 pub fn tool(name: &str) -> Command {
@@ -27,7 +24,7 @@ pub fn tool(name: &str) -> Command {
 pub fn build(file: &str, flags: &[&str]) -> PathBuf {
     static BUILT: LazyLock<Mutex<HashSet<PathBuf>>> = LazyLock::new(Mutex::default);
     let folder = prefix().with_file_name("c-programs");
-    let program = folder.join(format!("{file}{}.out", flags.concat().replace('/', "_")));
+    let program = folder.join(format!("{file}{}.out", flags.concat()).replace('/', "_"));
     let mut built = BUILT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
     if !built.contains(&program) {
         std::fs::create_dir_all(folder).expect("the folder is made");
@@ -50,7 +47,7 @@ pub fn oshrun(pes: usize) -> Command {
 }
 
 /// Gives a job the device space: a GPU's, or else the emulator's.
-fn with_device(command: &mut Command) -> &mut Command {
+pub fn with_device(command: &mut Command) -> &mut Command {
     command.env("SYMHEAP_DEVICE", if has_gpu() { "cuda" } else { "pretend" })
 }
 

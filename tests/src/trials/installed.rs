@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// The program that the variable names, or else `name`.
-fn build_system(variable: &str, name: &str) -> Option<Command> {
+pub fn build_system(variable: &str, name: &str) -> Option<Command> {
     std::env::var_os(variable).map(Into::into).or_else(|| find_tool(name)).map(Command::new)
 }
 

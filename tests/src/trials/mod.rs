@@ -3,12 +3,14 @@
 mod c;
 mod code;
 mod command;
+mod cuda;
 mod device;
 mod examples;
 mod failures;
 mod host;
 mod installed;
 mod outside;
+mod start;
 
 use std::ffi::OsStr;
 use std::io::{Read, Seek};
@@ -29,6 +31,8 @@ pub fn all() -> Vec<Trial> {
         device::trials(),
         host::trials(),
         c::trials(),
+        start::trials(),
+        cuda::trials(),
         installed::trials(),
         outside::trials(),
     ]
@@ -84,6 +88,14 @@ fn program(name: &str) -> PathBuf {
 /// Where `cargo xtask test`, or the bundle, has installed the C library.
 fn prefix() -> PathBuf {
     program("prefix")
+}
+
+/// A path of the repository, which a bundle has a copy of.
+fn source(path: &str) -> PathBuf {
+    let bundled = prefix().with_file_name("source");
+    let root =
+        if bundled.exists() { bundled } else { concat!(env!("CARGO_MANIFEST_DIR"), "/..").into() };
+    root.join(path)
 }
 
 fn needs_prefix() -> Result<(), &'static str> {
@@ -151,7 +163,8 @@ trait Finish {
 
 impl Finish for Command {
     fn finish(&mut self) -> Outcome {
-        const LIMIT: Duration = Duration::from_secs(600);
+        let seconds = std::env::var("SUITE_SECONDS").ok().and_then(|text| text.parse().ok());
+        let limit = Duration::from_secs(seconds.unwrap_or(600));
         let mut log = tempfile::tempfile().expect("a temporary file");
         let to_log = || Stdio::from(log.try_clone().expect("a file can be duplicated"));
         let mut child = self
@@ -163,9 +176,13 @@ impl Finish for Command {
             .expect("the program starts");
         let (began, group) = (Instant::now(), child.id());
         while has_live_members(group) {
-            if began.elapsed() > LIMIT {
-                // SAFETY: signals the group that was made for this command.
-                unsafe { libc::kill(-(group as i32), libc::SIGKILL) };
+            if let Some(late) = began.elapsed().checked_sub(limit) {
+                // A launcher that is asked first lets its kernels leave.
+                let (whom, signal) =
+                    if late.as_secs() < 5 { (1, libc::SIGTERM) } else { (-1, libc::SIGKILL) };
+                // SAFETY: signals the command, or the group that was made for it.
+                unsafe { libc::kill(whom * group as i32, signal) };
+                std::thread::sleep(Duration::from_secs(1));
             }
             std::thread::sleep(Duration::from_millis(5));
         }

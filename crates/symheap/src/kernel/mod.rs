@@ -34,7 +34,15 @@ impl Context {
     ///
     /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
     pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
-        let (pe, image) = (&self.pe, kernel().image());
+        // SAFETY: the contract of `KernelCode`.
+        unsafe { self.load_image(kernel().image()) }
+    }
+
+    /// # Safety
+    /// The code in `image` takes the parameters `P`.
+    #[doc(hidden)]
+    pub unsafe fn load_image<P: Params>(&self, image: &'static Image) -> Result<Kernel<P>> {
+        let pe = &self.pe;
         let load = |gpu: &GpuSide, is_first| {
             let key = std::ptr::from_ref(image) as usize;
             if let Some(module) = lock(&gpu.modules).get(&key) {

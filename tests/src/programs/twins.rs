@@ -1,0 +1,45 @@
+//! Running the device tests with the kernels' twins in CUDA C++, from `tests/cuda/twins`.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{LazyLock, Mutex};
+
+use symheap::device::abi::Image;
+use symheap::device::{KernelFn, Params};
+use symheap::{Context, Kernel, Result, Team, internal};
+
+/// The handle under which a kernel's first team is published.
+const FIRST_TEAM: i32 = 256;
+
+/// It holds the twins' PTX, in `NAME.ptx` or in `others.ptx`.
+fn folder() -> Option<PathBuf> {
+    std::env::var_os("SUITE_TWINS").map(Into::into)
+}
+
+fn find(image: &'static Image) -> Option<&'static Image> {
+    let read = |file| std::fs::read_to_string(folder()?.join(format!("{file}.ptx"))).ok();
+    let ptx = read(image.name).or_else(|| read("others"))?;
+    if !ptx.contains(&format!(".entry {}_kernel(", image.name)) {
+        return None;
+    }
+    println!("{} is in C++", image.name);
+    Some(Box::leak(Box::new(Image { compiled: Ok([ptx.leak().as_bytes(), b""]), ..*image })))
+}
+
+/// Loads `kernel`, or its twin if it has one and this job runs those.
+pub fn load<P: Params>(ctx: &Context, kernel: KernelFn<P>) -> Result<Kernel<P>> {
+    static TWINS: LazyLock<Mutex<HashMap<&str, Option<&Image>>>> = LazyLock::new(Mutex::default);
+    let image = kernel().image();
+    let twin = *TWINS.lock().expect("no panic").entry(image.name).or_insert_with(|| find(image));
+    let Some(twin) = twin else { return ctx.load(kernel) };
+    // SAFETY: a twin takes its kernel's parameters.
+    let kernel = unsafe { ctx.load_image(twin) }?;
+    internal::pe_of(ctx).publish(0).map(|()| kernel)
+}
+
+/// Gives handles to the teams that the next kernel takes.
+pub fn publish(ctx: &Context, teams: &[Option<&Team>]) -> Result<()> {
+    (FIRST_TEAM..).zip(teams).filter(|_| folder().is_some()).try_for_each(|(handle, team)| {
+        internal::pe_of(ctx).publish_team(handle, team.map(internal::state_of))
+    })
+}

@@ -1,0 +1,233 @@
+//! CUDA C++ programs. They are compiled wherever there is nvcc, and run where there is a GPU.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex};
+
+use libtest_mimic::Trial;
+use symheap::internal::find_tool;
+
+use super::c::oshrun;
+use super::installed::build_system;
+use super::{Finish, Outcome, Pes, has_gpu, needs_gpu, needs_prefix, prefix, source, trial_if};
+use crate::programs::calls::TYPES;
+
+/// Each program, one of its cases, and its numbers of PEs.
+const CASES: &[(&str, &str, &[usize])] = &[
+    ("streams", "sizes", &[1, 2, 3, 8]),
+    ("streams", "graphs", &[2, 8]),
+    ("streams", "two_streams", &[2, 5]),
+    ("streams", "first_call", &[1, 3]),
+    ("streams", "one_sided", &[3]),
+    ("streams", "far", &[2]),
+    ("kernels", "globals", &[3]),
+    ("kernels", "contexts", &[3]),
+    ("kernels", "maxloc", &[3]),
+    ("kernels", "launches", &[2, 5]),
+    ("kernels", "buffers", &[3]),
+];
+
+/// For each mistake of `kernels.cu`, the job's status and words of its message.
+const MISTAKES: &[(i32, &[&str])] = &[
+    (1, &["PE 1: a kernel failed in p", "PE 3 is out of range for a job of 3 PEs"]),
+    (1, &["PE 1: a kernel failed in atomic", "is not symmetric"]),
+    (1, &["PE 1: a kernel failed in wait_until", "17 is not a comparison"]),
+    (1, &["PE 1: a kernel failed in sync", "destroyed"]),
+    (1, &["PE ", "reduce", "barrier"]),
+    (7, &["PE 1: called global_exit(7)"]),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = vec![
+        trial_if("cuda::compile", needs_nvcc, || drop(built(""))),
+        trial_if("cuda::missing_calls", needs_nvcc, missing_calls),
+        trial_if("cuda::nvrtc", needs_nvcc, || drop(nvrtc(&mut oshrun(1), "compile"))),
+        trial_if("cuda::nvrtc_runs", needs_both, || drop(nvrtc(&mut oshrun(3), "run"))),
+        trial_if("cuda::cmake", needs_cmake, cmake),
+        trial_if("cuda::mistakes", needs_both, mistakes),
+        trial_if("cuda::example", needs_both, || {
+            oshrun(4).arg(built("ring")).finish().succeeded().said(&["PE 0 got 3", "total is 6"]);
+        }),
+        trial_if("cuda::parts", needs_both, || parts(&built("parts"))),
+        trial_if("cuda::twins::compile", needs_both, compile_twins),
+    ];
+    for &(program, case, sizes) in CASES {
+        trials.push(trial_if(format!("cuda::{program}::{case}"), needs_both, move || {
+            for &pes in sizes {
+                let mut job = oshrun(pes);
+                job.arg(built(program)).arg(case).env("CUDA_MODULE_LOADING", "LAZY");
+                job.finish().succeeded();
+            }
+        }));
+    }
+    // Each device test that makes calls, and how many of its kernels have twins.
+    for (name, twins) in [("basics", 4), ("teams", 2), ("atomics", 9), ("waits", 6), ("calls", 14)]
+    {
+        for pes in [1, 2, 3, 8] {
+            trials.push(trial_if(format!("cuda::twins::{name}::{pes}"), needs_both, move || {
+                let outcome = Pes::Processes(pes).job(name).env("SUITE_TWINS", built("")).finish();
+                outcome.succeeded().said_times(twins * pes, "is in C++");
+            }));
+        }
+    }
+    trials
+}
+
+fn needs_nvcc() -> Result<(), &'static str> {
+    needs_prefix()?;
+    find_tool("nvcc").map(drop).ok_or("skipped: needs nvcc, which `cargo xtask test` installs")
+}
+
+fn needs_both() -> Result<(), &'static str> {
+    needs_gpu().and_then(|()| needs_nvcc())
+}
+
+fn needs_cmake() -> Result<(), &'static str> {
+    needs_nvcc()?;
+    build_system("CMAKE", "cmake").map(drop).ok_or("skipped: needs cmake")
+}
+
+/// A folder of the toolkit that has nvcc.
+fn toolkit(folder: &str) -> PathBuf {
+    let nvcc = find_tool("nvcc").and_then(|nvcc| nvcc.canonicalize().ok()).expect("it was found");
+    nvcc.with_file_name("..").join(folder)
+}
+
+fn flag(name: &str, folder: PathBuf) -> String {
+    format!("{name}{}", folder.display())
+}
+
+fn folder() -> PathBuf {
+    prefix().with_file_name("cuda-programs")
+}
+
+/// `arguments` has the tests' files by their names.
+fn nvcc(arguments: &str) -> Command {
+    let mut command = Command::new(toolkit("bin/nvcc"));
+    command.current_dir(folder()).args(["-std=c++17", "-Werror=all-warnings"]);
+    // NVIDIA's wheels have their libraries where nvcc does not look.
+    for library in [prefix().join("lib"), toolkit("lib")] {
+        command.args([
+            flag("-L", library.clone()),
+            flag("-Xlinker=--disable-new-dtags,-rpath=", library),
+        ]);
+    }
+    command.arg(flag("-I", prefix().join("include")));
+    for word in arguments.split(' ') {
+        let is_source = word.ends_with(".cu") || word.ends_with(".cpp");
+        command.arg(if is_source { source(word) } else { word.into() });
+    }
+    command
+}
+
+/// Runs each list of commands in order, and as many lists at once as there are cores.
+fn side_by_side(lists: Vec<Vec<Command>>) {
+    let lists = Mutex::new(lists.into_iter());
+    let next = || lists.lock().expect("no panic").next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                std::iter::from_fn(next)
+                    .flatten()
+                    .for_each(|mut one| drop(one.finish().succeeded()))
+            });
+        }
+    });
+}
+
+/// A file that nvcc has made. The first call makes them all.
+fn built(name: &str) -> PathBuf {
+    static ALL: LazyLock<()> = LazyLock::new(|| {
+        std::fs::create_dir_all(folder()).expect("the folder is made");
+        let arch = if has_gpu() { "-arch=native" } else { "-arch=sm_90" };
+        let program = |path: &str| {
+            let name = Path::new(path).file_stem().unwrap_or_default().display();
+            vec![nvcc(&format!("{arch} {path} -lsymheap -o {name}"))]
+        };
+        let mut lists = vec![
+            // As builds for NVSHMEM do it. A part with no `-arch` is for the oldest GPUs.
+            [
+                "tests/cuda/project/part.cu -DPART=in_library -shared -Xcompiler=-fPIC -lnvshmem_host -o libpart.so".into(),
+                format!("{arch} -rdc=true tests/cuda/project/part.cu -DPART=in_program tests/cuda/project/main.cpp -L. -lpart -Xlinker=-rpath=$ORIGIN -lnvshmem_host -lnvshmem_device -o parts"),
+            ]
+            .map(|arguments: String| nvcc(&arguments))
+            .into(),
+            program("tests/cuda/kernels.cu"),
+            program("tests/cuda/streams.cu"),
+            program("examples/cuda/ring.cu"),
+            vec![nvcc("tests/cuda/nvrtc.cpp -lsymheap -lnvrtc -o nvrtc")],
+        ];
+        let twins = |arguments: String| {
+            let form = if has_gpu() { "-ptx" } else { "-cubin" };
+            vec![nvcc(&format!("{arch} {form} tests/cuda/twins/{arguments}"))]
+        };
+        lists.push(twins("others.cu".into()));
+        // They are one template, so with no GPU to run them one type will do.
+        let names = TYPES.map(|(kernel, _)| kernel().name());
+        let calls = names.into_iter().filter(|&name| has_gpu() || name == "calls_bf16");
+        lists.extend(calls.map(|name| twins(format!("calls.cu -DKERNEL={name} -o {name}.ptx"))));
+        side_by_side(lists);
+    });
+    LazyLock::force(&ALL);
+    folder().join(name)
+}
+
+/// Has the driver compile the largest twins side by side. The later tests find them in its cache.
+fn compile_twins() {
+    let compile = |kernel| {
+        let mut job = Pes::Threads(kernel).job("compile");
+        job.env("SUITE_TWINS", built(""));
+        vec![job]
+    };
+    side_by_side((0..TYPES.len()).map(compile).collect());
+}
+
+fn missing_calls() {
+    let file = built("missing.cu");
+    let text = "#include <nvshmem.h>\n__global__ void k() { nvshmemx_tile_sum_reduce(); nvshmemx_qp_quiet(); }";
+    std::fs::write(&file, text).expect("the file is written");
+    let outcome = nvcc("-ptx").arg(file).finish();
+    assert!(outcome.status != 0);
+    outcome.said(&["tile_sum_reduce", "undefined"]).said(&["qp_quiet", "undefined"]);
+}
+
+fn nvrtc(launcher: &mut Command, case: &str) -> Outcome {
+    let includes = [prefix().join("include"), toolkit("include")].map(|folder| flag("-I", folder));
+    let survey = symheap::internal::survey().ok();
+    let arch = survey.and_then(|survey| survey.usable().next()?.gpu.sm).unwrap_or(90);
+    launcher.arg(built("nvrtc")).args([case, &format!("-arch=sm_{arch}")]).args(includes);
+    launcher.finish().succeeded().said_times(0, "warning")
+}
+
+fn parts(program: &Path) {
+    oshrun(3).arg(program).finish().succeeded().said_times(3, "has 27");
+}
+
+fn cmake() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let cmake = |arguments: &[String]| {
+        let mut command = build_system("CMAKE", "cmake").expect("it was found");
+        command.env("CUDACXX", toolkit("bin/nvcc")).env("LIBRARY_PATH", toolkit("lib"));
+        command.args(arguments).current_dir(&folder).finish().succeeded()
+    };
+    let project = flag("-S", source("tests/cuda/project"));
+    cmake(&[project, "-B.".into(), flag("-DCMAKE_PREFIX_PATH=", prefix())]);
+    cmake(&["--build", ".", "-j2"].map(Into::into));
+    let program = folder.path().join("parts");
+    Command::new("ldd").arg(&program).finish().said(&["libsymheap.so"]).said_times(0, "nvshmem");
+    if has_gpu() {
+        parts(&program);
+    }
+}
+
+fn mistakes() {
+    for (number, &(status, words)) in MISTAKES.iter().enumerate() {
+        let mut job = oshrun(3);
+        job.arg(built("kernels")).arg("mistake").env("MISTAKE", number.to_string());
+        job.finish().ended_with(status).said(words);
+    }
+    let outcome = oshrun(3).arg(built("kernels")).arg("two_blocks").finish().ended_with(1);
+    // A peer may notice first, that this PE's call is not its own.
+    let word = if outcome.output.contains("at once") { "one team" } else { "another buffer" };
+    outcome.said(&["PE ", "a kernel failed in reduce", word]);
+}
