@@ -68,24 +68,17 @@ pub fn barrier_block(pe: Pe, iters: u32) {
 }
 
 macro_rules! collectives {
-    ($($name:ident: $scope:ident.$call:ident($($last:expr)?);)*) => {$(
+    ($($call:ident($($last:expr)?)),*) => {$(
         #[kernel(max_threads = 512, min_blocks = 1)]
-        pub fn $name(pe: Pe, dst: View<f32>, src: View<f32>, iters: u32) {
+        pub fn $call(pe: Pe, dst: View<f32>, src: View<f32>, iters: u32) {
             for _ in 0..iters {
-                pe.$scope().$call(pe.world(), dst, src $(, $last)?);
+                pe.block().$call(pe.world(), dst, src $(, $last)?);
             }
         }
     )*};
 }
 
-collectives! {
-    reduce: block.reduce(Op::Sum);
-    reducescatter: block.reducescatter(Op::Sum);
-    broadcast: block.broadcast(0);
-    fcollect: block.fcollect();
-    alltoall: block.alltoall();
-    reduce_grid: grid.reduce(Op::Sum);
-}
+collectives!(reduce(Op::Sum), reducescatter(Op::Sum), broadcast(0), fcollect(), alltoall());
 
 #[kernel(max_threads = 512)]
 pub fn ring_put(pe: Pe, dst: View<f32>, src: View<f32>, iters: u32) {

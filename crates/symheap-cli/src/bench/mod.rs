@@ -35,7 +35,7 @@ pub fn main(options: &Options) -> anyhow::Result<()> {
         bench.row("init", 0, init.as_secs_f64() * 1e3, "ms");
         bench.point_to_point()?;
         bench.collectives()?;
-        bench.launches()
+        bench.host_calls()
     })?;
     Ok(())
 }
@@ -246,23 +246,15 @@ impl<'a> Bench<'a> {
         Ok(())
     }
 
-    /// The rows that have a launch for each call.
-    fn launches(&self) -> ProgramResult<()> {
-        let ctx = self.ctx;
-        let time = self.time_after(1, 100, |iters| {
-            (0..iters).try_for_each(|_| self.barrier.launch(Launch::new(1, 32), (1,)))
-        })?;
+    /// The rows that the host calls.
+    fn host_calls(&self) -> ProgramResult<()> {
+        let (ctx, world) = (self.ctx, self.ctx.world().on(self.ctx.stream()?));
+        let time = self.time_after(1, 100, |iters| (0..iters).try_for_each(|_| world.barrier()))?;
         self.row("barrier_on_stream", 0, time, "us");
 
-        let (in_block, in_grid) = (ctx.load(kernels::reduce)?, ctx.load(kernels::reduce_grid)?);
-        let most =
-            if self.quick { 2 } else { in_grid.max_collective_blocks(Launch::new(1, BLOCK))? };
         for bytes in [4 * KIB, MIB, self.dst.len() * 4] {
-            let args = (self.dst.slice(..bytes / 4), self.src.slice(..bytes / 4), 1);
-            let call = |_| match (bytes / (64 * KIB)).min(most) {
-                0 | 1 => in_block.launch(Launch::new(1, BLOCK), args),
-                blocks => in_grid.launch_collective(Launch::new(blocks, BLOCK), args),
-            };
+            let (dst, src) = (self.dst.slice(..bytes / 4), self.src.slice(..bytes / 4));
+            let call = |_| world.reduce(dst, src, symheap::Op::Sum);
             let case = || {
                 self.time_after(1, if bytes > MIB { 1 } else { 20 }, |iters| {
                     (0..iters).try_for_each(call)
