@@ -76,10 +76,10 @@ impl Runtime {
     /// The most that a buffer at `at` can hold.
     fn room_at(&self, at: usize) -> usize {
         let Some(at) = self.find(at, 0) else { return 0 };
-        let end = match self.pe.gpu_if_open().filter(|_| self.pe.is_device(at)) {
-            Some(gpu) => gpu.heap.block_at(at).map_or(at, |block| block.addresses.end),
-            None if self.pe.globals.contains(&at) => self.pe.globals.end,
-            None => self.pe.host.addresses().end,
+        let end = match self.pe.is_device(at) {
+            true => self.block_at(at).map_or(at, |block| block.addresses.end),
+            false if self.pe.globals.contains(&at) => self.pe.globals.end,
+            false => self.pe.host.addresses().end,
         };
         end - at
     }

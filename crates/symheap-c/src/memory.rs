@@ -184,10 +184,8 @@ extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int) ->
                 0
             });
         };
-        let heap =
-            this.gpu_if_open().filter(|_| this.is_device(own)).map_or(&this.host, |gpu| &gpu.heap);
         let is_there =
-            heap.block_at(own).map_or(!heap.on_device, |block| block.members.contains(pe));
+            runtime.block_at(own).map_or(!this.is_device(own), |block| block.members.contains(pe));
         Ok(match is_there {
             true if pe == this.me => at,
             true => this.on(pe, own),

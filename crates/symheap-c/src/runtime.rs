@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use symheap::internal::{Pe, Word};
+use symheap::internal::{Block, Pe, Word};
 use symheap::{Error, Result};
 
 use crate::context::{Contexts, Ctx};
@@ -71,6 +71,12 @@ impl Runtime {
         self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))
     }
 
+    /// The block, of either space, that has the symmetric address `at`.
+    pub fn block_at(&self, at: usize) -> Option<Block> {
+        let device = self.pe.gpu_if_open().filter(|_| self.pe.is_device(at));
+        device.map_or(&self.pe.host, |gpu| &gpu.heap).block_at(at)
+    }
+
     #[cold]
     fn not_symmetric(&self, at: usize, bytes: usize) -> Error {
         let is_variable = globals::image().is_some_and(|image| image.span.contains(&at));
@@ -102,12 +108,7 @@ impl Runtime {
         range: Range<usize>,
         mut pes: impl Iterator<Item = usize>,
     ) -> Result<()> {
-        let block = self
-            .pe
-            .gpu()?
-            .heap
-            .block_at(range.start)
-            .filter(|block| range.end <= block.addresses.end);
+        let block = self.block_at(range.start).filter(|block| range.end <= block.addresses.end);
         let block = block.ok_or_else(|| {
             invalid(format!(
                 "{} bytes at {:#x} are not in one block of the device heap",

@@ -75,9 +75,7 @@ unsafe extern "C" fn symheap_deliver(site: &Site, to: usize, value: usize) {
 impl Runtime {
     /// A lock is kept by the first PE that has it.
     fn lock(&self, at: usize) -> Result<Word> {
-        let heap = self.pe.gpu_if_open().map(|gpu| &gpu.heap).into_iter().chain([&self.pe.host]);
-        let block = heap.into_iter().find_map(|heap| heap.block_at(at));
-        let keeper = block.and_then(|block| block.members.iter().next()).unwrap_or(0);
+        let keeper = self.block_at(at).and_then(|block| block.members.iter().next()).unwrap_or(0);
         self.word(DEFAULT, at, size_of::<u64>(), keeper as c_int)
     }
 }

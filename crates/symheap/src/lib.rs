@@ -80,7 +80,7 @@ pub mod internal {
     pub use crate::gpu::cuda::code::portable_ptx;
     pub use crate::gpu::cuda::{Survey, survey};
     pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
-    pub use crate::heap::{Heap, Request};
+    pub use crate::heap::{Block, Heap, Request};
     pub use crate::job::{Failure, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};

@@ -23,6 +23,9 @@ use crate::{Error, Result};
 /// How long the PEs wait for each other to start.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// The PEs that this one watches, and its connection to each.
+type Peers = Vec<(usize, OwnedFd)>;
+
 /// What one process makes, and passes to the other PEs of a job that is about to start.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -123,14 +126,14 @@ impl Rendezvous {
         Ok(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: Some(self.clone()) })
     }
 
-    fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Vec<(usize, OwnedFd)>)> {
+    fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
         // Whoever started us may have bound each PE to a core of its own.
         let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
         let job =
             Arc::new(Job::on_cores(self.pes, cores.map_or(1, |cores| cores.count() as usize))?);
         let listener =
             local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
-        let mut peers = Vec::<(usize, OwnedFd)>::new();
+        let mut peers = Peers::new();
         while peers.len() + 1 < self.pes {
             if !is_readable(&listener, deadline) {
                 let is_missing = |pe: &usize| peers.iter().all(|(came, _)| came != pe);
@@ -162,7 +165,7 @@ impl Rendezvous {
         Ok((job, peers))
     }
 
-    fn visit(&self, deadline: Instant) -> Result<(Arc<Job>, Vec<(usize, OwnedFd)>)> {
+    fn visit(&self, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
         let connection = loop {
             match local::connect(&self.name) {
                 Ok(connection) => break connection,
@@ -203,7 +206,7 @@ fn is_readable(socket: &OwnedFd, deadline: Instant) -> bool {
 }
 
 /// Ends the job when one of `peers` dies, and this process when the job has failed.
-fn watch(job: &Arc<Job>, me: usize, mut peers: Vec<(usize, OwnedFd)>) {
+fn watch(job: &Arc<Job>, me: usize, mut peers: Peers) {
     const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
     while job.failure().is_none() {
         // The process has moved on to another job.
