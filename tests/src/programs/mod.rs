@@ -35,7 +35,7 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     }
     if name == "compile" {
         let kernel = calls::TYPES[pes].0;
-        return twins::load(&Context::init()?, kernel).map(drop);
+        return Context::init()?.load(kernel).map(drop);
     }
     match DEVICE_TESTS.iter().find(|(known, _)| *known == name) {
         Some((_, program)) => symheap::run(pes, program).map(drop),

@@ -11,19 +11,19 @@ use symheap::{Context, Kernel, Result, Team, internal};
 /// The handle under which a kernel's first team is published.
 const FIRST_TEAM: i32 = 256;
 
-/// It holds the twins' PTX, in `NAME.ptx` or in `others.ptx`.
+/// It holds the twins' code, in `NAME.cubin` or in `others.cubin`.
 fn folder() -> Option<PathBuf> {
     std::env::var_os("SUITE_TWINS").map(Into::into)
 }
 
 fn find(image: &'static Image) -> Option<&'static Image> {
-    let read = |file| std::fs::read_to_string(folder()?.join(format!("{file}.ptx"))).ok();
-    let ptx = read(image.name).or_else(|| read("others"))?;
-    if !ptx.contains(&format!(".entry {}_kernel(", image.name)) {
+    let read = |file| std::fs::read(folder()?.join(format!("{file}.cubin"))).ok();
+    let cubin = read(image.name).or_else(|| read("others"))?;
+    if !String::from_utf8_lossy(&cubin).contains(&format!(".text.{}_kernel\0", image.name)) {
         return None;
     }
     println!("{} is in C++", image.name);
-    Some(Box::leak(Box::new(Image { compiled: Ok([ptx.leak().as_bytes(), b""]), ..*image })))
+    Some(Box::leak(Box::new(Image { compiled: Ok([cubin.leak(), b""]), ..*image })))
 }
 
 /// Loads `kernel`, or its twin if it has one and this job runs those.

@@ -49,7 +49,6 @@ pub fn trials() -> Vec<Trial> {
             oshrun(4).arg(built("ring")).finish().succeeded().said(&["PE 0 got 3", "total is 6"]);
         }),
         trial_if("cuda::parts", needs_both, || parts(&built("parts"))),
-        trial_if("cuda::twins::compile", needs_both, compile_twins),
     ];
     for &(program, case, sizes) in CASES {
         trials.push(trial_if(format!("cuda::{program}::{case}"), needs_both, move || {
@@ -144,7 +143,18 @@ fn built(name: &str) -> PathBuf {
             let name = Path::new(path).file_stem().unwrap_or_default().display();
             vec![nvcc(&format!("{arch} {path} -lsymheap -o {name}"))]
         };
-        let mut lists = vec![
+        // Linking keeps the assembler from merging a twin's functions, which would take it minutes.
+        let twins = |name: &str, source: &str| {
+            let form = "-rdc=true -dlink -cubin -maxrregcount=64";
+            vec![nvcc(&format!("{arch} {form} tests/cuda/twins/{source} -o {name}.cubin"))]
+        };
+        // They are one template, so with no GPU to run them one type will do.
+        let names = TYPES.map(|(kernel, _)| kernel().name());
+        let calls = names.into_iter().filter(|&name| has_gpu() || name == "calls_bf16");
+        let mut lists: Vec<_> =
+            calls.map(|name| twins(name, &format!("calls.cu -DKERNEL={name}"))).collect();
+        lists.extend([
+            twins("others", "others.cu"),
             // As builds for NVSHMEM do it. A part with no `-arch` is for the oldest GPUs.
             [
                 "tests/cuda/project/part.cu -DPART=in_library -shared -Xcompiler=-fPIC -lnvshmem_host -o libpart.so".into(),
@@ -156,30 +166,11 @@ fn built(name: &str) -> PathBuf {
             program("tests/cuda/streams.cu"),
             program("examples/cuda/ring.cu"),
             vec![nvcc("tests/cuda/nvrtc.cpp -lsymheap -lnvrtc -o nvrtc")],
-        ];
-        let twins = |arguments: String| {
-            let form = if has_gpu() { "-ptx" } else { "-cubin" };
-            vec![nvcc(&format!("{arch} {form} tests/cuda/twins/{arguments}"))]
-        };
-        lists.push(twins("others.cu".into()));
-        // They are one template, so with no GPU to run them one type will do.
-        let names = TYPES.map(|(kernel, _)| kernel().name());
-        let calls = names.into_iter().filter(|&name| has_gpu() || name == "calls_bf16");
-        lists.extend(calls.map(|name| twins(format!("calls.cu -DKERNEL={name} -o {name}.ptx"))));
+        ]);
         side_by_side(lists);
     });
     LazyLock::force(&ALL);
     folder().join(name)
-}
-
-/// Has the driver compile the largest twins side by side. The later tests find them in its cache.
-fn compile_twins() {
-    let compile = |kernel| {
-        let mut job = Pes::Threads(kernel).job("compile");
-        job.env("SUITE_TWINS", built(""));
-        vec![job]
-    };
-    side_by_side((0..TYPES.len()).map(compile).collect());
 }
 
 fn missing_calls() {

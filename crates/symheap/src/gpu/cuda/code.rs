@@ -35,6 +35,14 @@ pub fn ptx(image: &Image, sm_90: bool) -> Result<String> {
     Ok(portable_ptx(image)?.lines().flat_map(|line| [fit(line, sm_90), "\n"]).collect())
 }
 
+/// What the driver is given: the PTX and a zero, or machine code as it is.
+pub fn loadable(image: &Image, sm_90: bool) -> Result<Vec<u8>> {
+    match image.compiled {
+        Ok([cubin, _]) if cubin.starts_with(b"\x7fELF") => Ok(cubin.into()),
+        _ => Ok((ptx(image, sm_90)? + "\0").into()),
+    }
+}
+
 fn fit(line: &str, sm_90: bool) -> &str {
     match (line.split_once(ALTERNATIVE), line.split(' ').next()) {
         (Some((_, new)), _) if sm_90 => new,

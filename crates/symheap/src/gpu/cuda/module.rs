@@ -70,7 +70,7 @@ impl Function {
         handle: Handle,
         queue: &dyn Queue,
     ) -> Result<Self> {
-        let ptx = c_string(code::ptx(image, context.gpu.clusters)?)?;
+        let code = code::loadable(image, context.gpu.clusters)?;
         let entry = c_string(format!("{}_kernel", image.name))?;
         // One thread at a time: the first compiles, and the others find it in the driver's cache.
         static LOADING: Mutex<()> = Mutex::new(());
@@ -81,11 +81,11 @@ impl Function {
             [cu::JIT_ERROR_LOG, cu::JIT_ERROR_LOG_BYTES],
             [log.as_mut_ptr() as usize, log.len() - 1],
         );
-        // SAFETY: the PTX ends with a zero, and the log has the size that is given.
+        // SAFETY: the driver can tell where the code ends, and the log has the size that is given.
         let module = output(|module| unsafe {
             driver.cuModuleLoadDataEx(
                 module,
-                ptx.as_ptr(),
+                code.as_ptr().cast(),
                 2,
                 options.as_ptr(),
                 values.as_mut_ptr(),
