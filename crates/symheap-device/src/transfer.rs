@@ -25,18 +25,8 @@ impl<R: Route> Group<R> {
     fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
         let (dst, (src, len)) = (self.remote(dst, pe), self.local(src));
         require(dst.1 == len, Fault::Length, dst.1, len);
-        self.join();
         // SAFETY: both are ranges of `len` elements.
-        unsafe {
-            self.copy_at::<T, S::Access>(
-                depth,
-                One::<Global>::TARGET,
-                dst.0,
-                src,
-                len * size_of::<T>(),
-            )
-        };
-        self.join();
+        unsafe { self.contiguous::<T, S::Access, Global>(depth, dst.0, src, len) }
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
@@ -45,11 +35,31 @@ impl<R: Route> Group<R> {
     pub fn get<T: Pod, D: Sink<T>>(self, dst: D, src: View<T>, pe: usize) {
         let (dst, (src, len)) = (self.local(dst), self.remote(src, pe));
         require(dst.1 == len, Fault::Length, dst.1, len);
-        self.join();
         // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
+        unsafe { self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, src, len) }
+    }
+
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    #[inline(always)]
+    unsafe fn contiguous<T, L: Load, S: Store>(
+        self,
+        depth: u32,
+        dst: usize,
+        src: usize,
+        len: usize,
+    ) {
+        let (bytes, unit) = (len * size_of::<T>(), arch::unit::<T>());
+        self.join();
+        // SAFETY: the caller's contract.
         unsafe {
-            self.copy::<T, Relaxed>(One::<D::Access>::TARGET, dst.0, src, len * size_of::<T>())
-        };
+            // Cutting a short range into wider units would take longer than copying it.
+            if bytes > self.size() * unit {
+                self.copy_at::<T, L>(depth, One::<S>::TARGET, dst, src, bytes);
+            } else if self.rank() * unit < bytes {
+                S::store::<T>(dst + self.rank() * unit, L::load::<T>(src + self.rank() * unit));
+            }
+        }
         self.join();
     }
 
