@@ -13,7 +13,7 @@ const DEADLINE: Duration = Duration::from_secs(5);
 /// Faults that one PE finds on a line of the kernel, and what it says.
 const ON_A_LINE: [(&str, &str); 15] = [
     ("pe", "PE 3 is out of range for a job of 3 PEs"),
-    ("negative_pe", "PE 18446744073709551615 is out of range"),
+    ("negative_pe", "PE -1 is out of range"),
     ("index", "index 16 is out of bounds for length 16"),
     ("range", "a range reaches 17, past its limit of 16"),
     ("core_index", "thread 40): it panicked"),

@@ -39,6 +39,8 @@ fn docs_are_current() {
             "the README's {file} is not the example's"
         );
     }
+    let example = read("examples/cuda/ring.cu");
+    assert!(read("docs/cuda.md").contains(&example), "docs/cuda.md's program is not the example");
     for variable in symheap::internal::VARIABLES {
         let row = format!("| `{}` | {} |", variable.names.join("`, `"), variable.help);
         assert!(read("docs/settings.md").contains(&row), "docs/settings.md lacks {row}");
