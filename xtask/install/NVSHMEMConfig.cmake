@@ -9,7 +9,7 @@ foreach(_name nvshmem_host nvshmem_device nvshmem)
   if(NOT TARGET nvshmem::${_name})
     add_library(nvshmem::${_name} INTERFACE IMPORTED)
     set_target_properties(nvshmem::${_name} PROPERTIES
-      INTERFACE_INCLUDE_DIRECTORIES "${NVSHMEM_INCLUDE_DIR};${CUDAToolkit_INCLUDE_DIRS}"
+      INTERFACE_INCLUDE_DIRECTORIES "${NVSHMEM_INCLUDE_DIR};${CUDAToolkit_INCLUDE_DIRS};${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}"
       INTERFACE_LINK_LIBRARIES symheap::symheap)
   endif()
 endforeach()
