@@ -18,7 +18,7 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
         (work.path(), built.join("libsymheap_c.a"), sh.var("CC").unwrap_or("cc".into()));
     let cc: Vec<_> = cc.split_whitespace().collect();
     let (cc, flags) = (cc[0], &cc[1..]);
-    cmd!(sh, "{built}/symheap-bindings {prefix}/include {work}").quiet().run()?;
+    cmd!(sh, "{built}/symheap-bindings {prefix} {work}").quiet().run()?;
     let options = [
         "-std=gnu99",
         "-O2",

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::function::{Function, replace_word};
-use crate::leaf::{Leaf, Line};
+use crate::leaf::{self, Leaf, Line};
 use crate::types::class;
 
 fn integer(bits: u32) -> (&'static str, char) {
@@ -33,15 +33,12 @@ fn literals(lines: &[Line], mut edit: impl FnMut(&str) -> String) -> String {
 
 /// A function for each leaf.
 pub fn leaves(leaves: &[Leaf]) -> String {
-    let Some(report) = leaves.iter().find(|leaf| leaf.name == "report") else {
+    let Some((report, leaves)) = leaf::split(leaves) else {
         return "#error \"symheap was installed with no device code: run `rustup component add rust-src` and install it again\"\n".into();
     };
-    let from_registers = |line: &str| {
-        (0..report.parameters.len())
-            .fold(line.to_owned(), |line, i| line.replace(&format!("%{i}"), &format!("fault{i}")))
-    };
+    let from_registers = |line: &str| report.on_registers("fault", line);
     let mut text = format!("#define SYMHEAP_REPORT {}\n", literals(&report.body, from_registers));
-    for leaf in leaves.iter().filter(|leaf| leaf.name != report.name) {
+    for leaf in leaves {
         let each = |write: &dyn Fn(usize, (&str, char)) -> String| {
             let parameters = leaf.parameters.iter().enumerate();
             parameters.map(|(i, &bits)| write(i, integer(bits))).collect::<Vec<_>>().join(", ")
@@ -55,21 +52,12 @@ pub fn leaves(leaves: &[Leaf]) -> String {
             Some(_) => ("int", "\"=r\"(result)", "return result;"),
             None => ("void", "", ""),
         };
-        let [low, high] = leaf.spelling();
-        let (before, after) = match leaf.may_fail() {
-            true => (
-                ".reg .b32 fault0; .reg .b64 fault1, fault2, fault3, fault4;",
-                format!(
-                    "\"fault: mov.b64 fault3,{low}; mov.b64 fault4,{high}; {{\" SYMHEAP_REPORT \"}}\""
-                ),
-            ),
-            false => ("", String::new()),
-        };
+        let [before, after] = leaf.frame("\" SYMHEAP_REPORT \"");
         let (volatile, clobbers) =
             if leaf.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
         let _ = writeln!(
             text,
-            "SYMHEAP_DEVICE {result} {}({parameters}) {{\n{}asm{volatile}(\"{{{before}{{\" \\\n{} \"}}\" {after} \"done:}}\"\n  : {output} : {inputs}{clobbers});\n{returns}}}",
+            "SYMHEAP_DEVICE {result} {}({parameters}) {{\n{}asm{volatile}(\"{before}\" \\\n{} \"{after}\"\n  : {output} : {inputs}{clobbers});\n{returns}}}",
             leaf.name,
             leaf.result.map_or(String::new(), |_| format!("{result} result;\n")),
             literals(&leaf.body, str::to_owned),

@@ -6,7 +6,7 @@
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/leaves.ptx"));
 const PREFIX: &str = "symheap_leaf_";
 /// A line `a; // sm_90: b;` stands for `b` from sm_90 on.
-const ALTERNATIVE: &str = "// sm_90:";
+pub const ALTERNATIVE: &str = "// sm_90:";
 
 /// One or more instructions, in which `%N` is operand N and `%%` a percent sign.
 pub struct Line {
@@ -33,6 +33,12 @@ pub fn all() -> Vec<Leaf> {
 fn bits(text: &str) -> Option<u32> {
     let mut words = text.split(|c: char| !c.is_alphanumeric());
     words.find_map(|word| word.strip_prefix(['b', 'u', 's'])?.parse().ok())
+}
+
+/// The leaf `report`, and the others.
+pub fn split(leaves: &[Leaf]) -> Option<(&Leaf, impl Iterator<Item = &Leaf>)> {
+    let is_report = |leaf: &&Leaf| leaf.name == "report";
+    Some((leaves.iter().find(is_report)?, leaves.iter().filter(move |leaf| !is_report(leaf))))
 }
 
 impl Leaf {
@@ -119,9 +125,25 @@ impl Leaf {
         self.body.iter().any(|line| line.portable.contains(text))
     }
 
-    /// Whether it goes to `report`, with that leaf's first three operands in `fault0` to `fault2`.
-    pub fn may_fail(&self) -> bool {
-        self.has("bra fault;")
+    /// What stands before and after the body in a block of assembly. A leaf that may fail has
+    /// `report` behind it, which is that leaf's body [on registers](Self::on_registers).
+    pub fn frame(&self, report: &str) -> [String; 2] {
+        if !self.has("bra fault;") {
+            return ["{{".into(), "}done:}".into()];
+        }
+        let [low, high] = self.spelling();
+        [
+            "{.reg .b32 fault0; .reg .b64 fault1, fault2, fault3, fault4;{".into(),
+            format!("}}fault: mov.b64 fault3,{low}; mov.b64 fault4,{high}; {{{report}}}done:}}"),
+        ]
+    }
+
+    /// A `line` of its body, with the register `{name}N` in place of each operand N.
+    pub fn on_registers(&self, name: &str, line: &str) -> String {
+        let operands = self.parameters.len() + usize::from(self.result.is_some());
+        (0..operands).rev().fold(line.into(), |line: String, i| {
+            line.replace(&format!("%{i}"), &format!("{name}{i}"))
+        })
     }
 
     /// Whether its result depends on nothing that changes, so that calls may be merged or dropped.
@@ -131,7 +153,7 @@ impl Leaf {
     }
 
     /// The last two operands of `report`: its name without the type, as bytes.
-    pub fn spelling(&self) -> [u64; 2] {
+    fn spelling(&self) -> [u64; 2] {
         let typed =
             self.name.rsplit_once('_').filter(|(_, ty)| ty.ends_with(|c: char| c.is_ascii_digit()));
         let mut bytes = [0; 16];

@@ -1,11 +1,12 @@
-//! `symheap-bindings INCLUDE SOURCES` writes the C and CUDA C++ headers to the folder `INCLUDE`, and
-//! the C files of the functions that they declare to the folder `SOURCES`.
+//! `symheap-bindings PREFIX SOURCES` writes the C and CUDA C++ headers and Python's device code under
+//! the folder `PREFIX`, and the C files of the functions that they declare to the folder `SOURCES`.
 
 mod calls;
 mod cuda;
 mod function;
 mod header;
 mod leaf;
+mod python;
 mod source;
 mod types;
 
@@ -30,12 +31,11 @@ fn write(folder: &Path, (path, template): (&str, &str), text: &str) -> io::Resul
 }
 
 fn main() -> io::Result<()> {
-    let [include, sources] =
-        &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
+    let [prefix, sources] = &std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..]
     else {
-        return Err(io::Error::other("usage: symheap-bindings INCLUDE SOURCES"));
+        return Err(io::Error::other("usage: symheap-bindings PREFIX SOURCES"));
     };
-    let families = calls::all();
+    let (include, families, leaves) = (&prefix.join("include"), calls::all(), leaf::all());
     let [shmem, nvshmem, shmemg] =
         [Interface::Shmem, Interface::Nvshmem, Interface::Shmemg].map(|interface| {
             families.iter().flat_map(|family| family.functions(interface)).collect::<Vec<_>>()
@@ -62,7 +62,10 @@ fn main() -> io::Result<()> {
     write(include, template!("nvshmem.h"), &(layout + &cuda::nvshmem(&nvshmem)))?;
     write(include, ("nvshmem_host.h", template!("nvshmemx.h").1), "")?;
     write(include, template!("symheap/shmemg_kernels.h"), &cuda::shmemg(&shmemg))?;
-    write(include, template!("symheap/leaves.h"), &cuda::leaves(&leaf::all()))?;
+    write(include, template!("symheap/leaves.h"), &cuda::leaves(&leaves))?;
+    for (name, text) in python::files(&leaves) {
+        write(&prefix.join("share/symheap/leaves"), (&name, &text), "")?;
+    }
     for template in [
         template!("nvshmemx.h"),
         template!("symheap/device.h"),

@@ -9,6 +9,7 @@ struct site {
   bool blocks;
   char name[55];
   void (*combine)(long double *, const long double *, const long double *, size_t);
+  void (*report)(void);
 };
 typedef const struct site *Site;
 

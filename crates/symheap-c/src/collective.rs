@@ -6,20 +6,11 @@ use symheap::Result;
 use symheap::device::abi::Call;
 use symheap::internal::{Channel, Collective, Pattern, Via};
 
+use crate::abi::Data;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::team::Team;
 use crate::{globals, invalid};
-
-/// `struct data` of the generated source: a collective's arguments.
-#[repr(C)]
-struct Data {
-    dst: usize,
-    src: usize,
-    count: usize,
-    /// The root, or the two strides.
-    more: [isize; 2],
-}
 
 impl Runtime {
     /// Makes the site's call, which has no data if it only synchronises.
@@ -37,6 +28,7 @@ impl Runtime {
         };
         let pattern = match site.call() {
             Call::Broadcast => Pattern::Broadcast { root: more[0] as usize, to_root },
+            Call::Collect if more[0] == 1 => Pattern::Collect { room: more[1] as usize },
             Call::Collect => Pattern::Collect { room: self.room_at(dst) },
             Call::Fcollect => Pattern::Fcollect,
             Call::Alltoall => Pattern::Alltoall,
@@ -86,7 +78,7 @@ impl Runtime {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_on_team(site: &Site, team: Team, data: Option<&Data>) -> c_int {
+pub extern "C" fn symheap_on_team(site: &Site, team: Team, data: Option<&Data>) -> c_int {
     site.run(|runtime| {
         let channel = &runtime.team(team)?.channel;
         runtime.collective(site, Via::Host(channel), channel, data, true).map(|()| 0)
@@ -111,7 +103,7 @@ extern "C" fn symheap_on_set(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_on_stream(
+pub unsafe extern "C" fn symheap_on_stream(
     site: &Site,
     team: Team,
     data: Option<&Data>,

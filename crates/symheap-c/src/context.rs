@@ -6,13 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use symheap::{Error, Result};
 
+pub use crate::abi::Ctx;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::team::{self, Team};
 use crate::{invalid, lock};
-
-/// `shmem_ctx_t`: from the low bits up, its place in the table, a serial, and its team's handle.
-pub type Ctx = usize;
 
 const INVALID: Ctx = 0;
 pub const DEFAULT: Ctx = 1;
@@ -95,7 +93,7 @@ fn out_of_range(pe: c_int, team: Team, pes: usize) -> Error {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_create_ctx(
+pub extern "C" fn symheap_team_create_ctx(
     site: &Site,
     team: Team,
     _options: c_long,
@@ -108,7 +106,7 @@ extern "C" fn symheap_team_create_ctx(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_ctx_destroy(site: &Site, ctx: Ctx) {
+pub extern "C" fn symheap_ctx_destroy(site: &Site, ctx: Ctx) {
     symheap_quiet(site, ctx);
     site.run(|runtime| {
         match ctx {
@@ -144,12 +142,12 @@ extern "C" fn symheap_session(site: &Site, ctx: Ctx) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_fence(site: &Site, ctx: Ctx) {
+pub extern "C" fn symheap_fence(site: &Site, ctx: Ctx) {
     if_valid(site, ctx, |runtime| runtime.pe.fence());
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_quiet(site: &Site, ctx: Ctx) {
+pub extern "C" fn symheap_quiet(site: &Site, ctx: Ctx) {
     if_valid(site, ctx, |runtime| runtime.pe.quiet());
 }
 

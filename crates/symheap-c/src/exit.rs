@@ -44,6 +44,15 @@ pub fn warn(site: &Site, runtime: &Runtime, error: &Error) {
     ));
 }
 
+/// Under MPS a process must not end while its kernels run. In a failed job ours leave by
+/// themselves. If one of the program's does not, the launcher or our watcher ends the wait.
+pub fn await_kernels() {
+    let launched = Runtime::get().filter(|runtime| runtime.pe.is_watched());
+    if let Some(gpu) = launched.and_then(|runtime| runtime.pe.gpu_if_open()) {
+        let _ = gpu.backend.finish_all();
+    }
+}
+
 /// Ends the process as `exit` does, so that its output is flushed and its handlers run.
 fn leave(status: c_int) -> ! {
     // SAFETY: none of these has a precondition, and one thread calls `exit`, once.
@@ -51,12 +60,7 @@ fn leave(status: c_int) -> ! {
         let thread = libc::gettid();
         match EXITING.compare_exchange(0, thread, Ordering::AcqRel, Ordering::Acquire) {
             Ok(_) => {
-                // Under MPS a process must not end while its kernels run. Ours leave by themselves.
-                // If one of the program's does not, the launcher or our watcher ends the wait.
-                let launched = Runtime::get().filter(|runtime| runtime.pe.is_watched());
-                if let Some(gpu) = launched.and_then(|runtime| runtime.pe.gpu_if_open()) {
-                    let _ = gpu.backend.finish_all();
-                }
+                await_kernels();
                 libc::exit(status)
             }
             // One of the program's exit handlers has called us.

@@ -6,9 +6,11 @@
 
 #![allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
 
+mod abi;
 mod collective;
 mod context;
 mod direct;
+mod embed;
 mod exit;
 mod foreign;
 mod globals;

@@ -170,7 +170,7 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
+pub extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
     site.run(|runtime @ Runtime { pe: this, .. }| {
         let Some(&pe) =
             runtime.try_team(team)?.and_then(|team| team.members().pes().get(pe as usize))

@@ -74,13 +74,13 @@ unsafe extern "C" fn symheap_start(
 
 /// Lets kernels run, once the PEs have chosen their GPUs.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_ready(site: &Site) {
+pub extern "C" fn symheap_ready(site: &Site) {
     site.run(|runtime| runtime.pe.link_if_chosen());
 }
 
 /// An `nvshmemx_init_status_t`.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_init_status(_: &Site) -> c_int {
+pub extern "C" fn symheap_init_status(_: &Site) -> c_int {
     let linked = Runtime::get().filter(|runtime| runtime.pe.is_linked());
     match linked.and_then(|runtime| runtime.pe.gpu_if_open()) {
         Some(gpu) if gpu.sharers() > 1 => 4,
@@ -103,7 +103,7 @@ fn status(site: &Site, call: impl FnOnce(&Runtime) -> Result<()>) -> c_int {
     site.run(|runtime| {
         let Err(error) = call(runtime) else { return Ok(0) };
         let code = match error.kind() {
-            ErrorKind::Aborted => return Err(error),
+            _ if site.passes_on(&error) => return Err(error),
             ErrorKind::Invalid => INVALID_VALUE,
             ErrorKind::OutOfMemory => OUT_OF_MEMORY,
             ErrorKind::Limit => LAUNCH_FAILED,
@@ -119,7 +119,7 @@ fn status(site: &Site, call: impl FnOnce(&Runtime) -> Result<()>) -> c_int {
 
 /// This PE's part of the `blocks` that its GPU holds at once.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
+pub extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
     site.run(|runtime| {
         let gpu = runtime.pe.link(runtime.pe.device_team()?, Call::Launch)?;
         Ok(gpu.own_share(blocks as usize) as c_int)
@@ -128,7 +128,7 @@ extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
 
 /// Fails on all PEs unless each one's `blocks` are from 1 to its `most`, and it has no `refusal` from CUDA.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_agree_launch(
+pub extern "C" fn symheap_agree_launch(
     site: &Site,
     blocks: usize,
     most: c_int,
@@ -171,7 +171,7 @@ extern "C" fn symheap_buffer_unregister_all(site: &Site) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_buffer_register_symmetric_at_preferred_address(
+pub extern "C" fn symheap_buffer_register_symmetric_at_preferred_address(
     site: &Site,
     from: usize,
     bytes: usize,
@@ -184,6 +184,10 @@ extern "C" fn symheap_buffer_register_symmetric_at_preferred_address(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_buffer_unregister_symmetric(site: &Site, at: usize, bytes: usize) -> c_int {
+pub extern "C" fn symheap_buffer_unregister_symmetric(
+    site: &Site,
+    at: usize,
+    bytes: usize,
+) -> c_int {
     status(site, |runtime| runtime.pe.give_back(at, bytes))
 }

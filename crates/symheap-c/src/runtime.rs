@@ -9,6 +9,7 @@ use symheap::{Error, Result};
 
 use crate::context::{Contexts, Ctx};
 use crate::direct::HOST;
+use crate::embed::Dropped;
 use crate::space::Spaces;
 use crate::team::Teams;
 use crate::{globals, invalid};
@@ -17,6 +18,7 @@ static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The state between initialisation and finalisation. Fields are dropped in this order.
 pub struct Runtime {
+    pub dropped: Arc<Dropped>,
     pub contexts: Contexts,
     pub spaces: Mutex<Spaces>,
     pub teams: Teams,
@@ -34,6 +36,7 @@ impl Runtime {
         HOST.set(&pe, globals::start());
         let _ = pe.after_gpu.set(|| Self::get().map_or(Ok(()), Self::publish));
         let runtime = Self {
+            dropped: Arc::default(),
             contexts: Contexts::default(),
             spaces: Mutex::default(),
             teams: Teams::default(),

@@ -1,8 +1,8 @@
 //! Initialisation, finalisation and queries.
 
 use std::ffi::c_int;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use symheap::device::abi::Call;
 use symheap::internal::{Choice, Pe, Rendezvous, Via};
@@ -65,7 +65,9 @@ pub fn init(site: &Site, requested: c_int, rendezvous: Option<&Rendezvous>) -> R
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_init(site: &Site) {
-    init(site, 0, None).unwrap_or_else(|error| site.fail(error));
+    if let Err(error) = init(site, 0, None) {
+        site.fail(error);
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +92,7 @@ extern "C" fn symheap_init_thread(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_finalize(site: &Site) {
+pub extern "C" fn symheap_finalize(site: &Site) {
     // Programs register this with `atexit`, and call it twice.
     if exit::is_exiting() || exit::is_inherited() {
         return;
@@ -112,7 +114,10 @@ extern "C" fn symheap_finalize(site: &Site) {
     });
     // SAFETY: no other call may run beside the last `shmem_finalize`, which all PEs have now made.
     unsafe {
-        if let Some(runtime) = is_last.then(|| Runtime::remove()).flatten() {
+        // Python's arrays keep the PE, and their values.
+        if let Some(runtime) = is_last.then(|| Runtime::remove()).flatten()
+            && Arc::strong_count(&runtime.pe) == 1
+        {
             runtime.pe.discard_heap();
         }
     }

@@ -3,28 +3,13 @@
 use std::ffi::{CStr, c_int};
 
 use symheap::device::abi::{Call, Code, Kind, Update};
-use symheap::internal::{Combine, Folder};
-use symheap::{Cmp, Error, Result, Signal};
+use symheap::internal::Folder;
+use symheap::{Cmp, Error, ErrorKind, Result, Signal};
 
+pub use crate::abi::Site;
+use crate::abi::Trouble;
 use crate::runtime::Runtime;
 use crate::{exit, invalid};
-
-/// `struct site` of the generated source.
-#[repr(C)]
-pub struct Site {
-    /// Of an element.
-    pub size: u32,
-    /// A [`Kind`], if the type is one.
-    kind: u32,
-    /// An [`Update`], a [`Code`], or for waits on several words: all, any or some.
-    pub op: u32,
-    call: u32,
-    /// Whether the call blocks: it is not a test or an `_nbi` form.
-    pub blocks: bool,
-    name: [u8; 55],
-    /// For `long double`.
-    combine: Option<Combine>,
-}
 
 impl Site {
     pub fn name(&self) -> &str {
@@ -34,19 +19,53 @@ impl Site {
             .unwrap_or("?")
     }
 
-    /// Runs a call that has no way to report an error, which therefore ends the job.
+    /// Runs a call. Unless the site takes errors, one ends the job.
     #[inline(always)]
-    pub fn run<T>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
+    pub fn run<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
         match Runtime::get().map(call) {
-            Some(Ok(value)) => value,
+            Some(Ok(value)) => return value,
             Some(Err(error)) => self.fail(error),
+            None if self.takes_errors() => {
+                self.fail(invalid("the process is in no job: call `symheap.init` first"))
+            }
             None => exit::uninitialised(self),
         }
+        T::default()
     }
 
+    #[inline]
+    pub fn takes_errors(&self) -> bool {
+        self.report.is_some()
+    }
+
+    /// Gives the site `error` if it takes errors, and otherwise ends the job.
     #[cold]
-    pub fn fail(&self, error: Error) -> ! {
-        exit::fail(self.name(), error)
+    pub fn fail(&self, error: Error) {
+        let Some(report) = self.report else { exit::fail(self.name(), error) };
+        let pe = Runtime::get().map(|runtime| &runtime.pe);
+        let trouble = match (error.kind(), pe.and_then(|pe| pe.job.failure())) {
+            (ErrorKind::Invalid, _) => Trouble::Invalid,
+            (ErrorKind::OutOfMemory, _) => Trouble::OutOfMemory,
+            (ErrorKind::Limit, _) => Trouble::Limit,
+            (ErrorKind::Unavailable, _) => Trouble::Unavailable,
+            (ErrorKind::Aborted, Some(failure)) if failure.on_purpose => {
+                Trouble::Exit(failure.status)
+            }
+            (ErrorKind::Aborted, _) => Trouble::Aborted,
+            _ => Trouble::System,
+        };
+        let text = match (trouble, error.pe().or(pe.map(|pe| pe.me))) {
+            (Trouble::Aborted, _) => format!("the job has ended: {error}"),
+            (_, Some(pe)) => format!("PE {pe}: {}: {}", self.name(), error.message()),
+            (_, None) => format!("{}: {error}", self.name()),
+        };
+        // SAFETY: passes that text.
+        unsafe { report(trouble, text.as_ptr(), text.len()) }
+    }
+
+    /// Whether a call that has a status for `error` must pass it on all the same.
+    pub fn passes_on(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Aborted || self.takes_errors()
     }
 
     #[inline]

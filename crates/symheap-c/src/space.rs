@@ -2,20 +2,19 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_long};
+use std::ffi::c_int;
 use std::sync::Arc;
 
+use symheap::Result;
 use symheap::device::abi::Call;
 use symheap::internal::{Heap, Location, TeamState};
-use symheap::{ErrorKind, Result};
 
+pub use crate::abi::Space;
+use crate::abi::{NODE_SHIFT, SpaceConfig as Config};
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::team::{self, Team};
 use crate::{exit, invalid, lock};
-
-/// `shmem_space_t`.
-pub type Space = c_int;
 
 pub const INVALID: Space = -1;
 pub const DEFAULT: Space = 0;
@@ -24,16 +23,6 @@ pub const DEVICE: Space = 1;
 /// `shmem_device_type_t`.
 const CPU: c_int = 0;
 const GPU: c_int = 1;
-/// In a configuration's flags, a NUMA node's number plus one lies above this many bits.
-const NODE_SHIFT: u32 = 8;
-
-/// `shmem_space_config_t`.
-#[repr(C)]
-struct Config {
-    device_type: c_int,
-    size: usize,
-    flags: c_long,
-}
 
 /// The further spaces, each with the handle of the team that came with it.
 #[derive(Default)]
@@ -117,7 +106,7 @@ impl Runtime {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_space_create(
+pub extern "C" fn symheap_space_create(
     site: &Site,
     config: &Config,
     space: &mut Space,
@@ -130,7 +119,7 @@ extern "C" fn symheap_space_create(
         (*space, *team) = made.as_ref().ok().copied().flatten().unwrap_or((INVALID, team::INVALID));
         match made {
             Ok(_) => Ok(0),
-            Err(error) if error.kind() == ErrorKind::Aborted => Err(error),
+            Err(error) if site.passes_on(&error) => Err(error),
             Err(error) => {
                 if runtime.pe.me == 0 {
                     exit::warn(site, runtime, &error);
@@ -142,7 +131,7 @@ extern "C" fn symheap_space_create(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_space_destroy(site: &Site, space: Space) -> c_int {
+pub extern "C" fn symheap_space_destroy(site: &Site, space: Space) -> c_int {
     site.run(|runtime| {
         if space == INVALID {
             return Ok(0);
@@ -167,7 +156,7 @@ extern "C" fn symheap_space_destroy(site: &Site, space: Space) -> c_int {
 }
 
 /// Answers a query about a space, or returns 1 for `SHMEM_SPACE_INVALID`.
-fn query<T>(
+fn query<T: Default>(
     site: &Site,
     space: Space,
     answer: &mut T,
@@ -180,7 +169,7 @@ fn query<T>(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_space_get_team(site: &Site, space: Space, team: &mut Team) -> c_int {
+pub extern "C" fn symheap_space_get_team(site: &Site, space: Space, team: &mut Team) -> c_int {
     *team = team::INVALID;
     query(site, space, team, |runtime| {
         let handle = match space {
@@ -198,7 +187,7 @@ extern "C" fn symheap_space_get_device_type(site: &Site, space: Space, kind: &mu
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_space_get_caps(site: &Site, space: Space, caps: &mut u64) -> c_int {
+pub extern "C" fn symheap_space_get_caps(site: &Site, space: Space, caps: &mut u64) -> c_int {
     query(site, space, caps, |runtime| {
         Ok(runtime.pe.capabilities(runtime.is_on_device(space)?).bits())
     })

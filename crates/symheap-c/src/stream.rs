@@ -66,7 +66,7 @@ impl Runtime {
 
 /// A put or a get, and then a signal if `word` points at the address of one.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_transfer_on_stream(
+pub unsafe extern "C" fn symheap_transfer_on_stream(
     site: &Site,
     is_put: bool,
     dst: usize,
@@ -93,7 +93,7 @@ unsafe extern "C" fn symheap_transfer_on_stream(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_strided_on_stream(
+pub unsafe extern "C" fn symheap_strided_on_stream(
     site: &Site,
     is_put: bool,
     dst: usize,
@@ -110,7 +110,7 @@ unsafe extern "C" fn symheap_strided_on_stream(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_p_on_stream(
+pub unsafe extern "C" fn symheap_p_on_stream(
     site: &Site,
     at: usize,
     value: u64,
@@ -145,7 +145,7 @@ unsafe extern "C" fn symheap_g_on_stream(
 
 /// A wait for `count` words. Unless they are 0, `status` and `values` are arrays that kernels reach.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_watch_on_stream(
+pub unsafe extern "C" fn symheap_watch_on_stream(
     site: &Site,
     at: usize,
     count: usize,
@@ -171,7 +171,7 @@ unsafe extern "C" fn symheap_watch_on_stream(
 
 /// What a stream has done is complete before it goes on, so this only checks the stream.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_quiet_on_stream(site: &Site, stream: *mut c_void) {
+pub unsafe extern "C" fn symheap_quiet_on_stream(site: &Site, stream: *mut c_void) {
     // SAFETY: the program's stream.
     site.run(|runtime| unsafe { runtime.on_stream(stream, |_, _| Ok(())) });
 }

@@ -9,24 +9,17 @@ use symheap::device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};
 use symheap::internal::TeamState;
 use symheap::{ErrorKind, Predefined, Result};
 
+pub use crate::abi::Team;
+use crate::abi::TeamConfig as Config;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
 use crate::{exit, globals, invalid};
 
-/// `shmem_team_t`: a predefined team's number, or a team's index with a serial above [`INDEX_BITS`].
-pub type Team = c_int;
-
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;
 pub const INVALID: Team = -1;
 const NUM_CONTEXTS: c_long = 1;
-
-/// `shmem_team_config_t`.
-#[repr(C)]
-struct Config {
-    num_contexts: c_int,
-}
 
 pub struct Entry {
     pub handle: Team,
@@ -150,7 +143,7 @@ impl Runtime {
     ) -> Result<c_int> {
         let space = self.teams.get(parent).and_then(|entry| entry.space);
         let made = match self.try_team(parent)?.map(|parent| split(parent)) {
-            Some(Err(error)) if error.kind() == ErrorKind::Aborted => return Err(error),
+            Some(Err(error)) if site.passes_on(&error) => return Err(error),
             // Running out is for the program to handle.
             Some(Err(error))
                 if error.kind() != ErrorKind::Limit && self.team(parent)?.channel.rank == 0 =>
@@ -173,12 +166,12 @@ impl Runtime {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_my_pe(site: &Site, team: Team) -> c_int {
+pub extern "C" fn symheap_team_my_pe(site: &Site, team: Team) -> c_int {
     site.run(|runtime| Ok(runtime.try_team(team)?.map_or(-1, |team| team.channel.rank as c_int)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_n_pes(site: &Site, team: Team) -> c_int {
+pub extern "C" fn symheap_team_n_pes(site: &Site, team: Team) -> c_int {
     site.run(|runtime| {
         Ok(runtime.try_team(team)?.map_or(-1, |team| team.members().size() as c_int))
     })
@@ -209,7 +202,7 @@ extern "C" fn symheap_team_get_config(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_translate_pe(site: &Site, from: Team, pe: c_int, to: Team) -> c_int {
+pub extern "C" fn symheap_team_translate_pe(site: &Site, from: Team, pe: c_int, to: Team) -> c_int {
     site.run(|runtime| {
         let teams = runtime.try_team(from)?.zip(runtime.try_team(to)?);
         let rank = teams.and_then(|(from, to)| from.members().translate(pe as usize, to.members()));
@@ -218,7 +211,7 @@ extern "C" fn symheap_team_translate_pe(site: &Site, from: Team, pe: c_int, to: 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_split_strided(
+pub extern "C" fn symheap_team_split_strided(
     site: &Site,
     parent: Team,
     start: c_int,
@@ -237,7 +230,7 @@ extern "C" fn symheap_team_split_strided(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_split_2d(
+pub extern "C" fn symheap_team_split_2d(
     site: &Site,
     parent: Team,
     width: c_int,
@@ -257,7 +250,7 @@ extern "C" fn symheap_team_split_2d(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_destroy(site: &Site, team: Team) {
+pub extern "C" fn symheap_team_destroy(site: &Site, team: Team) {
     site.run(|runtime| {
         if predefined(team).is_some() {
             return Err(invalid("a predefined team cannot be destroyed"));

@@ -105,7 +105,7 @@ unsafe extern "C" fn indirect<const IS_PUT: bool>(
 macro_rules! contiguous {
     ($($name:ident $is_put:literal,)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(site: &Site, ctx: Ctx, dst: usize, src: usize, count: usize, pe: c_int) {
+        pub unsafe extern "C" fn $name(site: &Site, ctx: Ctx, dst: usize, src: usize, count: usize, pe: c_int) {
             let (bytes, (far, local)) = (site.bytes(count), if $is_put { (dst, src) } else { (src, dst) });
             // SAFETY: the program's buffers.
             unsafe {
@@ -165,6 +165,25 @@ elements! {
     symheap_p8 symheap_g8 u64,
 }
 
+/// Stores the low bytes of `value`, as many as the site's type has.
+pub extern "C" fn symheap_p(site: &Site, ctx: Ctx, dst: usize, value: u64, pe: c_int) {
+    match site.size {
+        1 => symheap_p1(site, ctx, dst, value as u8, pe),
+        2 => symheap_p2(site, ctx, dst, value as u16, pe),
+        4 => symheap_p4(site, ctx, dst, value as u32, pe),
+        _ => symheap_p8(site, ctx, dst, value, pe),
+    }
+}
+
+pub extern "C" fn symheap_g(site: &Site, ctx: Ctx, src: usize, pe: c_int) -> u64 {
+    match site.size {
+        1 => symheap_g1(site, ctx, src, pe).into(),
+        2 => symheap_g2(site, ctx, src, pe).into(),
+        4 => symheap_g4(site, ctx, src, pe).into(),
+        _ => symheap_g8(site, ctx, src, pe),
+    }
+}
+
 /// `count` blocks of `block` elements, whose starts lie a stride of elements apart.
 pub fn strided(
     site: &Site,
@@ -184,7 +203,7 @@ pub fn strided(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_strided(
+pub unsafe extern "C" fn symheap_strided(
     site: &Site,
     ctx: Ctx,
     is_put: bool,
@@ -202,7 +221,7 @@ unsafe extern "C" fn symheap_strided(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_put_signal(
+pub unsafe extern "C" fn symheap_put_signal(
     site: &Site,
     ctx: Ctx,
     dst: usize,

@@ -33,7 +33,7 @@ impl Runtime {
 
 /// Returns what a wait saw, or whether a test holds.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u64 {
+pub extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u64 {
     site.run(|runtime| {
         let (at, cmp) = (runtime.own_words(site, at, 1)?, comparison(cmp)?);
         let seen = for_integer!(site.kind(), [I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64], |T| {
@@ -45,7 +45,7 @@ extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_signal_fetch(site: &Site, at: usize) -> u64 {
+pub extern "C" fn symheap_signal_fetch(site: &Site, at: usize) -> u64 {
     // SAFETY: an aligned word of this PE.
     site.run(|runtime| unsafe { runtime.pe.signal_fetch(runtime.own_words(site, at, 1)?) })
 }
@@ -57,7 +57,7 @@ const ANY: u32 = 1;
 /// `values` points at one value for each word if `is_vector`, and otherwise at one for all. Only
 /// the `_some` calls have `found`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_watch_many(
+pub unsafe extern "C" fn symheap_watch_many(
     site: &Site,
     at: usize,
     count: usize,

@@ -14,7 +14,7 @@ use crate::site::{Site, signal};
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn symheap_atomic(
+pub extern "C" fn symheap_atomic(
     site: &Site,
     ctx: Ctx,
     at: usize,
@@ -54,7 +54,14 @@ unsigned! {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_signal(site: &Site, ctx: Ctx, at: usize, value: u64, op: c_int, pe: c_int) {
+pub extern "C" fn symheap_signal(
+    site: &Site,
+    ctx: Ctx,
+    at: usize,
+    value: u64,
+    op: c_int,
+    pe: c_int,
+) {
     site.run(|runtime| {
         let word = runtime.word(ctx, at, size_of::<u64>(), pe)?;
         // SAFETY: an aligned symmetric word.
@@ -81,19 +88,19 @@ impl Runtime {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_set_lock(site: &Site, at: usize) {
+pub extern "C" fn symheap_set_lock(site: &Site, at: usize) {
     // SAFETY: an aligned symmetric word.
     site.run(|runtime| unsafe { runtime.pe.set_lock(runtime.lock(at)?) })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_test_lock(site: &Site, at: usize) -> c_int {
+pub extern "C" fn symheap_test_lock(site: &Site, at: usize) -> c_int {
     // SAFETY: an aligned symmetric word.
     (!site.run(|runtime| unsafe { runtime.pe.try_lock(runtime.lock(at)?) })).into()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_clear_lock(site: &Site, at: usize) {
+pub extern "C" fn symheap_clear_lock(site: &Site, at: usize) {
     // SAFETY: an aligned symmetric word.
     site.run(|runtime| unsafe { runtime.pe.clear_lock(runtime.lock(at)?) })
 }

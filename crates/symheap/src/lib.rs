@@ -78,10 +78,10 @@ pub mod internal {
     pub use crate::channel::Channel;
     pub use crate::globals::Globals;
     pub use crate::gpu::cuda::code::portable_ptx;
-    pub use crate::gpu::cuda::{Survey, survey};
+    pub use crate::gpu::cuda::{Survey, choose_gpu, survey};
     pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
     pub use crate::heap::{Block, Heap, Request};
-    pub use crate::job::{Failure, Job, State};
+    pub use crate::job::{Failure, INTERRUPT, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
     pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Via, Word, host_copy};

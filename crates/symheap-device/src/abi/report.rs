@@ -42,6 +42,12 @@ coded! {
         NoSuchComparison,
         /// the number given
         NoSuchSignalOp,
+        /// the argument's name with five bits to a letter, elements needed
+        ShortArray,
+        /// likewise its name
+        NotContiguous,
+        /// likewise its name
+        NotGlobal,
     }
 }
 

@@ -10,9 +10,13 @@ use crate::{Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, W
 
 /// The world, for addresses as a C program has them.
 #[derive(Clone, Copy)]
-struct Program {
+pub struct Program {
     /// With nothing to move, programs pass any address.
     is_empty: bool,
+}
+
+impl Program {
+    pub const FULL: Self = Self { is_empty: false };
 }
 
 impl Sealed for Program {}
@@ -42,7 +46,7 @@ impl Route for Program {
 
 #[inline(always)]
 fn thread(handle: Handle) -> Pe<Program> {
-    this(handle).with(Program { is_empty: false })
+    this(handle).with(Program::FULL)
 }
 
 /// The group that moves `len` elements.

@@ -1,9 +1,10 @@
 //! Who the PE is, its teams, and how it ends the job.
 
+use super::one_sided::Program;
 use super::{locate, team, this};
 use crate::abi::{Fault, Handle};
 use crate::fault::{self, require};
-use crate::{Ctx, arch};
+use crate::{Ctx, Route, arch};
 
 leaves! {
     fn handle() -> Handle {
@@ -40,8 +41,21 @@ leaves! {
         if reaches { handle.on(pe as u32, at) } else { 0 }
     }
 
+    /// The same, but it fails where that gives 0.
+    fn peer(handle: Handle, at: usize, pe: i32) -> usize {
+        Program::FULL.peer(handle, at, pe as usize)
+    }
+
     fn global_exit(handle: Handle, status: i32) {
         this(handle).global_exit(status)
+    }
+
+    /// A check of a front end, which fails as [`report`] does.
+    fn check(holds: u32, fault: u32, a: usize, b: usize, low: u64, high: u64) {
+        if holds == 0 {
+            core::hint::cold_path();
+            fault::report_leaf(fault, [a, b], [low, high])
+        }
     }
 
     /// Where each leaf goes when it fails. `low` and `high` spell its name.

@@ -38,7 +38,7 @@ impl Membership {
             (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
             (Some(rendezvous), _) => Some(rendezvous.join()?),
             (None, None) => match local::join()? {
-                None => Rendezvous::of_mpirun()?.map(|found| found.join()).transpose()?,
+                None => Rendezvous::of_launcher()?.map(|found| found.join()).transpose()?,
                 launched => launched,
             },
         };

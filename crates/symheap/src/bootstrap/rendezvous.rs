@@ -1,6 +1,6 @@
 //! PEs as processes of one machine that our launcher did not start.
 //!
-//! They know a name, from a unique id or from `mpirun`. PE 0 hands out the job's memory under that
+//! They know a name, from a unique id or from their launcher. PE 0 hands out the job's memory under that
 //! name, as a launcher would, and the PEs watch each other through the same connections.
 
 use std::env;
@@ -17,11 +17,12 @@ use rustix::net::{self, SocketFlags};
 use super::local::{self, Link};
 use super::{GRACE, Membership, abandon};
 use crate::error::{bail, ensure};
-use crate::job::{Failure, Job, State};
+use crate::job::{Failure, Job, State, check_interrupt};
 use crate::{Error, Result};
 
 /// How long the PEs wait for each other to start.
 const PATIENCE: Duration = Duration::from_secs(120);
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// The PEs that this one watches, and its connection to each.
 type Peers = Vec<(usize, OwnedFd)>;
@@ -53,6 +54,33 @@ fn machine() -> [u8; 8] {
 fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
+
+/// The variables that a launcher sets.
+struct Launcher {
+    name: &'static str,
+    /// One that no other sets.
+    mark: &'static str,
+    /// The process's rank, the job's size, and its size on this machine.
+    numbers: [&'static str; 3],
+    /// Together they tell the job from all others that are running.
+    job: [&'static str; 4],
+}
+
+/// The first that fits counts, and `mpirun` may have started `torchrun`.
+const LAUNCHERS: [Launcher; 2] = [
+    Launcher {
+        name: "torchrun",
+        mark: "TORCHELASTIC_RUN_ID",
+        numbers: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
+        job: ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
+    },
+    Launcher {
+        name: "mpirun",
+        mark: "OMPI_COMM_WORLD_RANK",
+        numbers: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+        job: ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"],
+    },
+];
 
 /// Where the PEs of a job meet, and which of them this process is.
 #[derive(Clone, PartialEq, Eq)]
@@ -86,24 +114,23 @@ impl Rendezvous {
         Ok(Self { name, pe: pe as usize, pes: pes as usize })
     }
 
-    /// That of the job that Open MPI's `mpirun` started this process in, if it did.
-    pub(super) fn of_mpirun() -> Result<Option<Self>> {
-        let number = |name| env::var(format!("OMPI_COMM_WORLD_{name}")).ok()?.parse::<usize>().ok();
-        let (Some(pe), Some(pes)) = (number("RANK"), number("SIZE")) else { return Ok(None) };
-        let here = number("LOCAL_SIZE").unwrap_or(pes);
-        if here != pes {
+    /// That of the job that another launcher started this process in, if one did.
+    pub(super) fn of_launcher() -> Result<Option<Self>> {
+        let Some(launcher) = LAUNCHERS.iter().find(|launcher| env::var_os(launcher.mark).is_some())
+        else {
+            return Ok(None);
+        };
+        let [pe, pes, here] =
+            launcher.numbers.map(|name| env::var(name).ok()?.parse::<usize>().ok());
+        let Some((pe, pes)) = pe.zip(pes) else { return Ok(None) };
+        if let Some(here) = here.filter(|&here| here != pes) {
+            let name = launcher.name;
             let message =
-                format!("mpirun put {here} of {pes} PEs on this machine, and a job is on one");
+                format!("{name} put {here} of {pes} PEs on this machine, and a job is on one");
             return Err(Error::new(crate::ErrorKind::Unavailable, message).on(pe));
         }
-        // The job's name alone may recur, but not with the same server.
-        let names =
-            ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"];
-        Ok(Some(Self {
-            name: format!("symheap-mpirun-{:x}", hash(names.map(env::var_os))),
-            pe,
-            pes,
-        }))
+        let job = hash(launcher.job.map(env::var_os));
+        Ok(Some(Self { name: format!("symheap-{}-{job:x}", launcher.name), pe, pes }))
     }
 
     /// Waits until all PEs have come.
@@ -135,7 +162,7 @@ impl Rendezvous {
             local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
         let mut peers = Peers::new();
         while peers.len() + 1 < self.pes {
-            if !is_readable(&listener, deadline) {
+            if !is_readable(&listener, deadline).map_err(|error| job.abort_for(&error))? {
                 let is_missing = |pe: &usize| peers.iter().all(|(came, _)| came != pe);
                 let missing: Vec<_> = (1..self.pes).filter(is_missing).collect();
                 let message =
@@ -147,7 +174,7 @@ impl Rendezvous {
             };
             let mut words = [0usize; 2];
             if !local::is_ours(&connection)
-                || !is_readable(&connection, deadline)
+                || !is_readable(&connection, deadline).map_err(|error| job.abort_for(&error))?
                 || rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
                     != Ok(size_of_val(&words))
             {
@@ -170,6 +197,7 @@ impl Rendezvous {
             match local::connect(&self.name) {
                 Ok(connection) => break connection,
                 Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
+                    check_interrupt()?;
                     thread::sleep(Duration::from_millis(1));
                 }
                 Err(Errno::CONNREFUSED) => {
@@ -197,17 +225,18 @@ fn refuse(job: &Job, message: String) -> Error {
     Error::new(crate::ErrorKind::Unavailable, message)
 }
 
-fn is_readable(socket: &OwnedFd, deadline: Instant) -> bool {
-    let poll = || {
-        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-        rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref())
-    };
-    rustix::io::retry_on_intr(poll) == Ok(1)
+fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
+    while Instant::now() < deadline {
+        if rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&TICK)) == Ok(1) {
+            return Ok(true);
+        }
+        check_interrupt()?;
+    }
+    Ok(false)
 }
 
 /// Ends the job when one of `peers` dies, and this process when the job has failed.
 fn watch(job: &Arc<Job>, me: usize, mut peers: Peers) {
-    const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
     while job.failure().is_none() {
         // The process has moved on to another job.
         if Arc::strong_count(job) == 1 {

@@ -213,6 +213,17 @@ impl Pe {
         self.job.check()
     }
 
+    /// Waits for all work on this PE's GPU, whoever launched it.
+    pub fn wait_for_gpu(&self) -> Result<()> {
+        let Some(gpu) = self.gpu_if_open() else { return self.job.check() };
+        // The driver's wait has no way out, so another thread makes it.
+        let backend = Arc::clone(&gpu.backend);
+        let waiter = std::thread::spawn(move || backend.finish_all());
+        self.job.wait(|| Ok(waiter.is_finished().then_some(())))?;
+        let finished = waiter.join().expect("the driver's calls do not panic");
+        finished.map_err(|error| self.job.abort_for(&error.on(self.me))).and(self.job.check())
+    }
+
     fn queues(&self) -> Vec<Arc<dyn Queue>> {
         self.gpu_if_open().map_or_else(Vec::new, |gpu| gpu.streams.all())
     }

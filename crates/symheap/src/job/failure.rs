@@ -158,6 +158,9 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
     };
     let [a, b] = report.values;
     let (ours, theirs) = (call(b >> 8), call(b & 0xff));
+    let letters = (0..12).map(|i| (a >> (5 * i)) as u8 & 31).take_while(|&letter| letter != 0);
+    let argument: String =
+        letters.map(|letter| if letter == 31 { '_' } else { char::from(b'`' + letter) }).collect();
     let what = match Fault::from_code(report.fault).unwrap_or(Fault::Panic) {
         Fault::Exit => return Failure::exit(pe, a as i32),
         Fault::Panic if report.message.len == 0 => {
@@ -203,6 +206,9 @@ fn from_kernel(pe: usize, report: &Report) -> Failure {
         Fault::NoSuchContext => "its context is invalid, or its team was destroyed".into(),
         Fault::NoSuchComparison => format!("{} is not a comparison", a as i32),
         Fault::NoSuchSignalOp => format!("{} is neither SIGNAL_SET nor SIGNAL_ADD", a as i32),
+        Fault::ShortArray => format!("`{argument}` is too short: the call needs {b} elements"),
+        Fault::NotContiguous => format!("`{argument}` is not contiguous"),
+        Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
     };
     let site = match report.line {
         0 => format!("in {}", text(&report.file).trim_end_matches('\0')),

@@ -16,6 +16,7 @@ pub use failure::Failure;
 pub use mapping::Mapping;
 use rustix::fs::MemfdFlags;
 use symheap_device::abi::{MAX_PES, Report, SLOT_ALIGN};
+pub use wait::{INTERRUPT, check_interrupt};
 
 use crate::error::ensure;
 use crate::{Error, Result};

@@ -1,9 +1,19 @@
 //! Waiting on the host: spin, then yield, then sleep, and give up when the job fails.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use super::Job;
 use crate::Result;
+use crate::error::ensure;
+
+/// Says whether the calling thread is to stop waiting. Python sets it, to run its signal handlers.
+pub static INTERRUPT: OnceLock<extern "C" fn() -> bool> = OnceLock::new();
+
+pub fn check_interrupt() -> Result<()> {
+    ensure!(!INTERRUPT.get().is_some_and(|asks| asks()), Program, "it was interrupted");
+    Ok(())
+}
 
 /// Paces a polling loop.
 pub struct Backoff {
@@ -17,10 +27,12 @@ impl Backoff {
     const YIELD_FOR: Duration = Duration::from_millis(2);
     const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-    pub fn pause(&mut self) {
+    /// Says whether it has slept.
+    pub fn pause(&mut self) -> bool {
         if self.spins_left > 0 {
             self.spins_left -= 1;
-            return std::hint::spin_loop();
+            std::hint::spin_loop();
+            return false;
         }
         let waited = self.yielding_since.get_or_insert_with(Instant::now).elapsed();
         if waited < Self::YIELD_FOR {
@@ -29,6 +41,7 @@ impl Backoff {
             // Oversleeping then costs a few percent at most.
             std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
         }
+        waited >= Self::YIELD_FOR
     }
 }
 
@@ -62,7 +75,9 @@ impl Job {
                 return Ok(value);
             }
             self.check()?;
-            backoff.pause();
+            if backoff.pause() {
+                check_interrupt()?;
+            }
         }
     }
 }

@@ -54,6 +54,15 @@ pub fn find() -> Result<Survey> {
     Ok(survey)
 }
 
+/// Makes the primary context of the GPU with this CUDA number the thread's, as `cudaSetDevice` does.
+pub fn choose_gpu(ordinal: usize) -> Result<()> {
+    let survey = find()?;
+    let Some(found) = survey.usable().find(|found| found.gpu.ordinal == Some(ordinal)) else {
+        bail!(Invalid, "GPU {ordinal} is not one of the {} usable ones", survey.usable().count());
+    };
+    Context::open(survey.driver, found, None)?.enter().map(drop)
+}
+
 impl Platform {
     pub fn open(
         survey: Survey,

@@ -1,0 +1,169 @@
+//! What the core shares with the Python module, which is built from this file too. Programs never
+//! see it, so it may change with every version.
+
+// Each side reads fields that the other only writes.
+#![allow(dead_code)]
+
+use std::ffi::{c_char, c_int, c_long, c_void};
+
+/// `shmem_team_t`: a predefined team's number, or a team's index with a serial above it.
+pub type Team = c_int;
+/// `shmem_space_t`.
+pub type Space = c_int;
+/// `shmem_ctx_t`: from the low bits up, its place in the table, a serial, and its team's handle.
+pub type Ctx = usize;
+type Stream = *mut c_void;
+
+/// What a function tells the core about itself: `struct site` of the generated source.
+#[repr(C)]
+pub struct Site {
+    /// Of an element.
+    pub size: u32,
+    /// A `Kind`, if the type is one.
+    pub kind: u32,
+    /// An `Update`, a `Code`, or for waits on several words: all, any or some.
+    pub op: u32,
+    pub call: u32,
+    /// Whether the call blocks: it is not a test or an `_nbi` form.
+    pub blocks: bool,
+    pub name: [u8; 55],
+    /// For `long double`.
+    pub combine: Option<unsafe extern "C" fn(usize, usize, usize, usize)>,
+    /// Takes the call's error, which then does not end the job.
+    pub report: Option<unsafe extern "C" fn(Trouble, text: *const u8, len: usize)>,
+}
+
+/// What sort of error a call has met.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum Trouble {
+    Invalid,
+    OutOfMemory,
+    Limit,
+    Unavailable,
+    System,
+    Aborted,
+    /// A PE has called `global_exit` with this status.
+    Exit(c_int),
+}
+
+/// A collective's arguments: `struct data` of the generated source.
+#[repr(C)]
+pub struct Data {
+    pub dst: usize,
+    pub src: usize,
+    pub count: usize,
+    /// The root, or the two strides. For a collect, 1 and the size of the destination if that is known.
+    pub more: [isize; 2],
+}
+
+/// `shmem_team_config_t`.
+#[repr(C)]
+pub struct TeamConfig {
+    pub num_contexts: c_int,
+}
+
+/// `shmem_space_config_t`.
+#[repr(C)]
+pub struct SpaceConfig {
+    pub device_type: c_int,
+    pub size: usize,
+    pub flags: c_long,
+}
+
+/// In a configuration's flags, a NUMA node's number plus one lies above this many bits.
+pub const NODE_SHIFT: u32 = 8;
+
+/// A `UniqueId`.
+pub type Id = [u8; 32];
+
+/// A block that lasts until its `hold` is released.
+#[derive(Default)]
+#[repr(C)]
+pub struct Held {
+    pub at: usize,
+    pub hold: usize,
+    pub on_device: bool,
+}
+
+/// The size and the alignment of a block.
+#[repr(C)]
+pub struct Shape {
+    pub count: usize,
+    pub size: usize,
+    pub align: usize,
+}
+
+macro_rules! table {
+    ($($name:ident($($parameter:ty),*) $(-> $result:ty)?;)*) => {
+        /// The core's functions. Each takes a site first.
+        #[repr(C)]
+        pub struct Core {
+            /// Of the library, with a zero at its end.
+            pub version: &'static c_char,
+            /// Gives back a block's hold, at any time.
+            pub release: unsafe extern "C" fn(usize),
+            $(pub $name: unsafe extern "C" fn(&Site, $($parameter),*) $(-> $result)?,)*
+        }
+    };
+}
+
+table! {
+    embed(Option<&Id>, c_int, c_int, extern "C" fn() -> bool) -> c_int;
+    new_id(&mut Id);
+    ready();
+    init_status() -> c_int;
+    is_running() -> bool;
+    finalize();
+    abort(*const u8, usize, c_int, bool);
+    await_kernels();
+    open_gpu(c_int) -> c_int;
+    count_gpus() -> usize;
+    synchronize(Option<&Stream>);
+    share_of_gpu(c_int) -> c_int;
+    agree_launch(usize, c_int, c_int) -> c_int;
+
+    hold(Team, Space, &Shape, bool) -> Held;
+    buffer_register_symmetric_at_preferred_address(usize, usize, usize, c_int) -> usize;
+    buffer_unregister_symmetric(usize, usize) -> c_int;
+    is_symmetric(usize, usize) -> bool;
+    team_ptr(Team, usize, c_int) -> usize;
+    space_create(&SpaceConfig, &mut Space, &mut Team) -> c_int;
+    space_destroy(Space) -> c_int;
+    space_get_team(Space, &mut Team) -> c_int;
+    space_get_caps(Space, &mut u64) -> c_int;
+
+    team_my_pe(Team) -> c_int;
+    team_n_pes(Team) -> c_int;
+    team_translate_pe(Team, c_int, Team) -> c_int;
+    team_split_strided(Team, c_int, c_int, c_int, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
+    team_split_2d(Team, c_int, Option<&TeamConfig>, c_long, &mut Team, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
+    team_destroy(Team);
+    team_create_ctx(Team, c_long, &mut Ctx) -> c_int;
+    ctx_destroy(Ctx);
+
+    p(Ctx, usize, u64, c_int);
+    g(Ctx, usize, c_int) -> u64;
+    put(Ctx, usize, usize, usize, c_int);
+    get(Ctx, usize, usize, usize, c_int);
+    strided(Ctx, bool, usize, usize, isize, isize, usize, usize, c_int);
+    put_signal(Ctx, usize, usize, usize, usize, u64, c_int, c_int);
+    signal(Ctx, usize, u64, c_int, c_int);
+    atomic(Ctx, usize, u64, u64, c_int) -> u64;
+    watch(usize, c_int, u64) -> u64;
+    watch_many(usize, usize, *mut usize, usize, c_int, usize, bool) -> usize;
+    signal_fetch(usize) -> u64;
+    set_lock(usize);
+    test_lock(usize) -> c_int;
+    clear_lock(usize);
+    fence(Ctx);
+    quiet(Ctx);
+    on_team(Team, Option<&Data>) -> c_int;
+
+    p_on_stream(usize, u64, c_int, Stream);
+    transfer_on_stream(bool, usize, usize, usize, Option<&usize>, u64, c_int, c_int, Stream);
+    strided_on_stream(bool, usize, usize, isize, isize, usize, c_int, Stream);
+    watch_on_stream(usize, usize, usize, c_int, u64, usize, Stream);
+    quiet_on_stream(Stream);
+    on_stream(Team, Option<&Data>, Stream) -> c_int;
+}

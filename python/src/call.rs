@@ -1,0 +1,216 @@
+//! One call of the core: its site, the GIL, signals and errors.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::{PySystemExit, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::{PyTypeInfo, import_exception, intern};
+
+use crate::abi::{Core, Site, Trouble};
+use crate::dtype::DType;
+use crate::library::core;
+
+import_exception!(symheap._errors, Error);
+import_exception!(symheap._errors, AbortedError);
+import_exception!(symheap._errors, InvalidError);
+import_exception!(symheap._errors, LimitError);
+import_exception!(symheap._errors, OutOfMemoryError);
+import_exception!(symheap._errors, UnavailableError);
+
+/// `SHMEM_CTX_DEFAULT`.
+pub const DEFAULT: usize = 1;
+
+/// For messages. It is negative before the first `init`.
+pub static PE: AtomicI32 = AtomicI32::new(-1);
+/// Calls that are under way without the GIL.
+pub static BLOCKED: AtomicUsize = AtomicUsize::new(0);
+pub static IS_FORKED: AtomicBool = AtomicBool::new(false);
+/// Set while a thread frees what the others' calls would use.
+pub static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static TROUBLE: Cell<Option<(Trouble, String)>> = const { Cell::new(None) };
+    /// What a signal's handler has raised during the call.
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+    /// In a call without the GIL: when signals were last looked at, if they were.
+    static LOOKED: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
+}
+
+unsafe extern "C" fn report(trouble: Trouble, text: *const u8, len: usize) {
+    // SAFETY: the core's message.
+    let text = unsafe { std::slice::from_raw_parts(text, len) };
+    TROUBLE.set(Some((trouble, String::from_utf8_lossy(text).into())));
+}
+
+/// Asked by a wait that has gone to sleep. It runs Python's signal handlers.
+pub extern "C" fn is_interrupted() -> bool {
+    const EVERY: Duration = Duration::from_millis(20);
+    let Some(looked) = LOOKED.get() else { return false };
+    let mut raised = RAISED.take();
+    if raised.is_none() && looked.is_none_or(|looked| looked.elapsed() > EVERY) {
+        raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+        LOOKED.set(Some(Some(Instant::now())));
+    }
+    let answer = raised.is_some();
+    RAISED.set(raised);
+    answer
+}
+
+/// A CUDA stream.
+#[derive(Clone, Copy)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    pub fn raw(self) -> *mut c_void {
+        self.0 as _
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Stream {
+    type Error = PyErr;
+
+    fn extract(stream: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let py = stream.py();
+        if stream.is_instance_of::<pyo3::types::PyInt>() {
+            return stream.extract().map(Self);
+        }
+        // The attributes of PyTorch and CuPy are quicker than the protocol.
+        for name in [intern!(py, "cuda_stream"), intern!(py, "ptr")] {
+            if let Some(handle) = stream.getattr_opt(name)? {
+                return handle.extract().map(Self);
+            }
+        }
+        match stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
+            Some(ask) => ask.call0()?.get_item(1)?.extract().map(Self),
+            None => {
+                Err(PyTypeError::new_err(format!("{} is not a CUDA stream", stream.get_type())))
+            }
+        }
+    }
+}
+
+pub struct Call<'py> {
+    pub py: Python<'py>,
+    pub site: Site,
+    name: &'static str,
+    /// Whether peers depend on it, so that the job ends if a signal cuts it short.
+    pub is_binding: bool,
+}
+
+impl<'py> Call<'py> {
+    #[inline(always)]
+    pub fn new(py: Python<'py>, name: &'static str) -> Self {
+        let mut site = Site {
+            size: 1,
+            kind: u32::MAX,
+            op: 0,
+            call: 0,
+            blocks: true,
+            name: [0; _],
+            combine: None,
+            report: Some(report),
+        };
+        site.name[..name.len()].copy_from_slice(name.as_bytes());
+        Self { py, site, name, is_binding: true }
+    }
+
+    pub fn set_type(&mut self, dtype: DType) {
+        self.site.size = dtype.size as u32;
+        self.site.kind = dtype.kind.map_or(u32::MAX, |kind| kind as u32);
+    }
+
+    /// An error that names the PE and the call.
+    #[cold]
+    pub fn error<E: PyTypeInfo>(&self, message: impl Display) -> PyErr {
+        PyErr::new::<E, _>(match PE.load(Relaxed) {
+            ..0 => format!("{}: {message}", self.name),
+            pe => format!("PE {pe}: {}: {message}", self.name),
+        })
+    }
+
+    #[cold]
+    pub fn invalid(&self, message: impl Display) -> PyErr {
+        self.error::<InvalidError>(message)
+    }
+
+    /// Makes a call that is over at once.
+    #[inline(always)]
+    pub fn quick<T>(&self, call: impl FnOnce(&Core, &Site) -> T) -> PyResult<T> {
+        self.check_process()?;
+        let value = call(core(), &self.site);
+        self.outcome().map(|()| value)
+    }
+
+    /// Makes a call that may wait, without the GIL.
+    #[inline(always)]
+    pub fn slow<T: Send>(&self, call: impl FnOnce(&Core, &Site) -> T + Send) -> PyResult<T> {
+        self.check_process()?;
+        // A signal's handler may make a call inside a call.
+        let (site, outer) = (&self.site, LOOKED.replace(Some(None)));
+        BLOCKED.fetch_add(1, Relaxed);
+        let value = self.py.detach(|| call(core(), site));
+        BLOCKED.fetch_sub(1, Relaxed);
+        LOOKED.set(outer);
+        self.outcome().map(|()| value)
+    }
+
+    /// The one or the other. Beside other threads, taking the GIL again may cost milliseconds.
+    #[inline(always)]
+    pub fn run<T: Send>(
+        &self,
+        is_quick: bool,
+        call: impl FnOnce(&Core, &Site) -> T + Send,
+    ) -> PyResult<T> {
+        if is_quick { self.quick(call) } else { self.slow(call) }
+    }
+
+    #[inline(always)]
+    fn check_process(&self) -> PyResult<()> {
+        match (IS_FORKED.load(Relaxed), IS_ENDING.load(Relaxed)) {
+            (true, _) => Err(self.invalid("a forked child is not a PE")),
+            (_, true) if self.name != "finalize" => Err(self.invalid("`finalize` is under way")),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn outcome(&self) -> PyResult<()> {
+        TROUBLE.take().map_or(Ok(()), |(trouble, text)| Err(self.exception(trouble, text)))
+    }
+
+    #[cold]
+    fn exception(&self, trouble: Trouble, text: String) -> PyErr {
+        if let Some(raised) = RAISED.take() {
+            if self.is_binding {
+                let why = format!("was interrupted in {}", self.name);
+                // SAFETY: passes that text.
+                unsafe { (core().abort)(&self.site, why.as_ptr(), why.len(), 130, false) };
+            }
+            return raised;
+        }
+        match trouble {
+            Trouble::Invalid => InvalidError::new_err(text),
+            Trouble::OutOfMemory => OutOfMemoryError::new_err(text),
+            Trouble::Limit => LimitError::new_err(text),
+            Trouble::Unavailable => UnavailableError::new_err(text),
+            Trouble::System => Error::new_err(text),
+            Trouble::Aborted => AbortedError::new_err(text),
+            Trouble::Exit(status) => PySystemExit::new_err(status),
+        }
+    }
+}
+
+/// Calls a function of the core whose arguments are valid whatever they are, or have been checked.
+macro_rules! invoke {
+    ($call:ident.$how:ident($($is_quick:expr)?), $function:ident($($argument:expr),*)) => {
+        // SAFETY: the core checks handles, PE numbers and symmetric addresses. Any other address
+        // is that of an operand, which was checked for its length, or of a variable.
+        $call.$how($($is_quick,)? |core, site| unsafe { (core.$function)(site, $($argument),*) })
+    };
+}
+pub(crate) use invoke;

@@ -1,0 +1,115 @@
+//! Element types, and Python's numbers as their bits.
+
+use dlpark::ffi::DLDataTypeCode as Dl;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyFloat;
+use symheap_device::abi::Kind;
+use symheap_device::{Number, bf16, f16};
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct DType {
+    pub name: &'static str,
+    pub size: usize,
+    pub kind: Option<Kind>,
+    /// Its letter in the array interfaces.
+    pub letter: char,
+    pub dlpack: Dl,
+}
+
+const fn row(
+    name: &'static str,
+    size: usize,
+    kind: Option<Kind>,
+    letter: char,
+    dlpack: Dl,
+) -> DType {
+    DType { name, size, kind, letter, dlpack }
+}
+
+const ALL: [DType; 17] = [
+    row("float32", 4, Some(Kind::F32), 'f', Dl::FLOAT),
+    row("float64", 8, Some(Kind::F64), 'f', Dl::FLOAT),
+    row("float16", 2, Some(Kind::F16), 'f', Dl::FLOAT),
+    row("bfloat16", 2, Some(Kind::Bf16), 'V', Dl::BFLOAT),
+    row("int64", 8, Some(Kind::I64), 'i', Dl::INT),
+    DType::WORD,
+    row("int32", 4, Some(Kind::I32), 'i', Dl::INT),
+    row("uint32", 4, Some(Kind::U32), 'u', Dl::UINT),
+    row("int16", 2, Some(Kind::I16), 'i', Dl::INT),
+    row("uint16", 2, Some(Kind::U16), 'u', Dl::UINT),
+    row("int8", 1, Some(Kind::I8), 'i', Dl::INT),
+    DType::BYTE,
+    row("bool", 1, None, 'b', Dl::BOOL),
+    row("complex64", 8, None, 'c', Dl::COMPLEX),
+    row("complex128", 16, None, 'c', Dl::COMPLEX),
+    row("float8_e4m3fn", 1, None, 'V', Dl::FLOAT8_E4M3FN),
+    row("float8_e5m2", 1, None, 'V', Dl::FLOAT8_E5M2),
+];
+
+impl DType {
+    pub const BYTE: Self = row("uint8", 1, Some(Kind::U8), 'u', Dl::UINT);
+    pub const WORD: Self = row("uint64", 8, Some(Kind::U64), 'u', Dl::UINT);
+
+    pub fn named(name: &str) -> Option<Self> {
+        ALL.iter().find(|dtype| dtype.name == name).copied()
+    }
+
+    /// Data that can only be moved.
+    pub fn opaque(size: usize) -> Self {
+        row("a record", size, None, 'V', Dl::OPAQUEHANDLE)
+    }
+
+    /// From a format of the buffer protocol. `None` if it may hold Python's objects.
+    pub fn of_buffer(format: &[u8], size: usize) -> Option<Self> {
+        let letter = match format.strip_prefix(b"<").or(format.strip_prefix(b"=")).unwrap_or(format)
+        {
+            b"e" | b"f" | b"d" => 'f',
+            b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => 'i',
+            b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => 'u',
+            b"Zf" | b"Zd" => 'c',
+            b"?" => 'b',
+            _ => {
+                // A record's names stand between colons.
+                let mut types = format.split(|&byte| byte == b':').step_by(2);
+                return types.all(|part| !part.contains(&b'O')).then(|| Self::opaque(size));
+            }
+        };
+        ALL.iter().find(|dtype| dtype.letter == letter && dtype.size == size).copied()
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self.letter, 'i' | 'u')
+    }
+
+    /// Casts as a kernel would, so integers wrap.
+    pub fn to_bits(self, value: &Bound<PyAny>) -> PyResult<u64> {
+        Ok(match self.kind {
+            Some(Kind::F16) => f16::from_f64(value.extract()?).to_word(),
+            Some(Kind::Bf16) => bf16::from_f64(value.extract()?).to_word(),
+            Some(Kind::F32) => value.extract::<f32>()?.to_word(),
+            Some(Kind::F64) => value.extract::<f64>()?.to_word(),
+            _ => {
+                let whole = match value.cast::<PyFloat>() {
+                    Ok(float) => float.value() as i128 as u64,
+                    Err(_) => {
+                        value.extract::<i64>().map(|n| n as u64).or_else(|_| value.extract())?
+                    }
+                };
+                whole & u64::MAX >> (64 - 8 * self.size)
+            }
+        })
+    }
+
+    pub fn number(self, py: Python, bits: u64) -> PyResult<Py<PyAny>> {
+        let unused = 64 - 8 * self.size;
+        match self.kind {
+            Some(Kind::F16) => f16::from_word(bits).to_f64().into_py_any(py),
+            Some(Kind::Bf16) => bf16::from_word(bits).to_f64().into_py_any(py),
+            Some(Kind::F32) => f32::from_word(bits).into_py_any(py),
+            Some(Kind::F64) => f64::from_word(bits).into_py_any(py),
+            _ if self.letter == 'i' => ((bits << unused) as i64 >> unused).into_py_any(py),
+            _ => (bits << unused >> unused).into_py_any(py),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Loading libsymheap.
+
+use std::ffi::{CStr, CString};
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyImportError;
+use pyo3::prelude::*;
+
+use crate::abi::Core;
+
+static CORE: OnceLock<&Core> = OnceLock::new();
+
+#[inline]
+pub fn core() -> &'static Core {
+    CORE.get().expect("the package loads the library first")
+}
+
+/// Uses the libsymheap that the process has, or else the one at `path`.
+#[pyfunction]
+fn load(path: Vec<u8>) -> PyResult<()> {
+    let path = CString::new(path)?;
+    // SAFETY: the names end with a zero, and the library is never unloaded. Every version has the
+    // function, whose table begins with the version.
+    let (core, version) = unsafe {
+        let mut library =
+            libc::dlopen(c"libsymheap.so.0".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if library.is_null() {
+            library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL);
+        }
+        let found = (!library.is_null()).then(|| libc::dlsym(library, c"symheap_core".as_ptr()));
+        let Some(function) = found.filter(|function| !function.is_null()) else {
+            let why = CStr::from_ptr(libc::dlerror()).to_string_lossy();
+            return Err(PyImportError::new_err(format!("cannot load libsymheap: {why}")));
+        };
+        let core = std::mem::transmute::<*mut _, extern "C" fn() -> &'static Core>(function)();
+        (core, CStr::from_ptr(core.version).to_string_lossy())
+    };
+    if version != env!("CARGO_PKG_VERSION") {
+        return Err(PyImportError::new_err(format!(
+            "the process has loaded libsymheap {version}, and this package is {}: import symheap first",
+            env!("CARGO_PKG_VERSION")
+        )));
+    }
+    CORE.get_or_init(|| core);
+    Ok(())
+}
+
+crate::functions!(load);

@@ -1,0 +1,133 @@
+//! Teams, contexts and spaces, which are all C's handles.
+
+use std::ffi::{c_int, c_long};
+
+use pyo3::prelude::*;
+
+use crate::abi::{Ctx, NODE_SHIFT, Space, SpaceConfig, Team};
+use crate::call::{Call, LimitError, invoke};
+
+fn valid(handle: c_int) -> Option<c_int> {
+    (handle >= 0).then_some(handle)
+}
+
+/// This PE's number.
+#[pyfunction]
+fn my_pe(py: Python) -> PyResult<c_int> {
+    let call = Call::new(py, "my_pe");
+    invoke!(call.quick(), team_my_pe(0))
+}
+
+/// The number of PEs.
+#[pyfunction]
+fn n_pes(py: Python) -> PyResult<c_int> {
+    let call = Call::new(py, "n_pes");
+    invoke!(call.quick(), team_n_pes(0))
+}
+
+/// This PE's number in the team, or -1 if it is not a member.
+#[pyfunction]
+fn team_my_pe(py: Python, team: Team) -> PyResult<c_int> {
+    let call = Call::new(py, "team_my_pe");
+    invoke!(call.quick(), team_my_pe(team))
+}
+
+/// The size of the team, or -1 if this PE is not a member.
+#[pyfunction]
+fn team_n_pes(py: Python, team: Team) -> PyResult<c_int> {
+    let call = Call::new(py, "team_n_pes");
+    invoke!(call.quick(), team_n_pes(team))
+}
+
+/// The number in `dst_team` of member `pe` of `src_team`, or -1.
+#[pyfunction]
+fn team_translate_pe(py: Python, src_team: Team, pe: c_int, dst_team: Team) -> PyResult<c_int> {
+    let call = Call::new(py, "team_translate_pe");
+    invoke!(call.quick(), team_translate_pe(src_team, pe, dst_team))
+}
+
+/// Collective over `parent`. The team of `size` of its members, or None on the others.
+#[pyfunction]
+fn team_split_strided(
+    py: Python,
+    parent: Team,
+    start: c_int,
+    stride: c_int,
+    size: c_int,
+) -> PyResult<Option<Team>> {
+    let (call, mut team) = (Call::new(py, "team_split_strided"), -1);
+    invoke!(call.slow(), team_split_strided(parent, start, stride, size, None, 0, &mut team))?;
+    Ok(valid(team))
+}
+
+/// Collective over `parent`. This PE's row and column, with the members in rows of `width`.
+#[pyfunction]
+fn team_split_2d(py: Python, parent: Team, width: c_int) -> PyResult<(Team, Team)> {
+    let (call, mut row, mut column) = (Call::new(py, "team_split_2d"), -1, -1);
+    invoke!(call.slow(), team_split_2d(parent, width, None, 0, &mut row, None, 0, &mut column))?;
+    Ok((row, column))
+}
+
+/// Collective over the team, which no other thread is using. Its contexts go with it.
+#[pyfunction]
+fn team_destroy(py: Python, team: Team) -> PyResult<()> {
+    let call = Call::new(py, "team_destroy");
+    invoke!(call.slow(), team_destroy(team))
+}
+
+/// A context, in whose calls PE numbers are the team's.
+#[pyfunction]
+fn team_create_ctx(py: Python, team: Team) -> PyResult<Ctx> {
+    let (call, mut ctx) = (Call::new(py, "team_create_ctx"), 0);
+    match invoke!(call.quick(), team_create_ctx(team, 0, &mut ctx))? {
+        0 => Ok(ctx),
+        _ => Err(call.error::<LimitError>("this PE has too many contexts, or is not in the team")),
+    }
+}
+
+/// Completes the context's transfers, and ends it.
+#[pyfunction]
+fn ctx_destroy(py: Python, ctx: Ctx) -> PyResult<()> {
+    let call = Call::new(py, "ctx_destroy");
+    invoke!(call.slow(), ctx_destroy(ctx))
+}
+
+#[pyfunction]
+fn space_create(
+    py: Python,
+    on_device: bool,
+    size: usize,
+    numa_node: Option<u16>,
+) -> PyResult<Option<(Space, Team)>> {
+    let flags = numa_node.map_or(0, |node| (c_long::from(node) + 1) << NODE_SHIFT);
+    let config = SpaceConfig { device_type: on_device.into(), size, flags };
+    let (call, mut space, mut team) = (Call::new(py, "space_create"), -1, -1);
+    invoke!(call.slow(), space_create(&config, &mut space, &mut team))?;
+    Ok(valid(space).zip(valid(team)))
+}
+
+#[pyfunction]
+fn space_destroy(py: Python, space: Space) -> PyResult<()> {
+    let call = Call::new(py, "space_destroy");
+    match invoke!(call.slow(), space_destroy(space))? {
+        0 => Ok(()),
+        _ => Err(call.invalid("the space still has a team")),
+    }
+}
+
+#[pyfunction]
+fn space_get_team(py: Python, space: Space) -> PyResult<Option<Team>> {
+    let (call, mut team) = (Call::new(py, "space_get_team"), -1);
+    invoke!(call.quick(), space_get_team(space, &mut team)).map(|_| valid(team))
+}
+
+#[pyfunction]
+fn space_get_caps(py: Python, space: Space) -> PyResult<u64> {
+    let (call, mut caps) = (Call::new(py, "space_get_caps"), 0);
+    invoke!(call.slow(), space_get_caps(space, &mut caps)).map(|_| caps)
+}
+
+crate::functions!(
+    my_pe n_pes team_my_pe team_n_pes team_translate_pe team_split_strided team_split_2d team_destroy
+    team_create_ctx ctx_destroy space_create space_destroy space_get_team space_get_caps
+);

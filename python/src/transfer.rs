@@ -1,0 +1,229 @@
+//! Puts and gets, and their ordering.
+
+use std::ffi::c_int;
+
+use pyo3::prelude::*;
+
+use crate::abi::Ctx;
+use crate::call::{Call, DEFAULT, Stream, invoke};
+use crate::operand::{Operand, Types, Use};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// The CPU copies this much in about the time that giving up the GIL takes.
+const QUICK_BYTES: usize = 8 << 10;
+const NUMBERS: Types = (|dtype| dtype.kind.is_some(), "an integer or a float");
+
+impl Call<'_> {
+    /// The context of a one-sided call. Streams have the default one only.
+    #[inline]
+    pub fn context(&self, stream: Option<Stream>, ctx: Option<Ctx>) -> PyResult<Ctx> {
+        match (stream, ctx) {
+            (Some(_), Some(_)) => Err(self.invalid("a call has a `stream` or a `ctx`, not both")),
+            _ => Ok(ctx.unwrap_or(DEFAULT)),
+        }
+    }
+}
+
+/// The operands of a put or a get, of which the local one is ready unless there is a `stream`.
+#[inline]
+fn sides<'a, 'py>(
+    call: &mut Call<'py>,
+    is_put: bool,
+    objects: [Object<'a, 'py>; 2],
+    stream: Option<Stream>,
+) -> PyResult<(Operand<'a, 'py>, Operand<'a, 'py>)> {
+    let usage = if is_put { [Use::Share, Use::Read] } else { [Use::Write, Use::Share] };
+    let (dst, src) = call.pair(objects, usage)?;
+    let local = if is_put { &src } else { &dst };
+    // Another library may free its array as soon as we return.
+    call.site.blocks |= !local.is_ours();
+    if stream.is_none() {
+        local.await_producer(call)?;
+    }
+    Ok((dst, src))
+}
+
+#[inline]
+fn transfer<'py>(
+    mut call: Call<'py>,
+    is_put: bool,
+    objects: [Object<'_, 'py>; 2],
+    signal: Option<(Object<'_, 'py>, Object<'_, 'py>, c_int)>,
+    pe: c_int,
+    stream: Option<Stream>,
+    ctx: Option<Ctx>,
+) -> PyResult<()> {
+    let ctx = call.context(stream, ctx)?;
+    let (dst, src) = sides(&mut call, is_put, objects, stream)?;
+    let (to, from, len) = (dst.at, src.at, dst.len.min(src.len));
+    let mut is_quick = !dst.on_gpu && !src.on_gpu && len * dst.dtype.size <= QUICK_BYTES;
+    let (mut word, mut value, mut op) = (None, 0, 0);
+    if let Some((signal_var, signal_val, signal_op)) = signal {
+        let found = call.word("signal_var", signal_var)?;
+        is_quick &= !found.on_gpu;
+        (word, value, op) =
+            (Some(found.at), crate::dtype::DType::WORD.to_bits(signal_val)?, signal_op);
+    }
+    match (stream, word) {
+        (Some(stream), _) => invoke!(
+            call.slow(),
+            transfer_on_stream(is_put, to, from, len, word.as_ref(), value, op, pe, stream.raw())
+        ),
+        (None, Some(word)) => {
+            invoke!(call.run(is_quick), put_signal(ctx, to, from, len, word, value, op, pe))
+        }
+        (None, None) if is_put => invoke!(call.run(is_quick), put(ctx, to, from, len, pe)),
+        (None, None) => invoke!(call.run(is_quick), get(ctx, to, from, len, pe)),
+    }
+}
+
+macro_rules! contiguous {
+    ($($(#[$doc:meta])* $name:ident: $is_put:literal, $blocks:literal $(, $var:ident $val:ident $op:ident)?;)*) => {$(
+        $(#[$doc])*
+        #[pyfunction]
+        #[pyo3(signature = (dst, src, $($var, $val, $op,)? pe, *, stream = None, ctx = None))]
+        pub fn $name<'py>(
+            dst: &Bound<'py, PyAny>,
+            src: &Bound<'py, PyAny>,
+            $($var: &Bound<'py, PyAny>, $val: &Bound<'py, PyAny>, $op: c_int,)?
+            pe: c_int,
+            stream: Option<Stream>,
+            ctx: Option<Ctx>,
+        ) -> PyResult<()> {
+            let mut call = Call::new(dst.py(), stringify!($name));
+            call.site.blocks = $blocks;
+            transfer(call, $is_put, [dst, src], None$(.or(Some(($var, $val, $op))))?, pe, stream, ctx)
+        }
+    )*};
+}
+
+contiguous! {
+    /// Copies `src` to the symmetric `dst` on PE `pe`, as many elements as the shorter has.
+    put: true, true;
+    /// Starts a `put`, which `quiet` or a barrier completes.
+    put_nbi: true, false;
+    /// Copies the symmetric `src` on PE `pe` to `dst`, as many elements as the shorter has.
+    get: false, true;
+    /// Starts a `get`, which `quiet` or a barrier completes.
+    get_nbi: false, false;
+    /// Does a `put`, and then sets or adds to `signal_var` on the same PE.
+    put_signal: true, true, signal_var signal_val signal_op;
+    /// Starts a `put_signal`.
+    put_signal_nbi: true, false, signal_var signal_val signal_op;
+}
+
+macro_rules! strided {
+    ($($(#[$doc:meta])* $name:ident: $is_put:literal;)*) => {$(
+        $(#[$doc])*
+        #[pyfunction]
+        #[pyo3(signature = (dst, src, dst_stride, src_stride, count, pe, *, block = 1, stream = None, ctx = None))]
+        fn $name<'py>(
+            dst: &Bound<'py, PyAny>,
+            src: &Bound<'py, PyAny>,
+            dst_stride: isize,
+            src_stride: isize,
+            count: usize,
+            pe: c_int,
+            block: usize,
+            stream: Option<Stream>,
+            ctx: Option<Ctx>,
+        ) -> PyResult<()> {
+            let call = Call::new(dst.py(), stringify!($name));
+            strided(call, $is_put, [dst, src], [dst_stride, src_stride], [count, block], pe, stream, ctx)
+        }
+    )*};
+}
+
+strided! {
+    /// Puts `count` runs of `block` elements, whose starts lie a stride of elements apart.
+    iput: true;
+    /// Gets `count` runs of `block` elements, whose starts lie a stride of elements apart.
+    iget: false;
+}
+
+fn strided<'py>(
+    mut call: Call<'py>,
+    is_put: bool,
+    objects: [Object<'_, 'py>; 2],
+    [dst_stride, src_stride]: [isize; 2],
+    [count, block]: [usize; 2],
+    pe: c_int,
+    stream: Option<Stream>,
+    ctx: Option<Ctx>,
+) -> PyResult<()> {
+    let ctx = call.context(stream, ctx)?;
+    let (dst, src) = sides(&mut call, is_put, objects, stream)?;
+    for (name, side, stride) in [("dst_stride", &dst, dst_stride), ("src_stride", &src, src_stride)]
+    {
+        if stride < 1 || (stride as usize) < block {
+            return Err(
+                call.invalid(format!("`{name}` is {stride}, which is below 1 or below `block`"))
+            );
+        }
+        let span = |last: usize| last.saturating_mul(stride as usize).saturating_add(block);
+        side.expect_len(&call, count.checked_sub(1).map_or(0, span))?;
+    }
+    let (to, from) = (dst.at, src.at);
+    match stream {
+        Some(_) if block != 1 => Err(call.invalid("on a stream, `block` is 1")),
+        Some(stream) => invoke!(
+            call.slow(),
+            strided_on_stream(is_put, to, from, dst_stride, src_stride, count, pe, stream.raw())
+        ),
+        None => invoke!(
+            call.slow(),
+            strided(ctx, is_put, to, from, dst_stride, src_stride, block, count, pe)
+        ),
+    }
+}
+
+/// Stores `value` in the first element of the symmetric `dst` on PE `pe`.
+#[pyfunction]
+#[pyo3(signature = (dst, value, pe, *, stream = None, ctx = None))]
+fn p<'py>(
+    dst: &Bound<'py, PyAny>,
+    value: &Bound<'py, PyAny>,
+    pe: c_int,
+    stream: Option<Stream>,
+    ctx: Option<Ctx>,
+) -> PyResult<()> {
+    let mut call = Call::new(dst.py(), "p");
+    let (ctx, dst) = (call.context(stream, ctx)?, call.element("dst", dst, NUMBERS)?);
+    let (at, bits) = (dst.at, dst.dtype.to_bits(value)?);
+    match stream {
+        Some(stream) => invoke!(call.slow(), p_on_stream(at, bits, pe, stream.raw())),
+        None => invoke!(call.run(!dst.on_gpu), p(ctx, at, bits, pe)),
+    }
+}
+
+/// The first element of the symmetric `src` on PE `pe`.
+#[pyfunction]
+#[pyo3(signature = (src, pe, *, ctx = None))]
+fn g(src: &Bound<PyAny>, pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
+    let mut call = Call::new(src.py(), "g");
+    let src = call.element("src", src, NUMBERS)?;
+    let at = src.at;
+    src.dtype.number(call.py, invoke!(call.run(!src.on_gpu), g(ctx.unwrap_or(DEFAULT), at, pe))?)
+}
+
+/// Delivers this PE's earlier puts, signals and atomics before its later ones.
+#[pyfunction]
+#[pyo3(signature = (*, ctx = None))]
+fn fence(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
+    let call = Call::new(py, "fence");
+    invoke!(call.slow(), fence(ctx.unwrap_or(DEFAULT)))
+}
+
+/// Completes this PE's earlier transfers, signals and atomics.
+#[pyfunction]
+#[pyo3(signature = (*, stream = None, ctx = None))]
+fn quiet(py: Python, stream: Option<Stream>, ctx: Option<Ctx>) -> PyResult<()> {
+    let call = Call::new(py, "quiet");
+    match (stream, call.context(stream, ctx)?) {
+        (Some(stream), _) => invoke!(call.slow(), quiet_on_stream(stream.raw())),
+        (None, ctx) => invoke!(call.slow(), quiet(ctx)),
+    }
+}
+
+crate::functions!(put put_nbi get get_nbi put_signal put_signal_nbi iput iget p g fence quiet);

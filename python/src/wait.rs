@@ -1,0 +1,155 @@
+//! Waiting for, and testing, this PE's words.
+
+use std::ffi::c_int;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::call::{Call, Stream, invoke};
+use crate::dtype::DType;
+use crate::operand::{Types, Use};
+
+const INTEGERS: Types =
+    (|dtype| dtype.is_integer() && dtype.size >= 2, "an integer of 16 to 64 bits");
+
+fn begin<'py>(py: Python<'py>, name: &'static str, blocks: bool) -> Call<'py> {
+    let mut call = Call::new(py, name);
+    (call.site.blocks, call.is_binding) = (blocks, false);
+    call
+}
+
+/// What a wait on the host saw, or whether a test holds.
+#[inline]
+fn watch(
+    call: &Call,
+    at: usize,
+    cmp: c_int,
+    value: u64,
+    stream: Option<Stream>,
+) -> PyResult<Option<u64>> {
+    match stream {
+        Some(stream) => {
+            invoke!(call.slow(), watch_on_stream(at, 1, 0, cmp, value, 0, stream.raw()))
+                .map(|()| None)
+        }
+        None => invoke!(call.slow(), watch(at, cmp, value)).map(Some),
+    }
+}
+
+/// Waits until this PE's signal compares so with `signal_val`. With no stream it returns what it saw.
+#[pyfunction]
+#[pyo3(signature = (signal_var, cmp, signal_val, *, stream = None))]
+fn signal_wait_until<'py>(
+    signal_var: &Bound<'py, PyAny>,
+    cmp: c_int,
+    signal_val: &Bound<'py, PyAny>,
+    stream: Option<Stream>,
+) -> PyResult<Option<u64>> {
+    let mut call = begin(signal_var.py(), "signal_wait_until", true);
+    call.set_type(DType::WORD);
+    watch(
+        &call,
+        call.word("signal_var", signal_var)?.at,
+        cmp,
+        DType::WORD.to_bits(signal_val)?,
+        stream,
+    )
+}
+
+/// Waits until the first element of the symmetric `ivar` compares so with `value`.
+#[pyfunction]
+#[pyo3(signature = (ivar, cmp, value, *, stream = None))]
+fn wait_until<'py>(
+    ivar: &Bound<'py, PyAny>,
+    cmp: c_int,
+    value: &Bound<'py, PyAny>,
+    stream: Option<Stream>,
+) -> PyResult<()> {
+    let mut call = begin(ivar.py(), "wait_until", true);
+    let word = call.element("ivar", ivar, INTEGERS)?;
+    watch(&call, word.at, cmp, word.dtype.to_bits(value)?, stream).map(drop)
+}
+
+/// Whether the first element of the symmetric `ivar` compares so with `value`.
+#[pyfunction]
+fn test<'py>(ivar: &Bound<'py, PyAny>, cmp: c_int, value: &Bound<'py, PyAny>) -> PyResult<bool> {
+    let mut call = begin(ivar.py(), "test", false);
+    let word = call.element("ivar", ivar, INTEGERS)?;
+    Ok(watch(&call, word.at, cmp, word.dtype.to_bits(value)?, None)? == Some(1))
+}
+
+/// The core's `Site::op`.
+#[derive(Clone, Copy)]
+enum Quantifier {
+    All,
+    Any,
+    Some,
+}
+
+fn watch_many<'py>(
+    mut call: Call<'py>,
+    quantifier: Quantifier,
+    ivars: &Bound<'py, PyAny>,
+    cmp: c_int,
+    value: &Bound<'py, PyAny>,
+    status: Option<Vec<c_int>>,
+) -> PyResult<Py<PyAny>> {
+    let (py, words) = (call.py, call.operand("ivars", ivars, Use::Share)?);
+    words.expect_type(&call, INTEGERS.0(words.dtype), INTEGERS.1)?;
+    call.set_type(words.dtype);
+    call.site.op = quantifier as u32;
+    let (at, len, is_vector) = (words.at, words.len, value.len().is_ok());
+    let values: Vec<Bound<PyAny>> =
+        if is_vector { value.try_iter()?.collect::<PyResult<_>>()? } else { vec![value.clone()] };
+    for (name, given) in
+        [("value", is_vector.then_some(values.len())), ("status", status.as_ref().map(Vec::len))]
+    {
+        if let Some(given) = given.filter(|&given| given < len) {
+            return Err(call.invalid(format!(
+                "`{name}` is too short: it has {given} elements, and needs {len}"
+            )));
+        }
+    }
+    // The elements side by side, in words for their alignment.
+    let (size, mut packed) = (words.dtype.size, vec![0u64; values.len()]);
+    for (i, value) in values.iter().enumerate() {
+        packed[i * size / 8] |= words.dtype.to_bits(value)? << (i * size % 8 * 8);
+    }
+    let mut found = vec![0; len];
+    let status = status.as_ref().map_or(0, |status| status.as_ptr() as usize);
+    let result = invoke!(
+        call.slow(),
+        watch_many(at, len, found.as_mut_ptr(), status, cmp, packed.as_ptr() as usize, is_vector)
+    )?;
+    match quantifier {
+        Quantifier::All if call.site.blocks => Ok(py.None()),
+        Quantifier::All => (result != 0).into_py_any(py),
+        Quantifier::Any => (result != usize::MAX).then_some(result).into_py_any(py),
+        Quantifier::Some => found[..result].into_py_any(py),
+    }
+}
+
+macro_rules! on_many {
+    ($($name:ident: $quantifier:ident $blocks:literal, $doc:literal;)*) => {
+        $(
+            #[doc = $doc]
+            ///
+            /// `value` is one for all words, or a sequence. Words whose `status` is not 0 take no part.
+            #[pyfunction]
+            #[pyo3(signature = (ivars, cmp, value, status = None))]
+            fn $name<'py>(ivars: &Bound<'py, PyAny>, cmp: c_int, value: &Bound<'py, PyAny>, status: Option<Vec<c_int>>) -> PyResult<Py<PyAny>> {
+                watch_many(begin(ivars.py(), stringify!($name), $blocks), Quantifier::$quantifier, ivars, cmp, value, status)
+            }
+        )*
+        crate::functions!($($name)* signal_wait_until wait_until test);
+    };
+}
+
+on_many! {
+    wait_until_all: All true, "Waits until each word has compared so.";
+    wait_until_any: Any true, "Waits for a word that compares so, and returns its index, or None if none takes part.";
+    wait_until_some: Some true, "Waits for words that compare so, and returns their indices.";
+    test_all: All false, "Whether all words compare so.";
+    test_any: Any false, "The index of a word that compares so, or None.";
+    test_some: Some false, "The indices of the words that compare so.";
+}

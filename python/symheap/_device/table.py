@@ -1,0 +1,51 @@
+"""The list of calls, from which each language makes its own functions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .kernel import Compiler, Kernel
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+SCOPES = "", "_warp", "_block"
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    #: It takes a `Kernel`, and then the call's arguments.
+    body: Callable[..., Any]
+    scope: int
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        parameters = [*inspect.signature(self.body).parameters.values()][1:]
+        return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+
+    def emit(self, compiler: Compiler, *args: Any, **kwargs: Any) -> Any:
+        stem = self.name.removesuffix(SCOPES[self.scope])
+        return self.body(Kernel(compiler, stem, self.scope), *args, **kwargs)
+
+    def label(self, function: Any, module: str) -> Any:
+        """Gives `function` this call's name and description."""
+        function.__name__ = function.__qualname__ = self.name
+        group = ["", " The warp calls this together.", " The block calls this together."]
+        function.__module__, function.__doc__ = module, f"{self.body.__doc__}{group[self.scope]}"
+        return function
+
+
+CALLS: dict[str, Call] = {}
+
+
+def call(*names: str, scoped: bool = False) -> Callable[[Body], Body]:
+    """Adds calls for a thread, and if `scoped` for a warp and a block."""
+
+    def add(body: Body) -> Body:
+        for name in names or [body.__name__]:
+            for scope, suffix in enumerate(SCOPES if scoped else SCOPES[:1]):
+                CALLS[name + suffix] = Call(name + suffix, body, scope)
+        return body
+
+    return add

@@ -1,0 +1,131 @@
+"""Starting a job, and ending it however the program ends."""
+
+import atexit
+import functools
+import os
+import sys
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from . import _native
+from ._errors import InvalidError
+
+
+class Context:
+    """This process's part in a job. A `with` block finalises it, or ends the job if it raises."""
+
+    def __init__(self) -> None:
+        #: This PE's number, and the number of PEs.
+        self.my_pe, self.n_pes = _native.my_pe(), _native.n_pes()
+        self._is_open = True
+
+    def finalize(self) -> None:
+        """Collective. Waits for all PEs and their GPUs, and leaves the job."""
+        if self._is_open:
+            _native.finalize()
+            self._is_open = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.finalize()
+        else:
+            _end_job(error)
+
+
+def init(
+    *,
+    comm: Any = None,
+    group: Any = None,
+    unique_id: bytes | None = None,
+    pe: int | None = None,
+    n_pes: int | None = None,
+    device: int | None = None,
+) -> Context:
+    """Collective. Joins a job.
+
+    Its PEs are those of an mpi4py `comm`, of a `torch.distributed` `group`, or the `n_pes` that
+    have one `unique_id`. With none of these they are those of the launcher, or else of the default
+    group or communicator if the program has one. `device` is the CUDA number of this PE's GPU.
+    """
+    if sum(way is not None for way in (comm, group, unique_id)) > 1:
+        raise InvalidError("init: give one of `comm`, `group` and `unique_id`")
+    if not (unique_id is None) == (pe is None) == (n_pes is None):
+        raise InvalidError("init: `unique_id`, `pe` and `n_pes` go together")
+    if comm is None and group is None and unique_id is None and not _has_job():
+        comm, group = _default_peers()
+    if comm is not None:
+        pe, n_pes = comm.Get_rank(), comm.Get_size()
+        unique_id = comm.bcast(_native.unique_id())
+    elif group is not None:
+        distributed, box = sys.modules["torch.distributed"], [_native.unique_id()]
+        pe, n_pes = distributed.get_rank(group), distributed.get_world_size(group)
+        distributed.broadcast_object_list(box, distributed.get_global_rank(group, 0), group)
+        unique_id = box[0]
+    _native.start(unique_id, pe or 0, n_pes or 0)
+    _watch_the_exit()
+    try:
+        has_kernels = "symheap.numba" in sys.modules or "symheap.cute" in sys.modules
+        if device is not None or (has_kernels and _native.device_count()):
+            _native.open_gpu(device)
+        _native.ready()
+    except BaseException as error:
+        _end_job(error)
+        raise
+    return Context()
+
+
+def device() -> int | None:
+    """The CUDA number of this PE's GPU, which this opens. None for an emulated one."""
+    return _native.open_gpu(None)
+
+
+def global_exit(status: int) -> NoReturn:
+    """Ends the whole job with `status`."""
+    _native.abort(f"called global_exit({status})", status, True)
+    raise SystemExit(status)
+
+
+def _has_job() -> bool:
+    launchers = "SYMHEAP_JOB", "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"
+    return _native.is_initialized() or any(name in os.environ for name in launchers)
+
+
+def _default_peers() -> tuple[Any, Any]:
+    mpi, distributed = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return None, distributed.group.WORLD
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        return mpi.COMM_WORLD, None
+    return None, None
+
+
+def _end_job(error: BaseException) -> None:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        _native.abort(f"exited with status {error.code}", error.code, False)
+    else:
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        _native.abort(f"raised {type(error).__name__}: {error}".removesuffix(": "), status, False)
+
+
+@functools.cache
+def _watch_the_exit() -> None:
+    show = sys.excepthook
+
+    def on_uncaught(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        show(kind, error, traceback)
+        if not hasattr(sys, "ps1") and not sys.flags.inspect:
+            _end_job(error)
+
+    sys.excepthook = on_uncaught
+    atexit.register(_native.await_kernels)
+    os.register_at_fork(after_in_child=_native.note_fork)

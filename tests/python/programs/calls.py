@@ -1,0 +1,231 @@
+"""Every call of the host, in the space that the argument names, eagerly and on a stream."""
+
+import functools
+import sys
+import threading
+
+import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
+import numpy as np
+from numpy.testing import assert_array_equal
+
+import symheap as s
+from symheap import ComparisonType as Cmp
+from symheap import SignalOp, Teams
+
+SPACE, WORLD = sys.argv[1], Teams.TEAM_WORLD
+INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+zeros, array = (functools.partial(make, space=SPACE) for make in (s.zeros, s.array))
+
+
+def pattern(pe, count, dtype, limit=29):
+    return ((np.arange(count) * 7 + pe * 11 + len(dtype)) % limit + 1).astype(dtype)
+
+
+def holds(got, expected):
+    s.synchronize()
+    s.barrier_all()
+    assert_array_equal(got.to_numpy() if isinstance(got, s.Array) else got, expected)
+    s.barrier_all()
+
+
+def transfers(dtype, count, on):
+    own, theirs, sent = (pattern(pe, count, dtype) for pe in (me, after, before))
+    src, dst, signal = array(own), zeros(count + 2, dtype), zeros(1, "uint64")
+    for shift, (put, get) in enumerate([(s.put, s.get), (s.put_nbi, s.get_nbi)]):
+        put(dst[shift:], src, after, **on)
+        s.quiet(**on)
+        holds(dst[shift : shift + count], sent)
+        get(dst[:-3], src, after, **on)
+        s.quiet(**on)
+        holds(dst[: count + 1], [*theirs[:-1], *sent[count - 1 - shift :], 0][: count + 1])
+    for times, put in enumerate([s.put_signal, s.put_signal_nbi], 1):
+        put(dst, np.roll(own, times), signal, 4, SignalOp.SIGNAL_ADD, after, **on)
+        seen = s.signal_wait_until(signal, Cmp.CMP_GE, 4 * times, **on)
+        assert seen == (None if on else 4 * times)
+        holds(dst[:count], np.roll(sent, times))
+    local = np.zeros(count, dtype)
+    s.get(local, src, after, **on)
+    holds(local, theirs)
+    wide, expected = zeros(20, dtype), np.zeros(20, dtype)
+    s.iput(wide, src, 4, 2, 5, after, **on)
+    s.iget(wide[1:], src, 4, 1, 3, after, **on)
+    expected[::4], expected[1:10:4] = sent[:9:2], theirs[:3]
+    holds(wide, expected)
+
+
+def elements(dtype, on):
+    word = zeros(2, dtype)
+    value = -3 if dtype[0] != "u" else 2 ** (8 * np.dtype(dtype).itemsize) - 3
+    s.p(word[1], -3, after, **on)
+    holds(word, np.array([0, value], dtype))
+    assert s.g(word[1:], before) == value
+
+
+def atomics(dtype):
+    word, total = array([12, 99], dtype), zeros(1, dtype)
+    steps = [("fetch", 12), ("swap", 5, 12), ("fetch_add", 2, 5), ("add", 3, None), ("fetch", 10)]
+    if dtype in INTEGERS:
+        steps += [("compare_swap", 9, 1, 10), ("compare_swap", 10, 6, 10), ("inc", None)]
+        steps += [("fetch_inc", 7), ("or", 3, None), ("fetch_or", 16, 11), ("and", 29, None)]
+        steps += [("fetch_and", 15, 25), ("xor", 3, None), ("fetch_xor", 6, 10), ("min", 8, None)]
+        steps += [("fetch_min", 9, 8), ("max", 20, None), ("fetch_max", 21, 20), ("fetch", 21)]
+    for name, *operands, result in [*steps, ("set", 4, None)]:
+        assert getattr(s, f"atomic_{name}")(word, *operands, after) == result, name
+    holds(word, [4, 99])
+    for _ in range(10):
+        s.atomic_add(total, 1, 0)
+    holds(total, [10 * pes * (me == 0)])
+
+
+def waits(dtype):
+    words = zeros(4, dtype)
+    assert not s.test(words, Cmp.CMP_NE, 0) and s.test_all(words, Cmp.CMP_LT, 1)
+    assert s.test_any(words, Cmp.CMP_GT, 0) is None and s.test_some(words, Cmp.CMP_EQ, 1) == []
+    s.barrier_all()
+    # The wait must let this thread run.
+    sender = threading.Timer(0.01, s.put, (words[1:], np.array([5, 6, 7], dtype), after))
+    sender.start()
+    s.wait_until(words[3], Cmp.CMP_EQ, 7)
+    s.wait_until_all(words, Cmp.CMP_EQ, [0, 5, 6, 7])
+    sender.join()
+    assert s.wait_until_any(words, Cmp.CMP_GE, 6, [0, 0, 0, 1]) == 2
+    assert s.wait_until_any(words, Cmp.CMP_GE, 6, [1] * 4) is None
+    assert s.wait_until_some(words, Cmp.CMP_LE, np.array([0, 4, 6, 6])) == [0, 2]
+    assert s.test_some(words, Cmp.CMP_NE, 5, status=[1, 0, 0, 0]) == [2, 3]
+
+
+def signals_and_locks(on):
+    signal, lock, count = zeros(1, "uint64"), zeros(1, "int64"), zeros(1, "int64")
+    s.signal_op(signal, 2**63 + 1, SignalOp.SIGNAL_SET, after, **on)
+    s.wait_until(signal, Cmp.CMP_GT, 2**63, **on)
+    s.synchronize()
+    assert s.signal_fetch(signal) == 2**63 + 1
+    for _ in range(5):
+        s.set_lock(lock)
+        assert s.test_lock(lock)
+        s.p(count, s.g(count, 0) + 1, 0)
+        s.fence()
+        s.clear_lock(lock)
+    holds(count, [5 * pes * (me == 0)])
+
+
+def collectives(team, dtype, count, on):
+    rank, size = s.team_my_pe(team), s.team_n_pes(team)
+    rows = np.stack([pattern(member, size * count, dtype) for member in range(size)])
+    src, dst = array(rows[rank], team=team), zeros(size * count, dtype, team=team)
+    own = slice(rank * count, (rank + 1) * count)
+
+    def gives(call, *args, expected):
+        call(team, *args, **on)
+        s.barrier(team, **on)
+        expected = np.ravel(expected)
+        assert_array_equal(dst[: expected.size].to_numpy(), expected, f"{call.__name__} {args}")
+        s.sync(team)
+
+    gives(s.broadcast, dst, src[:count], size - 1, expected=rows[-1, :count])
+    gives(s.broadcast, dst, src, expected=rows[0])
+    gives(s.fcollect, dst, src[:count], expected=rows[:, :count])
+    gives(s.alltoall, dst, src, expected=rows[:, own])
+    gives(
+        s.alltoalls,
+        dst,
+        src,
+        1,
+        2,
+        count // 2,
+        expected=rows[:, ::2][:, rank * (count // 2) :][:, : count // 2],
+    )
+    gives(s.collect, dst, src[:rank], expected=np.concatenate([rows[m, :m] for m in range(size)]))
+    operators = {"sum": np.add}
+    if dtype in INTEGERS + FLOATS:
+        operators |= {"min": np.minimum, "max": np.maximum}
+    if dtype in INTEGERS:
+        operators |= {
+            "prod": np.multiply,
+            "and": np.bitwise_and,
+            "or": np.bitwise_or,
+            "xor": np.bitwise_xor,
+        }
+    for name, function in operators.items():
+        totals = function.accumulate(rows, dtype=dtype)
+        gives(s.reduce, dst, src, name, expected=totals[-1])
+        gives(s.reducescatter, dst[:count], src, name, expected=totals[-1, own])
+        gives(s.inscan, dst, src, name, expected=totals[rank])
+        gives(
+            s.exscan, dst, src, name, expected=totals[rank - 1] if rank else np.zeros_like(rows[0])
+        )
+
+
+def teams_and_spaces():
+    team = s.team_split_strided(WORLD, pes - 1, -2, (pes + 1) // 2)
+    assert (team is None) == ((pes - 1 - me) % 2 == 1)
+    word = zeros(1, "int32")
+    if team is not None:
+        assert s.team_translate_pe(team, s.team_my_pe(team), WORLD) == me
+        collectives(team, "int32", 6, {})
+        ctx = s.team_create_ctx(team)
+        s.atomic_inc(word, 0, ctx=ctx)
+        s.quiet(ctx=ctx)
+        s.ctx_destroy(ctx)
+        s.team_destroy(team)
+    holds(word, [(pes + 1) // 2 * (me == pes - 1)])
+    row, column = s.team_split_2d(WORLD, 2)
+    assert (s.team_my_pe(row), s.team_my_pe(column)) == (me % 2, me // 2)
+
+    space = s.space_create(SPACE, 1 << 20)
+    assert s.space_get_team(space) == space.team
+    assert (s.Capabilities.DIRECT_ACCESS in s.space_get_caps(space)) == (SPACE == "host")
+    inside = s.array([me], space=space)
+    assert inside.space == SPACE and s.g(inside, after) == after
+    s.team_destroy(space.team)
+    s.space_destroy(space)
+
+
+def views():
+    values = np.arange(24.0).reshape(4, 6) + 100 * me
+    whole = array(values)
+    assert (whole.shape, whole.dtype, whole.size, whole.nbytes, len(whole)) == (
+        (4, 6),
+        "float64",
+        24,
+        192,
+        4,
+    )
+    holds(whole[1:3].reshape(-1, 4)[-1], values[1:3].reshape(-1, 4)[-1])
+    holds(whole.view("uint8"), values.view("uint8"))
+    holds(whole[2].peer(after), values[2] + 100 * (after - me))
+    whole.peer(after)[0].copy_from(-1)
+    values[0] = -1
+    holds(whole, values)
+    assert s.empty(1, space=SPACE, align=1 << 22).address % (1 << 22) == 0
+    if SPACE == "host":
+        for view in np.asarray(whole), np.from_dlpack(whole):
+            view += 1
+            assert view.ctypes.data == whole.address
+        holds(np.asarray(s.get_peer_array(view[1:], after)), values[1:] + 2 + 100 * (after - me))
+        s.reduce(WORLD, view[0], view[0], "sum")
+        holds(whole[0], [pes] * 6)
+        assert np.asarray(s.array([1.5], "bfloat16")).astype("float32") == 1.5
+
+
+with s.init() as context:
+    me, pes = context.my_pe, context.n_pes
+    after, before = (me + 1) % pes, (me - 1) % pes
+    views()
+    teams_and_spaces()
+    for dtype in INTEGERS[2:]:
+        waits(dtype)
+    for dtype in INTEGERS[4:] + FLOATS:
+        atomics(dtype)
+    for on in {}, {"stream": 0}:
+        signals_and_locks(on)
+        for dtype in INTEGERS + FLOATS:
+            elements(dtype, on)
+            collectives(WORLD, dtype, 6, on)
+        collectives(WORLD, "float32", 5000, on)
+        for dtype, count in ("uint8", 13), ("bfloat16", 9), ("complex128", 11), ("int64", 5000):
+            transfers(dtype, count, on)
+    collectives(WORLD, "complex64", 6, {})
+    s.sync_all()
+print(f"PE {me} is done")

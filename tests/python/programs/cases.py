@@ -1,0 +1,247 @@
+"""Kernels whose text is the same in Numba and in CuTe DSL, with their input and their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
+import numpy as np
+
+INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+SCOPES = {"": 1, "_warp": 32, "_block": 96}
+OPERATORS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+@dataclass
+class Case:
+    name: str
+    #: The kernel's statements. They can use `s`, `me`, `pes`, `after`, `WORLD` and the constants.
+    body: str
+    #: From this PE, the PEs and a round: each array's values before the kernel, and after it.
+    arrays: Callable
+    threads: int = 1
+
+
+def movement(dtype, scope):
+    names = [*OPERATORS][: 7 if dtype in INTEGERS else 4]
+    turn = 2 * (INTEGERS + FLOATS).index(dtype) + [*SCOPES].index(scope)
+    first, second = (names[(turn + step) % len(names)] for step in (0, 3))
+    body = f"""
+        s.put{scope}(put, src, after)
+        s.put_nbi{scope}(put_nbi, src, after)
+        s.get{scope}(get, src, after)
+        s.get_nbi{scope}(get_nbi, src, after)
+        s.fence{scope}()
+        s.put_signal{scope}(signalled, src, set_signal, 7, SIGNAL_SET, after)
+        s.put_signal_nbi{scope}(signalled_nbi, src, add_signal, 3, SIGNAL_ADD, after)
+        s.iput{scope}(iput, src, 2, 3, 5, after)
+        s.iget{scope}(iget, src, 3, 2, 5, after)
+        s.p(p, me + 5, after)
+        g[0] = s.g(src, after)
+        s.quiet{scope}()
+        s.reduce{scope}(WORLD, reduce, small, "{first}")
+        s.reducescatter{scope}(WORLD, scatter, small, "{second}")
+        s.broadcast{scope}(WORLD, broadcast, src, root=pes - 1)
+        s.fcollect{scope}(WORLD, fcollect, part)
+        s.alltoall{scope}(WORLD, alltoall, src)
+        s.alltoallv{scope}(WORLD, uneven, received, src, sent)
+    """
+
+    def arrays(me, pes, round, n=37):
+        rows = (np.arange(n * pes) * 7 + np.arange(pes)[:, None] * 13 + round) % 101 + 1
+        # Their products are exact in every type.
+        small = rows % 3 + 1
+        before, after, own = rows[me - 1], rows[(me + 1) % pes], slice(n * me, n * me + n)
+        sent = np.cumsum(np.arange(pes + 1))
+        results = {
+            "put": before[:n],
+            "put_nbi": [*before, 0],
+            "get": [*after, 0, 0],
+            "get_nbi": after[:3],
+            "signalled": before[:1],
+            "signalled_nbi": before,
+            "iput": np.stack([before[:15:3], [0] * 5], 1).ravel(),
+            "iget": np.stack([after[:10:2], [0] * 5, [0] * 5], 1).ravel(),
+            "p": [(me - 1) % pes + 5, 0],
+            "g": after[:1],
+            "reduce": OPERATORS[first].reduce(small)[: n + 1],
+            "scatter": OPERATORS[second].reduce(small)[own],
+            "broadcast": [*rows[-1], 0],
+            "fcollect": [*rows[:, :n].ravel(), 0],
+            "alltoall": rows[:, own].ravel(),
+            "uneven": [*rows[:, sent[me] : sent[me + 1]].ravel(), *[0] * pes * (pes - 1 - me)],
+        }
+        inputs = {"src": rows[me], "small": small[me], "part": rows[me, :n]}
+        typed = {name: (np.zeros(len(end), dtype), end) for name, end in results.items()}
+        typed |= {name: (values.astype(dtype), values) for name, values in inputs.items()}
+        return typed | {
+            "set_signal": (np.array([2], "uint64"), [7]),
+            "add_signal": (np.array([2], "uint64"), [5]),
+            "sent": (sent, sent),
+            "received": (np.full(pes + 1, -1), np.arange(pes + 1) * (me + 1)),
+        }
+
+    return Case(f"movement_{dtype}{scope}", body, arrays, SCOPES[scope])
+
+
+def logged(steps):
+    """The statements of calls and their results. Those that have one write it to `log`."""
+    calls = [call for call, result in steps if result is not None]
+    lines = [f"s.{c}" if r is None else f"log[{calls.index(c)}] = s.{c}" for c, r in steps]
+    assert len(set(calls)) == len(calls)
+    return "\n".join(lines), [result for _, result in steps if result is not None]
+
+
+def atomics(dtype):
+    # The operands have other types than the word, and are cast.
+    steps = [("fetch(", 12), ("swap(me * 0 + 5, ", 12), ("fetch_add(2.0, ", 5), ("add(3, ", None)]
+    if dtype in INTEGERS:
+        steps += [("compare_swap(9, 1, ", 10), ("compare_swap(10, 6, ", 10), ("inc(", None)]
+        steps += [("fetch_inc(", 7), ("or(3, ", None), ("fetch_or(16, ", 11), ("and(-3, ", None)]
+        steps += [("fetch_and(15, ", 25), ("xor(3, ", None), ("fetch_xor(6, ", 10)]
+        steps += [
+            ("min(8, ", None),
+            ("fetch_min(9, ", 8),
+            ("max(20, ", None),
+            ("fetch_max(21, ", 20),
+        ]
+        steps += [("fetch_add(me * 0 - 1, ", 21), ("swap(0, ", 20)]
+    else:
+        steps += [("fetch_add(-0.5, ", 10), ("swap(0, ", 9.5)]
+    calls = [(f"atomic_{call.replace('(', '(word, ')}after)", result) for call, result in steps]
+    body, log = logged(
+        [*calls, ("atomic_set(word, me, after)", None), ("atomic_add(total, 2, 0)", None)]
+    )
+
+    def arrays(me, pes, round):
+        return {
+            "word": (np.array([12, round], dtype), [(me - 1) % pes, round]),
+            "total": (np.array([round], dtype), [round + 2 * pes * (me == 0)]),
+            "log": (np.zeros(len(log), dtype), log),
+        }
+
+    return Case(f"atomics_{dtype}", body, arrays)
+
+
+def waits(dtype):
+    body, log = logged(
+        [
+            ("test(words, CMP_NE, 0)", 0),
+            ("test_all(words, CMP_LT, 1)", 1),
+            ("test_any(words, CMP_GT, 0)", -1),
+            ("test_some(words, none, CMP_EQ, 1)", 0),
+            ("barrier_all()", None),
+            ("put(words, values, after)", None),
+            ("wait_until(words, CMP_EQ, 4)", None),
+            ("wait_until_all(words, CMP_GE, 4, status)", None),
+            ("wait_until_all_vector(words, CMP_EQ, values)", None),
+            ("test(words, CMP_LE, 4)", 1),
+            ("test_all_vector(words, CMP_NE, values)", 0),
+            ("wait_until_any(words, CMP_GT, 5, status)", 2),
+            ("wait_until_any_vector(words, CMP_LT, others, status=status)", 1),
+            ("test_any_vector(words, CMP_EQ, others)", 2),
+            ("wait_until_some(words, found, CMP_NE, 5, status)", 2),
+            ("wait_until_some_vector(words, found_too, CMP_LT, others)", 2),
+            ("test_some_vector(words, none, CMP_GT, values)", 0),
+        ]
+    )
+
+    def arrays(me, pes, round):
+        same = {"values": [4, 5, 6, 7], "others": [3, 6, 6, 9]}
+        return {name: (np.array(values, dtype), values) for name, values in same.items()} | {
+            "words": (np.zeros(4, dtype), same["values"]),
+            "status": (np.array([0, 0, 0, 1], "int32"), [0, 0, 0, 1]),
+            "none": (np.full(4, 9), [9] * 4),
+            "found": (np.full(4, 9), [0, 2, 9, 9]),
+            "found_too": (np.full(4, 9), [1, 3, 9, 9]),
+            "log": (np.full(len(log), 99), log),
+        }
+
+    return Case(f"waits_{dtype}", body, arrays)
+
+
+def meetings(scope):
+    """After each, a PE sees what the one before it has put."""
+    calls = ["barrier_all{}()", "sync_all{}()", "barrier{}(WORLD)", "sync{}(handles[0])"]
+    lines = [
+        f"s.p(inbox{i}, me + {i}, after)\ns.quiet{scope}()\ns.{call.format(scope)}\n"
+        f"log[{i}] = s.g(inbox{i}, me)"
+        for i, call in enumerate(calls)
+    ]
+
+    def arrays(me, pes, round):
+        got = (me - 1) % pes + np.arange(4)
+        inboxes = {f"inbox{i}": (np.array([-1]), got[i : i + 1]) for i in range(4)}
+        return inboxes | {"log": (np.full(4, -1), got), "handles": (np.zeros(2, "int64"), None)}
+
+    return Case(f"meetings{scope}", "\n".join(lines), arrays, SCOPES[scope])
+
+
+def others():
+    """`handles` has a team of all PEs backwards, and its context."""
+    body = """
+        team = handles[0]
+        log[0] = s.my_pe()
+        log[1] = s.n_pes()
+        log[2] = s.team_my_pe(team)
+        log[3] = s.team_n_pes(s.Teams.TEAM_NODE)
+        log[4] = s.team_translate_pe(team, 0, WORLD)
+        log[5] = s.team_n_pes(s.Teams.TEAM_INVALID)
+        log[6] = s.ptr(log, me) == s.ptr(log, after)
+        log[7] = s.get_peer_array(grid, after)[1, 2]
+        s.get_peer_tensor(grid, after)[0, 1] = me
+        s.atomic_inc(counter, 0, ctx=handles[1])
+        s.signal_op(signal, 4, SIGNAL_ADD, after)
+        log[8] = s.signal_wait_until(signal, CMP_GT, 1)
+        log[9] = s.signal_wait(signal, CMP_NE, 1)
+        log[10] = s.signal_fetch(signal)
+        s.broadcast(team, shared, shared)
+        s.reduce(team, sums, sums, "sum")
+        if me > pes:
+            s.global_exit(1)
+    """
+
+    def arrays(me, pes, round):
+        log = [me, pes, pes - 1 - me, pes, pes - 1, -1, pes == 1, (me + 1) % pes + round, 5, 5, 5]
+        grid, changed = np.full((2, 2, 3), me + round, "int32")
+        changed[0, 1] = (me - 1) % pes
+        return {
+            "handles": (np.zeros(2, "int64"), None),
+            "log": (np.zeros(len(log), "int64"), log),
+            "grid": (grid, changed),
+            "counter": (np.array([0]), [pes * (me == pes - 1)]),
+            "signal": (np.array([1], "uint64"), [5]),
+            "shared": (np.full(9000, me + round, "float32"), [pes - 1 + round] * 9000),
+            "sums": (
+                np.full(50000, me + round, "float32"),
+                [sum(range(round, round + pes))] * 50000,
+            ),
+        }
+
+    return Case("others", body, arrays)
+
+
+def every(sample=None):
+    """With a `sample`, which is any number, each type's data moves at one scope only."""
+    cases = [
+        movement(dtype, scope)
+        for i, dtype in enumerate(INTEGERS + FLOATS)
+        for j, scope in enumerate(SCOPES)
+        if sample is None or (i + sample) % 3 == j
+    ]
+    cases += [*map(atomics, INTEGERS[4:] + FLOATS), *map(waits, INTEGERS[2:])]
+    return [*cases, *map(meetings, SCOPES), others()]
+
+
+def one_call(call, **arrays):
+    """A kernel of one statement, on arrays of these types."""
+    made = {name: (np.zeros(4, dtype), None) for name, dtype in arrays.items()}
+    return Case("one_call", call, lambda *_: made)

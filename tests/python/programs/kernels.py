@@ -1,0 +1,75 @@
+"""Compiles or runs the cases in one language. The arguments are what to do, and the language."""
+
+import sys
+
+import cases
+import numpy as np
+import pytest
+from languages import LANGUAGES
+
+import symheap
+
+ACTION, Kernel = sys.argv[1], LANGUAGES[sys.argv[2]]
+
+REFUSED = [
+    ("`dst` has the type int8", "s.atomic_add(a, 1, 0)", {"a": "int8"}),
+    ("`dst` has the type float32", "s.atomic_xor(a, 1, 0)", {"a": "float32"}),
+    ("`dst` has the type float16", "s.atomic_fetch_inc(a, 0)", {"a": "float16"}),
+    ("`dst` has the type float64", "s.atomic_compare_swap(a, 0, 1, 0)", {"a": "float64"}),
+    ("`src` has the type int16", "s.atomic_fetch(a, 0)", {"a": "int16"}),
+    ("`ivar` has the type float32", "s.wait_until(a, CMP_EQ, 0)", {"a": "float32"}),
+    ("`signal_var` has the type int32", "s.signal_op(a, 1, SIGNAL_SET, 0)", {"a": "int32"}),
+    ("`src` has the type int32", "s.put(a, b, 0)", {"a": "float32", "b": "int32"}),
+    ("`status` has the type int64", "s.test_all(a, CMP_EQ, 0, a)", {"a": "int64"}),
+    ("`op` is 'xor'", "s.reduce_block(WORLD, a, a, 'xor')", {"a": "bfloat16"}),
+    ("`op` is 'mean'", "s.reducescatter(WORLD, a, a, 'mean')", {"a": "int32"}),
+    ("`op` is not a constant string", "s.reduce(WORLD, a, a, 0)", {"a": "int32"}),
+    ("`src` is not an array", "s.put(a, 1, 0)", {"a": "int32"}),
+    ("`pe` is not a number", "s.g(a, a)", {"a": "int32"}),
+]
+
+
+def cubin(case):
+    return Kernel(case).cubin([start for start, _ in case.arrays(0, 2, 0).values()])
+
+
+def run(case, handles):
+    kernel = Kernel(case)
+    for round in 0, 1:
+        arrays = case.arrays(me, pes, round)
+        if "handles" in arrays:
+            arrays["handles"] = handles, handles
+        symmetric = [symheap.array(start, space="device") for start, _ in arrays.values()]
+        kernel.launch(symmetric)
+        symheap.synchronize()
+        symheap.barrier_all()
+        for (name, (_, end)), got in zip(arrays.items(), symmetric, strict=True):
+            where = f"{name} of {case.name} on PE {me}"
+            np.testing.assert_array_equal(got.to_numpy().astype("float64"), end, where)
+
+
+match ACTION:
+    case "compile":
+        part, parts = map(int, sys.argv[3:])
+        for case in cases.every()[part::parts]:
+            code = cubin(case)
+            assert code.startswith(b"\x7fELF") and case.name.encode() in code
+            print("compiled", case.name)
+    case "refuse":
+        for words, call, arrays in REFUSED:
+            with pytest.raises(RuntimeError, match=words):
+                cubin(cases.one_call(call, **arrays))
+        print("refused", len(REFUSED))
+    case "run":
+        with symheap.init() as context:
+            me, pes = context.my_pe, context.n_pes
+            team = symheap.team_split_strided(symheap.Teams.TEAM_WORLD, pes - 1, -1, pes)
+            handles = np.array([team, symheap.team_create_ctx(team)])
+            for case in cases.every(sample=pes):
+                run(case, handles)
+                print("checked", case.name, flush=True)
+    case "fail":
+        with symheap.init() as context:
+            case = cases.one_call(f"if me == 1:\n    {sys.argv[3]}\ns.barrier_all()", a="int32")
+            Kernel(case).launch([symheap.zeros(4, "int32", space="device")])
+            symheap.synchronize()

@@ -1,0 +1,92 @@
+"""Turning a case into a kernel of Numba or of CuTe DSL."""
+
+import importlib.util
+import os
+import subprocess
+import tempfile
+import textwrap
+from pathlib import Path
+
+import symheap
+
+CONSTANTS = {"WORLD": symheap.Teams.TEAM_WORLD} | {
+    member.name: member for member in [*symheap.ComparisonType, *symheap.SignalOp]
+}
+FOLDER = tempfile.TemporaryDirectory()
+
+
+def load(case, head, tail=""):
+    """CuTe DSL reads a kernel's source, so it is written to a file."""
+    names = ", ".join(case.arrays(0, 2, 0))
+    start = "me, pes = s.my_pe(), s.n_pes()\nafter = (me + 1) % pes\n"
+    body = textwrap.indent(start + textwrap.dedent(case.body), "    ")
+    text = f"{head}\ndef {case.name}({names}):\n{body}\n{tail.format(names=names, case=case)}"
+    handle, path = tempfile.mkstemp(".py", case.name, FOLDER.name)
+    with open(handle, "w") as file:
+        file.write(text)
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = importlib.util.module_from_spec(spec)
+    vars(module).update(CONSTANTS)
+    spec.loader.exec_module(module)
+    return module
+
+
+class Numba:
+    def __init__(self, case):
+        module = load(case, "import symheap.numba as s")
+        self.function, self.threads, self.kernel = getattr(module, case.name), case.threads, None
+
+    def cubin(self, values):
+        from numba import cuda
+        from numba.cuda.typing.typeof import typeof
+
+        kinds = tuple(map(typeof, values))
+        ptx, _ = cuda.compile_ptx(self.function, kinds, device=False, abi="numba", cc=(9, 0))
+        path = Path(FOLDER.name, "kernel.ptx")
+        path.write_text(ptx)
+        ptxas = (
+            Path(os.environ["CUDA_HOME"], "bin", "ptxas") if "CUDA_HOME" in os.environ else "ptxas"
+        )
+        subprocess.run([ptxas, "-arch=sm_90", path, "-o", path.with_suffix(".cubin")], check=True)
+        return path.with_suffix(".cubin").read_bytes()
+
+    def launch(self, arrays):
+        from numba import cuda
+
+        self.kernel = self.kernel or cuda.jit(self.function)
+        self.kernel[1, self.threads](*arrays)
+
+
+class Cute:
+    def __init__(self, case):
+        head = "import symheap.cute as s\nfrom cutlass import cute\n@cute.kernel"
+        launch = "{case.name}({names}).launch(grid=(1, 1, 1), block=({case.threads}, 1, 1))"
+        self.function = load(
+            case, head, f"@cute.jit\ndef launch({{names}}):\n    {launch}\n"
+        ).launch
+        self.compiled = None
+
+    def cubin(self, values):
+        from cutlass import cute
+
+        from symheap.cute._calls import TYPES
+
+        # Dynamic sizes keep the checks of lengths in the code.
+        fake, size = cute.runtime.make_fake_compact_tensor, cute.sym_int
+        tensors = [fake(TYPES[v.dtype.name], tuple(size() for _ in v.shape)) for v in values]
+        options = f"--gpu-arch sm_90a --keep-cubin --dump-dir {FOLDER.name}"
+        return cute.compile(self.function, *tensors, options=options).__cubin__
+
+    def launch(self, arrays):
+        from cutlass.cute.runtime import from_dlpack
+
+        import symheap.cute
+
+        tensors = [*map(from_dlpack, arrays)]
+        self.compiled = (
+            self.compiled or symheap.cute.cute_compile_helper(self.function, *tensors)[0]
+        )
+        self.compiled(*tensors)
+
+
+LANGUAGES = {"numba": Numba, "cute": Cute}

@@ -1,0 +1,132 @@
+"""The host's calls, and how jobs start and end."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import LAUNCHER, PROGRAMS, finish, job, needs, needs_gpu, needs_mpirun, python, run, start
+
+import symheap
+
+SPACES = pytest.mark.parametrize("space", ["host", "device"])
+STYLES = pytest.mark.parametrize("style", [{}, {"WITH": "1"}], ids=["init", "with"])
+MPIRUN = "mpirun --oversubscribe --allow-run-as-root --mca btl self,vader --mca oob_tcp_if_include lo -np"
+
+
+@pytest.mark.parametrize(("pes", "space"), [(1, "host"), (4, "host"), (3, "device")])
+def test_calls(pes, space):
+    job(pes, "calls", space).succeeded().said_times(pes, "is done")
+
+
+def test_mistakes():
+    job(2, "mistakes", SYMHEAP_DEVICE="none").succeeded().said_times(2, "is done")
+
+
+@SPACES
+@STYLES
+@pytest.mark.parametrize(
+    ("case", "status", "words"),
+    [
+        ("garbage", 0, []),
+        ("live_arrays", 0, []),
+        ("raises", 1, ["symheap: PE 1: raised KeyError: 'mine'"]),
+        ("exits", 3, ["symheap: PE 1: exited with status 3"]),
+        ("global_exit", 7, ["symheap: PE 1: called global_exit(7)"]),
+        ("interrupted_wait", 0, ["it was interrupted"]),
+        ("interrupted_barrier", 130, ["symheap: PE 1: was interrupted in barrier_all"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_endings(case, status, words, space, style):
+    outcome = job(3, "endings", case, space, **style).ended_with(status)
+    assert outcome.said(*words) if words else outcome.said_times(0, "Error")
+
+
+def of_three(outcome):
+    return outcome.succeeded().said("PE 0 of 3 has 3").said("PE 2 of 3 has 3")
+
+
+def test_alone():
+    run(*python("start", "launcher")).succeeded().said("PE 0 of 1 has 0")
+
+
+def test_unique_id():
+    name = symheap.unique_id().hex()
+    processes = [start(*python("start", "id", name, pe, 3)) for pe in range(3)]
+    for pe, process in enumerate(processes):
+        finish(process).succeeded().said(f"PE {pe} of 3 has 3")
+
+
+@needs_mpirun
+@needs("mpi4py")
+def test_mpi4py():
+    of_three(run(*MPIRUN.split(), 5, *python("start", "mpi4py"))).said("PE 1 of 2 has 1")
+
+
+@needs("torch")
+@pytest.mark.parametrize(("way", "processes"), [("launcher", 3), ("torch", 5)])
+def test_torchrun(way, processes):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"
+    flags = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--nproc-per-node={processes}"
+    of_three(run(*torchrun, *flags, PROGRAMS / "start.py", way, GLOO_SOCKET_IFNAME="lo"))
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    made, prefix = tmp_path_factory.mktemp("extension") / "extension.so", symheap.get_prefix()
+    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lnvshmem_host"
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", PROGRAMS / "extension.cpp", *flags, "-o", made], check=True
+    )
+    return made
+
+
+@pytest.mark.parametrize("first", [[], ["symheap"]])
+def test_extension(extension, first):
+    job(3, "extension", *first, extension).succeeded().said("PE 0 got 12")
+
+
+@needs_gpu
+@needs("torch")
+def test_extension_beside_nvshmem(extension):
+    (folder,) = importlib.util.find_spec("nvidia.nvshmem").submodule_search_locations
+    theirs = Path(folder) / "lib" / "libnvshmem_host.so.3"
+    job(3, "extension", "torch", theirs, extension).succeeded().said("PE 0 got 12")
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        pytest.param("cuda.core", marks=needs("cuda")),
+        pytest.param("torch", marks=needs("torch")),
+        pytest.param("cupy", marks=[needs_gpu, needs("cupy")]),
+    ],
+)
+def test_core(library):
+    job(3, "core", library).succeeded().said_times(3, "is done")
+
+
+@needs_gpu
+@needs("torch")
+@needs("cupy")
+def test_libraries():
+    job(2, "libraries").succeeded().said_times(2, "is done")
+
+
+def test_commands(tmp_path):
+    """The ones that pip has installed."""
+    commands = Path(sys.executable).parent
+    source = PROGRAMS.parents[1] / "c" / "hello.c"
+    run(commands / "oshcc", source, "-o", tmp_path / "hello").succeeded()
+    assert run(commands / "oshrun", "-np", 2, tmp_path / "hello").succeeded().output
+    assert run(commands / "symheap", "--version").output == run(LAUNCHER, "--version").output
+
+
+def test_stubs(tmp_path):
+    """They have the module's functions, with the same parameters."""
+    pytest.importorskip("mypy")
+    (allowed := tmp_path / "allowed").write_text("symheap._native.__all__")
+    stubtest = sys.executable, "-m", "mypy.stubtest", "--allowlist", allowed
+    run(*stubtest, "symheap._native").succeeded()
