@@ -9,7 +9,6 @@ import timeit
 from typing import Any
 
 import numpy as np
-
 import symheap
 
 CALLS = {

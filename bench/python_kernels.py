@@ -10,18 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver
-
 import symheap
+from cuda.bindings import driver
 
 BLOCK, SAMPLES, WORLD = 512, 5, symheap.Teams.TEAM_WORLD
 Launch = Callable[[int], None]
 
 
 def in_numba(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, Launch]:
-    from numba import cuda
-
     import symheap.numba as shmem
+    from numba import cuda
 
     @cuda.jit
     def barrier(iters: int) -> None:
@@ -42,9 +40,8 @@ def in_numba(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, L
 
 def in_cute(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, Launch]:
     import cutlass
-    from cutlass import cute
-
     import symheap.cute as shmem
+    from cutlass import cute
 
     @cute.kernel
     def kernel(reduces: cutlass.Constexpr, dst: Any, src: Any, iters: cutlass.Int32) -> None:

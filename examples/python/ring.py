@@ -1,5 +1,4 @@
 import numpy as np
-
 import symheap
 
 with symheap.init() as job:

@@ -6,10 +6,9 @@ all-reduce sums them where they are. PE 0 then trains alone, and compares the lo
 
 from collections.abc import Callable
 
+import symheap
 import torch
 from torch import nn
-
-import symheap
 
 STEPS, BATCH, FEATURES = 60, 240, 32
 
@@ -57,6 +56,5 @@ with symheap.init() as job:
     if job.my_pe == 0:
         alone = train(new_model(device), torch.zeros_like(flat), slice(None), lambda: None)
         torch.testing.assert_close(together, alone, rtol=1e-4, atol=0)
-        print(
-            f"the loss fell from {together[0]:.4f} to {together[-1]:.4f}, and matches {alone[-1]:.4f}"
-        )
+        first, last = together[0], together[-1]
+        print(f"the loss fell from {first:.4f} to {last:.4f}, and matches {alone[-1]:.4f}")

@@ -13,6 +13,7 @@ use crate::abi::{Shape, Space, Team};
 use crate::call::{Call, IS_FORKED, PE, invoke};
 use crate::dtype::DType;
 use crate::export;
+use crate::foreign::helper;
 use crate::library::core;
 use crate::operand::Use;
 
@@ -71,11 +72,6 @@ fn dtype_of(call: &Call, dtype: &Bound<PyAny>) -> PyResult<DType> {
     let name: String = helper(call.py, "dtype_name")?.call1((dtype,))?.extract()?;
     DType::named(&name)
         .ok_or_else(|| call.error::<PyTypeError>(format!("`dtype` cannot be {name}")))
-}
-
-/// A function of the package's Python side.
-pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("symheap._foreign")?.getattr(name)
 }
 
 fn product(shape: &[usize]) -> usize {

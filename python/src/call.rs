@@ -62,7 +62,7 @@ pub extern "C" fn is_interrupted() -> bool {
 }
 
 /// A CUDA stream.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Stream(pub usize);
 
 impl Stream {

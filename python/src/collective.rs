@@ -112,7 +112,7 @@ fn on_data<'py>(
     }
     if stream.is_none() {
         src.await_producer(&call)?;
-        if dst.on_gpu != src.on_gpu || !dst.is_ours() {
+        if dst.on_gpu != src.on_gpu || dst.stream.is_none() || dst.stream != src.stream {
             dst.await_producer(&call)?;
         }
     }

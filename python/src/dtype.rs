@@ -1,6 +1,6 @@
 //! Element types, and Python's numbers as their bits.
 
-use dlpark::ffi::DLDataTypeCode as Dl;
+use dlpark::ffi::{DLDataType, DLDataTypeCode as Dl};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyFloat;
@@ -76,6 +76,12 @@ impl DType {
             }
         };
         ALL.iter().find(|dtype| dtype.letter == letter && dtype.size == size).copied()
+    }
+
+    pub fn of_dlpack(DLDataType { code, bits, lanes }: DLDataType) -> Option<Self> {
+        ALL.iter()
+            .find(|dtype| (dtype.dlpack, 8 * dtype.size, 1) == (code, bits.into(), lanes))
+            .copied()
     }
 
     pub fn is_integer(self) -> bool {

@@ -10,6 +10,7 @@ mod call;
 mod collective;
 mod dtype;
 mod export;
+mod foreign;
 mod job;
 mod library;
 mod operand;

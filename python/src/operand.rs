@@ -1,27 +1,30 @@
 //! The arrays that a call is given, from any library, and the checks that name them.
 
-use pyo3::buffer::PyUntypedBuffer;
+use std::ops::Deref;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::PyString;
 
-use crate::array::{Array, helper};
+use crate::array::Array;
 use crate::call::{Call, Stream, invoke};
 use crate::dtype::DType;
+use crate::foreign::{Elements, helper};
 
-/// Contiguous elements.
+/// An argument whose elements are contiguous.
 pub struct Operand<'a, 'py> {
     name: &'static str,
     object: &'a Bound<'py, PyAny>,
-    pub at: usize,
-    pub len: usize,
-    pub dtype: DType,
-    pub on_gpu: bool,
-    /// If that is known without asking.
-    is_symmetric: Option<bool>,
-    /// Keeps its owner from moving the memory.
-    _buffer: Option<PyUntypedBuffer>,
+    elements: Elements,
+    /// Whether it is a `symheap.Array`.
+    pub is_ours: bool,
+}
+
+impl Deref for Operand<'_, '_> {
+    type Target = Elements;
+
+    fn deref(&self) -> &Elements {
+        &self.elements
+    }
 }
 
 /// What a call does with an operand.
@@ -41,81 +44,43 @@ impl<'py> Call<'py> {
         object: &'a Bound<'py, PyAny>,
         usage: Use,
     ) -> PyResult<Operand<'a, 'py>> {
-        let operand = match object.cast_exact::<Array>() {
-            Ok(array) => {
-                let &Array { at, own, len, dtype, on_device, .. } = array.get();
-                Operand {
-                    name,
-                    object,
-                    at,
-                    len,
-                    dtype,
-                    on_gpu: on_device,
-                    is_symmetric: Some(at == own),
-                    _buffer: None,
-                }
+        let ours = object.cast_exact::<Array>().ok().map(Bound::get);
+        let elements = match ours {
+            Some(array) => {
+                Elements::plain(array.at, array.len, array.dtype, array.on_device, Some(Stream(0)))
             }
-            Err(_) => self.foreign(name, object, usage)?,
+            None => self.foreign(name, object, usage)?,
         };
+        let operand = Operand { name, object, elements, is_ours: ours.is_some() };
         if usage == Use::Share && operand.len > 0 {
             let (at, bytes) = (operand.at, operand.bytes());
-            if !operand
-                .is_symmetric
-                .map_or_else(|| invoke!(self.quick(), is_symmetric(at, bytes)), Ok)?
-            {
+            let ask = || invoke!(self.quick(), is_symmetric(at, bytes));
+            if !ours.map_or_else(ask, |array| Ok(array.at == array.own))? {
                 return Err(self.invalid(format!(
-                    "`{name}` is not symmetric: it must be this PE's own array from `symheap.empty` or `zeros`, or a view of that"
+                    "`{name}` is not symmetric: it must be this PE's own array from \
+                     `symheap.empty` or `zeros`, or a view of that"
                 )));
             }
-        } else if operand.on_gpu && operand.is_symmetric.is_none() {
+        } else if operand.on_gpu && ours.is_none() {
             // Until then, the core takes any address for the host's.
             invoke!(self.slow(), open_gpu(-1))?;
         }
         Ok(operand)
     }
 
-    fn foreign<'a>(
-        &self,
-        name: &'static str,
-        object: &'a Bound<'py, PyAny>,
-        usage: Use,
-    ) -> PyResult<Operand<'a, 'py>> {
-        static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let wrong =
-            |what: &dyn std::fmt::Display| self.error::<PyTypeError>(format!("`{name}` {what}"));
-        // SAFETY: the object is alive.
-        let has_buffer = unsafe { pyo3::ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
-        let buffer = has_buffer.then(|| PyUntypedBuffer::get(object).ok()).flatten();
-        let (at, len, dtype, on_gpu, is_contiguous, is_read_only) = if let Some(buffer) = &buffer {
-            let dtype = DType::of_buffer(buffer.format().to_bytes(), buffer.item_size());
-            let dtype = dtype.ok_or_else(|| wrong(&"holds Python objects"))?;
-            (
-                buffer.buf_ptr() as usize,
-                buffer.item_count(),
-                dtype,
-                false,
-                buffer.is_c_contiguous(),
-                buffer.readonly(),
-            )
-        } else {
-            let describe = DESCRIBE
-                .get_or_try_init(self.py, || helper(self.py, "describe").map(Bound::unbind))?;
-            let found: Option<(_, _, Bound<PyString>, _, _, _, _)> =
-                describe.bind(self.py).call1((object,))?.extract()?;
-            let (at, len, dtype, size, on_gpu, is_contiguous, is_read_only) =
-                found.ok_or_else(|| {
-                    wrong(&format_args!("is not an array of plain data, but {}", object.get_type()))
-                })?;
-            let dtype = DType::named(dtype.to_str()?).unwrap_or(DType::opaque(size));
-            (at, len, dtype, on_gpu, is_contiguous, is_read_only)
+    fn foreign(&self, name: &str, object: &Bound<PyAny>, usage: Use) -> PyResult<Elements> {
+        let Some(elements) = Elements::of(object)? else {
+            let message =
+                format!("`{name}` is not an array of plain data: it is a {}", object.get_type());
+            return Err(self.error::<PyTypeError>(message));
         };
-        if !is_contiguous {
+        if !elements.is_contiguous {
             return Err(self.invalid(format!("`{name}` is not contiguous in row-major order")));
         }
-        if is_read_only && usage == Use::Write {
+        if elements.is_read_only && usage == Use::Write {
             return Err(self.invalid(format!("`{name}` is read-only")));
         }
-        Ok(Operand { name, object, at, len, dtype, on_gpu, is_symmetric: None, _buffer: buffer })
+        Ok(elements)
     }
 
     /// Two operands of one type, which becomes the call's.
@@ -175,10 +140,6 @@ impl Operand<'_, '_> {
         self.len * self.dtype.size
     }
 
-    pub fn is_ours(&self) -> bool {
-        self.is_symmetric.is_some()
-    }
-
     #[inline]
     pub fn expect_type(
         &self,
@@ -208,10 +169,8 @@ impl Operand<'_, '_> {
         if !self.on_gpu {
             return Ok(());
         }
-        let stream = match self.is_ours() {
-            true => Stream(0),
-            false => helper(call.py, "stream_of")?.call1((self.object,))?.extract()?,
-        };
+        let ask = || helper(call.py, "stream_of")?.call1((self.object,))?.extract();
+        let stream = self.stream.map_or_else(ask, Ok)?;
         invoke!(call.slow(), synchronize(Some(&stream.raw())))
     }
 }

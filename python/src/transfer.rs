@@ -37,7 +37,7 @@ fn sides<'a, 'py>(
     let (dst, src) = call.pair(objects, usage)?;
     let local = if is_put { &src } else { &dst };
     // Another library may free its array as soon as we return.
-    call.site.blocks |= !local.is_ours();
+    call.site.blocks |= !local.is_ours;
     if stream.is_none() {
         local.await_producer(call)?;
     }

@@ -28,7 +28,7 @@ def dtype_name(dtype: Any) -> str:
     import numpy
 
     found = numpy.dtype(dtype)
-    return found.name if found.isnative else found.str
+    return str(found.name if found.isnative else found.str)
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-
 import symheap
 
 PROGRAMS = Path(__file__).parent / "programs"

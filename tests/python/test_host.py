@@ -1,21 +1,24 @@
 """The host's calls, and how jobs start and end."""
 
 import importlib.util
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from jobs import LAUNCHER, PROGRAMS, finish, job, needs, needs_gpu, needs_mpirun, python, run, start
-
 import symheap
+from jobs import PROGRAMS, ROOT, finish, job, needs, needs_gpu, needs_mpirun, python, run, start
 
 SPACES = pytest.mark.parametrize("space", ["host", "device"])
 STYLES = pytest.mark.parametrize("style", [{}, {"WITH": "1"}], ids=["init", "with"])
-MPIRUN = "mpirun --oversubscribe --allow-run-as-root --mca btl self,vader --mca oob_tcp_if_include lo -np"
+MPIRUN = "mpirun --oversubscribe --allow-run-as-root --mca btl self,vader"
+LOOPBACK = "--mca oob_tcp_if_include lo" @ pytest.mark.parametrize(
+    ("pes", "space"), [(1, "host"), (4, "host"), (3, "device")]
+)
 
 
-@pytest.mark.parametrize(("pes", "space"), [(1, "host"), (4, "host"), (3, "device")])
 def test_calls(pes, space):
     job(pes, "calls", space).succeeded().said_times(pes, "is done")
 
@@ -62,7 +65,9 @@ def test_unique_id():
 @needs_mpirun
 @needs("mpi4py")
 def test_mpi4py():
-    of_three(run(*MPIRUN.split(), 5, *python("start", "mpi4py"))).said("PE 1 of 2 has 1")
+    of_three(run(*MPIRUN.split(), *LOOPBACK.split(), "-np", 5, *python("start", "mpi4py"))).said(
+        "PE 1 of 2 has 1"
+    )
 
 
 @needs("torch")
@@ -115,13 +120,20 @@ def test_libraries():
     job(2, "libraries").succeeded().said_times(2, "is done")
 
 
-def test_commands(tmp_path):
-    """The ones that pip has installed."""
-    commands = Path(sys.executable).parent
-    source = PROGRAMS.parents[1] / "c" / "hello.c"
-    run(commands / "oshcc", source, "-o", tmp_path / "hello").succeeded()
-    assert run(commands / "oshrun", "-np", 2, tmp_path / "hello").succeeded().output
-    assert run(commands / "symheap", "--version").output == run(LAUNCHER, "--version").output
+@pytest.mark.skipif("SUITE_WHEEL" not in os.environ, reason="needs the wheel, in SUITE_WHEEL")
+def test_a_clean_environment(tmp_path, monkeypatch):
+    """The wheel and its commands, away from the checkout and with no Rust on the path."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env").succeeded()
+    commands, pip = tmp_path / "env" / "bin", (sys.executable, "-m", "pip", "--python")
+    run(*pip, commands / "python", "install", "--no-compile", os.environ["SUITE_WHEEL"]).succeeded()
+    for source in "examples/python/ring.py", "tests/c/hello.c":
+        shutil.copy(ROOT / source, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{commands}:/usr/bin:/bin")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run("symheap", "run", "-n", 4, "python", "ring.py").succeeded().said("PE 0 got [3 3 3]")
+    run("oshcc", "hello.c").succeeded()
+    run("oshrun", "-np", 2, "./a.out").succeeded().said("PE 1 read 100")
 
 
 def test_stubs(tmp_path):

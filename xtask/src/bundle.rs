@@ -6,10 +6,9 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
-    cmd!(sh, "cargo build --release --workspace").run()?;
+    cmd!(sh, "cargo build --release").run()?;
     let format = "--message-format=json-render-diagnostics";
-    let messages =
-        cmd!(sh, "cargo test --release --workspace --test suite --no-run {format}").read()?;
+    let messages = cmd!(sh, "cargo test --release --test suite --no-run {format}").read()?;
     let mut programs =
         messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
     let suite =
@@ -23,14 +22,16 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
     cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;
     let source = sh.create_dir(bundle.join("source"))?;
-    cmd!(sh, "cp -r --parents tests/c tests/cuda examples/cuda {source}").quiet().run()?;
+    let parts =
+        "tests/c tests/cuda tests/python examples/cuda examples/python docs/python.md bench"
+            .split(' ');
+    cmd!(sh, "cp -r --parents {parts...} {source}").quiet().run()?;
+    crate::python::wheel(sh, &prefix, &bundle.join("wheel"))?;
     let others = ["host-tests", "ring", "heat", "moe"].map(|name| (name, built.join(name)));
     for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
         cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;
     }
-    for file in ["bench/gpu_floor.cu", "bench/gpu_bench.cu", "xtask/bundle/run"] {
-        sh.copy_file(file, bundle)?;
-    }
+    sh.copy_file("xtask/bundle/run", bundle)?;
     println!("copy {} to the GPU machine, and there: ./run", bundle.display());
     Ok(())
 }

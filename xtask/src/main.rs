@@ -2,6 +2,7 @@
 
 mod bundle;
 mod install;
+mod python;
 mod setup;
 
 use std::path::{Path, PathBuf};
@@ -21,10 +22,10 @@ enum Task {
     },
     /// Run the tests, on a GPU if there is one
     Test {
-        /// Only tests whose names have this
+        /// Only tests whose names have this. Those of the Python package begin with `python::`
         filter: Option<String>,
     },
-    /// Run rustfmt and clippy, on the GPU's side of the code too
+    /// Run rustfmt, clippy, ruff and mypy, on the GPU's side of the code too
     Lint,
     /// Write the PTX of the library's own kernel, after a change to its source
     Ptx,
@@ -65,12 +66,21 @@ fn main() -> Result<()> {
             setup::cuda_tools(&sh)?;
             setup::build_systems(&sh)?;
             // With the tests' features, so that nothing is built twice.
-            cmd!(sh, "cargo build --release --workspace --all-targets").run()?;
-            install::install(&sh, &built, &built.join("prefix"))?;
-            cmd!(sh, "cargo test --release --workspace {filter...}").run()?;
+            cmd!(sh, "cargo build --release --all-targets").run()?;
+            let prefix = built.join("prefix");
+            install::install(&sh, &built, &prefix)?;
+            let of_python = filter.as_deref().map(|filter| filter.strip_prefix("python::"));
+            if of_python.flatten().is_none() {
+                let filter = filter.as_deref();
+                cmd!(sh, "cargo test --release {filter...}").run()?;
+            }
+            if of_python != Some(None) {
+                python::test(&sh, &prefix, of_python.flatten())?;
+            }
         }
         Task::Lint => {
             setup::linters(&sh)?;
+            python::lint(&sh)?;
             cmd!(sh, "cargo fmt --all --check").run()?;
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
             let for_gpu = ["--target=nvptx64-nvidia-cuda", "-Zbuild-std=core"];
@@ -80,7 +90,7 @@ fn main() -> Result<()> {
                     .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
                     .run()?;
             }
-            cmd!(sh, "cargo doc --release --workspace --lib --no-deps")
+            cmd!(sh, "cargo doc --release --lib --no-deps")
                 .env("RUSTDOCFLAGS", "-D warnings")
                 .run()?;
         }

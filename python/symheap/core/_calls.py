@@ -88,7 +88,7 @@ def collective_on_buffer(
     stream: Any = None,
 ) -> None:
     """The collective named `coll`, on the arrays' bytes as elements of `dtype`."""
-    more = {
+    more: dict[str, list[Any]] = {
         "reduce": [op],
         "reducescatter": [op],
         "broadcast": [root],

@@ -6,9 +6,8 @@ import threading
 
 import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
 import numpy as np
-from numpy.testing import assert_array_equal
-
 import symheap as s
+from numpy.testing import assert_array_equal
 from symheap import ComparisonType as Cmp
 from symheap import SignalOp, Teams
 

@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-
 import symheap
 import symheap.core as nvshmem
 

@@ -9,7 +9,6 @@ import threading
 
 import numpy as np
 import pytest
-
 import symheap as s
 
 CASE, SPACE = sys.argv[1:]

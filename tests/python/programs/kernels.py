@@ -5,9 +5,8 @@ import sys
 import cases
 import numpy as np
 import pytest
-from languages import LANGUAGES
-
 import symheap
+from languages import LANGUAGES
 
 ACTION, Kernel = sys.argv[1], LANGUAGES[sys.argv[2]]
 

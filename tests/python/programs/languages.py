@@ -68,7 +68,6 @@ class Cute:
 
     def cubin(self, values):
         from cutlass import cute
-
         from symheap.cute._calls import TYPES
 
         # Dynamic sizes keep the checks of lengths in the code.
@@ -78,9 +77,8 @@ class Cute:
         return cute.compile(self.function, *tensors, options=options).__cubin__
 
     def launch(self, arrays):
-        from cutlass.cute.runtime import from_dlpack
-
         import symheap.cute
+        from cutlass.cute.runtime import from_dlpack
 
         tensors = [*map(from_dlpack, arrays)]
         self.compiled = (

@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 import pytest
-
 import symheap as s
 
 WORLD = s.Teams.TEAM_WORLD
@@ -40,7 +39,7 @@ with s.init() as context:
     refuses(TypeError, "`src` has the type int64, and needs float32", s.put, a, ints, 0)
     refuses(TypeError, "`src` has the type a record", s.put, a, plain.astype(">f4"), 0)
     refuses(TypeError, "`src` is not an array", s.put, a, [1.0], 0)
-    refuses(TypeError, "`src` holds Python objects", s.put, ints, np.array([None]), 0)
+    refuses(TypeError, "`src` is not an array of plain data", s.put, ints, np.array([None]), 0)
     refuses(TypeError, "`dst` has the type float32", s.atomic_xor, a, 1, 0)
     refuses(TypeError, "`dst` has the type int8", s.atomic_add, small, 1, 0)
     refuses(TypeError, "`dst` has the type float32.* integer", s.reduce, WORLD, a, b, "xor")

@@ -3,7 +3,6 @@
 import sys
 
 import numpy as np
-
 import symheap
 
 match sys.argv[1:]:

@@ -15,7 +15,7 @@ mod start;
 use std::ffi::OsStr;
 use std::io::{Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Once};
 use std::time::{Duration, Instant};
@@ -77,8 +77,9 @@ fn program(name: &str) -> PathBuf {
     BUILD.call_once(|| {
         let release = folder.ends_with("release").then_some("--release");
         Command::new(cargo)
-            .args(["build", "--quiet", "--workspace", "--all-targets"])
+            .args(["build", "--quiet", "--all-targets"])
             .args(release)
+            .current_dir(source_root())
             .finish()
             .succeeded();
     });
@@ -93,9 +94,11 @@ fn prefix() -> PathBuf {
 /// A path of the repository, which a bundle has a copy of.
 fn source(path: &str) -> PathBuf {
     let bundled = prefix().with_file_name("source");
-    let root =
-        if bundled.exists() { bundled } else { concat!(env!("CARGO_MANIFEST_DIR"), "/..").into() };
-    root.join(path)
+    if bundled.exists() { bundled.join(path) } else { source_root().join(path) }
+}
+
+fn source_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the tests are in the workspace")
 }
 
 fn needs_prefix() -> Result<(), &'static str> {

@@ -1,22 +1,17 @@
 //! The README's first program, as a package outside the repository that depends on it by a git URL.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, trial_if};
+use super::{Finish, source_root as root, trial_if};
 
 fn needs_checkout() -> Result<(), &'static str> {
     std::env::var_os("CARGO")
         .filter(|_| root().join(".git").exists())
         .map(drop)
         .ok_or("skipped: needs cargo and a git checkout")
-}
-
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the tests are in the workspace")
 }
 
 pub fn trials() -> Vec<Trial> {

@@ -1,0 +1,103 @@
+//! Finding the elements of another library's array, by the quickest way that it offers.
+
+use dlpark::ffi::{DLDataTypeCode, DLDeviceType, DLTensor};
+use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::tensor::TensorRef;
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyString;
+
+use crate::call::Stream;
+use crate::dtype::DType;
+
+/// A function of the package's Python side.
+pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("symheap._foreign")?.getattr(name)
+}
+
+pub struct Elements {
+    pub at: usize,
+    pub len: usize,
+    pub dtype: DType,
+    pub on_gpu: bool,
+    pub is_contiguous: bool,
+    pub is_read_only: bool,
+    /// The one on which their library works, if that is known without asking.
+    pub stream: Option<Stream>,
+    /// Keeps their owner from moving them.
+    pub _buffer: Option<PyUntypedBuffer>,
+}
+
+impl Elements {
+    /// Contiguous ones that may be written.
+    #[inline]
+    pub fn plain(
+        at: usize,
+        len: usize,
+        dtype: DType,
+        on_gpu: bool,
+        stream: Option<Stream>,
+    ) -> Self {
+        Self {
+            at,
+            len,
+            dtype,
+            on_gpu,
+            is_contiguous: true,
+            is_read_only: false,
+            stream,
+            _buffer: None,
+        }
+    }
+
+    /// `None` if it is not an array of plain data.
+    pub fn of(object: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        match Self::of_buffer(object).or_else(|| Self::of_exchange(object)) {
+            None => Self::described(object),
+            found => Ok(found),
+        }
+    }
+
+    fn of_buffer(object: &Bound<PyAny>) -> Option<Self> {
+        // SAFETY: the object is alive.
+        let has_buffer = unsafe { pyo3::ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        let buffer = has_buffer.then(|| PyUntypedBuffer::get(object).ok())??;
+        let dtype = DType::of_buffer(buffer.format().to_bytes(), buffer.item_size())?;
+        let plain = Self::plain(buffer.buf_ptr() as usize, buffer.item_count(), dtype, false, None);
+        let (is_contiguous, is_read_only) = (buffer.is_c_contiguous(), buffer.readonly());
+        Some(Self { is_contiguous, is_read_only, _buffer: Some(buffer), ..plain })
+    }
+
+    /// By DLPack's C interface, if it is an ordinary case.
+    fn of_exchange(object: &Bound<PyAny>) -> Option<Self> {
+        let exchange = ExchangeApi::from_object(object.as_borrowed()).ok()??;
+        let read = |tensor: &DLTensor, stream| {
+            // SAFETY: the producer's description, which lasts for this call.
+            let tensor = unsafe { TensorRef::from_raw(tensor) }.ok()?;
+            let (device, dtype) = (tensor.device().device_type, DType::of_dlpack(tensor.dtype())?);
+            // A complex tensor may be conjugated by a flag.
+            let is_ordinary = [DLDeviceType::CPU, DLDeviceType::CUDA].contains(&device)
+                && dtype.dlpack != DLDataTypeCode::COMPLEX
+                && tensor.is_compact().ok()?;
+            let at = tensor.data_ptr() as usize + tensor.byte_offset() as usize;
+            let (on_gpu, stream) = (device == DLDeviceType::CUDA, Some(Stream(stream as usize)));
+            is_ordinary.then(|| Self::plain(at, tensor.num_elements(), dtype, on_gpu, stream))
+        };
+        exchange.with_tensor_view_no_sync(object.as_borrowed(), read).ok()?
+    }
+
+    fn described(object: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = object.py();
+        let describe =
+            DESCRIBE.get_or_try_init(py, || helper(py, "describe").map(Bound::unbind))?;
+        let found: Option<(_, _, Bound<PyString>, _, _, _, _)> =
+            describe.bind(py).call1((object,))?.extract()?;
+        let Some((at, len, dtype, size, on_gpu, is_contiguous, is_read_only)) = found else {
+            return Ok(None);
+        };
+        let dtype = DType::named(dtype.to_str()?).unwrap_or(DType::opaque(size));
+        Ok(Some(Self { is_contiguous, is_read_only, ..Self::plain(at, len, dtype, on_gpu, None) }))
+    }
+}
