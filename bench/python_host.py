@@ -9,6 +9,7 @@ import timeit
 from typing import Any
 
 import numpy as np
+
 import symheap
 
 CALLS = {

@@ -3,6 +3,7 @@
 symheap run -n 8 python bench/python_kernels.py numba
 """
 
+import functools
 import statistics
 import sys
 import time
@@ -10,16 +11,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import symheap
 from cuda.bindings import driver
+
+import symheap
 
 BLOCK, SAMPLES, WORLD = 512, 5, symheap.Teams.TEAM_WORLD
 Launch = Callable[[int], None]
 
 
 def in_numba(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, Launch]:
-    import symheap.numba as shmem
     from numba import cuda
+
+    import symheap.numba as shmem
 
     @cuda.jit
     def barrier(iters: int) -> None:
@@ -40,8 +43,9 @@ def in_numba(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, L
 
 def in_cute(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, Launch]:
     import cutlass
-    import symheap.cute as shmem
     from cutlass import cute
+
+    import symheap.cute as shmem
 
     @cute.kernel
     def kernel(reduces: cutlass.Constexpr, dst: Any, src: Any, iters: cutlass.Int32) -> None:
@@ -59,9 +63,10 @@ def in_cute(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, La
 
     # With dynamic sizes, as the count is in C++.
     tensors = [cute.runtime.from_dlpack(array).mark_layout_dynamic() for array in (dst, src)]
+    compiled = functools.cache(lambda reduces: cute.compile(start, reduces, *tensors, 0, stream))
     return {
-        "reduce_block_16B": lambda iters: start(True, *tensors, iters, stream),
-        "barrier_block": lambda iters: start(False, *tensors, iters, stream),
+        "reduce_block_16B": lambda iters: compiled(True)(*tensors, iters, stream),
+        "barrier_block": lambda iters: compiled(False)(*tensors, iters, stream),
     }
 
 

@@ -1,9 +1,10 @@
 """A token goes round the PEs. Each thread of its holder adds to the next PE's counter."""
 
 import cutlass
+from cutlass import cute
+
 import symheap
 import symheap.cute as shmem
-from cutlass import cute
 
 THREADS, LAPS = 128, 10
 

@@ -1,9 +1,10 @@
 from typing import Any
 
 import numpy as np
+from numba import cuda
+
 import symheap
 import symheap.numba as shmem
-from numba import cuda
 
 
 @cuda.jit

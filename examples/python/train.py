@@ -6,9 +6,10 @@ all-reduce sums them where they are. PE 0 then trains alone, and compares the lo
 
 from collections.abc import Callable
 
-import symheap
 import torch
 from torch import nn
+
+import symheap
 
 STEPS, BATCH, FEATURES = 60, 240, 32
 

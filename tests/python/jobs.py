@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 import symheap
 
 PROGRAMS = Path(__file__).parent / "programs"

@@ -8,17 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
-import symheap
 from jobs import PROGRAMS, ROOT, finish, job, needs, needs_gpu, needs_mpirun, python, run, start
+
+import symheap
 
 SPACES = pytest.mark.parametrize("space", ["host", "device"])
 STYLES = pytest.mark.parametrize("style", [{}, {"WITH": "1"}], ids=["init", "with"])
 MPIRUN = "mpirun --oversubscribe --allow-run-as-root --mca btl self,vader"
-LOOPBACK = "--mca oob_tcp_if_include lo" @ pytest.mark.parametrize(
-    ("pes", "space"), [(1, "host"), (4, "host"), (3, "device")]
-)
+LOOPBACK = "--mca oob_tcp_if_include lo"
 
 
+@pytest.mark.parametrize(("pes", "space"), [(1, "host"), (4, "host"), (3, "device")])
 def test_calls(pes, space):
     job(pes, "calls", space).succeeded().said_times(pes, "is done")
 

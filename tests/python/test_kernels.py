@@ -6,6 +6,7 @@ import re
 import pytest
 from jobs import finish, job, needs, needs_gpu, python, run, start
 from programs import cases
+
 from symheap._device import CALLS
 
 LANGUAGES = pytest.mark.parametrize(

@@ -81,11 +81,17 @@ class _Tracer:
 
     def bits(self, value: Any, dtype: str) -> Word | None:
         kind = TYPES[dtype]
+        if isinstance(value, ir.Value):
+            value = cutlass.as_numeric(value)
         if isinstance(value, int | float):
             if "int" in dtype:
                 return (int(value) + 2**63) % 2**64 - 2**63
             value = float(value)
-        elif not isinstance(value, cutlass.Numeric | ir.Value):
+        elif isinstance(value, cutlass.Integer) and "int" in dtype:
+            # CuTe's own cast to an unsigned type would drop the sign.
+            extend = arith.extsi if value.signed and value.width > 1 else arith.extui
+            return value.ir_value() if value.width == 64 else extend(_integer(64), value.ir_value())
+        elif not isinstance(value, cutlass.Numeric):
             return None
         native = kind(value).ir_value()
         if "float" in dtype:

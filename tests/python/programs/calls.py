@@ -6,8 +6,9 @@ import threading
 
 import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
 import numpy as np
-import symheap as s
 from numpy.testing import assert_array_equal
+
+import symheap as s
 from symheap import ComparisonType as Cmp
 from symheap import SignalOp, Teams
 

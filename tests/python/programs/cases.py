@@ -229,16 +229,16 @@ def others():
     return Case("others", body, arrays)
 
 
-def every(sample=None):
-    """With a `sample`, which is any number, each type's data moves at one scope only."""
-    cases = [
+def every(pes=None):
+    """All, or the sample for a job: data of every second type moves, each at one scope."""
+    cases = [others(), *map(meetings, SCOPES)]
+    cases += [*map(atomics, INTEGERS[4:] + FLOATS), *map(waits, INTEGERS[2:])]
+    return cases + [
         movement(dtype, scope)
         for i, dtype in enumerate(INTEGERS + FLOATS)
         for j, scope in enumerate(SCOPES)
-        if sample is None or (i + sample) % 3 == j
+        if pes is None or ((i + pes // 2) % 2 == 0 and i % 3 == j)
     ]
-    cases += [*map(atomics, INTEGERS[4:] + FLOATS), *map(waits, INTEGERS[2:])]
-    return [*cases, *map(meetings, SCOPES), others()]
 
 
 def one_call(call, **arrays):

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+
 import symheap
 import symheap.core as nvshmem
 

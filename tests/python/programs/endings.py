@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+
 import symheap as s
 
 CASE, SPACE = sys.argv[1:]

@@ -5,8 +5,9 @@ import sys
 import cases
 import numpy as np
 import pytest
-import symheap
 from languages import LANGUAGES
+
+import symheap
 
 ACTION, Kernel = sys.argv[1], LANGUAGES[sys.argv[2]]
 
@@ -33,13 +34,15 @@ def cubin(case):
 
 
 def run(case, handles):
-    kernel = Kernel(case)
+    launch = None
     for round in 0, 1:
         arrays = case.arrays(me, pes, round)
         if "handles" in arrays:
             arrays["handles"] = handles, handles
         symmetric = [symheap.array(start, space="device") for start, _ in arrays.values()]
-        kernel.launch(symmetric)
+        launch = launch or Kernel(case).load(symmetric)
+        symheap.barrier_all()
+        launch(*symmetric)
         symheap.synchronize()
         symheap.barrier_all()
         for (name, (_, end)), got in zip(arrays.items(), symmetric, strict=True):
@@ -64,11 +67,12 @@ match ACTION:
             me, pes = context.my_pe, context.n_pes
             team = symheap.team_split_strided(symheap.Teams.TEAM_WORLD, pes - 1, -1, pes)
             handles = np.array([team, symheap.team_create_ctx(team)])
-            for case in cases.every(sample=pes):
+            for case in cases.every(pes):
                 run(case, handles)
                 print("checked", case.name, flush=True)
     case "fail":
         with symheap.init() as context:
             case = cases.one_call(f"if me == 1:\n    {sys.argv[3]}\ns.barrier_all()", a="int32")
-            Kernel(case).launch([symheap.zeros(4, "int32", space="device")])
+            array = symheap.zeros(4, "int32", space="device")
+            Kernel(case).load([array])(array)
             symheap.synchronize()

@@ -1,8 +1,6 @@
 """Turning a case into a kernel of Numba or of CuTe DSL."""
 
 import importlib.util
-import os
-import subprocess
 import tempfile
 import textwrap
 from pathlib import Path
@@ -34,27 +32,24 @@ def load(case, head, tail=""):
 class Numba:
     def __init__(self, case):
         module = load(case, "import symheap.numba as s")
-        self.function, self.threads, self.kernel = getattr(module, case.name), case.threads, None
+        self.function, self.threads = getattr(module, case.name), case.threads
 
     def cubin(self, values):
+        """By link-time optimisation, as Numba does it for a launch."""
+        from cuda.core import Linker, LinkerOptions, ObjectCode
         from numba import cuda
         from numba.cuda.typing.typeof import typeof
 
-        kinds = tuple(map(typeof, values))
-        ptx, _ = cuda.compile_ptx(self.function, kinds, device=False, abi="numba", cc=(9, 0))
-        path = Path(FOLDER.name, "kernel.ptx")
-        path.write_text(ptx)
-        ptxas = (
-            Path(os.environ["CUDA_HOME"], "bin", "ptxas") if "CUDA_HOME" in os.environ else "ptxas"
-        )
-        subprocess.run([ptxas, "-arch=sm_90", path, "-o", path.with_suffix(".cubin")], check=True)
-        return path.with_suffix(".cubin").read_bytes()
+        kinds, form = tuple(map(typeof, values)), {"device": False, "abi": "numba", "cc": (9, 0)}
+        code, _ = cuda.compile(self.function, kinds, output="ltoir", **form)
+        options = LinkerOptions(arch="sm_90", link_time_optimization=True)
+        return Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code
 
-    def launch(self, arrays):
+    def load(self, arrays):
+        """A function that launches it on such arrays."""
         from numba import cuda
 
-        self.kernel = self.kernel or cuda.jit(self.function)
-        self.kernel[1, self.threads](*arrays)
+        return cuda.jit(self.function).specialize(*arrays)[1, self.threads]
 
 
 class Cute:
@@ -64,10 +59,10 @@ class Cute:
         self.function = load(
             case, head, f"@cute.jit\ndef launch({{names}}):\n    {launch}\n"
         ).launch
-        self.compiled = None
 
     def cubin(self, values):
         from cutlass import cute
+
         from symheap.cute._calls import TYPES
 
         # Dynamic sizes keep the checks of lengths in the code.
@@ -76,15 +71,13 @@ class Cute:
         options = f"--gpu-arch sm_90a --keep-cubin --dump-dir {FOLDER.name}"
         return cute.compile(self.function, *tensors, options=options).__cubin__
 
-    def launch(self, arrays):
-        import symheap.cute
+    def load(self, arrays):
         from cutlass.cute.runtime import from_dlpack
 
-        tensors = [*map(from_dlpack, arrays)]
-        self.compiled = (
-            self.compiled or symheap.cute.cute_compile_helper(self.function, *tensors)[0]
-        )
-        self.compiled(*tensors)
+        import symheap.cute
+
+        compiled, _ = symheap.cute.cute_compile_helper(self.function, *map(from_dlpack, arrays))
+        return lambda *arrays: compiled(*map(from_dlpack, arrays))
 
 
 LANGUAGES = {"numba": Numba, "cute": Cute}

@@ -4,9 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+from numba import cuda
+
 import symheap
 import symheap.numba as s
-from numba import cuda
 
 
 @cuda.jit

@@ -3,9 +3,10 @@
 import cupy
 import numpy
 import pytest
-import symheap as s
 import torch
 from numba import cuda
+
+import symheap as s
 
 WORLD = s.Teams.TEAM_WORLD
 #: About 20 ms, in which a call that did not wait for its stream would read old values.

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+
 import symheap as s
 
 WORLD = s.Teams.TEAM_WORLD

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+
 import symheap
 
 match sys.argv[1:]:
