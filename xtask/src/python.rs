@@ -47,6 +47,6 @@ pub fn test(sh: &Shell, prefix: &Path, filter: Option<&str>) -> Result<()> {
     let (python, wheel) = (environment(sh)?, wheel(sh, prefix, &target_dir()?.join("wheel"))?);
     cmd!(sh, "{python} -m pip install --quiet --no-deps --force-reinstall {wheel}").run()?;
     let filter = filter.into_iter().flat_map(|words| ["-k", words]);
-    let pytest = cmd!(sh, "{python} -m pytest -rs tests/python {filter...}");
+    let pytest = cmd!(sh, "{python} -m pytest -rs --durations=8 tests/python {filter...}");
     Ok(pytest.env("SUITE_WHEEL", &wheel).run()?)
 }
