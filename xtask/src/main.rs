@@ -66,7 +66,7 @@ fn main() -> Result<()> {
             setup::cuda_tools(&sh)?;
             setup::build_systems(&sh)?;
             // With the tests' features, so that nothing is built twice.
-            cmd!(sh, "cargo build --release --all-targets").run()?;
+            cmd!(sh, "cargo build --release --bins --lib --tests").run()?;
             let prefix = built.join("prefix");
             install::install(&sh, &built, &prefix)?;
             let of_python = filter.as_deref().map(|filter| filter.strip_prefix("python::"));

@@ -77,7 +77,7 @@ fn program(name: &str) -> PathBuf {
     BUILD.call_once(|| {
         let release = folder.ends_with("release").then_some("--release");
         Command::new(cargo)
-            .args(["build", "--quiet", "--all-targets"])
+            .args(["build", "--quiet", "--bins", "--lib", "--tests"])
             .args(release)
             .current_dir(source_root())
             .finish()
