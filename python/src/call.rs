@@ -156,7 +156,8 @@ impl<'py> Call<'py> {
         let value = self.py.detach(|| call(core(), site));
         BLOCKED.fetch_sub(1, Relaxed);
         LOOKED.set(outer);
-        self.outcome().map(|()| value)
+        let outcome = self.outcome();
+        RAISED.take().map_or(outcome, |raised| Err(self.interrupted(raised))).map(|()| value)
     }
 
     /// The one or the other. Beside other threads, taking the GIL again may cost milliseconds.
@@ -180,19 +181,21 @@ impl<'py> Call<'py> {
 
     #[inline(always)]
     fn outcome(&self) -> PyResult<()> {
-        TROUBLE.take().map_or(Ok(()), |(trouble, text)| Err(self.exception(trouble, text)))
+        TROUBLE.take().map_or(Ok(()), |(trouble, text)| Err(Self::exception(trouble, text)))
     }
 
     #[cold]
-    fn exception(&self, trouble: Trouble, text: String) -> PyErr {
-        if let Some(raised) = RAISED.take() {
-            if self.is_binding {
-                let why = format!("was interrupted in {}", self.name);
-                // SAFETY: passes that text.
-                unsafe { (core().abort)(&self.site, why.as_ptr(), why.len(), 130, false) };
-            }
-            return raised;
+    fn interrupted(&self, raised: PyErr) -> PyErr {
+        if self.is_binding {
+            let why = format!("was interrupted in {}", self.name);
+            // SAFETY: passes that text.
+            unsafe { (core().abort)(&self.site, why.as_ptr(), why.len(), 130, false) };
         }
+        raised
+    }
+
+    #[cold]
+    fn exception(trouble: Trouble, text: String) -> PyErr {
         match trouble {
             Trouble::Invalid => InvalidError::new_err(text),
             Trouble::OutOfMemory => OutOfMemoryError::new_err(text),

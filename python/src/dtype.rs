@@ -3,7 +3,7 @@
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Dl};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyFloat;
+use pyo3::types::PyInt;
 use symheap_device::abi::Kind;
 use symheap_device::{Number, bf16, f16};
 
@@ -96,12 +96,12 @@ impl DType {
             Some(Kind::F32) => value.extract::<f32>()?.to_word(),
             Some(Kind::F64) => value.extract::<f64>()?.to_word(),
             _ => {
-                let whole = match value.cast::<PyFloat>() {
-                    Ok(float) => float.value() as i128 as u64,
-                    Err(_) => {
-                        value.extract::<i64>().map(|n| n as u64).or_else(|_| value.extract())?
-                    }
-                };
+                let whole = (value.extract::<i64>().map(|whole| whole as u64))
+                    .or_else(|_| value.extract::<u64>())
+                    .or_else(|error| match value.is_instance_of::<PyInt>() {
+                        true => Err(error),
+                        false => value.extract::<f64>().map(|float| float as i128 as u64),
+                    })?;
                 whole & u64::MAX >> (64 - 8 * self.size)
             }
         })

@@ -60,6 +60,8 @@ def elements(dtype, on):
     s.p(word[1], -3, after, **on)
     holds(word, np.array([0, value], dtype))
     assert s.g(word[1:], before) == value
+    s.p(word, np.float32(2.5), me, **on)
+    holds(word[0], np.float32(2.5).astype(dtype))
 
 
 def atomics(dtype):
