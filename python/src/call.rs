@@ -61,6 +61,25 @@ pub extern "C" fn is_interrupted() -> bool {
     answer
 }
 
+/// Asked by a wait that is being reported: the innermost line that is not of this package.
+pub extern "C" fn locate(text: &mut [u8; 256]) -> usize {
+    let find = |py: Python| {
+        let package = py.import("symheap")?.getattr("__path__")?.get_item(0)?.to_string() + "/";
+        let mut frame = py.import("sys")?.call_method0("_getframe")?;
+        loop {
+            let file = frame.getattr("f_code")?.getattr("co_filename")?.to_string();
+            if !file.starts_with(&package) {
+                return PyResult::Ok(format!("{file}:{}", frame.getattr("f_lineno")?));
+            }
+            frame = frame.getattr("f_back")?;
+        }
+    };
+    let site = Python::try_attach(|py| find(py).ok()).flatten().unwrap_or_default();
+    let site = &site.as_bytes()[site.ceil_char_boundary(site.len().saturating_sub(text.len()))..];
+    text[..site.len()].copy_from_slice(site);
+    site.len()
+}
+
 /// A CUDA stream.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Stream(pub usize);

@@ -8,7 +8,9 @@ use pyo3::types::PyBytes;
 
 use crate::abi::Id;
 use crate::array::BLOCKS;
-use crate::call::{BLOCKED, Call, IS_ENDING, IS_FORKED, PE, Stream, invoke, is_interrupted};
+use crate::call::{
+    BLOCKED, Call, IS_ENDING, IS_FORKED, PE, Stream, invoke, is_interrupted, locate,
+};
 
 /// Joins the job that has `id`, or the one that this process was started in.
 #[pyfunction]
@@ -26,7 +28,7 @@ fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int) -> PyResult<()> {
             )));
         }
     }
-    PE.store(invoke!(call.slow(), embed(id, pe, pes, is_interrupted))?, Relaxed);
+    PE.store(invoke!(call.slow(), embed(id, pe, pes, is_interrupted, locate))?, Relaxed);
     Ok(())
 }
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 
 /* The status of a test that this machine cannot run. */
 #define SKIPPED 77
@@ -29,6 +30,14 @@ static inline void start(int argc, char **argv) {
   me = shmem_my_pe(), pes = shmem_n_pes();
   next = (me + 1) % pes, previous = (me + pes - 1) % pes;
   space = argc > 1 && !strcmp(argv[1], "device") ? SHMEM_SPACE_DEVICE : SHMEM_SPACE_DEFAULT;
+}
+
+/* Says when the program came to its fault, from which the job has five seconds. */
+static inline void mark(void) {
+  struct timeval now;
+  gettimeofday(&now, NULL);
+  printf("fault at %lld\n", now.tv_sec * 1000LL + now.tv_usec / 1000);
+  fflush(stdout);
 }
 
 /* A figure of /proc/self/status. */

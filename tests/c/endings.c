@@ -12,6 +12,7 @@ static void note(int number) { caught = number; }
 #define WHEN(name) if (!strcmp(argv[1], name))
 
 int main(int argc, char **argv) {
+  mark();
   WHEN("before_init") shmem_barrier_all();
   start(argc, argv);
   long on_stack = 0, *block = shmem_malloc(16), *other = shmem_malloc(16);
@@ -45,6 +46,17 @@ int main(int argc, char **argv) {
   WHEN("calloc") me == 1 ? shmem_calloc(16, 1) : shmem_malloc(16), shmem_malloc(16);
   WHEN("blocks") shmem_free(me == 1 ? other : block);
   WHEN("counts") shmem_sum_reduce(SHMEM_TEAM_WORLD, words, words, 1 + (me == 1));
+  WHEN("types") me == 1 ? shmem_ulong_sum_reduce(SHMEM_TEAM_WORLD, (unsigned long *)words, (unsigned long *)words, 1) : shmem_sum_reduce(SHMEM_TEAM_WORLD, words, words, 1);
+  WHEN("operators") me == 1 ? shmem_max_reduce(SHMEM_TEAM_WORLD, words, words, 1) : shmem_sum_reduce(SHMEM_TEAM_WORLD, words, words, 1);
+  WHEN("splits") if (shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, 2 + (me == 1), NULL, 0, &team)) return 1;
+  long *page = NULL, *stale = NULL;
+  if (!strncmp(argv[1], "check:", 6)) {
+    stale = shmem_malloc(4096);
+    shmem_free(stale);
+    page = shmem_malloc(4096), shmem_malloc(4096);
+  }
+  WHEN("check:collective") shmem_fcollect(SHMEM_TEAM_WORLD, block, words, 1);
+  WHEN("check:moved") shmem_realloc(block, 12), shmem_g(block, 0);
   WHEN("roots") shmem_broadcast(SHMEM_TEAM_WORLD, words, words, 1, me == 1);
   shmem_barrier_all();
   if (me == 2) WHEN("exit_zero") for (;;) sleep(1);
@@ -65,6 +77,14 @@ int main(int argc, char **argv) {
     WHEN("context") shmem_p(ctx, &word, 1, 0);
     WHEN("set") shmem_barrier(0, 1, 2, sync_array);
     WHEN("large_set") shmem_barrier(1, 0, pes, sync_array);
+    WHEN("check:put") shmem_putmem(block, page, 17, 0);
+    WHEN("check:element") shmem_p(&page[512], 1, 0);
+    WHEN("check:local") shmem_getmem(block, page, 24, 0);
+    WHEN("check:strided") shmem_iput(page, page, 256, 1, 3, 0);
+    WHEN("check:freed") shmem_atomic_inc(stale + 5, 0);
+    WHEN("check:wait") shmem_test(stale, SHMEM_CMP_EQ, 0);
+    WHEN("orphan") if (!fork()) for (;;) sleep(1);
+    WHEN("orphan") raise(SIGSEGV);
     WHEN("lock") shmem_clear_lock(&word);
     WHEN("free") shmem_free(&word);
   }

@@ -1,6 +1,7 @@
 // What the CUDA C++ tests share. A program has several cases, and its argument picks one.
 #include <nvshmem.h>
 
+#include <chrono>
 #include <initializer_list>
 #include <vector>
 

@@ -134,25 +134,37 @@ void buffers() {
 }
 
 // PE 1 makes a mistake, for which the others wait in a barrier.
-__global__ void err(int mistake, long *data, long *plain, nvshmem_team_t destroyed) {
+__global__ void err(int mistake, long *data, long *plain, long *freed, nvshmem_team_t destroyed) {
   if (nvshmem_my_pe() == 1) switch (mistake) {
     case 0: nvshmem_long_p(data, 1, nvshmem_n_pes()); break;
     case 1: nvshmem_long_atomic_inc(plain, 0); break;
     case 2: nvshmem_long_wait_until(data, 17, 0); break;
     case 3: nvshmem_team_sync(destroyed); break;
     case 4: nvshmem_long_sum_reduce(NVSHMEM_TEAM_WORLD, data, data, 1); break;
-    case 5: nvshmem_global_exit(7);
+    case 5: nvshmem_global_exit(7); break;
+    case 6: nvshmem_long_wait_until(data, NVSHMEM_CMP_GE, 3); break;
+    case 7: return;
+    case 8: nvshmem_long_put(data, plain, 2, 0); break;
+    case 9: nvshmem_long_atomic_inc(freed, 0); break;
+    case 10: nvshmem_long_get(data, data + 1, 1, 0);
   }
+  if (mistake == 11) nvshmem_long_broadcast(NVSHMEM_TEAM_WORLD, data, data, 1, nvshmem_my_pe() == 1);
   nvshmem_barrier_all();
 }
 
 void mistake() {
-  long *data = make<long>(1), *plain;
+  long *data = make<long>(1), *freed = make<long>(1), *plain;
   nvshmem_team_t team;
-  CUDA(cudaMalloc(&plain, 8));
+  nvshmem_free(freed);
+  CUDA(cudaMalloc(&plain, 16));
   CHECK(!nvshmem_team_split_strided(NVSHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &team));
   nvshmem_team_destroy(team);
-  err<<<1, 1, 0, stream>>>(atoi(getenv("MISTAKE")), data, plain, team);
+  auto now = std::chrono::system_clock::now().time_since_epoch();
+  printf("fault at %lld\n", (long long)std::chrono::duration_cast<std::chrono::milliseconds>(now).count());
+  fflush(stdout);
+  int which = atoi(getenv("MISTAKE"));
+  err<<<1, 1, 0, stream>>>(which, data, plain, freed, team);
+  if (which == 7) nvshmem_finalize();
 }
 
 __global__ void reduce_in_each_block(long *data) {

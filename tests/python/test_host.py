@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -142,3 +143,26 @@ def test_stubs(tmp_path):
     (allowed := tmp_path / "allowed").write_text("symheap._native.__all__")
     stubtest = sys.executable, "-m", "mypy.stubtest", "--allowlist", allowed
     run(*stubtest, "symheap._native").succeeded()
+
+
+def hang(case):
+    outcome = job(3, "hangs", case)
+    marks = [float(line.split()[-1]) for line in outcome.output.splitlines() if "fault at" in line]
+    assert time.time() - min(marks) < 5, outcome.output
+    return outcome
+
+
+def test_a_deadlock_names_the_lines():
+    lines = (PROGRAMS / "hangs.py").read_text().splitlines()
+    site = {line.split("# ")[-1]: f"hangs.py:{number}:" for number, line in enumerate(lines, 1)}
+    outcome = hang("skip").ended_with(1).said("deadlock: every thread of every PE waits")
+    outcome.said("PE 0 and PE 2: barrier_all at", site["barrier"], "the world waits for PE 1")
+    outcome.said("PE 1: wait_until at", site["wait"], ">= 5, and sees 2")
+
+
+def test_a_thread_may_yet_act():
+    hang("timer").succeeded().said_times(0, "symheap")
+
+
+def test_sizes_that_differ():
+    hang("sizes").ended_with(1).said("PE 0 asks for 4 elements", "PE 1 asks for 5 elements")

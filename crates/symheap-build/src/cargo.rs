@@ -28,6 +28,11 @@ pub struct Compiled {
 
 /// Returns `None` if the toolchain has no `core` for the GPU.
 pub fn compile(build: &Build) -> Result<Option<Compiled>> {
+    // Clippy runs nothing that it checks.
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    if env::var_os("CLIPPY_ARGS").is_some() {
+        return Ok(Some(Compiled { ptx: String::new(), ir: String::new() }));
+    }
     let root = PathBuf::from(variable("CARGO_MANIFEST_DIR")?);
     let out = PathBuf::from(variable("OUT_DIR")?);
     let sysroot = Command::new(variable("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;

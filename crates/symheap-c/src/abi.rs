@@ -74,6 +74,9 @@ pub struct SpaceConfig {
 /// In a configuration's flags, a NUMA node's number plus one lies above this many bits.
 pub const NODE_SHIFT: u32 = 8;
 
+/// Writes the file and line that the calling thread is at, and returns the length of that.
+pub type Locate = extern "C" fn(&mut [u8; 256]) -> usize;
+
 /// A `UniqueId`.
 pub type Id = [u8; 32];
 
@@ -109,7 +112,7 @@ macro_rules! table {
 }
 
 table! {
-    embed(Option<&Id>, c_int, c_int, extern "C" fn() -> bool) -> c_int;
+    embed(Option<&Id>, c_int, c_int, extern "C" fn() -> bool, Locate) -> c_int;
     new_id(&mut Id);
     ready();
     init_status() -> c_int;

@@ -69,6 +69,8 @@ impl Runtime {
     fn room_at(&self, at: usize) -> usize {
         let Some(at) = self.find(at, 0) else { return 0 };
         let end = match self.pe.is_device(at) {
+            // A byte is enough to have an address refused that is in no block.
+            _ if let Some(ledger) = &self.pe.ledger => ledger.end_of(at).unwrap_or(at + 1),
             true => self.block_at(at).map_or(at, |block| block.addresses.end),
             false if self.pe.globals.contains(&at) => self.pe.globals.end,
             false => self.pe.host.addresses().end,

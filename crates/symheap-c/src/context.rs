@@ -128,7 +128,7 @@ extern "C" fn symheap_ctx_get_team(site: &Site, ctx: Ctx, team: &mut Team) -> c_
 /// Makes a call that does nothing for `SHMEM_CTX_INVALID`.
 #[inline(always)]
 fn if_valid(site: &Site, ctx: Ctx, call: impl FnOnce(&Runtime) -> Result<()>) {
-    site.run(|runtime| match ctx {
+    site.run_quick(|runtime| match ctx {
         DEFAULT => call(runtime),
         INVALID => Ok(()),
         _ => runtime.contexts.team(ctx).and_then(|_| call(runtime)),

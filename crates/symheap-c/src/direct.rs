@@ -40,19 +40,21 @@ unsafe extern "C" {
 }
 
 impl Host {
-    pub fn set(&self, pe: &Pe, variables: usize) {
+    pub fn set(&self, pe: &Pe) {
         let heap = pe.host.addresses();
         for (region, (start, own)) in
-            self.regions.iter().zip([(heap.start, &heap), (variables, &pe.globals)])
+            self.regions.iter().zip([(heap.start, &heap), (pe.variables, &pe.globals)])
         {
             region.start.store(start, Relaxed);
             region.len.store(own.len(), Relaxed);
             region.on_first.store(pe.on(0, own.start), Relaxed);
         }
         self.slot_bytes.store(1 << pe.job.slot_shift(), Relaxed);
-        self.pes.store(pe.job.pes(), Relaxed);
-        for pes in [&self.inline_pes, &self.plain_pes] {
-            pes.store(if symheap_is_profiled() { 0 } else { pe.job.pes() }, Relaxed);
+        // Calls that are checked or traced take the long way.
+        let pes = if pe.is_observed || pe.ledger.is_some() { 0 } else { pe.job.pes() };
+        self.pes.store(pes, Relaxed);
+        for inline in [&self.inline_pes, &self.plain_pes] {
+            inline.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
         }
         let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
     }

@@ -7,10 +7,10 @@ use symheap::internal::{
     Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, UniqueId, choose_gpu,
 };
 
-use crate::abi::{Core, Held, Id, Shape, Site, Space, Team};
+use crate::abi::{Core, Held, Id, Locate, Shape, Site, Space, Team};
 use crate::runtime::Runtime;
 use crate::{
-    collective, context, exit, invalid, lock, memory, nvshmem, setup, space, stream, team,
+    collective, context, exit, invalid, lock, memory, nvshmem, origin, setup, space, stream, team,
     transfer, wait, word,
 };
 
@@ -86,7 +86,9 @@ extern "C" fn embed(
     pe: c_int,
     pes: c_int,
     is_interrupted: extern "C" fn() -> bool,
+    locate: Locate,
 ) -> c_int {
+    origin::PYTHON.get_or_init(|| locate);
     INTERRUPT.get_or_init(|| is_interrupted);
     // SAFETY: an id is bytes.
     let id = id.map(|id| unsafe { std::mem::transmute::<Id, UniqueId>(*id) });
@@ -159,7 +161,7 @@ unsafe extern "C" fn synchronize(site: &Site, stream: Option<&*mut c_void>) {
 }
 
 extern "C" fn is_symmetric(site: &Site, at: usize, bytes: usize) -> bool {
-    site.run(|runtime| Ok(runtime.find(at, bytes).is_some()))
+    site.run_unseen(|runtime| Ok(runtime.find(at, bytes).is_some()))
 }
 
 /// The blocks that the program has dropped. Its streams may still be using them.

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use symheap::Error;
-use symheap::internal::Failure;
+use symheap::internal::{Failure, caller};
 
 use crate::globals;
 use crate::runtime::Runtime;
@@ -143,7 +143,9 @@ extern "C" fn finalize_implicitly(status: c_int, _: *mut c_void) {
             EXITING.store(libc::gettid(), Ordering::Release);
             libc::fflush(std::ptr::null_mut());
         }
-        if let Err(error) = runtime.pe.finalize_at_exit() {
+        if let Err(error) =
+            runtime.pe.within(&caller::Implicit("exit"), || runtime.pe.finalize_at_exit())
+        {
             fail("exit", error);
         }
     }

@@ -45,11 +45,6 @@ pub fn image() -> Option<&'static Image> {
     IMAGE.get()
 }
 
-/// The address of the variables.
-pub fn start() -> usize {
-    image().map_or(0, |image| image.span.start)
-}
-
 pub fn is_forked_child() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
@@ -69,6 +64,7 @@ impl Image {
     pub fn globals(&self) -> Option<Globals<'_>> {
         Some(Globals {
             file: self.file()?.as_fd(),
+            start: self.span.start,
             bytes: self.span.len(),
             fingerprint: self.fingerprint,
         })

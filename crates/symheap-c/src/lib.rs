@@ -16,6 +16,7 @@ mod foreign;
 mod globals;
 mod memory;
 mod nvshmem;
+mod origin;
 mod runtime;
 mod setup;
 mod site;

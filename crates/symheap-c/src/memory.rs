@@ -149,7 +149,8 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
         let (heap, space) = runtime.holder(at)?;
         let team = runtime.whole_team(space)?;
         let bytes = runtime.pe.meet_at(team, Call::Realloc, &heap, at, size)?.addresses.len();
-        if (bytes / 2..=bytes).contains(&size) {
+        // A checked job always moves it, which finds stale pointers.
+        if (bytes / 2..=bytes).contains(&size) && runtime.pe.ledger.is_none() {
             return Ok(at);
         }
         let fill = Fill::Copy { from: at, bytes, zeros: false };
@@ -163,7 +164,7 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
             0 => Ok(if size < bytes { at } else { 0 }),
             moved => {
                 heap.free(at);
-                Ok(moved)
+                runtime.pe.publish_ledger().map(|()| moved)
             }
         }
     })

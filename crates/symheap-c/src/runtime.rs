@@ -33,7 +33,7 @@ impl Runtime {
     }
 
     pub fn install(pe: Arc<Pe>) {
-        HOST.set(&pe, globals::start());
+        HOST.set(&pe);
         let _ = pe.after_gpu.set(|| Self::get().map_or(Ok(()), Self::publish));
         let runtime = Self {
             dropped: Arc::default(),
@@ -71,7 +71,17 @@ impl Runtime {
 
     #[inline(always)]
     pub fn symmetric(&self, at: usize, bytes: usize) -> Result<usize> {
-        self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))
+        let own = self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))?;
+        self.pe.ledger.as_ref().map_or(Ok(()), |ledger| ledger.check(own, bytes)).map(|()| own)
+    }
+
+    /// In a checked job, holds the local side of a call against its block, if it is in a heap.
+    #[inline(always)]
+    pub fn check_local(&self, at: usize, bytes: usize) -> Result<()> {
+        match self.pe.ledger.is_some() && self.find(at, 0).is_some() {
+            true => self.symmetric(at, bytes).map(drop),
+            false => Ok(()),
+        }
     }
 
     /// The block, of either space, that has the symmetric address `at`.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use symheap::device::abi::Call;
-use symheap::internal::{Choice, Pe, Rendezvous, Via};
+use symheap::internal::{Choice, Pe, Rendezvous, Via, caller};
 use symheap::{ErrorKind, Result};
 
 use crate::runtime::Runtime;
@@ -43,7 +43,8 @@ pub fn init(site: &Site, requested: c_int, rendezvous: Option<&Rendezvous>) -> R
         let globals = globals::image()
             .filter(|_| !globals::is_forked_child())
             .and_then(|image| image.globals());
-        Runtime::install(Pe::start(Choice::Current, globals.as_ref(), rendezvous)?);
+        let start = || Pe::start(Choice::Current, globals.as_ref(), rendezvous);
+        Runtime::install(caller::within(site, start)?);
         exit::JOINED_AS.store(std::process::id(), Ordering::Relaxed);
         PROVIDED.store(THREAD_MULTIPLE, Ordering::Relaxed);
     }
@@ -109,7 +110,7 @@ pub extern "C" fn symheap_finalize(site: &Site) {
             return pe.barrier(Via::Host(&pe.teams.world.channel), true);
         }
         // The program's own streams may still be using the heaps.
-        pe.gpu_if_open().map_or(Ok(()), |gpu| gpu.backend.finish_all())?;
+        pe.wait_for_gpu()?;
         pe.finalize()
     });
     // SAFETY: no other call may run beside the last `shmem_finalize`, which all PEs have now made.
@@ -135,12 +136,12 @@ extern "C" fn symheap_query_initialized(_: &Site, initialized: &mut c_int) {
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_my_pe(site: &Site) -> c_int {
-    site.run(|runtime| Ok(runtime.pe.me as c_int))
+    site.run_unseen(|runtime| Ok(runtime.pe.me as c_int))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_n_pes(site: &Site) -> c_int {
-    site.run(|runtime| Ok(runtime.pe.job.pes() as c_int))
+    site.run_unseen(|runtime| Ok(runtime.pe.job.pes() as c_int))
 }
 
 #[unsafe(no_mangle)]

@@ -3,13 +3,23 @@
 use std::ffi::{CStr, c_int};
 
 use symheap::device::abi::{Call, Code, Kind, Update};
-use symheap::internal::Folder;
+use symheap::internal::{Caller, Folder};
 use symheap::{Cmp, Error, ErrorKind, Result, Signal};
 
 pub use crate::abi::Site;
 use crate::abi::Trouble;
 use crate::runtime::Runtime;
-use crate::{exit, invalid};
+use crate::{exit, invalid, origin};
+
+impl Caller for Site {
+    fn name(&self) -> &str {
+        Site::name(self)
+    }
+
+    fn site(&self) -> Option<String> {
+        if self.takes_errors() { origin::in_python() } else { origin::in_c() }
+    }
+}
 
 impl Site {
     pub fn name(&self) -> &str {
@@ -22,6 +32,29 @@ impl Site {
     /// Runs a call. Unless the site takes errors, one ends the job.
     #[inline(always)]
     pub fn run<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
+        self.run_unseen(|runtime| runtime.pe.within(self, || call(runtime)))
+    }
+
+    /// The same for a call that never waits for a peer, and takes less time than noting its name.
+    #[inline(always)]
+    pub fn run_quick<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
+        #[cold]
+        #[inline(never)]
+        fn observed<T: Default>(
+            site: &Site,
+            call: impl FnOnce(&'static Runtime) -> Result<T>,
+        ) -> T {
+            site.run(call)
+        }
+        match Runtime::get() {
+            Some(runtime) if runtime.pe.is_observed => observed(self, call),
+            _ => self.run_unseen(call),
+        }
+    }
+
+    /// The same for a query, which is in no trace either.
+    #[inline(always)]
+    pub fn run_unseen<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
         match Runtime::get().map(call) {
             Some(Ok(value)) => return value,
             Some(Err(error)) => self.fail(error),

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use symheap::Result;
 use symheap::device::abi::{Rows, Wait};
-use symheap::internal::{Lane, Queue};
+use symheap::internal::{Flow, Lane, Queue};
 
 use crate::context::DEFAULT;
 use crate::globals;
@@ -44,12 +44,12 @@ impl Runtime {
         then: impl FnOnce(&Lane) -> Result<()>,
     ) -> Result<()> {
         self.pe.gpu()?;
-        let local = if is_put { &mut rows.src } else { &mut rows.dst };
-        let symmetric = self.find(*local, rows.bytes);
-        *local = symmetric.unwrap_or(*local);
-        let by_kernel = symmetric.is_some() || self.pe.is_on_gpu(*local);
+        let given = if is_put { rows.src } else { rows.dst };
+        let symmetric = self.find(given, rows.bytes);
+        let by_kernel = symmetric.is_some() || self.pe.is_on_gpu(given);
         let by_kernel = by_kernel && !globals::is_constant(rows.src, 0);
         self.resolve(DEFAULT, if is_put { Way::Put } else { Way::Get }, &mut rows, pe)?;
+        *(if is_put { &mut rows.src } else { &mut rows.dst }) = symmetric.unwrap_or(given);
         // SAFETY: the program's buffers and stream.
         unsafe {
             self.on_stream(stream, |lane, queue| {
@@ -120,6 +120,7 @@ pub unsafe extern "C" fn symheap_p_on_stream(
     site.run(|runtime| {
         let word = runtime.word(DEFAULT, at, site.size as usize, pe)?;
         let there = runtime.pe.on(word.pe, word.at);
+        runtime.pe.count(Flow::Sent, word.pe, site.size as usize);
         // SAFETY: an aligned element of a peer, and the program's stream.
         unsafe { runtime.on_stream(stream, |lane, _| lane.set(there, site.size as usize, value)) }
     })

@@ -14,7 +14,7 @@ use crate::abi::TeamConfig as Config;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
-use crate::{exit, globals, invalid};
+use crate::{exit, invalid};
 
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;
@@ -112,7 +112,7 @@ impl Runtime {
 
     /// Tells the program's kernels who this PE is, and all its teams.
     pub fn publish(&self) -> Result<()> {
-        self.pe.publish(globals::start())?;
+        self.pe.publish()?;
         let made = (0..MAX_TEAMS).filter_map(|index| Some(self.teams.at(index)?.handle));
         let handles = (0..2 * GPU).filter(|&team| predefined(team).is_some()).chain(made);
         handles.into_iter().try_for_each(|team| self.publish_team(team))

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use symheap::Result;
 use symheap::device::abi::{Rows, Update, perform};
-use symheap::internal::{Lane, host_copy};
+use symheap::internal::{Flow, Lane, host_copy};
 
 use crate::context::Ctx;
 use crate::direct::{self, element};
@@ -22,19 +22,23 @@ pub enum Way {
 impl Runtime {
     /// Puts the peer's address on the symmetric side of `rows`, and says whether that is on a GPU.
     pub fn resolve(&self, ctx: Ctx, way: Way, rows: &mut Rows, pe: c_int) -> Result<bool> {
-        let (local, at, step) = match way {
-            Way::Put => (rows.src, &mut rows.dst, rows.dst_step),
-            Way::Get => (rows.dst, &mut rows.src, rows.src_step),
+        let Rows { bytes, count, .. } = *rows;
+        let (flow, (local, local_step), at, step) = match way {
+            Way::Put => (Flow::Sent, (rows.src, rows.src_step), &mut rows.dst, rows.dst_step),
+            Way::Get => (Flow::Fetched, (rows.dst, rows.dst_step), &mut rows.src, rows.src_step),
         };
-        if rows.bytes == 0 || rows.count == 0 {
+        if bytes == 0 || count == 0 {
             return self.world_number(ctx, pe).map(|_| false);
         }
         if local == 0 {
             return Err(invalid("the local address is NULL"));
         }
-        let gaps = (rows.count - 1).saturating_mul(step.unsigned_abs());
-        let (lowest, span) =
-            (if step < 0 { at.wrapping_sub(gaps) } else { *at }, gaps.saturating_add(rows.bytes));
+        let extent = |at: usize, step: isize| {
+            let gaps = (count - 1).saturating_mul(step.unsigned_abs());
+            (if step < 0 { at.wrapping_sub(gaps) } else { at }, gaps.saturating_add(bytes))
+        };
+        let ((lowest, span), near) = (extent(*at, step), extent(local, local_step));
+        self.check_local(near.0, near.1)?;
         if way == Way::Get
             && self.find(lowest, span).is_none()
             && globals::is_constant(lowest, span)
@@ -43,6 +47,7 @@ impl Runtime {
             return self.world_number(ctx, pe).map(|_| false);
         }
         let word = self.remote(ctx, lowest, span, pe)?;
+        self.pe.count(flow, word.pe, bytes.saturating_mul(count));
         *at = self.pe.on(word.pe, word.at) + (*at - lowest);
         Ok(self.pe.is_device(word.at))
     }

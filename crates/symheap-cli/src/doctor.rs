@@ -113,7 +113,7 @@ impl Findings {
             let data = ctx.alloc_from(&[ctx.my_pe() as f32 + 1.0])?;
             ctx.load(kernels::reduce)?.launch_collective(Launch::new(1, 32), (&data, &data, 1))?;
             let sum = data.to_vec()?[0] as usize;
-            if sum != (1..=ctx.n_pes()).sum() {
+            if sum != (1..=ctx.n_pes()).sum::<usize>() {
                 return Err(format!("the sum came out as {sum}").into());
             }
             Ok(ctx.gpu()?.name.clone())

@@ -4,7 +4,9 @@ mod bench;
 mod compiler;
 mod doctor;
 mod oshrun;
+mod ps;
 mod run;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -16,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Run a program as several PEs on this machine
     Run(run::Options),
+    /// Show what each PE of the running jobs is in
+    Ps(ps::Options),
     /// Show what was found, what is missing, and how to mend it
     Doctor,
     /// Time calls from kernels, and check their results
@@ -36,6 +40,7 @@ fn dispatch() -> anyhow::Result<u8> {
     };
     match Command::parse_from(["symheap".into()].into_iter().chain(args)) {
         Command::Run(options) => run::main(&options),
+        Command::Ps(options) => ps::main(&options),
         Command::Doctor => Ok(doctor::main()),
         Command::Bench(options) => bench::main(&options).map(|()| 0),
         Command::KeepMps => run::mps::keep().map(|()| 0),

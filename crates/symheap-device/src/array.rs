@@ -9,12 +9,15 @@ use crate::abi::Fault;
 use crate::arch::{self, Bits, Load, Store};
 use crate::element::Element;
 use crate::fault::require;
+use crate::observe::audit;
 use crate::sealed::Sealed;
 
 /// Where an [`Array`] lies: [`Symmetric`] or [`Anywhere`].
 pub trait Memory: Sealed + 'static {
     #[doc(hidden)]
     type Access: Load + Store;
+    #[doc(hidden)]
+    const IS_SYMMETRIC: bool;
 }
 
 /// This PE's part of a symmetric buffer, which names the same part on every other PE.
@@ -25,11 +28,13 @@ pub enum Anywhere {}
 impl Sealed for Symmetric {}
 impl Memory for Symmetric {
     type Access = arch::Global;
+    const IS_SYMMETRIC: bool = true;
 }
 
 impl Sealed for Anywhere {}
 impl Memory for Anywhere {
     type Access = arch::Generic;
+    const IS_SYMMETRIC: bool = false;
 }
 
 /// A range of elements. Every access is checked against its length.
@@ -72,10 +77,28 @@ impl<T: Element, M: Memory> Array<T, M> {
     ///
     /// # Safety
     /// They are aligned, stay mapped and have no reference pointing at them while the handle is
-    /// in use. For a [`View`] they lie in this PE's part of one symmetric buffer.
+    /// in use. For a [`View`] they lie in this PE's part of one symmetric buffer, which a
+    /// kernel checks under `SYMHEAP_CHECK=1`.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn from_raw_parts(ptr: *mut T::Value, len: usize) -> Self {
-        Self { at: ptr as usize, len, marker: PhantomData }
+        let (at, bytes) = (ptr as usize, len.saturating_mul(size_of::<T::Value>()));
+        if M::IS_SYMMETRIC
+            && let Some(handle) = arch::handle_if_in_kernel().filter(|handle| handle.checks())
+        {
+            core::hint::cold_path();
+            require(bytes == 0 || handle.is_own(at), Fault::NotSymmetric, at, 0);
+            audit(handle, at, bytes);
+        }
+        // SAFETY: the caller's contract.
+        unsafe { Self::unchecked(at, len) }
+    }
+
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    #[inline(always)]
+    pub(crate) unsafe fn unchecked(at: usize, len: usize) -> Self {
+        Self { at, len, marker: PhantomData }
     }
 
     /// The address of the first element.

@@ -3,8 +3,9 @@
 use crate::abi::{Fault, Kind};
 use crate::arch::{self, Ordered, Relaxed, Store, Update};
 use crate::element::Number;
-use crate::fault::{self, require};
-use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, word};
+use crate::fault::require;
+use crate::observe::Traffic;
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, poll, word};
 
 /// What to do to a signal word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +57,8 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_fetch<T: AtomicNumber>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
-        let at = self.peer(word.at, pe);
-        fault::checkpoint(self.handle);
+        let at = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
+        poll::checkpoint(self.handle);
         // SAFETY: a slot is a `T` on every PE.
         unsafe { arch::read::<Ordered, T, T>(at) }
     }
@@ -66,15 +67,16 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_set<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
+        let at = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { Relaxed::store::<T>(self.peer(word.at, pe), value.to_word().into()) }
+        unsafe { Relaxed::store::<T>(at, value.to_word().into()) }
     }
 
     /// Writes `word` on PE `pe`, and returns what it held.
     #[inline(always)]
     #[track_caller]
     pub fn atomic_swap<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
-        fault::checkpoint(self.handle);
+        poll::checkpoint(self.handle);
         self.update(Update::Swap, true, word.at, [value; 2], pe)
     }
 
@@ -88,7 +90,7 @@ impl<R: Route> Pe<R> {
         value: T,
         pe: usize,
     ) -> T {
-        fault::checkpoint(self.handle);
+        poll::checkpoint(self.handle);
         self.update(Update::CompareSwap, true, word.at, [value, expected], pe)
     }
 
@@ -133,6 +135,7 @@ impl<R: Route> Pe<R> {
 
     /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
     #[inline(always)]
+    #[track_caller]
     pub fn signal_wait_until(self, word: Slot<Atomic<u64>>, cmp: Cmp, value: u64) -> u64 {
         self.wait_until(word, cmp, value)
     }
@@ -162,7 +165,7 @@ impl<R: Route> Pe<R> {
         T::from_word(unsafe {
             let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
             if self.route.is_direct(self.handle, word, pe) & self.handle.has_peer_atomics() {
-                perform(self.peer(word, pe))
+                perform(self.peer(word, pe, Traffic::NONE))
             } else {
                 core::hint::cold_path();
                 self.route_update(T::KIND, op, word, [value, expected], pe, perform)
@@ -185,7 +188,10 @@ impl<R: Route> Pe<R> {
         pe: usize,
         perform: impl FnOnce(usize) -> u64,
     ) -> u64 {
-        let (handle, at) = (self.handle, self.peer(word, pe));
+        let size = kind.size();
+        let traffic =
+            if op == Update::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
+        let (handle, at) = (self.handle, self.peer(word, pe, traffic));
         if !matches!(op, Update::Fetch | Update::Set) {
             if handle.is_host(word) {
                 // SAFETY: the caller's contract.

@@ -1,8 +1,11 @@
 //! The threads that make a call together, and ordering.
 
-use crate::abi::{self, Fault};
+use core::panic::Location;
+
+use crate::abi::{self, Fault, Topic};
 use crate::arch::{self, Fence, own};
-use crate::fault::{self, require};
+use crate::fault::require;
+use crate::poll::{self, Subject};
 use crate::{Pe, Route, World, thread, warp};
 
 /// Which threads make a call together.
@@ -88,6 +91,7 @@ impl<R: Route> Group<R> {
 
     /// Waits for the group's other threads, and sees what they wrote. No other PE takes part.
     #[inline(always)]
+    #[track_caller]
     pub fn join(self) {
         match self.scope {
             Scope::Thread => {}
@@ -98,6 +102,7 @@ impl<R: Route> Group<R> {
     }
 
     #[inline(always)]
+    #[track_caller]
     fn join_grid(self) {
         const PHASE: u32 = 1 << 31;
         let (handle, blocks) = (self.pe.handle, thread::blocks() as u32);
@@ -112,9 +117,9 @@ impl<R: Route> Group<R> {
             // SAFETY: the counter is in the control block, and a stream runs one grid at a time.
             unsafe {
                 let before = own::add_release(counter, share);
-                fault::spin(handle, || {
-                    ((own::load_acquire(counter) ^ before) & PHASE != 0).then_some(())
-                });
+                let subject = Subject { topic: Topic::GRID, at: 0, site: Location::caller() };
+                let has_turned = || (own::load_acquire(counter) ^ before) & PHASE != 0;
+                poll::watch(handle, subject, || has_turned().then_some(()), |_| {});
             }
         }
         thread::sync_block();
@@ -122,18 +127,21 @@ impl<R: Route> Group<R> {
 
     /// Delivers the group's earlier puts, signals and atomics before its later ones: `shmem_fence`.
     #[inline(always)]
+    #[track_caller]
     pub fn fence(self) {
         self.order(Fence::AcquireRelease);
     }
 
     /// Completes the group's earlier transfers, signals and atomics: `shmem_quiet`.
     #[inline(always)]
+    #[track_caller]
     pub fn quiet(self) {
         self.order(Fence::Sequential);
     }
 
     /// One thread's fence covers what the others did before they joined it.
     #[inline(always)]
+    #[track_caller]
     fn order(self, kind: Fence) {
         self.join();
         if self.rank() == 0 {

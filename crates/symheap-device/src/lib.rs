@@ -58,7 +58,9 @@ mod kernel;
 #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
 mod leaf;
 pub mod math;
+mod observe;
 mod pe;
+mod poll;
 mod route;
 mod task;
 mod team;

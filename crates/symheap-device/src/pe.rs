@@ -6,7 +6,8 @@ use core::panic::Location;
 use bytemuck::Pod;
 
 use crate::abi::{Fault, Handle};
-use crate::arch::{self, Relaxed};
+use crate::arch::{self, Posted, Relaxed};
+use crate::observe::Traffic;
 use crate::{Route, Slot, Span, Team, View, World, fault};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
@@ -52,23 +53,25 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
+        let at = self.peer(view.at, pe, Traffic::NONE);
         // SAFETY: every PE has the buffer mapped, at the same place in its slot.
-        Some(unsafe { Span::from_raw_parts(self.peer(view.at, pe) as *mut T, view.len()) })
+        Some(unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.
     #[inline(always)]
     #[track_caller]
     pub fn p<T: Pod>(self, dst: Slot<T>, value: T, pe: usize) {
+        let at = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { arch::write::<Relaxed, T, T>(self.peer(dst.at, pe), value) }
+        unsafe { arch::write::<Posted<Relaxed>, T, T>(at, value) }
     }
 
     /// Reads one element on PE `pe`: `shmem_g`.
     #[inline(always)]
     #[track_caller]
     pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
-        let at = self.peer(src.at, pe);
+        let at = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
         arch::pause(false);
         // SAFETY: a slot is a `T` on every PE.
         unsafe { arch::read::<Relaxed, T, T>(at) }
@@ -84,7 +87,7 @@ impl<R: Route> Pe<R> {
     /// The address on PE `pe` of this PE's symmetric address `at`.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn peer(self, at: usize, pe: usize) -> usize {
-        self.route.peer(self.handle, at, pe)
+    pub(crate) fn peer(self, at: usize, pe: usize, traffic: Traffic) -> usize {
+        self.route.peer(self.handle, at, pe, traffic)
     }
 }

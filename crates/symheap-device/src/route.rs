@@ -4,6 +4,7 @@ use crate::Team;
 use crate::abi::{self, Fault, Handle};
 use crate::arch;
 use crate::fault::require;
+use crate::observe::Traffic;
 use crate::sealed::Sealed;
 
 /// What PE numbers are relative to: [`World`], a [`Ctx`] or a [`SharedCtx`].
@@ -13,7 +14,7 @@ pub trait Route: Copy + Sealed {
     /// The address on PE `pe` of this PE's symmetric address `at`.
     #[doc(hidden)]
     #[track_caller]
-    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize;
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize;
 
     /// Whether the address is in the device space. It may also say no if `peer` has more to check,
     /// which leaves the usual case one branch: each is ten nanoseconds of an atomic.
@@ -36,7 +37,8 @@ pub struct Ctx(Team);
 /// A context whose PEs all reach each other's GPUs by loads and stores, as those of the team
 /// `GpuShared` do. Its puts and gets have no test of reach, and no branch to find the peer.
 ///
-/// A PE number out of range still ends the job, though the message has no line.
+/// A PE number out of range still ends the job, though the message has no line. A trace does not count
+/// its traffic.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct SharedCtx(Team);
@@ -72,14 +74,18 @@ impl Route for World {
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
-        require(handle.reaches(at, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize {
+        if !handle.is_plain(pe) {
+            core::hint::cold_path();
+            require(handle.reaches(at, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
+            traffic.count(handle, pe);
+        }
         handle.on(pe as u32, at)
     }
 
     #[inline(always)]
     fn is_direct(self, handle: Handle, at: usize, pe: usize) -> bool {
-        !handle.is_host(at) & handle.surely_has_gpu(pe)
+        !handle.is_host(at) & handle.is_plain(pe)
     }
 }
 
@@ -91,8 +97,8 @@ impl Route for Ctx {
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
-        World.peer(handle, at, self.world_number(handle, pe))
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize {
+        World.peer(handle, at, self.world_number(handle, pe), traffic)
     }
 }
 
@@ -105,7 +111,7 @@ impl Route for SharedCtx {
 
     /// A bad number fails the job, so that nobody gets a result, and stands for this PE.
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize) -> usize {
+    fn peer(self, handle: Handle, at: usize, pe: usize, _: Traffic) -> usize {
         let is_bad = pe >= self.0.n_pes();
         let number = pe.min((abi::ABORT_BY_CONTEXT as usize >> abi::ABORT_PE_BITS) - 1) as u32;
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);

@@ -3,9 +3,10 @@
 use bytemuck::Pod;
 
 use crate::abi::{Fault, Kind, Update};
-use crate::arch::{self, Global, Load, Ordered, Relaxed, Store};
+use crate::arch::{self, Global, Load, Ordered, Posted, Relaxed, Store};
 use crate::copy::{DEEP, One};
 use crate::fault::require;
+use crate::observe::Traffic;
 use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, word};
 
 /// Source and destination have the same length and do not overlap. PE numbers are as for [`Pe`](crate::Pe).
@@ -23,17 +24,19 @@ impl<R: Route> Group<R> {
     #[inline(always)]
     #[track_caller]
     fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
-        let (dst, (src, len)) = (self.remote(dst, pe), self.local(src));
+        let sent = Traffic::sent(dst.len() * size_of::<T>());
+        let (dst, (src, len)) = (self.remote(dst, pe, sent), self.local(src));
         require(dst.1 == len, Fault::Length, dst.1, len);
         // SAFETY: both are ranges of `len` elements.
-        unsafe { self.contiguous::<T, S::Access, Global>(depth, dst.0, src, len) }
+        unsafe { self.contiguous::<T, S::Access, Posted<Global>>(depth, dst.0, src, len) }
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
     #[inline(always)]
     #[track_caller]
     pub fn get<T: Pod, D: Sink<T>>(self, dst: D, src: View<T>, pe: usize) {
-        let (dst, (src, len)) = (self.local(dst), self.remote(src, pe));
+        let fetched = Traffic::fetched(src.len() * size_of::<T>());
+        let (dst, (src, len)) = (self.local(dst), self.remote(src, pe, fetched));
         require(dst.1 == len, Fault::Length, dst.1, len);
         // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
         unsafe { self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, src, len) }
@@ -89,7 +92,8 @@ impl<R: Route> Group<R> {
         signal: Signal,
         pe: usize,
     ) {
-        let (on_host, at) = (self.pe.handle.is_host(word.at), self.pe.peer(word.at, pe));
+        let on_host = self.pe.handle.is_host(word.at);
+        let at = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {
@@ -135,9 +139,12 @@ impl<R: Route> Group<R> {
         count: usize,
         pe: usize,
     ) {
-        let (dst, src) = (self.remote(dst, pe), self.local(src));
+        let sent = Traffic::sent(count.wrapping_mul(size_of::<T>()));
+        let (dst, src) = (self.remote(dst, pe, sent), self.local(src));
         // SAFETY: both are ranges of those lengths.
-        unsafe { self.strided::<T, S::Access, Global>(dst, src, dst_stride, src_stride, count) }
+        unsafe {
+            self.strided::<T, S::Access, Posted<Global>>(dst, src, dst_stride, src_stride, count)
+        }
     }
 
     /// Gets `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iget`.
@@ -152,7 +159,8 @@ impl<R: Route> Group<R> {
         count: usize,
         pe: usize,
     ) {
-        let (dst, src) = (self.local(dst), self.remote(src, pe));
+        let fetched = Traffic::fetched(count.wrapping_mul(size_of::<T>()));
+        let (dst, src) = (self.local(dst), self.remote(src, pe, fetched));
         // SAFETY: both are ranges of those lengths, and `dst` is ours to write.
         unsafe { self.strided::<T, Relaxed, D::Access>(dst, src, dst_stride, src_stride, count) }
     }
@@ -187,8 +195,8 @@ impl<R: Route> Group<R> {
 
     #[inline(always)]
     #[track_caller]
-    fn remote<T: Pod>(self, view: View<T>, pe: usize) -> (usize, usize) {
-        (self.pe.peer(view.at, pe), view.len())
+    fn remote<T: Pod>(self, view: View<T>, pe: usize, traffic: Traffic) -> (usize, usize) {
+        (self.pe.peer(view.at, pe, traffic.by(self.rank)), view.len())
     }
 
     #[inline(always)]

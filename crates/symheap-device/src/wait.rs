@@ -1,10 +1,12 @@
 //! Waiting for, and testing, this PE's words.
 
 use core::marker::PhantomData;
+use core::panic::Location;
 
-use crate::abi::Fault;
+use crate::abi::{Fault, Handle, Topic};
 use crate::arch::{self, Generic, Ordered};
-use crate::fault::{self, require};
+use crate::fault::require;
+use crate::poll::{self, Subject};
 use crate::{Atomic, AtomicInteger, Integer, Pe, Route, Sink, Slot, Source, View};
 
 /// How a word is compared with a value. The word is on the left.
@@ -43,6 +45,20 @@ impl Cmp {
         // SAFETY: the caller's contract.
         let seen = unsafe { arch::read::<Ordered, T, T>(at) };
         self.holds(seen, value).then_some(seen)
+    }
+
+    /// Waits until it does.
+    ///
+    /// # Safety
+    /// As for [`check`](Self::check).
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn wait<T: Integer>(self, handle: Handle, at: usize, value: T) -> T {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let one = Condition::from_raw_parts((at, 1), self, value, None, None);
+            one.watch(handle, Some(0), || self.check(at, value))
+        }
     }
 }
 
@@ -158,6 +174,49 @@ impl<'a, T: Integer> Condition<'a, T> {
         }
     }
 
+    #[inline(always)]
+    fn first_taking_part(self) -> usize {
+        let mut i = 0;
+        while let Some(status) = self.status
+            && i + 1 < self.len
+            // SAFETY: there is a status for each word.
+            && unsafe { element::<i32>(status, i) } != 0
+        {
+            i += 1;
+        }
+        i
+    }
+
+    /// The values of a note on a wait for word `only`, or for any. Some word takes part.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn describe(self, only: Option<usize>) -> (Topic, [u64; 4]) {
+        let i = match only {
+            Some(i) => i,
+            None => self.first_taking_part(),
+        };
+        // SAFETY: `i` is the index of a word, and there are as many values.
+        let (value, seen) = unsafe {
+            (self.values.map_or(self.value, |at| element(at, i)), element::<T>(self.at, i))
+        };
+        let (at, words) = (self.at + i * size_of::<T>(), if only.is_some() { 1 } else { self.len });
+        (Topic::word(self.cmp, T::KIND), [at as u64, value.to_word(), seen.to_word(), words as u64])
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn watch<R>(self, handle: Handle, only: Option<usize>, ready: impl FnMut() -> Option<R>) -> R {
+        let (topic, site) = (Topic::word(self.cmp, T::KIND), Location::caller());
+        let subject = Subject { topic, at: self.at, site };
+        poll::watch(
+            handle,
+            subject,
+            ready,
+            #[inline(always)]
+            |values| values.set_all(self.describe(only).1),
+        )
+    }
+
     /// The search starts anywhere, so that repeated calls come to every word that holds.
     #[doc(hidden)]
     #[inline(always)]
@@ -193,23 +252,29 @@ unsafe fn element<U>(at: usize, i: usize) -> U {
 impl<R: Route> Pe<R> {
     /// Waits until `word` compares so with `value`, and returns what it saw.
     #[inline(always)]
+    #[track_caller]
     pub fn wait_until<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> T {
         // SAFETY: a slot is a `T` in a heap.
-        fault::spin(self.handle, || unsafe { cmp.check(word.at, value) })
+        unsafe { cmp.wait(self.handle, word.at, value) }
     }
 
     /// Waits until each word has held.
     #[inline(always)]
+    #[track_caller]
     pub fn wait_until_all<T: Integer>(self, condition: Condition<'_, T>) {
         for i in condition.indices(0) {
-            fault::spin(self.handle, || condition.holds(i).then_some(()));
+            condition.watch(self.handle, Some(i), || condition.holds(i).then_some(()));
         }
     }
 
     /// Waits until a word holds, and returns its index, or `None` if no word takes part.
     #[inline(always)]
+    #[track_caller]
     pub fn wait_until_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
-        (!condition.is_empty()).then(|| fault::spin(self.handle, || condition.any()))
+        if condition.is_empty() {
+            return None;
+        }
+        Some(condition.watch(self.handle, None, || condition.any()))
     }
 
     /// Waits until a word holds, writes the indices of all that do to `found`, which has a place
@@ -225,7 +290,7 @@ impl<R: Route> Pe<R> {
         if condition.is_empty() {
             return 0;
         }
-        fault::spin(self.handle, || {
+        condition.watch(self.handle, None, || {
             // SAFETY: `alongside` checked the length.
             Some(unsafe { condition.some(found) }).filter(|&count| count > 0)
         })
@@ -240,14 +305,14 @@ impl<R: Route> Pe<R> {
     /// Whether every word that takes part holds.
     #[inline(always)]
     pub fn test_all<T: Integer>(self, condition: Condition<'_, T>) -> bool {
-        fault::checkpoint(self.handle);
+        poll::checkpoint(self.handle);
         condition.first_failing(0).is_none()
     }
 
     /// The index of a word that holds.
     #[inline(always)]
     pub fn test_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
-        fault::checkpoint(self.handle);
+        poll::checkpoint(self.handle);
         condition.any()
     }
 
@@ -259,7 +324,7 @@ impl<R: Route> Pe<R> {
         condition: Condition<'_, T>,
         found: impl Sink<usize>,
     ) -> usize {
-        fault::checkpoint(self.handle);
+        poll::checkpoint(self.handle);
         // SAFETY: `alongside` checks the length.
         unsafe { condition.some(condition.alongside(found)) }
     }

@@ -8,7 +8,7 @@ use core::mem::offset_of;
 use crate::abi::{self, Handle};
 use crate::arch::{self, Bits, Load, Ordered, Relaxed, Store, Update, own};
 use crate::element::{Code, Kind, Number};
-use crate::{fault, thread};
+use crate::{poll, thread};
 
 /// Does `op` with `value`, and returns what the word held if `fetch`. Only a compare-and-swap
 /// uses `expected`.
@@ -115,13 +115,17 @@ pub unsafe fn ask_host(
     let lock = handle.control() + abi::REQUEST_LOCKS + 4 * index;
     // SAFETY: the control block has the locks and the requests' address, and the lock is ours.
     unsafe {
-        fault::spin(handle, || own::lock(lock).then_some(()));
-        let request = fault::pointer(handle, abi::REQUESTS_ADDRESS) + index * size_of::<Request>();
+        poll::spin(handle, || own::lock(lock).then_some(()));
+        let request = handle.pointer(abi::REQUESTS_ADDRESS) + index * size_of::<Request>();
         let (asked, answer) = (offset_of!(Request, asked), offset_of!(Request, value));
         Relaxed::store::<u64>(request + offset_of!(Request, at), (at as u64).into());
         Relaxed::store::<Bits>(request + answer, Bits([value, expected]));
         Ordered::store::<u64>(request + asked, (1 + 256 * kind as u64 + op as u64).into());
-        fault::spin(handle, || (Ordered::load::<u64>(request + asked).0[0] == 0).then_some(()));
+        poll::spin(handle, || {
+            // To the emulator this is work, not a wait that may be stuck.
+            arch::pause(false);
+            (Ordered::load::<u64>(request + asked).0[0] == 0).then_some(())
+        });
         let old = Relaxed::load::<u64>(request + answer).0[0];
         Ordered::store::<u32>(lock, Bits::default());
         old

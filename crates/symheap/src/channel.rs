@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use symheap_device::abi::Call;
 
-use crate::job::{Failure, Job, State};
-use crate::members::Members;
+use crate::job::{Failure, Job, State, name_call};
+use crate::members::{Members, PeSet};
 use crate::ops::{Signature, host_copy};
+use crate::watch::{Needs, Wait, caller, name_pes, name_team};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Bytes that one message carries. The first 32 share the header's cache line.
@@ -50,6 +51,8 @@ pub struct Channel {
     job: Arc<Job>,
     pub members: Members,
     pub rank: usize,
+    /// The number of its team, unless it is an active set's.
+    team: Option<usize>,
     mailboxes: Box<[usize]>,
     step: Mutex<u32>,
 }
@@ -63,9 +66,10 @@ impl Channel {
         job: Arc<Job>,
         members: Members,
         rank: usize,
+        team: Option<usize>,
         mailboxes: Box<[usize]>,
     ) -> Self {
-        let channel = Self { job, members, rank, mailboxes, step: Mutex::new(0) };
+        let channel = Self { job, members, rank, team, mailboxes, step: Mutex::new(0) };
         let [even, odd] = [0, 1].map(|step| channel.letter(rank, step).step());
         *lock(&channel.step) = if odd == even.wrapping_add(1) { odd } else { even };
         channel
@@ -75,6 +79,12 @@ impl Channel {
     fn letter(&self, rank: usize, step: u32) -> &Letter {
         // SAFETY: the contract of `new`.
         &unsafe { &*(self.mailboxes[rank] as *const Mailbox) }.letters[step as usize % 2]
+    }
+
+    fn name(&self) -> String {
+        let set = self.members.set();
+        let active_set = || format!("the active set ({})", name_pes(&set));
+        self.team.map_or_else(active_set, |index| name_team(index, &set))
     }
 
     /// Begins a collective. Another thread's waits for it to end.
@@ -93,6 +103,10 @@ impl Letter {
     #[inline]
     fn payload(&self) -> usize {
         self.words[ARGUMENTS..].as_ptr() as usize
+    }
+
+    fn is_refusal(&self) -> bool {
+        self.header.load(Ordering::Relaxed) & REFUSED != 0
     }
 
     fn signature(&self) -> Signature {
@@ -148,7 +162,7 @@ impl<'a> Exchange<'a> {
         for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
             let letter = channel.letter(rank, step);
             if !channel.job.spin(|| letter.step() == step) {
-                self.await_letter(rank, call)?;
+                self.await_letters(rank, call, alike && flags & REFUSED == 0)?;
             }
             let header = letter.header.load(Ordering::Relaxed);
             if header as u32 >> CALL_SHIFT != call as u32 {
@@ -162,30 +176,61 @@ impl<'a> Exchange<'a> {
         if all_well { Ok(()) } else { Err(self.objection()) }
     }
 
+    /// Waits for the members from `next` on, or for one of them that makes another call.
     #[cold]
-    fn await_letter(&self, rank: usize, call: Call) -> Result<()> {
-        let Channel { job, members, .. } = self.channel;
-        let (me, peer) = (members.pes()[self.channel.rank], members.pes()[rank]);
-        job.wait(|| {
-            // Read first: a PE that has left may have posted just before.
-            let state = job.state(peer);
-            if self.channel.letter(rank, *self.step).step() == *self.step {
-                return Ok(Some(()));
+    fn await_letters(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
+        let Channel { job, members, rank, .. } = self.channel;
+        let (me, step) = (members.pes()[*rank], *self.step);
+        let posted =
+            |rank| Some(self.channel.letter(rank, step)).filter(|letter| letter.step() == step);
+        let ready = || {
+            while next < members.size() {
+                match posted(next) {
+                    Some(letter) if letter.signature().call == call => next += 1,
+                    other => return Ok(other.map(drop)),
+                }
             }
-            if state == State::Gone || state == State::Left && call != Call::Init {
-                let call = Signature::from(call);
-                let message = format!("left the job while PE {me} waits for it in {call}");
-                return Err(job.abort(Failure::new(peer, message)));
+            Ok(Some(()))
+        };
+        // One that is slow must not hide one that has left, or that disagrees.
+        let describe = || {
+            let (ours, mut missing) = (self.channel.letter(*rank, step).signature(), Vec::new());
+            for (rank, &pe) in members.pes().iter().enumerate() {
+                // Read first: a PE that has left may have posted just before.
+                let state = job.state(pe);
+                match posted(rank) {
+                    Some(letter) => {
+                        let (theirs, refuses) = (letter.signature(), letter.is_refusal());
+                        if theirs.call != call || alike && !refuses && theirs != ours {
+                            return Err(self.mismatch(rank));
+                        }
+                    }
+                    None if state == State::Gone || state == State::Left && call != Call::Init => {
+                        return Err(job.abort(job.desertion(pe, me, &name_call(call))));
+                    }
+                    None => missing.push(pe),
+                }
             }
-            Ok(None)
-        })
+            let missing: PeSet = missing.into_iter().collect();
+            let text = format!(
+                "{} of {} waits for {}",
+                name_call(call),
+                self.channel.name(),
+                name_pes(&missing)
+            );
+            Ok(Wait::new(
+                if call == Call::Init { Needs::Outside } else { Needs::All(missing) },
+                text,
+            ))
+        };
+        job.wait(me, ready, describe)
     }
 
     /// The first refusal of the latest step, or else the first disagreement.
     #[cold]
     fn objection(&self) -> Error {
         let (letter, members) = (|rank| self.channel.letter(rank, *self.step), self.members());
-        let refuses = |&rank: &usize| letter(rank).header.load(Ordering::Relaxed) & REFUSED != 0;
+        let refuses = |&rank: &usize| letter(rank).is_refusal();
         let Some(rank) = (0..members.size()).find(refuses) else {
             let ours = letter(self.channel.rank).signature();
             let differs = (0..members.size()).find(|&rank| letter(rank).signature() != ours);
@@ -204,7 +249,11 @@ impl<'a> Exchange<'a> {
         let [(me, ours), (peer, theirs)] = [self.channel.rank, rank].map(|rank| {
             (self.members().pes()[rank], self.channel.letter(rank, *self.step).signature())
         });
-        let message = format!("called {ours} where PE {peer} called {theirs}");
+        let mut message = format!("called {ours} where PE {peer} called {theirs}");
+        match caller::describe(true) {
+            call if call.is_empty() => {}
+            call => message += &format!(" (in {call})"),
+        }
         self.channel.job.abort(Failure::new(me, message))
     }
 

@@ -134,7 +134,7 @@ macro_rules! ensure {
 pub(crate) use {bail, ensure};
 
 /// A size as people write it.
-pub(crate) struct Bytes(pub u128);
+pub struct Bytes(pub u128);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

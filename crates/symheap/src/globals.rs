@@ -16,6 +16,8 @@ use crate::{Error, Result, slot};
 pub struct Globals<'a> {
     /// The file.
     pub file: BorrowedFd<'a>,
+    /// The program's address of it.
+    pub start: usize,
     /// Its size, in whole pages.
     pub bytes: usize,
     /// The same in programs whose variables are laid out alike.

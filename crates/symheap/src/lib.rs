@@ -56,6 +56,10 @@ mod settings;
 mod slot;
 #[allow(missing_docs)]
 mod teams;
+#[allow(missing_docs)]
+mod trace;
+#[allow(missing_docs)]
+mod watch;
 
 pub use api::*;
 pub use error::{Error, ErrorKind, Result};
@@ -76,11 +80,12 @@ pub mod internal {
     pub use crate::bootstrap::local::Server;
     pub use crate::bootstrap::rendezvous::{Rendezvous, UniqueId};
     pub use crate::channel::Channel;
+    pub use crate::error::Bytes;
     pub use crate::globals::Globals;
     pub use crate::gpu::cuda::code::portable_ptx;
     pub use crate::gpu::cuda::{Survey, choose_gpu, survey};
     pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
-    pub use crate::heap::{Block, Heap, Request};
+    pub use crate::heap::{Block, Heap, Ledger, Request};
     pub use crate::job::{Failure, INTERRUPT, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
@@ -88,6 +93,8 @@ pub mod internal {
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
     pub use crate::teams::TeamState;
+    pub use crate::trace::{Event, Flow, Trace, Track};
+    pub use crate::watch::{Caller, activities, caller, whereabouts};
 
     pub fn pe_of(context: &crate::Context) -> &Pe {
         &context.pe
@@ -105,4 +112,15 @@ mod sealed {
 /// Locks, even after a panic: that ends the job, and the clean-up must still get through.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Prints a message in one piece. Not through `stderr`, whose lock a thread that hangs may hold.
+fn say(message: &str) {
+    let line = format!("symheap: {message}\n");
+    let mut left = line.as_bytes();
+    while let Ok(len @ 1..) =
+        rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), left))
+    {
+        left = &left[len..];
+    }
 }

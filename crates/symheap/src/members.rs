@@ -16,7 +16,7 @@ pub struct Members {
 
 /// PEs, without their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PeSet([u64; MAX_PES / 64]);
+pub struct PeSet(pub(crate) [u64; MAX_PES / 64]);
 
 impl PeSet {
     pub fn contains(&self, pe: usize) -> bool {

@@ -121,7 +121,7 @@ impl Pe {
         if Arc::as_ptr(&self.host) == heap {
             self.expose(&block)?;
         }
-        Ok(block)
+        self.publish_ledger().map(|()| block)
     }
 
     fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
@@ -171,7 +171,9 @@ impl Pe {
 
     /// Collective. Frees the block at `at` once all members have called.
     pub fn free(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<()> {
-        self.meet_at(team, Call::Free, heap, at, 0).map(|_| heap.free(at))
+        self.meet_at(team, Call::Free, heap, at, 0)?;
+        heap.free(at);
+        self.publish_ledger()
     }
 
     /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
@@ -185,7 +187,9 @@ impl Pe {
         let mut exchange = team.channel.enter();
         let request =
             Request { count: bytes.div_ceil(GRANULE).max(1), size: GRANULE, align: GRANULE };
-        let block = self.place(&mut exchange, parent, request)?;
+        let mut block = self.place(&mut exchange, parent, request)?;
+        // In a checked job it has a gap behind it.
+        block.addresses.end = block.addresses.start + request.count * GRANULE;
         let node = if let Location::Host { numa_node } = location { numa_node } else { None };
         let mut bind = || {
             // Pages that the range has already stay where they are, so it gets new ones.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -13,10 +14,12 @@ use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
 use crate::globals::{self, Globals};
 use crate::gpu::{Choice, GpuSide, Layout, Plan, Platform};
-use crate::heap::{Backing, FileBacking, GRANULE, Heap, discard};
+use crate::heap::{Backing, FileBacking, GRANULE, Heap, Ledger, discard};
 use crate::job::{Job, Mapping, State};
 use crate::settings::{self, Settings};
 use crate::teams::Teams;
+use crate::trace::{Flow, Span, Tracer};
+use crate::watch::{Caller, Watcher, caller};
 use crate::{Error, Result, panic, slot};
 
 /// What the PEs of this process share. Fields are dropped in this order.
@@ -35,7 +38,12 @@ impl Process {
         panic::install_hook();
         let membership = Membership::new(pes, rendezvous)?;
         let prepare = || {
-            let settings = Settings::from_env()?;
+            let (settings, job) = (Settings::from_env()?, &membership.job);
+            job.adopt(&settings);
+            if membership.watcher.get().is_none() {
+                let watcher = Watcher::start(job, membership.pes.clone(), settings.patience)?;
+                let _ = membership.watcher.set(watcher);
+            }
             Ok(Arc::new(Self {
                 platform: OnceLock::new(),
                 plan: Plan::new(&membership, &settings, choice)?,
@@ -69,6 +77,13 @@ pub struct Pe {
     pub host: Arc<Heap>,
     /// The addresses in this PE's slot where its global variables are too.
     pub globals: Range<usize>,
+    /// The program's own address of them.
+    pub variables: usize,
+    /// If addresses are checked.
+    pub ledger: Option<Arc<Ledger>>,
+    pub(crate) tracer: Option<Arc<Tracer>>,
+    /// Whether each call is traced, or passes the turn on.
+    pub is_observed: bool,
     pub teams: Teams,
     pub(crate) layout: Layout,
     left: AtomicBool,
@@ -99,6 +114,7 @@ impl Pe {
         let again = job.advance(me, State::Left, State::Joined);
         let joined = again || job.advance(me, State::Absent, State::Joined);
         ensure!(joined, Invalid, "PE {me} has a context already");
+        job.board().desks[me].open();
         let blame = |error: Error| {
             let error = error.on(me);
             job.abort_for(&error);
@@ -132,13 +148,21 @@ impl Pe {
         if me == 0 && !again {
             settings::introduce();
         }
+        let ledger = job.is_checked().then(Arc::<Ledger>::default);
+        ledger.iter().for_each(|ledger| ledger.add(own + slot::GLOBALS..own + globals_end));
         let pe = Self {
             gpu: OnceLock::new(),
             before_gpu: OnceLock::new(),
             after_gpu: OnceLock::new(),
             opening: Mutex::default(),
-            host: Arc::new(Heap::new("host", false, own, offsets, Box::new(backing))),
+            host: Arc::new(
+                Heap::new("host", false, own, offsets, Box::new(backing)).checked_by(&ledger),
+            ),
             globals: own + slot::GLOBALS..own + globals_end,
+            variables: globals.map_or(0, |globals| globals.start),
+            ledger,
+            tracer: job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?,
+            is_observed: job.is_traced() || job.turns().is_some(),
             teams,
             layout: Layout::new(&claims),
             left: false.into(),
@@ -177,15 +201,46 @@ impl Pe {
         at.wrapping_sub(self.own_slot()) >> self.job.slot_shift() != 0
     }
 
+    /// This PE's symmetric address `at` as the program knows it.
+    pub(crate) fn as_the_program_has(&self, at: usize) -> usize {
+        if self.globals.contains(&at) { self.variables + (at - self.globals.start) } else { at }
+    }
+
+    /// Does `work` as the program's call, which reports and traces then name.
+    #[inline(always)]
+    pub fn within<T>(&self, caller: &(dyn Caller + 'static), work: impl FnOnce() -> T) -> T {
+        let _span = if self.is_observed { self.observe(caller) } else { None };
+        caller::within(caller, work)
+    }
+
+    #[cold]
+    fn observe(&self, caller: &dyn Caller) -> Option<Span<'_>> {
+        self.job.pass_turn();
+        self.tracer.as_ref()?.begin(caller.name())
+    }
+
+    /// In a traced job, counts `bytes` that the current call moves to or from PE `pe`.
+    #[inline(always)]
+    pub fn count(&self, flow: Flow, pe: usize, bytes: usize) {
+        if let Some(tracer) = &self.tracer {
+            tracer.count(flow, pe, bytes as u64);
+        }
+    }
+
     /// Runs a call of the Rust interface: only in a live job, and with this PE named in its errors.
     #[inline]
-    pub(crate) fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    #[track_caller]
+    pub(crate) fn call<T>(
+        &self,
+        name: &'static str,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let checked = || {
             self.job.check()?;
             ensure!(!self.has_left(), Invalid, "the context has been finalised");
             call()
         };
-        checked().map_err(|error| {
+        self.within(&caller::Rust(name, Location::caller()), checked).map_err(|error| {
             self.follow_global_exit();
             error.on(self.me)
         })
@@ -212,7 +267,11 @@ impl Pe {
 
     /// Collective. Waits for all PEs to have finished their work, and leaves the job.
     pub fn finalize(&self) -> Result<()> {
-        let settled = self.settle(&mut self.teams.world.channel.enter(), Call::Finalize);
+        let mut world = self.teams.world.channel.enter();
+        let completed = self.complete_all();
+        self.job.board().desks[self.me].is_finalizing.store(completed.is_ok(), Ordering::Release);
+        let settled = world.agree(Call::Finalize, completed);
+        drop(world);
         settled.and(self.leave())
     }
 
@@ -220,6 +279,7 @@ impl Pe {
     pub fn finalize_at_exit(&self) -> Result<()> {
         let _ = self.quiet();
         self.teams.world.channel.enter().barrier(Call::Finalize)?;
+        self.stop_observing();
         self.job.advance(self.me, State::Joined, State::Left);
         Ok(())
     }
@@ -251,10 +311,19 @@ impl Pe {
         if finished.is_err() {
             self.drain();
         }
+        self.stop_observing();
         self.debug(format_args!("left the job"));
         self.left.store(true, Ordering::Relaxed);
         self.job.advance(self.me, State::Joined, State::Left);
         finished
+    }
+
+    fn stop_observing(&self) {
+        if let Some(gpu) = self.gpu_if_open() {
+            // A trace is not worth an error.
+            let _ = gpu.finish_trace();
+        }
+        self.job.turns().into_iter().for_each(|turns| turns.end(self.me));
     }
 
     /// Gives back the host heap's memory.

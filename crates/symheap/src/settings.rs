@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::{Error, ErrorKind, Listing, Result};
 
@@ -25,7 +26,16 @@ macro_rules! variables {
 variables! {
     DEVICE "SYMHEAP_DEVICE" => "`auto` (the default) uses a GPU if there is one, `cuda` insists on \
         one, `cpu` uses the emulator, `pretend` gives it to C programs too, `none` has no GPU at all",
-    SEED "SYMHEAP_SEED" => "the seed of the emulator's scheduler, a whole number; 0 by default",
+    TIMEOUT "SYMHEAP_TIMEOUT" => "seconds in one wait after which the job ends with a report; \
+        0 (the default) is never",
+    WARN_AFTER "SYMHEAP_WARN_AFTER" => "seconds in one wait after which that report is a warning; \
+        60 by default, and 0 is never",
+    DEADLOCK "SYMHEAP_DEADLOCK" => "1 (the default) ends a job that is in a deadlock, and 0 is for \
+        one that something outside it may wake",
+    CHECK "SYMHEAP_CHECK" => "1 holds every address against its block, on the host and in kernels; \
+        0 by default",
+    SEED "SYMHEAP_SEED" => "a whole number that picks one schedule of the emulator, with puts \
+        delivered late; with none, PEs run freely",
     DUMP "SYMHEAP_DUMP" => "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`",
     DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
     SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
@@ -65,11 +75,21 @@ pub(crate) enum DeviceChoice {
     None,
 }
 
+/// What is done about waits that last.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    pub timeout: Option<Duration>,
+    pub warn_after: Option<Duration>,
+    pub finds_deadlocks: bool,
+}
+
 /// What the environment asks for.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) device: DeviceChoice,
-    pub(crate) seed: u64,
+    pub(crate) patience: Patience,
+    pub(crate) check: bool,
+    pub(crate) seed: Option<u64>,
     pub(crate) dump: Vec<Listing>,
     pub(crate) dump_dir: Option<PathBuf>,
     pub(crate) host_bytes: usize,
@@ -90,10 +110,26 @@ impl Settings {
         };
         let listings =
             |text: &str| text.split(',').map(|word| Listing::named(word.trim())).collect();
+        let switch = |text: &str| match text {
+            "1" | "on" | "true" | "yes" => Some(true),
+            "0" | "off" | "false" | "no" => Some(false),
+            _ => None,
+        };
+        let limit = |variable: &Variable, default| {
+            let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+            let limit = variable.read(seconds)?.unwrap_or(Duration::from_secs(default));
+            Result::<_>::Ok(Some(limit).filter(|limit| !limit.is_zero()))
+        };
         let host_bytes = SIZE.read(parse_size)?.unwrap_or(0);
         Ok(Self {
             device: DEVICE.read(device)?.unwrap_or_default(),
-            seed: SEED.read(|text| text.parse().ok())?.unwrap_or(0),
+            patience: Patience {
+                timeout: limit(&TIMEOUT, 0)?,
+                warn_after: limit(&WARN_AFTER, 60)?,
+                finds_deadlocks: DEADLOCK.read(switch)?.unwrap_or(true),
+            },
+            check: CHECK.read(switch)?.unwrap_or(false),
+            seed: SEED.read(|text| text.parse().ok())?,
             dump: DUMP.read(listings)?.unwrap_or_default(),
             dump_dir: DUMP_DIR.get().filter(|(_, dir)| !dir.is_empty()).map(|(_, dir)| dir.into()),
             host_bytes,

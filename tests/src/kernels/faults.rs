@@ -109,3 +109,25 @@ pub fn bad_offsets(pe: Pe, data: View<u32>, offsets: View<usize>) {
         offsets.row(0, lists),
     );
 }
+
+/// The culprit gives a collective another argument: the one that `which` picks.
+#[kernel]
+pub fn disagree(pe: Pe, which: usize, data: View<u32>) {
+    let (block, world, odd) = (pe.block(), pe.world(), pe.my_pe() == CULPRIT);
+    let part = data.row(usize::from(odd && which == 2), 4);
+    match which {
+        0 => block.broadcast(world, part, part, odd.into()),
+        1 if odd => block.reduce(world, part.cast::<f32>(), part.cast(), Op::Max),
+        _ => block.reduce(world, part, part, Op::Sum),
+    }
+}
+
+/// Makes a view of `len` elements at `at`.
+#[kernel]
+pub fn raw_view(pe: Pe, at: usize, len: usize) {
+    if pe.my_pe() == CULPRIT {
+        // SAFETY: it is not, and the job is checked. Nothing is accessed.
+        let _ = unsafe { View::<u32>::from_raw_parts(at as _, len) };
+    }
+    pe.block().barrier_all();
+}

@@ -4,6 +4,7 @@ pub mod atomics;
 pub mod basics;
 pub mod calls;
 pub mod faults;
+pub mod hangs;
 pub mod probes;
 pub mod waits;
 

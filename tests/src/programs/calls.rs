@@ -316,7 +316,7 @@ impl<T: Value> Tester<'_, T> {
             } else {
                 T::is_same
             };
-            if bytemuck::cast_slice::<T, u8>(got) != bytemuck::cast_slice(&expected)
+            if bytemuck::cast_slice::<T, u8>(got) != bytemuck::cast_slice::<T, u8>(&expected)
                 && let Some(i) = (0..got.len()).find(|&i| !alike(got[i], expected[i]))
             {
                 let (kernel, scope, members) = (&self.kernel, SCOPES[scope], plan.members);

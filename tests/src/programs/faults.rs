@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use symheap::{Context, Launch, ProgramResult};
+use symheap::{Context, Launch, Op, ProgramResult};
 
 use crate::kernels::faults::{self as kernels, CULPRIT, FAULTS};
 
@@ -13,6 +13,10 @@ pub const RESULT: &str = "got a result";
 
 pub fn now() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+pub fn mark() {
+    println!("{MARK}{}", now().as_millis());
 }
 
 pub fn main(fault: &str, pes: usize) -> symheap::Result<()> {
@@ -30,7 +34,6 @@ pub fn main(fault: &str, pes: usize) -> symheap::Result<()> {
 fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
     let (data, word, offsets) = (ctx.alloc(16)?, ctx.alloc(1)?, ctx.alloc(2 * ctx.n_pes() + 2)?);
     let (block, is_culprit) = (Launch::new(1, 64), ctx.my_pe() == CULPRIT);
-    let mark = || println!("{MARK}{}", now().as_millis());
     macro_rules! launch {
         ($kernel:ident, $how:ident, $launch:expr, $args:expr) => {{
             let kernel = ctx.load(kernels::$kernel)?;
@@ -44,6 +47,31 @@ fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
         }
         ("concurrent", _) => launch!(all_threads_sync, launch_collective, block, ()),
         ("offsets", _) => launch!(bad_offsets, launch_collective, block, (&data, &offsets)),
+        ("other_root", _) => launch!(disagree, launch_collective, block, (0, &data)),
+        ("other_operator", _) => launch!(disagree, launch_collective, block, (1, &data)),
+        ("other_buffer", _) => launch!(disagree, launch_collective, block, (2, &data)),
+        ("other_length_on_stream", _) => {
+            let part = data.slice(..if is_culprit { 5 } else { 9 });
+            mark();
+            ctx.world().on(ctx.stream()?).reduce(part, part, Op::Min)?
+        }
+        ("beside_a_slow_pe", _) => {
+            mark();
+            if ctx.my_pe() == 0 {
+                std::thread::sleep(Duration::from_secs(30));
+            }
+            let part = data.slice(..ctx.my_pe());
+            ctx.world().reduce(part, part, Op::Sum)?
+        }
+        ("check:past_the_end", _) => {
+            launch!(raw_view, launch_collective, block, (data.as_ptr() as usize + 4, 16))
+        }
+        ("check:not_symmetric", _) => launch!(raw_view, launch_collective, block, (64, 1)),
+        ("check:freed", _) => {
+            let stale = ctx.alloc::<u32>(16)?.as_ptr() as usize;
+            let _in_its_place = ctx.alloc::<u32>(16)?;
+            launch!(raw_view, launch_collective, block, (stale, 1))
+        }
         ("not_collective", _) => launch!(join_grid, launch, block, ()),
         _ => {
             let (wait, ignore) =

@@ -5,8 +5,11 @@ pub mod basics;
 pub mod calls;
 mod checks;
 pub mod faults;
+mod hangs;
 pub mod heaps;
 pub mod interop;
+pub mod schedules;
+mod soak;
 pub mod teams;
 mod twins;
 pub mod values;
@@ -27,17 +30,28 @@ pub const DEVICE_TESTS: [(&str, Program); 6] = [
     ("calls", calls::run),
 ];
 
+const OTHERS: [(&str, Program); 5] = [
+    ("soak", soak::run),
+    ("race", schedules::race),
+    ("fenced", |ctx| schedules::pass_on(ctx, true)),
+    ("unfenced", |ctx| schedules::pass_on(ctx, false)),
+    ("traffic", schedules::traffic),
+];
+
 /// Runs the program `name` on `pes` PEs, unless a launcher says how many. For `compile`, the
 /// number picks a kernel to load.
 pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     if let Some(fault) = name.strip_prefix("fault:") {
         return faults::main(fault, pes);
     }
+    if let Some(case) = name.strip_prefix("hang:") {
+        return symheap::run(pes, |ctx| hangs::run(ctx, case)).map(drop);
+    }
     if name == "compile" {
         let kernel = calls::TYPES[pes].0;
         return Context::init()?.load(kernel).map(drop);
     }
-    match DEVICE_TESTS.iter().find(|(known, _)| *known == name) {
+    match DEVICE_TESTS.iter().chain(&OTHERS).find(|(known, _)| *known == name) {
         Some((_, program)) => symheap::run(pes, program).map(drop),
         None => interop::main(name),
     }

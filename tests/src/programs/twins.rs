@@ -34,7 +34,7 @@ pub fn load<P: Params>(ctx: &Context, kernel: KernelFn<P>) -> Result<Kernel<P>> 
     let Some(twin) = twin else { return ctx.load(kernel) };
     // SAFETY: a twin takes its kernel's parameters.
     let kernel = unsafe { ctx.load_image(twin) }?;
-    internal::pe_of(ctx).publish(0).map(|()| kernel)
+    internal::pe_of(ctx).publish().map(|()| kernel)
 }
 
 /// Gives handles to the teams that the next kernel takes.

@@ -65,6 +65,26 @@ const ENDINGS: &[(&str, i32, &[&str])] = &[
     ("blocks", 1, &["PE 1", "free of the host block at offset"]),
     ("counts", 1, &["PE 1", "sum of i64, 2 elements", "sum of i64, 1 elements"]),
     ("roots", 1, &["PE 1", "root 0", "root 1"]),
+    ("types", 1, &["PE 1", "sum of u64", "sum of i64"]),
+    ("operators", 1, &["PE 1", "max of i64", "sum of i64"]),
+    ("splits", 1, &["PE 1", "stride 1, size 2", "stride 1, size 3"]),
+    ("orphan", 139, &["PE 1: was killed by SIGSEGV (process "]),
+    (
+        "check:put",
+        1,
+        &["PE 1: shmem_putmem: 17 bytes", "1 bytes past the end of the block of 16 bytes"],
+    ),
+    (
+        "check:element",
+        1,
+        &["PE 1: shmem_long_p: 8 bytes", "past the end of the block of 4096 bytes"],
+    ),
+    ("check:local", 1, &["PE 1: shmem_getmem: 24 bytes", "8 bytes past the end"]),
+    ("check:strided", 1, &["PE 1: shmem_long_iput: 4104 bytes", "8 bytes past the end"]),
+    ("check:collective", 1, &["shmem_long_fcollect: 24 bytes", "8 bytes past the end"]),
+    ("check:freed", 1, &["PE 1: shmem_long_atomic_inc:", "block of 4096 bytes", "that was freed"]),
+    ("check:wait", 1, &["PE 1: shmem_long_test:", "that was freed"]),
+    ("check:moved", 1, &["shmem_long_g:", "block of 16 bytes", "that was freed"]),
     ("pe", 1, &["PE 1: shmem_long_p: PE 3 is out of range for a job of 3 PEs"]),
     ("negative_pe", 1, &["PE 1: shmem_long_atomic_inc: PE -1 is out of range"]),
     ("address", 1, &["PE 1: shmem_long_put: the address", "is not symmetric"]),
@@ -117,6 +137,14 @@ pub fn trials() -> Vec<Trial> {
                 }
                 outcome.succeeded();
             }
+            // The checks find nothing in a right program.
+            if file != "far.c" {
+                let mut job = oshrun(sizes[sizes.len() / 2].min(3));
+                with_device(job.arg(build(file, &[])).arg(space))
+                    .env("SYMHEAP_CHECK", "1")
+                    .finish()
+                    .succeeded();
+            }
             Ok(Completion::Completed)
         }));
     }
@@ -129,7 +157,9 @@ fn endings() {
             .arg("--no-mps")
             .arg(build("endings.c", &[]))
             .arg(name)
+            .env("SYMHEAP_CHECK", name.starts_with("check:").to_string())
             .finish()
+            .in_time()
             .ended_with(status)
             .said(words);
         if status == 0 {

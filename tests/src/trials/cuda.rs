@@ -27,6 +27,9 @@ const CASES: &[(&str, &str, &[usize])] = &[
     ("kernels", "buffers", &[3]),
 ];
 
+/// The mistakes that only a checked job finds.
+const CHECKED: std::ops::Range<usize> = 8..11;
+
 /// For each mistake of `kernels.cu`, the job's status and words of its message.
 const MISTAKES: &[(i32, &[&str])] = &[
     (1, &["PE 1: a kernel failed in p", "PE 3 is out of range for a job of 3 PEs"]),
@@ -35,6 +38,12 @@ const MISTAKES: &[(i32, &[&str])] = &[
     (1, &["PE 1: a kernel failed in sync", "destroyed"]),
     (1, &["PE ", "reduce", "barrier"]),
     (7, &["PE 1: called global_exit(7)"]),
+    (1, &["PE 1: a kernel (block 0, thread 0): waits until the word at", ">= 3, and sees 0"]),
+    (1, &["PE 1: left the job while PE", "in barrier on its GPU"]),
+    (1, &["PE 1: a kernel failed in put", "16 bytes at", "not within one live block"]),
+    (1, &["PE 1: a kernel failed in atomic", "8 bytes at", "freed"]),
+    (1, &["PE 1: a kernel failed in get", "8 bytes at", "not within one live block"]),
+    (1, &["PE 1", "broadcast", "root 0", "root 1"]),
 ];
 
 pub fn trials() -> Vec<Trial> {
@@ -215,10 +224,12 @@ fn mistakes() {
     for (number, &(status, words)) in MISTAKES.iter().enumerate() {
         let mut job = oshrun(3);
         job.arg(built("kernels")).arg("mistake").env("MISTAKE", number.to_string());
-        job.finish().ended_with(status).said(words);
+        job.env("SYMHEAP_CHECK", CHECKED.contains(&number).to_string()).env("SYMHEAP_TIMEOUT", "3");
+        job.finish().in_time().ended_with(status).said(words);
     }
+    super::failures::gpu_is_usable();
     let outcome = oshrun(3).arg(built("kernels")).arg("two_blocks").finish().ended_with(1);
     // A peer may notice first, that this PE's call is not its own.
-    let word = if outcome.output.contains("at once") { "one team" } else { "another buffer" };
+    let word = if outcome.output.contains("at once") { "one team" } else { "other buffers" };
     outcome.said(&["PE ", "a kernel failed in reduce", word]);
 }

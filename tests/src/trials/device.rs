@@ -32,7 +32,17 @@ pub fn trials() -> Vec<Trial> {
                 if name == "calls" && matches!(pes, Pes::Processes(2..)) && !has_gpu() {
                     job.env("SUITE_SAMPLE", "7");
                 }
-                let outcome = job.env("SYMHEAP_SEED", seed.to_string()).finish().succeeded();
+                // Some jobs take turns, some have their puts delivered late, and the rest run freely.
+                match pes {
+                    Pes::Threads(2) | Pes::Processes(3) => {
+                        job.env("SYMHEAP_SEED", seed.to_string())
+                    }
+                    Pes::Threads(3) | Pes::Processes(2) if name != "heaps" => {
+                        job.env("SYMHEAP_CHECK", "1")
+                    }
+                    _ => &mut job,
+                };
+                let outcome = job.finish().succeeded();
                 outcome.said_times((!has_gpu()).into(), "emulated").said_times(0, "warning");
             }));
         }

@@ -1,14 +1,11 @@
 //! A failure ends the job in time, with a status, the PE and the cause, and no PE gets a result.
 
 use std::process::Command;
-use std::time::Duration;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, Pes, has_gpu, program, symheap, trial};
-use crate::programs::faults::{MARK, RESULT, now};
-
-const DEADLINE: Duration = Duration::from_secs(5);
+use super::{Finish, Pes, has_gpu, line_of, program, symheap, trial};
+use crate::programs::faults::RESULT;
 
 /// Faults that one PE finds on a line of the kernel, and what it says.
 const ON_A_LINE: [(&str, &str); 15] = [
@@ -35,7 +32,45 @@ type Ending = (&'static str, Option<i32>, Option<i32>, &'static [&'static str]);
 
 const OTHERS: &[Ending] = &[
     ("other_call", Some(1), Some(1), &["PE 1", "barrier", "reduce"]),
-    ("other_length", Some(1), Some(1), &["PE 1", "called reduce with another buffer, length"]),
+    (
+        "other_length",
+        Some(1),
+        Some(1),
+        &["PE 1", "(sum of u32, 9 elements)", "(sum of u32, 16 elements)"],
+    ),
+    ("other_root", Some(1), None, &["PE 1", "4 elements of 4 bytes, root 0", "root 1"]),
+    (
+        "other_operator",
+        None,
+        Some(1),
+        &["PE 1", "max of f32, 4 elements", "sum of u32, 4 elements"],
+    ),
+    (
+        "other_buffer",
+        Some(1),
+        None,
+        &["PE 1", "(sum of u32, 4 elements) with other buffers than PE"],
+    ),
+    (
+        "other_length_on_stream",
+        Some(1),
+        Some(1),
+        &["PE 1", "on the GPU", "min of u32, 5 el", "min of u32, 9 el"],
+    ),
+    (
+        "beside_a_slow_pe",
+        None,
+        Some(1),
+        &["PE 1", "PE 2", "1 elements", "2 elements", "in reduce at", "faults.rs:"],
+    ),
+    (
+        "check:past_the_end",
+        Some(1),
+        Some(1),
+        &["PE 1: a kernel failed at", "64 bytes at", "not within one live block"],
+    ),
+    ("check:freed", Some(1), None, &["PE 1: a kernel failed at", "4 bytes at", "freed"]),
+    ("check:not_symmetric", Some(1), None, &["PE 1: a kernel failed at", "0x40 is not symmetric"]),
     ("concurrent", Some(1), None, &["PE 1: ", "in collectives of one team at once"]),
     ("offsets", Some(1), None, &["the offsets of PE 1", "length of 8"]),
     ("not_collective", Some(1), None, &["PE 1: ", "needs `launch_collective`"]),
@@ -60,7 +95,7 @@ const OTHERS: &[Ending] = &[
     ("status", None, Some(9), &["PE 1: exited with status 9"]),
     ("quit", None, Some(1), &["PE 1: exited without finalising"]),
     ("abort", None, Some(134), &["PE 1: was killed by SIGABRT"]),
-    ("kill", None, Some(137), &["PE 1: was killed by SIGKILL"]),
+    ("kill", None, Some(137), &["PE 1: was killed by SIGKILL (process ", " on host "]),
     ("stop_launcher", None, Some(143), &["the launcher got SIGTERM"]),
     ("kill_launcher", None, Some(137), &[]),
 ];
@@ -70,7 +105,8 @@ pub fn trials() -> Vec<Trial> {
     let mut add = |fault: &'static str, pes: Pes, status, words: Vec<String>| {
         let test = move || {
             check(
-                &mut pes.job(&format!("fault:{fault}")),
+                pes.job(&format!("fault:{fault}"))
+                    .env("SYMHEAP_CHECK", fault.starts_with("check:").to_string()),
                 status,
                 &words.iter().map(String::as_str).collect::<Vec<_>>(),
             )
@@ -78,11 +114,7 @@ pub fn trials() -> Vec<Trial> {
         trials.push(trial(format!("failures::{fault}::{}", pes.label()), test));
     };
     for (i, (fault, message)) in ON_A_LINE.into_iter().enumerate() {
-        let source = include_str!("../kernels/faults.rs");
-        let line = 1 + source
-            .lines()
-            .position(|line| line.ends_with(&format!("// {fault}")))
-            .expect("a comment names the line");
+        let line = line_of(include_str!("../kernels/faults.rs"), fault);
         for pes in Pes::both(3).into_iter().take(if i % 5 == 0 { 2 } else { 1 }) {
             add(
                 fault,
@@ -117,15 +149,16 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn check(job: &mut Command, status: i32, words: &[&str]) {
-    let outcome = job
-        .env("RUST_BACKTRACE", "0")
+    job.env("RUST_BACKTRACE", "0")
         .finish()
+        .in_time()
         .ended_with(status)
         .said(words)
         .said_times(0, RESULT);
-    let marks = outcome.output.lines().filter_map(|line| line.strip_prefix(MARK)?.parse().ok());
-    let taken = now() - Duration::from_millis(marks.min().expect("the program got to its fault"));
-    assert!(taken < DEADLINE, "the job took {taken:?} to end:\n{}", outcome.output);
+    gpu_is_usable();
+}
+
+pub fn gpu_is_usable() {
     if has_gpu() {
         Command::new(program("ring")).finish().succeeded().said(&["PE 0 got [3, 3, 3]"]);
     }

@@ -7,26 +7,33 @@ mod cuda;
 mod device;
 mod examples;
 mod failures;
+mod hangs;
 mod host;
 mod installed;
 mod outside;
+mod running;
+mod schedules;
+mod soak;
 mod start;
+mod tools;
 
 use std::ffi::OsStr;
-use std::io::{Read, Seek};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::{LazyLock, Once};
-use std::time::{Duration, Instant};
 
 use libtest_mimic::{Completion, Trial};
+use running::{Finish, Outcome};
 
 pub fn all() -> Vec<Trial> {
     [
         code::trials(),
         command::trials(),
         failures::trials(),
+        hangs::trials(),
+        soak::trials(),
+        tools::trials(),
+        schedules::trials(),
         examples::trials(),
         device::trials(),
         host::trials(),
@@ -66,6 +73,14 @@ fn has_gpu() -> bool {
 
 fn needs_gpu() -> Result<(), &'static str> {
     has_gpu().then_some(()).ok_or("skipped: needs a GPU")
+}
+
+/// The number of the line of `source` that ends with the comment `name`.
+fn line_of(source: &str, name: &str) -> usize {
+    let is_it = |line: &str| {
+        line.ends_with(&format!("// {name}")) || line.ends_with(&format!("/* {name} */"))
+    };
+    1 + source.lines().position(is_it).unwrap_or_else(|| panic!("no comment names a line {name}"))
 }
 
 /// A program of the workspace. It lies beside the suite in a bundle, and is built here under cargo.
@@ -150,100 +165,4 @@ fn symheap(args: &[&str]) -> Command {
     let mut command = Command::new(program("symheap"));
     command.args(args);
     command
-}
-
-/// How a command ended, and all that it printed.
-struct Outcome {
-    /// As a shell gives it.
-    status: i32,
-    output: String,
-}
-
-trait Finish {
-    /// Runs the command until it and all its descendants have gone.
-    fn finish(&mut self) -> Outcome;
-}
-
-impl Finish for Command {
-    fn finish(&mut self) -> Outcome {
-        let seconds = std::env::var("SUITE_SECONDS").ok().and_then(|text| text.parse().ok());
-        let limit = Duration::from_secs(seconds.unwrap_or(600));
-        let mut log = tempfile::tempfile().expect("a temporary file");
-        let to_log = || Stdio::from(log.try_clone().expect("a file can be duplicated"));
-        let mut child = self
-            .stdin(Stdio::null())
-            .stdout(to_log())
-            .stderr(to_log())
-            .process_group(0)
-            .spawn()
-            .expect("the program starts");
-        let (began, group) = (Instant::now(), child.id());
-        while has_live_members(group) {
-            if let Some(late) = began.elapsed().checked_sub(limit) {
-                // A launcher that is asked first lets its kernels leave.
-                let (whom, signal) =
-                    if late.as_secs() < 5 { (1, libc::SIGTERM) } else { (-1, libc::SIGKILL) };
-                // SAFETY: signals the command, or the group that was made for it.
-                unsafe { libc::kill(whom * group as i32, signal) };
-                std::thread::sleep(Duration::from_secs(1));
-            }
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        let ended = child.wait().expect("the child is ours");
-        let mut output = String::new();
-        log.rewind().and_then(|()| log.read_to_string(&mut output)).expect("the output is text");
-        Outcome { status: ended.code().unwrap_or(128 + ended.signal().unwrap_or(0)), output }
-    }
-}
-
-/// Those that have ended but were not reaped do not count.
-fn has_live_members(group: u32) -> bool {
-    let stats = std::fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| std::fs::read_to_string(entry.path().join("stat")).ok());
-    stats.into_iter().any(|stat| {
-        let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or("").split(' ').take(3).collect();
-        matches!(fields[..], [state, _, theirs] if state != "Z" && theirs == group.to_string())
-    })
-}
-
-impl Outcome {
-    #[track_caller]
-    fn ended_with(self, status: i32) -> Self {
-        assert!(
-            self.status == status,
-            "the status is {}, not {status}:\n{}",
-            self.status,
-            self.output
-        );
-        self
-    }
-
-    #[track_caller]
-    fn succeeded(self) -> Self {
-        self.ended_with(0)
-    }
-
-    /// Checks that one line has all of `words`.
-    #[track_caller]
-    fn said(self, words: &[&str]) -> Self {
-        assert!(
-            self.output.lines().any(|line| words.iter().all(|word| line.contains(word))),
-            "no line has {words:?}:\n{}",
-            self.output
-        );
-        self
-    }
-
-    #[track_caller]
-    fn said_times(self, times: usize, words: &str) -> Self {
-        assert!(
-            self.output.matches(words).count() == times,
-            "{words:?} is not there {times} times:\n{}",
-            self.output
-        );
-        self
-    }
 }

@@ -3,6 +3,7 @@
 mod binding;
 pub mod mps;
 mod output;
+pub mod processes;
 mod signals;
 
 use std::ffi::{OsStr, OsString};
@@ -16,9 +17,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use mps::Mps;
 use output::Outputs;
+use processes::Orphans;
 use rustix::thread::CpuSet;
 use signals::{FROM_TERMINAL, Signals};
-use symheap::internal::{Failure, Job, Server, Settings, State, find_tool};
+use symheap::internal::{Failure, Job, Server, Settings, State, find_tool, whereabouts};
+
+use crate::trace;
 
 /// How long the PEs of a failed job get to leave by themselves.
 const GRACE: Duration = Duration::from_secs(1);
@@ -42,6 +46,9 @@ pub struct Options {
     /// Do not start an MPS daemon, even if processes share a GPU
     #[arg(long)]
     no_mps: bool,
+    /// Write a timeline for Perfetto to FILE, and a picture of the traffic to FILE.svg
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -62,11 +69,14 @@ pub fn main(options: &Options) -> Result<u8> {
         ensure!(folder.is_dir(), "--wdir {} is not a folder", folder.display());
     }
     let (no_gpu, cpus) = (Settings::from_env()?.shuns_gpu(), options.bind_to.groups()?);
+    let trace = options.trace.as_deref().map(trace::Files::create).transpose()?;
     let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(options.pes) };
     let signals = Signals::block();
     let server = Server::start(options.pes)?;
 
     let (job, mut outputs, mut running) = (server.job(), Outputs::default(), Vec::new());
+    let mut orphans = Orphans::adopt();
+    trace.iter().for_each(|_| job.start_trace());
     for pe in 0..options.pes {
         let mut command =
             command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(pe).copied());
@@ -89,21 +99,35 @@ pub fn main(options: &Options) -> Result<u8> {
         }
     }
     let relay = outputs.pass_on()?;
-    supervise(&server, &mut running, &signals, mps.is_some());
+    supervise(&server, &mut running, &mut orphans, &signals, mps.is_some());
     if let Some(mps) = &mps {
         mps.terminate(running.iter().map(|(_, child)| child.id()));
     }
     running.iter_mut().for_each(|(_, child)| drop(child.kill()));
     running.iter_mut().for_each(|(_, child)| drop(child.wait()));
+    if job.failure().is_some() {
+        // A script may have started the process that is the PE.
+        mps.iter().for_each(|mps| mps.terminate(orphans.ids()));
+        orphans.kill();
+    }
     // A reader that has stalled must not keep a signal from ending us.
     signals.unblock();
     relay.finish();
 
-    let Some(failure) = job.failure() else { return Ok(0) };
-    if !failure.on_purpose || failure.status != 0 {
+    let failure = job.failure();
+    if let Some(failure) =
+        failure.as_ref().filter(|failure| !failure.on_purpose || failure.status != 0)
+    {
         let _ = writeln!(io::stderr(), "symheap: {}", failure.error());
     }
-    Ok(failure.status as u8)
+    let written = trace.map_or(Ok(()), |files| files.write(job, &options.command));
+    match (failure.map_or(0, |failure| failure.status as u8), written) {
+        (status @ 1.., Err(error)) => {
+            let _ = writeln!(io::stderr(), "symheap: {error:#}");
+            Ok(status)
+        }
+        (status, written) => written.map(|()| status),
+    }
 }
 
 fn command(
@@ -126,6 +150,7 @@ fn command(
     }
     command.envs(library_path().map(|path| ("LD_LIBRARY_PATH", path)));
     let under_mps = mps.inspect(|mps| mps.admit(&mut command)).is_some();
+    let launcher = rustix::process::getpid();
     // SAFETY: all these calls are async-signal-safe.
     unsafe {
         command.pre_exec(move || {
@@ -136,6 +161,9 @@ fn command(
                     .for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
             } else {
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            }
+            if rustix::process::getppid() != Some(launcher) {
+                libc::_exit(1);
             }
             signals.unblock();
             cpus.iter().try_for_each(|cpus| Ok(rustix::thread::sched_setaffinity(None, cpus)?))
@@ -157,6 +185,7 @@ fn library_path() -> Option<OsString> {
 fn supervise(
     server: &Server,
     running: &mut Vec<(usize, Child)>,
+    orphans: &mut Orphans,
     signals: &Signals,
     under_mps: bool,
 ) {
@@ -186,12 +215,13 @@ fn supervise(
             let by_our_signal = stop.filter(|(number, _)| ended.signal() == Some(*number));
             if let Some(failure) = by_our_signal
                 .map(|(number, _)| stopped(*pe, number))
-                .or_else(|| judge(job, *pe, ended))
+                .or_else(|| judge(job, *pe, child.id(), ended))
             {
                 job.abort(failure);
             }
             false
         });
+        orphans.reap(running.iter().map(|(_, child)| child.id()));
         if job.failure().is_some() {
             server.hang_up();
             if failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
@@ -202,7 +232,7 @@ fn supervise(
 }
 
 /// What is wrong with the way that `pe` ended.
-fn judge(job: &Job, pe: usize, ended: ExitStatus) -> Option<Failure> {
+fn judge(job: &Job, pe: usize, process: u32, ended: ExitStatus) -> Option<Failure> {
     let (status, message) = match (ended.code(), ended.signal().unwrap_or(0)) {
         (None, signal) => (128 + signal, format!("was killed by {}", signals::name(signal))),
         (Some(0), _) if job.state(pe) == State::Joined => {
@@ -215,5 +245,5 @@ fn judge(job: &Job, pe: usize, ended: ExitStatus) -> Option<Failure> {
         }
         (Some(status), _) => (status, format!("exited with status {status}")),
     };
-    Some(Failure { status, ..Failure::new(pe, message) })
+    Some(Failure { status, ..Failure::new(pe, format!("{message} {}", whereabouts(process))) })
 }

@@ -22,12 +22,19 @@ pub const REPORT_ADDRESS: usize = 8;
 pub const REQUESTS_ADDRESS: usize = 16;
 /// Set by the one thread that may fill in the report.
 pub const REPORT_CLAIM: usize = 24;
+/// Holds the address of this PE's [`Note`](super::Note)s.
+pub const NOTES_ADDRESS: usize = 32;
+/// A word for each note: the tick in which a thread last took it.
+pub const NOTE_CLAIMS: usize = 64;
 /// A byte for each PE: whether it has a GPU.
 pub const HAS_GPU: usize = 8192;
 /// A word for each request: whether a thread is using it.
 pub const REQUEST_LOCKS: usize = HAS_GPU + MAX_PES;
 /// Atomics on the host heap that a PE's kernels can have under way at once.
 pub const REQUESTS: usize = 256;
+/// In a traced job: eight bytes for each PE that count what kernels sent it, and then as many for
+/// what they fetched from it.
+pub const TRAFFIC: usize = 12288;
 
 /// The arrival counter of the grid that runs on `stream`.
 pub const fn grid_barrier(stream: usize) -> usize {
@@ -55,8 +62,12 @@ pub const TEAM_MEMBERS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
 pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
+/// In a checked job: a row with the start and the end of each live block, until a start of 0.
+pub const LEDGER: usize = team_state(2 * MAX_TEAMS);
+/// Rows of the ledger, the one that ends it included.
+pub const LEDGER_ROWS: usize = 4096;
 /// Size of the control block.
-pub const CONTROL_BYTES: usize = team_state(2 * MAX_TEAMS);
+pub const CONTROL_BYTES: usize = LEDGER + 16 * LEDGER_ROWS;
 
 /// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
 pub const PACKETS: usize = 4096;
@@ -69,7 +80,9 @@ pub const PAYLOAD: usize = 8;
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
 const _: () = assert!(grid_barrier(MAX_STREAMS) <= HAS_GPU);
-const _: () = assert!(REQUEST_LOCKS + 4 * REQUESTS <= team_state(0));
+const _: () = assert!(NOTE_CLAIMS + 4 * super::NOTES <= grid_barrier(0));
+const _: () = assert!(REQUEST_LOCKS + 4 * REQUESTS <= TRAFFIC);
+const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= team_state(0));
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
 
 /// All that a kernel needs to find its peers, without a load.
@@ -86,6 +99,8 @@ impl Handle {
     const COLLECTIVE: u32 = 26;
     const PEER_ATOMICS: u32 = 27;
     const MIXED: u32 = 28;
+    const CHECKS: u32 = 29;
+    const COUNTS: u32 = 30;
 
     /// The handle of PE `pe` of `pes`, whose slot of `1 << shift` bytes starts at `control`.
     /// In a `mixed` job some PEs have no GPU.
@@ -96,6 +111,13 @@ impl Handle {
             | (shift - 32) << Self::SHIFT.0
             | u32::from(mixed) << Self::MIXED;
         Self(control as u64 | u64::from(fields))
+    }
+
+    /// The handle of kernels that hold their addresses against the [`LEDGER`] if `checks`, and add
+    /// to the [`TRAFFIC`] if `counts`.
+    pub fn observed(self, checks: bool, counts: bool) -> Self {
+        let others = self.0 & !(1 << Self::CHECKS | 1 << Self::COUNTS);
+        Self(others | u64::from(checks) << Self::CHECKS | u64::from(counts) << Self::COUNTS)
     }
 
     /// The handle for one launch. With `peer_atomics` this GPU's atomics are atomic on all others.
@@ -146,6 +168,30 @@ impl Handle {
         self.field((Self::MIXED, 1)) != 0
     }
 
+    #[inline(always)]
+    pub(crate) fn checks(self) -> bool {
+        self.field((Self::CHECKS, 1)) != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn counts(self) -> bool {
+        self.field((Self::COUNTS, 1)) != 0
+    }
+
+    /// The address that the control block holds at `field`.
+    #[inline(always)]
+    pub(crate) fn pointer(self, field: usize) -> usize {
+        // SAFETY: the field lies in the control block, which is always mapped.
+        unsafe { arch::read::<Global, usize, usize>(self.control() + field) }
+    }
+
+    /// Whether any address `at` is in one of this PE's two slots.
+    #[inline(always)]
+    pub(crate) fn is_own(self, at: usize) -> bool {
+        // The host's slot begins with the requests.
+        !self.is_host(at) || self.is_in_slot(at, self.pointer(REQUESTS_ADDRESS))
+    }
+
     /// Whether this PE's symmetric address `at` is in the host space.
     #[inline(always)]
     pub(crate) fn is_host(self, at: usize) -> bool {
@@ -158,16 +204,17 @@ impl Handle {
         ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
-    /// Whether there is a PE `pe`, in a job where all have a GPU. It is one comparison.
+    /// Whether there is a PE `pe`, in a job where all have a GPU and that is neither checked nor
+    /// traced. It is one comparison, so those cost other jobs nothing.
     #[inline(always)]
-    pub(crate) fn surely_has_gpu(self, pe: usize) -> bool {
-        pe < if self.is_mixed() { 0 } else { self.pes() } as usize
+    pub(crate) fn is_plain(self, pe: usize) -> bool {
+        pe < if self.field((Self::MIXED, 3)) != 0 { 0 } else { self.pes() } as usize
     }
 
     /// Whether there is a PE `pe`, and it has the space of this PE's symmetric address `at`.
     #[inline(always)]
     pub(crate) fn reaches(self, at: usize, pe: usize) -> bool {
-        if self.surely_has_gpu(pe) {
+        if self.is_plain(pe) {
             return true;
         }
         core::hint::cold_path();
@@ -186,5 +233,11 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn distance(self, slots: i32) -> u32 {
         (slots << self.field(Self::SHIFT)) as u32
+    }
+
+    /// The PE that is a [`distance`](Self::distance) from this one.
+    #[inline(always)]
+    pub(crate) fn pe_at(self, distance: u32) -> u32 {
+        self.pe().wrapping_add((distance as i32 >> self.field(Self::SHIFT)) as u32)
     }
 }

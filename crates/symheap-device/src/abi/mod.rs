@@ -1,10 +1,12 @@
 //! What the host runtime and the macros share with kernels. Not part of the public interface.
 
 mod layout;
+mod note;
 mod page;
 mod report;
 
 pub use layout::*;
+pub use note::*;
 pub use page::*;
 pub use report::*;
 

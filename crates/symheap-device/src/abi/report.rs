@@ -23,7 +23,8 @@ coded! {
         Length,
         /// address, alignment needed
         Misaligned,
-        /// the other member's rank, its `Call` + 256 * ours
+        /// the other PE with its `Call` from bit 16, ours from bit 24 and our [`Terms::detail`] from
+        /// bit 32; our [`Terms::bytes`]
         Mismatch,
         Overlap,
         Concurrent,
@@ -48,6 +49,8 @@ coded! {
         NotContiguous,
         /// likewise its name
         NotGlobal,
+        /// address, bytes
+        NotAllocated,
     }
 }
 
@@ -100,16 +103,45 @@ pub struct Text {
     pub bytes: [u8; 252],
 }
 
+/// The thread that made a call, and where in its source.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Origin {
+    /// 0 if the call came from another language. `file` is then the name of the call, or empty.
+    pub line: u32,
+    pub block: u32,
+    pub thread: u32,
+    pub file: Text,
+}
+
 /// One PE's first fault. It lies in host memory and is complete before the abort word is set.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Report {
     pub values: [u64; 2],
     pub fault: u32,
-    /// 0 if the call came from another language. `file` is then the name of the call.
-    pub line: u32,
-    pub block: u32,
-    pub thread: u32,
-    pub file: Text,
+    /// Written last. A PE fills in its report also when another has ended the job.
+    pub is_complete: u32,
+    pub origin: Origin,
     pub message: Text,
+}
+
+/// The arguments of a collective, for the message when members disagree.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Terms {
+    /// What a member gives to, or gets from, one other.
+    pub bytes: usize,
+    /// 256 * `Kind` + `Code`, or else the size of an element. The root is in the high half.
+    pub detail: u32,
+}
+
+impl Terms {
+    pub const NONE: Self = Self { bytes: 0, detail: 0 };
+
+    /// Of a call that moves `bytes` of elements of `size`.
+    #[inline(always)]
+    pub const fn moving(bytes: usize, size: usize, root: usize) -> Self {
+        Self { bytes, detail: (root as u32) << 16 | if size < 1 << 16 { size as u32 } else { 1 } }
+    }
 }

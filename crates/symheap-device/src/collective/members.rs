@@ -70,6 +70,12 @@ impl Members {
         arch::moved(at, self.strided(rank) | self.listed(rank))
     }
 
+    /// The world's number of member `rank`.
+    #[inline(always)]
+    pub fn pe(self, rank: u32) -> u32 {
+        self.handle.pe_at(self.strided(rank) | self.listed(rank))
+    }
+
     /// Calls `f` with the first rank of each batch, and how many members there are from that on.
     #[inline(always)]
     pub fn batches(self, mut f: impl FnMut(u32, u32)) {

@@ -7,10 +7,11 @@ use bytemuck::Pod;
 use super::members::BATCH;
 use super::packets::{self, Incoming, Parts, Receiver};
 use super::{Digest, Round, in_place, require_len};
-use crate::abi::{Call, Fault, PACKETS, PAYLOAD};
+use crate::abi::{Call, Fault, PACKETS, PAYLOAD, Terms};
 use crate::arch::{self, Global, Streamed};
 use crate::copy::One;
 use crate::fault::require;
+use crate::observe::Traffic;
 use crate::{Group, Team, View};
 
 const HERE: One<Global> = One::TARGET;
@@ -25,7 +26,9 @@ impl Group {
         require(root < team.n_pes(), Fault::NoSuchRoot, root, team.n_pes());
         let (bytes, is_root) = (src.len() * size_of::<T>(), team.my_pe() == root);
         let same = in_place(dst.at, 1, src.at, 0, bytes);
-        let mut round = Round::open(self, team, digest(Call::Broadcast, src).with(root));
+        let digest = digest(Call::Broadcast, src, bytes, root).with(root);
+        let mut round = Round::open(self, team, digest);
+        round.count(if is_root { bytes } else { 0 });
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
@@ -61,7 +64,8 @@ impl Group {
         // Peers write the other parts once the call has begun.
         let from =
             if in_place(dst.at, team.n_pes(), src.at, team.my_pe(), bytes) { own } else { src.at };
-        let mut round = Round::open(self, team, digest(Call::Fcollect, dst));
+        let mut round = Round::open(self, team, digest(Call::Fcollect, dst, bytes, 0));
+        round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
@@ -105,7 +109,9 @@ impl Group {
         require_len(team, dst.len(), members, part);
         let bytes = part * size_of::<T>();
         let same = in_place(dst.at, 1, src.at, 0, members * bytes);
-        let mut round = Round::open(self, team, digest(Call::Alltoall, dst).with(same.into()));
+        let digest = digest(Call::Alltoall, dst, bytes, 0).with(same.into());
+        let mut round = Round::open(self, team, digest);
+        round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
             let small = packets::fit(bytes, members);
@@ -165,7 +171,8 @@ impl Group {
             0,
         );
 
-        let mut round = Round::open(self, team, digest(Call::Alltoallv, src).with(src_offsets.at));
+        let digest = digest(Call::Alltoallv, src, sent[0].len(), 0).with(src_offsets.at);
+        let mut round = Round::open(self, team, digest);
         round.meet();
         let mut filled = 0;
         for rank in 0..team.n_pes() {
@@ -179,6 +186,8 @@ impl Group {
             // SAFETY: both ranges were just checked.
             unsafe { self.copy::<T, Streamed>(HERE, to.at, from, to.len() * size_of::<T>()) };
             if self.rank() == 0 {
+                let fetched = Traffic::fetched(to.len() * size_of::<T>());
+                fetched.count(self.pe.handle, round.members.pe(rank as u32) as usize);
                 dst_offsets.set(rank, filled);
                 dst_offsets.set(rank + 1, filled + to.len());
             }
@@ -189,10 +198,11 @@ impl Group {
     }
 }
 
-/// `reached` is the buffer that peers read or write.
+/// `reached` is the buffer that peers read or write, and `bytes` are one member's part.
 #[inline(always)]
-fn digest<T: Pod>(call: Call, reached: View<T>) -> Digest {
-    Digest::of(call).with(reached.len() * size_of::<T>()).with(reached.at)
+fn digest<T: Pod>(call: Call, reached: View<T>, bytes: usize, root: usize) -> Digest {
+    let terms = Terms::moving(bytes, size_of::<T>(), root);
+    Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
 /// Puts what each member sends, or only what `root` sends, in its part.

@@ -135,7 +135,8 @@ impl Incoming<'_> {
     #[inline(always)]
     pub unsafe fn batch(&self, first: u32, count: u32) -> [Bits; BATCH] {
         // SAFETY: the caller's contract.
-        let mut packets = unsafe { self.round.poll::<Bits>(self.place(first), self.step, count) };
+        let mut packets =
+            unsafe { self.round.poll::<Bits, false>(self.place(first), self.step, count) };
         each(BATCH as u32, |k| packets[k] = payload(packets[k]).into());
         packets
     }
@@ -148,7 +149,7 @@ impl Incoming<'_> {
     pub unsafe fn in_warp(&self, rank: Option<u32>) -> u64 {
         // SAFETY: the caller's contract.
         payload(unsafe {
-            self.round.poll_in_warp::<Relaxed, Bits>(rank.map(|rank| self.place(rank)))
+            self.round.poll_in_warp::<Relaxed, Bits, false>(rank.map(|rank| self.place(rank)))
         })
     }
 }

@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use super::members::{BATCH, each};
 use super::packets::{self, Incoming, Parts, Receiver};
 use super::{Digest, Round, in_place, require_len};
-use crate::abi::Call;
+use crate::abi::{Call, Terms};
 use crate::arch::{self, Bits, Global, Load, Streamed, unit};
 use crate::copy::{Cut, One, Target};
 use crate::element::Code;
@@ -20,8 +20,9 @@ impl Group {
         require_len(team, dst.len(), 1, src.len());
         let (op, bytes) = (op.code(), src.len() * size_of::<T>());
         in_place(dst.at, 1, src.at, 0, bytes);
-        let digest = digest::<T>(Call::Reduce, op, src).with(dst.at);
+        let digest = digest::<T>(Call::Reduce, op, src, bytes).with(dst.at);
         let mut round = Round::open(self, team, digest);
+        round.count(bytes);
         // SAFETY: the members agree on the digest, so all have both ranges.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
@@ -63,7 +64,8 @@ impl Group {
         // Peers read the other parts until the call ends.
         let result =
             if in_place(src.at, team.n_pes(), dst.at, team.my_pe(), bytes) { own } else { dst.at };
-        let mut round = Round::open(self, team, digest::<T>(Call::ReduceScatter, op, src));
+        let mut round = Round::open(self, team, digest::<T>(Call::ReduceScatter, op, src, bytes));
+        round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {
             if packets::fit(bytes, team.n_pes()) {
@@ -86,8 +88,9 @@ impl Group {
 }
 
 #[inline(always)]
-fn digest<T: Number>(call: Call, op: Code, src: View<T>) -> Digest {
-    Digest::of(call).with(T::KIND as usize | (op as usize) << 8).with(src.len()).with(src.at)
+fn digest<T: Number>(call: Call, op: Code, src: View<T>, bytes: usize) -> Digest {
+    let detail = (T::KIND as u32) << 8 | op as u32;
+    Digest::of(call).on(Terms { bytes, detail }).with(detail as usize).with(src.len()).with(src.at)
 }
 
 /// Reduces what the members send into the part at an address.

@@ -7,9 +7,11 @@
 use core::panic::Location;
 
 use super::members::{BATCH, Members, each};
-use crate::abi::{self, Call, Fault};
+use crate::abi::{self, Call, Fault, Terms, Topic};
 use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
 use crate::fault::{self, Site, require};
+use crate::observe::Traffic;
+use crate::poll::{self, Subject};
 use crate::{Group, Scope, Team};
 
 const HEADER_BYTES: u32 = 8;
@@ -20,6 +22,7 @@ const SCRATCH_BYTES: u32 = (abi::PACKETS * abi::PACKET_BYTES) as u32;
 pub struct Digest {
     call: Call,
     hash: u32,
+    terms: Terms,
 }
 
 impl Digest {
@@ -27,7 +30,13 @@ impl Digest {
 
     #[inline(always)]
     pub fn of(call: Call) -> Self {
-        Self { call, hash: 0 }
+        Self { call, hash: 0, terms: Terms::NONE }
+    }
+
+    /// Keeps `terms` for a message, without mixing them in.
+    #[inline(always)]
+    pub fn on(self, terms: Terms) -> Self {
+        Self { terms, ..self }
     }
 
     /// Mixes in the low half of `value`, which for a symmetric address is the same on all PEs.
@@ -52,6 +61,7 @@ pub struct Round {
     /// Offsets in the control block, like this one of the team's state, are called places.
     state: u32,
     digest: u32,
+    terms: Terms,
     site: Site,
 }
 
@@ -75,8 +85,23 @@ impl Round {
         require(team.is_member(), Fault::NotMember, 0, 0);
         require(team.mixed == 0, Fault::TeamWithoutGpu, 0, 0);
         let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
-        let (digest, site) = (digest.finish(), Location::caller());
-        Self { group, members, rank, epoch, state: team.state, digest, site }
+        let (terms, digest, site) = (digest.terms, digest.finish(), Location::caller());
+        Self { group, members, rank, epoch, state: team.state, digest, terms, site }
+    }
+
+    /// In a traced job, counts `bytes` as sent to each member.
+    #[inline(always)]
+    pub fn count(&self, bytes: usize) {
+        let handle = self.group.pe.handle;
+        if handle.counts() {
+            core::hint::cold_path();
+            self.group.share(
+                self.members.count,
+                1,
+                #[inline(always)]
+                |rank| Traffic::sent(bytes).count(handle, self.members.pe(rank) as usize),
+            );
+        }
     }
 
     /// That of the next step.
@@ -188,7 +213,8 @@ impl Round {
         unsafe {
             if self.group.scope == Scope::Thread {
                 self.members.batches(|first, count| {
-                    let headers = self.poll::<u64>(self.header_of(first), HEADER_BYTES, count);
+                    let headers =
+                        self.poll::<u64, true>(self.header_of(first), HEADER_BYTES, count);
                     each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
                 });
                 if ORDERED {
@@ -200,9 +226,9 @@ impl Round {
             while arch::go_on(rank < self.members.count) {
                 let place = (rank < self.members.count).then_some(self.header_of(rank));
                 let header = if ORDERED {
-                    self.poll_in_warp::<Ordered, u64>(place)
+                    self.poll_in_warp::<Ordered, u64, true>(place)
                 } else {
-                    self.poll_in_warp::<Relaxed, u64>(place)
+                    self.poll_in_warp::<Relaxed, u64, true>(place)
                 };
                 self.check(rank, header.0[0]);
                 rank += self.group.size;
@@ -223,14 +249,42 @@ impl Round {
         if arch::unit::<U>() == 16 { of(low) | of(high) } else { of(low) }
     }
 
+    /// Polls for `HEADERS`, or for packets. Those are sure to come once the headers have.
+    #[inline(always)]
+    fn wait<R, const HEADERS: bool>(&self, ready: impl FnMut() -> Option<R>) -> R {
+        let handle = self.group.pe.handle;
+        if !HEADERS {
+            return poll::spin(handle, ready);
+        }
+        let topic = Topic::team(self.digest & Digest::CALL_BITS, self.state);
+        poll::watch(
+            handle,
+            Subject { topic, at: 0, site: self.site },
+            ready,
+            #[inline(always)]
+            |values| {
+                let (mut rank, mut missing) = (arch::here(0), 0u64);
+                while rank < self.members.count {
+                    // SAFETY: there is a header for each member.
+                    let header =
+                        unsafe { Relaxed::load::<u64>(self.address(self.header_of(rank))) };
+                    missing = if rank % 64 == 0 { 0 } else { missing };
+                    missing |= u64::from(self.staleness::<u64>(header) != 0) << (rank % 64);
+                    values.set(rank as usize / 64, missing);
+                    rank = arch::here(rank + 1);
+                }
+            },
+        )
+    }
+
     /// Awaits a flagged unit in each lane that has a `place`. The whole warp calls this.
     ///
     /// # Safety
     /// The unit lies in the team's state.
     #[inline(always)]
-    pub unsafe fn poll_in_warp<L: Load, U>(&self, place: Option<u32>) -> Bits {
+    pub unsafe fn poll_in_warp<L: Load, U, const HEADERS: bool>(&self, place: Option<u32>) -> Bits {
         let mut unit = self.blank();
-        fault::spin(self.group.pe.handle, || {
+        self.wait::<_, HEADERS>(|| {
             if let Some(place) = place {
                 // SAFETY: the caller's contract.
                 unit = unsafe { L::load::<U>(self.address(place)) };
@@ -244,9 +298,14 @@ impl Round {
     /// # Safety
     /// They lie in the team's state.
     #[inline(always)]
-    pub unsafe fn poll<U>(&self, place: u32, step: u32, count: u32) -> [Bits; BATCH] {
+    pub unsafe fn poll<U, const HEADERS: bool>(
+        &self,
+        place: u32,
+        step: u32,
+        count: u32,
+    ) -> [Bits; BATCH] {
         let mut units = [self.blank(); BATCH];
-        fault::spin(self.group.pe.handle, || {
+        self.wait::<_, HEADERS>(|| {
             let place = arch::here(place);
             each(count, |k| {
                 // SAFETY: the caller's contract.
@@ -262,8 +321,11 @@ impl Round {
     #[inline(always)]
     fn check(&self, rank: u32, header: u64) {
         if header as u32 != self.digest {
-            let calls = header as u32 & Digest::CALL_BITS | (self.digest & Digest::CALL_BITS) << 8;
-            fault::raise(Fault::Mismatch, rank as usize, calls as usize, self.site);
+            let [theirs, ours] =
+                [header as u32, self.digest].map(|digest| digest & Digest::CALL_BITS);
+            let who = self.members.pe(arch::here(rank)) | theirs << 16 | ours << 24;
+            let detail = (self.terms.detail as usize) << 32;
+            fault::raise(Fault::Mismatch, who as usize | detail, self.terms.bytes, self.site);
         }
     }
 

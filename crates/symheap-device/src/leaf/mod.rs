@@ -51,6 +51,7 @@ use core::mem::offset_of;
 use crate::abi::{self, Fault, Handle, PageHeader, PageTeam};
 use crate::arch::{self, Bits, Global, Settled};
 use crate::fault::require;
+use crate::observe::audit;
 use crate::{Element, Group, Pe, Scope, Team, View, World};
 
 #[inline(always)]
@@ -99,16 +100,28 @@ fn locate(handle: Handle, at: usize) -> (usize, bool) {
     (at, handle.is_in_slot(at, field(offset_of!(PageHeader, host_slot))))
 }
 
+/// The same for `len` `T`s, which a checked job holds against their block.
+#[inline(always)]
+fn locate_all<T>(handle: Handle, at: usize, len: usize) -> (usize, bool) {
+    if !handle.is_host(at) & !handle.checks() {
+        return (at, true);
+    }
+    core::hint::cold_path();
+    let (own, is_symmetric) = locate(handle, at);
+    audit(handle, own, len.saturating_mul(size_of::<T>()));
+    (own, is_symmetric)
+}
+
 /// Elements that peers reach. With none, programs pass any address.
 ///
 /// # Safety
 /// If they are symmetric, they are in one buffer.
 #[inline(always)]
 unsafe fn shared<T: Element>(handle: Handle, at: usize, len: usize) -> View<T> {
-    let (own, is_symmetric) = locate(handle, at);
+    let (own, is_symmetric) = locate_all::<T::Value>(handle, at, len);
     require(is_symmetric || len == 0, Fault::NotSymmetric, at, 0);
     // SAFETY: the caller's contract.
-    unsafe { View::from_raw_parts(own as _, len) }
+    unsafe { View::unchecked(own, len) }
 }
 
 /// Elements that only this PE reaches. NVSHMEM lets them be in any global memory, and so do we.
@@ -118,5 +131,5 @@ unsafe fn shared<T: Element>(handle: Handle, at: usize, len: usize) -> View<T> {
 #[inline(always)]
 unsafe fn private<T: Element>(handle: Handle, at: usize, len: usize) -> View<T> {
     // SAFETY: the caller's contract.
-    unsafe { View::from_raw_parts(locate(handle, at).0 as _, len) }
+    unsafe { View::unchecked(locate_all::<T::Value>(handle, at, len).0, len) }
 }

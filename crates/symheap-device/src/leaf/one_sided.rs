@@ -4,35 +4,56 @@ use bytemuck::Pod;
 
 use super::{group, locate, this};
 use crate::abi::{Fault, Handle, Update};
-use crate::fault::{self, require};
+use crate::fault::require;
+use crate::observe::{Traffic, audit};
 use crate::sealed::Sealed;
-use crate::{Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16};
+use crate::{
+    Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16, poll,
+};
 
 /// The world, for addresses as a C program has them.
 #[derive(Clone, Copy)]
-pub struct Program {
-    /// With nothing to move, programs pass any address.
-    is_empty: bool,
+pub struct Program<const N: usize> {
+    /// That the call reaches on the peer. With none, programs pass any address.
+    bytes: usize,
+    /// The address and size of its local side, if it has one.
+    local: [(usize, usize); N],
+    /// The address of its signal, or 0.
+    signal: usize,
 }
 
-impl Program {
-    pub const FULL: Self = Self { is_empty: false };
+impl<const N: usize> Program<N> {
+    #[inline(always)]
+    pub fn new(bytes: usize, local: [(usize, usize); N]) -> Self {
+        Self { bytes, local, signal: 0 }
+    }
+
+    #[inline(always)]
+    fn group(self, handle: Handle, scope: u32) -> Group<Self> {
+        this(handle).with(self).group(super::scope(scope))
+    }
 }
 
-impl Sealed for Program {}
-impl Route for Program {
+impl<const N: usize> Sealed for Program<N> {}
+impl<const N: usize> Route for Program<N> {
     #[inline(always)]
     fn team(self, handle: Handle) -> Team {
         World.team(handle)
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, mut at: usize, pe: usize) -> usize {
+    fn peer(self, handle: Handle, mut at: usize, pe: usize, traffic: Traffic) -> usize {
         if !self.is_direct(handle, at, pe) {
             core::hint::cold_path();
+            let bytes = if self.signal != 0 && at == self.signal { 8 } else { self.bytes };
             let (own, is_symmetric) = locate(handle, at);
-            require(is_symmetric || self.is_empty, Fault::NotSymmetric, at, 0);
+            require(is_symmetric || bytes == 0, Fault::NotSymmetric, at, 0);
             require(handle.reaches(own, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
+            audit(handle, own, bytes);
+            if let Some(&(local, bytes)) = self.local.first() {
+                audit(handle, local, bytes);
+            }
+            traffic.count(handle, pe);
             at = own;
         }
         handle.on(pe as u32, at)
@@ -44,15 +65,17 @@ impl Route for Program {
     }
 }
 
+/// The thread that reaches one `T`.
 #[inline(always)]
-fn thread(handle: Handle) -> Pe<Program> {
-    this(handle).with(Program::FULL)
+fn thread<T>(handle: Handle) -> Pe<Program<0>> {
+    this(handle).with(Program::new(size_of::<T>(), []))
 }
 
-/// The group that moves `len` elements.
+/// For a transfer that spans `far` and `near` `T`s, the latter at `local`.
 #[inline(always)]
-fn movers(handle: Handle, scope: u32, len: usize) -> Group<Program> {
-    this(handle).with(Program { is_empty: len == 0 }).group(super::scope(scope))
+fn moving<T>(far: usize, local: *mut (), near: usize) -> Program<1> {
+    let bytes = |len: usize| len.saturating_mul(size_of::<T>());
+    Program::new(bytes(far), [(local as usize, bytes(near))])
 }
 
 /// # Safety
@@ -60,7 +83,7 @@ fn movers(handle: Handle, scope: u32, len: usize) -> Group<Program> {
 #[inline(always)]
 unsafe fn view<T: Element>(at: usize, len: usize) -> View<T> {
     // SAFETY: the caller's contract.
-    unsafe { View::from_raw_parts(at as _, len) }
+    unsafe { View::unchecked(at, len) }
 }
 
 /// # Safety
@@ -81,7 +104,7 @@ fn signal(op: i32, value: u64) -> Signal {
 #[inline(always)]
 fn span(count: usize, stride: isize) -> usize {
     require(stride > 0, Fault::ZeroStride, 0, 0);
-    count.saturating_mul(stride as usize)
+    count.checked_sub(1).map_or(0, |gaps| gaps.saturating_mul(stride as usize).saturating_add(1))
 }
 
 leaves! {
@@ -89,34 +112,37 @@ leaves! {
 
     fn p(handle: Handle, dst: usize, value: u64, pe: i32) {
         // SAFETY: the contract of the C call.
-        thread(handle).p(unsafe { slot(dst) }, T::from_word(value), pe as usize);
+        thread::<T>(handle).p(unsafe { slot(dst) }, T::from_word(value), pe as usize);
     }
 
     fn g(handle: Handle, src: usize, pe: i32) -> u64 {
         // C programs loop on this.
-        fault::checkpoint(handle);
+        poll::checkpoint(handle);
         // SAFETY: the contract of the C call.
-        thread(handle).g::<T>(unsafe { slot(src) }, pe as usize).to_word()
+        thread::<T>(handle).g::<T>(unsafe { slot(src) }, pe as usize).to_word()
     }
 
     fn put(handle: Handle, scope: u32, dst: usize, src: *mut (), len: usize, pe: i32) {
+        let movers = moving::<T>(len, src, len).group(handle, scope);
         // SAFETY: the contract of the C call.
         let (dst, src) = unsafe { (view::<T>(dst, len), Span::from_raw_parts(src.cast(), len)) };
-        movers(handle, scope, len).put_nbi(dst, src, pe as usize);
+        movers.put_nbi(dst, src, pe as usize);
     }
 
     fn get(handle: Handle, scope: u32, dst: *mut (), src: usize, len: usize, pe: i32) {
+        let movers = moving::<T>(len, dst, len).group(handle, scope);
         // SAFETY: the contract of the C call.
         let (dst, src) = unsafe { (Span::from_raw_parts(dst.cast(), len), view::<T>(src, len)) };
-        movers(handle, scope, len).get_nbi(dst, src, pe as usize);
+        movers.get_nbi(dst, src, pe as usize);
     }
 
     fn put_signal(handle: Handle, scope: u32, dst: usize, src: *mut (), len: usize, word: usize, value: u64, op: i32, pe: i32) {
+        let movers = Program { signal: word, ..moving::<T>(len, src, len) }.group(handle, scope);
         // SAFETY: the contract of the C call.
         let (dst, src, word) = unsafe {
             (view::<T>(dst, len), Span::from_raw_parts(src.cast(), len), slot(word))
         };
-        movers(handle, scope, len).put_signal_nbi(dst, src, word, signal(op, value), pe as usize);
+        movers.put_signal_nbi(dst, src, word, signal(op, value), pe as usize);
     }
 }
 
@@ -124,19 +150,19 @@ leaves! {
     for<T: Pod> in [1 u8, 2 u16, 4 u32, 8 u64, 16 [u64; 2]]
 
     fn iput(handle: Handle, scope: u32, dst: usize, src: *mut (), dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
-        // SAFETY: the contract of the C call. Nothing behind the last element is touched.
-        let (dst, src) = unsafe {
-            (view::<T>(dst, span(count, dst_stride)), Span::<T>::from_raw_parts(src.cast(), span(count, src_stride)))
-        };
-        movers(handle, scope, count).iput(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
+        let (far, near) = (span(count, dst_stride), span(count, src_stride));
+        let movers = moving::<T>(far, src, near).group(handle, scope);
+        // SAFETY: the contract of the C call.
+        let (dst, src) = unsafe { (view::<T>(dst, far), Span::<T>::from_raw_parts(src.cast(), near)) };
+        movers.iput(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 
     fn iget(handle: Handle, scope: u32, dst: *mut (), src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
-        // SAFETY: as for `iput`.
-        let (dst, src) = unsafe {
-            (Span::<T>::from_raw_parts(dst.cast(), span(count, dst_stride)), view::<T>(src, span(count, src_stride)))
-        };
-        movers(handle, scope, count).iget(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
+        let (near, far) = (span(count, dst_stride), span(count, src_stride));
+        let movers = moving::<T>(far, dst, near).group(handle, scope);
+        // SAFETY: the contract of the C call.
+        let (dst, src) = unsafe { (Span::<T>::from_raw_parts(dst.cast(), near), view::<T>(src, far)) };
+        movers.iget(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 }
 
@@ -148,17 +174,17 @@ leaves! {
         // SAFETY: the contract of the C call.
         let (op, word) = unsafe { (Update::from_code(op).unwrap_unchecked(), slot::<T>(at)) };
         if matches!(op, Update::Fetch | Update::Swap | Update::CompareSwap) {
-            fault::checkpoint(handle);
+            poll::checkpoint(handle);
         }
         let operands = [T::from_word(value), T::from_word(expected)];
-        thread(handle).update(op, fetch != 0, word.at, operands, pe as usize).to_word()
+        thread::<T>(handle).update(op, fetch != 0, word.at, operands, pe as usize).to_word()
     }
 }
 
 leaves! {
     fn signal_op(handle: Handle, word: usize, value: u64, op: i32, pe: i32) {
         // SAFETY: the contract of the C call.
-        thread(handle).signal_op(unsafe { slot(word) }, signal(op, value), pe as usize);
+        thread::<u64>(handle).signal_op(unsafe { slot(word) }, signal(op, value), pe as usize);
     }
 
     fn fence(handle: Handle, scope: u32) {

@@ -4,6 +4,7 @@ use super::one_sided::Program;
 use super::{locate, team, this};
 use crate::abi::{Fault, Handle};
 use crate::fault::{self, require};
+use crate::observe::Traffic;
 use crate::{Ctx, Route, arch};
 
 leaves! {
@@ -43,7 +44,7 @@ leaves! {
 
     /// The same, but it fails where that gives 0.
     fn peer(handle: Handle, at: usize, pe: i32) -> usize {
-        Program::FULL.peer(handle, at, pe as usize)
+        Program::new(1, []).peer(handle, at, pe as usize, Traffic::NONE)
     }
 
     fn global_exit(handle: Handle, status: i32) {

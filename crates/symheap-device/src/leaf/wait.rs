@@ -1,8 +1,8 @@
 //! Waits and tests. `blocks` is 0 for a test.
 
-use super::{locate, this};
+use super::{locate_all, this};
 use crate::abi::{Fault, Handle};
-use crate::fault::{self, require};
+use crate::fault::require;
 use crate::{Cmp, Condition, Integer, Span};
 
 #[inline(always)]
@@ -12,20 +12,28 @@ fn comparison(code: u32) -> Cmp {
     unsafe { core::mem::transmute::<u32, Cmp>(code) }
 }
 
+/// The address of `len` words. NVSHMEM waits on any memory, so only a checked job refuses that.
+#[inline(always)]
+fn words<T>(handle: Handle, at: usize, len: usize) -> usize {
+    let (own, is_symmetric) = locate_all::<T>(handle, at, len);
+    require(is_symmetric || len == 0 || !handle.checks(), Fault::NotSymmetric, at, 0);
+    own
+}
+
 leaves! {
     for<T: Integer> in ["u16" u16, "i16" i16, "u32" u32, "i32" i32, "u64" u64, "i64" i64]
 
     /// Returns what it saw.
     fn wait_until(handle: Handle, at: usize, cmp: u32, value: u64) -> u64 {
-        let (at, cmp) = (locate(handle, at).0, comparison(cmp));
+        let (at, cmp) = (words::<T>(handle, at, 1), comparison(cmp));
         // SAFETY: the contract of the C call.
-        fault::spin(handle, || unsafe { cmp.check(at, T::from_word(value)) }).to_word()
+        unsafe { cmp.wait(handle, at, T::from_word(value)) }.to_word()
     }
 
     /// On all (`quantifier` 0), any (1) or some (2) of the words. Each of `status` and `values`
     /// is an array or 0.
     fn watch(handle: Handle, quantifier: u32, blocks: u32, at: usize, len: usize, found: usize, status: usize, cmp: u32, value: u64, values: usize) -> usize {
-        let (pe, words) = (this(handle), (locate(handle, at).0, len));
+        let (pe, words) = (this(handle), (words::<T>(handle, at, len), len));
         let [values, status] = [values, status].map(|at| (at != 0).then_some(at));
         // SAFETY: the contract of the C call.
         let (condition, found) = unsafe {

@@ -3,10 +3,10 @@
 //! Calls take turns in the order in which the host made them, so a team's collectives may be on
 //! several streams. Those in a graph have no turn, and fail if they meet another.
 
-use crate::abi::{self, Call};
+use crate::abi::{self, Call, Terms};
 use crate::arch::{self, Relaxed, own};
 use crate::collective::{Digest, Round};
-use crate::{Pe, Team, fault, thread, warp};
+use crate::{Pe, Team, poll, thread, warp};
 
 /// A launch's part in a collective.
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub struct Meeting {
     pub call: Call,
     /// Of its arguments.
     pub digest: u32,
+    /// Those that a message names.
+    pub terms: Terms,
     /// The number of the team's earlier calls that had a turn.
     pub turn: u32,
     /// Whether this call has one.
@@ -36,6 +38,7 @@ impl Meeting {
         team: Team::INVALID,
         call: Call::Sync,
         digest: 0,
+        terms: Terms::NONE,
         turn: 0,
         has_turn: false,
         opens: false,
@@ -50,7 +53,7 @@ impl Meeting {
         let state = pe.handle.control() + self.team.state as usize;
         let (meets, blocks) =
             ((self.opens || self.closes) && warp::rank() == 0, thread::blocks() as u32);
-        let digest = Digest::of(self.call).with(self.digest as usize);
+        let digest = Digest::of(self.call).on(self.terms).with(self.digest as usize);
         let resume = |epoch| {
             warp::sync();
             Round::resume(pe.warp(), self.team, digest, epoch)
@@ -59,7 +62,7 @@ impl Meeting {
         unsafe {
             let mut epoch = 0;
             if meets {
-                epoch = fault::spin(pe.handle, || {
+                epoch = poll::spin(pe.handle, || {
                     let word = arch::read::<Relaxed, u64, u64>(state);
                     (!self.has_turn || (word >> 32) as u32 == self.turn).then_some(word as u32)
                 });

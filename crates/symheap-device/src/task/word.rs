@@ -1,9 +1,13 @@
 //! Atomics and waits, by one thread.
 
+use core::panic::Location;
+
 use super::load;
+use crate::abi::Topic;
 use crate::arch::{self, Fence, Generic, Ordered, Relaxed, Update};
 use crate::element::Kind;
-use crate::{Cmp, Pe, bf16, f16, fault, word};
+use crate::poll::{self, Subject};
+use crate::{Cmp, Pe, bf16, f16, word};
 
 /// An atomic on PE `pe`, after all that came before it.
 #[derive(Clone, Copy)]
@@ -76,10 +80,15 @@ impl Wait {
             unsafe {
                 if status == 0 || arch::read::<Generic, i32, i32>(status + 4 * i) == 0 {
                     let own = (values != 0).then(|| load::<Generic>(values + i * size, size).0[0]);
-                    fault::spin(pe.handle, || {
-                        let seen = load::<Ordered>(at + i * size, size).0[0];
-                        cmp.holds(key(seen), key(own.unwrap_or(value))).then_some(())
-                    });
+                    let (at, value) = (at + i * size, own.unwrap_or(value));
+                    let seen = || load::<Ordered>(at, size).0[0];
+                    poll::watch(
+                        pe.handle,
+                        Subject { topic: Topic::word(cmp, kind), at, site: Location::caller() },
+                        || cmp.holds(key(seen()), key(value)).then_some(()),
+                        #[inline(always)]
+                        |values| values.set_all([at as u64, value, seen(), 1]),
+                    );
                 }
             }
         }

@@ -30,21 +30,25 @@ impl Context {
     }
 
     /// A zeroed buffer of `len` elements on the device.
+    #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Sym<T>> {
         self.alloc_in(len)
     }
 
     /// A buffer on the device that holds this PE's `values`.
+    #[track_caller]
     pub fn alloc_from<T: Pod>(&self, values: &[T]) -> Result<Sym<T>> {
         self.team_of::<crate::Device>()?.alloc_from(values)
     }
 
     /// A zeroed buffer of `len` elements in the space `S`: `shmem_space_calloc`.
+    #[track_caller]
     pub fn alloc_in<T: Element, S: Space>(&self, len: usize) -> Result<Sym<T, S>> {
         self.team_of::<S>()?.alloc_in(len)
     }
 
     /// A further space of at least `bytes` on each PE, taken from `S`: `shmem_space_create`.
+    #[track_caller]
     pub fn create_pool<S: Space>(&self, bytes: usize) -> Result<Pool<S>> {
         self.pool(
             if S::IS_DEVICE { Location::Device } else { Location::Host { numa_node: None } },
@@ -53,20 +57,24 @@ impl Context {
     }
 
     /// A further host space whose memory is on a NUMA node, which each PE picks for itself.
+    #[track_caller]
     pub fn create_pool_on_node(&self, node: usize, bytes: usize) -> Result<Pool<Host>> {
         self.pool(Location::Host { numa_node: Some(node) }, bytes)
     }
 
+    #[track_caller]
     fn pool<S: Space>(&self, location: Location, bytes: usize) -> Result<Pool<S>> {
         let team = self.team_of::<S>()?;
-        let heap = self.pe.call(|| self.pe.create_space(&team.state, location, bytes))?;
+        let heap =
+            self.pe.call("create_pool", || self.pe.create_space(&team.state, location, bytes))?;
         Ok(Pool { heap, team, space: PhantomData })
     }
 
     /// Collective over all PEs. Gives back the memory at the top of both heaps that no buffer uses,
     /// and returns how many bytes that was on this PE.
+    #[track_caller]
     pub fn trim(&self) -> Result<usize> {
-        self.pe.call(|| self.pe.trim())
+        self.pe.call("trim", || self.pe.trim())
     }
 }
 
@@ -75,11 +83,13 @@ impl Context {
 /// error and the heap stays usable.
 impl Team {
     /// A zeroed buffer of `len` elements in the space `S`: `shmem_team_malloc`.
+    #[track_caller]
     pub fn alloc_in<T: Element, S: Space>(&self, len: usize) -> Result<Sym<T, S>> {
         self.alloc_aligned(ALIGN, len)
     }
 
     /// The same at a multiple of `align` bytes, a power of two: `shmem_align`.
+    #[track_caller]
     pub fn alloc_aligned<T: Element, S: Space>(
         &self,
         align: usize,
@@ -89,6 +99,7 @@ impl Team {
     }
 
     /// A buffer in the space `S` that holds this PE's `values`.
+    #[track_caller]
     pub fn alloc_from<T: Pod, S: Space>(&self, values: &[T]) -> Result<Sym<T, S>> {
         let fill =
             Fill::Copy { from: values.as_ptr() as usize, bytes: size_of_val(values), zeros: false };
@@ -97,6 +108,7 @@ impl Team {
 
     /// Gives a buffer of this team `len` elements, of which the new ones are zero: `shmem_realloc`.
     /// After an error it is as it was.
+    #[track_caller]
     pub fn realloc<T: Element, S: Space>(&self, buffer: &mut Sym<T, S>, len: usize) -> Result<()> {
         self.meet_at(Call::Realloc, buffer)?;
         let (from, bytes) = (buffer.as_ptr() as usize, buffer.len() * size_of::<T::Value>());
@@ -111,6 +123,7 @@ impl Team {
 
     /// Lends each member its own part of a buffer of this team as a slice, with no copy. No peer
     /// can write it meanwhile, since they are all in this call too.
+    #[track_caller]
     pub fn with_local<T: Pod, R>(
         &self,
         buffer: &mut Sym<T, Host>,
@@ -124,8 +137,9 @@ impl Team {
         self.meet_at(Call::Return, buffer).map(|()| result)
     }
 
+    #[track_caller]
     fn meet_at<T: Element, S: Space>(&self, call: Call, buffer: &Sym<T, S>) -> Result<()> {
-        self.pe.call(|| {
+        self.pe.call("a collective on a buffer", || {
             if let Err(error) = buffer.view().on(&self.pe, self.pe.me) {
                 return Err(self.state.channel.enter().refuse(call, &error));
             }
@@ -134,6 +148,7 @@ impl Team {
     }
 
     /// In `heap`, or in the default one of `S`. What `fill` copies is borrowed by the caller.
+    #[track_caller]
     fn allocate<T: Element, S: Space>(
         &self,
         heap: Option<&Arc<Heap>>,
@@ -142,7 +157,7 @@ impl Team {
         fill: Fill,
     ) -> Result<Sym<T, S>> {
         let pe = &self.pe;
-        pe.call(|| {
+        pe.call("alloc", || {
             let heap = heap.map_or_else(|| pe.heap(&self.state, S::IS_DEVICE), Ok)?;
             let align =
                 if align.is_power_of_two() { align.max(align_of::<T::Value>()) } else { align };
@@ -168,6 +183,7 @@ impl<S: Space> Pool<S> {
     }
 
     /// Collective over its team. A zeroed buffer of `len` elements: `shmem_space_calloc`.
+    #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Sym<T, S>> {
         self.team.allocate(Some(&self.heap), ALIGN, len, Fill::Zeros)
     }

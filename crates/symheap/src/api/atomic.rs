@@ -11,12 +11,14 @@ macro_rules! updates {
         impl Ctx {$(
             #[doc = concat!($what, " on PE `pe`.")]
             #[inline]
+            #[track_caller]
             pub fn $name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<()> {
                 self.$fetch_name(word, value, pe).map(drop)
             }
 
             #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
             #[inline]
+            #[track_caller]
             pub fn $fetch_name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<T> {
                 self.update(Update::$op, word, [value; 2], pe)
             }
@@ -31,6 +33,7 @@ macro_rules! started {
     ($($bound:ident: $name:ident($($operand:ident),*),)*) => {
         impl<'scope> Scope<'scope, '_> {$(
             #[doc = concat!("Starts a [`Ctx::", stringify!($name), "`], whose result goes to `fetched`.")]
+            #[track_caller]
             pub fn $name<T: $bound, S: Space>(
                 &'scope self,
                 fetched: &'scope mut T,
@@ -64,6 +67,7 @@ started! {
 /// a host's takes a kernel launch.
 impl Ctx {
     #[inline]
+    #[track_caller]
     fn update<T: AtomicNumber, S: Space>(
         &self,
         op: Update,
@@ -72,11 +76,14 @@ impl Ctx {
         pe: usize,
     ) -> Result<T> {
         // SAFETY: a slot is a word on the PEs that have its buffer.
-        self.call(|this| unsafe { this.atomic(op, self.remote(word.view(), pe)?, operands) })
+        self.call("atomic", |this| unsafe {
+            this.atomic(op, self.remote(word.view(), pe)?, operands)
+        })
     }
 
     /// Reads `word` on PE `pe`.
     #[inline]
+    #[track_caller]
     pub fn atomic_fetch<T: AtomicNumber, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -87,6 +94,7 @@ impl Ctx {
 
     /// Writes `word` on PE `pe`.
     #[inline]
+    #[track_caller]
     pub fn atomic_set<T: AtomicNumber, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -98,6 +106,7 @@ impl Ctx {
 
     /// Writes `word` on PE `pe`, and returns what it held.
     #[inline]
+    #[track_caller]
     pub fn atomic_swap<T: AtomicNumber, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -109,6 +118,7 @@ impl Ctx {
 
     /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
     #[inline]
+    #[track_caller]
     pub fn atomic_compare_swap<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -121,6 +131,7 @@ impl Ctx {
 
     /// Adds one to `word` on PE `pe`.
     #[inline]
+    #[track_caller]
     pub fn atomic_inc<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -131,6 +142,7 @@ impl Ctx {
 
     /// Adds one to `word` on PE `pe`, and returns what it held.
     #[inline]
+    #[track_caller]
     pub fn atomic_fetch_inc<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -141,6 +153,7 @@ impl Ctx {
 
     /// Updates the signal `word` on PE `pe`: `shmem_signal_set`, `shmem_signal_add`.
     #[inline]
+    #[track_caller]
     pub fn signal_op<S: Space>(
         &self,
         word: Slot<'_, Atomic<u64>, S>,
@@ -148,13 +161,16 @@ impl Ctx {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: a slot is a word on the PEs that have its buffer.
-        self.call(|this| unsafe { this.signal(&Lane::Cpu, self.remote(word.view(), pe)?, signal) })
+        self.call("signal_op", |this| unsafe {
+            this.signal(&Lane::Cpu, self.remote(word.view(), pe)?, signal)
+        })
     }
 
     /// Takes the lock `word`, which starts as 0 and is used for nothing else: `shmem_set_lock`.
     /// All PEs that have the buffer share the lock, and get it in the order in which they ask.
+    #[track_caller]
     pub fn lock<'a, S: Space>(&'a self, word: Slot<'a, Atomic<u64>, S>) -> Result<LockGuard<'a>> {
-        self.call(|this| {
+        self.call("lock", |this| {
             let word = word.view().on(this, word.view().first_member())?;
             // SAFETY: a slot is a word on the PEs that have its buffer.
             unsafe { this.set_lock(word) }.map(|()| LockGuard { ctx: self, word })
@@ -162,11 +178,12 @@ impl Ctx {
     }
 
     /// Like [`lock`](Self::lock), but `None` if it is taken: `shmem_test_lock`.
+    #[track_caller]
     pub fn try_lock<'a, S: Space>(
         &'a self,
         word: Slot<'a, Atomic<u64>, S>,
     ) -> Result<Option<LockGuard<'a>>> {
-        self.call(|this| {
+        self.call("try_lock", |this| {
             let word = word.view().on(this, word.view().first_member())?;
             // SAFETY: a slot is a word on the PEs that have its buffer.
             Ok(unsafe { this.try_lock(word) }?.then(|| LockGuard { ctx: self, word }))
@@ -185,7 +202,7 @@ pub struct LockGuard<'a> {
 impl Drop for LockGuard<'_> {
     fn drop(&mut self) {
         // SAFETY: the word's buffer is still borrowed.
-        if let Err(error) = self.ctx.call(|this| unsafe { this.clear_lock(self.word) }) {
+        if let Err(error) = self.ctx.call("unlock", |this| unsafe { this.clear_lock(self.word) }) {
             // The other PEs would wait for ever.
             self.ctx.team().pe.job.abort_for(&error);
         }

@@ -91,18 +91,22 @@ impl Collectives<'_> {
     }
 
     /// Waits for the other members: `shmem_team_sync`.
+    #[track_caller]
     pub fn sync(&self) -> Result<()> {
-        self.pe.call(|| self.pe.barrier(self.via()?, false))
+        self.pe.call("sync", || self.pe.barrier(self.via()?, false))
     }
 
     /// Completes this PE's transfers, and then does a [`sync`](Self::sync): `shmem_barrier`.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.pe.call(|| self.pe.barrier(self.via()?, true))
+        self.pe.call("barrier", || self.pe.barrier(self.via()?, true))
     }
 
     /// Makes a call of `count` elements, if the views have its extents.
+    #[track_caller]
     fn run<T: Pod, D: Space, S: Space>(
         &self,
+        name: &'static str,
         pattern: Pattern,
         dst: View<'_, T, D>,
         src: View<'_, T, S>,
@@ -137,7 +141,7 @@ impl Collectives<'_> {
             }
             Ok(())
         };
-        pe.call(|| match (check(), self.via()?) {
+        pe.call(name, || match (check(), self.via()?) {
             (Err(error), Via::Host(channel)) => Err(channel.enter().refuse(call.call(), &error)),
             // SAFETY: all members have both views, and buffers outlast the streams' work.
             (checked, via) => checked.and_then(|()| unsafe { pe.collective(via, &call) }),
@@ -145,6 +149,7 @@ impl Collectives<'_> {
     }
 
     /// Copies `src` of member `root` to `dst` of all members: `shmem_broadcast`. They may be one buffer.
+    #[track_caller]
     pub fn broadcast<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -152,43 +157,65 @@ impl Collectives<'_> {
         root: usize,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Broadcast { root, to_root: true }, dst.into(), src, src.len())
+        self.run(
+            "broadcast",
+            Pattern::Broadcast { root, to_root: true },
+            dst.into(),
+            src,
+            src.len(),
+        )
     }
 
     /// Lines up the members' `src` in `dst`, which is that long: `shmem_fcollect`. `src` may be
     /// the first part of `dst`, or this member's.
+    #[track_caller]
     pub fn fcollect<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Fcollect, dst.into(), src, src.len())
+        self.run("fcollect", Pattern::Fcollect, dst.into(), src, src.len())
     }
 
     /// Lines up the members' `src`, which start alike and may differ in length, at the start of
     /// `dst`: `shmem_collect`.
+    #[track_caller]
     pub fn collect<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let (dst, src) = (dst.into(), src.into());
-        self.run(Pattern::Collect { room: dst.len() * size_of::<T>() }, dst, src, src.len())
+        self.run(
+            "collect",
+            Pattern::Collect { room: dst.len() * size_of::<T>() },
+            dst,
+            src,
+            src.len(),
+        )
     }
 
     /// Copies part `j` of member `i`'s `src` to part `i` of member `j`'s `dst`: `shmem_alltoall`.
+    #[track_caller]
     pub fn alltoall<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Alltoall, dst.into(), src, src.len() / self.state.members().size())
+        self.run(
+            "alltoall",
+            Pattern::Alltoall,
+            dst.into(),
+            src,
+            src.len() / self.state.members().size(),
+        )
     }
 
     /// An [`alltoall`](Self::alltoall) with parts of `count` elements that lie a stride apart:
     /// `shmem_alltoalls`.
+    #[track_caller]
     pub fn alltoalls<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -197,11 +224,18 @@ impl Collectives<'_> {
         src_stride: usize,
         count: usize,
     ) -> Result<()> {
-        self.run(Pattern::Alltoalls([dst_stride, src_stride]), dst.into(), src.into(), count)
+        self.run(
+            "alltoalls",
+            Pattern::Alltoalls([dst_stride, src_stride]),
+            dst.into(),
+            src.into(),
+            count,
+        )
     }
 
     /// Combines the members' `src` into `dst` of all: `shmem_sum_reduce` and its kin. They may be
     /// one buffer.
+    #[track_caller]
     pub fn reduce<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -209,11 +243,12 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Reduce(op.folder()), dst.into(), src, src.len())
+        self.run("reduce", Pattern::Reduce(op.folder()), dst.into(), src, src.len())
     }
 
     /// Combines part `i` of the members' `src` into `dst` of member `i`. `dst` may be the first
     /// part of `src`, or this member's.
+    #[track_caller]
     pub fn reducescatter<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -221,10 +256,11 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let dst = dst.into();
-        self.run(Pattern::ReduceScatter(op.folder()), dst, src.into(), dst.len())
+        self.run("reducescatter", Pattern::ReduceScatter(op.folder()), dst, src.into(), dst.len())
     }
 
     /// Combines `src` of this member and of those before it into `dst`: `shmem_sum_inscan`.
+    #[track_caller]
     pub fn inscan<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -232,11 +268,12 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Inscan(op.folder()), dst.into(), src, src.len())
+        self.run("inscan", Pattern::Inscan(op.folder()), dst.into(), src, src.len())
     }
 
     /// Combines `src` of the members before this one into `dst`: `shmem_sum_exscan`. The first
     /// member gets zeros.
+    #[track_caller]
     pub fn exscan<'a, T: Pod, D: Space, S: Space>(
         &self,
         dst: impl Into<View<'a, T, D>>,
@@ -244,6 +281,6 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(Pattern::Exscan(op.folder()), dst.into(), src, src.len())
+        self.run("exscan", Pattern::Exscan(op.folder()), dst.into(), src, src.len())
     }
 }

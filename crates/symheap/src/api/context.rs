@@ -9,6 +9,7 @@ use symheap_device::abi::Call;
 
 use crate::job::Failure;
 use crate::pe::Pe;
+use crate::watch::caller::Implicit;
 use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team, panic};
 
 /// One PE of a job. [`run`](crate::run) lends one to each PE, and [`init`](Self::init) makes one.
@@ -64,33 +65,40 @@ impl Context {
     }
 
     /// The GPU, real or emulated, that this PE's kernels run on.
+    #[track_caller]
     pub fn gpu(&self) -> Result<&Gpu> {
-        self.pe.call(|| Ok(self.pe.gpu()?.backend.info()))
+        self.pe.call("gpu", || Ok(self.pe.gpu()?.backend.info()))
     }
 
     /// This PE's `CUcontext`, or `None` on the emulator.
+    #[track_caller]
     pub fn cuda_context(&self) -> Result<Option<*mut c_void>> {
-        self.pe.call(|| Ok(self.pe.gpu()?.backend.raw_context()))
+        self.pe.call("cuda_context", || Ok(self.pe.gpu()?.backend.raw_context()))
     }
 
     /// The stream that launches go to unless they name another.
+    #[track_caller]
     pub fn stream(&self) -> Result<&Stream> {
         if let Some(stream) = self.stream.get() {
             return Ok(stream);
         }
-        let stream = self.pe.call(|| Stream::main(&self.pe))?;
+        let stream = self.pe.call("stream", || Stream::main(&self.pe))?;
         Ok(self.stream.get_or_init(|| stream))
     }
 
     /// Waits for all that this PE has launched, on any of its streams.
+    #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.pe.call(|| self.pe.synchronize())
+        self.pe.call("synchronize", || self.pe.synchronize())
     }
 
     /// Collective. Completes this PE's transfers and streams, and then waits for all PEs to have
     /// done so: `shmem_barrier_all`.
+    #[track_caller]
     pub fn barrier_all(&self) -> Result<()> {
-        self.pe.call(|| self.pe.settle(&mut self.pe.teams.world.channel.enter(), Call::Barrier))
+        self.pe.call("barrier_all", || {
+            self.pe.settle(&mut self.pe.teams.world.channel.enter(), Call::Barrier)
+        })
     }
 
     /// Ends every PE of the job, and this process, with `status`: `shmem_global_exit`.
@@ -105,12 +113,13 @@ impl Context {
 
     /// Collective. Leaves the job once all PEs have finished their work, and reports the failure
     /// of any: `shmem_finalize`.
+    #[track_caller]
     pub fn finalize(self) -> Result<()> {
-        self.pe.call(|| self.pe.finalize())
+        self.pe.call("finalize", || self.pe.finalize())
     }
 
     pub(crate) fn leave(&self) -> Result<()> {
-        self.pe.leave().map_err(|error| {
+        self.pe.within(&Implicit("leaving the job"), || self.pe.leave()).map_err(|error| {
             self.pe.follow_global_exit();
             error.on(self.pe.me)
         })

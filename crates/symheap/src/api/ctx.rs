@@ -42,18 +42,21 @@ impl Ctx {
     }
 
     /// Delivers earlier puts, signals and atomics before later ones: `shmem_fence`.
+    #[track_caller]
     pub fn fence(&self) -> Result<()> {
-        self.call(Pe::fence)
+        self.call("fence", Pe::fence)
     }
 
     /// Completes all transfers, signals and atomics: `shmem_quiet`.
+    #[track_caller]
     pub fn quiet(&self) -> Result<()> {
-        self.call(Pe::quiet)
+        self.call("quiet", Pe::quiet)
     }
 
     /// Completes at least those to `pes`: `shmem_pe_quiet`.
+    #[track_caller]
     pub fn pe_quiet(&self, pes: &[usize]) -> Result<()> {
-        self.call(|this| {
+        self.call("pe_quiet", |this| {
             pes.iter().try_for_each(|&pe| self.world_number(pe).map(drop))?;
             this.quiet()
         })
@@ -77,12 +80,17 @@ impl Ctx {
     }
 
     #[inline]
-    pub(super) fn call<R>(&self, call: impl FnOnce(&Pe) -> Result<R>) -> Result<R> {
-        self.team.pe.call(|| call(&self.team.pe))
+    #[track_caller]
+    pub(super) fn call<R>(
+        &self,
+        name: &'static str,
+        call: impl FnOnce(&Pe) -> Result<R>,
+    ) -> Result<R> {
+        self.team.pe.call(name, || call(&self.team.pe))
     }
 
     #[inline]
-    fn world_number(&self, pe: usize) -> Result<usize> {
+    pub(super) fn world_number(&self, pe: usize) -> Result<usize> {
         let pes = self.team.state.members().pes();
         let whole = if self.team.state.index == 0 { "job" } else { "context" };
         ensure!(

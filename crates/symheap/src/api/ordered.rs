@@ -12,12 +12,18 @@ use crate::{Ctx, Lasting, Result, Slot, Space, Stream, Team, View};
 ///
 /// A CUDA graph can capture them, and their buffers must then outlive the graph.
 impl Stream {
-    fn enqueue(&self, call: impl FnOnce(&Ctx, &Lane) -> Result<()>) -> Result<()> {
+    #[track_caller]
+    fn enqueue(
+        &self,
+        name: &'static str,
+        call: impl FnOnce(&Ctx, &Lane) -> Result<()>,
+    ) -> Result<()> {
         let ctx = Team::world(&self.pe).create_ctx();
-        ctx.call(|this| call(&ctx, &Lane::Stream(this.gpu()?, self.queue())))
+        ctx.call(name, |this| call(&ctx, &Lane::Stream(this.gpu()?, self.queue())))
     }
 
     /// Copies `src` to `dst` on PE `pe`.
+    #[track_caller]
     pub fn put<'a, T: Pod, S: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
@@ -25,10 +31,13 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: buffers are not reused before this PE's streams have been waited for.
-        self.enqueue(|ctx, lane| unsafe { ctx.outward(dst.into(), src, pe)?.start(lane) })
+        self.enqueue("put on a stream", |ctx, lane| unsafe {
+            ctx.outward(dst.into(), src, pe)?.start(&self.pe, lane)
+        })
     }
 
     /// Copies `src` on PE `pe` to `dst`.
+    #[track_caller]
     pub fn get<'a, T: Pod, S: Space>(
         &self,
         dst: impl Lasting<T>,
@@ -36,10 +45,13 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue(|ctx, lane| unsafe { ctx.inward(dst, src.into(), pe)?.start(lane) })
+        self.enqueue("get on a stream", |ctx, lane| unsafe {
+            ctx.inward(dst, src.into(), pe)?.start(&self.pe, lane)
+        })
     }
 
     /// Does a [`put`](Self::put) and then updates `word` on the same PE.
+    #[track_caller]
     pub fn put_signal<'a, T: Pod, S: Space, W: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
@@ -49,11 +61,12 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // A refused call changes nothing.
-        self.enqueue(|ctx, _| ctx.remote(word.view(), pe).map(drop))?;
+        self.enqueue("put_signal on a stream", |ctx, _| ctx.remote(word.view(), pe).map(drop))?;
         self.put(dst, src, pe).and_then(|()| self.signal_op(word, signal, pe))
     }
 
     /// Updates the signal `word` on PE `pe`.
+    #[track_caller]
     pub fn signal_op<S: Space>(
         &self,
         word: Slot<'_, Atomic<u64>, S>,
@@ -61,17 +74,19 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue(|ctx, lane| unsafe {
+        self.enqueue("signal_op on a stream", |ctx, lane| unsafe {
             self.pe.signal(lane, ctx.remote(word.view(), pe)?, signal)
         })
     }
 
     /// Completes the stream's earlier transfers before its later work. Each is by then anyway.
+    #[track_caller]
     pub fn quiet(&self) -> Result<()> {
-        self.enqueue(|_, _| Ok(()))
+        self.enqueue("quiet on a stream", |_, _| Ok(()))
     }
 
     /// Holds up the stream until this PE's `word` compares so with `value`.
+    #[track_caller]
     pub fn wait_until<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -79,7 +94,7 @@ impl Stream {
         value: T,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue(|_, lane| unsafe {
+        self.enqueue("wait_until on a stream", |_, lane| unsafe {
             let (at, value) = (word.view().on(&self.pe, self.pe.me)?.at, value.to_word());
             lane.wait(Wait { kind: T::KIND, cmp, at, len: 1, value, values: 0, status: 0 })
         })

@@ -20,17 +20,19 @@ pub struct Stream {
 
 impl Context {
     /// A further stream.
+    #[track_caller]
     pub fn create_stream(&self) -> Result<Stream> {
         self.take_stream(false, |gpu| gpu.backend.create_queue())
     }
 
+    #[track_caller]
     fn take_stream(
         &self,
         adopted: bool,
         create: impl FnOnce(&GpuSide) -> Result<Arc<dyn Queue>>,
     ) -> Result<Stream> {
         let pe = &self.pe;
-        let (number, queue) = pe.call(|| {
+        let (number, queue) = pe.call("create_stream", || {
             let gpu = pe.gpu()?;
             gpu.streams.take(!adopted, || create(gpu))
         })?;
@@ -42,6 +44,7 @@ impl Context {
     ///
     /// # Safety
     /// `stream` is a stream of [`cuda_context`](Self::cuda_context), and outlives the result.
+    #[track_caller]
     pub unsafe fn adopt_cuda_stream(&self, stream: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller's contract.
         self.take_stream(true, |gpu| unsafe { gpu.backend.adopt_queue(stream) })
@@ -59,21 +62,24 @@ impl Stream {
     }
 
     /// Waits for all that was launched on the stream.
+    #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.pe.call(|| self.pe.wait_for(self.queue()))
+        self.pe.call("synchronize", || self.pe.wait_for(self.queue()))
     }
 
     /// Whether all that was launched on the stream has finished.
+    #[track_caller]
     pub fn is_idle(&self) -> Result<bool> {
-        self.pe.call(|| {
+        self.pe.call("is_idle", || {
             let idle = self.queue.is_idle()?;
             self.pe.job.check().map(|()| idle)
         })
     }
 
     /// Marks the moment when the work launched so far has finished.
+    #[track_caller]
     pub fn record(&self) -> Result<Event> {
-        Ok(Event { mark: self.pe.call(|| self.queue.mark())?, pe: Arc::clone(&self.pe) })
+        Ok(Event { mark: self.pe.call("record", || self.queue.mark())?, pe: Arc::clone(&self.pe) })
     }
 
     /// The `CUstream`, or `None` on the emulator.
@@ -106,14 +112,15 @@ pub struct Event {
 
 impl Event {
     /// Waits for both events, and returns the time from `earlier` to this one.
+    #[track_caller]
     pub fn since(&self, earlier: &Event) -> Result<Duration> {
-        self.pe.call(|| {
+        self.pe.call("since", || {
             ensure!(
                 Arc::ptr_eq(&self.pe, &earlier.pe),
                 Invalid,
                 "the events belong to different PEs"
             );
-            self.pe.job.wait(|| self.mark.since(&*earlier.mark))
+            self.pe.wait_on_gpu("an event", || self.mark.since(&*earlier.mark))
         })
     }
 }

@@ -108,16 +108,19 @@ impl<T: Element, S: Space> Sym<T, S> {
     }
 
     /// See [`View::copy_from`].
+    #[track_caller]
     pub fn copy_from(&self, values: &[T::Value]) -> Result<()> {
         self.view().copy_from(values)
     }
 
     /// See [`View::copy_to`].
+    #[track_caller]
     pub fn copy_to(&self, values: &mut [T::Value]) -> Result<()> {
         self.view().copy_to(values)
     }
 
     /// See [`View::to_vec`].
+    #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<T::Value>> {
         self.view().to_vec()
     }
@@ -204,18 +207,21 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
     }
 
     /// Copies `values`, which has the same length, into this PE's part, after its streams' work.
+    #[track_caller]
     pub fn copy_from(self, values: &[T::Value]) -> Result<()> {
         // SAFETY: `values` is borrowed.
         unsafe { self.copy(self.at, values.as_ptr() as usize, values.len()) }
     }
 
     /// Copies this PE's part into `values`, which has the same length, after its streams' work.
+    #[track_caller]
     pub fn copy_to(self, values: &mut [T::Value]) -> Result<()> {
         // SAFETY: `values` is borrowed mutably.
         unsafe { self.copy(values.as_mut_ptr() as usize, self.at, values.len()) }
     }
 
     /// Copies this PE's part into a new vector, after its streams' work.
+    #[track_caller]
     pub fn to_vec(self) -> Result<Vec<T::Value>> {
         let mut values = bytemuck::zeroed_vec(self.len());
         self.copy_to(&mut values).map(|()| values)
@@ -223,9 +229,10 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
 
     /// # Safety
     /// One address is the view's, and the other that of `len` elements for the caller to use.
+    #[track_caller]
     unsafe fn copy(self, dst: usize, src: usize, len: usize) -> Result<()> {
         let pe = &self.buffer.pe;
-        pe.call(|| {
+        pe.call("copy", || {
             ensure!(
                 len == self.len,
                 Invalid,

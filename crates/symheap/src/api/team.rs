@@ -56,17 +56,19 @@ impl Team {
 
     /// Collective. The team of this one's `size` PEs `start`, `start + stride` and so on, or
     /// `None` on the other PEs: `shmem_team_split_strided`. It waits for this PE's streams.
+    #[track_caller]
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Team>> {
         let request = [start as isize, stride, size as isize];
-        let team = self.pe.call(|| self.pe.split_strided(&self.state, request))?;
+        let team = self.pe.call("split_strided", || self.pe.split_strided(&self.state, request))?;
         Ok(team.map(|team| Self::new(&self.pe, &team)))
     }
 
     /// Collective. Lays the team out in rows of `width`, and returns this PE's row and column:
     /// `shmem_team_split_2d`. It waits for this PE's streams.
+    #[track_caller]
     pub fn split_2d(&self, width: usize) -> Result<(Team, Team)> {
         let width = width.min(self.n_pes()) as isize;
-        let lines = self.pe.call(|| self.pe.split_2d(&self.state, width))?;
+        let lines = self.pe.call("split_2d", || self.pe.split_2d(&self.state, width))?;
         Ok(lines.map(|team| Self::new(&self.pe, &team)).into())
     }
 }

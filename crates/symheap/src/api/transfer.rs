@@ -10,6 +10,7 @@ use super::side::Side;
 use crate::error::ensure;
 use crate::ops::Lane;
 use crate::pe::Pe;
+use crate::trace::Flow;
 use crate::{Ctx, Result, Sink, Slot, Source, Space, View};
 
 /// Which elements a strided transfer copies.
@@ -69,6 +70,9 @@ impl Strides {
 pub(super) struct Transfer<T> {
     dst: Side,
     src: Side,
+    flow: Flow,
+    /// The world's number of the other PE.
+    peer: usize,
     element: PhantomData<T>,
 }
 
@@ -81,7 +85,7 @@ impl<T: Pod> Transfer<T> {
     /// # Safety
     /// Both sides last until the copy is complete.
     #[inline]
-    pub unsafe fn start(&self, lane: &Lane) -> Result<()> {
+    pub unsafe fn start(&self, pe: &Pe, lane: &Lane) -> Result<()> {
         let (dst, src) = (&self.dst, &self.src);
         ensure!(
             dst.len == src.len,
@@ -90,6 +94,7 @@ impl<T: Pod> Transfer<T> {
             src.len,
             dst.len
         );
+        pe.count(self.flow, self.peer, src.len * size_of::<T>());
         // SAFETY: both have this size, and the caller's contract.
         unsafe { lane.copy(dst.at, src.at, src.len * size_of::<T>()) }
     }
@@ -100,8 +105,12 @@ impl<T: Pod> Transfer<T> {
         // SAFETY: the sides are borrowed until this returns, and `rows` checks the bounds.
         let started = unsafe {
             match strides {
-                Some(strides) => lane.copy_rows(strides.rows::<T>(&self.dst, &self.src)?),
-                None => self.start(&lane),
+                Some(strides) => {
+                    let rows = strides.rows::<T>(&self.dst, &self.src)?;
+                    pe.count(self.flow, self.peer, rows.bytes * rows.count);
+                    lane.copy_rows(rows)
+                }
+                None => self.start(pe, &lane),
             }
         };
         lane.finish().and(started)
@@ -126,6 +135,8 @@ impl Ctx {
         Ok(Transfer {
             dst: self.far_side(dst, pe)?,
             src: src.side(&self.team().pe)?,
+            flow: Flow::Sent,
+            peer: self.world_number(pe)?,
             element: PhantomData,
         })
     }
@@ -140,46 +151,53 @@ impl Ctx {
         Ok(Transfer {
             dst: dst.side(&self.team().pe)?,
             src: self.far_side(src, pe)?,
+            flow: Flow::Fetched,
+            peer: self.world_number(pe)?,
             element: PhantomData,
         })
     }
 
     /// Copies `src` to `dst` on PE `pe`: `shmem_put`. On return `src` may be changed.
     #[inline]
+    #[track_caller]
     pub fn put<'a, T: Pod, S: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
         src: impl Source<T>,
         pe: usize,
     ) -> Result<()> {
-        self.call(|this| self.outward(dst.into(), src, pe)?.complete(this, None))
+        self.call("put", |this| self.outward(dst.into(), src, pe)?.complete(this, None))
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
     #[inline]
+    #[track_caller]
     pub fn get<'a, T: Pod, S: Space>(
         &self,
         dst: impl Sink<T>,
         src: impl Into<View<'a, T, S>>,
         pe: usize,
     ) -> Result<()> {
-        self.call(|this| self.inward(dst, src.into(), pe)?.complete(this, None))
+        self.call("get", |this| self.inward(dst, src.into(), pe)?.complete(this, None))
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.
     #[inline]
+    #[track_caller]
     pub fn p<T: Pod, S: Space>(&self, dst: Slot<'_, T, S>, value: T, pe: usize) -> Result<()> {
         self.put(dst.view(), &[value], pe)
     }
 
     /// Reads one element on PE `pe`: `shmem_g`.
     #[inline]
+    #[track_caller]
     pub fn g<T: Pod, S: Space>(&self, src: Slot<'_, T, S>, pe: usize) -> Result<T> {
         let mut value = [Zeroable::zeroed()];
         self.get(&mut value, src.view(), pe).map(|()| value[0])
     }
 
     /// A [`put`](Self::put) of the elements that `strides` picks: `shmem_iput`, `shmem_ibput`.
+    #[track_caller]
     pub fn iput<'a, T: Pod, S: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
@@ -187,10 +205,11 @@ impl Ctx {
         strides: Strides,
         pe: usize,
     ) -> Result<()> {
-        self.call(|this| self.outward(dst.into(), src, pe)?.complete(this, Some(strides)))
+        self.call("iput", |this| self.outward(dst.into(), src, pe)?.complete(this, Some(strides)))
     }
 
     /// A [`get`](Self::get) of the elements that `strides` picks: `shmem_iget`, `shmem_ibget`.
+    #[track_caller]
     pub fn iget<'a, T: Pod, S: Space>(
         &self,
         dst: impl Sink<T>,
@@ -198,11 +217,12 @@ impl Ctx {
         strides: Strides,
         pe: usize,
     ) -> Result<()> {
-        self.call(|this| self.inward(dst, src.into(), pe)?.complete(this, Some(strides)))
+        self.call("iget", |this| self.inward(dst, src.into(), pe)?.complete(this, Some(strides)))
     }
 
     /// Does a [`put`](Self::put) and then updates `word` on the same PE: `shmem_put_signal`.
     /// Whoever sees the update also sees the data.
+    #[track_caller]
     pub fn put_signal<'a, T: Pod, S: Space, W: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
@@ -211,7 +231,7 @@ impl Ctx {
         signal: Signal,
         pe: usize,
     ) -> Result<()> {
-        self.call(|this| {
+        self.call("put_signal", |this| {
             let word = self.remote(word.view(), pe)?;
             self.outward(dst.into(), src, pe)?.complete(this, None)?;
             // SAFETY: a slot is a word on the PEs that have its buffer.
@@ -220,6 +240,7 @@ impl Ctx {
     }
 
     /// Runs `start`, which starts operations, and completes them all before it returns or unwinds.
+    #[track_caller]
     pub fn scope<'env, R>(
         &'env self,
         start: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
@@ -229,7 +250,7 @@ impl Ctx {
         // Even in a failed job, since the borrows end here.
         let completed = self.team().pe.quiet();
         let result = started.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        self.call(|_| completed.and(result))
+        self.call("scope", |_| completed.and(result))
     }
 }
 
@@ -244,6 +265,7 @@ pub struct Scope<'scope, 'env: 'scope> {
 
 impl<'scope> Scope<'scope, '_> {
     /// Starts to copy `src` to `dst` on PE `pe`: `shmem_put_nbi`.
+    #[track_caller]
     pub fn put<T: Pod, S: Space>(
         &'scope self,
         dst: impl Into<View<'scope, T, S>>,
@@ -254,6 +276,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts to copy `src` on PE `pe` to `dst`: `shmem_get_nbi`.
+    #[track_caller]
     pub fn get<T: Pod, S: Space>(
         &'scope self,
         dst: impl Sink<T> + 'scope,
@@ -264,6 +287,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`Ctx::put_signal`]: `shmem_put_signal_nbi`.
+    #[track_caller]
     pub fn put_signal<T: Pod, S: Space, W: Space>(
         &'scope self,
         dst: impl Into<View<'scope, T, S>>,
@@ -275,12 +299,13 @@ impl<'scope> Scope<'scope, '_> {
         self.ctx.put_signal(dst, src, word, signal, pe)
     }
 
+    #[track_caller]
     fn start<T: Pod>(&self, transfer: impl FnOnce() -> Result<Transfer<T>>) -> Result<()> {
-        self.ctx.call(|this| {
+        self.ctx.call("a started transfer", |this| {
             let transfer = transfer()?;
             let lane = transfer.lane(this)?;
             // SAFETY: both sides are borrowed until the scope has completed.
-            unsafe { transfer.start(&lane) }.map(|()| lane.finish_later())
+            unsafe { transfer.start(this, &lane) }.map(|()| lane.finish_later())
         })
     }
 }

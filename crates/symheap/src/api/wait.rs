@@ -58,6 +58,7 @@ impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
 /// writer had fenced before it.
 impl Ctx {
     #[inline]
+    #[track_caller]
     fn one<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -66,29 +67,36 @@ impl Ctx {
         wait: bool,
     ) -> Result<Option<T>> {
         // SAFETY: this PE's word of a buffer.
-        self.call(|this| unsafe {
+        self.call(if wait { "wait_until" } else { "test" }, |this| unsafe {
             this.watch_one(word.view().on(this, this.me)?.at, cmp, value, wait)
         })
     }
 
+    #[track_caller]
     fn all<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
         wait: bool,
     ) -> Result<bool> {
         // SAFETY: this PE's words of a buffer.
-        self.call(|this| unsafe { this.watch_all(condition.checked(this)?, wait) })
+        self.call(if wait { "wait_until_all" } else { "test_all" }, |this| unsafe {
+            this.watch_all(condition.checked(this)?, wait)
+        })
     }
 
+    #[track_caller]
     fn any<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
         wait: bool,
     ) -> Result<Option<usize>> {
         // SAFETY: this PE's words of a buffer.
-        self.call(|this| unsafe { this.watch_any(condition.checked(this)?, wait) })
+        self.call(if wait { "wait_until_any" } else { "test_any" }, |this| unsafe {
+            this.watch_any(condition.checked(this)?, wait)
+        })
     }
 
+    #[track_caller]
     fn some<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -96,9 +104,10 @@ impl Ctx {
     ) -> Result<Vec<usize>> {
         let mut found = vec![0; condition.words.len()];
         // SAFETY: this PE's words of a buffer, and a place for each.
-        let count = self.call(|this| unsafe {
-            this.watch_some(condition.checked(this)?, found.as_mut_ptr(), wait)
-        })?;
+        let count = self
+            .call(if wait { "wait_until_some" } else { "test_some" }, |this| unsafe {
+                this.watch_some(condition.checked(this)?, found.as_mut_ptr(), wait)
+            })?;
         found.truncate(count);
         Ok(found)
     }
@@ -106,6 +115,7 @@ impl Ctx {
     /// Waits until `word` compares so with `value`, and returns what it saw: `shmem_wait_until`,
     /// `shmem_signal_wait_until`.
     #[inline]
+    #[track_caller]
     pub fn wait_until<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -116,6 +126,7 @@ impl Ctx {
     }
 
     /// Waits until each word has held.
+    #[track_caller]
     pub fn wait_until_all<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -124,6 +135,7 @@ impl Ctx {
     }
 
     /// Waits until a word holds, and returns its index, or `None` if no word takes part.
+    #[track_caller]
     pub fn wait_until_any<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -132,6 +144,7 @@ impl Ctx {
     }
 
     /// Waits until a word holds, and returns the indices of all that do: none if no word takes part.
+    #[track_caller]
     pub fn wait_until_some<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -141,6 +154,7 @@ impl Ctx {
 
     /// Whether `word` compares so with `value`.
     #[inline]
+    #[track_caller]
     pub fn test<T: AtomicInteger, S: Space>(
         &self,
         word: Slot<'_, Atomic<T>, S>,
@@ -151,6 +165,7 @@ impl Ctx {
     }
 
     /// Whether every word that takes part holds.
+    #[track_caller]
     pub fn test_all<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -159,6 +174,7 @@ impl Ctx {
     }
 
     /// The index of a word that holds.
+    #[track_caller]
     pub fn test_any<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -167,6 +183,7 @@ impl Ctx {
     }
 
     /// The indices of all words that hold.
+    #[track_caller]
     pub fn test_some<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -175,8 +192,11 @@ impl Ctx {
     }
 
     /// Reads this PE's signal `word`.
+    #[track_caller]
     pub fn signal_fetch<S: Space>(&self, word: Slot<'_, Atomic<u64>, S>) -> Result<u64> {
         // SAFETY: this PE's word of a buffer.
-        self.call(|this| unsafe { this.signal_fetch(word.view().on(this, this.me)?.at) })
+        self.call("signal_fetch", |this| unsafe {
+            this.signal_fetch(word.view().on(this, this.me)?.at)
+        })
     }
 }

@@ -8,7 +8,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{env, thread};
 
 use rustix::io::Errno;
@@ -22,6 +22,7 @@ use symheap_device::abi::MAX_PES;
 use super::{GRACE, Membership, abandon};
 use crate::error::ensure;
 use crate::job::{Failure, Job, State};
+use crate::watch::{self, Needs, Role, Wait};
 use crate::{Error, Result, lock};
 
 const JOB: &str = "SYMHEAP_JOB";
@@ -85,14 +86,15 @@ pub fn join() -> Result<Option<Membership>> {
     let link = Link::bind(name, pe)
         .map_err(|cause| Error::system("listen for the other PEs")(cause).on(pe))?;
     let watched = Arc::clone(&job);
-    thread::spawn(move || {
+    watch::spawn("symheap link", Role::Helper, move || {
         let _ = rustix::io::retry_on_intr(|| net::recv(&connection, &mut [0], RecvFlags::empty()));
         watched.abort(Failure::new(pe, "the launcher has gone"));
         super::flush_c_streams();
         thread::sleep(GRACE);
         abandon(&watched);
-    });
-    Ok(Some(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: None }))
+    })?;
+    let (pes, link) = (pe..pe + 1, Some(link));
+    Ok(Some(Membership { job, pes, link, rendezvous: None, watcher: OnceLock::new() }))
 }
 
 /// A PE's way to hand files to the others.
@@ -147,7 +149,8 @@ impl Link {
             }
             Ok(done().then_some(()))
         };
-        job.wait(|| step().map_err(|error| job.abort_for(&error.on(self.pe))))
+        let describe = || Ok(Wait::new(Needs::Outside, "passes memory to the other PEs"));
+        job.wait(self.pe, || step().map_err(|error| job.abort_for(&error.on(self.pe))), describe)
     }
 }
 

@@ -5,12 +5,13 @@ pub mod rendezvous;
 pub mod threads;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rendezvous::Rendezvous;
 
 use crate::job::Job;
+use crate::watch::Watcher;
 
 /// How long a failed job's PEs get to leave by themselves.
 pub const GRACE: Duration = Duration::from_secs(3);
@@ -24,6 +25,8 @@ pub struct Membership {
     pub link: Option<local::Link>,
     /// Where those met, if our launcher did not start them.
     pub rendezvous: Option<Rendezvous>,
+    /// Started with the first PE.
+    pub watcher: OnceLock<Watcher>,
 }
 
 impl Membership {
@@ -48,7 +51,13 @@ impl Membership {
         joined.clone().map_or_else(
             || {
                 let job = Arc::new(Job::create(pes)?);
-                Ok(Arc::new(Self { job, pes: 0..pes, link: None, rendezvous: None }))
+                Ok(Arc::new(Self {
+                    job,
+                    pes: 0..pes,
+                    link: None,
+                    rendezvous: None,
+                    watcher: OnceLock::new(),
+                }))
             },
             Ok,
         )

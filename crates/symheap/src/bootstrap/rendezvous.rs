@@ -6,7 +6,8 @@
 use std::env;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ use super::local::{self, Link};
 use super::{GRACE, Membership, abandon};
 use crate::error::{bail, ensure};
 use crate::job::{Failure, Job, State, check_interrupt};
+use crate::watch::{Role, spawn, whereabouts};
 use crate::{Error, Result};
 
 /// How long the PEs wait for each other to start.
@@ -149,8 +151,9 @@ impl Rendezvous {
             });
         let (link, (job, peers)) = joined.map_err(|error| error.on(self.pe))?;
         let (watched, pe) = (Arc::clone(&job), self.pe);
-        thread::spawn(move || watch(&watched, pe, peers));
-        Ok(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: Some(self.clone()) })
+        spawn("symheap link", Role::Helper, move || watch(&watched, pe, peers))?;
+        let (pes, link, rendezvous) = (pe..pe + 1, Some(link), Some(self.clone()));
+        Ok(Membership { job, pes, link, rendezvous, watcher: OnceLock::new() })
     }
 
     fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
@@ -235,6 +238,24 @@ fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
     Ok(false)
 }
 
+/// How `pe` has ended. Its status can be read only until its parent has taken it.
+fn death(job: &Job, pe: usize) -> Failure {
+    const EXIT_CODE: usize = 52;
+    let process = job.board().desks[pe].process.load(Ordering::Relaxed);
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    let status =
+        stat.rsplit(") ").next().and_then(|rest| rest.split_whitespace().nth(EXIT_CODE - 3));
+    let how = match status.and_then(|status| status.parse::<i32>().ok()).unwrap_or(0) {
+        0 => String::new(),
+        status if libc::WIFSIGNALED(status) => {
+            format!(", killed by signal {}", libc::WTERMSIG(status))
+        }
+        status => format!(", with status {}", libc::WEXITSTATUS(status)),
+    };
+    let place = if process == 0 { String::new() } else { format!(" {}", whereabouts(process)) };
+    Failure::new(pe, format!("its process ended without finalising{how}{place}"))
+}
+
 /// Ends the job when one of `peers` dies, and this process when the job has failed.
 fn watch(job: &Arc<Job>, me: usize, mut peers: Peers) {
     while job.failure().is_none() {
@@ -248,7 +269,7 @@ fn watch(job: &Arc<Job>, me: usize, mut peers: Peers) {
         if let Some(ended) = sockets.iter().position(|socket| !socket.revents().is_empty()) {
             let (pe, _) = peers.swap_remove(ended);
             if !job.advance(pe, State::Left, State::Gone) {
-                job.abort(Failure::new(pe, "its process ended without finalising"));
+                job.abort(death(job, pe));
             }
         }
     }

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{GRACE, Membership, abandon};
+use crate::watch::Role;
 use crate::{Error, Result};
 
 /// As much as a main thread usually has.
@@ -35,11 +36,15 @@ pub fn run<R: Send>(
         drop(running);
 
         let mut failed_at = None;
-        while all_done.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
-            if job.has_failed() && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
-                abandon(job);
+        Role::Helper.play(|| {
+            while all_done.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout)
+            {
+                if job.has_failed() && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+                {
+                    abandon(job);
+                }
             }
-        }
+        });
         let join = |thread: thread::ScopedJoinHandle<'_, _>| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };

@@ -10,6 +10,7 @@ mod proxy;
 mod registry;
 mod side;
 mod streams;
+mod timeline;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -180,7 +181,7 @@ struct Attached {
 
 impl Platform {
     fn open(process: &Process) -> Result<Self> {
-        let Process { plan, membership, settings, .. } = process;
+        let Process { plan, membership, .. } = process;
         let is_first = membership.job.note_gpu();
         let found = plan.gpus.clone().and_then(|_| cuda::find().map_err(|why| why.to_string()));
         let kind = match found {
@@ -194,7 +195,7 @@ impl Platform {
                         eprintln!("symheap: kernels are emulated on the CPU ({why})")
                     });
                 }
-                PlatformKind::Emulator(emulator::Platform::open(&membership.job, settings.seed)?)
+                PlatformKind::Emulator(emulator::Platform::open(&membership.job)?)
             }
             Err(why) => bail!(Unavailable, "it has no usable GPU: {why}"),
         };

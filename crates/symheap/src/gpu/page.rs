@@ -14,9 +14,8 @@ use crate::{Result, device};
 pub type Page = Option<Pinned>;
 
 impl Pe {
-    /// Maps the page unless it is there, and says in it who this PE is. `variables` is the
-    /// program's own address of its global variables.
-    pub fn publish(&self, variables: usize) -> Result<()> {
+    /// Maps the page unless it is there, and says in it who this PE is.
+    pub fn publish(&self) -> Result<()> {
         let gpu = self.gpu()?;
         let mut page = crate::lock(&gpu.page);
         if page.is_none() && !gpu.backend.info().is_emulated() {
@@ -30,7 +29,7 @@ impl Pe {
         let header = PageHeader {
             handle: gpu.handle_for(0, false).0,
             host_slot: self.own_slot(),
-            variables,
+            variables: self.variables,
             variable_bytes: end - alias,
             alias,
         };

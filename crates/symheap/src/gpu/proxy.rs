@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use symheap_device::abi::{REQUESTS, Request};
 
+use crate::Result;
+use crate::job::turns::PROXY;
 use crate::pe::Process;
-use crate::{Error, Result};
+use crate::watch::{Role, spawn};
 
 /// Its thread ends when it is dropped.
 pub struct Proxy {
@@ -21,7 +23,12 @@ impl Proxy {
         let (job, window) = (Arc::clone(&process.membership.job), Arc::clone(&process.host_window));
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = Arc::clone(&stop);
+        job.turns().into_iter().for_each(|turns| turns.invite(me, PROXY));
         let main = move || {
+            if let Some(turns) = job.turns() {
+                turns.sit(me, PROXY);
+                turns.await_turn();
+            }
             let (_window, mut backoff) = (window, job.backoff());
             while !stopped.load(Ordering::Relaxed) {
                 // SAFETY: we keep the window, and a PE has one proxy.
@@ -33,8 +40,7 @@ impl Proxy {
                 backoff.pause();
             }
         };
-        let thread = thread::Builder::new().name(format!("PE {me} proxy")).spawn(main);
-        Ok(Self { stop, thread: Some(thread.map_err(Error::system("start a thread"))?) })
+        Ok(Self { stop, thread: Some(spawn(format!("PE {me} proxy"), Role::Helper, main)?) })
     }
 }
 

@@ -59,7 +59,8 @@ impl Pe {
             Ok(())
         });
         exchange.agree(Call::Borrow, ready)?;
-        heap.borrow(&mut exchange, from, bytes, wanted)
+        let at = heap.borrow(&mut exchange, from, bytes, wanted)?;
+        self.publish_ledger().map(|()| at)
     }
 
     /// Collective likewise. Unmaps the `bytes` at `at` that [`borrow`](Self::borrow) gave.

@@ -11,18 +11,23 @@ use super::page::Page;
 use super::proxy::Proxy;
 use super::registry::Registry;
 use super::streams::Streams;
+use super::timeline::Timeline;
 use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, cuda, library, plan};
 use crate::bootstrap::{GRACE, abandon};
+use crate::channel::Exchange;
 use crate::heap::{Block, GRANULE, Heap};
+use crate::job::turns;
 use crate::members::PeSet;
 use crate::pe::{Pe, reserve};
 use crate::teams::TeamState;
+use crate::watch::{Needs, Wait};
 use crate::{Error, Result, device, lock, slot};
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct GpuSide {
     pub(crate) streams: Streams,
     proxy: OnceLock<Proxy>,
+    pub(super) timeline: Option<Timeline>,
     /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
     pub(crate) modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
     /// Loaded now, since that waits for the whole GPU.
@@ -69,6 +74,7 @@ impl Pe {
             let _ = self.gpu.set(gpu);
             self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
             self.expose_range(&self.teams.world.members().set(), self.globals.clone())?;
+            self.publish_ledger()?;
             self.after_gpu.get().map_or(Ok(()), |hook| hook())?;
         }
         Ok(self.gpu.wait())
@@ -114,9 +120,35 @@ impl Pe {
                 let _ = self.layout.corrected.set(found);
             }
             gpu.all_linked.store(true, Ordering::Release);
+            self.begin_turns(gpu, &mut exchange, call)?;
         }
         team.linked.store(true, Ordering::Release);
         self.after_gpu.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
+    }
+
+    /// Collective over all PEs that have a GPU. If those are emulated under a seed, they take turns.
+    fn begin_turns(&self, gpu: &GpuSide, exchange: &mut Exchange, call: Call) -> Result<()> {
+        let Some(turns) = self.job.turns().filter(|_| gpu.backend.info().is_emulated()) else {
+            return Ok(());
+        };
+        if exchange.channel.rank == 0 {
+            turns.deal(self.me);
+        }
+        exchange.barrier(call)?;
+        turns.begin(self.me);
+        gpu.proxy.get().into_iter().for_each(|_| turns.invite(self.me, turns::PROXY));
+        exchange.barrier(call)?;
+        turns.sit(self.me, turns::HOST);
+        turns.await_turn();
+        Ok(())
+    }
+
+    /// In a checked job, tells this PE's kernels which blocks are live now.
+    pub fn publish_ledger(&self) -> Result<()> {
+        let (Some(ledger), Some(gpu)) = (&self.ledger, self.gpu_if_open()) else { return Ok(()) };
+        // Allocating has waited for our streams.
+        ledger
+            .publish(|rows| gpu.write(gpu.streams.main(), abi::LEDGER, bytemuck::cast_slice(rows)))
     }
 
     /// Whether all PEs that have a GPU have linked together.
@@ -209,17 +241,29 @@ impl Pe {
     /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
     pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
         let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
-        self.job.wait(|| Ok(idle()?.then_some(())))?;
-        self.job.check()
+        self.wait_on_gpu("a stream", || Ok(idle()?.then_some(())))?;
+        self.job.check()?;
+        self.gpu_if_open().and_then(|gpu| gpu.timeline.as_ref()).map_or(Ok(()), Timeline::collect)
+    }
+
+    /// Polls for `what` of this PE's GPU.
+    pub(crate) fn wait_on_gpu<T>(
+        &self,
+        what: &str,
+        ready: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.job.wait(self.me, ready, || Ok(Wait::new(Needs::Anyone, format!("waits for {what}"))))
     }
 
     /// Waits for all work on this PE's GPU, whoever launched it.
     pub fn wait_for_gpu(&self) -> Result<()> {
-        let Some(gpu) = self.gpu_if_open() else { return self.job.check() };
+        let Some(gpu) = self.gpu_if_open().filter(|gpu| !gpu.backend.info().is_emulated()) else {
+            return self.job.check();
+        };
         // The driver's wait has no way out, so another thread makes it.
         let backend = Arc::clone(&gpu.backend);
         let waiter = std::thread::spawn(move || backend.finish_all());
-        self.job.wait(|| Ok(waiter.is_finished().then_some(())))?;
+        self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
         let finished = waiter.join().expect("the driver's calls do not panic");
         finished.map_err(|error| self.job.abort_for(&error.on(self.me))).and(self.job.check())
     }
@@ -256,12 +300,25 @@ impl GpuSide {
         let offsets =
             abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
         reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.pes(), "device")?;
-        let handle = Handle::new(slot, me, job.pes(), job.slot_shift(), pe.layout.is_mixed());
+        let handle = Handle::new(slot, me, job.pes(), job.slot_shift(), pe.layout.is_mixed())
+            .observed(pe.ledger.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
+        if let Some(watcher) =
+            pe.process.membership.watcher.get().filter(|_| !backend.info().is_emulated())
+        {
+            watcher.add_gpu(&backend);
+        }
         let gpu = Self {
             library: backend.load(library::image(), handle, streams.main())?,
             _kernel_pages: backend.pin(pe.own_slot()..pe.own_slot() + slot::KERNEL_BYTES)?,
-            heap: Arc::new(Heap::new("device", true, slot, offsets, backing)),
+            heap: Arc::new(
+                Heap::new("device", true, slot, offsets, backing).checked_by(&pe.ledger),
+            ),
+            timeline: pe
+                .tracer
+                .as_ref()
+                .map(|tracer| Timeline::new(tracer, streams.main()))
+                .transpose()?,
             uuids: Mutex::new(vec![None; job.pes()]),
             peer_atomics: true.into(),
             all_linked: false.into(),
@@ -278,15 +335,20 @@ impl GpuSide {
             answering: Mutex::default(),
         };
 
-        const {
-            assert!(
-                abi::ABORT_ADDRESS == 0 && abi::REPORT_ADDRESS == 8 && abi::REQUESTS_ADDRESS == 16
-            )
-        };
         let (mut start, [abort, report]) = (vec![0; abi::team_state(0)], job.kernel_pointers(me));
-        start[..24].copy_from_slice(bytemuck::bytes_of(&[abort, report, pe.own_slot()]));
+        for (field, address) in [
+            (abi::ABORT_ADDRESS, abort),
+            (abi::REPORT_ADDRESS, report),
+            (abi::REQUESTS_ADDRESS, pe.own_slot()),
+            (abi::NOTES_ADDRESS, job.notes(me) as usize),
+        ] {
+            start[field..][..size_of::<usize>()].copy_from_slice(&address.to_ne_bytes());
+        }
         (0..job.pes()).for_each(|peer| start[abi::HAS_GPU + peer] = pe.layout.has_gpu(peer).into());
         gpu.write(gpu.streams.main(), 0, &start)?;
+        if pe.ledger.is_some() {
+            gpu.write(gpu.streams.main(), abi::LEDGER, &vec![0; abi::CONTROL_BYTES - abi::LEDGER])?;
+        }
         gpu.reset_states(0, 2 * MAX_TEAMS).map(|()| gpu)
     }
 

@@ -23,7 +23,11 @@ impl Heap {
         retired: &[u64],
     ) -> Result<Block> {
         let bytes = request.count as u128 * request.size as u128;
-        self.place(exchange, request, retired).map_err(|cause| {
+        let placed = self.place(exchange, request, retired);
+        if let (Ok(Block { addresses, .. }), Some(ledger)) = (&placed, &self.ledger) {
+            ledger.add(addresses.start..addresses.start + bytes as usize);
+        }
+        placed.map_err(|cause| {
             if cause.kind() != ErrorKind::OutOfMemory {
                 return cause;
             }
@@ -48,7 +52,7 @@ impl Heap {
         mut retired: &[u64],
     ) -> Result<Block> {
         let (Request { count, size, align }, members) = (request, exchange.members());
-        let bytes = count.saturating_mul(size).min(self.offsets.end);
+        let bytes = count.saturating_mul(size).min(self.offsets.end) + usize::from(self.is_roomy);
         let is_sane = align.is_power_of_two() && align <= SLOT_ALIGN;
         let mut from = None;
         loop {

@@ -24,10 +24,13 @@ impl Heap {
         let offsets = exchange.agree(Call::Borrow, place)?;
         let all = exchange.all_gather(Call::Borrow, &[bytes as u64, offsets.start as u64])?;
         if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
-            let [first, other] = [0, other].map(|rank| members.pes()[rank]);
+            let [first, other] = [0, other].map(|rank| {
+                let (pe, asked) = (members.pes()[rank], &all[rank]);
+                format!("PE {pe} has {} bytes for offset {:#x}", asked[0], asked[1])
+            });
             bail!(
                 Invalid,
-                "PE {first} and PE {other} register buffers of different sizes or places"
+                "the PEs register buffers of different sizes or places: {first} and {other}"
             );
         }
         let mapped = exchange
@@ -36,6 +39,7 @@ impl Heap {
             .and_then(|()| exchange.barrier(Call::Borrow));
         mapped.inspect_err(|_| self.backing.give_back(offsets.start))?;
         let addresses = self.slot + offsets.start..self.slot + offsets.end;
+        self.ledger.iter().for_each(|ledger| ledger.add(addresses.clone()));
         let block = Block { is_borrowed: true, ..Block::new(addresses, members.set()) };
         lock(&self.state).blocks.insert(offsets.start, block);
         Ok(self.slot + offsets.start)

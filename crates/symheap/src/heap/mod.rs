@@ -3,14 +3,16 @@
 mod agree;
 mod borrowed;
 mod file;
+mod ledger;
 mod pool;
 mod ranges;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 pub use file::{FileBacking, discard};
+pub use ledger::Ledger;
 pub use pool::Pool;
 use ranges::Ranges;
 use symheap_device::abi::Call;
@@ -94,6 +96,8 @@ struct State {
     /// Offsets of the blocks that this PE is done with, and has not said so.
     retiring: Vec<usize>,
     serial: u64,
+    /// Freed ranges that are not used again yet, so that a stale pointer is found out.
+    quarantine: VecDeque<Range<usize>>,
 }
 
 /// One PE's side of a space's heap.
@@ -107,6 +111,9 @@ pub struct Heap {
     kept: usize,
     backing: Box<dyn Backing>,
     state: Mutex<State>,
+    ledger: Option<Arc<Ledger>>,
+    /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
+    is_roomy: bool,
 }
 
 impl Heap {
@@ -119,9 +126,15 @@ impl Heap {
         backing: Box<dyn Backing>,
     ) -> Self {
         let free = Ranges::new(offsets.clone(), backing.is_registered());
-        let state = State { free, blocks: BTreeMap::new(), retiring: Vec::new(), serial: 0 };
+        let (blocks, retiring, quarantine) = Default::default();
+        let state = Mutex::new(State { free, blocks, retiring, serial: 0, quarantine });
         let kept = backing.end().max(offsets.start);
-        Self { name, on_device, slot, offsets, kept, backing, state: Mutex::new(state) }
+        Self { name, on_device, slot, offsets, kept, backing, state, ledger: None, is_roomy: false }
+    }
+
+    /// The same heap, which keeps `ledger` if there is one.
+    pub fn checked_by(self, ledger: &Option<Arc<Ledger>>) -> Self {
+        Self { ledger: ledger.clone(), is_roomy: ledger.is_some(), ..self }
     }
 
     /// The addresses that blocks can have.
@@ -143,7 +156,10 @@ impl Heap {
 
     /// Frees the block at `at`, which all its members are done with.
     pub fn free(&self, at: usize) {
-        if lock(&self.state).free(at - self.slot).is_some_and(|block| block.is_borrowed) {
+        if self
+            .release(&mut lock(&self.state), at - self.slot)
+            .is_some_and(|block| block.is_borrowed)
+        {
             self.backing.give_back(at - self.slot);
         }
     }
@@ -169,7 +185,7 @@ impl Heap {
                 let Some(block) = state.blocks.get_mut(&(offset as usize)) else { continue };
                 block.retired += usize::from(block.serial == serial && block.members.contains(pe));
                 if block.retired == block.members.count() {
-                    state.free(offset as usize);
+                    self.release(&mut state, offset as usize);
                 }
             }
         }
@@ -213,14 +229,31 @@ impl Heap {
         exchange.barrier(Call::Trim)?;
         Ok(before - self.backing.end())
     }
+
+    fn release(&self, state: &mut State, offset: usize) -> Option<Block> {
+        let block = state.blocks.remove(&offset)?;
+        let offsets = offset..offset + block.addresses.len();
+        self.ledger.iter().for_each(|ledger| ledger.remove(block.addresses.clone(), true));
+        match block {
+            Block { is_borrowed: true, .. } => {}
+            Block { serial: 1.., .. } if self.is_roomy => state.hold_back(offsets),
+            _ => state.free.give_back(offsets),
+        }
+        Some(block)
+    }
 }
 
 impl State {
-    fn free(&mut self, offset: usize) -> Option<Block> {
-        let block = self.blocks.remove(&offset)?;
-        if !block.is_borrowed {
-            self.free.give_back(offset..offset + block.addresses.len());
+    fn hold_back(&mut self, offsets: Range<usize>) {
+        const MOST_BLOCKS: usize = 1024;
+        const MOST_BYTES: usize = 256 << 20;
+        self.quarantine.push_back(offsets);
+        let mut bytes: usize = self.quarantine.iter().map(Range::len).sum();
+        while (self.quarantine.len() > MOST_BLOCKS || bytes > MOST_BYTES)
+            && let Some(oldest) = self.quarantine.pop_front()
+        {
+            bytes -= oldest.len();
+            self.free.give_back(oldest);
         }
-        Some(block)
     }
 }

@@ -18,7 +18,11 @@ impl Pool {
     pub fn heap(parent: Arc<Heap>, addresses: Range<usize>, bound: bool) -> Heap {
         let (on_device, slot) = (parent.on_device, parent.slot);
         let offsets = addresses.start - slot..addresses.end - slot;
-        Heap::new("space's", on_device, slot, offsets, Box::new(Self { parent, addresses, bound }))
+        // Its own blocks take its place in the ledger.
+        let ledger = parent.ledger.clone();
+        ledger.iter().for_each(|ledger| ledger.remove(addresses.clone(), false));
+        let backing = Box::new(Self { parent, addresses, bound });
+        Heap { ledger, ..Heap::new("space's", on_device, slot, offsets, backing) }
     }
 
     /// Has the pages of `range` that are yet to be touched come from a NUMA node, or from any.

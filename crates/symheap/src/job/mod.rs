@@ -1,24 +1,33 @@
 //! What all PEs of a machine share from the start: one sparse memory file.
 //!
-//! It begins with the abort word and a record for each PE. Behind them lie the host window and
-//! the emulator's device window. It has no name, so nothing outlives the job.
+//! It begins with the abort word, a record for each PE and the board. Behind them lie the trace, the
+//! host window and the emulator's device window. It has no name, so nothing outlives the job.
 
 mod failure;
+mod fault;
 mod mapping;
+mod text;
+pub mod turns;
 mod wait;
 
 use std::cell::UnsafeCell;
+use std::fmt;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 pub use failure::Failure;
+pub use fault::{is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
 use rustix::fs::MemfdFlags;
-use symheap_device::abi::{MAX_PES, Report, SLOT_ALIGN};
+use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN};
+pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
 
 use crate::error::ensure;
+use crate::settings::Settings;
+use crate::watch::Board;
 use crate::{Error, Result};
 
 /// Both windows together must fit in a 47-bit address space beside the program.
@@ -39,24 +48,51 @@ pub enum State {
     Gone,
 }
 
+/// Of a PE that is in no wait.
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Absent => "not initialised yet",
+            Self::Joined => "running, or blocked outside symheap",
+            Self::Left => "left the job",
+            Self::Gone => "exited",
+        })
+    }
+}
+
 #[repr(C, align(128))]
 struct Header {
     abort: AtomicU32,
     pes: AtomicU32,
+    /// [`Header::MARK`], for those who find the file by themselves.
+    mark: AtomicU64,
     /// Whether there are more PEs than cores, as the job's creator saw it before any was bound.
     crowded: AtomicBool,
     /// Whether a PE has started to use a GPU, real or emulated.
     uses_gpu: AtomicBool,
     /// Whether the job's failure has been printed.
     announced: AtomicBool,
+    /// Whether a PE has `SYMHEAP_CHECK` set.
+    checked: AtomicBool,
+    /// Whether the launcher wants a trace.
+    traced: AtomicBool,
     records: [Record; MAX_PES],
+    /// Kernels reach all before this.
+    causes: [failure::Cause; MAX_PES],
+    board: Board,
+    turns: turns::Table,
+}
+
+impl Header {
+    /// It changes with almost any change to the layout.
+    const MARK: u64 = u64::from_be_bytes(*b"symh\0\0\0\0") | size_of::<Self>() as u64;
 }
 
 #[repr(C, align(128))]
 struct Record {
     state: AtomicU32,
-    note: failure::Note,
     report: UnsafeCell<Report>,
+    notes: UnsafeCell<[Note; NOTES]>,
 }
 
 /// This process's view of the job.
@@ -66,9 +102,13 @@ pub struct Job {
     pes: usize,
     shift: u32,
     crowded: bool,
+    failure: OnceLock<Failure>,
 }
 
 impl Job {
+    /// What `/proc` calls the memory file.
+    pub const FILE_NAME: &str = "symheap";
+
     /// A new job of `pes` PEs.
     pub(crate) fn create(pes: usize) -> Result<Self> {
         Self::on_cores(pes, std::thread::available_parallelism().map_or(1, usize::from))
@@ -82,22 +122,33 @@ impl Job {
             Limit,
             "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}"
         );
-        let file = rustix::fs::memfd_create("symheap", MemfdFlags::CLOEXEC)
+        let file = rustix::fs::memfd_create(Self::FILE_NAME, MemfdFlags::CLOEXEC)
             .map_err(Error::system("create the job's memory"))?;
         rustix::fs::ftruncate(&file, (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64)
             .map_err(Error::system("size the job's sparse memory file (see `ulimit -f`)"))?;
         let mut job = Self::open(file)?;
         job.header().pes.store(pes as u32, Ordering::Relaxed);
         job.header().crowded.store(cores < pes, Ordering::Relaxed);
+        job.header().mark.store(Header::MARK, Ordering::Release);
         job.read_header();
         Ok(job)
+    }
+
+    /// The job of a memory file that another process has, unless it is not one of this version.
+    pub fn visit(file: OwnedFd) -> Option<Self> {
+        let size = rustix::fs::fstat(&file).ok()?.st_size;
+        let mut job = (size as usize > SLOT_ALIGN).then(|| Self::open(file))?.ok()?;
+        let is_ours = job.header().mark.load(Ordering::Acquire) == Header::MARK;
+        job.read_header();
+        is_ours.then_some(job)
     }
 
     /// The job whose memory file this is.
     pub(crate) fn open(file: OwnedFd) -> Result<Self> {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let mut job = Self { file, header, pes: 0, shift: 0, crowded: false };
+        let mut job =
+            Self { file, header, pes: 0, shift: 0, crowded: false, failure: OnceLock::new() };
         job.read_header();
         Ok(job)
     }
@@ -116,6 +167,31 @@ impl Job {
     /// Whether a PE has started to use a GPU.
     pub fn uses_gpu(&self) -> bool {
         self.header().uses_gpu.load(Ordering::Relaxed)
+    }
+
+    /// Turns on for all PEs what `settings` of one ask for. It has yet to join.
+    pub(crate) fn adopt(&self, settings: &Settings) {
+        self.header().checked.fetch_or(settings.check, Ordering::Relaxed);
+        settings.seed.into_iter().for_each(|seed| self.header().turns.set_seed(seed));
+    }
+
+    /// Whether addresses are held against their blocks. It is settled once all PEs have joined.
+    pub(crate) fn is_checked(&self) -> bool {
+        self.header().checked.load(Ordering::Relaxed)
+    }
+
+    /// Has the PEs, which have yet to start, keep a trace.
+    pub fn start_trace(&self) {
+        self.header().traced.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_traced(&self) -> bool {
+        self.header().traced.load(Ordering::Relaxed)
+    }
+
+    /// What the PEs are waiting for.
+    pub fn board(&self) -> &Board {
+        &self.header().board
     }
 
     #[inline]
@@ -150,7 +226,7 @@ impl Job {
         )
     }
 
-    /// The pages that kernels reach: the abort word and the reports.
+    /// The pages that kernels reach: the abort word, the reports and the notes.
     pub(crate) fn kernel_pages(&self) -> Range<usize> {
         let end = self.header().records[..self.pes].as_ptr_range().end as usize;
         self.header.start()..end.next_multiple_of(rustix::param::page_size())
@@ -159,6 +235,10 @@ impl Job {
     /// The addresses of the abort word and of `pe`'s report.
     pub(crate) fn kernel_pointers(&self, pe: usize) -> [usize; 2] {
         [self.header().abort.as_ptr() as usize, self.header().records[pe].report.get() as usize]
+    }
+
+    pub(crate) fn notes(&self, pe: usize) -> *const [Note; NOTES] {
+        self.header().records[pe].notes.get()
     }
 
     /// How far `pe` has got.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::Job;
 use crate::Result;
 use crate::error::ensure;
+use crate::watch::{Vigil, Wait};
 
 /// Says whether the calling thread is to stop waiting. Python sets it, to run its signal handlers.
 pub static INTERRUPT: OnceLock<extern "C" fn() -> bool> = OnceLock::new();
@@ -16,18 +17,19 @@ pub fn check_interrupt() -> Result<()> {
 }
 
 /// Paces a polling loop.
-pub struct Backoff {
+pub struct Backoff<'a> {
+    job: &'a Job,
     spins_left: u32,
     yielding_since: Option<Instant>,
 }
 
-impl Backoff {
+impl Backoff<'_> {
     /// A few microseconds: longer than a running peer takes to answer.
     const SPINS: u32 = 200;
     const YIELD_FOR: Duration = Duration::from_millis(2);
     const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-    /// Says whether it has slept.
+    /// Says whether the wait is no longer a short one.
     pub fn pause(&mut self) -> bool {
         if self.spins_left > 0 {
             self.spins_left -= 1;
@@ -35,6 +37,9 @@ impl Backoff {
             return false;
         }
         let waited = self.yielding_since.get_or_insert_with(Instant::now).elapsed();
+        if self.job.pass_turn() {
+            return waited >= Self::YIELD_FOR;
+        }
         if waited < Self::YIELD_FOR {
             std::thread::yield_now();
         } else {
@@ -46,9 +51,16 @@ impl Backoff {
 }
 
 impl Job {
-    pub(crate) fn backoff(&self) -> Backoff {
+    pub(crate) fn backoff(&self) -> Backoff<'_> {
         // With more PEs than cores, spinning only keeps the awaited PE from running.
-        Backoff { spins_left: if self.crowded { 0 } else { Backoff::SPINS }, yielding_since: None }
+        let spins_left = if self.crowded { 0 } else { Backoff::SPINS };
+        Backoff { job: self, spins_left, yielding_since: None }
+    }
+
+    /// Lets another thread run if the calling one takes turns, and says whether it does.
+    #[inline]
+    pub(crate) fn pass_turn(&self) -> bool {
+        self.turns().is_some_and(|turns| turns.pass())
     }
 
     /// Polls for about as long as a running peer takes to answer, and says whether it has. It does
@@ -67,9 +79,15 @@ impl Job {
         self.check()
     }
 
-    /// Polls until `ready` gives a value or an error, or the job fails.
-    pub(crate) fn wait<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let mut backoff = self.backoff();
+    /// Has a thread of `pe` poll until `ready` gives a value or an error, or the job fails. A wait
+    /// that is not short calls `describe` now and then.
+    pub(crate) fn wait<T>(
+        &self,
+        pe: usize,
+        mut ready: impl FnMut() -> Result<Option<T>>,
+        mut describe: impl FnMut() -> Result<Wait>,
+    ) -> Result<T> {
+        let (mut backoff, mut vigil) = (self.backoff(), None);
         loop {
             if let Some(value) = ready()? {
                 return Ok(value);
@@ -77,6 +95,7 @@ impl Job {
             self.check()?;
             if backoff.pause() {
                 check_interrupt()?;
+                vigil.get_or_insert_with(|| Vigil::new(self, pe)).keep(&mut describe)?;
             }
         }
     }

@@ -33,6 +33,7 @@ impl Context {
     /// Collective over the PEs that have a GPU. Loads a kernel, or finds it loaded already.
     ///
     /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
+    #[track_caller]
     pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
         // SAFETY: the contract of `KernelCode`.
         unsafe { self.load_image(kernel().image()) }
@@ -41,6 +42,7 @@ impl Context {
     /// # Safety
     /// The code in `image` takes the parameters `P`.
     #[doc(hidden)]
+    #[track_caller]
     pub unsafe fn load_image<P: Params>(&self, image: &'static Image) -> Result<Kernel<P>> {
         let pe = &self.pe;
         let load = |gpu: &GpuSide, is_first| {
@@ -55,7 +57,7 @@ impl Context {
             lock(&gpu.modules).insert(key, Arc::clone(&module));
             Ok(module)
         };
-        let module = pe.call(|| {
+        let module = pe.call("load", || {
             let team = pe.device_team()?;
             let gpu = pe.link(team, Call::Load)?;
             let mut exchange = team.channel.enter();
@@ -71,9 +73,10 @@ impl Context {
     ///
     /// # Safety
     /// `module` is loaded in [`cuda_context`](Self::cuda_context).
+    #[track_caller]
     pub unsafe fn module_init(&self, module: *mut std::ffi::c_void) -> Result<()> {
         self.synchronize()?;
-        self.pe.call(|| {
+        self.pe.call("module_init", || {
             let gpu = self.pe.gpu()?;
             // SAFETY: the caller's contract.
             unsafe { gpu.backend.init_module(module, gpu.handle, gpu.streams.main()) }
@@ -81,6 +84,7 @@ impl Context {
     }
 
     /// Waits for this PE's streams, after which the module's owner may unload it.
+    #[track_caller]
     pub fn module_finalize(&self, _module: *mut std::ffi::c_void) -> Result<()> {
         self.synchronize()
     }
@@ -91,12 +95,14 @@ impl<P: Params> Kernel<P> {
     ///
     /// Blocks may run one after another, so a kernel that waits for other blocks or PEs needs
     /// [`launch_collective`](Self::launch_collective) unless its grid is surely small enough.
+    #[track_caller]
     pub fn launch(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
-        self.pe.call(|| self.start(&launch, self.prepare(&launch, args)?, false))
+        self.pe.call("launch", || self.start(&launch, self.prepare(&launch, args)?, false))
     }
 
     /// Collective over the PEs that have a GPU. Like [`launch`](Self::launch), but all blocks of all PEs run at the same time,
     /// so they may wait for each other. If one PE's launch is refused, no PE launches.
+    #[track_caller]
     pub fn launch_collective(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
         let prepare = || {
             let params = self.prepare(&launch, args)?;
@@ -112,7 +118,7 @@ impl<P: Params> Kernel<P> {
             );
             Ok(params)
         };
-        self.pe.call(|| {
+        self.pe.call("launch_collective", || {
             let params = self.pe.device_team()?.channel.enter().agree(Call::Launch, prepare())?;
             // The peers' kernels would wait for this one.
             self.start(&launch, params, true)
@@ -124,28 +130,35 @@ impl<P: Params> Kernel<P> {
     ///
     /// PEs that share a GPU get equal parts of it. Each leaves room for one more block or cluster,
     /// in which the host's atomics on device memory run.
+    #[track_caller]
     pub fn max_collective_blocks(&self, launch: Launch<'_>) -> Result<usize> {
         let launch = Launch { grid: launch.cluster, ..launch };
-        self.pe.call(|| self.check(&launch).and_then(|()| self.most_blocks(&launch)))
+        self.pe.call("max_collective_blocks", || {
+            self.check(&launch).and_then(|()| self.most_blocks(&launch))
+        })
     }
 
+    #[track_caller]
     fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
         let cluster = launch.cluster.count();
         let share = self.pe.gpu()?.own_share(self.module.resident_blocks(launch)? / cluster);
         Ok(if share > 1 { share - 1 } else { share } * cluster)
     }
 
+    #[track_caller]
     fn check(&self, launch: &Launch<'_>) -> Result<()> {
         let own_stream = launch.stream.is_none_or(|stream| Arc::ptr_eq(&stream.pe, &self.pe));
         ensure!(own_stream, Invalid, "the stream belongs to another context");
         launch.check(self.image.name, &self.module.resources(), self.pe.gpu()?.backend.info())
     }
 
+    #[track_caller]
     fn prepare(&self, launch: &Launch<'_>, args: impl Args<P>) -> Result<P> {
         self.check(launch)?;
         args.resolve(&args::Owner(&self.pe))
     }
 
+    #[track_caller]
     fn start(&self, launch: &Launch<'_>, params: P, collective: bool) -> Result<()> {
         let gpu = self.pe.gpu()?;
         let (number, queue) =
@@ -153,24 +166,27 @@ impl<P: Params> Kernel<P> {
         let handle = gpu.handle_for(number, collective);
         // SAFETY: the image takes these parameters, and the buffers in them are not reused before
         // this PE's streams have been waited for.
-        unsafe { start(&*self.module, queue, launch, handle, collective, params) }
+        let launch = || unsafe { start(&*self.module, queue, launch, handle, collective, params) };
+        gpu.timed(queue, || self.image.name.into(), launch)
     }
 
     /// Sets an array in the kernel's constant memory. It waits for this PE's streams first.
+    #[track_caller]
     pub fn set_constant<T: Pod, const N: usize, const ID: u64>(
         &self,
         _constant: Constant<T, N, ID>,
         values: &[T; N],
     ) -> Result<()> {
-        self.pe.call(|| {
+        self.pe.call("set_constant", || {
             self.pe.synchronize()?;
             self.module.set_constant(self.pe.gpu()?.streams.main(), ID, bytemuck::bytes_of(values))
         })
     }
 
     /// Sets an attribute for all later launches. The emulator has no use for any.
+    #[track_caller]
     pub fn set_attribute(&self, attribute: FunctionAttribute) -> Result<()> {
-        self.pe.call(|| {
+        self.pe.call("set_attribute", || {
             if let FunctionAttribute::SharedMemoryCarveout(percent) = attribute {
                 ensure!(percent <= 100, Invalid, "a carve-out of {percent}% is more than all");
             }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use symheap_device::abi::Call;
+use symheap_device::abi::{Call, Kind, Terms};
 
 use super::Folder;
+use crate::job::name_call;
 
 /// A call, and arguments whose meaning depends on it.
 ///
@@ -23,6 +24,40 @@ impl Signature {
     /// All of it in a word, for kernels.
     pub(crate) fn digest(&self) -> u32 {
         (mix(self.arguments) >> 32) as u32
+    }
+
+    /// What a stream's kernel keeps of it for a message.
+    pub(crate) fn terms(&self) -> Terms {
+        let [count, detail, _] = self.arguments;
+        // Of an all-to-all's strides, both are kept if they are small.
+        let extra = (detail >> 32) as usize;
+        let extra =
+            if self.call == Call::Alltoalls { extra >> 16 << 8 | extra & 0xff } else { extra };
+        let terms = Terms::moving(0, detail as u32 as usize, extra);
+        let count =
+            count.saturating_mul(if detail as u32 >> 16 == 0 { 1 } else { detail as u32 }.into());
+        Terms {
+            bytes: (count as usize).saturating_mul(Self::element_size(self.call, terms)),
+            ..terms
+        }
+    }
+
+    pub(crate) fn with_terms(call: Call, terms: Terms) -> Self {
+        let count = terms.bytes / Self::element_size(call, terms);
+        let extra = u64::from(terms.detail >> 16);
+        let extra = if call == Call::Alltoalls { extra >> 8 << 16 | extra & 0xff } else { extra };
+        let detail = extra << 32 | u64::from(terms.detail as u16);
+        Self { call, arguments: [count as u64, detail, 0] }
+    }
+
+    fn element_size(call: Call, terms: Terms) -> usize {
+        let element = u32::from(terms.detail as u16);
+        match call {
+            Call::Reduce | Call::ReduceScatter | Call::Inscan | Call::Exscan => {
+                Kind::from_code(element >> 8).map_or(1, Kind::size)
+            }
+            _ => element.max(1) as usize,
+        }
     }
 }
 
@@ -45,7 +80,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [count, detail, places] = self.arguments;
         let (element, extra) = (detail as u32, detail >> 32);
-        write!(f, "{}", format!("{:?}", self.call).to_lowercase())?;
+        f.write_str(&name_call(self.call))?;
         match self.call {
             _ if self.arguments == [0; 3] => return Ok(()),
             Call::Free | Call::Realloc | Call::Borrow | Call::Return => {
@@ -59,9 +94,12 @@ impl fmt::Display for Signature {
             Call::Collect => write!(f, " (elements of {element} bytes")?,
             Call::Broadcast => write!(f, " ({count} elements of {element} bytes, root {extra}")?,
             Call::Alltoalls => {
-                write!(f, " ({count} elements of {element} bytes, strides {extra:#x}")?
+                let (dst, src) = (extra >> 16, extra & 0xffff);
+                write!(f, " ({count} elements of {element} bytes, strides {dst} and {src}")?
             }
-            Call::Fcollect | Call::Alltoall => write!(f, " ({count} elements of {element} bytes")?,
+            Call::Fcollect | Call::Alltoall | Call::Alltoallv => {
+                write!(f, " ({count} elements of {element} bytes")?
+            }
             _ => return Ok(()),
         }
         if places == 0 { write!(f, ")") } else { write!(f, ", buffers {:#x})", places >> 40) }

@@ -1,5 +1,6 @@
 //! Waiting for, and testing, this PE's words. Those in GPU memory are copied for each look.
 
+use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
 
 use symheap_device::abi::{Update, Wait, Work, perform};
@@ -8,19 +9,23 @@ use symheap_device::{Cmp, Condition, Integer};
 use super::Lane;
 use crate::Result;
 use crate::pe::Pe;
+use crate::watch;
 
 /// The contract of these calls: the words are aligned, and in this PE's symmetric memory. Unless
 /// told to `wait` they look once.
 #[allow(clippy::missing_safety_doc)]
 impl Pe {
-    /// Gives `look` the address of the `len` words at `at`, or of a copy, until it finds something.
+    /// Gives `look` the address of the words of `condition`, or of a copy, until it finds something.
+    /// `awaited` gives the word that it waits for, unless any would do.
     #[inline(always)]
-    unsafe fn watch<T: Integer, R>(
+    unsafe fn watch<'a, T: Integer, R>(
         &self,
-        (at, len): (usize, usize),
+        condition: Condition<'a, T>,
         wait: bool,
         mut look: impl FnMut(usize) -> Option<R>,
+        awaited: impl Fn() -> Option<usize>,
     ) -> Result<Option<R>> {
+        let (at, len) = condition.words();
         let on_device = self.is_device(at);
         if wait && !on_device {
             let mut found = None;
@@ -32,18 +37,25 @@ impl Pe {
             }
         }
         let mut copy = vec![T::zeroed(); if on_device { len } else { 0 }];
+        let looked_at = if on_device { copy.as_mut_ptr() as usize } else { at };
         let mut poll = || {
             if !on_device {
                 return Ok(look(at));
             }
-            let (lane, to) = (Lane::new(self, true)?, copy.as_mut_ptr() as usize);
+            let (lane, to) = (Lane::new(self, true)?, looked_at);
             // SAFETY: the caller's contract; the copy has that size, and is waited for.
             unsafe { lane.copy(to, at, len * size_of::<T>()) }.and_then(|()| lane.finish())?;
             fence(Ordering::Acquire);
             Ok(look(to))
         };
+        let describe = || {
+            // SAFETY: the words, or the copy that the latest poll made.
+            let (topic, mut values) = unsafe { condition.on_copy(looked_at) }.describe(awaited());
+            values[0] = self.as_the_program_has(at + (values[0] as usize - looked_at)) as u64;
+            Ok(watch::Wait::for_word(topic, values))
+        };
         match poll()? {
-            None if wait => self.job.wait(poll).map(Some),
+            None if wait => self.job.wait(self.me, poll, describe).map(Some),
             None => self.job.look_up().map(|()| None),
             found => Ok(found),
         }
@@ -60,10 +72,16 @@ impl Pe {
     ) -> Result<Option<T>> {
         // SAFETY: the caller's contract.
         unsafe {
-            self.watch::<T, _>((at, 1), wait, |at| {
+            let look = |at| {
                 let seen = T::from_word(perform::<T>(Update::Fetch, true, at, 0, 0));
                 cmp.holds(seen, value).then_some(seen)
-            })
+            };
+            self.watch(
+                Condition::from_raw_parts((at, 1), cmp, value, None, None),
+                wait,
+                look,
+                || Some(0),
+            )
         }
     }
 
@@ -80,12 +98,13 @@ impl Pe {
         condition: Condition<'a, T>,
         wait: bool,
         mut look: impl FnMut(Condition<'a, T>) -> Option<R>,
+        awaited: impl Fn() -> Option<usize>,
     ) -> Result<Option<R>> {
         if condition.is_empty() {
             return Ok(None);
         }
         // SAFETY: the caller's contract.
-        unsafe { self.watch::<T, _>(condition.words(), wait, |at| look(condition.on_copy(at))) }
+        unsafe { self.watch(condition, wait, |at| look(condition.on_copy(at)), awaited) }
     }
 
     /// Whether each word that takes part has held.
@@ -94,16 +113,17 @@ impl Pe {
         condition: Condition<T>,
         wait: bool,
     ) -> Result<bool> {
-        let mut first = 0;
-        let look = |condition: Condition<T>| match condition.first_failing(first) {
+        let first = Cell::new(0);
+        let look = |condition: Condition<T>| match condition.first_failing(first.get()) {
             Some(failing) => {
-                first = failing;
+                first.set(failing);
                 None
             }
             None => Some(()),
         };
         // SAFETY: the caller's contract.
-        Ok(unsafe { self.watch_many(condition, wait, look) }?.is_some() || condition.is_empty())
+        let found = unsafe { self.watch_many(condition, wait, look, || Some(first.get())) }?;
+        Ok(found.is_some() || condition.is_empty())
     }
 
     /// The index of a word that holds.
@@ -113,7 +133,7 @@ impl Pe {
         wait: bool,
     ) -> Result<Option<usize>> {
         // SAFETY: the caller's contract.
-        unsafe { self.watch_many(condition, wait, Condition::any) }
+        unsafe { self.watch_many(condition, wait, Condition::any, || None) }
     }
 
     /// Writes the indices of the words that hold to `found`, which has a place for each word, and
@@ -128,7 +148,7 @@ impl Pe {
         unsafe {
             let look =
                 |condition: Condition<T>| Some(condition.some(found as usize)).filter(|&n| n > 0);
-            self.watch_many(condition, wait, look).map(Option::unwrap_or_default)
+            self.watch_many(condition, wait, look, || None).map(Option::unwrap_or_default)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Atomics, signals and locks.
 
+use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
 
 use symheap_device::abi::{Kind, Update, WordUpdate, Work, perform};
@@ -7,6 +8,8 @@ use symheap_device::{Number, Signal};
 
 use super::Lane;
 use crate::pe::Pe;
+use crate::trace::Flow;
+use crate::watch::Wait;
 use crate::{Result, lock, slot};
 
 /// A word on a PE.
@@ -25,6 +28,11 @@ impl Pe {
     #[inline(always)]
     pub unsafe fn atomic<T: Number>(&self, op: Update, word: Word, operands: [T; 2]) -> Result<T> {
         let [value, expected] = operands.map(T::to_word);
+        self.count(
+            if op == Update::Fetch { Flow::Fetched } else { Flow::Sent },
+            word.pe,
+            size_of::<T>(),
+        );
         // SAFETY: the caller's contract.
         Ok(T::from_word(unsafe {
             if self.is_device(word.at) {
@@ -65,6 +73,7 @@ impl Pe {
         unsafe {
             if let Lane::Stream(gpu, queue) = lane {
                 let (Word { at, pe }, operands) = (word, [value; 2]);
+                self.count(Flow::Sent, pe, size_of::<u64>());
                 return gpu.run(
                     *queue,
                     Work::Update(WordUpdate { kind: Kind::U64, op, at, pe, operands, answer: 0 }),
@@ -88,11 +97,19 @@ impl Pe {
         // SAFETY: the caller's contract.
         let atomic = |op, value| unsafe { self.atomic(op, word, [value; 2]) };
         let seen = atomic(Update::Add, TICKET)?;
-        let is_ours = |word: u64| word % TICKET == seen / TICKET;
+        let ahead = Cell::new(0);
+        let is_ours = |word: u64| {
+            ahead.set(((seen / TICKET) as u32).wrapping_sub(word as u32));
+            ahead.get() == 0
+        };
         if is_ours(seen) {
             return Ok(());
         }
-        self.job.wait(|| Ok(is_ours(atomic(Update::Fetch, 0)?).then_some(())))
+        self.job.wait(
+            self.me,
+            || Ok(is_ours(atomic(Update::Fetch, 0)?).then_some(())),
+            || Ok(Wait::for_lock(self.as_the_program_has(word.at), ahead.get())),
+        )
     }
 
     /// Takes the lock if it is free, and says whether it was.

@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering;
 
 use crate::channel::{Channel, Mailbox};
 use crate::error::{bail, ensure};
-use crate::job::{Failure, State};
+use crate::job::State;
 use crate::members::Members;
 use crate::ops::mix;
 use crate::pe::Pe;
 use crate::slot::{ACTIVE_SETS, MAX_ACTIVE_SETS};
+use crate::watch::{Needs, Wait, name_pes};
 use crate::{Result, lock};
 
 impl Pe {
@@ -78,22 +79,32 @@ impl Pe {
             probe(self.me).label.store(key, Ordering::Release);
         }
         let find = |&pe: &usize| {
-            self.job.wait(|| {
+            let ready = || {
                 let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe));
                 match mailbox.label.load(Ordering::Acquire) == key {
                     false if left => {
-                        let me = self.me;
-                        let message =
-                            format!("left the job while PE {me} waits for it in an active set");
-                        Err(self.job.abort(Failure::new(pe, message)))
+                        Err(self.job.abort(self.job.desertion(pe, self.me, "an active set")))
                     }
                     found => Ok(found.then_some(std::ptr::from_ref(mailbox) as usize)),
                 }
-            })
+            };
+            let describe = || {
+                let is_missing = |&pe: &usize| probe(pe).label.load(Ordering::Acquire) != key;
+                let (all, missing) =
+                    (members.set(), members.set().iter().filter(is_missing).collect());
+                let text = format!(
+                    "the first call on the active set ({}) with this pSync waits for {}",
+                    name_pes(&all),
+                    name_pes(&missing)
+                );
+                Ok(Wait::new(Needs::All(missing), text))
+            };
+            self.job.wait(self.me, ready, describe)
         };
         let mailboxes = members.pes().iter().map(find).collect::<Result<_>>()?;
         // SAFETY: the channel is used through this PE only, which keeps the window.
-        let channel = unsafe { Channel::new(Arc::clone(&self.job), members, rank, mailboxes) };
+        let channel =
+            unsafe { Channel::new(Arc::clone(&self.job), members, rank, None, mailboxes) };
         Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
     }
 }

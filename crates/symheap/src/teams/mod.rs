@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub use predefined::Predefined;
+pub use predefined::{Predefined, predefined_at};
 use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
 
 use crate::channel::{Channel, Mailbox};
@@ -106,11 +106,14 @@ impl Numbers {
         on_device: bool,
     ) -> Option<Arc<TeamState>> {
         let rank = members.rank_of(self.me)?;
+        self.job.board().desks[self.me].set_team(index, &members);
         let mailboxes =
             members.pes().iter().map(|&pe| self.address(pe, slot::team(index))).collect();
         Some(Arc::new(TeamState {
             // SAFETY: the team keeps `self`, and with it the window.
-            channel: unsafe { Channel::new(Arc::clone(&self.job), members, rank, mailboxes) },
+            channel: unsafe {
+                Channel::new(Arc::clone(&self.job), members, rank, Some(index), mailboxes)
+            },
             index,
             on_device,
             linked: false.into(),

@@ -35,6 +35,13 @@ pub enum Predefined {
 /// out to have other GPUs than was foreseen.
 const CORRECTED: usize = 9;
 
+/// The team that has the number `index`, if it is one of these.
+pub fn predefined_at(index: usize) -> Option<Predefined> {
+    use Predefined::*;
+    let first = [World, Shared, Node, SameMypeNode, SameGpu, GpuLeaders, Gpu, GpuShared, GpuAtomic];
+    first.into_iter().chain([SameGpu, GpuLeaders, GpuAtomic]).nth(index)
+}
+
 impl Pe {
     /// `None` if this PE is not in the team.
     pub fn predefined(&self, which: Predefined) -> Option<&Arc<TeamState>> {

@@ -54,8 +54,18 @@ impl Pe {
             let all =
                 exchange.all_gather(Call::Split, &[state, request.map(|n| n as u64)].concat())?;
             if let Some(other) = all.iter().position(|theirs| theirs[3..] != all[0][3..]) {
+                let [ours, theirs] =
+                    [0, other].map(|rank| match [3, 4, 5].map(|i| all[rank][i] as isize) {
+                        [width, 0 | 1, -1] => format!("rows of {width}"),
+                        [start, stride, size] => {
+                            format!("(start {start}, stride {stride}, size {size})")
+                        }
+                    });
                 let [first, other] = [0, other].map(|rank| parent.members().pes()[rank]);
-                bail!(Invalid, "PE {first} and PE {other} split a team with different arguments");
+                bail!(
+                    Invalid,
+                    "PE {first} and PE {other} split a team with different arguments: {ours} and {theirs}"
+                );
             }
             let Ok(members) = &members else { return members.map(|_| None) };
             let taken =

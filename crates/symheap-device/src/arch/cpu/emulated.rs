@@ -1,9 +1,11 @@
 //! What an emulated thread asks of its scheduler.
 
 use core::cell::Cell;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Dim3;
 use crate::abi::Handle;
+use crate::arch::{Bits, Relaxed, Store};
 
 /// Threads in a full warp.
 pub const WARP: usize = crate::arch::WARP as usize;
@@ -38,6 +40,29 @@ pub struct Place {
     pub cluster_size: u32,
 }
 
+/// Whether the emulators of this process hold puts back until something requires them.
+pub static HOLDS_PUTS: AtomicBool = AtomicBool::new(false);
+
+/// One store of a put that is held back.
+pub struct Put {
+    at: usize,
+    bits: Bits,
+    store: unsafe fn(usize, Bits),
+}
+
+impl Put {
+    pub(super) fn of<U>(at: usize, bits: Bits) -> Self {
+        Self { at, bits, store: Relaxed::store::<U> }
+    }
+
+    /// # Safety
+    /// The kernel that made it has not finished.
+    pub unsafe fn deliver(self) {
+        // SAFETY: the contract of the put holds for as long as its kernel runs.
+        unsafe { (self.store)(self.at, self.bits) }
+    }
+}
+
 /// One emulated thread. Addresses are aligned to 128 bytes and last as long as the block.
 pub trait Thread {
     /// Where it is.
@@ -52,6 +77,10 @@ pub trait Thread {
     fn dynamic_shared(&self) -> (usize, usize);
     /// The address of the constant array `id`.
     fn constant(&self, id: u64, bytes: usize) -> usize;
+    /// Keeps `put` for later.
+    fn hold(&self, put: Put);
+    /// Delivers all that its block is keeping.
+    fn deliver(&self);
 }
 
 std::thread_local! {
@@ -77,4 +106,17 @@ pub fn try_current<R>(f: impl FnOnce(&dyn Thread) -> R) -> Option<R> {
 #[inline]
 pub(super) fn current<R>(f: impl FnOnce(&dyn Thread) -> R) -> R {
     try_current(f).expect("this call of symheap::device can only be made inside a kernel")
+}
+
+#[inline]
+pub(super) fn holds_puts() -> bool {
+    HOLDS_PUTS.load(Ordering::Relaxed)
+}
+
+/// Comes before whatever releases, which on a GPU covers all that the block did.
+#[inline]
+pub(super) fn deliver() {
+    if holds_puts() {
+        try_current(|thread| thread.deliver());
+    }
 }

@@ -1,8 +1,10 @@
 //! Loads, stores, fences and atomics. Every access is atomic, so that a race is not undefined.
 
+use core::marker::PhantomData;
 use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Release, SeqCst};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use super::emulated::{Put, current, deliver, holds_puts};
 use crate::arch::{
     Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Streamed, Update, unit,
 };
@@ -35,6 +37,9 @@ macro_rules! access {
         impl Store for $way {
             #[inline]
             unsafe fn store<U>(at: usize, bits: Bits) {
+                if $store == Release {
+                    deliver();
+                }
                 for i in 0..unit::<U>().div_ceil(8) {
                     // SAFETY: the caller's contract.
                     unsafe { with_word!(unit::<U>(), at + 8 * i, |word| word.store(bits.0[i] as _, $store)) }
@@ -53,8 +58,30 @@ access! {
     Ordered => Acquire, Release;
 }
 
+/// The stores of a put, which need not be seen before a release. If asked to, the emulator sees to
+/// it that those to other PEs are not.
+pub struct Posted<S>(PhantomData<S>);
+
+impl<S: Store> Store for Posted<S> {
+    #[inline]
+    unsafe fn store<U>(at: usize, bits: Bits) {
+        if !(holds_puts() && hold(Put::of::<U>(at, bits), at)) {
+            // SAFETY: the caller's contract.
+            unsafe { S::store::<U>(at, bits) }
+        }
+    }
+}
+
+#[inline(never)]
+fn hold(put: Put, at: usize) -> bool {
+    current(|thread| (!thread.place().handle.is_own(at)).then(|| thread.hold(put)).is_some())
+}
+
 #[inline]
 pub fn fence(kind: Fence) {
+    if !matches!(kind, Fence::Acquire) {
+        deliver();
+    }
     core::sync::atomic::fence(match kind {
         Fence::Acquire => Acquire,
         Fence::Release => Release,
@@ -127,13 +154,14 @@ pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
 /// `at` is an aligned heap word of 8 bytes.
 #[inline]
 pub unsafe fn add_release(at: usize, value: u64) {
+    deliver();
     // SAFETY: the caller's contract.
     unsafe { AtomicU64::from_ptr(at as *mut _) }.fetch_add(value, Release);
 }
 
 /// Operations on 4-byte words that only this PE's kernels use. The caller vouches for `at`.
 pub mod own {
-    use super::{Acquire, AtomicU32, Ordering, Release};
+    use super::{Acquire, AtomicU32, AtomicU64, Ordering, Release, deliver};
 
     #[inline]
     pub unsafe fn swap(at: usize, value: u32) -> u32 {
@@ -149,6 +177,7 @@ pub mod own {
 
     #[inline]
     pub unsafe fn add_release(at: usize, value: u32) -> u32 {
+        deliver();
         // SAFETY: the caller's contract.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.fetch_add(value, Release)
     }
@@ -158,6 +187,13 @@ pub mod own {
         // SAFETY: the caller's contract.
         let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
         word.update(Ordering::AcqRel, Acquire, |old| (old + 1) % count)
+    }
+
+    /// The word has 8 bytes.
+    #[inline]
+    pub unsafe fn count(at: usize, value: u64) {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU64::from_ptr(at as *mut _) }.fetch_add(value, Ordering::Relaxed);
     }
 
     #[inline]

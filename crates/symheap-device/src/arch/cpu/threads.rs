@@ -4,9 +4,12 @@ use core::cell::Cell;
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use super::emulated::{Pause, WARP, current};
+use super::emulated::{Pause, WARP, current, deliver, try_current};
 use crate::abi::Handle;
 use crate::{Dim3, warp};
+
+/// A thread that is stuck polls about once in a millisecond.
+pub const POLLS_PER_LOOK: u32 = 64;
 
 macro_rules! from_place {
     ($($name:ident: $ty:ty,)*) => {$(
@@ -30,6 +33,10 @@ pub fn module_handle() -> Handle {
     current(|thread| thread.place().handle)
 }
 
+pub fn handle_if_in_kernel() -> Option<Handle> {
+    try_current(|thread| thread.place().handle)
+}
+
 pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
     current(|thread| thread.static_shared(ID, N * size_of::<T>()))
 }
@@ -51,6 +58,7 @@ pub fn sync_block() {
 }
 
 pub fn sync_cluster() {
+    deliver();
     current(|thread| thread.pause(Pause::Cluster));
 }
 
@@ -87,8 +95,12 @@ pub fn exit() -> ! {
 /// An emulated stream runs its grids one after another.
 pub fn await_earlier_grids() {}
 
+/// Not a clock, so that a schedule can be replayed.
 pub fn ticks() -> u32 {
-    nanoseconds() as u32
+    std::thread_local! {
+        static TICKS: Cell<u32> = const { Cell::new(0) };
+    }
+    TICKS.replace(TICKS.get().wrapping_add(1))
 }
 
 pub fn nanoseconds() -> u64 {

@@ -191,6 +191,15 @@ pub mod own {
         old
     }
 
+    /// Adds to a word of 8 bytes, and orders nothing.
+    #[inline(always)]
+    pub unsafe fn count(at: usize, value: u64) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            asm!("red.relaxed.gpu.global.add.u64 [{}], {}; // own", in(reg64) at, in(reg64) value)
+        }
+    }
+
     /// Loads and acquires.
     #[inline(always)]
     pub unsafe fn load_acquire(at: usize) -> u32 {

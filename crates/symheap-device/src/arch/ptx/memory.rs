@@ -78,6 +78,9 @@ store! {
     Ordered => "st.release.sys.global",
 }
 
+/// The stores of a put, which need not be seen before a release. Here that takes no doing.
+pub type Posted<S> = S;
+
 #[inline(always)]
 pub fn fence(kind: Fence) {
     // SAFETY: a fence has no operands.
@@ -184,4 +187,10 @@ pub fn module_handle() -> Handle {
         asm!("ld.global.nc.u64 {}, [{}];", out(reg64) word, in(reg64) crate::abi::PAGE, options(pure, nomem));
     }
     Handle(word)
+}
+
+/// The same in code that hosts run too.
+#[inline(always)]
+pub fn handle_if_in_kernel() -> Option<Handle> {
+    Some(module_handle())
 }

@@ -4,6 +4,9 @@ use core::arch::asm;
 
 use crate::Dim3;
 
+/// About a millisecond: the abort word is in host memory, a trip over the bus.
+pub const POLLS_PER_LOOK: u32 = 4096;
+
 macro_rules! special {
     ($text:expr) => {{
         let value: u32;

@@ -4,7 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use corosensei::Yielder;
-use symheap_device::abi::emulated::{self, Pause, Place, WARP};
+use symheap_device::abi::emulated::{self, Pause, Place, Put, WARP};
+
+use super::held::Held;
 
 /// What shared memory starts as, so that a kernel that counts on zeros fails here too.
 const JUNK: u8 = 0xa5;
@@ -33,17 +35,24 @@ impl Arrays {
     }
 }
 
+/// What the blocks of a grid share.
+pub struct Common {
+    pub constants: RefCell<Arrays>,
+    pub held: RefCell<Held>,
+}
+
 pub struct Block {
+    rank: usize,
     shared: RefCell<Arrays>,
     dynamic_bytes: usize,
     mailboxes: Vec<[Cell<u32>; WARP]>,
-    constants: Rc<RefCell<Arrays>>,
+    common: Rc<Common>,
 }
 
 impl Block {
-    pub fn new(threads: usize, dynamic_bytes: usize, constants: Rc<RefCell<Arrays>>) -> Self {
+    pub fn new(rank: usize, threads: usize, dynamic_bytes: usize, common: Rc<Common>) -> Self {
         let mailboxes = vec![[const { Cell::new(0) }; WARP]; 2 * threads.div_ceil(WARP)];
-        Self { shared: RefCell::default(), dynamic_bytes, mailboxes, constants }
+        Self { rank, shared: RefCell::default(), dynamic_bytes, mailboxes, common }
     }
 }
 
@@ -79,6 +88,14 @@ impl emulated::Thread for Thread {
     }
 
     fn constant(&self, id: u64, bytes: usize) -> usize {
-        self.block.constants.borrow_mut().address(id, bytes, 0)
+        self.block.common.constants.borrow_mut().address(id, bytes, 0)
+    }
+
+    fn hold(&self, put: Put) {
+        self.block.common.held.borrow_mut().add(self.block.rank, put);
+    }
+
+    fn deliver(&self) {
+        self.block.common.held.borrow_mut().deliver(self.block.rank);
     }
 }

@@ -10,10 +10,11 @@ use symheap_device::Dim3;
 use symheap_device::abi::emulated::{self, Pause, Place, WARP};
 use symheap_device::abi::{Handle, Image};
 
-use super::block::{Arrays, Block, Thread};
+use super::block::{Arrays, Block, Common, Thread};
 use super::stack::Stack;
 use crate::job::{Failure, Job};
 use crate::panic::{self, Panic};
+use crate::watch::{Needs, Vigil, Wait};
 
 /// One launch.
 pub struct Grid {
@@ -69,7 +70,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(job: Arc<Job>, pe: usize, seed: u64) -> Self {
+    pub fn new(job: Arc<Job>, pe: usize) -> Self {
+        let seed = job.turns().map_or(0, |turns| turns.seed());
         let random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ pe as u64);
         Self {
             job,
@@ -85,47 +87,70 @@ impl Scheduler {
 
     /// Returns when all threads have finished or the job has failed.
     pub fn run(&mut self, grid: Grid) {
-        if let Err(failure) = self.run_threads(&grid) {
+        let job = Arc::clone(&self.job);
+        if let Err(failure) = self.run_threads(&job, &grid) {
             self.job.abort(failure);
+        }
+        // Our threads may be about to find the same, and their arguments belong in the message.
+        for _ in (0..4).filter(|_| job.kernels_disagree()) {
+            self.ready.append(&mut self.polling);
+            while self.ready.pop().is_some_and(|next| self.resume(next).is_ok()) {}
         }
         (0..self.fibers.len()).for_each(|i| self.retire(i));
         self.fibers.clear();
         [&mut self.vacant, &mut self.ready, &mut self.polling].into_iter().for_each(Vec::clear);
     }
 
-    fn run_threads(&mut self, grid: &Grid) -> Result<(), Failure> {
-        let constants = Rc::new(RefCell::new(grid.constants.clone()));
+    fn run_threads(&mut self, job: &Job, grid: &Grid) -> Result<(), Failure> {
+        let common =
+            Rc::new(Common { constants: grid.constants.clone().into(), held: RefCell::default() });
         let mut clusters = 0..grid.blocks.count() / grid.cluster.count();
         let room = grid.resident_blocks.saturating_sub(grid.cluster.count()) * grid.threads.count();
-        let (mut backoff, mut moved) = (self.job.backoff(), false);
-        let mut sweeps = 0u32;
-        while !self.job.has_failed() {
+        let (mut backoff, mut vigil, mut moved) = (job.backoff(), None, false);
+        let (mut sweeps, is_seeded, name) = (0u32, job.turns().is_some(), grid.image.name);
+        while !job.has_failed() {
             if !self.ready.is_empty() {
                 let next = self.ready.swap_remove(self.random.usize(..self.ready.len()));
-                moved |= self.resume(next)?;
+                if self.resume(next)? {
+                    (moved, vigil) = (true, None);
+                }
+                if is_seeded && self.random.u8(..) == 0 {
+                    job.pass_turn();
+                }
                 continue;
             }
             // A cluster starts only when all others are waiting, which keeps few stacks in use.
             let live = self.fibers.len() - self.vacant.len();
             if let Some(cluster) = (live <= room).then(|| clusters.next()).flatten() {
-                self.admit(grid, cluster, &constants)?;
+                self.admit(grid, cluster, &common)?;
             } else if live == 0 {
+                // A peer may look before the kernel's end has delivered them.
+                job.pass_turn();
+                common.held.borrow_mut().deliver_all();
                 break;
             } else if self.polling.is_empty() {
-                let name = grid.image.name;
                 return Err(Failure::new(
                     self.pe,
                     format!("the threads of `{name}` wait in different barriers for each other"),
                 ));
-            } else if !std::mem::take(&mut moved) {
-                backoff.pause();
+            } else if !std::mem::take(&mut moved) && common.held.borrow().is_empty() {
+                let stuck = || {
+                    Ok(Wait::new(
+                        Needs::Anyone,
+                        format!("every thread of the kernel `{name}` waits"),
+                    ))
+                };
+                if backoff.pause() {
+                    let _ = vigil.get_or_insert_with(|| Vigil::new(job, self.pe)).keep(stuck);
+                }
             } else {
-                backoff = self.job.backoff();
+                backoff = job.backoff();
                 // A loop around `test` looks like work, but may be keeping a peer from the core.
                 sweeps = sweeps.wrapping_add(1);
-                if sweeps.is_multiple_of(64) {
+                if !job.pass_turn() && sweeps.is_multiple_of(64) {
                     std::thread::yield_now();
                 }
+                common.held.borrow_mut().age();
             }
             self.ready.append(&mut self.polling);
         }
@@ -157,7 +182,7 @@ impl Scheduler {
             CoroutineResult::Return(Err(Panic { site, message })) => {
                 return Err(Failure::in_kernel(
                     self.pe,
-                    &format!("at {site}"),
+                    &format!(" at {site}"),
                     fiber.block_rank,
                     fiber.rank,
                     &format!("it panicked: {message}"),
@@ -183,12 +208,7 @@ impl Scheduler {
         }
     }
 
-    fn admit(
-        &mut self,
-        grid: &Grid,
-        cluster: usize,
-        constants: &Rc<RefCell<Arrays>>,
-    ) -> Result<(), Failure> {
+    fn admit(&mut self, grid: &Grid, cluster: usize, common: &Rc<Common>) -> Result<(), Failure> {
         let (blocks, shape, threads) = (grid.blocks, grid.cluster, grid.threads.count());
         let origin = position(
             cluster,
@@ -203,7 +223,8 @@ impl Scheduler {
                 z: origin.z * shape.z + z,
             };
             let block_rank = block_index.x + blocks.x * (block_index.y + blocks.y * block_index.z);
-            let block = Rc::new(Block::new(threads, grid.shared_bytes, Rc::clone(constants)));
+            let block =
+                Rc::new(Block::new(block_rank, threads, grid.shared_bytes, Rc::clone(common)));
             let of_block = Barrier::new(threads);
             let of_warps: Vec<_> = (0..threads)
                 .step_by(WARP)

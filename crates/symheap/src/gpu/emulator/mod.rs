@@ -2,16 +2,18 @@
 
 mod block;
 mod grid;
+mod held;
 mod queue;
 mod stack;
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use block::Arrays;
-use symheap_device::abi::emulated::WARP;
+use symheap_device::abi::emulated::{HOLDS_PUTS, WARP};
 use symheap_device::abi::{CONTROL_BYTES, Handle, Image};
 
 use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid, own};
@@ -28,12 +30,12 @@ const SHARED_BYTES: usize = 227 << 10;
 pub struct Platform {
     job: Arc<Job>,
     window: Arc<Mapping>,
-    seed: u64,
 }
 
 impl Platform {
-    pub fn open(job: &Arc<Job>, seed: u64) -> Result<Self> {
-        Ok(Self { job: Arc::clone(job), window: Arc::new(job.map_window(1)?), seed })
+    pub fn open(job: &Arc<Job>) -> Result<Self> {
+        HOLDS_PUTS.fetch_or(job.turns().is_some() || job.is_checked(), Ordering::Relaxed);
+        Ok(Self { job: Arc::clone(job), window: Arc::new(job.map_window(1)?) })
     }
 
     pub(super) fn attach(&self, me: usize) -> Attached {
@@ -48,7 +50,7 @@ impl Platform {
         let slot = self.window.start() + (me << self.job.slot_shift());
         let control = CONTROL_BYTES.next_multiple_of(GRANULE);
         Attached {
-            backend: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, seed: self.seed }),
+            backend: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, queues: 0.into() }),
             backing: Box::new(FileBacking::new(Arc::clone(&self.window), slot, control, false)),
             slot,
         }
@@ -63,7 +65,8 @@ struct Emulator {
     info: Gpu,
     job: Arc<Job>,
     me: usize,
-    seed: u64,
+    /// Counts those that it has made.
+    queues: AtomicUsize,
 }
 
 impl Backend for Emulator {
@@ -101,7 +104,8 @@ impl Backend for Emulator {
     }
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(queue::Worker::start(Arc::clone(&self.job), self.me, self.seed)?))
+        let number = self.queues.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(queue::Worker::start(Arc::clone(&self.job), self.me, number)?))
     }
 
     unsafe fn adopt_queue(&self, _: *mut c_void) -> Result<Arc<dyn Queue>> {

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use super::grid::{Grid, Scheduler};
 use crate::gpu::{Mark, Queue, own};
 use crate::heap::discard;
-use crate::job::Job;
+use crate::job::{Job, turns};
 use crate::ops::{host_copy, host_zero};
-use crate::{Error, Result, lock};
+use crate::watch::{Role, spawn};
+use crate::{Result, lock};
 
 enum Work {
     Run(Box<Grid>),
@@ -20,16 +21,23 @@ enum Work {
 pub struct Worker {
     work: mpsc::Sender<Work>,
     pending: Arc<(Mutex<usize>, Condvar)>,
+    job: Arc<Job>,
+    pe: usize,
+    /// For [`turns`].
+    seat: usize,
 }
 
 impl Worker {
-    pub fn start(job: Arc<Job>, pe: usize, seed: u64) -> Result<Self> {
-        let (work, queued) = mpsc::channel();
-        let worker = Self { work, pending: Arc::default() };
+    /// Starts the PE's queue of this `number`.
+    pub fn start(job: Arc<Job>, pe: usize, number: usize) -> Result<Self> {
+        let ((work, queued), seat) = (mpsc::channel(), turns::STREAMS + number);
+        let worker = Self { work, pending: Arc::default(), job: Arc::clone(&job), pe, seat };
         let pending = Arc::clone(&worker.pending);
         let main = move || {
-            let mut scheduler = Scheduler::new(job, pe, seed);
+            let (mut scheduler, turns) = (Scheduler::new(Arc::clone(&job), pe), job.turns());
+            turns.into_iter().for_each(|turns| turns.sit(pe, seat));
             for work in queued {
+                turns.into_iter().for_each(|turns| _ = turns.await_turn());
                 match work {
                     Work::Run(grid) => scheduler.run(*grid),
                     Work::Call(call) => call(),
@@ -37,13 +45,18 @@ impl Worker {
                 let mut left = lock(&pending.0);
                 *left -= 1;
                 if *left == 0 {
+                    turns.into_iter().for_each(|turns| turns.rest());
                     pending.1.notify_all();
                 }
             }
         };
-        let thread = std::thread::Builder::new().name(format!("PE {pe} stream"));
-        thread.spawn(main).map_err(Error::system("start an emulated stream"))?;
-        Ok(worker)
+        spawn(format!("PE {pe} stream"), Role::Stream, main).map(|_| worker)
+    }
+
+    /// Passes the turn on up to `most` times while there is work, and says whether the calling
+    /// thread takes turns.
+    fn pass_while_busy(&self, most: usize) -> bool {
+        (0..most).take_while(|_| *lock(&self.pending.0) > 0).all(|_| self.job.pass_turn())
     }
 
     pub fn launch(&self, grid: Grid) {
@@ -56,7 +69,9 @@ impl Worker {
     }
 
     fn submit(&self, work: Work) {
-        *lock(&self.pending.0) += 1;
+        let mut pending = lock(&self.pending.0);
+        *pending += 1;
+        self.job.turns().into_iter().for_each(|turns| turns.invite(self.pe, self.seat));
         self.work.send(work).expect("the stream's thread outlives its sender");
     }
 }
@@ -64,11 +79,9 @@ impl Worker {
 impl Queue for Worker {
     /// Sleeps briefly if the answer would be no, which leaves the cores to the kernels.
     fn is_idle(&self) -> Result<bool> {
-        let waited = self.pending.1.wait_timeout_while(
-            lock(&self.pending.0),
-            Duration::from_millis(5),
-            |left| *left > 0,
-        );
+        let patience = Duration::from_millis(if self.pass_while_busy(64) { 0 } else { 5 });
+        let waited =
+            self.pending.1.wait_timeout_while(lock(&self.pending.0), patience, |left| *left > 0);
         Ok(*waited.unwrap_or_else(PoisonError::into_inner).0 == 0)
     }
 
@@ -93,6 +106,7 @@ impl Queue for Worker {
     }
 
     fn finish(&self) -> Result<()> {
+        self.pass_while_busy(usize::MAX);
         drop(self.pending.1.wait_while(lock(&self.pending.0), |left| *left > 0));
         Ok(())
     }

@@ -9,6 +9,7 @@ use symheap_device::abi::{Fold, Image, Meeting, Rows, Task, Work};
 
 use super::{GpuSide, Queue};
 use crate::kernel::start;
+use crate::watch::caller;
 use crate::{Launch, Result, device};
 
 pub fn image() -> &'static Image {
@@ -100,8 +101,11 @@ impl GpuSide {
         // That halves the time from launch to launch on a shared GPU. A large grid gets it only behind
         // our own first step, which admits none early: it would hold the GPU while that waits.
         launch.starts_early = meeting.has_turn;
-        let (handle, task) = (self.handle_for(0, false), Task { meeting, work });
+        // The host has checked and counted the call.
+        let (handle, task) =
+            (self.handle_for(0, false).observed(false, false), Task { meeting, work });
         // SAFETY: the kernel takes a task, and the caller's contract.
-        unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) }
+        let launch = || unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) };
+        self.timed(queue, || caller::describe(false), launch)
     }
 }

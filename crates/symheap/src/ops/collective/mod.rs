@@ -19,6 +19,7 @@ use crate::error::ensure;
 use crate::gpu::Queue;
 use crate::pe::Pe;
 use crate::teams::TeamState;
+use crate::trace::Flow;
 use crate::{ErrorKind, Result};
 
 /// Which collective it is.
@@ -229,6 +230,16 @@ impl Pe {
             && (self.is_device(call.dst) || !call.is_constant && self.is_device(call.src));
         let is_small = matches!(via, Via::Host(_)) && !on_gpu && is_small(call, members);
         let checked = call.check(members, rank, is_small);
+        if self.tracer.is_some() && checked.is_ok() {
+            let gives = !matches!(call.pattern, Pattern::Broadcast { root, .. } if root != rank);
+            let takers =
+                channel.members.pes().iter().enumerate().filter(|&(taker, _)| match call.pattern {
+                    Pattern::Inscan(_) => taker >= rank,
+                    Pattern::Exscan(_) => taker > rank,
+                    _ => gives,
+                });
+            takers.for_each(|(_, &pe)| self.count(Flow::Sent, pe, call.count * call.size));
+        }
         let places = |overlaps| {
             // In place, one buffer may be this member's own part of the other.
             let [dst, src] = match call.pattern {

@@ -80,6 +80,7 @@ impl Pe {
             team: self.team_on_device(team, true)?,
             call: signature.call,
             digest: signature.digest(),
+            terms: signature.terms(),
             turn: *turns,
             has_turn,
             opens: !matches!(work, Work::Nothing),

@@ -1,0 +1,85 @@
+//! The machine's processes, and those that the PEs leave behind.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+/// The ids of them all.
+pub fn all() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Its state and its parent.
+fn stat(process: u32) -> Option<(char, u32)> {
+    let text = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    let mut fields = text.rsplit(") ").next()?.split(' ');
+    Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
+}
+
+pub fn is_stopped(process: u32) -> bool {
+    stat(process).is_some_and(|(state, _)| "Tt".contains(state))
+}
+
+fn children() -> impl Iterator<Item = u32> {
+    // Not all kernels keep this list. The main thread is the one that adopts.
+    let own = std::process::id();
+    let listed = fs::read_to_string(format!("/proc/self/task/{own}/children"));
+    let listed =
+        listed.map(|list| list.split_whitespace().filter_map(|id| id.parse().ok()).collect());
+    let search = |_| {
+        all().filter(|&process| stat(process).is_some_and(|(_, parent)| parent == own)).collect()
+    };
+    Vec::into_iter(listed.unwrap_or_else(search))
+}
+
+/// The PEs' descendants that have lost their parents, and so become our children.
+pub struct Orphans {
+    /// The children that we had before.
+    others: Vec<u32>,
+    reaped: Instant,
+}
+
+impl Orphans {
+    pub fn adopt() -> Self {
+        let _ = process::set_child_subreaper(Some(process::getpid()));
+        Self { others: children().collect(), reaped: Instant::now() }
+    }
+
+    fn all(&self, pes: &[u32]) -> Vec<Pid> {
+        let orphans =
+            children().filter(|child| !self.others.contains(child) && !pes.contains(child));
+        orphans.filter_map(|child| Pid::from_raw(child as i32)).collect()
+    }
+
+    /// Now and then, takes the status of those that have ended.
+    pub fn reap(&mut self, pes: impl Iterator<Item = u32>) {
+        if self.reaped.elapsed() > Duration::from_secs(2) {
+            self.reaped = Instant::now();
+            for orphan in self.all(&pes.collect::<Vec<_>>()) {
+                let _ = process::waitpid(Some(orphan), WaitOptions::NOHANG);
+            }
+        }
+    }
+
+    /// The ids of those that there are, once the PEs have been waited for.
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        self.all(&[]).into_iter().map(|orphan| orphan.as_raw_nonzero().get() as u32)
+    }
+
+    /// Kills them, and then their own children.
+    pub fn kill(&self) {
+        let kill = |&orphan: &Pid| process::kill_process(orphan, Signal::KILL).is_ok();
+        while let killed = self.all(&[]).into_iter().filter(kill).collect::<Vec<_>>()
+            && !killed.is_empty()
+        {
+            killed
+                .into_iter()
+                .for_each(|orphan| _ = process::waitpid(Some(orphan), WaitOptions::empty()));
+        }
+    }
+}

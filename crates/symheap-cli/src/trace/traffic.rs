@@ -1,0 +1,123 @@
+//! The picture of the bytes that went from each PE to each, in SVG.
+
+use std::io::{self, Write};
+
+use symheap::internal::{Bytes, Flow, Trace};
+
+/// Of the labels above and beside the cells.
+const MARGIN: [usize; 2] = [90, 100];
+
+fn escaped(text: &str) -> String {
+    let escape = |c| match c {
+        '&' | '<' | '>' | '"' | '\'' => format!("&#{};", c as u32),
+        // XML has no way to write these.
+        c if c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}') => {
+            c.escape_default().to_string()
+        }
+        c => c.into(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// From pale to dark blue as `share` goes from 0 to 1.
+fn colour(share: f64) -> String {
+    let [red, green, blue] = [(222.0, 8.0), (235.0, 48.0), (247.0, 107.0)]
+        .map(|(pale, dark)| pale + (dark - pale) * share);
+    format!("rgb({red:.0},{green:.0},{blue:.0})")
+}
+
+pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result<()> {
+    let pes = traces.len();
+    let moved = |from: usize, to: usize| {
+        traces[from].traffic[Flow::Sent as usize][to]
+            + traces[to].traffic[Flow::Fetched as usize][from]
+    };
+    let pairs = || (0..pes).flat_map(|from| (0..pes).map(move |to| (from, to, moved(from, to))));
+    let sizes = || pairs().map(|(.., bytes)| bytes).filter(|&bytes| bytes > 0);
+    let (least, most) = (sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
+    let share = |bytes: u64| {
+        if most == least {
+            0.6
+        } else {
+            (bytes as f64 / least as f64).log(most as f64 / least as f64)
+        }
+    };
+
+    let (cell, [left, top]) = (if pes <= 16 { 72 } else { (1024 / pes).max(4) }, MARGIN);
+    let (width, height) = ((left + pes * cell + 20).max(520), top + pes * cell + 70);
+    writeln!(
+        out,
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="12">
+<rect width="100%" height="100%" fill="white"/>
+<text x="12" y="24" font-size="16">Bytes between PEs: {} in all</text>
+<text x="12" y="44" fill="dimgray">{}</text>
+<text x="{left}" y="{}" font-weight="bold">to</text><text x="12" y="{}" font-weight="bold">from</text>"#,
+        Bytes(sizes().map(u128::from).sum()),
+        escaped(&command.chars().take(width / 7).collect::<String>()),
+        top - 28,
+        top - 8,
+    )?;
+    for pe in (0..pes).step_by(48usize.div_ceil(cell).next_power_of_two()) {
+        let middle = pe * cell + cell / 2;
+        writeln!(
+            out,
+            r#"<text x="{}" y="{}" text-anchor="middle">PE {pe}</text>"#,
+            left + middle,
+            top - 8
+        )?;
+        writeln!(
+            out,
+            r#"<text x="{}" y="{}" text-anchor="end">PE {pe}</text>"#,
+            left - 8,
+            top + middle + 4
+        )?;
+    }
+    writeln!(
+        out,
+        r#"<rect x="{left}" y="{top}" width="{0}" height="{0}" fill="none" stroke="silver"/>"#,
+        pes * cell
+    )?;
+    for (from, to, bytes) in pairs().filter(|&(.., bytes)| bytes > 0) {
+        let (x, y, fill) = (left + to * cell, top + from * cell, colour(share(bytes)));
+        writeln!(
+            out,
+            r#"<rect x="{x}" y="{y}" width="{cell}" height="{cell}" fill="{fill}"><title>PE {from} to PE {to}: {bytes} bytes</title></rect>"#
+        )?;
+        if cell >= 72 {
+            let (x, y, ink) = (
+                x + cell / 2,
+                y + cell / 2 + 4,
+                if share(bytes) > 0.5 { "white" } else { "black" },
+            );
+            writeln!(
+                out,
+                r#"<text x="{x}" y="{y}" text-anchor="middle" fill="{ink}">{}</text>"#,
+                Bytes(bytes.into())
+            )?;
+        }
+    }
+    let y = top + pes * cell + 16;
+    if most > least {
+        writeln!(
+            out,
+            r#"<linearGradient id="scale"><stop stop-color="{}"/><stop offset="1" stop-color="{}"/></linearGradient>
+<rect x="{left}" y="{y}" width="288" height="12" fill="url(#scale)"/>"#,
+            colour(0.0),
+            colour(1.0),
+        )?;
+        let labels = [
+            (0, "start", Bytes(least.into()).to_string()),
+            (144, "middle", "log scale".into()),
+            (288, "end", Bytes(most.into()).to_string()),
+        ];
+        for (x, anchor, label) in labels {
+            writeln!(
+                out,
+                r#"<text x="{}" y="{}" text-anchor="{anchor}">{label}</text>"#,
+                left + x,
+                y + 28
+            )?;
+        }
+    }
+    writeln!(out, "</svg>")
+}

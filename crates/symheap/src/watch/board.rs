@@ -1,0 +1,209 @@
+//! Where the PEs say what they are waiting for. It is in the job's file, and starts as zeros.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
+
+use symheap_device::abi::{MAX_PES, MAX_TEAMS, NOTES};
+
+use super::{now, thread_id};
+use crate::job::SharedText;
+use crate::members::{Members, PeSet};
+
+/// A PE's threads beyond this many wait unseen, and count as busy.
+const CARDS: usize = 64;
+
+#[repr(C)]
+pub struct Board {
+    /// When someone last asked for the call sites, which take time to find.
+    pub(super) asked: AtomicU64,
+    /// When a long wait was last warned of.
+    pub(super) warned: AtomicU64,
+    pub desks: [Desk; MAX_PES],
+}
+
+/// One PE's part.
+#[repr(C, align(128))]
+pub struct Desk {
+    pub process: AtomicU32,
+    /// The thread that joined the job.
+    pub(super) thread: AtomicU32,
+    /// Whether its GPU has finished for good.
+    pub is_finalizing: AtomicBool,
+    /// Counts the censuses of its process. The next three are from the latest.
+    pub(super) beats: AtomicU32,
+    /// Whether no thread of the program can go on, whatever the GPU does.
+    pub(super) is_blocked: AtomicBool,
+    /// Stands for the threads' states if nothing of the PE can go on, and is otherwise 0.
+    pub(super) still: AtomicU64,
+    /// The same if it can only go on when one of its collectives ends.
+    pub(super) cornered: AtomicU64,
+    /// When each note of its kernels was last seen to change.
+    pub(super) heard: [AtomicU64; NOTES],
+    /// For each card that is up: a serial number above its thread's id.
+    holders: [AtomicU64; CARDS],
+    cards: [Card; CARDS],
+    /// By number.
+    teams: [Roster; MAX_TEAMS],
+}
+
+#[repr(C)]
+struct Roster {
+    size: AtomicU32,
+    pes: [AtomicU8; MAX_PES],
+}
+
+#[repr(C, align(128))]
+struct Card {
+    /// Odd while the fields after `polls` are being written.
+    version: AtomicU32,
+    /// Counts some of the polls that have failed.
+    polls: AtomicU32,
+    holder: AtomicU64,
+    since: AtomicU64,
+    address: AtomicU64,
+    needs: AtomicU32,
+    missing: [AtomicU64; MAX_PES / 64],
+    has_site: AtomicBool,
+    call: SharedText<380>,
+    text: SharedText<508>,
+}
+
+/// Who can end a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// Only these PEs' hosts, and it takes them all.
+    All(PeSet),
+    /// Any thread or kernel of the job.
+    Anyone,
+    /// Perhaps something that is not in the job yet.
+    Outside,
+}
+
+/// What a card says.
+#[derive(Clone, PartialEq)]
+pub struct Waiting {
+    pub holder: u64,
+    pub since: u64,
+    pub needs: Needs,
+    /// The program's call, with its site if that has been looked for.
+    pub call: String,
+    pub has_site: bool,
+    pub text: String,
+    /// Of a word, or 0.
+    pub address: usize,
+}
+
+impl Waiting {
+    pub fn thread(&self) -> u32 {
+        self.holder as u32
+    }
+}
+
+impl Desk {
+    /// Called by the thread that joins the job.
+    pub fn open(&self) {
+        self.process.store(std::process::id(), Relaxed);
+        self.thread.store(thread_id(), Relaxed);
+        self.is_finalizing.store(false, SeqCst);
+    }
+
+    pub fn set_team(&self, index: usize, members: &Members) {
+        let Roster { size, pes } = &self.teams[index];
+        pes.iter().zip(members.pes()).for_each(|(to, &pe)| to.store(pe as u8, Relaxed));
+        size.store(members.size() as u32, Release);
+    }
+
+    /// Its members by rank.
+    pub(super) fn team(&self, index: usize) -> Vec<usize> {
+        let Roster { size, pes } = &self.teams[index];
+        pes.iter().take(size.load(Acquire) as usize).map(|pe| pe.load(Relaxed).into()).collect()
+    }
+
+    /// Takes a card for the calling thread, and returns its number and its holder.
+    pub(super) fn take(&self) -> Option<(usize, u64)> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        let holder = u64::from(SERIAL.fetch_add(1, Relaxed)) << 32 | u64::from(thread_id());
+        let take = |word: &AtomicU64| word.compare_exchange(0, holder, SeqCst, Relaxed).is_ok();
+        self.holders.iter().position(take).map(|index| (index, holder))
+    }
+
+    pub(super) fn give_up(&self, index: usize) {
+        self.holders[index].store(0, SeqCst);
+        // Whoever sees what the thread does next sees that the card is down.
+        fence(SeqCst);
+    }
+
+    pub(super) fn write(&self, index: usize, waiting: &Waiting) {
+        let card = &self.cards[index];
+        let version = card.version.load(Relaxed) | 1;
+        card.version.store(version, Relaxed);
+        fence(Release);
+        let (needs, missing) = match waiting.needs {
+            Needs::All(missing) => (0, missing),
+            Needs::Anyone => (1, PeSet::default()),
+            Needs::Outside => (2, PeSet::default()),
+        };
+        card.holder.store(waiting.holder, Relaxed);
+        card.since.store(waiting.since, Relaxed);
+        card.address.store(waiting.address as u64, Relaxed);
+        card.needs.store(needs, Relaxed);
+        card.missing.iter().zip(missing.0).for_each(|(to, word)| to.store(word, Relaxed));
+        card.has_site.store(waiting.has_site, Relaxed);
+        card.call.set(&waiting.call);
+        card.text.set(&waiting.text);
+        card.version.store(version.wrapping_add(1), Release);
+    }
+
+    pub(super) fn count_poll(&self, index: usize) {
+        self.cards[index].polls.fetch_add(1, SeqCst);
+    }
+
+    fn taken(&self) -> impl Iterator<Item = (u64, &Card)> {
+        let holders = self.holders.iter().map(|holder| holder.load(SeqCst));
+        holders.zip(&self.cards).filter(|&(holder, _)| holder != 0)
+    }
+
+    /// The cards that are up. One that is being written is left out.
+    pub(super) fn cards(&self) -> Vec<Waiting> {
+        let read = |(holder, card): (u64, &Card)| {
+            let version = card.version.load(Acquire);
+            let waiting = Waiting {
+                holder: card.holder.load(Relaxed),
+                since: card.since.load(Relaxed),
+                needs: match card.needs.load(Relaxed) {
+                    0 => Needs::All(PeSet(card.missing.each_ref().map(|word| word.load(Relaxed)))),
+                    1 => Needs::Anyone,
+                    _ => Needs::Outside,
+                },
+                call: card.call.get(),
+                has_site: card.has_site.load(Relaxed),
+                text: card.text.get(),
+                address: card.address.load(Relaxed) as usize,
+            };
+            fence(Acquire);
+            let is_whole = version % 2 == 0 && card.version.load(Relaxed) == version;
+            (is_whole && waiting.holder == holder).then_some(waiting)
+        };
+        self.taken().filter_map(read).collect()
+    }
+
+    /// The count of censuses, and then each card's holder with its count of polls.
+    pub(super) fn pulses(&self) -> Vec<(u64, u32)> {
+        let polls = self.taken().map(|(holder, card)| (holder, card.polls.load(SeqCst)));
+        [(0, self.beats.load(SeqCst))].into_iter().chain(polls).collect()
+    }
+}
+
+impl Board {
+    /// Has the waiting threads of `pes` PEs find their call sites, and gives them a moment for it.
+    pub fn ask_for_sites(&self, pes: usize) {
+        self.asked.store(now(), Relaxed);
+        let desks = &self.desks[..pes];
+        for _ in 0..100 {
+            if desks.iter().flat_map(Desk::cards).all(|waiting| waiting.has_site) {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Which threads of this process may yet act, as `/proc` shows them. What is not known counts as busy.
+
+use std::fs;
+use std::sync::Mutex;
+use std::thread::{self, JoinHandle};
+
+use super::thread_id;
+use crate::{Error, Result, lock};
+
+/// What one of the library's own threads is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// It does nothing for a PE of its own accord.
+    Helper,
+    /// It is an emulated GPU's stream.
+    Stream,
+}
+
+static ROLES: Mutex<Vec<(u32, Role)>> = Mutex::new(Vec::new());
+
+impl Role {
+    /// Has the calling thread do `work` in this role.
+    pub fn play<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Part(u32);
+        impl Drop for Part {
+            fn drop(&mut self) {
+                lock(&ROLES).retain(|&(id, _)| id != self.0);
+            }
+        }
+        let part = Part(thread_id());
+        lock(&ROLES).push((part.0, self));
+        work()
+    }
+}
+
+pub fn is_stream(thread: u32) -> bool {
+    lock(&ROLES).contains(&(thread, Role::Stream))
+}
+
+/// Starts a thread of the library.
+pub fn spawn<T: Send + 'static>(
+    name: impl Into<String>,
+    role: Role,
+    main: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    let thread = thread::Builder::new().name(name.into());
+    thread.spawn(move || role.play(main)).map_err(Error::system("start a thread"))
+}
+
+/// What a thread is doing.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Doing {
+    /// It sleeps until another thread of this process wakes it, and has been switched out this often.
+    Parked(u64),
+    /// It is the CUDA driver's.
+    Driving,
+    Busy,
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Thread {
+    pub id: u32,
+    pub is_stream: bool,
+    pub doing: Doing,
+}
+
+/// All threads but helpers and those that are `waiting`, unless the list cannot be trusted.
+pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
+    let names = fs::read_dir("/proc/self/task")
+        .ok()?
+        .map(|entry| entry.ok()?.file_name().into_string().ok());
+    let ids: Vec<u32> = names.map(|name| name?.parse().ok()).collect::<Option<_>>()?;
+    // A listing skips threads when others end, and `/proc` may be another namespace's.
+    let count = field(&fs::read_to_string("/proc/self/status").ok()?, "Threads")?.parse();
+    if count != Ok(ids.len()) || !ids.contains(&thread_id()) || has_alarm() {
+        return None;
+    }
+    let roles = lock(&ROLES).clone();
+    let has = |id, role| roles.contains(&(id, role));
+    let others = ids.iter().filter(|&&id| !waiting.contains(&id) && !has(id, Role::Helper));
+    let describe = |&id: &u32| Thread {
+        id,
+        is_stream: has(id, Role::Stream),
+        doing: doing(id, &ids).unwrap_or(Doing::Busy),
+    };
+    Some(others.map(describe).collect())
+}
+
+fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+}
+
+fn doing(id: u32, all: &[u32]) -> Option<Doing> {
+    let read = |file| fs::read_to_string(format!("/proc/self/task/{id}/{file}")).ok();
+    // The status comes second: with the same count of switches as last time, it dates the call.
+    let (call, status) = (read("syscall"), read("status")?);
+    if field(&status, "Name")?.starts_with("cuda") {
+        return Some(Doing::Driving);
+    }
+    let switches = |kind| field(&status, kind)?.parse::<u64>().ok();
+    let switches = switches("voluntary_ctxt_switches")? + switches("nonvoluntary_ctxt_switches")?;
+    (field(&status, "State")?.starts_with('S') && is_parking(&call?, all)?)
+        .then_some(Doing::Parked(switches))
+}
+
+/// Whether the system call is a wait with no time limit that only this process can end.
+fn is_parking(call: &str, threads: &[u32]) -> Option<bool> {
+    let mut words = call.split_whitespace();
+    let is_futex = words.next()?.parse() == Ok(libc::SYS_futex);
+    let mut argument = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+    let [_, op, value, timeout] = [argument()?, argument()?, argument()?, argument()?];
+    let waits =
+        matches!(op as i32 & libc::FUTEX_CMD_MASK, libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET);
+    // `pthread_join` waits on a shared word that holds the thread's id.
+    let is_private = op as i32 & libc::FUTEX_PRIVATE_FLAG != 0 || threads.contains(&(value as u32));
+    Some(is_futex && waits && is_private && timeout == 0)
+}
+
+/// Whether a timer is going to run a handler of the program.
+fn has_alarm() -> bool {
+    // SAFETY: zeros are a timer and an action, and each call writes only what it is given.
+    unsafe {
+        let (mut timer, mut action): (libc::itimerval, libc::sigaction) = std::mem::zeroed();
+        libc::syscall(libc::SYS_getitimer, libc::ITIMER_REAL, &raw mut timer);
+        libc::sigaction(libc::SIGALRM, std::ptr::null(), &mut action);
+        let is_set = timer.it_value.tv_sec != 0 || timer.it_value.tv_usec != 0;
+        is_set && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
+            || fs::read("/proc/self/timers").is_ok_and(|timers| !timers.is_empty())
+    }
+}

@@ -1,0 +1,102 @@
+//! Reading what kernels say of their long waits.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
+
+use symheap_device::abi::{Awaited, MAX_TEAMS, NOTES, Note, TICK_SHIFT};
+
+use super::report::{self, Activity};
+use super::{SECOND, name_pes, name_team, now};
+use crate::job::{Failure, Job, State, is_a_streams, name_call, name_origin};
+use crate::members::PeSet;
+
+/// A note that has not changed for this long is of a wait that has ended.
+const STALE: u64 = SECOND;
+
+/// Note `index` of `pe`, unless it is being written. Two writers may have mixed theirs.
+fn read(job: &Job, pe: usize, index: usize) -> Option<Note> {
+    let at = job.notes(pe).cast::<Note>().wrapping_add(index);
+    // SAFETY: the PE has that many notes, and any bits are one. Only kernels write them.
+    unsafe {
+        let stamp = (&raw const (*at).stamp).read_volatile();
+        fence(Acquire);
+        let note = at.read_volatile();
+        fence(Acquire);
+        (stamp != 0 && (&raw const (*at).stamp).read_volatile() == stamp).then_some(note)
+    }
+}
+
+/// The members of the note's team by rank, and those that it waits for.
+fn team(job: &Job, pe: usize, note: &Note) -> Option<(usize, Vec<usize>, PeSet)> {
+    let (_, state) =
+        note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?;
+    let members = job.board().desks[pe].team(state % MAX_TEAMS);
+    let is_missing = |&(rank, _): &(usize, &usize)| note.values[rank / 64] >> (rank % 64) & 1 != 0;
+    let missing = members.iter().enumerate().filter(is_missing).map(|(_, &pe)| pe).collect();
+    Some((state, members, missing))
+}
+
+/// The waits that `pe`'s kernels are in.
+pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
+    let heard = &job.board().desks[pe].heard;
+    let is_fresh = move |&index: &usize| now() < heard[index].load(Relaxed) + STALE;
+    (0..NOTES).filter(is_fresh).filter_map(move |index| {
+        let note = (0..3).find_map(|_| read(job, pe, index))?;
+        let (site, is_ours) = (name_origin(&note.origin), is_a_streams(&note.origin));
+        let mut call = if is_ours { "a stream".into() } else { format!("a kernel{site}") };
+        let (text, address) = match note.topic.awaited()? {
+            Awaited::Word => {
+                if !is_ours {
+                    call +=
+                        &format!(" (block {}, thread {})", note.origin.block, note.origin.thread);
+                }
+                (report::word(note.topic, note.values)?, note.values[0] as usize)
+            }
+            Awaited::Team => {
+                let (state, members, missing) = team(job, pe, &note)?;
+                let call = name_call(note.topic.collective()?.0);
+                let team = name_team(state % MAX_TEAMS, &members.into_iter().collect());
+                (format!("{call} of {team} waits for {}", name_pes(&missing)), 0)
+            }
+            Awaited::Grid => ("a block waits for the others of its grid".into(), 0),
+        };
+        Some(Activity { call, text, address, waited: u64::from(note.waited) << TICK_SHIFT })
+    })
+}
+
+/// Follows the notes of one PE of this process.
+#[derive(Default)]
+pub struct Listener {
+    stamps: [u32; NOTES],
+    /// How many times in a row each has been written for a PE that launches nothing more.
+    in_vain: [u32; NOTES],
+}
+
+impl Listener {
+    /// Marks the notes that have changed. Fails if one waits for a PE that will never come.
+    pub fn listen(&mut self, job: &Job, me: usize) -> Result<(), Failure> {
+        let desks = &job.board().desks;
+        let is_done = |&pe: &usize| {
+            matches!(job.state(pe), State::Left | State::Gone)
+                || desks[pe].is_finalizing.load(Acquire)
+        };
+        for index in 0..NOTES {
+            let Some(note) = read(job, me, index).filter(|note| note.stamp != self.stamps[index])
+            else {
+                continue;
+            };
+            self.stamps[index] = note.stamp;
+            desks[me].heard[index].store(now(), Relaxed);
+            let gone =
+                team(job, me, &note).and_then(|(_, _, missing)| missing.iter().find(is_done));
+            self.in_vain[index] = if gone.is_some() { self.in_vain[index] + 1 } else { 0 };
+            // The first two may be from before that PE's last kernel.
+            if let Some((pe, (call, _))) =
+                gone.zip(note.topic.collective()).filter(|_| self.in_vain[index] > 2)
+            {
+                return Err(job.desertion(pe, me, &format!("{} on its GPU", name_call(call))));
+            }
+        }
+        Ok(())
+    }
+}

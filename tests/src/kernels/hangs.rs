@@ -1,0 +1,54 @@
+//! Kernels that wait long, and kernels whose order or traffic is looked at.
+
+use symheap::device::{Atomic, Cmp, Pe, Signal, Slot, View, kernel, thread};
+
+/// All but the PE `absent` meet. That one waits for `word` if `waits`, and otherwise leaves.
+#[kernel]
+pub fn meet_without(pe: Pe, absent: usize, waits: u32, word: Slot<Atomic<i64>>) {
+    if pe.my_pe() != absent {
+        pe.grid().barrier_all(); // kernel barrier
+    } else if waits != 0 && thread::grid_rank() == 37 {
+        pe.wait_until(word, Cmp::Lt, -4); // kernel wait
+    }
+}
+
+/// Is busy for a while, and then adds one to `word` on PE `to`.
+#[kernel]
+pub fn signal_late(pe: Pe, microseconds: u64, word: Slot<Atomic<u64>>, to: usize) {
+    super::lag(microseconds);
+    pe.signal_op(word, Signal::Add(1), to);
+}
+
+/// Each thread draws tickets from PE 0, so the log shows the order in which all threads ran.
+#[kernel]
+pub fn draw(pe: Pe, counter: Slot<Atomic<u64>>, log: View<u64>) {
+    for i in (thread::grid_rank()..log.len()).step_by(thread::grid_size()) {
+        log.set(i, pe.atomic_fetch_inc(counter, 0));
+    }
+}
+
+/// Puts `data[1]` into the next PE's `data[0]` and tells it, with a fence between if `fences`. Writes
+/// what it was sent to `data[2]`, and tells the next PE's `data[3]` with nothing to deliver that.
+#[kernel]
+pub fn pass_on(pe: Pe, fences: u32, data: View<u64>, word: Slot<Atomic<u64>>) {
+    let next = (pe.my_pe() + 1) % pe.n_pes();
+    pe.p(data.at(0), data.get(1), next);
+    if fences != 0 {
+        pe.thread().fence();
+    }
+    pe.signal_op(word, Signal::Set(1), next);
+    pe.signal_wait_until(word, Cmp::Eq, 1);
+    data.set(2, pe.g(data.at(0), pe.my_pe()));
+    pe.p(data.at(3), 1, next);
+    while pe.g(data.at(3), pe.my_pe()) == 0 {}
+}
+
+/// Sends the first half of `data` to the next PE, fetches a quarter from it, and broadcasts one element.
+#[kernel]
+pub fn make_traffic(pe: Pe, data: View<u64>) {
+    let (next, quarter) = ((pe.my_pe() + 1) % pe.n_pes(), data.len() / 4);
+    pe.block().put(data.row(0, 2 * quarter), data.row(1, 2 * quarter), next);
+    pe.block().barrier_all();
+    pe.block().get(data.row(0, quarter), data.row(3, quarter), next);
+    pe.block().broadcast(pe.world(), data.row(0, 1), data.row(0, 1), 0);
+}
