@@ -4,7 +4,7 @@ use core::panic::Location;
 
 use crate::abi::{self, Fault, Topic};
 use crate::arch::{self, Fence, own};
-use crate::fault::require;
+use crate::fault::{Site, require};
 use crate::poll::{self, Subject};
 use crate::{Pe, Route, World, thread, warp};
 
@@ -93,17 +93,21 @@ impl<R: Route> Group<R> {
     #[inline(always)]
     #[track_caller]
     pub fn join(self) {
+        self.join_at(Location::caller());
+    }
+
+    #[inline(always)]
+    pub(crate) fn join_at(self, site: Site) {
         match self.scope {
             Scope::Thread => {}
             Scope::Warp => warp::sync(),
             Scope::Block => thread::sync_block(),
-            Scope::Grid => self.join_grid(),
+            Scope::Grid => self.join_grid(site),
         }
     }
 
     #[inline(always)]
-    #[track_caller]
-    fn join_grid(self) {
+    fn join_grid(self, site: Site) {
         const PHASE: u32 = 1 << 31;
         let (handle, blocks) = (self.pe.handle, thread::blocks() as u32);
         thread::sync_block();
@@ -117,7 +121,7 @@ impl<R: Route> Group<R> {
             // SAFETY: the counter is in the control block, and a stream runs one grid at a time.
             unsafe {
                 let before = own::add_release(counter, share);
-                let subject = Subject { topic: Topic::GRID, at: 0, site: Location::caller() };
+                let subject = Subject { topic: Topic::GRID, at: 0, site };
                 let has_turned = || (own::load_acquire(counter) ^ before) & PHASE != 0;
                 poll::watch(handle, subject, || has_turned().then_some(()), |_| {});
             }

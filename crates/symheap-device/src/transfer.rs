@@ -45,6 +45,7 @@ impl<R: Route> Group<R> {
     /// # Safety
     /// As for [`copy`](Self::copy).
     #[inline(always)]
+    #[track_caller]
     unsafe fn contiguous<T, L: Load, S: Store>(
         self,
         depth: u32,

@@ -44,7 +44,6 @@ const ON_THE_HOST: &[Hang] = &[
         ],
     ),
     ("gpu:word", &[TOTAL, &["PE 1: wait_until at", "is > 6, and sees 0"]]),
-    ("gpu:finalize", &[&["PE 1: left the job while PE", "in barrier on its GPU", "on host"]]),
 ];
 
 /// Only the emulator knows that no thread of a kernel can act. On a GPU these need a time limit.
@@ -53,7 +52,7 @@ const IN_KERNELS: &[Hang] = &[
         "gpu:kernel",
         &[
             &["PE 0", "a kernel at", "{kernel barrier}: barrier of the world waits for PE 1"],
-            &["PE 0", "a kernel at", "a block waits for the others of its grid"],
+            &["PE 0", "a kernel at", "{kernel barrier}: a block waits for the others of its grid"],
             &[
                 "PE 1: a kernel at",
                 "{kernel wait} (block 0, thread 37): waits until",
@@ -69,7 +68,6 @@ const IN_KERNELS: &[Hang] = &[
             &["PE 1: a stream: waits until the word at", "!= 0, and sees 0"],
         ],
     ),
-    ("gpu:return", &[&["PE 1", "left the job"]]),
 ];
 
 const IN_C: &[Hang] = &[
@@ -143,6 +141,16 @@ pub fn trials() -> Vec<Trial> {
         }));
     }
     trials.extend([
+        trial("hangs::kernels_wait_for_a_pe_that_left", || {
+            let words = ["PE 1: left the job while PE", "in barrier on its GPU", "on host"];
+            for pes in Pes::both(3) {
+                // On the emulator the proof of a deadlock would come first.
+                side_by_side(&["gpu:finalize", "gpu:return"], |case| {
+                    check(job(pes, case).env("SYMHEAP_DEADLOCK", "0"), &[&words], &SOURCES);
+                });
+            }
+            gpu_is_usable();
+        }),
         trial("hangs::timeout", || {
             let lines: &[&[&str]] = &[
                 &["has waited for 500ms, which is the SYMHEAP_TIMEOUT"],

@@ -347,7 +347,7 @@ impl Round {
                 Global::store::<u32>(self.address(self.state), u64::from(self.next_epoch()).into())
             };
         }
-        self.group.join();
+        self.group.join_at(self.site);
         if self.epoch >= u32::MAX - 1 {
             // A packet that was never overwritten would look current after the wrap. No member
             // writes here again before it has our next header, which follows the fence.
@@ -358,7 +358,7 @@ impl Round {
                 }
             });
             arch::fence(Fence::Release);
-            self.group.join();
+            self.group.join_at(self.site);
         }
         self.epoch = self.next_epoch();
     }

@@ -99,15 +99,11 @@ impl Builder {
             let left = context.leave();
             result.and_then(|value| left.map(|()| value))
         });
-        let Some(failure) = job.failure() else { return results.into_iter().collect() };
+        let Err(failure) = job.check() else { return results.into_iter().collect() };
         // The error that began it, if this process has it, says more than its echoes.
         let began_it =
-            |error: &Error| error.kind() != ErrorKind::Aborted && error.pe() == Some(failure.pe);
-        Err(results
-            .into_iter()
-            .filter_map(Result::err)
-            .find(began_it)
-            .unwrap_or_else(|| failure.error()))
+            |error: &Error| error.kind() != ErrorKind::Aborted && error.pe() == failure.pe();
+        Err(results.into_iter().filter_map(Result::err).find(began_it).unwrap_or(failure))
     }
 }
 

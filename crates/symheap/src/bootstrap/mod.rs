@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rendezvous::Rendezvous;
 
-use crate::job::Job;
+use crate::job::{Job, Reporter};
 use crate::watch::Watcher;
 
 /// How long a failed job's PEs get to leave by themselves.
@@ -46,6 +46,8 @@ impl Membership {
             },
         };
         if let Some(found) = found {
+            let reporter = if found.has_launcher() { Reporter::Launcher } else { Reporter::AnyPe };
+            found.job.reporter.get_or_init(|| reporter);
             *joined = Some(Arc::new(found));
         }
         joined.clone().map_or_else(

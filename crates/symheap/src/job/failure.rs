@@ -38,6 +38,14 @@ impl Failure {
     }
 }
 
+/// Who prints a failure's lines after the first.
+#[derive(PartialEq)]
+pub enum Reporter {
+    Launcher,
+    /// The first to hear of it.
+    AnyPe,
+}
+
 /// A [`Failure`] in shared memory. Whoever claims one writes it, and then names it in the abort word.
 #[repr(C)]
 pub(super) struct Cause {
@@ -63,7 +71,7 @@ impl Job {
             let _ =
                 abort.compare_exchange(0, index as u32 + 1, Ordering::Release, Ordering::Relaxed);
         }
-        self.failure().unwrap_or(failure).error()
+        self.check().err().unwrap_or_else(|| failure.error())
     }
 
     /// The failure of `pe`, which has left while `waiter` is in a `call` with it.
@@ -134,6 +142,13 @@ impl Job {
 
     #[cold]
     fn error(&self) -> Error {
-        self.failure().expect("the job has failed").error()
+        let mut failure = self.failure().expect("the job has failed");
+        if let Some((reporter, end)) = self.reporter.get().zip(failure.message.find("\n  PE ")) {
+            failure.message.truncate(end);
+            if *reporter == Reporter::AnyPe {
+                self.announce_failure();
+            }
+        }
+        failure.error()
     }
 }

@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
-pub use failure::Failure;
+pub use failure::{Failure, Reporter};
 pub use fault::{is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
 use rustix::fs::MemfdFlags;
@@ -55,7 +55,7 @@ impl fmt::Display for State {
             Self::Absent => "not initialised yet",
             Self::Joined => "running, or blocked outside symheap",
             Self::Left => "left the job",
-            Self::Gone => "exited",
+            Self::Gone => "left the job and exited",
         })
     }
 }
@@ -103,6 +103,8 @@ pub struct Job {
     shift: u32,
     crowded: bool,
     failure: OnceLock<Failure>,
+    /// Set in a PE's process if the job has others. Each would print a report that was in its error.
+    pub(crate) reporter: OnceLock<Reporter>,
 }
 
 impl Job {
@@ -147,8 +149,8 @@ impl Job {
     pub(crate) fn open(file: OwnedFd) -> Result<Self> {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let mut job =
-            Self { file, header, pes: 0, shift: 0, crowded: false, failure: OnceLock::new() };
+        let (failure, reporter) = Default::default();
+        let mut job = Self { file, header, pes: 0, shift: 0, crowded: false, failure, reporter };
         job.read_header();
         Ok(job)
     }

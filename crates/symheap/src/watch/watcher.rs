@@ -110,7 +110,7 @@ impl Watch {
             // One warning serves all waits until those that it showed have ended.
             let warned = job.board().warned.load(Relaxed);
             let is_new =
-                || (0..job.pes()).all(|pe| longest(pe) + SECOND < now.saturating_sub(warned));
+                || (0..job.pes()).all(|pe| longest(pe) + SECOND / 2 < now.saturating_sub(warned));
             if (warned == 0 || is_new())
                 && job.board().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok()
             {
