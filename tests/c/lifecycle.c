@@ -23,6 +23,7 @@ static void does_not_leak(void (*cycle)(int), int cycles) {
   EACH(i, cycles) cycle(i);
   struct usage after = usage();
   CHECK(after.files == before.files && after.mappings <= before.mappings + 2 && after.threads == before.threads);
+  if (getenv("SYMHEAP_CHECK")) return; /* which holds on to freed blocks */
   CHECK(after.heap - before.heap < 8 * cycles && after.shared - before.shared < 512);
 }
 

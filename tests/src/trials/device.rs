@@ -28,8 +28,9 @@ pub fn trials() -> Vec<Trial> {
         for (seed, pes) in [1, 2, 3, 8].into_iter().flat_map(Pes::both).enumerate() {
             trials.push(trial(format!("device::{name}::{}", pes.label()), move || {
                 let mut job = pes.job(name);
-                // Emulating every case again, after the threads have, would take minutes.
-                if name == "calls" && matches!(pes, Pes::Processes(2..)) && !has_gpu() {
+                // Emulating every case again, after 1, 3 and 8 threads have, would take minutes.
+                let is_again = matches!(pes, Pes::Processes(2..) | Pes::Threads(2));
+                if name == "calls" && is_again && !has_gpu() {
                     job.env("SUITE_SAMPLE", "7");
                 }
                 // Some jobs take turns, some have their puts delivered late, and the rest run freely.

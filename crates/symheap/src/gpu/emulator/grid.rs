@@ -114,7 +114,7 @@ impl Scheduler {
                 if self.resume(next)? {
                     (moved, vigil) = (true, None);
                 }
-                if is_seeded && self.random.u8(..) == 0 {
+                if is_seeded && self.random.u16(..1024) == 0 {
                     job.pass_turn();
                 }
                 continue;
