@@ -54,8 +54,9 @@ def interrupted(call):
         with pytest.raises(KeyboardInterrupt):
             call(word)
         print("it was interrupted")
-        s.atomic_inc(word, 0)
-    elif me == 0:
+        for pe in range(s.n_pes()):
+            s.atomic_inc(word, pe)
+    else:
         s.wait_until(word, s.ComparisonType.CMP_EQ, 1)
 
 
