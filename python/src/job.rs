@@ -9,12 +9,12 @@ use pyo3::types::PyBytes;
 use crate::abi::Id;
 use crate::array::BLOCKS;
 use crate::call::{
-    BLOCKED, Call, IS_ENDING, IS_FORKED, PE, Stream, invoke, is_interrupted, locate,
+    BLOCKED, Call, IS_ENDING, IS_FORKED, IS_SPREAD, PE, Stream, invoke, is_interrupted, locate,
 };
 
-/// Joins the job that has `id`, or the one that this process was started in.
+/// Joins the job that has `id`, or the one that this process was started in. `machines` is 0 if that is not known.
 #[pyfunction]
-fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int) -> PyResult<()> {
+fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int, machines: c_int) -> PyResult<()> {
     let call = Call::new(py, "init");
     let id = id
         .map(<&Id>::try_from)
@@ -28,7 +28,8 @@ fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int) -> PyResult<()> {
             )));
         }
     }
-    PE.store(invoke!(call.slow(), embed(id, pe, pes, is_interrupted, locate))?, Relaxed);
+    PE.store(invoke!(call.slow(), embed(id, &[pe, pes, machines], is_interrupted, locate))?, Relaxed);
+    IS_SPREAD.store(invoke!(call.quick(), is_spread())?, Relaxed);
     Ok(())
 }
 
@@ -72,7 +73,7 @@ fn init_status(py: Python) -> PyResult<c_int> {
 /// A name for a new job. One process makes it, and passes it to the `init` of all.
 #[pyfunction]
 fn unique_id(py: Python) -> PyResult<Bound<PyBytes>> {
-    let (call, mut id) = (Call::new(py, "unique_id"), Id::default());
+    let (call, mut id) = (Call::new(py, "unique_id"), [0; size_of::<Id>()]);
     invoke!(call.quick(), new_id(&mut id)).map(|()| PyBytes::new(py, &id))
 }
 

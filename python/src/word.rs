@@ -33,7 +33,7 @@ fn atomic<'py>(
         operand.map_or(Ok(1), |operand| word.dtype.to_bits(operand))
     };
     let (at, value, expected) = (word.at, bits(operands.last())?, bits(operands.first())?);
-    call.site.op = op as u32;
+    (call.site.op, call.site.blocks) = (op as u32, fetches);
     let old =
         invoke!(call.run(!word.on_gpu), atomic(ctx.unwrap_or(DEFAULT), at, value, expected, pe))?;
     if fetches { word.dtype.number(call.py, old) } else { Ok(call.py.None()) }

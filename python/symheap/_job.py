@@ -61,15 +61,16 @@ def init(
         raise InvalidError("init: `unique_id`, `pe` and `n_pes` go together")
     if comm is None and group is None and unique_id is None and not _has_job():
         comm, group = _default_peers()
+    # All make an id, and use the first. Its beginning tells machines apart.
+    ids: list[bytes] = []
     if comm is not None:
-        pe, n_pes = comm.Get_rank(), comm.Get_size()
-        unique_id = comm.bcast(_native.unique_id())
+        pe, ids = comm.Get_rank(), comm.allgather(_native.unique_id())
     elif group is not None:
-        distributed, box = sys.modules["torch.distributed"], [_native.unique_id()]
-        pe, n_pes = distributed.get_rank(group), distributed.get_world_size(group)
-        distributed.broadcast_object_list(box, distributed.get_global_rank(group, 0), group)
-        unique_id = box[0]
-    _native.start(unique_id, pe or 0, n_pes or 0)
+        distributed = sys.modules["torch.distributed"]
+        pe, ids = distributed.get_rank(group), [b""] * distributed.get_world_size(group)
+        distributed.all_gather_object(ids, _native.unique_id(), group)
+    machines = len({each[:16] for each in ids})
+    _native.start(ids[0] if ids else unique_id, pe or 0, n_pes or len(ids), machines)
     _watch_the_exit()
     try:
         has_kernels = "symheap.numba" in sys.modules or "symheap.cute" in sys.modules
@@ -94,8 +95,13 @@ def global_exit(status: int) -> NoReturn:
 
 
 def _has_job() -> bool:
-    launchers = "SYMHEAP_JOB", "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"
-    return _native.is_initialized() or any(name in os.environ for name in launchers)
+    """Whether the library can find it by itself, as under `torchrun` it can on one machine."""
+    variables = os.environ
+    if "TORCHELASTIC_RUN_ID" in variables and "SYMHEAP_JOB" not in variables:
+        is_here = variables.get("LOCAL_WORLD_SIZE") == variables.get("WORLD_SIZE")
+        return _native.is_initialized() or is_here
+    launchers = "SYMHEAP_JOB", "SYMHEAP_NODES", "OMPI_COMM_WORLD_RANK", "PMIX_NAMESPACE", "PMI_FD"
+    return _native.is_initialized() or any(name in variables for name in launchers)
 
 
 def _default_peers() -> tuple[Any, Any]:

@@ -24,7 +24,7 @@ pub struct Site {
     /// An `Update`, a `Code`, or for waits on several words: all, any or some.
     pub op: u32,
     pub call: u32,
-    /// Whether the call blocks: it is not a test or an `_nbi` form.
+    /// Whether the call blocks: it is not a test, an `_nbi` transfer or an atomic with no result.
     pub blocks: bool,
     pub name: [u8; 55],
     /// For `long double`.
@@ -78,7 +78,7 @@ pub const NODE_SHIFT: u32 = 8;
 pub type Locate = extern "C" fn(&mut [u8; 256]) -> usize;
 
 /// A `UniqueId`.
-pub type Id = [u8; 32];
+pub type Id = [u8; 120];
 
 /// A block that lasts until its `hold` is released.
 #[derive(Default)]
@@ -112,8 +112,9 @@ macro_rules! table {
 }
 
 table! {
-    embed(Option<&Id>, c_int, c_int, extern "C" fn() -> bool, Locate) -> c_int;
+    embed(Option<&Id>, &[c_int; 3], extern "C" fn() -> bool, Locate) -> c_int;
     new_id(&mut Id);
+    is_spread() -> bool;
     ready();
     init_status() -> c_int;
     is_running() -> bool;

@@ -10,7 +10,7 @@ use symheap::internal::Pe;
 
 use crate::context::{Ctx, DEFAULT};
 
-/// Some of the program's addresses, and where the first of them is on PE 0.
+/// Some of the program's addresses, and where the first of them is in the first slot.
 #[repr(C)]
 struct Region {
     start: AtomicUsize,
@@ -27,7 +27,7 @@ pub struct Host {
     slot_bytes: AtomicUsize,
     /// The PEs, for inline calls on one element: 0 if a profiler has replaced any.
     inline_pes: AtomicUsize,
-    /// The same for calls that would have to consider the GPU: 0 once that is open.
+    /// The same for calls that would have to consider the GPU or the network: 0 if there is either.
     plain_pes: AtomicUsize,
     pes: AtomicUsize,
 }
@@ -47,15 +47,15 @@ impl Host {
         {
             region.start.store(start, Relaxed);
             region.len.store(own.len(), Relaxed);
-            region.on_first.store(pe.on(0, own.start), Relaxed);
+            region.on_first.store(pe.on(pe.job.here()[0], own.start), Relaxed);
         }
         self.slot_bytes.store(1 << pe.job.slot_shift(), Relaxed);
-        // Calls that are checked or traced take the long way.
-        let pes = if pe.is_observed || pe.ledger.is_some() { 0 } else { pe.job.pes() };
+        // Calls that are checked or traced take the long way, as do those on a PE that is not its slot.
+        let in_place = pe.job.here().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
+        let pes = if pe.is_observed || pe.ledger.is_some() { 0 } else { in_place };
         self.pes.store(pes, Relaxed);
-        for inline in [&self.inline_pes, &self.plain_pes] {
-            inline.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
-        }
+        self.inline_pes.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
+        self.plain_pes.store(if pe.job.is_spread() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
         let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
     }
 
@@ -65,14 +65,14 @@ impl Host {
             .for_each(|pes| pes.store(0, Relaxed));
     }
 
-    /// The address in PE `pe`'s slot of the program's `bytes` at `at`, if they are in the host space.
+    /// The address in `slot` of the program's `bytes` at `at`, if they are in the host space.
     #[inline(always)]
-    pub fn on(&self, pe: usize, at: usize, bytes: usize) -> Option<usize> {
+    pub fn on(&self, slot: usize, at: usize, bytes: usize) -> Option<usize> {
         self.regions.iter().find_map(|region| {
             let (offset, len) =
                 (at.wrapping_sub(region.start.load(Relaxed)), region.len.load(Relaxed));
             let there =
-                || region.on_first.load(Relaxed) + offset + pe * self.slot_bytes.load(Relaxed);
+                || region.on_first.load(Relaxed) + offset + slot * self.slot_bytes.load(Relaxed);
             (offset < len && bytes <= len - offset).then(there)
         })
     }

@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
 use symheap::internal::{
-    Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, UniqueId, choose_gpu,
+    Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, choose_gpu,
 };
+use symheap::UniqueId;
 
 use crate::abi::{Core, Held, Id, Locate, Shape, Site, Space, Team};
 use crate::runtime::Runtime;
@@ -23,6 +24,7 @@ extern "C" fn symheap_core() -> &'static Core {
         release,
         embed,
         new_id,
+        is_spread,
         ready: nvshmem::symheap_ready,
         init_status: nvshmem::symheap_init_status,
         is_running,
@@ -79,20 +81,19 @@ extern "C" fn symheap_core() -> &'static Core {
     &CORE
 }
 
-/// Joins a job, and returns the PE's number. Waits give up when `is_interrupted` says so.
+/// Joins a job, and returns the PE's number. `machines` is 0 if it is not known. Waits give up when `is_interrupted` says so.
 extern "C" fn embed(
     site: &Site,
     id: Option<&Id>,
-    pe: c_int,
-    pes: c_int,
+    &[pe, pes, machines]: &[c_int; 3],
     is_interrupted: extern "C" fn() -> bool,
     locate: Locate,
 ) -> c_int {
     origin::PYTHON.get_or_init(|| locate);
     INTERRUPT.get_or_init(|| is_interrupted);
-    // SAFETY: an id is bytes.
-    let id = id.map(|id| unsafe { std::mem::transmute::<Id, UniqueId>(*id) });
-    let rendezvous = id.map(|id| Rendezvous::new(&id, pe as isize, pes as isize)).transpose();
+    let knowing = |found: Rendezvous| if machines == 0 { found } else { found.knowing(machines > 1) };
+    let find = |id: &Id| Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize).map(knowing);
+    let rendezvous = id.map(find).transpose();
     match rendezvous.and_then(|rendezvous| setup::init(site, 0, rendezvous.as_ref())) {
         Ok(_) => team::symheap_team_my_pe(site, team::WORLD),
         Err(error) => {
@@ -104,10 +105,13 @@ extern "C" fn embed(
 
 extern "C" fn new_id(site: &Site, id: &mut Id) {
     match UniqueId::new() {
-        // SAFETY: an id is bytes.
-        Ok(new) => *id = unsafe { std::mem::transmute::<UniqueId, Id>(new) },
+        Ok(new) => id.copy_from_slice(new.as_bytes()),
         Err(error) => site.fail(error),
     }
+}
+
+extern "C" fn is_spread(site: &Site) -> bool {
+    site.run_unseen(|runtime| Ok(runtime.pe.job.is_spread()))
 }
 
 extern "C" fn is_running(_: &Site) -> bool {

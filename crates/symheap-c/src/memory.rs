@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Once};
 
 use symheap::device::abi::Call;
-use symheap::internal::{Fill, Heap, Request, TeamState};
+use symheap::internal::{Fill, Heap, Place, Request, TeamState};
 use symheap::{ErrorKind, Result};
 
 use crate::runtime::Runtime;
@@ -172,6 +172,16 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
+    Some(peer_address(site, team, at, pe)).filter(|&at| Place::of(at).is_none()).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symheap_addr_accessible(site: &Site, at: usize, pe: c_int) -> c_int {
+    (peer_address(site, crate::team::WORLD, at, pe) != 0).into()
+}
+
+/// A [`Place`] if the PE is on another machine, and 0 if it does not have the address.
+fn peer_address(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
     site.run(|runtime @ Runtime { pe: this, .. }| {
         let Some(&pe) =
             runtime.try_team(team)?.and_then(|team| team.members().pes().get(pe as usize))

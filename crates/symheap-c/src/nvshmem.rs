@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use symheap::device::abi::{Call, LAYOUT_VERSION};
-use symheap::internal::{Rendezvous, UniqueId};
-use symheap::{Error, ErrorKind, Result};
+use symheap::internal::{Rendezvous, mpi};
+use symheap::{Error, ErrorKind, Result, UniqueId};
 
 use crate::runtime::Runtime;
 use crate::site::Site;
@@ -35,7 +35,7 @@ unsafe fn rendezvous(
         (WITH_SHMEM, _) => foreign::of_openshmem().map(Some),
         (WITH_MPI_COMM, _) if comm.is_null() => Err(invalid("the attributes have no communicator")),
         // SAFETY: the caller's contract.
-        (WITH_MPI_COMM, _) => unsafe { foreign::of_communicator(comm) }.map(Some),
+        (WITH_MPI_COMM, _) => unsafe { mpi::of_communicator(comm) }.map(Some),
         (WITH_UNIQUE_ID, Some(id)) => Rendezvous::new(id, pe as isize, pes as isize).map(Some),
         (WITH_UNIQUE_ID, None) => Err(invalid("the attributes have no unique id")),
         _ => {

@@ -22,6 +22,7 @@ pub struct Runtime {
     pub contexts: Contexts,
     pub spaces: Mutex<Spaces>,
     pub teams: Teams,
+    slot: usize,
     pub pe: Arc<Pe>,
 }
 
@@ -40,6 +41,7 @@ impl Runtime {
             contexts: Contexts::default(),
             spaces: Mutex::default(),
             teams: Teams::default(),
+            slot: pe.job.slot(pe.me),
             pe,
         };
         RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
@@ -57,7 +59,7 @@ impl Runtime {
     /// The address in this PE's slot of the program's `bytes` at `at`, if they are in the host space.
     #[inline(always)]
     pub fn on_host(&self, at: usize, bytes: usize) -> Option<usize> {
-        HOST.on(self.pe.me, at, bytes)
+        HOST.on(self.slot, at, bytes)
     }
 
     /// The same in either space.

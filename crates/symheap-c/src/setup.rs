@@ -31,12 +31,12 @@ pub fn init(site: &Site, requested: c_int, rendezvous: Option<&Rendezvous>) -> R
     }
     let mut depth = lock(&DEPTH);
     if let Some((Runtime { pe, .. }, asked)) = Runtime::get().zip(rendezvous)
-        && (pe.me, pe.job.pes()) != (asked.pe, asked.pes)
+        && (pe.me, pe.job.pes()) != (asked.group, asked.groups)
     {
         let (me, pes) = (pe.me, pe.job.pes());
         return Err(invalid(format!(
             "it is PE {me} of {pes} already, and cannot be PE {} of {} too",
-            asked.pe, asked.pes
+            asked.group, asked.groups
         )));
     }
     if *depth == 0 {

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use symheap::Result;
 use symheap::device::abi::{Rows, Wait};
-use symheap::internal::{Flow, Lane, Queue};
+use symheap::internal::{Flow, Lane, Place, Queue};
 
 use crate::context::DEFAULT;
 use crate::globals;
@@ -49,6 +49,7 @@ impl Runtime {
         let by_kernel = symmetric.is_some() || self.pe.is_on_gpu(given);
         let by_kernel = by_kernel && !globals::is_constant(rows.src, 0);
         self.resolve(DEFAULT, if is_put { Way::Put } else { Way::Get }, &mut rows, pe)?;
+        let by_kernel = by_kernel || Place::of(rows.dst | rows.src).is_some();
         *(if is_put { &mut rows.src } else { &mut rows.dst }) = symmetric.unwrap_or(given);
         // SAFETY: the program's buffers and stream.
         unsafe {

@@ -20,7 +20,8 @@ pub enum Way {
 }
 
 impl Runtime {
-    /// Puts the peer's address on the symmetric side of `rows`, and says whether that is on a GPU.
+    /// Puts the peer's address on the symmetric side of `rows`, and says whether that is on a GPU of
+    /// this machine.
     pub fn resolve(&self, ctx: Ctx, way: Way, rows: &mut Rows, pe: c_int) -> Result<bool> {
         let Rows { bytes, count, .. } = *rows;
         let (flow, (local, local_step), at, step) = match way {
@@ -49,7 +50,7 @@ impl Runtime {
         let word = self.remote(ctx, lowest, span, pe)?;
         self.pe.count(flow, word.pe, bytes.saturating_mul(count));
         *at = self.pe.on(word.pe, word.at) + (*at - lowest);
-        Ok(self.pe.is_device(word.at))
+        Ok(self.pe.is_device(word.at) && self.pe.job.is_here(word.pe))
     }
 
     /// Starts a transfer, and returns its lane. `on_host` says that the local side surely is.
@@ -63,7 +64,7 @@ impl Runtime {
     ) -> Result<Lane<'_>> {
         let local = if way == Way::Put { rows.src } else { rows.dst };
         let on_gpu = self.resolve(ctx, way, &mut rows, pe)? || !on_host && self.pe.is_on_gpu(local);
-        let lane = Lane::new(&self.pe, on_gpu)?;
+        let lane = Lane::between(&self.pe, [rows.dst, rows.src], on_gpu)?;
         // SAFETY: one side is symmetric, and the program vouches for the other.
         unsafe { lane.copy_rows(rows) }.map(|()| lane)
     }

@@ -26,7 +26,7 @@ pub extern "C" fn symheap_atomic(
         let word = runtime.word(ctx, at, site.size as usize, pe)?;
         for_kind!(site.kind(), |T| {
             // SAFETY: an aligned symmetric word.
-            unsafe { runtime.pe.atomic(site.update(), word, [value, expected].map(T::from_word)) }
+            unsafe { runtime.pe.update(site.update(), site.blocks, word, [value, expected].map(T::from_word)) }
                 .map(T::to_word)
         })
     })
@@ -82,7 +82,7 @@ unsafe extern "C" fn symheap_deliver(site: &Site, to: usize, value: usize) {
 impl Runtime {
     /// A lock is kept by the first PE that has it.
     fn lock(&self, at: usize) -> Result<Word> {
-        let keeper = self.block_at(at).and_then(|block| block.members.iter().next()).unwrap_or(0);
+        let keeper = self.block_at(at).map_or(0, |block| block.members.first());
         self.word(DEFAULT, at, size_of::<u64>(), keeper as c_int)
     }
 }

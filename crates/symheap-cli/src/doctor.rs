@@ -152,7 +152,7 @@ pub fn main() -> u8 {
     }
     println!();
     for variable in VARIABLES {
-        match variable.get() {
+        match variable.shown() {
             Some((name, value)) => println!("{name} = {}: {}", value.display(), variable.help),
             None => println!("{} is not set: {}", variable.names[0], variable.help),
         }

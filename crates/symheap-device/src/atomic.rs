@@ -5,7 +5,8 @@ use crate::arch::{self, Ordered, Relaxed, Store, Update};
 use crate::element::Number;
 use crate::fault::require;
 use crate::observe::Traffic;
-use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, poll, word};
+use crate::route::Peer;
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, errand, poll, word};
 
 /// What to do to a signal word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,25 +52,37 @@ macro_rules! updates {
 /// None of them is ordered after earlier puts without a [`fence`](crate::Group::fence). Those
 /// that return a value acquire: they see all that its writer had fenced before it.
 ///
-/// A word in the host space is updated by this PE's CPU, which takes microseconds.
+/// A word in the host space or on another machine is updated through this PE's CPU, which takes
+/// microseconds.
 impl<R: Route> Pe<R> {
     /// Reads `word` on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub fn atomic_fetch<T: AtomicNumber>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
-        let at = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
+        let Peer { at, is_far } = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
         poll::checkpoint(self.handle);
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { arch::read::<Ordered, T, T>(at) }
+        unsafe {
+            if is_far {
+                return T::from_word(errand::update(self.handle, T::KIND, Update::Fetch, at, [0; 2]));
+            }
+            arch::read::<Ordered, T, T>(at)
+        }
     }
 
     /// Writes `word` on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub fn atomic_set<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
-        let at = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
+        let Peer { at, is_far } = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { Relaxed::store::<T>(at, value.to_word().into()) }
+        unsafe {
+            if is_far {
+                errand::update(self.handle, T::KIND, Update::Set, at, [value.to_word(); 2]);
+            } else {
+                Relaxed::store::<T>(at, value.to_word().into());
+            }
+        }
     }
 
     /// Writes `word` on PE `pe`, and returns what it held.
@@ -130,7 +143,9 @@ impl<R: Route> Pe<R> {
     /// Reads this PE's signal `word`.
     #[inline(always)]
     pub fn signal_fetch(self, word: Slot<Atomic<u64>>) -> u64 {
-        self.atomic_fetch(word, self.my_pe())
+        poll::checkpoint(self.handle);
+        // SAFETY: a slot is a word of this PE.
+        unsafe { arch::read::<Ordered, u64, u64>(word.at) }
     }
 
     /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
@@ -165,7 +180,7 @@ impl<R: Route> Pe<R> {
         T::from_word(unsafe {
             let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
             if self.route.is_direct(self.handle, word, pe) & self.handle.has_peer_atomics() {
-                perform(self.peer(word, pe, Traffic::NONE))
+                perform(self.peer(word, pe, Traffic::NONE).at)
             } else {
                 core::hint::cold_path();
                 self.route_update(T::KIND, op, word, [value, expected], pe, perform)
@@ -173,7 +188,7 @@ impl<R: Route> Pe<R> {
         })
     }
 
-    /// Has the host do an update of its own space, and otherwise calls `perform` with the address.
+    /// Has the host do an update of its space or of another machine, and otherwise calls `perform` with the address.
     ///
     /// # Safety
     /// `word` is this PE's address of an element of that kind in a heap.
@@ -191,12 +206,13 @@ impl<R: Route> Pe<R> {
         let size = kind.size();
         let traffic =
             if op == Update::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
-        let (handle, at) = (self.handle, self.peer(word, pe, traffic));
-        if !matches!(op, Update::Fetch | Update::Set) {
-            if handle.is_host(word) {
-                // SAFETY: the caller's contract.
-                return unsafe { word::ask_host(handle, kind, op, at, value, expected) };
-            }
+        let (handle, Peer { at, is_far }) = (self.handle, self.peer(word, pe, traffic));
+        let is_plain = matches!(op, Update::Fetch | Update::Set);
+        if is_far || !is_plain && handle.is_host(word) {
+            // SAFETY: the caller's contract.
+            return unsafe { errand::update(handle, kind, op, at, [value, expected]) };
+        }
+        if !is_plain {
             self.require_atomics(pe);
         }
         perform(at)

@@ -52,6 +52,7 @@ mod block_memory;
 mod collective;
 mod copy;
 mod element;
+mod errand;
 mod fault;
 mod group;
 mod kernel;

@@ -50,11 +50,11 @@ impl Traffic {
         Self { bytes: if rank == 0 { self.bytes } else { 0 }, ..self }
     }
 
-    /// In a traced job, notes it for the world's PE `pe`.
+    /// In a traced job, notes it for the PE in `slot`.
     #[inline(always)]
-    pub fn count(self, handle: Handle, pe: usize) {
+    pub fn count(self, handle: Handle, slot: usize) {
         if handle.counts() && self.bytes != 0 {
-            let counter = usize::from(self.is_fetched) * abi::MAX_PES + pe % abi::MAX_PES;
+            let counter = usize::from(self.is_fetched) * abi::MAX_PES + slot % abi::MAX_PES;
             // SAFETY: the control block has two counters for each PE.
             unsafe { own::count(handle.control() + abi::TRAFFIC + 8 * counter, self.bytes as u64) }
         }

@@ -8,7 +8,8 @@ use bytemuck::Pod;
 use crate::abi::{Fault, Handle};
 use crate::arch::{self, Posted, Relaxed};
 use crate::observe::Traffic;
-use crate::{Route, Slot, Span, Team, View, World, fault};
+use crate::route::Peer;
+use crate::{Route, Slot, Span, Team, View, World, errand, fault};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
 ///
@@ -53,28 +54,33 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
-        let at = self.peer(view.at, pe, Traffic::NONE);
+        let Peer { at, is_far } = self.peer(view.at, pe, Traffic::NONE);
         // SAFETY: every PE has the buffer mapped, at the same place in its slot.
-        Some(unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
+        (!is_far).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.
     #[inline(always)]
     #[track_caller]
     pub fn p<T: Pod>(self, dst: Slot<T>, value: T, pe: usize) {
-        let at = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
+        let Peer { at, is_far } = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { arch::write::<Posted<Relaxed>, T, T>(at, value) }
+        unsafe {
+            if is_far {
+                return errand::write(self.handle, at, value);
+            }
+            arch::write::<Posted<Relaxed>, T, T>(at, value)
+        }
     }
 
     /// Reads one element on PE `pe`: `shmem_g`.
     #[inline(always)]
     #[track_caller]
     pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
-        let at = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
+        let Peer { at, is_far } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
         arch::pause(false);
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { arch::read::<Relaxed, T, T>(at) }
+        unsafe { if is_far { errand::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) } }
     }
 
     /// Ends every PE of the job with `status`: `shmem_global_exit`.
@@ -84,10 +90,10 @@ impl<R: Route> Pe<R> {
         fault::raise(Fault::Exit, status as usize, 0, Location::caller())
     }
 
-    /// The address on PE `pe` of this PE's symmetric address `at`.
+    /// PE `pe`'s side of this PE's symmetric address `at`.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn peer(self, at: usize, pe: usize, traffic: Traffic) -> usize {
+    pub(crate) fn peer(self, at: usize, pe: usize, traffic: Traffic) -> Peer {
         self.route.peer(self.handle, at, pe, traffic)
     }
 }

@@ -1,20 +1,48 @@
 //! From a PE's number to its address: for the world, and for the two kinds of context.
 
-use crate::Team;
 use crate::abi::{self, Fault, Handle};
-use crate::arch;
 use crate::fault::require;
 use crate::observe::Traffic;
 use crate::sealed::Sealed;
+use crate::{Team, arch, errand};
+
+/// A peer's side of a symmetric address.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    /// Its address, or on another machine its [`place`](errand::place).
+    pub at: usize,
+    pub is_far: bool,
+}
+
+impl Peer {
+    #[inline(always)]
+    pub fn in_slot(handle: Handle, at: usize, slot: u32) -> Self {
+        Self { at: handle.on(slot, at), is_far: false }
+    }
+
+    /// In any job. The host counts the traffic to other machines.
+    #[inline(always)]
+    #[track_caller]
+    pub fn look_up(handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Self {
+        let entry = handle.look_up(at, pe);
+        require(entry.is_some(), Fault::NoSuchPe, pe, handle.world()[1] as usize);
+        let entry = entry.unwrap_or(0);
+        if entry & abi::IS_FAR != 0 {
+            return Self { at: errand::place(at, pe), is_far: true };
+        }
+        traffic.count(handle, entry as u8 as usize);
+        Self::in_slot(handle, at, (entry as u8).into())
+    }
+}
 
 /// What PE numbers are relative to: [`World`], a [`Ctx`] or a [`SharedCtx`].
 pub trait Route: Copy + Sealed {
     #[doc(hidden)]
     fn team(self, handle: Handle) -> Team;
-    /// The address on PE `pe` of this PE's symmetric address `at`.
+    /// PE `pe`'s side of this PE's symmetric address `at`.
     #[doc(hidden)]
     #[track_caller]
-    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize;
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer;
 
     /// Whether the address is in the device space. It may also say no if `peer` has more to check,
     /// which leaves the usual case one branch: each is ten nanoseconds of an atomic.
@@ -74,13 +102,12 @@ impl Route for World {
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize {
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
         if !handle.is_plain(pe) {
             core::hint::cold_path();
-            require(handle.reaches(at, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
-            traffic.count(handle, pe);
+            return Peer::look_up(handle, at, pe, traffic);
         }
-        handle.on(pe as u32, at)
+        Peer::in_slot(handle, at, pe as u32)
     }
 
     #[inline(always)]
@@ -97,7 +124,7 @@ impl Route for Ctx {
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> usize {
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
         World.peer(handle, at, self.world_number(handle, pe), traffic)
     }
 }
@@ -111,13 +138,14 @@ impl Route for SharedCtx {
 
     /// A bad number fails the job, so that nobody gets a result, and stands for this PE.
     #[inline(always)]
-    fn peer(self, handle: Handle, at: usize, pe: usize, _: Traffic) -> usize {
+    fn peer(self, handle: Handle, at: usize, pe: usize, _: Traffic) -> Peer {
         let is_bad = pe >= self.0.n_pes();
         let number = pe.min((abi::ABORT_BY_CONTEXT as usize >> abi::ABORT_PE_BITS) - 1) as u32;
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
         // SAFETY: the control block holds the abort word's address.
         unsafe { arch::store_through_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
         let rank = core::hint::select_unpredictable(is_bad, self.0.rank, pe as u32);
-        handle.on(self.0.member(handle, rank), at)
+        let at = arch::moved(at, handle.distance(self.0.slots_to(handle, rank)));
+        Peer { at, is_far: false }
     }
 }

@@ -12,19 +12,24 @@ use crate::arch;
 pub struct Team {
     /// World number of the member of rank 0.
     start: u32,
-    /// If the members are not at equal distances, this and `start` are 0, and the state lists them.
+    /// If the members are not at equal distances, in the world and in the slots, this and `start`
+    /// are 0, and the state lists them.
     pub(crate) stride: i32,
     pub(crate) size: u32,
     pub(crate) rank: u32,
     /// Offset of the team's state in the control block.
     pub(crate) state: u32,
-    /// 1 if a member has no GPU.
-    pub(crate) mixed: u32,
+    /// [`MIXED`](Self::MIXED) and [`SPREAD`](Self::SPREAD).
+    pub(crate) flags: u32,
 }
 
 impl Team {
     #[doc(hidden)]
-    pub const INVALID: Self = Self { start: 0, stride: 1, size: 0, rank: 0, state: 0, mixed: 0 };
+    pub const INVALID: Self = Self { start: 0, stride: 1, size: 0, rank: 0, state: 0, flags: 0 };
+    /// A member has no GPU.
+    pub(crate) const MIXED: u32 = 1;
+    /// The members are on several machines.
+    pub(crate) const SPREAD: u32 = 2;
 
     /// # Safety
     /// The members are PEs of the job, the caller has that rank, and all have reset state `index`.
@@ -35,7 +40,7 @@ impl Team {
         size: usize,
         rank: usize,
         index: usize,
-        mixed: bool,
+        [is_mixed, is_spread]: [bool; 2],
     ) -> Self {
         Self {
             start: start as u32,
@@ -43,24 +48,37 @@ impl Team {
             size: size as u32,
             rank: rank as u32,
             state: abi::team_state(index) as u32,
-            mixed: mixed.into(),
+            flags: (u32::from(is_mixed) * Self::MIXED) | (u32::from(is_spread) * Self::SPREAD),
         }
     }
 
     #[inline(always)]
     pub(crate) fn world(handle: Handle) -> Self {
-        let (size, rank) = (handle.pes() as usize, handle.pe() as usize);
+        let ([rank, size], flags) = (handle.world(), [handle.is_mixed(), handle.is_spread()]);
         // SAFETY: the runtime sets up state 0 for all PEs.
-        unsafe { Self::new((0, 1), size, rank, 0, handle.is_mixed()) }
+        unsafe { Self::new((0, 1), size as usize, rank as usize, 0, flags) }
     }
 
     /// The world number of member `rank`.
     #[inline(always)]
     pub(crate) fn member(self, handle: Handle, rank: u32) -> u32 {
-        let entry = self.state + abi::TEAM_MEMBERS as u32 + rank % abi::MAX_PES as u32 * 4;
-        // SAFETY: the list is in the team's state, and was written before the team was passed.
-        let listed = unsafe { arch::load_if(self.stride == 0, handle.control() | entry as usize) };
+        let listed = self.listed(handle, abi::TEAM_MEMBERS, rank % abi::MAX_WORLD as u32);
         (self.start + listed).wrapping_add(rank.wrapping_mul(self.stride as u32))
+    }
+
+    /// How many slots member `rank` is from this PE. The team is on one machine.
+    #[inline(always)]
+    pub(crate) fn slots_to(self, handle: Handle, rank: u32) -> i32 {
+        let listed = self.listed(handle, abi::TEAM_SLOTS, rank % abi::MAX_PES as u32);
+        listed as i32 + (rank as i32 - self.rank as i32) * self.stride
+    }
+
+    /// Entry `rank` of a `list` in the state, or 0 if the team has no lists.
+    #[inline(always)]
+    fn listed(self, handle: Handle, list: usize, rank: u32) -> u32 {
+        let entry = self.state + list as u32 + rank * 4;
+        // SAFETY: the list is in the team's state, and was written before the team was passed.
+        unsafe { arch::load_if(self.stride == 0, handle.control() | entry as usize) }
     }
 
     /// Whether this PE is in the team.

@@ -7,7 +7,8 @@ use crate::arch::{self, Global, Load, Ordered, Posted, Relaxed, Store};
 use crate::copy::{DEEP, One};
 use crate::fault::require;
 use crate::observe::Traffic;
-use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, word};
+use crate::route::Peer;
+use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, errand};
 
 /// Source and destination have the same length and do not overlap. PE numbers are as for [`Pe`](crate::Pe).
 ///
@@ -25,10 +26,15 @@ impl<R: Route> Group<R> {
     #[track_caller]
     fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
         let sent = Traffic::sent(dst.len() * size_of::<T>());
-        let (dst, (src, len)) = (self.remote(dst, pe, sent), self.local(src));
-        require(dst.1 == len, Fault::Length, dst.1, len);
+        let ((there, room), (src, len)) = (self.remote(dst, pe, sent), self.local(src));
+        require(room == len, Fault::Length, room, len);
         // SAFETY: both are ranges of `len` elements.
-        unsafe { self.contiguous::<T, S::Access, Posted<Global>>(depth, dst.0, src, len) }
+        unsafe {
+            if there.is_far {
+                return self.transfer_far::<T, S>(true, there.at, src, len);
+            }
+            self.contiguous::<T, S::Access, Posted<Global>>(depth, there.at, src, len)
+        }
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
@@ -36,10 +42,15 @@ impl<R: Route> Group<R> {
     #[track_caller]
     pub fn get<T: Pod, D: Sink<T>>(self, dst: D, src: View<T>, pe: usize) {
         let fetched = Traffic::fetched(src.len() * size_of::<T>());
-        let (dst, (src, len)) = (self.local(dst), self.remote(src, pe, fetched));
+        let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
         require(dst.1 == len, Fault::Length, dst.1, len);
         // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
-        unsafe { self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, src, len) }
+        unsafe {
+            if there.is_far {
+                return self.transfer_far::<T, D>(false, there.at, dst.0, len);
+            }
+            self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, there.at, len)
+        }
     }
 
     /// # Safety
@@ -93,22 +104,21 @@ impl<R: Route> Group<R> {
         signal: Signal,
         pe: usize,
     ) {
-        let on_host = self.pe.handle.is_host(word.at);
-        let at = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
+        let (handle, (op, value)) = (self.pe.handle, signal.parts());
+        let Peer { at, is_far } = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
+        let by_host = is_far || op == Update::Add && handle.is_host(word.at);
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {
             // SAFETY: a slot is a word on every PE.
             unsafe {
-                match signal {
-                    Signal::Set(value) => Ordered::store::<u64>(at, value.into()),
-                    Signal::Add(value) if on_host => {
-                        word::ask_host(self.pe.handle, Kind::U64, Update::Add, at, value, 0);
-                    }
-                    Signal::Add(value) => {
-                        self.pe.require_atomics(pe);
-                        arch::add_release(at, value);
-                    }
+                if by_host {
+                    errand::update(handle, Kind::U64, op, at, [value; 2]);
+                } else if op == Update::Set {
+                    Ordered::store::<u64>(at, value.into());
+                } else {
+                    self.pe.require_atomics(pe);
+                    arch::add_release(at, value);
                 }
             }
         }
@@ -141,11 +151,15 @@ impl<R: Route> Group<R> {
         pe: usize,
     ) {
         let sent = Traffic::sent(count.wrapping_mul(size_of::<T>()));
-        let (dst, src) = (self.remote(dst, pe, sent), self.local(src));
+        let ((there, room), src) = (self.remote(dst, pe, sent), self.local(src));
         // SAFETY: both are ranges of those lengths.
-        unsafe {
-            self.strided::<T, S::Access, Posted<Global>>(dst, src, dst_stride, src_stride, count)
-        }
+        self.strided::<T>((there.at, room), src, [dst_stride, src_stride], count, #[inline(always)] |to, from| unsafe {
+            let value = arch::read::<S::Access, T, T>(from);
+            if there.is_far {
+                return errand::write(self.pe.handle, to, value);
+            }
+            arch::write::<Posted<Global>, T, T>(to, value)
+        });
     }
 
     /// Gets `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iget`.
@@ -161,22 +175,27 @@ impl<R: Route> Group<R> {
         pe: usize,
     ) {
         let fetched = Traffic::fetched(count.wrapping_mul(size_of::<T>()));
-        let (dst, src) = (self.local(dst), self.remote(src, pe, fetched));
+        let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
         // SAFETY: both are ranges of those lengths, and `dst` is ours to write.
-        unsafe { self.strided::<T, Relaxed, D::Access>(dst, src, dst_stride, src_stride, count) }
+        self.strided::<T>(dst, (there.at, len), [dst_stride, src_stride], count, #[inline(always)] |to, from| unsafe {
+            let value = match there.is_far {
+                true => errand::read(self.pe.handle, from),
+                false => arch::read::<Relaxed, T, T>(from),
+            };
+            arch::write::<D::Access, T, T>(to, value)
+        });
     }
 
-    /// # Safety
-    /// Each pair is the address and length of a range of `T`s, and `dst` may be written.
+    /// Gives `copy` the two addresses of each element, which are within the two lengths.
     #[inline(always)]
     #[track_caller]
-    unsafe fn strided<T: Pod, L: Load, S: Store>(
+    fn strided<T: Pod>(
         self,
         (dst, dst_len): (usize, usize),
         (src, src_len): (usize, usize),
-        dst_stride: usize,
-        src_stride: usize,
+        [dst_stride, src_stride]: [usize; 2],
         count: usize,
+        copy: impl Fn(usize, usize),
     ) {
         require(dst_stride != 0 && src_stride != 0, Fault::ZeroStride, 0, 0);
         if let Some(last) = count.checked_sub(1) {
@@ -186,17 +205,19 @@ impl<R: Route> Group<R> {
             require(src_last < src_len, Fault::Index, src_last, src_len);
         }
         self.join();
-        // SAFETY: the caller's contract; the last element of each side is in bounds.
-        self.share_runs(count, 1, 1, |i, _| unsafe {
-            let value = arch::read::<L, T, T>(src + i * src_stride * size_of::<T>());
-            arch::write::<S, T, T>(dst + i * dst_stride * size_of::<T>(), value);
-        });
+        self.share_runs(
+            count,
+            1,
+            1,
+            #[inline(always)]
+            |i, _| copy(dst + i * dst_stride * size_of::<T>(), src + i * src_stride * size_of::<T>()),
+        );
         self.join();
     }
 
     #[inline(always)]
     #[track_caller]
-    fn remote<T: Pod>(self, view: View<T>, pe: usize, traffic: Traffic) -> (usize, usize) {
+    fn remote<T: Pod>(self, view: View<T>, pe: usize, traffic: Traffic) -> (Peer, usize) {
         (self.pe.peer(view.at, pe, traffic.by(self.rank)), view.len())
     }
 

@@ -24,7 +24,7 @@ pub struct Globals<'a> {
     pub fingerprint: u64,
 }
 
-/// Collective. Maps each PE's variables in its slot, and returns their size. That is 0 unless all
+/// Collective. Maps the variables of each PE of this machine in its slot, and returns their size. That is 0 unless all
 /// PEs run the same program.
 pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
     let (job, me) = (&process.membership.job, world.channel.rank);
@@ -39,7 +39,7 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
     let mapped = Cell::new(0);
     let map = |pe: usize, file: BorrowedFd| {
-        let at = process.host_window.start() + (pe << job.slot_shift()) + slot::GLOBALS;
+        let at = process.host_window.start() + (job.slot(pe) << job.slot_shift()) + slot::GLOBALS;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         mapped.set(mapped.get() + 1);
@@ -53,9 +53,10 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     };
     map(me, file)?;
     if let Some(link) = &process.membership.link {
-        let parcel = |step| Ok(Parcel { pe: (me + step) % job.pes(), offsets: 0..bytes, file });
+        let (here, own) = (job.here(), job.slot(me));
+        let parcel = |step| Ok(Parcel { pe: here[(own + step) % here.len()], offsets: 0..bytes, file });
         let take = |parcel: Parcel<std::os::fd::OwnedFd>| map(parcel.pe, parcel.file.as_fd());
-        link.trade(job, (1..job.pes()).map(parcel), take, || mapped.get() == job.pes())?;
+        link.trade((job, me), (1..here.len()).map(parcel), take, || mapped.get() == here.len())?;
     }
     Ok(bytes)
 }

@@ -33,6 +33,7 @@
 extern crate self as symheap;
 
 mod api;
+#[allow(missing_docs)]
 mod bootstrap;
 #[allow(missing_docs)]
 mod channel;
@@ -48,12 +49,15 @@ mod members;
 #[allow(missing_docs)]
 mod memory;
 #[allow(missing_docs)]
+mod net;
+#[allow(missing_docs)]
 mod ops;
 mod panic;
 #[allow(missing_docs)]
 mod pe;
 mod settings;
 mod slot;
+mod stage;
 #[allow(missing_docs)]
 mod teams;
 #[allow(missing_docs)]
@@ -62,6 +66,8 @@ mod trace;
 mod watch;
 
 pub use api::*;
+pub use bootstrap::id::UniqueId;
+pub use bootstrap::tcp::Tcp;
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::{Gpu, device_count};
 pub use kernel::{
@@ -78,7 +84,8 @@ pub use teams::Predefined;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::local::Server;
-    pub use crate::bootstrap::rendezvous::{Rendezvous, UniqueId};
+    pub use crate::bootstrap::rendezvous::Rendezvous;
+    pub use crate::bootstrap::{foreign, mpi};
     pub use crate::channel::Channel;
     pub use crate::error::Bytes;
     pub use crate::globals::Globals;
@@ -89,6 +96,7 @@ pub mod internal {
     pub use crate::job::{Failure, INTERRUPT, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
+    pub use crate::net::Place;
     pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Via, Word, host_copy};
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use symheap_device::abi::MAX_PES;
-
 use crate::Result;
 use crate::error::ensure;
 
@@ -15,20 +13,26 @@ pub struct Members {
 }
 
 /// PEs, without their order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PeSet(pub(crate) [u64; MAX_PES / 64]);
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct PeSet(Arc<[u64]>);
 
 impl PeSet {
+    #[inline]
     pub fn contains(&self, pe: usize) -> bool {
         self.0.get(pe / 64).is_some_and(|word| word >> (pe % 64) & 1 != 0)
     }
 
     pub fn covers(&self, other: &Self) -> bool {
-        self.0.iter().zip(other.0).all(|(ours, theirs)| theirs & !ours == 0)
+        other.0.iter().enumerate().all(|(i, theirs)| theirs & !self.0.get(i).unwrap_or(&0) == 0)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = usize> {
-        (0..MAX_PES).filter(|&pe| self.contains(pe))
+    pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..64 * self.0.len()).filter(|&pe| self.contains(pe))
+    }
+
+    /// The lowest, or 0.
+    pub fn first(&self) -> usize {
+        self.iter().next().unwrap_or(0)
     }
 
     pub fn count(&self) -> usize {
@@ -36,11 +40,15 @@ impl PeSet {
     }
 }
 
+/// The last word is never 0, so equal sets have equal words.
 impl FromIterator<usize> for PeSet {
     fn from_iter<I: IntoIterator<Item = usize>>(pes: I) -> Self {
-        let mut set = Self::default();
-        pes.into_iter().for_each(|pe| set.0[pe / 64] |= 1 << (pe % 64));
-        set
+        let mut words = Vec::new();
+        for pe in pes {
+            words.resize(words.len().max(pe / 64 + 1), 0);
+            words[pe / 64] |= 1 << (pe % 64);
+        }
+        Self(words.into())
     }
 }
 
@@ -62,8 +70,8 @@ impl Members {
         self.pes.len()
     }
 
-    pub fn set(&self) -> PeSet {
-        self.set
+    pub fn set(&self) -> &PeSet {
+        &self.set
     }
 
     pub fn rank_of(&self, pe: usize) -> Option<usize> {
@@ -114,7 +122,7 @@ mod tests {
     use super::*;
 
     fn any_members() -> impl Strategy<Value = Vec<usize>> {
-        proptest::sample::subsequence((0..MAX_PES).collect::<Vec<_>>(), 1..20).prop_shuffle()
+        proptest::sample::subsequence((0..300).collect::<Vec<_>>(), 1..20).prop_shuffle()
     }
 
     fn edgy() -> impl Strategy<Value = isize> {
@@ -137,7 +145,7 @@ mod tests {
             let expected = (size > 0 && walked.len() as isize == size).then_some(&walked[..]);
             prop_assert_eq!(team.as_ref().map(Members::pes), expected);
             if let Some(team) = team {
-                prop_assert!(parent.set().covers(&team.set()) && team.set().count() == walked.len());
+                prop_assert!(parent.set().covers(team.set()) && team.set().count() == walked.len());
                 for (rank, pe) in pes.iter().enumerate() {
                     prop_assert_eq!(parent.translate(rank, &team), walked.iter().position(|p| p == pe));
                 }

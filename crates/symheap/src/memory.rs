@@ -43,7 +43,7 @@ pub struct Capabilities {
     pub collectives: bool,
     /// Atomics on all PEs that have it.
     pub atomics: bool,
-    /// The host's loads and stores reach it.
+    /// The host's loads and stores reach it, on all PEs.
     pub direct_access: bool,
     /// All PEs have it.
     pub world_access: bool,
@@ -68,8 +68,8 @@ impl Pe {
         Capabilities {
             rma: has,
             collectives: has,
-            atomics: !on_device || has && size(Predefined::GpuAtomic) == size(Predefined::Gpu),
-            direct_access: !on_device,
+            atomics: !on_device || has && size(Predefined::GpuAtomic) == size(Predefined::GpuShared),
+            direct_access: !on_device && !self.job.is_spread(),
             world_access: !on_device || !self.layout.is_mixed(),
             // Each PE has a slot of its own.
             identical_addresses: false,
@@ -143,7 +143,7 @@ impl Pe {
         };
         let pes = || block.members.iter().collect::<Vec<_>>();
         ensure!(
-            block.members == team.members().set(),
+            block.members == *team.members().set(),
             Invalid,
             "the block at {at:#x} belongs to another team, of PEs {:?}",
             pes()
@@ -194,6 +194,7 @@ impl Pe {
         let mut bind = || {
             // Pages that the range has already stay where they are, so it gets new ones.
             self.conceal(block.members.iter(), &block.addresses);
+            self.forget_regions();
             exchange.barrier(Call::Alloc)?;
             let bound = node.map_or(Ok(()), |_| {
                 // SAFETY: whole granules that are ours, and that no GPU has registered.
@@ -225,6 +226,8 @@ impl Pe {
                 }
             })
         };
+        self.settle(&mut world.channel.enter(), Call::Trim)?;
+        self.forget_regions();
         let open =
             world.channel.enter().all_gather(Call::Trim, &[self.gpu_if_open().is_some().into()])?;
         let on_device = match self.gpu_team().filter(|_| open.iter().any(|open| open[0] == 1)) {
@@ -234,6 +237,10 @@ impl Pe {
         // The PEs without a GPU wait for this one.
         let on_host = trim(world, &self.host);
         Ok(on_device? + on_host?)
+    }
+
+    fn forget_regions(&self) {
+        self.net.iter().for_each(|net| net.forget_regions());
     }
 
     /// A number for this PE's symmetric address `at` that is the same on all PEs.

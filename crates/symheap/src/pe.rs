@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use symheap_device::abi::Call;
 
-use crate::bootstrap::Membership;
+use crate::bootstrap::{Membership, side_by_side};
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
@@ -16,11 +16,12 @@ use crate::globals::{self, Globals};
 use crate::gpu::{Choice, GpuSide, Layout, Plan, Platform};
 use crate::heap::{Backing, FileBacking, GRANULE, Heap, Ledger, discard};
 use crate::job::{Job, Mapping, State};
+use crate::net::{Net, Place};
 use crate::settings::{self, Settings};
 use crate::teams::Teams;
 use crate::trace::{Flow, Span, Tracer};
 use crate::watch::{Caller, Watcher, caller};
-use crate::{Error, Result, panic, slot};
+use crate::{Error, Result, panic, slot, stage};
 
 /// What the PEs of this process share. Fields are dropped in this order.
 pub struct Process {
@@ -33,10 +34,30 @@ pub struct Process {
 }
 
 impl Process {
-    /// Joins a job as [`Membership::new`] does.
-    pub fn start(choice: Choice, pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Arc<Self>> {
+    /// Joins a job as [`Membership::all`] does.
+    pub fn start(choice: Choice, pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Vec<Arc<Self>>> {
         panic::install_hook();
-        let membership = Membership::new(pes, rendezvous)?;
+        let all = Membership::all(pes, rendezvous)?.into_iter().map(|membership| Self::prepare(&choice, membership));
+        let all = all.collect::<Result<Vec<_>>>()?;
+        match &all[..] {
+            [only] => only.connect()?,
+            _ => side_by_side(all.iter().collect(), |process| process.connect()).into_iter().collect::<Result<()>>()?,
+        }
+        Ok(all)
+    }
+
+    /// Collective, if the job is on several machines.
+    fn connect(&self) -> Result<()> {
+        let Membership { job, pes, net, .. } = &*self.membership;
+        if job.is_spread() && net.get().is_none() {
+            let opened = Net::open(job, pes.clone(), self.plan.gpus.is_ok());
+            let _ = net.set(opened.map_err(|error| self.membership.blame(error))?);
+        }
+        net.get().into_iter().for_each(|net| net.serve_from(&self.host_window));
+        Ok(())
+    }
+
+    fn prepare(choice: &Choice, membership: Arc<Membership>) -> Result<Arc<Self>> {
         let prepare = || {
             let (settings, job) = (Settings::from_env()?, &membership.job);
             job.adopt(&settings);
@@ -52,15 +73,7 @@ impl Process {
                 membership: Arc::clone(&membership),
             }))
         };
-        prepare().map_err(|error: Error| match membership.link {
-            // The other processes would wait for this one.
-            Some(_) => {
-                let error = error.on(membership.pes.start);
-                membership.job.abort_for(&error);
-                error
-            }
-            None => error,
-        })
+        prepare().map_err(|error| membership.blame(error))
     }
 }
 
@@ -87,6 +100,11 @@ pub struct Pe {
     pub teams: Teams,
     pub(crate) layout: Layout,
     left: AtomicBool,
+    /// Which are taken.
+    pub(crate) stages: Mutex<Vec<bool>>,
+    /// If the job is on several machines.
+    pub(crate) net: Option<Arc<Net>>,
+    pub(crate) this: Weak<Self>,
     pub me: usize,
     pub job: Arc<Job>,
     pub(crate) process: Arc<Process>,
@@ -99,8 +117,9 @@ impl Pe {
         globals: Option<&Globals>,
         rendezvous: Option<&Rendezvous>,
     ) -> Result<Arc<Self>> {
-        let process = Process::start(choice, 1, rendezvous)?;
-        let me = process.membership.pes.start;
+        let process = Process::start(choice, 1, rendezvous)?.remove(0);
+        let Range { start: me, end } = process.membership.pes;
+        ensure!(end == me + 1, Invalid, "this process has several PEs of its job, so each needs a thread");
         Self::join(process, me, globals)
     }
 
@@ -114,13 +133,13 @@ impl Pe {
         let again = job.advance(me, State::Left, State::Joined);
         let joined = again || job.advance(me, State::Absent, State::Joined);
         ensure!(joined, Invalid, "PE {me} has a context already");
-        job.board().desks[me].open();
+        job.desk(me).open();
         let blame = |error: Error| {
             let error = error.on(me);
             job.abort_for(&error);
             error
         };
-        Self::set_up(process, me, globals, again).map(Arc::new).map_err(blame)
+        Self::set_up(process, me, globals, again).map_err(blame)
     }
 
     fn set_up(
@@ -128,10 +147,10 @@ impl Pe {
         me: usize,
         globals: Option<&Globals>,
         again: bool,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
         let slot_bytes = 1 << job.slot_shift();
-        let (teams, own) = (Teams::new(&job, window, me), window.start() + me * slot_bytes);
+        let (teams, own) = (Teams::new(&job, window, me), window.start() + job.slot(me) * slot_bytes);
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
@@ -140,9 +159,9 @@ impl Pe {
         }
         let globals_end = slot::GLOBALS + globals::share(&process, &mut world, globals)?;
 
-        let offsets = globals_end.next_multiple_of(GRANULE)..slot_bytes;
+        let offsets = globals_end.next_multiple_of(GRANULE)..slot_bytes - if job.is_spread() { stage::ALL_BYTES } else { 0 };
         let backing = FileBacking::new(Arc::clone(window), own, offsets.start, true);
-        let reserved = reserve(&backing, &offsets, process.settings.host_bytes, job.pes(), "host");
+        let reserved = reserve(&backing, &offsets, process.settings.host_bytes, job.here().len(), "host");
         world.agree(Call::Init, reserved)?;
         drop(world);
         if me == 0 && !again {
@@ -150,7 +169,8 @@ impl Pe {
         }
         let ledger = job.is_checked().then(Arc::<Ledger>::default);
         ledger.iter().for_each(|ledger| ledger.add(own + slot::GLOBALS..own + globals_end));
-        let pe = Self {
+        let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
+        let pe = Arc::new_cyclic(|this| Self {
             gpu: OnceLock::new(),
             before_gpu: OnceLock::new(),
             after_gpu: OnceLock::new(),
@@ -161,16 +181,23 @@ impl Pe {
             globals: own + slot::GLOBALS..own + globals_end,
             variables: globals.map_or(0, |globals| globals.start),
             ledger,
-            tracer: job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?,
+            tracer,
             is_observed: job.is_traced() || job.turns().is_some(),
             teams,
-            layout: Layout::new(&claims),
+            layout: Layout::new(&job, &claims),
             left: false.into(),
+            stages: Mutex::default(),
+            net: process.membership.net.get().cloned(),
+            this: this.clone(),
             me,
             job,
             process,
-        };
+        });
         pe.debug(format_args!("joined a job of {} PEs", pe.job.pes()));
+        if let Some(net) = &pe.net {
+            net.serve_for(&pe);
+            pe.debug(format_args!("is on machine {}, and reaches the others by {}", pe.job.machine_of(me), net.name));
+        }
         Ok(pe)
     }
 
@@ -189,10 +216,23 @@ impl Pe {
         self.host.slot
     }
 
-    /// The address on PE `pe` of this PE's symmetric address `at`, in either space.
+    /// The address on PE `pe` of this PE's symmetric address `at`, in either space. On another
+    /// machine it is a [`Place`].
     #[inline]
     pub fn on(&self, pe: usize, at: usize) -> usize {
+        if self.net.is_some() {
+            return self.on_any_machine(pe, at);
+        }
         at.wrapping_add(pe.wrapping_sub(self.me) << self.job.slot_shift())
+    }
+
+    #[inline(never)]
+    fn on_any_machine(&self, pe: usize, at: usize) -> usize {
+        if !self.job.is_here(pe) {
+            let offset = self.place_of(at) as usize % (1 << self.job.slot_shift());
+            return Place::new(pe, self.is_device(at), offset).0;
+        }
+        at.wrapping_add(self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) << self.job.slot_shift())
     }
 
     /// Whether this PE's symmetric address `at` is in the device space.
@@ -262,14 +302,15 @@ impl Pe {
     /// Completes this PE's transfers and streams, ahead of a step that tells the others so.
     #[inline]
     pub(crate) fn complete_all(&self) -> Result<()> {
-        self.gpu_if_open().map_or(Ok(()), |_| self.fence().and_then(|()| self.synchronize()))
+        self.complete()?;
+        self.gpu_if_open().map_or(Ok(()), |_| self.synchronize())
     }
 
     /// Collective. Waits for all PEs to have finished their work, and leaves the job.
     pub fn finalize(&self) -> Result<()> {
         let mut world = self.teams.world.channel.enter();
         let completed = self.complete_all();
-        self.job.board().desks[self.me].is_finalizing.store(completed.is_ok(), Ordering::Release);
+        self.job.desk(self.me).is_finalizing.store(completed.is_ok(), Ordering::Release);
         let settled = world.agree(Call::Finalize, completed);
         drop(world);
         settled.and(self.leave())
@@ -280,7 +321,19 @@ impl Pe {
         let _ = self.quiet();
         self.teams.world.channel.enter().barrier(Call::Finalize)?;
         self.stop_observing();
-        self.job.advance(self.me, State::Joined, State::Left);
+        self.depart()
+    }
+
+    /// PEs on other machines reach this one's memory through its process, so that waits for them all.
+    fn depart(&self) -> Result<()> {
+        let (job, mut backoff) = (&self.job, self.job.backoff());
+        job.advance(self.me, State::Joined, State::Left);
+        while job.is_spread() && job.cluster().released() < job.progress_of(self.me).left {
+            job.check()?;
+            if backoff.pause() {
+                crate::job::check_interrupt()?;
+            }
+        }
         Ok(())
     }
 
@@ -301,7 +354,8 @@ impl Pe {
         self.left.load(Ordering::Relaxed)
     }
 
-    /// Not collective: a PE that returns early with an error must get to report it.
+    /// Not collective: a PE that returns early with an error must get to report it. See also
+    /// [`depart`](Self::depart).
     pub(crate) fn leave(&self) -> Result<()> {
         if self.has_left() {
             return Ok(());
@@ -314,14 +368,15 @@ impl Pe {
         self.stop_observing();
         self.debug(format_args!("left the job"));
         self.left.store(true, Ordering::Relaxed);
-        self.job.advance(self.me, State::Joined, State::Left);
-        finished
+        self.gpu_if_open().into_iter().for_each(GpuSide::stop_proxy);
+        let departed = self.depart();
+        finished.and(departed)
     }
 
     fn stop_observing(&self) {
         if let Some(gpu) = self.gpu_if_open() {
             // A trace is not worth an error.
-            let _ = gpu.finish_trace();
+            let _ = gpu.finish_trace(self.job.here());
         }
         self.job.turns().into_iter().for_each(|turns| turns.end(self.me));
     }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, Listing, Result};
+use crate::{Error, ErrorKind, Listing, Result, Tcp};
 
 /// An environment variable.
 pub struct Variable {
@@ -36,6 +36,18 @@ variables! {
         0 by default",
     SEED "SYMHEAP_SEED" => "a whole number that picks one schedule of the emulator, with puts \
         delivered late; with none, PEs run freely",
+    MACHINES "SYMHEAP_MACHINES" => "a number of machines for a job's PEs to pretend to be on, in equal \
+        runs; 1 by default",
+    NODES "SYMHEAP_NODES" => "the number of nodes of a job that starts over TCP",
+    NODE_ID "SYMHEAP_NODE_ID" => "which of them this is, from 0",
+    PES_PER_NODE "SYMHEAP_PES_PER_NODE" => "the number of this node's PEs, if it has several processes \
+        and no launcher",
+    SERVER "SYMHEAP_SERVER" => "the `HOST:PORT` at which node 0 listens",
+    SECRET "SYMHEAP_SECRET" => "any text that the nodes of that job have, and nobody else",
+    INTERFACE "SYMHEAP_INTERFACE" => "the network interface whose address goes into a unique id; by \
+        default all do",
+    START_TIMEOUT "SYMHEAP_START_TIMEOUT" => "seconds that a job waits for all its processes to start; \
+        120 by default, and 0 is for ever",
     DUMP "SYMHEAP_DUMP" => "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`",
     DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
     SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
@@ -51,6 +63,15 @@ impl Variable {
     /// The name that is set, and its value.
     pub fn get(&self) -> Option<(&'static str, OsString)> {
         self.names.iter().find_map(|&name| Some((name, env::var_os(name)?)))
+    }
+
+    /// Its value as it may be printed.
+    pub fn shown(&self) -> Option<(&'static str, OsString)> {
+        self.get().map(|(name, value)| (name, if self.names == SECRET.names { "(hidden)".into() } else { value }))
+    }
+
+    fn text(&self) -> Option<String> {
+        self.get().map(|(_, value)| value.to_string_lossy().into_owned()).filter(|text| !text.is_empty())
     }
 
     /// An empty variable counts as unset, and nonsense is refused by name.
@@ -90,6 +111,10 @@ pub struct Settings {
     pub(crate) patience: Patience,
     pub(crate) check: bool,
     pub(crate) seed: Option<u64>,
+    pub(crate) machines: usize,
+    pub(crate) tcp: Tcp,
+    pub(crate) interface: Option<String>,
+    pub(crate) start_timeout: Duration,
     pub(crate) dump: Vec<Listing>,
     pub(crate) dump_dir: Option<PathBuf>,
     pub(crate) host_bytes: usize,
@@ -120,6 +145,7 @@ impl Settings {
             let limit = variable.read(seconds)?.unwrap_or(Duration::from_secs(default));
             Result::<_>::Ok(Some(limit).filter(|limit| !limit.is_zero()))
         };
+        let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
         let host_bytes = SIZE.read(parse_size)?.unwrap_or(0);
         Ok(Self {
             device: DEVICE.read(device)?.unwrap_or_default(),
@@ -130,6 +156,16 @@ impl Settings {
             },
             check: CHECK.read(switch)?.unwrap_or(false),
             seed: SEED.read(|text| text.parse().ok())?,
+            machines: MACHINES.read(count)?.unwrap_or(1),
+            tcp: Tcp {
+                nodes: NODES.read(count)?,
+                node_id: NODE_ID.read(|text| text.parse().ok())?,
+                pes_per_node: PES_PER_NODE.read(count)?,
+                server: SERVER.text(),
+                secret: SECRET.text().map(String::into_bytes),
+            },
+            interface: INTERFACE.text(),
+            start_timeout: limit(&START_TIMEOUT, 120)?.unwrap_or(Duration::MAX),
             dump: DUMP.read(listings)?.unwrap_or_default(),
             dump_dir: DUMP_DIR.get().filter(|(_, dir)| !dir.is_empty()).map(|(_, dir)| dir.into()),
             host_bytes,
@@ -155,7 +191,7 @@ pub fn introduce() {
         println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
     }
     for variable in VARIABLES.iter().filter(|_| INFO.get().is_some()) {
-        let value = variable.get().map_or("(not set)".into(), |(_, value)| value);
+        let value = variable.shown().map_or("(not set)".into(), |(_, value)| value);
         println!("{} = {}\n    {}", variable.names.join(", "), value.display(), variable.help);
     }
 }

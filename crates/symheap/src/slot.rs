@@ -8,7 +8,7 @@ use crate::channel::Mailbox;
 /// the old value of an atomic.
 pub const ANSWER: usize = REQUESTS * size_of::<Request>();
 /// Up to here kernels reach the slot. It is a multiple of any page size.
-pub const KERNEL_BYTES: usize = 64 << 10;
+pub const KERNEL_BYTES: usize = 192 << 10;
 /// The world's mailbox, which carries on when a PE joins again.
 const WORLD: usize = KERNEL_BYTES;
 /// All from here on is cleared when a PE joins again.
@@ -20,10 +20,10 @@ pub const MAX_ACTIVE_SETS: usize = 1 << 16;
 /// A C program's global variables, and after them the heap.
 pub const GLOBALS: usize = 256 << 20;
 
-/// The mailbox of the team numbered `index`.
+/// The mailbox of the team numbered `index`. Those of its kernels and its streams follow all the hosts'.
 pub const fn team(index: usize) -> usize {
     if index == 0 { WORLD } else { TEAMS + index * size_of::<Mailbox>() }
 }
 
-const _: () = assert!(ANSWER < KERNEL_BYTES && team(MAX_TEAMS) <= ACTIVE_SETS);
+const _: () = assert!(ANSWER < KERNEL_BYTES && team(3 * MAX_TEAMS) <= ACTIVE_SETS);
 const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * size_of::<Mailbox>() <= GLOBALS);

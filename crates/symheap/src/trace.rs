@@ -101,9 +101,9 @@ pub struct Span<'a> {
 
 impl Tracer {
     pub fn open(job: &Job, pe: usize) -> Result<Self> {
-        let bytes = (BYTES / job.pes()).min(MOST_PER_PE) >> 16 << 16;
+        let bytes = (BYTES / job.here().len()).min(MOST_PER_PE) >> 16 << 16;
         let log =
-            Mapping::shared(job.file(), OFFSET + pe * bytes, bytes, rustix::param::page_size())?;
+            Mapping::shared(job.file(), OFFSET + job.slot(pe) * bytes, bytes, rustix::param::page_size())?;
         Ok(Self { log, room: (bytes - size_of::<Head>()) / size_of::<Entry>() })
     }
 
@@ -162,7 +162,7 @@ impl Tracer {
 
     /// Counts bytes that are no call's.
     pub fn count_aside(&self, flow: Flow, pe: usize, bytes: u64) {
-        self.head().traffic[flow as usize][pe].fetch_add(bytes, Relaxed);
+        self.head().traffic[flow as usize].get(pe).map(|count| count.fetch_add(bytes, Relaxed));
     }
 }
 
@@ -231,8 +231,12 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// That of `pe`, which has ended.
+    /// That of `pe`, which has ended. It is empty if that was on another machine.
     pub fn read(job: &Job, pe: usize) -> Result<Self> {
+        if !job.is_here(pe) {
+            let traffic = [0; 2].map(|none| vec![none; job.pes()]);
+            return Ok(Self { events: Vec::new(), threads: Vec::new(), lost: 0, traffic });
+        }
         let tracer = Tracer::open(job, pe)?;
         let (head, mut events, mut threads) = (tracer.head(), Vec::new(), Vec::new());
         let count = head.entries.load(Acquire);
@@ -257,7 +261,7 @@ impl Trace {
             }
         }
         let row = |counts: &[AtomicU64; MAX_PES]| {
-            counts[..job.pes()].iter().map(|bytes| bytes.load(Relaxed)).collect()
+            (0..job.pes()).map(|pe| counts.get(pe).map_or(0, |bytes| bytes.load(Relaxed))).collect()
         };
         Ok(Self {
             events,

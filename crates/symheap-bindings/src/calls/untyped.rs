@@ -9,6 +9,7 @@ pub fn untyped() -> Vec<Family> {
         "int shmem_init_thread(int requested, int *provided)",
         "void shmem_query_initialized(int *initialized)",
         "int shmem_pe_accessible(int pe)",
+        "int shmem_addr_accessible(const void *addr, int pe)",
         "void *shmem_team_ptr(shmem_team_t team, const void *dest, int pe)",
         "void *shmem_realloc(void *ptr, size_t size)",
         "int shmem_team_is_valid(shmem_team_t team)",
@@ -57,10 +58,6 @@ pub fn untyped() -> Vec<Family> {
             "return symheap_team_ptr(SITE, SHMEM_TEAM_WORLD, dest, pe);",
         )
         .device("return (void *)ptr(...dest, pe);"),
-        row(
-            "int shmem_addr_accessible(const void *addr, int pe)",
-            "return !!symheap_team_ptr(SITE, SHMEM_TEAM_WORLD, addr, pe);",
-        ),
         row(
             "int shmem_ctx_create(long options, shmem_ctx_t *ctx)",
             "return symheap_team_create_ctx(SITE, SHMEM_TEAM_WORLD, options, ctx);",

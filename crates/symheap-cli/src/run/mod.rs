@@ -2,6 +2,7 @@
 
 mod binding;
 pub mod mps;
+mod node;
 mod output;
 pub mod processes;
 mod signals;
@@ -20,7 +21,8 @@ use output::Outputs;
 use processes::Orphans;
 use rustix::thread::CpuSet;
 use signals::{FROM_TERMINAL, Signals};
-use symheap::internal::{Failure, Job, Server, Settings, State, find_tool, whereabouts};
+use symheap::device::abi::MAX_PES;
+use symheap::internal::{Failure, INTERRUPT, Job, Server, Settings, State, find_tool, whereabouts};
 
 use crate::trace;
 
@@ -31,9 +33,11 @@ const FOR_HANDLERS: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// PEs to start
+    /// PEs to start on this machine
     #[arg(short = 'n', long, value_name = "N")]
     pes: usize,
+    #[command(flatten)]
+    node: node::Options,
     /// Set a variable for the PEs, which get all of this environment anyway
     #[arg(short = 'x', value_name = "NAME[=VALUE]")]
     export: Vec<OsString>,
@@ -69,17 +73,26 @@ pub fn main(options: &Options) -> Result<u8> {
         ensure!(folder.is_dir(), "--wdir {} is not a folder", folder.display());
     }
     let (no_gpu, cpus) = (Settings::from_env()?.shuns_gpu(), options.bind_to.groups()?);
+    let node = options.node.rendezvous()?;
     let trace = options.trace.as_deref().map(trace::Files::create).transpose()?;
     let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(options.pes) };
     let signals = Signals::block();
-    let server = Server::start(options.pes)?;
+    INTERRUPT.get_or_init(|| signals::is_stop_pending);
+    let servers = Server::start(options.pes, node.as_ref())?;
+    let jobs: Vec<_> = servers.iter().map(Server::job).collect();
+    if trace.is_some() {
+        if jobs[0].pes() > MAX_PES {
+            let message = format!("a trace takes up to {MAX_PES} PEs, and the job has {}", jobs[0].pes());
+            return Err(jobs[0].abort(Failure::new(jobs[0].here()[0], message)).into());
+        }
+        jobs.iter().for_each(|job| job.start_trace());
+    }
 
-    let (job, mut outputs, mut running) = (server.job(), Outputs::default(), Vec::new());
-    let mut orphans = Orphans::adopt();
-    trace.iter().for_each(|_| job.start_trace());
-    for pe in 0..options.pes {
+    let (mut outputs, mut running, mut orphans) = (Outputs::default(), Vec::new(), Orphans::adopt());
+    let pes = servers.iter().flat_map(|server| server.job().here().iter().map(move |&pe| (server, pe)));
+    for (slot, (server, pe)) in pes.enumerate() {
         let mut command =
-            command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(pe).copied());
+            command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(slot).copied());
         command.envs(server.environment(pe)).stdin(if pe == 0 {
             Stdio::inherit()
         } else {
@@ -93,19 +106,20 @@ pub fn main(options: &Options) -> Result<u8> {
                 // The statuses that a shell gives.
                 let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                 let message = format!("cannot start `{}`: {cause}", options.command[0].display());
-                job.abort(Failure { status, ..Failure::new(pe, message) });
+                server.job().abort(Failure { status, ..Failure::new(pe, message) });
                 break;
             }
         }
     }
     let relay = outputs.pass_on()?;
-    supervise(&server, &mut running, &mut orphans, &signals, mps.is_some());
+    supervise(&servers, &mut running, &mut orphans, &signals, mps.is_some());
     if let Some(mps) = &mps {
         mps.terminate(running.iter().map(|(_, child)| child.id()));
     }
     running.iter_mut().for_each(|(_, child)| drop(child.kill()));
     running.iter_mut().for_each(|(_, child)| drop(child.wait()));
-    if job.failure().is_some() {
+    let failure = jobs.iter().find_map(|job| job.failure());
+    if failure.is_some() {
         // A script may have started the process that is the PE.
         mps.iter().for_each(|mps| mps.terminate(orphans.ids()));
         orphans.kill();
@@ -114,13 +128,12 @@ pub fn main(options: &Options) -> Result<u8> {
     signals.unblock();
     relay.finish();
 
-    let failure = job.failure();
     if let Some(failure) =
         failure.as_ref().filter(|failure| !failure.on_purpose || failure.status != 0)
     {
         let _ = writeln!(io::stderr(), "symheap: {}", failure.error());
     }
-    let written = trace.map_or(Ok(()), |files| files.write(job, &options.command));
+    let written = trace.map_or(Ok(()), |files| files.write(&jobs, &options.command));
     match (failure.map_or(0, |failure| failure.status as u8), written) {
         (status @ 1.., Err(error)) => {
             let _ = writeln!(io::stderr(), "symheap: {error:#}");
@@ -181,24 +194,26 @@ fn library_path() -> Option<OsString> {
     lib.join("libsymheap.so.0").exists().then(|| std::env::join_paths(given.chain([lib])).ok())?
 }
 
-/// Returns when all PEs have ended, or when the job has failed and its grace is over.
+/// Returns when all PEs have ended, on all machines, or when the job has failed and its grace is over.
 fn supervise(
-    server: &Server,
+    servers: &[Server],
     running: &mut Vec<(usize, Child)>,
     orphans: &mut Orphans,
     signals: &Signals,
     under_mps: bool,
 ) {
-    let (job, mut failed_at, mut stop) = (server.job(), None, None);
+    let (jobs, mut failed_at, mut stop) = (|| servers.iter().map(Server::job), None, None);
+    let job_of = |pe| jobs().find(|job| job.is_here(pe)).expect("we started it");
     let stopped = |pe, number| {
         let message = format!("was stopped, since the launcher got {}", signals::name(number));
         Failure { status: 128 + number, ..Failure::new(pe, message) }
     };
-    while !running.is_empty() {
+    while !running.is_empty() || failed_at.is_none() && !jobs().all(Job::is_over) {
+        let first = running.first().map_or(servers[0].job().here()[0], |(pe, _)| *pe);
         if let Some(signal) = signals.next(Duration::from_millis(20)) {
             // A second one is not kept waiting, and an MPS client must not die with its kernel running.
-            if signal.stops() && (stop.is_some() || under_mps && job.uses_gpu()) {
-                job.abort(stopped(running[0].0, signal.number));
+            if signal.stops() && (stop.is_some() || running.is_empty() || under_mps && jobs().any(Job::uses_gpu)) {
+                job_of(first).abort(stopped(first, signal.number));
             } else if !signal.from_terminal {
                 for (_, child) in running.iter() {
                     // SAFETY: the child is ours, and has not been waited for.
@@ -208,22 +223,22 @@ fn supervise(
             stop = stop.or(signal.stops().then(|| (signal.number, Instant::now())));
         }
         if let Some((number, _)) = stop.filter(|(_, at)| at.elapsed() > FOR_HANDLERS) {
-            job.abort(stopped(running[0].0, number));
+            job_of(first).abort(stopped(first, number));
         }
         running.retain_mut(|(pe, child)| {
             let Ok(Some(ended)) = child.try_wait() else { return true };
             let by_our_signal = stop.filter(|(number, _)| ended.signal() == Some(*number));
             if let Some(failure) = by_our_signal
                 .map(|(number, _)| stopped(*pe, number))
-                .or_else(|| judge(job, *pe, child.id(), ended))
+                .or_else(|| judge(job_of(*pe), *pe, child.id(), ended))
             {
-                job.abort(failure);
+                job_of(*pe).abort(failure);
             }
             false
         });
         orphans.reap(running.iter().map(|(_, child)| child.id()));
-        if job.failure().is_some() {
-            server.hang_up();
+        if jobs().any(|job| job.failure().is_some()) {
+            servers.iter().filter(|server| server.job().failure().is_some()).for_each(Server::hang_up);
             if failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
                 return;
             }

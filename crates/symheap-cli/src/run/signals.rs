@@ -71,3 +71,13 @@ pub fn name(number: i32) -> String {
     signal_hook::low_level::signal_name(number)
         .map_or_else(|| format!("signal {number}"), String::from)
 }
+
+/// Whether one that stops the job is waiting to be taken.
+pub extern "C" fn is_stop_pending() -> bool {
+    // SAFETY: zeros are a set, which the call fills in.
+    unsafe {
+        let mut pending = std::mem::zeroed();
+        libc::sigpending(&mut pending);
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].iter().any(|&signal| libc::sigismember(&pending, signal) == 1)
+    }
+}

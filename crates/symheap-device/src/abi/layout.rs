@@ -4,6 +4,8 @@ use crate::arch::{self, Global};
 
 /// Most PEs on one machine.
 pub const MAX_PES: usize = 256;
+/// Most PEs of a job.
+pub const MAX_WORLD: usize = 1 << 14;
 /// Most teams that a PE is in at once, the predefined ones included.
 pub const MAX_TEAMS: usize = 80;
 /// Most streams of a PE.
@@ -24,16 +26,14 @@ pub const REQUESTS_ADDRESS: usize = 16;
 pub const REPORT_CLAIM: usize = 24;
 /// Holds the address of this PE's [`Note`](super::Note)s.
 pub const NOTES_ADDRESS: usize = 32;
+/// Two words: what this PE's number is above its slot's, and how many PEs are on other machines.
+pub const ABOVE_SLOTS: usize = 40;
 /// A word for each note: the tick in which a thread last took it.
 pub const NOTE_CLAIMS: usize = 64;
-/// A byte for each PE: whether it has a GPU.
-pub const HAS_GPU: usize = 8192;
 /// A word for each request: whether a thread is using it.
-pub const REQUEST_LOCKS: usize = HAS_GPU + MAX_PES;
-/// Atomics on the host heap that a PE's kernels can have under way at once.
-pub const REQUESTS: usize = 256;
-/// In a traced job: eight bytes for each PE that count what kernels sent it, and then as many for
-/// what they fetched from it.
+pub const REQUEST_LOCKS: usize = 8192;
+/// In a traced job: eight bytes for each slot that count what kernels sent there, and then as many
+/// for what they fetched from there.
 pub const TRAFFIC: usize = 12288;
 
 /// The arrival counter of the grid that runs on `stream`.
@@ -56,8 +56,11 @@ pub const TEAM_SHARE: usize = LINE + 8;
 pub const TEAM_ARRIVALS: usize = LINE + 16;
 /// In a team's state: a header from each member, for even and for odd epochs.
 pub const TEAM_HEADERS: usize = 2 * LINE;
-/// In a team's state: each member's world number, in four bytes.
-pub const TEAM_MEMBERS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
+/// In a team's state: how many slots each member is from this PE, in four bytes.
+pub const TEAM_SLOTS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
+/// In a team's state: each member's world number, likewise. In a team on several machines the list
+/// may run on into the scratch, which that does not use.
+pub const TEAM_MEMBERS: usize = TEAM_SLOTS + 4 * MAX_PES;
 /// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
@@ -66,8 +69,14 @@ pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
 pub const LEDGER: usize = team_state(2 * MAX_TEAMS);
 /// Rows of the ledger, the one that ends it included.
 pub const LEDGER_ROWS: usize = 4096;
+/// Two bytes for each PE of the world: its slot, [`HAS_GPU`] and [`IS_FAR`].
+pub const PEERS: usize = LEDGER + 16 * LEDGER_ROWS;
+/// The PE has a GPU.
+pub const HAS_GPU: u16 = 1 << 8;
+/// The PE is on another machine.
+pub const IS_FAR: u16 = 1 << 9;
 /// Size of the control block.
-pub const CONTROL_BYTES: usize = LEDGER + 16 * LEDGER_ROWS;
+pub const CONTROL_BYTES: usize = PEERS + 2 * MAX_WORLD;
 
 /// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
 pub const PACKETS: usize = 4096;
@@ -79,13 +88,15 @@ pub const PAYLOAD: usize = 8;
 /// Every team starts just short of the wrap, so that every run tests it.
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
-const _: () = assert!(grid_barrier(MAX_STREAMS) <= HAS_GPU);
+const _: () = assert!(grid_barrier(MAX_STREAMS) <= REQUEST_LOCKS);
 const _: () = assert!(NOTE_CLAIMS + 4 * super::NOTES <= grid_barrier(0));
-const _: () = assert!(REQUEST_LOCKS + 4 * REQUESTS <= TRAFFIC);
+const _: () = assert!(REQUEST_LOCKS + 4 * super::REQUESTS <= TRAFFIC);
 const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= team_state(0));
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
+const _: () = assert!(TEAM_MEMBERS + 4 * MAX_WORLD <= TEAM_BYTES);
 
-/// All that a kernel needs to find its peers, without a load.
+/// All that a kernel needs to find its peers, without a load. It counts the slots of this machine,
+/// which are the PEs unless the job is spread over several.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct Handle(pub u64);
@@ -101,8 +112,9 @@ impl Handle {
     const MIXED: u32 = 28;
     const CHECKS: u32 = 29;
     const COUNTS: u32 = 30;
+    const SPREAD: u32 = 31;
 
-    /// The handle of PE `pe` of `pes`, whose slot of `1 << shift` bytes starts at `control`.
+    /// The handle of the PE with slot `pe` of `pes`, whose `1 << shift` bytes start at `control`.
     /// In a `mixed` job some PEs have no GPU.
     pub fn new(control: usize, pe: usize, pes: usize, shift: u32, mixed: bool) -> Self {
         assert!(control.is_multiple_of(SLOT_ALIGN) && pe < pes && pes <= MAX_PES);
@@ -111,6 +123,11 @@ impl Handle {
             | (shift - 32) << Self::SHIFT.0
             | u32::from(mixed) << Self::MIXED;
         Self(control as u64 | u64::from(fields))
+    }
+
+    /// The handle in a job that `is_spread` over several machines.
+    pub fn spread(self, is_spread: bool) -> Self {
+        Self(self.0 | u64::from(is_spread) << Self::SPREAD)
     }
 
     /// The handle of kernels that hold their addresses against the [`LEDGER`] if `checks`, and add
@@ -146,6 +163,19 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn pes(self) -> u32 {
         self.field(Self::PES)
+    }
+
+    /// This PE's number and the job's size.
+    #[inline(always)]
+    pub(crate) fn world(self) -> [u32; 2] {
+        // SAFETY: two words of the control block, which no kernel writes.
+        let above = |i| unsafe { arch::load_if(self.is_spread(), self.control() | (ABOVE_SLOTS + i)) };
+        [self.pe() + above(0), self.pes() + above(4)]
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_spread(self) -> bool {
+        self.field((Self::SPREAD, 1)) != 0
     }
 
     #[inline(always)]
@@ -204,29 +234,26 @@ impl Handle {
         ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
-    /// Whether there is a PE `pe`, in a job where all have a GPU and that is neither checked nor
-    /// traced. It is one comparison, so those cost other jobs nothing.
+    /// Whether there is a PE `pe`, in a job of one machine where all have a GPU and that is neither
+    /// checked nor traced. It is one comparison, so those cost other jobs nothing.
     #[inline(always)]
     pub(crate) fn is_plain(self, pe: usize) -> bool {
-        pe < if self.field((Self::MIXED, 3)) != 0 { 0 } else { self.pes() } as usize
+        pe < if self.field((Self::MIXED, 4)) != 0 { 0 } else { self.pes() } as usize
     }
 
-    /// Whether there is a PE `pe`, and it has the space of this PE's symmetric address `at`.
+    /// The entry of [`PEERS`] for `pe`, if it is a PE with the space of this PE's address `at`.
     #[inline(always)]
-    pub(crate) fn reaches(self, at: usize, pe: usize) -> bool {
-        if self.is_plain(pe) {
-            return true;
-        }
-        core::hint::cold_path();
-        // SAFETY: the control block has a byte for each PE.
-        let has_gpu = || unsafe { arch::read::<Global, u8, u8>(self.control() + HAS_GPU + pe) };
-        pe < self.pes() as usize && (self.is_host(at) || has_gpu() != 0)
+    pub(crate) fn look_up(self, at: usize, pe: usize) -> Option<u16> {
+        // SAFETY: the control block has an entry for each PE.
+        let entry = || unsafe { arch::read::<Global, u16, u16>(self.control() + PEERS + 2 * pe) };
+        let entry = (pe < self.world()[1] as usize).then(entry)?;
+        (self.is_host(at) || entry & HAS_GPU != 0).then_some(entry)
     }
 
-    /// The address on PE `pe` of this PE's symmetric address `at`.
+    /// The address in `slot` of this PE's symmetric address `at`.
     #[inline(always)]
-    pub(crate) fn on(self, pe: u32, at: usize) -> usize {
-        arch::moved(at, self.distance(pe as i32 - self.pe() as i32))
+    pub(crate) fn on(self, slot: u32, at: usize) -> usize {
+        arch::moved(at, self.distance(slot as i32 - self.pe() as i32))
     }
 
     /// What to add to the high half of an address, wrapping, to move it `slots` slots on.
@@ -235,9 +262,9 @@ impl Handle {
         (slots << self.field(Self::SHIFT)) as u32
     }
 
-    /// The PE that is a [`distance`](Self::distance) from this one.
+    /// The slot that is a [`distance`](Self::distance) from this one.
     #[inline(always)]
-    pub(crate) fn pe_at(self, distance: u32) -> u32 {
+    pub(crate) fn slot_at(self, distance: u32) -> u32 {
         self.pe().wrapping_add((distance as i32 >> self.field(Self::SHIFT)) as u32)
     }
 }

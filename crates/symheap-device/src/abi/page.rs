@@ -4,7 +4,7 @@ use crate::Team;
 
 /// Goes up with any change that code compiled from the headers would notice: to this page, to the
 /// control block, or to the steps of a collective.
-pub const LAYOUT_VERSION: u32 = 2;
+pub const LAYOUT_VERSION: u32 = 3;
 
 /// Far from where Linux, the driver and the sanitizers put things.
 pub const PAGE: usize = 0x2000_0000_0000;

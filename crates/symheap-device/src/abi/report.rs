@@ -23,7 +23,7 @@ coded! {
         Length,
         /// address, alignment needed
         Misaligned,
-        /// the other PE with its `Call` from bit 16, ours from bit 24 and our [`Terms::detail`] from
+        /// the other PE's slot with its `Call` from bit 16, ours from bit 24 and our [`Terms::detail`] from
         /// bit 32; our [`Terms::bytes`]
         Mismatch,
         Overlap,
@@ -51,6 +51,8 @@ coded! {
         NotGlobal,
         /// address, bytes
         NotAllocated,
+        /// PE number
+        OtherMachine,
     }
 }
 
@@ -85,8 +87,8 @@ coded! {
     }
 }
 
-/// The abort word is zero while the job is well, else the PE that ended it plus one. This bit
-/// says that the cause is in that PE's [`Report`].
+/// The abort word is zero while the job is well, else the slot of the PE that ended it plus one.
+/// This bit says that the cause is in that PE's [`Report`].
 pub const ABORT_BY_KERNEL: u32 = 1 << 31;
 
 /// This bit says that the PE gave a [`SharedCtx`](crate::SharedCtx) a number that is out of range.

@@ -56,7 +56,7 @@ impl Members {
             return 0;
         }
         core::hint::cold_path();
-        handle.distance(team.member(handle, rank) as i32 - handle.pe() as i32)
+        handle.distance(team.slots_to(handle, rank))
     }
 
     #[inline(always)]
@@ -70,10 +70,10 @@ impl Members {
         arch::moved(at, self.strided(rank) | self.listed(rank))
     }
 
-    /// The world's number of member `rank`.
+    /// The slot of member `rank`.
     #[inline(always)]
-    pub fn pe(self, rank: u32) -> u32 {
-        self.handle.pe_at(self.strided(rank) | self.listed(rank))
+    pub fn slot(self, rank: u32) -> u32 {
+        self.handle.slot_at(self.strided(rank) | self.listed(rank))
     }
 
     /// Calls `f` with the first rank of each batch, and how many members there are from that on.

@@ -1,7 +1,8 @@
 //! Collectives. Each is a few steps of a [`Round`].
 //!
 //! A small one is a single step that pushes flagged packets, with no fence. A large one moves the
-//! data straight between the users' buffers, between two steps that order it.
+//! data straight between the users' buffers, between two steps that order it. That of a team on several
+//! machines is made by the members' hosts.
 
 mod members;
 mod movement;
@@ -12,9 +13,9 @@ mod round;
 pub(crate) use members::Members;
 pub(crate) use round::{Digest, Round};
 
-use crate::abi::{Call, Fault};
+use crate::abi::{Asked, Call, Errand, Fault, Terms};
 use crate::fault::require;
-use crate::{Group, Team};
+use crate::{Group, Team, errand};
 
 /// Every member of the team makes the same calls in the same order, each with one group at a
 /// time. The groups may differ in scope and shape.
@@ -26,7 +27,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn sync(self, team: Team) {
-        Round::open(self, team, Digest::of(Call::Sync)).meet();
+        self.meet(team, Digest::of(Call::Sync));
     }
 
     /// [`sync`](Self::sync) of the world: `shmem_sync_all`.
@@ -40,7 +41,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn barrier(self, team: Team) {
-        Round::open(self, team, Digest::of(Call::Barrier)).meet();
+        self.meet(team, Digest::of(Call::Barrier));
     }
 
     /// [`barrier`](Self::barrier) of the world: `shmem_barrier_all`.
@@ -48,6 +49,48 @@ impl Group {
     #[track_caller]
     pub fn barrier_all(self) {
         self.barrier(self.pe.world());
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn meet(self, team: Team, digest: Digest) {
+        if !self.by_hosts(team, digest, [0; 2], []) {
+            Round::open(self, team, digest).meet();
+        }
+    }
+
+    /// Has the host make the call if the team is on several machines, and says whether it is.
+    /// The buffers have been checked.
+    #[inline(always)]
+    #[track_caller]
+    fn by_hosts<const N: usize>(
+        self,
+        team: Team,
+        digest: Digest,
+        [dst, src]: [usize; 2],
+        more: [usize; N],
+    ) -> bool {
+        if team.flags == 0 {
+            return false;
+        }
+        core::hint::cold_path();
+        require(team.flags == Team::SPREAD, Fault::TeamWithoutGpu, 0, 0);
+        let (handle, Terms { bytes, detail }) = (self.pe.handle, digest.terms);
+        let asked = Asked::new(Errand::Collective, [digest.call as u32, 0], team.state);
+        let element = ((detail >> 16) as usize) << 32 | detail as u16 as usize;
+        self.join();
+        if self.rank() == 0 {
+            // SAFETY: the buffers have the sizes that the call needs.
+            unsafe {
+                match (digest.call, &more[..]) {
+                    (Call::Sync | Call::Barrier, _) => errand::ask(handle, asked, []),
+                    (_, &[a, b, c]) => errand::ask(handle, asked, [dst, src, bytes, element, a, b, c]),
+                    _ => errand::ask(handle, asked, [dst, src, bytes, element]),
+                };
+            }
+        }
+        self.join();
+        true
     }
 }
 

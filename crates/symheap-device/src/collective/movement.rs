@@ -27,6 +27,9 @@ impl Group {
         let (bytes, is_root) = (src.len() * size_of::<T>(), team.my_pe() == root);
         let same = in_place(dst.at, 1, src.at, 0, bytes);
         let digest = digest(Call::Broadcast, src, bytes, root).with(root);
+        if self.by_hosts(team, digest, [dst.at, src.at], []) {
+            return;
+        }
         let mut round = Round::open(self, team, digest);
         round.count(if is_root { bytes } else { 0 });
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
@@ -64,7 +67,11 @@ impl Group {
         // Peers write the other parts once the call has begun.
         let from =
             if in_place(dst.at, team.n_pes(), src.at, team.my_pe(), bytes) { own } else { src.at };
-        let mut round = Round::open(self, team, digest(Call::Fcollect, dst, bytes, 0));
+        let digest = digest(Call::Fcollect, dst, bytes, 0);
+        if self.by_hosts(team, digest, [dst.at, src.at], []) {
+            return;
+        }
+        let mut round = Round::open(self, team, digest);
         round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
@@ -110,6 +117,9 @@ impl Group {
         let bytes = part * size_of::<T>();
         let same = in_place(dst.at, 1, src.at, 0, members * bytes);
         let digest = digest(Call::Alltoall, dst, bytes, 0).with(same.into());
+        if self.by_hosts(team, digest, [dst.at, src.at], []) {
+            return;
+        }
         let mut round = Round::open(self, team, digest);
         round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
@@ -172,6 +182,9 @@ impl Group {
         );
 
         let digest = digest(Call::Alltoallv, src, sent[0].len(), 0).with(src_offsets.at);
+        if self.by_hosts(team, digest, [dst.at, src.at], [received[0].len(), dst_offsets.at, src_offsets.at]) {
+            return;
+        }
         let mut round = Round::open(self, team, digest);
         round.meet();
         let mut filled = 0;
@@ -187,7 +200,7 @@ impl Group {
             unsafe { self.copy::<T, Streamed>(HERE, to.at, from, to.len() * size_of::<T>()) };
             if self.rank() == 0 {
                 let fetched = Traffic::fetched(to.len() * size_of::<T>());
-                fetched.count(self.pe.handle, round.members.pe(rank as u32) as usize);
+                fetched.count(self.pe.handle, round.members.slot(rank as u32) as usize);
                 dst_offsets.set(rank, filled);
                 dst_offsets.set(rank + 1, filled + to.len());
             }

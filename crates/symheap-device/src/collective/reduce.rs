@@ -21,6 +21,9 @@ impl Group {
         let (op, bytes) = (op.code(), src.len() * size_of::<T>());
         in_place(dst.at, 1, src.at, 0, bytes);
         let digest = digest::<T>(Call::Reduce, op, src, bytes).with(dst.at);
+        if self.by_hosts(team, digest, [dst.at, src.at], []) {
+            return;
+        }
         let mut round = Round::open(self, team, digest);
         round.count(bytes);
         // SAFETY: the members agree on the digest, so all have both ranges.
@@ -64,7 +67,11 @@ impl Group {
         // Peers read the other parts until the call ends.
         let result =
             if in_place(src.at, team.n_pes(), dst.at, team.my_pe(), bytes) { own } else { dst.at };
-        let mut round = Round::open(self, team, digest::<T>(Call::ReduceScatter, op, src, bytes));
+        let digest = digest::<T>(Call::ReduceScatter, op, src, bytes);
+        if self.by_hosts(team, digest, [dst.at, src.at], []) {
+            return;
+        }
+        let mut round = Round::open(self, team, digest);
         round.count(bytes);
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {

@@ -20,9 +20,9 @@ const SCRATCH_BYTES: u32 = (abi::PACKETS * abi::PACKET_BYTES) as u32;
 /// A hash of what all members must agree on.
 #[derive(Clone, Copy)]
 pub struct Digest {
-    call: Call,
+    pub call: Call,
     hash: u32,
-    terms: Terms,
+    pub terms: Terms,
 }
 
 impl Digest {
@@ -83,7 +83,7 @@ impl Round {
     #[track_caller]
     pub fn resume(group: Group, team: Team, digest: Digest, epoch: u32) -> Self {
         require(team.is_member(), Fault::NotMember, 0, 0);
-        require(team.mixed == 0, Fault::TeamWithoutGpu, 0, 0);
+        require(team.flags == 0, Fault::TeamWithoutGpu, 0, 0);
         let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
         let (terms, digest, site) = (digest.terms, digest.finish(), Location::caller());
         Self { group, members, rank, epoch, state: team.state, digest, terms, site }
@@ -99,7 +99,7 @@ impl Round {
                 self.members.count,
                 1,
                 #[inline(always)]
-                |rank| Traffic::sent(bytes).count(handle, self.members.pe(rank) as usize),
+                |rank| Traffic::sent(bytes).count(handle, self.members.slot(rank) as usize),
             );
         }
     }
@@ -323,7 +323,7 @@ impl Round {
         if header as u32 != self.digest {
             let [theirs, ours] =
                 [header as u32, self.digest].map(|digest| digest & Digest::CALL_BITS);
-            let who = self.members.pe(arch::here(rank)) | theirs << 16 | ours << 24;
+            let who = self.members.slot(arch::here(rank)) | theirs << 16 | ours << 24;
             let detail = (self.terms.detail as usize) << 32;
             fault::raise(Fault::Mismatch, who as usize | detail, self.terms.bytes, self.site);
         }

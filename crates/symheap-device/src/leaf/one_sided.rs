@@ -6,6 +6,7 @@ use super::{group, locate, this};
 use crate::abi::{Fault, Handle, Update};
 use crate::fault::require;
 use crate::observe::{Traffic, audit};
+use crate::route::Peer;
 use crate::sealed::Sealed;
 use crate::{
     Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16, poll,
@@ -42,21 +43,19 @@ impl<const N: usize> Route for Program<N> {
     }
 
     #[inline(always)]
-    fn peer(self, handle: Handle, mut at: usize, pe: usize, traffic: Traffic) -> usize {
-        if !self.is_direct(handle, at, pe) {
-            core::hint::cold_path();
-            let bytes = if self.signal != 0 && at == self.signal { 8 } else { self.bytes };
-            let (own, is_symmetric) = locate(handle, at);
-            require(is_symmetric || bytes == 0, Fault::NotSymmetric, at, 0);
-            require(handle.reaches(own, pe), Fault::NoSuchPe, pe, handle.pes() as usize);
-            audit(handle, own, bytes);
-            if let Some(&(local, bytes)) = self.local.first() {
-                audit(handle, local, bytes);
-            }
-            traffic.count(handle, pe);
-            at = own;
+    fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
+        if self.is_direct(handle, at, pe) {
+            return Peer::in_slot(handle, at, pe as u32);
         }
-        handle.on(pe as u32, at)
+        core::hint::cold_path();
+        let bytes = if self.signal != 0 && at == self.signal { 8 } else { self.bytes };
+        let (own, is_symmetric) = locate(handle, at);
+        require(is_symmetric || bytes == 0, Fault::NotSymmetric, at, 0);
+        audit(handle, own, bytes);
+        if let Some(&(local, bytes)) = self.local.first() {
+            audit(handle, local, bytes);
+        }
+        Peer::look_up(handle, own, pe, traffic)
     }
 
     #[inline(always)]

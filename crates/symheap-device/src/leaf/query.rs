@@ -2,7 +2,7 @@
 
 use super::one_sided::Program;
 use super::{locate, team, this};
-use crate::abi::{Fault, Handle};
+use crate::abi::{self, Fault, Handle};
 use crate::fault::{self, require};
 use crate::observe::Traffic;
 use crate::{Ctx, Route, arch};
@@ -38,13 +38,17 @@ leaves! {
     /// 0 if loads and stores do not reach it.
     fn ptr(handle: Handle, at: usize, pe: i32) -> usize {
         let (at, is_symmetric) = locate(handle, at);
-        let reaches = is_symmetric && handle.reaches(at, pe as usize);
-        if reaches { handle.on(pe as u32, at) } else { 0 }
+        match handle.look_up(at, pe as usize) {
+            Some(entry) if is_symmetric && entry & abi::IS_FAR == 0 => handle.on((entry as u8).into(), at),
+            _ => 0,
+        }
     }
 
     /// The same, but it fails where that gives 0.
     fn peer(handle: Handle, at: usize, pe: i32) -> usize {
-        Program::new(1, []).peer(handle, at, pe as usize, Traffic::NONE)
+        let peer = Program::new(1, []).peer(handle, at, pe as usize, Traffic::NONE);
+        require(!peer.is_far, Fault::OtherMachine, pe as usize, 0);
+        peer.at
     }
 
     fn global_exit(handle: Handle, status: i32) {

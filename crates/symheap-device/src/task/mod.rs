@@ -12,8 +12,9 @@ pub use fold::{Fold, Spread};
 pub use meeting::Meeting;
 pub use word::{Wait, WordUpdate};
 
+use crate::abi::Asked;
 use crate::arch::{self, Bits, Load, Store};
-use crate::{Group, Param, Pe, Scope, thread};
+use crate::{Group, Param, Pe, Scope, errand, thread};
 
 /// What a launch's grid does. Addresses are this PE's symmetric ones, but for those of [`Rows`].
 #[derive(Clone, Copy)]
@@ -32,6 +33,8 @@ pub enum Work {
     Copy(Rows),
     Gather(Gather),
     Fold(Fold),
+    /// One thread has the host do this.
+    Errand(Asked, [usize; 7]),
 }
 
 /// One launch.
@@ -66,6 +69,7 @@ impl Task {
                 Work::Wait(wait) => wait.run(pe),
                 Work::Copy(_) | Work::Gather(_) => copy::run(grid, team, self.work),
                 Work::Fold(fold) => fold.run(grid, team),
+                Work::Errand(asked, words) => _ = errand::ask(pe.handle, asked, words),
             }
         });
     }

@@ -13,14 +13,14 @@ macro_rules! updates {
             #[inline]
             #[track_caller]
             pub fn $name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<()> {
-                self.$fetch_name(word, value, pe).map(drop)
+                self.update(Update::$op, false, word, [value; 2], pe).map(drop)
             }
 
             #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
             #[inline]
             #[track_caller]
             pub fn $fetch_name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<T> {
-                self.update(Update::$op, word, [value; 2], pe)
+                self.update(Update::$op, true, word, [value; 2], pe)
             }
         )*}
 
@@ -71,13 +71,14 @@ impl Ctx {
     fn update<T: AtomicNumber, S: Space>(
         &self,
         op: Update,
+        fetches: bool,
         word: Slot<'_, Atomic<T>, S>,
         operands: [T; 2],
         pe: usize,
     ) -> Result<T> {
         // SAFETY: a slot is a word on the PEs that have its buffer.
         self.call("atomic", |this| unsafe {
-            this.atomic(op, self.remote(word.view(), pe)?, operands)
+            this.update(op, fetches, self.remote(word.view(), pe)?, operands)
         })
     }
 
@@ -89,7 +90,7 @@ impl Ctx {
         word: Slot<'_, Atomic<T>, S>,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::Fetch, word, [T::zeroed(); 2], pe)
+        self.update(Update::Fetch, true, word, [T::zeroed(); 2], pe)
     }
 
     /// Writes `word` on PE `pe`.
@@ -101,7 +102,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<()> {
-        self.update(Update::Set, word, [value; 2], pe).map(drop)
+        self.update(Update::Set, false, word, [value; 2], pe).map(drop)
     }
 
     /// Writes `word` on PE `pe`, and returns what it held.
@@ -113,7 +114,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::Swap, word, [value; 2], pe)
+        self.update(Update::Swap, true, word, [value; 2], pe)
     }
 
     /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
@@ -126,7 +127,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::CompareSwap, word, [value, expected], pe)
+        self.update(Update::CompareSwap, true, word, [value, expected], pe)
     }
 
     /// Adds one to `word` on PE `pe`.

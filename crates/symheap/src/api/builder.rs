@@ -2,20 +2,22 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use crate::bootstrap::threads;
 use crate::gpu::Choice;
 use crate::pe::{Pe, Process};
-use crate::{Context, Error, ErrorKind, Result, lock, panic};
+use crate::{Context, Error, ErrorKind, Result, Start, lock, panic};
 
 /// What a PE's closure returns. `?` takes any error into it.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs `program` on every PE of this process, and returns their results in order.
 ///
-/// Under `symheap run -n N` or `mpirun` this process is one PE of N, and `pes` is not used. Otherwise it is the
-/// whole job, with a thread for each of `pes` PEs.
+/// Under `symheap run -n N`, `mpirun` or `srun` this process is one PE of N, and `pes` is not used.
+/// Otherwise it has a thread for each of `pes` PEs. Those are the whole job, unless `SYMHEAP_NODES`
+/// is set or there is a [`Builder::start`].
 ///
 /// An error or a panic on one PE ends the job, and is what this returns. If a thread or a kernel
 /// has not left three seconds later, the cause is printed and the process exits.
@@ -43,6 +45,7 @@ pub struct Placement {
 #[must_use = "nothing starts before `run` or `init`"]
 pub struct Builder {
     choice: Choice,
+    start: Option<Start>,
 }
 
 impl Builder {
@@ -72,9 +75,20 @@ impl Builder {
         self
     }
 
+    /// Has this process join the others in that way, whoever has launched it.
+    pub fn start(mut self, start: Start) -> Self {
+        self.start = Some(start);
+        self
+    }
+
     /// Like [`Context::init`], with these options.
     pub fn init(self) -> Result<Context> {
-        Pe::start(self.choice, None, None).map(Context::new)
+        let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
+        // After a failure, finalising would wait for the other processes.
+        let mpi = ManuallyDrop::new(mpi.flatten());
+        let mut context = Context::new(Pe::start(self.choice, None, rendezvous.as_ref())?);
+        context.mpi = ManuallyDrop::into_inner(mpi);
+        Ok(context)
     }
 
     /// Like [`run`], with these options.
@@ -83,12 +97,14 @@ impl Builder {
         pes: usize,
         program: impl Fn(&Context) -> ProgramResult<R> + Sync,
     ) -> Result<Vec<R>> {
-        let process = Process::start(self.choice, pes, None)?;
-        let job = &process.membership.job;
+        let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
+        // As in `init`.
+        let mpi = ManuallyDrop::new(mpi);
+        let processes = Process::start(self.choice, pes, rendezvous.as_ref())?;
         // Kept until all threads are done, since peers use a PE's memory after it has left.
         let joined = Mutex::new(Vec::new());
-        let results = threads::run(&process.membership, |me| {
-            let pe = Pe::join(Arc::clone(&process), me, None)?;
+        let results = threads::run(&processes, |process, me| {
+            let (pe, job) = (Pe::join(Arc::clone(process), me, None)?, &process.membership.job);
             lock(&joined).push(Arc::clone(&pe));
             let context = Context::new(pe);
             let result = match panic::catch(|| program(&context)) {
@@ -99,7 +115,10 @@ impl Builder {
             let left = context.leave();
             result.and_then(|value| left.map(|()| value))
         });
-        let Err(failure) = job.check() else { return results.into_iter().collect() };
+        let Err(failure) = processes.iter().try_for_each(|process| process.membership.job.check()) else {
+            drop(ManuallyDrop::into_inner(mpi));
+            return results.into_iter().collect();
+        };
         // The error that began it, if this process has it, says more than its echoes.
         let began_it =
             |error: &Error| error.kind() != ErrorKind::Aborted && error.pe() == failure.pe();

@@ -18,11 +18,14 @@ use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team, panic};
 /// first needs it.
 ///
 /// Dropping it waits for this PE's streams and leaves the job. Its memory stays for the peers.
+/// On several machines that takes its process, so it then waits until all PEs have left.
 /// Dropping it during a panic ends the job.
 pub struct Context {
     stream: OnceLock<Stream>,
     ctx: Ctx,
     pub(crate) pe: Arc<Pe>,
+    /// Finalised last.
+    pub(super) mpi: Option<crate::bootstrap::mpi::Started>,
 }
 
 impl Deref for Context {
@@ -34,14 +37,14 @@ impl Deref for Context {
 }
 
 impl Context {
-    /// Joins the job that `symheap run` started this process in, or starts a job of one PE.
+    /// Joins the job that a launcher started this process in, or starts a job of one PE.
     /// A process has one context of such a job at a time, and may join again after it has left.
     pub fn init() -> Result<Self> {
         Builder::new().init()
     }
 
     pub(crate) fn new(pe: Arc<Pe>) -> Self {
-        Self { stream: OnceLock::new(), ctx: Team::world(&pe).create_ctx(), pe }
+        Self { stream: OnceLock::new(), ctx: Team::world(&pe).create_ctx(), pe, mpi: None }
     }
 
     /// This PE's number: `shmem_my_pe`.
@@ -130,6 +133,10 @@ impl Drop for Context {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.pe.job.abort(panic::latest().failure(self.pe.me));
+        }
+        if self.pe.job.has_failed() {
+            // That would wait for the other processes.
+            std::mem::forget(self.mpi.take());
         }
         // A launcher reports the job's failure, and without one it must not pass in silence.
         if let Err(error) = self.leave()

@@ -41,7 +41,7 @@ impl Ctx {
         &self.team
     }
 
-    /// Delivers earlier puts, signals and atomics before later ones: `shmem_fence`.
+    /// Delivers earlier puts, signals and atomics before later ones to the same PE: `shmem_fence`.
     #[track_caller]
     pub fn fence(&self) -> Result<()> {
         self.call("fence", Pe::fence)
@@ -68,7 +68,7 @@ impl Ctx {
         operations(self)
     }
 
-    /// PE `pe`'s address of `view`, if it has the buffer: `shmem_ptr` and `shmem_addr_accessible`.
+    /// PE `pe`'s address of `view`, if it has the buffer and is on this machine: `shmem_ptr`.
     /// In the device space it is a pointer for this PE's kernels.
     pub fn ptr<'a, T: Element, S: Space>(
         &self,
@@ -76,7 +76,7 @@ impl Ctx {
         pe: usize,
     ) -> Option<*mut T::Value> {
         let Word { at, pe } = self.remote(view.into(), pe).ok()?;
-        Some(self.team.pe.on(pe, at) as _)
+        self.team.pe.job.is_here(pe).then(|| self.team.pe.on(pe, at) as _)
     }
 
     #[inline]

@@ -72,7 +72,7 @@ impl<T: Element, S: Space> Sym<T, S> {
     /// Takes over a `block` of `heap` that holds `len` elements.
     pub(super) fn new(pe: &Arc<Pe>, heap: &Arc<Heap>, block: &Block, len: usize) -> Self {
         let (heap, pe) = (Arc::clone(heap), Arc::clone(pe));
-        let buffer = Buffer { heap, pe, members: block.members, at: block.addresses.start };
+        let buffer = Buffer { heap, pe, members: block.members.clone(), at: block.addresses.start };
         Self { buffer, len, marker: PhantomData }
     }
 
@@ -161,7 +161,7 @@ impl<T, S: Space> View<'_, T, S> {
     }
 
     pub(super) fn first_member(self) -> usize {
-        self.buffer.members.iter().next().unwrap_or(0)
+        self.buffer.members.first()
     }
 }
 

@@ -79,7 +79,7 @@ pub(super) struct Transfer<T> {
 impl<T: Pod> Transfer<T> {
     #[inline]
     fn lane<'a>(&self, pe: &'a Pe) -> Result<Lane<'a>> {
-        Lane::new(pe, self.dst.on_gpu || self.src.on_gpu)
+        Lane::between(pe, [self.dst.at, self.src.at], self.dst.on_gpu || self.src.on_gpu)
     }
 
     /// # Safety
@@ -121,8 +121,9 @@ impl<T: Pod> Transfer<T> {
 impl Ctx {
     #[inline]
     fn far_side<T: Pod, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Side> {
-        let word = self.remote(view, pe)?;
-        Ok(Side { at: self.team().pe.on(word.pe, word.at), len: view.len(), on_gpu: S::IS_DEVICE })
+        let (word, this) = (self.remote(view, pe)?, &self.team().pe);
+        let on_gpu = S::IS_DEVICE && this.job.is_here(word.pe);
+        Ok(Side { at: this.on(word.pe, word.at), len: view.len(), on_gpu })
     }
 
     #[inline]
@@ -233,9 +234,10 @@ impl Ctx {
     ) -> Result<()> {
         self.call("put_signal", |this| {
             let word = self.remote(word.view(), pe)?;
-            self.outward(dst.into(), src, pe)?.complete(this, None)?;
-            // SAFETY: a slot is a word on the PEs that have its buffer.
-            unsafe { this.signal(&Lane::Cpu, word, signal) }
+            let transfer = self.outward(dst.into(), src, pe)?;
+            let lane = transfer.lane(this)?;
+            // SAFETY: the signal waits for the copy, and a slot is a word on the PEs that have its buffer.
+            unsafe { transfer.start(this, &lane).and_then(|()| this.signal(&lane, word, signal)) }
         })
     }
 

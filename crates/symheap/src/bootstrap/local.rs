@@ -8,7 +8,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::{env, thread};
 
 use rustix::io::Errno;
@@ -19,6 +19,8 @@ use rustix::net::{
 use rustix::process::getuid;
 use symheap_device::abi::MAX_PES;
 
+use super::rendezvous::Rendezvous;
+use super::secret::random;
 use super::{GRACE, Membership, abandon};
 use crate::error::ensure;
 use crate::job::{Failure, Job, State};
@@ -37,11 +39,19 @@ pub struct Server {
 }
 
 impl Server {
-    /// Creates a job, and serves it to its PEs for as long as this process lives.
-    pub fn start(pes: usize) -> Result<Self> {
-        let job = Arc::new(Job::create(pes)?);
+    /// Creates a job with `pes` PEs here, which are a `node` of it or all of it, and serves it to them
+    /// for as long as this process lives. There is a server for each machine that this pretends to be.
+    pub fn start(pes: usize, node: Option<&Rendezvous>) -> Result<Vec<Self>> {
+        let jobs = match node {
+            Some(node) => vec![node.attend_alone(pes, true)?],
+            None => Membership::jobs_here(pes, true)?,
+        };
+        jobs.into_iter().map(|(job, _)| Self::serve(job)).collect()
+    }
+
+    fn serve(job: Arc<Job>) -> Result<Self> {
         let name = format!("symheap-{:x}", u128::from_ne_bytes(random()?));
-        let listener = listen(&name).map_err(Error::system("listen for the PEs"))?;
+        let listener = listen(&name, SocketType::SEQPACKET).map_err(Error::system("listen for the PEs"))?;
         let connections = Arc::<Mutex<Vec<_>>>::default();
         let (served, accepted) = (Arc::clone(&job), Arc::clone(&connections));
         thread::spawn(move || {
@@ -75,15 +85,15 @@ impl Server {
 /// Joins the launcher's job, if a launcher started this process.
 pub fn join() -> Result<Option<Membership>> {
     let Ok(name) = env::var(JOB) else { return Ok(None) };
-    let (file, connection) = connect(&name)
-        .and_then(|connection| Ok((receive_job(&connection)?, connection)))
+    let (file, connection) = connect(&name, SocketType::SEQPACKET)
+        .and_then(|connection| Ok((receive_job(&connection)?.file, connection)))
         .map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
     let job = Arc::new(Job::open(file)?);
     let pe = env::var(PE).ok().and_then(|pe| pe.parse().ok()).unwrap_or(usize::MAX);
-    ensure!(pe < job.pes(), Invalid, "{PE} is not a PE of this job of {}", job.pes());
+    ensure!(job.is_here(pe), Invalid, "{PE} is not a PE of this job of {}", job.pes());
     ensure!(job.state(pe) == State::Absent, Invalid, "another process is PE {pe} of this job");
 
-    let link = Link::bind(name, pe)
+    let link = Link::bind(name, pe..pe + 1)
         .map_err(|cause| Error::system("listen for the other PEs")(cause).on(pe))?;
     let watched = Arc::clone(&job);
     watch::spawn("symheap link", Role::Helper, move || {
@@ -93,40 +103,42 @@ pub fn join() -> Result<Option<Membership>> {
         thread::sleep(GRACE);
         abandon(&watched);
     })?;
-    let (pes, link) = (pe..pe + 1, Some(link));
-    Ok(Some(Membership { job, pes, link, rendezvous: None, watcher: OnceLock::new() }))
+    Ok(Some(Membership::of(job, pe..pe + 1, Some(link), None)))
 }
 
-/// A PE's way to hand files to the others.
+/// The way for a process's PEs to hand files to the others of their machine.
 pub struct Link {
     name: String,
-    pe: usize,
-    socket: OwnedFd,
+    first: usize,
+    sockets: Vec<OwnedFd>,
 }
 
 impl Link {
-    pub(super) fn bind(name: String, pe: usize) -> Result<Self, Errno> {
-        let socket = socket(SocketType::DGRAM)?;
-        sockopt::set_socket_passcred(&socket, true)?;
-        net::bind(&socket, &address(&format!("{name}-{pe}"))?)?;
-        Ok(Self { name, pe, socket })
+    pub(super) fn bind(name: String, pes: Range<usize>) -> Result<Self, Errno> {
+        let bind = |pe| {
+            let socket = socket(SocketType::DGRAM)?;
+            sockopt::set_socket_passcred(&socket, true)?;
+            net::bind(&socket, &address(&format!("{name}-{pe}"))?).map(|()| socket)
+        };
+        let sockets = pes.clone().map(bind).collect::<Result<_, _>>()?;
+        Ok(Self { name, first: pes.start, sockets })
     }
 
     /// Sends each of `outgoing`, and gives what arrives to `take`, until all is sent and `done`.
     /// A failure ends the job, since the peers wait for this PE.
     pub fn trade<F: AsFd>(
         &self,
-        job: &Job,
+        (job, me): (&Job, usize),
         mut outgoing: impl Iterator<Item = Result<Parcel<F>>>,
         mut take: impl FnMut(Parcel<OwnedFd>) -> Result<()>,
         done: impl Fn() -> bool,
     ) -> Result<()> {
         let failed = |cause| Error::system("pass memory to the other PEs")(cause);
-        let mut unsent = None;
+        let (socket, mut unsent) = (&self.sockets[me - self.first], None);
         let mut step = || {
             loop {
-                match receive(&self.socket, RecvFlags::DONTWAIT) {
-                    Ok(Some((parcel, true))) if parcel.pe < job.pes() => take(parcel)?,
+                match receive(socket, RecvFlags::DONTWAIT) {
+                    Ok(Some((parcel, true))) if job.is_here(parcel.pe) => take(parcel)?,
                     Ok(_) => {}
                     Err(Errno::AGAIN) => break,
                     Err(cause) => return Err(failed(cause)),
@@ -136,8 +148,8 @@ impl Link {
                 unsent.take().map(Ok).or_else(|| outgoing.next()).transpose()?
             {
                 let to = address(&format!("{}-{}", self.name, parcel.pe)).map_err(failed)?;
-                let words = [self.pe, parcel.offsets.start, parcel.offsets.end];
-                match send(&self.socket, Some(&to), words, parcel.file.as_fd()) {
+                let words = [me, parcel.offsets.start, parcel.offsets.end];
+                match send(socket, Some(&to), words, parcel.file.as_fd()) {
                     Ok(()) => {}
                     // The peer's queue is full, or the user has too many files in flight.
                     Err(Errno::AGAIN | Errno::TOOMANYREFS) => {
@@ -150,7 +162,7 @@ impl Link {
             Ok(done().then_some(()))
         };
         let describe = || Ok(Wait::new(Needs::Outside, "passes memory to the other PEs"));
-        job.wait(self.pe, || step().map_err(|error| job.abort_for(&error.on(self.pe))), describe)
+        job.wait(me, || step().map_err(|error| job.abort_for(&error.on(me))), describe)
     }
 }
 
@@ -162,28 +174,21 @@ pub struct Parcel<F> {
     pub file: F,
 }
 
-pub(super) fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(Error::system("name the job"))?;
-    Ok(bytes)
-}
-
-pub(super) fn listen(name: &str) -> Result<OwnedFd, Errno> {
-    let listener = socket(SocketType::SEQPACKET)?;
+pub(super) fn listen(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
+    let listener = socket(kind)?;
     net::bind(&listener, &address(name)?)?;
     net::listen(&listener, MAX_PES as i32).map(|()| listener)
 }
 
-pub(super) fn connect(name: &str) -> Result<OwnedFd, Errno> {
-    let connection = socket(SocketType::SEQPACKET)?;
+pub(super) fn connect(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
+    let connection = socket(kind)?;
     net::connect(&connection, &address(name)?)?;
     if is_ours(&connection) { Ok(connection) } else { Err(Errno::ACCESS) }
 }
 
 /// The job's memory file.
-pub(super) fn receive_job(connection: &OwnedFd) -> Result<OwnedFd, Errno> {
-    Ok(receive(connection, RecvFlags::empty())?.ok_or(Errno::CONNRESET)?.0.file)
+pub(super) fn receive_job(connection: &OwnedFd) -> Result<Parcel<OwnedFd>, Errno> {
+    Ok(receive(connection, RecvFlags::empty())?.ok_or(Errno::CONNRESET)?.0)
 }
 
 fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {

@@ -1,8 +1,26 @@
 //! How the PEs of a job find each other.
+//!
+//! Every way comes down to a [`Rendezvous`]: a secret, where the hub is, and a rank.
 
+mod delegate;
+pub mod foreign;
+mod guests;
+mod hub;
+pub mod id;
+pub mod interfaces;
+mod launchers;
 pub mod local;
+mod message;
+pub mod mpi;
+mod neighbours;
+mod pmi;
+mod pmix;
+mod reception;
 pub mod rendezvous;
+pub mod secret;
+pub mod tcp;
 pub mod threads;
+mod wire;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -11,7 +29,10 @@ use std::time::Duration;
 use rendezvous::Rendezvous;
 
 use crate::job::{Job, Reporter};
+use crate::net::Net;
+use crate::settings::Settings;
 use crate::watch::Watcher;
+use crate::{Result, lock};
 
 /// How long a failed job's PEs get to leave by themselves.
 pub const GRACE: Duration = Duration::from_secs(3);
@@ -27,21 +48,37 @@ pub struct Membership {
     pub rendezvous: Option<Rendezvous>,
     /// Started with the first PE.
     pub watcher: OnceLock<Watcher>,
+    /// Opened then too, if the job is on several machines.
+    pub net: OnceLock<Arc<Net>>,
+}
+
+/// Does `each` for all `items` at once, since each waits for the others.
+pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<R>| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        threads.into_iter().map(join).collect()
+    })
 }
 
 impl Membership {
-    /// The job that meets at `rendezvous`. With none it is the one that this process was started
-    /// in or has last been in, or else a new one of `pes` PEs, all here.
-    pub fn new(pes: usize, rendezvous: Option<&Rendezvous>) -> crate::Result<Arc<Self>> {
+    fn of(job: Arc<Job>, pes: Range<usize>, link: Option<local::Link>, rendezvous: Option<Rendezvous>) -> Self {
+        Self { job, pes, link, rendezvous, watcher: OnceLock::new(), net: OnceLock::new() }
+    }
+
+    /// The job that meets at `rendezvous`, to which this process brings `pes` PEs. With none it is
+    /// the one that this process was started in or has last been in, or else a new one of `pes` PEs,
+    /// all here. There is a membership for each machine that the process pretends to be.
+    pub fn all(pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Vec<Arc<Self>>> {
         /// A process stays in its job, so that it can join again.
         static JOINED: Mutex<Option<Arc<Membership>>> = Mutex::new(None);
-        let mut joined = crate::lock(&JOINED);
+        let mut joined = lock(&JOINED);
         let found = match (rendezvous, &*joined) {
             (None, Some(_)) => None,
             (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
-            (Some(rendezvous), _) => Some(rendezvous.join()?),
+            (Some(rendezvous), _) => Some(neighbours::join(rendezvous, pes)?),
             (None, None) => match local::join()? {
-                None => Rendezvous::of_launcher()?.map(|found| found.join()).transpose()?,
+                None => launchers::find()?.map(|found| neighbours::join(&found, found.brings(pes))).transpose()?,
                 launched => launched,
             },
         };
@@ -50,19 +87,32 @@ impl Membership {
             found.job.reporter.get_or_init(|| reporter);
             *joined = Some(Arc::new(found));
         }
-        joined.clone().map_or_else(
-            || {
-                let job = Arc::new(Job::create(pes)?);
-                Ok(Arc::new(Self {
-                    job,
-                    pes: 0..pes,
-                    link: None,
-                    rendezvous: None,
-                    watcher: OnceLock::new(),
-                }))
-            },
-            Ok,
-        )
+        if let Some(known) = joined.clone() {
+            return Ok(vec![known]);
+        }
+        drop(joined);
+        let jobs = Self::jobs_here(pes, false)?.into_iter();
+        Ok(jobs.map(|(job, pes)| Arc::new(Self::of(job, pes, None, None))).collect())
+    }
+
+    /// A new job of `pes` PEs on this machine, as the machines that it is to pretend to be.
+    fn jobs_here(pes: usize, is_launcher: bool) -> Result<Vec<(Arc<Job>, Range<usize>)>> {
+        let machines = Settings::from_env()?.machines;
+        if machines.min(pes) <= 1 {
+            return Ok(vec![(Arc::new(Job::create(pes)?), 0..pes)]);
+        }
+        let nodes = Rendezvous::pretend(machines, pes)?;
+        side_by_side(nodes, |(node, pes)| node.attend_alone(pes, is_launcher)).into_iter().collect()
+    }
+
+    /// Ends the job for a process that cannot join, if others would wait for it.
+    pub fn blame(&self, error: crate::Error) -> crate::Error {
+        if self.link.is_none() && !self.job.is_spread() {
+            return error;
+        }
+        let error = error.on(self.pes.start);
+        self.job.abort_for(&error);
+        error
     }
 
     /// Whether our launcher started this process, and so reports how the job ends.

@@ -1,284 +1,282 @@
-//! PEs as processes of one machine that our launcher did not start.
+//! Coming to a job's hub, which the first process runs, and getting a seat there.
 //!
-//! They know a name, from a unique id or from their launcher. PE 0 hands out the job's memory under that
-//! name, as a launcher would, and the PEs watch each other through the same connections.
+//! On its machine it is at an abstract Unix socket. It opens a TCP port only for other machines.
 
-use std::env;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::ops::Range;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{self, SocketFlags};
+use rustix::net::SocketType;
+use symheap_device::abi::MAX_WORLD;
 
-use super::local::{self, Link};
-use super::{GRACE, Membership, abandon};
+use super::guests::Guests;
+use super::id::UniqueId;
+use super::interfaces::{computer, hash, host_name, machine};
+use super::message::{Charge, Hello, LIMIT, Message, Seat, VERSION};
+use super::reception::{Reception, listen};
+use super::secret::{Secret, random};
+use super::wire::{self, Wire};
+use super::{delegate, hub, local};
 use crate::error::{bail, ensure};
-use crate::job::{Failure, Job, State, check_interrupt};
-use crate::watch::{Role, spawn, whereabouts};
-use crate::{Error, Result};
+use crate::job::{Job, check_interrupt};
+use crate::settings::Settings;
+use crate::watch::{Role, spawn};
+use crate::{Error, ErrorKind, Result};
 
-/// How long the PEs wait for each other to start.
-const PATIENCE: Duration = Duration::from_secs(120);
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// If nobody knows whether a job is on one machine, its processes there get this long to show it.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(3);
+/// For a connection, and then for each answer of the handshake.
+const ATTEMPT: Duration = Duration::from_secs(3);
 
-/// The PEs that this one watches, and its connection to each.
-type Peers = Vec<(usize, OwnedFd)>;
-
-/// What one process makes, and passes to the other PEs of a job that is about to start.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct UniqueId {
-    mark: [u8; 8],
-    machine: [u8; 8],
-    random: [u8; 16],
+#[derive(Clone, PartialEq, Eq)]
+enum Venue {
+    /// With whether the job is on several machines, if that is known.
+    Id(UniqueId, Option<bool>),
+    /// A host and a port.
+    Server(String),
 }
 
-impl UniqueId {
-    const MARK: [u8; 8] = *b"symheap1";
-
-    /// One that no other job has.
-    pub fn new() -> Result<Self> {
-        Ok(Self { mark: Self::MARK, machine: machine(), random: local::random()? })
-    }
-}
-
-/// Differs between machines, and between network namespaces, whose sockets are apart too.
-fn machine() -> [u8; 8] {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
-    hash((boot, std::fs::read_link("/proc/self/ns/net").ok())).to_ne_bytes()
-}
-
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
-
-/// The variables that a launcher sets.
-struct Launcher {
-    name: &'static str,
-    /// One that no other sets.
-    mark: &'static str,
-    /// The process's rank, the job's size, and its size on this machine.
-    numbers: [&'static str; 3],
-    /// Together they tell the job from all others that are running.
-    job: [&'static str; 4],
-}
-
-/// The first that fits counts, and `mpirun` may have started `torchrun`.
-const LAUNCHERS: [Launcher; 2] = [
-    Launcher {
-        name: "torchrun",
-        mark: "TORCHELASTIC_RUN_ID",
-        numbers: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-        job: ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
-    },
-    Launcher {
-        name: "mpirun",
-        mark: "OMPI_COMM_WORLD_RANK",
-        numbers: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-        job: ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"],
-    },
-];
-
-/// Where the PEs of a job meet, and which of them this process is.
+/// Where the processes of a job meet, and which of them this one is.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rendezvous {
-    name: String,
-    /// This process's number.
-    pub pe: usize,
-    /// PEs in the job.
-    pub pes: usize,
+    venue: Venue,
+    secret: Secret,
+    /// This process's rank, or its node.
+    pub group: usize,
+    /// How many there are.
+    pub groups: usize,
+    /// The PEs of the node, if the groups are nodes. 0 is for those of this process.
+    quota: Option<usize>,
+}
+
+/// A process's place in a job.
+pub struct Admission {
+    pub seat: Seat,
+    /// For the sockets of its machine.
+    pub name: String,
+    pub patience: Duration,
+    wire: Wire,
+    secret: Secret,
 }
 
 impl Rendezvous {
-    /// PE `pe` of the `pes` that have `id`.
-    pub fn new(id: &UniqueId, pe: isize, pes: isize) -> Result<Self> {
-        ensure!((0..pes).contains(&pe), Invalid, "PE {pe} is out of range for a job of {pes} PEs");
-        let check = || {
-            ensure!(
-                id.mark == UniqueId::MARK,
-                Invalid,
-                "the unique id is not one that symheap made"
-            );
-            ensure!(
-                id.machine == machine(),
-                Unavailable,
-                "the unique id was made on another machine, and a job is on one"
-            );
-            Ok(())
-        };
-        check().map_err(|error: Error| error.on(pe as usize))?;
-        let name = format!("symheap-{:x}", u128::from_ne_bytes(id.random));
-        Ok(Self { name, pe: pe as usize, pes: pes as usize })
+    /// Process `rank` of the `size` that have `id`.
+    pub fn new(id: &UniqueId, rank: isize, size: isize) -> Result<Self> {
+        ensure!((0..size).contains(&rank), Invalid, "PE {rank} is out of range for a job of {size} PEs");
+        let id = UniqueId::from_bytes(id.as_bytes()).map_err(|error| error.on(rank as usize))?;
+        Ok(Self { venue: Venue::Id(id, None), secret: id.secret(), group: rank as usize, groups: size as usize, quota: None })
     }
 
-    /// That of the job that another launcher started this process in, if one did.
-    pub(super) fn of_launcher() -> Result<Option<Self>> {
-        let Some(launcher) = LAUNCHERS.iter().find(|launcher| env::var_os(launcher.mark).is_some())
-        else {
-            return Ok(None);
-        };
-        let [pe, pes, here] =
-            launcher.numbers.map(|name| env::var(name).ok()?.parse::<usize>().ok());
-        let Some((pe, pes)) = pe.zip(pes) else { return Ok(None) };
-        if let Some(here) = here.filter(|&here| here != pes) {
-            let name = launcher.name;
-            let message =
-                format!("{name} put {here} of {pes} PEs on this machine, and a job is on one");
-            return Err(Error::new(crate::ErrorKind::Unavailable, message).on(pe));
+    /// The same, for a job of which it is known whether it is on several machines.
+    pub fn knowing(mut self, is_spread: bool) -> Self {
+        if let Venue::Id(_, known) = &mut self.venue {
+            *known = Some(is_spread);
         }
-        let job = hash(launcher.job.map(env::var_os));
-        Ok(Some(Self { name: format!("symheap-{}-{job:x}", launcher.name), pe, pes }))
+        self
     }
 
-    /// Waits until all PEs have come.
-    pub(super) fn join(&self) -> Result<Membership> {
-        let deadline = Instant::now() + PATIENCE;
-        let joined = Link::bind(self.name.clone(), self.pe)
-            .map_err(|cause| match cause {
-                Errno::ADDRINUSE => Error::new(
-                    crate::ErrorKind::Invalid,
-                    "another process has the same number in this job",
-                ),
-                cause => Error::system("listen for the other PEs")(cause),
-            })
-            .and_then(|link| {
-                Ok((link, if self.pe == 0 { self.serve(deadline) } else { self.visit(deadline) }?))
-            });
-        let (link, (job, peers)) = joined.map_err(|error| error.on(self.pe))?;
-        let (watched, pe) = (Arc::clone(&job), self.pe);
-        spawn("symheap link", Role::Helper, move || watch(&watched, pe, peers))?;
-        let (pes, link, rendezvous) = (pe..pe + 1, Some(link), Some(self.clone()));
-        Ok(Membership { job, pes, link, rendezvous, watcher: OnceLock::new() })
+    /// Group `group` of the `groups` whose first is at `server`. They are nodes if there is a `quota`.
+    pub fn at_server(server: &str, secret: &[u8], [group, groups]: [usize; 2], quota: Option<usize>) -> Self {
+        Self { venue: Venue::Server(server.into()), secret: Secret::new(secret), group, groups, quota }
     }
 
-    fn serve(&self, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
-        // Whoever started us may have bound each PE to a core of its own.
-        let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
-        let job =
-            Arc::new(Job::on_cores(self.pes, cores.map_or(1, |cores| cores.count() as usize))?);
-        let listener =
-            local::listen(&self.name).map_err(Error::system("listen for the other PEs"))?;
-        let mut peers = Peers::new();
-        while peers.len() + 1 < self.pes {
-            if !is_readable(&listener, deadline).map_err(|error| job.abort_for(&error))? {
-                let is_missing = |pe: &usize| peers.iter().all(|(came, _)| came != pe);
-                let missing: Vec<_> = (1..self.pes).filter(is_missing).collect();
-                let message =
-                    format!("PEs {missing:?} of {} did not start within {PATIENCE:?}", self.pes);
-                return Err(refuse(&job, message));
+    /// One for each of the nodes that `pes` PEs of this process are to be split into, with its PEs.
+    pub fn pretend(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
+        let (id, nodes) = (UniqueId::on_this_machine(random()?), nodes.min(pes));
+        let first = Self::new(&id, 0, nodes as isize)?.knowing(false);
+        let share = |node| (0..pes).filter(|pe| pe * nodes / pes == node).count();
+        Ok((0..nodes).map(|group| (Self { group, quota: Some(0), ..first.clone() }, share(group))).collect())
+    }
+
+    /// The PEs of a process that would like `pes`. A launcher's rank is one PE.
+    pub(super) fn brings(&self, pes: usize) -> usize {
+        if self.quota.is_some() { pes } else { 1 }
+    }
+
+    /// The job and the PEs of a node that has nobody but the caller.
+    pub(super) fn attend_alone(&self, pes: usize, is_launcher: bool) -> Result<(Arc<Job>, Range<usize>)> {
+        let admission = Self { quota: Some(0), ..self.clone() }.attend(pes, is_launcher)?;
+        let (pes, cores) = (admission.seat.pes.clone(), thread::available_parallelism().map_or(1, usize::from));
+        Ok((admission.found(cores, is_launcher)?.expect("a node is a machine").0, pes))
+    }
+
+    fn noun(&self) -> &'static str {
+        if self.quota.is_some() { "node" } else { "PE" }
+    }
+
+    /// Waits until all have come. This process, or this launcher, brings `pes` PEs.
+    pub(super) fn attend(&self, pes: usize, is_launcher: bool) -> Result<Admission> {
+        self.try_attend(pes, is_launcher).map_err(|error| match self.quota {
+            Some(_) => Error::new(error.kind(), format!("node {}: {}", self.group, error.message())),
+            None => error.on(self.group),
+        })
+    }
+
+    fn try_attend(&self, pes: usize, is_launcher: bool) -> Result<Admission> {
+        let (settings, &Self { group, groups, .. }) = (Settings::from_env()?, self);
+        ensure!(pes > 0, Invalid, "a job needs at least one PE");
+        ensure!(groups <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
+        let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
+        let name = format!("symheap-{:x}", self.secret.number("name", server));
+        let part = if self.quota.is_some() { group } else { group * settings.machines.min(groups) / groups };
+        let hello = Hello {
+            group,
+            groups,
+            quota: self.quota.filter(|&quota| quota > 0).unwrap_or(pes),
+            pes,
+            machine: hash((machine(), part)),
+            computer: computer(),
+            host: host_name(),
+            is_launcher,
+        };
+        let addresses = match &self.venue {
+            Venue::Id(id, _) if id.is_from_here() => Vec::new(),
+            Venue::Id(id, _) => {
+                ensure!(group != 0, Invalid, "the unique id has to be made on its machine");
+                ensure!(!id.addresses().is_empty(), Unavailable, "the machine of PE 0 has no network address");
+                id.addresses()
             }
-            let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
-                continue;
+            Venue::Server(_) if group == 0 => Vec::new(),
+            Venue::Server(server) => resolve(server)?,
+        };
+        if group == 0 {
+            self.host(&name, &hello, &settings)?;
+        }
+        let mut wire = self.reach(&name, &addresses, &hello, settings.start_timeout)?;
+        let first = self.noun();
+        // The hub has the time limit.
+        match next(&mut wire, Duration::MAX)? {
+            Ok(Message::Seat(seat)) => {
+                let name = format!("{name}-m{}", seat.machine);
+                Ok(Admission { seat, name, patience: settings.start_timeout, wire, secret: self.secret })
+            }
+            Ok(Message::Refused(why)) => bail!(Unavailable, "{why}"),
+            Ok(_) => bail!(System, "{first} 0 gave it no place in the job"),
+            Err(cause) => bail!(Unavailable, "{first} 0 went away before the job had started: {cause}"),
+        }
+    }
+
+    /// Starts the hub, unless another process of this node has.
+    fn host(&self, name: &str, hello: &Hello, settings: &Settings) -> Result<()> {
+        let local = match (local::listen(name, SocketType::STREAM), &self.venue) {
+            (Ok(listener), _) => listener,
+            (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(()),
+            (Err(Errno::ADDRINUSE), Venue::Server(server)) => bail!(Unavailable, "cannot listen on {server}: the port is in use"),
+            (Err(Errno::ADDRINUSE), _) => bail!(Invalid, "another process has the same number in this job"),
+            (Err(cause), _) => return Err(Error::system("listen for the other PEs")(cause)),
+        };
+        rustix::io::ioctl_fionbio(&local, true).map_err(Error::system("listen for the other PEs"))?;
+        let (network, later) = match &self.venue {
+            _ if self.groups == 1 => (None, None),
+            Venue::Id(_, Some(false)) => (None, None),
+            Venue::Id(id, Some(true)) => (Some(listen(id.anywhere())?), None),
+            Venue::Id(id, None) => (None, Some((id.anywhere(), BENEFIT_OF_DOUBT))),
+            Venue::Server(server) => {
+                let mut address = resolve(server)?[0];
+                // Debian gives a machine's own name a loopback address, which means nothing to the others.
+                if address.ip().is_loopback() && server.starts_with(&host_name()) && !server.starts_with("localhost") {
+                    address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+                }
+                (Some(listen(address)?), None)
+            }
+        };
+        let (guests, patience) = (Guests::new(self.noun(), self.groups), settings.patience);
+        let reception = Reception { secret: self.secret, guests, patience: settings.start_timeout, local, network, later };
+        let main = move || reception.run().into_iter().for_each(|machines| hub::run(machines, patience));
+        spawn("symheap hub", Role::Helper, main).map(drop)
+    }
+
+    /// Tries the `addresses`, or with none the socket `name`, until the hub has let it in.
+    fn reach(&self, name: &str, addresses: &[SocketAddr], hello: &Hello, patience: Duration) -> Result<Wire> {
+        let began = Instant::now();
+        let tried: Vec<_> = if addresses.is_empty() { vec![None] } else { addresses.iter().map(Some).collect() };
+        let mut causes = vec![String::new(); tried.len()];
+        for (index, address) in tried.iter().enumerate().cycle() {
+            let wire = match address {
+                Some(address) => TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp),
+                None => local::connect(name, SocketType::STREAM).map(Wire::local).map_err(io::Error::from),
             };
-            let mut words = [0usize; 2];
-            if !local::is_ours(&connection)
-                || !is_readable(&connection, deadline).map_err(|error| job.abort_for(&error))?
-                || rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
-                    != Ok(size_of_val(&words))
-            {
-                continue;
+            let cause = match wire {
+                Ok(mut wire) => match self.greet(&mut wire, hello)? {
+                    Ok(()) => return Ok(wire),
+                    Err(cause) => cause,
+                },
+                Err(cause) => cause,
+            };
+            causes[index] = address.map(|address| format!(" ({address}: {cause})")).unwrap_or_default();
+            // An id has several addresses, of which some may mean another machine here.
+            if cause.kind() == io::ErrorKind::InvalidData && tried.len() == 1 {
+                bail!(Unavailable, "cannot join {} 0 at {}: {cause}", self.noun(), address.map_or(name.into(), ToString::to_string));
             }
-            let [pe, pes] = words;
-            let differs = (pes != self.pes || pe >= pes).then(|| {
-                refuse(&job, format!("it has a job of {} PEs, and PE {pe} one of {pes}", self.pes))
-            });
-            if local::send(&connection, None, [0; 3], job.file()).is_ok() {
-                peers.push((pe, connection));
+            if began.elapsed() > patience {
+                break;
             }
-            differs.map_or(Ok(()), Err)?;
+            check_interrupt()?;
+            thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)));
         }
-        Ok((job, peers))
+        let hint = if addresses.is_empty() { "" } else { ", or the address is wrong" };
+        bail!(Unavailable, "{} 0 did not start within {patience:?}{hint}{}", self.noun(), causes.concat())
     }
 
-    fn visit(&self, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
-        let connection = loop {
-            match local::connect(&self.name) {
-                Ok(connection) => break connection,
-                Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
-                    check_interrupt()?;
-                    thread::sleep(Duration::from_millis(1));
-                }
-                Err(Errno::CONNREFUSED) => {
-                    bail!(Unavailable, "PE 0 did not start within {PATIENCE:?}")
-                }
-                Err(cause) => return Err(Error::system("reach PE 0")(cause)),
-            }
+    /// Each side proves that it has the secret.
+    fn greet(&self, wire: &mut Wire, hello: &Hello) -> Result<io::Result<()>> {
+        let wrong = |why: &str| Ok(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
+        // The hub's process may be slow, but on this machine it is surely the hub.
+        let patience = if wire.ends.is_some() { ATTEMPT } else { Duration::MAX };
+        let (ours, theirs) = match next(wire, patience)? {
+            Ok(Message::Challenge(VERSION, theirs)) => (random()?, theirs),
+            Ok(_) => return wrong("it has another version of symheap"),
+            Err(cause) => return Ok(Err(cause)),
         };
-        let job = net::send(
-            &connection,
-            bytemuck::bytes_of(&[self.pe, self.pes]),
-            net::SendFlags::NOSIGNAL,
-        )
-        .and_then(|_| local::receive_job(&connection))
-        .map_err(Error::system("get the job from PE 0"))?;
-        let job = Arc::new(Job::open(job)?);
-        job.check()?;
-        Ok((job, vec![(0, connection)]))
+        let nonces = [theirs, ours].concat();
+        wire.send(&Message::Hello(ours, self.secret.derive("guest", &nonces), hello.clone()));
+        // It may have counted us by now, so this is no time to hang up.
+        match next(wire, patience.saturating_mul(10))? {
+            Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => wire.limit = LIMIT,
+            Ok(_) => return wrong("the job there has another secret"),
+            Err(cause) => return Ok(Err(cause)),
+        }
+        Ok(Ok(()))
     }
 }
 
-/// Ends a job that PE 0 cannot start.
-fn refuse(job: &Job, message: String) -> Error {
-    job.abort(Failure::new(0, &message));
-    Error::new(crate::ErrorKind::Unavailable, message)
-}
-
-fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
-    while Instant::now() < deadline {
-        if rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&TICK)) == Ok(1) {
-            return Ok(true);
+impl Admission {
+    /// Creates the machine's side of the job, if this is its first process, for PEs that have `cores`.
+    /// Also gives the number of its other processes.
+    pub fn found(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
+        let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else { return Ok(None) };
+        let job = Arc::new(Job::of(&roster, cores)?);
+        if job.is_spread() {
+            job.cluster().open(self.secret.number("fabric", &nonce), address);
+            delegate::start(&job, self.wire, host, is_launcher)?;
         }
-        check_interrupt()?;
+        Ok(Some((job, followers)))
     }
-    Ok(false)
 }
 
-/// How `pe` has ended. Its status can be read only until its parent has taken it.
-fn death(job: &Job, pe: usize) -> Failure {
-    const EXIT_CODE: usize = 52;
-    let process = job.board().desks[pe].process.load(Ordering::Relaxed);
-    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
-    let status =
-        stat.rsplit(") ").next().and_then(|rest| rest.split_whitespace().nth(EXIT_CODE - 3));
-    let how = match status.and_then(|status| status.parse::<i32>().ok()).unwrap_or(0) {
-        0 => String::new(),
-        status if libc::WIFSIGNALED(status) => {
-            format!(", killed by signal {}", libc::WTERMSIG(status))
+/// The next message within `patience`. The outer error is an interruption.
+fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
+    let began = Instant::now();
+    loop {
+        match wire.receive().transpose() {
+            Some(received) => return Ok(received),
+            None if began.elapsed() > patience => return Ok(Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"))),
+            None => check_interrupt()?,
         }
-        status => format!(", with status {}", libc::WEXITSTATUS(status)),
-    };
-    let place = if process == 0 { String::new() } else { format!(" {}", whereabouts(process)) };
-    Failure::new(pe, format!("its process ended without finalising{how}{place}"))
-}
-
-/// Ends the job when one of `peers` dies, and this process when the job has failed.
-fn watch(job: &Arc<Job>, me: usize, mut peers: Peers) {
-    while job.failure().is_none() {
-        // The process has moved on to another job.
-        if Arc::strong_count(job) == 1 {
-            return;
-        }
-        let mut sockets: Vec<_> =
-            peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)).collect();
-        let _ = rustix::event::poll(&mut sockets, Some(&TICK));
-        if let Some(ended) = sockets.iter().position(|socket| !socket.revents().is_empty()) {
-            let (pe, _) = peers.swap_remove(ended);
-            if !job.advance(pe, State::Left, State::Gone) {
-                job.abort(death(job, pe));
-            }
-        }
+        wire::wait([wire.readiness()], Duration::from_millis(20));
     }
-    if job.state(me) != State::Left {
-        job.announce_failure();
-        super::flush_c_streams();
-        thread::sleep(GRACE / 3);
-        if job.state(me) != State::Left {
-            abandon(job);
-        }
+}
+
+fn resolve(server: &str) -> Result<Vec<SocketAddr>> {
+    let wrong = |why: String| Error::new(ErrorKind::Invalid, format!("the server {server} is not a known HOST:PORT: {why}"));
+    let mut addresses: Vec<_> = server.to_socket_addrs().map_err(|cause| wrong(cause.to_string()))?.collect();
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    match addresses.first() {
+        Some(first) if first.port() != 0 => Ok(addresses),
+        _ => Err(wrong("it has no address, or port 0".into())),
     }
 }

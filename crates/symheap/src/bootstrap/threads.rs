@@ -1,10 +1,12 @@
 //! PEs as threads of this process.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{GRACE, Membership, abandon};
+use super::{GRACE, abandon};
+use crate::pe::Process;
 use crate::watch::Role;
 use crate::{Error, Result};
 
@@ -15,24 +17,25 @@ const STACK_BYTES: usize = 8 << 20;
 ///
 /// A thread cannot be killed, so one that outstays a failed job takes the process with it.
 pub fn run<R: Send>(
-    membership: &Membership,
-    pe_main: impl Fn(usize) -> Result<R> + Sync,
+    processes: &[Arc<Process>],
+    pe_main: impl Fn(&Arc<Process>, usize) -> Result<R> + Sync,
 ) -> Vec<Result<R>> {
-    let job = &*membership.job;
+    let job = &*processes[0].membership.job;
     thread::scope(|scope| {
         let (running, all_done) = mpsc::channel::<()>();
-        let spawn = |pe| {
+        let spawn = |(process, pe)| {
             let (running, pe_main) = (running.clone(), &pe_main);
             let builder = thread::Builder::new().name(format!("PE {pe}")).stack_size(STACK_BYTES);
             let main = move || {
                 let _running = running;
-                pe_main(pe)
+                pe_main(process, pe)
             };
             builder
                 .spawn_scoped(scope, main)
                 .map_err(|cause| job.abort_for(&Error::system("start a thread")(cause).on(pe)))
         };
-        let threads: Vec<_> = membership.pes.clone().map(spawn).collect();
+        let pes = processes.iter().flat_map(|process| process.membership.pes.clone().map(move |pe| (process, pe)));
+        let threads: Vec<_> = pes.map(spawn).collect();
         drop(running);
 
         let mut failed_at = None;

@@ -1,13 +1,16 @@
 //! Which GPU each PE is to have, worked out without the driver where that is possible.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::{env, fs};
 
 use super::cuda;
 use crate::bootstrap::Membership;
+use crate::bootstrap::interfaces::hash;
 use crate::error::ensure;
+use crate::job::Job;
 use crate::settings::{DeviceChoice, Settings};
 use crate::{Error, ErrorKind, Placement, Result};
 
@@ -37,6 +40,8 @@ pub struct Plan {
     /// For each of `pes`.
     pub picks: Vec<Option<Pick>>,
     pes: Range<usize>,
+    /// That of the first of them.
+    slot: usize,
     /// Names for the GPUs that there seem to be, or why there is none.
     pub gpus: Result<Vec<String>, String>,
     pub may_emulate: bool,
@@ -60,7 +65,7 @@ pub fn visible_gpus() -> Vec<String> {
 }
 
 impl Plan {
-    pub fn new(membership: &Membership, settings: &Settings, choice: Choice) -> Result<Self> {
+    pub fn new(membership: &Membership, settings: &Settings, choice: &Choice) -> Result<Self> {
         let mut gpus = match visible_gpus() {
             _ if settings.shuns_gpu() => {
                 Err(format!("SYMHEAP_DEVICE={}", format!("{:?}", settings.device).to_lowercase()))
@@ -97,18 +102,18 @@ impl Plan {
             );
         }
         let count = gpus.as_ref().map_or(may_emulate.into(), Vec::len);
-        let pick = |pe| match &choice {
+        let pick = |pe| match choice {
             _ if count == 0 => Ok(None),
             Choice::InTurn => Ok(Some(Pick::InTurn)),
             Choice::Current => Ok(Some(Pick::Current)),
             Choice::Context(raw) => Ok(Some(Pick::Context(*raw))),
-            Choice::By(choose) => match choose(Placement { pe, node_pe: pe, gpus: count }) {
+            Choice::By(choose) => match choose(Placement { pe, node_pe: membership.job.slot(pe), gpus: count }) {
                 Some(number) if number >= count => Err(not_usable(count).on(pe)),
                 number => Ok(number.map(Pick::Number)),
             },
         };
-        let pes = membership.pes.clone();
-        Ok(Self { picks: pes.clone().map(pick).collect::<Result<_>>()?, pes, gpus, may_emulate })
+        let (pes, slot) = (membership.pes.clone(), membership.job.slot(membership.pes.start));
+        Ok(Self { picks: pes.clone().map(pick).collect::<Result<_>>()?, pes, slot, gpus, may_emulate })
     }
 
     /// What PE `pe` tells the others at the start: nothing if it has no GPU, a 0 for an emulated one,
@@ -118,7 +123,7 @@ impl Plan {
             (None, _) => vec![],
             (Some(_), Err(_)) => vec![0],
             (Some(pick), Ok(gpus)) => {
-                let number = if let Pick::Number(number) = pick { number } else { pe % gpus.len() };
+                let number = if let Pick::Number(number) = pick { number } else { (self.slot + pe - self.pes.start) % gpus.len() };
                 vec![hash(&gpus[number]), hash(gpus)]
             }
         }
@@ -142,10 +147,6 @@ pub fn not_usable(gpus: usize) -> Error {
     )
 }
 
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
-
 /// For each PE: the first PE that has the same GPU, or `None` if it has no GPU.
 pub type Sharing = Vec<Option<usize>>;
 
@@ -155,7 +156,7 @@ pub struct Layout {
     pub foreseen: Sharing,
     /// From the driver, once all PEs have opened their GPU, if that differs.
     pub corrected: OnceLock<Sharing>,
-    /// Whether the PEs' GPUs are real ones, and each process sees the same ones.
+    /// Whether the PEs' GPUs are real ones, and each process of this machine sees the same ones.
     comparable: bool,
     emulated: bool,
     native_atomics: OnceLock<bool>,
@@ -163,8 +164,9 @@ pub struct Layout {
 
 impl Layout {
     /// Emulated GPUs count only in a job with no real one.
-    pub fn new(claims: &[Vec<u64>]) -> Self {
+    pub fn new(job: &Job, claims: &[Vec<u64>]) -> Self {
         let real = || claims.iter().filter(|claim| claim.len() == 2);
+        let here = || job.here().iter().map(|&pe| &claims[pe]).filter(|claim| claim.len() == 2);
         let emulated = real().next().is_none();
         let name = |(pe, claim): (usize, &Vec<u64>)| match claim[..] {
             [name, _] => Some(name),
@@ -172,9 +174,9 @@ impl Layout {
             _ => None,
         };
         Self {
-            foreseen: sharing(&claims.iter().enumerate().map(name).collect::<Vec<_>>()),
+            foreseen: sharing(job, claims.iter().enumerate().map(name)),
             corrected: OnceLock::new(),
-            comparable: real().zip(real().skip(1)).all(|(a, b)| a[1] == b[1]),
+            comparable: here().zip(here().skip(1)).all(|(a, b)| a[1] == b[1]),
             emulated,
             native_atomics: OnceLock::new(),
         }
@@ -188,7 +190,7 @@ impl Layout {
         self.foreseen.contains(&None)
     }
 
-    /// Whether atomics are known to be native between any two GPUs of the job. All PEs agree.
+    /// Whether atomics are known to be native between any two GPUs of this machine. Its PEs agree.
     pub fn has_native_atomics(&self) -> bool {
         let all_pairs = |survey: cuda::Survey| {
             survey.usable().all(|from| survey.usable().all(|to| survey.link(from, to).1))
@@ -198,8 +200,8 @@ impl Layout {
     }
 }
 
-/// From a name for each PE's GPU.
-pub fn sharing<T: PartialEq>(names: &[Option<T>]) -> Sharing {
-    let first = |name: &Option<T>| name.as_ref().and(names.iter().position(|other| other == name));
-    names.iter().map(first).collect()
+/// From a name for each PE's GPU, which holds on its machine.
+pub fn sharing<T: Hash + Eq>(job: &Job, names: impl Iterator<Item = Option<T>>) -> Sharing {
+    let mut firsts = HashMap::new();
+    names.enumerate().map(|(pe, name)| Some(*firsts.entry((job.machine_of(pe), name?)).or_insert(pe))).collect()
 }

@@ -1,52 +1,226 @@
-//! The thread that performs the atomics of a PE's kernels on host memory.
+//! The thread that does what a PE's kernels [ask](Errand) of their host.
+//!
+//! It starts all that has been asked, waits for it together, and then answers. A collective waits for
+//! other PEs, so each team's have a thread of their own.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use symheap_device::abi::{REQUESTS, Request};
+use symheap_device::abi::{Asked, Call, Errand, Kind, MAX_TEAMS, PLACE_PE_SHIFT, REQUESTS, Request, Rows, Update, perform};
+use symheap_device::for_kind;
 
-use crate::Result;
+use crate::error::ensure;
 use crate::job::turns::PROXY;
-use crate::pe::Process;
+use crate::net::Place;
+use crate::ops::{Lane, for_kernel};
+use crate::pe::Pe;
+use crate::teams::Agency;
+use crate::trace::Flow;
+use crate::watch::caller::Implicit;
 use crate::watch::{Role, spawn};
+use crate::{Error, ErrorKind, Result};
 
-/// Its thread ends when it is dropped.
+/// Its thread keeps the PE, and ends when this is dropped.
 pub struct Proxy {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Proxy {
-    /// Serves the requests at `requests`, in the process's host window.
-    pub fn start(process: &Process, requests: usize, me: usize) -> Result<Self> {
-        let (job, window) = (Arc::clone(&process.membership.job), Arc::clone(&process.host_window));
-        let stop = Arc::new(AtomicBool::new(false));
-        let stopped = Arc::clone(&stop);
-        job.turns().into_iter().for_each(|turns| turns.invite(me, PROXY));
+    pub fn start(pe: &Pe) -> Result<Self> {
+        let (pe, stop) = (pe.this.upgrade().expect("it is in use"), Arc::new(AtomicBool::new(false)));
+        let (name, stopped) = (format!("PE {} proxy", pe.me), Arc::clone(&stop));
+        pe.job.turns().into_iter().for_each(|turns| turns.invite(pe.me, PROXY));
         let main = move || {
-            if let Some(turns) = job.turns() {
-                turns.sit(me, PROXY);
+            if let Some(turns) = pe.job.turns() {
+                turns.sit(pe.me, PROXY);
                 turns.await_turn();
             }
-            let (_window, mut backoff) = (window, job.backoff());
-            while !stopped.load(Ordering::Relaxed) {
-                // SAFETY: we keep the window, and a PE has one proxy.
-                let serve =
-                    |i: &usize| unsafe { Request::serve(requests + i * size_of::<Request>()) };
-                if (0..REQUESTS).filter(serve).count() > 0 {
-                    backoff = job.backoff();
+            let is_taken = Arc::new([const { AtomicBool::new(false) }; _]);
+            let mut counter = Counter { pe: &pe, is_taken, agents: HashMap::new() };
+            let mut backoff = pe.job.backoff();
+            while !stopped.load(Relaxed) {
+                match counter.serve() {
+                    Ok(true) => backoff = pe.job.backoff(),
+                    Ok(false) => _ = backoff.pause(),
+                    Err(error) => return drop(pe.job.abort_for(&error.on(pe.me))),
                 }
-                backoff.pause();
             }
+            // A collective that is still under way ends with the job.
+            counter.agents.into_values().for_each(|(calls, thread)| _ = (drop(calls), thread.join()));
         };
-        Ok(Self { stop, thread: Some(spawn(format!("PE {me} proxy"), Role::Helper, main)?) })
+        Ok(Self { stop, thread: Some(spawn(name, Role::Helper, main)?) })
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.stop.store(true, Ordering::Relaxed);
+        self.stop.store(true, Relaxed);
         let _ = self.thread.take().map(JoinHandle::join);
     }
+}
+
+/// One of a PE's requests.
+#[derive(Clone, Copy)]
+struct Slip<'a>(&'a [AtomicU64; 8]);
+
+impl<'a> Slip<'a> {
+    fn of(pe: &'a Pe, index: usize) -> Self {
+        const _: () = assert!(offset_of!(Request, words) == 8 && offset_of!(Request, data) == 64);
+        // SAFETY: the PE's slot begins with its requests, and each with these words.
+        Self(unsafe { &*((pe.own_slot() + index * size_of::<Request>()) as *const _) })
+    }
+
+    fn asked(self) -> Asked {
+        Asked(self.0[0].load(Acquire))
+    }
+
+    fn words(self) -> [usize; 7] {
+        std::array::from_fn(|i| self.0[1 + i].load(Relaxed) as usize)
+    }
+
+    fn answer(self) -> &'a AtomicU64 {
+        &self.0[2]
+    }
+
+    fn mark(self, errand: Errand) {
+        self.0[4..].iter().for_each(|word| word.store(0, Relaxed));
+        self.0[0].store(errand as u64, Release);
+    }
+}
+
+/// A request's number, and the team that it is for.
+type Commission = (usize, Arc<Agency>);
+
+struct Counter<'a> {
+    pe: &'a Arc<Pe>,
+    /// By request: whether an agent has it.
+    is_taken: Arc<[AtomicBool; REQUESTS]>,
+    /// By the number of a team's state.
+    agents: HashMap<usize, (mpsc::Sender<Commission>, JoinHandle<()>)>,
+}
+
+fn damaged() -> Error {
+    Error::new(ErrorKind::System, "a kernel's request is damaged")
+}
+
+impl Counter<'_> {
+    /// Says whether there was anything to do.
+    fn serve(&mut self) -> Result<bool> {
+        let (pe, mut started, mut is_busy) = (self.pe, Vec::new(), false);
+        for index in 0..REQUESTS {
+            let slip = Slip::of(pe, index);
+            let asked = if self.is_taken[index].load(Acquire) { Asked(0) } else { slip.asked() };
+            // SAFETY: the kernel has checked its call, and waits.
+            match asked.errand().ok_or_else(damaged)? {
+                Errand::Done | Errand::Taken => continue,
+                Errand::Collective => is_busy |= self.commission(index, asked)?,
+                Errand::Update if unsafe { self.update(slip, asked) }? => {
+                    slip.mark(Errand::Done);
+                    is_busy = true;
+                }
+                Errand::Update => started.push(slip),
+                way => {
+                    // SAFETY: likewise.
+                    unsafe { self.transfer(slip, way == Errand::Put) }?;
+                    started.push(slip);
+                }
+            }
+        }
+        if let Some(net) = pe.net.as_ref().filter(|_| !started.is_empty()) {
+            net.quiet(pe.me)?;
+            started.iter().for_each(|slip| slip.mark(Errand::Done));
+        }
+        Ok(is_busy || !started.is_empty())
+    }
+
+    /// The address or the [`Place`] that a request names.
+    fn resolve(&self, place: usize) -> usize {
+        match (place >> PLACE_PE_SHIFT).checked_sub(1).filter(|_| Place::of(place).is_none()) {
+            Some(pe) => self.pe.on(pe, place % (1 << PLACE_PE_SHIFT)),
+            None => place,
+        }
+    }
+
+    /// Starts an atomic, and says whether that has done it.
+    ///
+    /// # Safety
+    /// The request is one, on a word of a heap.
+    unsafe fn update(&self, slip: Slip, asked: Asked) -> Result<bool> {
+        let ([kind, op], [place, value, expected, ..]) = (asked.codes(), slip.words());
+        let (kind, op) = Kind::from_code(kind).zip(Update::from_code(op)).ok_or_else(damaged)?;
+        let (at, [value, expected]) = (self.resolve(place), [value as u64, expected as u64]);
+        // SAFETY: the caller's contract, and the request stays until it is marked.
+        unsafe {
+            if let Some((net, place)) = self.pe.net.as_ref().zip(Place::of(at)) {
+                return net.update(self.pe.me, (kind, op), place, [value, expected], slip.answer().as_ptr()).map(|_| false);
+            }
+            slip.answer().store(for_kind!(kind, |T| perform::<T>(op, true, at, value, expected)), Relaxed);
+        }
+        Ok(true)
+    }
+
+    /// # Safety
+    /// The request is a transfer, to or from another machine.
+    unsafe fn transfer(&self, slip: Slip, is_put: bool) -> Result<()> {
+        let (pe, [place, local, bytes, more, far_step, near_step, _]) = (self.pe, slip.words());
+        let far = Place::of(self.resolve(place)).ok_or_else(damaged)?;
+        // A stream's has been counted, and is a place already.
+        if let Some(tracer) = pe.tracer.as_ref().filter(|_| far.0 != place) {
+            tracer.count_aside(if is_put { Flow::Sent } else { Flow::Fetched }, far.pe(), bytes as u64);
+        }
+        let sides = [(far.0, far_step as isize), (local, near_step as isize)];
+        let [(dst, dst_step), (src, src_step)] = if is_put { sides } else { [sides[1], sides[0]] };
+        let lane = Lane::between(pe, [dst, src], pe.is_on_gpu(local))?;
+        // SAFETY: the caller's contract.
+        unsafe { lane.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count: more + 1 }) }
+    }
+
+    /// Gives a collective to its team's agent, and says whether it was its turn.
+    fn commission(&mut self, index: usize, asked: Asked) -> Result<bool> {
+        let (pe, state) = (self.pe, asked.state());
+        let agency = pe.teams.agency(state).ok_or_else(damaged)?;
+        if asked.codes()[1] != 0 && agency.turn.load(Acquire) != Slip::of(pe, index).words()[6] as u32 {
+            return Ok(false);
+        }
+        ensure!(
+            !agency.is_in_call.swap(true, AcqRel),
+            Invalid,
+            "two threads, warps, blocks or streams are in collectives of one team at once; one group makes the call"
+        );
+        let (calls, _) = match self.agents.entry(state) {
+            Entry::Occupied(agent) => agent.into_mut(),
+            Entry::Vacant(vacancy) => {
+                let ((calls, queued), pe, is_taken) = (mpsc::channel::<Commission>(), Arc::clone(pe), Arc::clone(&self.is_taken));
+                let main = move || {
+                    for (index, agency) in queued {
+                        let caller = Implicit(if state < MAX_TEAMS { "a kernel" } else { "a stream" });
+                        if let Err(error) = pe.within(&caller, || act(&pe, Slip::of(&pe, index), &agency)) {
+                            return drop(pe.job.abort_for(&error.on(pe.me)));
+                        }
+                        is_taken[index].store(false, Release);
+                    }
+                };
+                vacancy.insert((calls, spawn(format!("PE {} agent", self.pe.me), Role::Stream, main)?))
+            }
+        };
+        self.is_taken[index].store(true, Relaxed);
+        Ok(calls.send((index, agency)).is_ok())
+    }
+}
+
+fn act(pe: &Pe, slip: Slip, agency: &Agency) -> Result<()> {
+    let ([call, has_turn], words) = (slip.asked().codes(), slip.words());
+    slip.mark(Errand::Taken);
+    // SAFETY: those are the request's words.
+    unsafe { for_kernel(pe, &agency.channel, Call::from_code(call).ok_or_else(damaged)?, words) }?;
+    agency.is_in_call.store(false, Release);
+    agency.turn.fetch_add(has_turn, Release);
+    slip.mark(Errand::Done);
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
 use symheap_device::abi::{self, Call, Handle, MAX_TEAMS, Rows};
@@ -17,7 +17,7 @@ use crate::bootstrap::{GRACE, abandon};
 use crate::channel::Exchange;
 use crate::heap::{Block, GRANULE, Heap};
 use crate::job::turns;
-use crate::members::PeSet;
+use crate::members::{Members, PeSet};
 use crate::pe::{Pe, reserve};
 use crate::teams::TeamState;
 use crate::watch::{Needs, Wait};
@@ -26,13 +26,14 @@ use crate::{Error, Result, device, lock, slot};
 /// Fields are dropped in this order: work first, then what it used.
 pub struct GpuSide {
     pub(crate) streams: Streams,
-    proxy: OnceLock<Proxy>,
+    proxy: Mutex<Option<Proxy>>,
     pub(super) timeline: Option<Timeline>,
     /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
     pub(crate) modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
     /// Loaded now, since that waits for the whole GPU.
     pub(crate) library: Arc<dyn Module>,
     _kernel_pages: Pinned,
+    _stages: Option<Pinned>,
     pub(super) page: Mutex<Page>,
     pub(super) registry: Mutex<Registry>,
     /// The default device space.
@@ -42,7 +43,7 @@ pub struct GpuSide {
     pub(crate) handle: Handle,
     /// The GPU of each PE that this one is linked with.
     uuids: Mutex<Vec<Option<Uuid>>>,
-    /// Those that use the same one, this one included.
+    /// Those that use the same one, this one included, and on any pretend machine.
     sharers: AtomicUsize,
     peer_atomics: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
@@ -73,7 +74,10 @@ impl Pe {
             self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
             let _ = self.gpu.set(gpu);
             self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
-            self.expose_range(&self.teams.world.members().set(), self.globals.clone())?;
+            self.expose_range(self.teams.world.members().set(), self.globals.clone())?;
+            if self.job.is_spread() {
+                self.start_proxy(self.gpu.wait())?;
+            }
             self.publish_ledger()?;
             self.after_gpu.get().map_or(Ok(()), |hook| hook())?;
         }
@@ -107,7 +111,8 @@ impl Pe {
             .zip(uuids)
             .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
             .collect();
-        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &peers))?;
+        let near: Vec<_> = peers.iter().copied().filter(|&(pe, _)| self.job.is_here(pe)).collect();
+        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &near))?;
         gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
         peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
         let own = Some(gpu.backend.uuid());
@@ -115,7 +120,7 @@ impl Pe {
         gpu.sharers.store(sharers, Ordering::Relaxed);
         gpu.heap.connect(&mut exchange, call, abi::CONTROL_BYTES)?;
         if set.count() == self.layout.foreseen.iter().flatten().count() {
-            let found = plan::sharing(&lock(&gpu.uuids));
+            let found = plan::sharing(&self.job, lock(&gpu.uuids).iter().copied());
             if found != self.layout.foreseen {
                 let _ = self.layout.corrected.set(found);
             }
@@ -136,7 +141,7 @@ impl Pe {
         }
         exchange.barrier(call)?;
         turns.begin(self.me);
-        gpu.proxy.get().into_iter().for_each(|_| turns.invite(self.me, turns::PROXY));
+        lock(&gpu.proxy).iter().for_each(|_| turns.invite(self.me, turns::PROXY));
         exchange.barrier(call)?;
         turns.sit(self.me, turns::HOST);
         turns.await_turn();
@@ -184,18 +189,20 @@ impl Pe {
         let Some(gpu) = self.gpu_if_open().filter(|_| !range.is_empty()) else { return Ok(()) };
         let expose = || {
             let pins = &self.platform()?.pins;
-            for pe in members.iter() {
+            for &pe in self.job.here().iter().filter(|&&pe| members.contains(pe)) {
                 pins.cover(&*gpu.backend, self.on(pe, range.start)..self.on(pe, range.end))?;
             }
-            if gpu.proxy.get().is_none() {
-                let _opening = lock(&gpu.answering);
-                if gpu.proxy.get().is_none() {
-                    let _ = gpu.proxy.set(Proxy::start(&self.process, self.own_slot(), self.me)?);
-                }
-            }
-            Ok(())
+            self.start_proxy(gpu)
         };
         expose().map_err(|error: Error| self.job.abort_for(&error.on(self.me)))
+    }
+
+    fn start_proxy(&self, gpu: &GpuSide) -> Result<()> {
+        let mut proxy = lock(&gpu.proxy);
+        if proxy.is_none() {
+            *proxy = Some(Proxy::start(self)?);
+        }
+        Ok(())
     }
 
     /// Undoes [`expose`](Self::expose) for this PE's `range` on `pes`, where no block is in use.
@@ -205,21 +212,31 @@ impl Pe {
         range: &std::ops::Range<usize>,
     ) {
         if let Some(Ok(platform)) = self.process.platform.get() {
-            pes.into_iter().for_each(|pe| {
+            pes.into_iter().filter(|&pe| self.job.is_here(pe)).for_each(|pe| {
                 platform.pins.uncover(self.on(pe, range.start)..self.on(pe, range.end))
             });
         }
     }
 
+    /// The first of `members` and their distance, if kernels can work out the rest from those.
+    pub(crate) fn spacing(&self, members: &Members) -> Option<(usize, isize)> {
+        let (job, pes) = (&self.job, members.pes());
+        let is_alike = |&pe: &usize| job.slot(pe).wrapping_sub(job.slot(pes[0])) == pe.wrapping_sub(pes[0]);
+        members.spacing().filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| !job.is_here(pe)))
+    }
+
     /// `team` as kernels take it, with the state for kernels or for the `stream`-ordered calls.
     pub(crate) fn team_on_device(&self, team: &TeamState, stream: bool) -> Result<device::Team> {
         let (members, gpu) = (team.members(), self.gpu()?);
-        let spacing = members.spacing();
+        let (spacing, is_spread) = (self.spacing(members), team.channel.circle.is_some());
         if spacing.is_none() && team.listed.get().is_none() {
-            let list: Vec<_> = members.pes().iter().map(|&pe| pe as u32).collect();
+            let slots_to = |&pe: &usize| self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) as u32;
+            let mut lists: Vec<_> = team.channel.near().pes().iter().map(slots_to).collect();
+            lists.resize((abi::TEAM_MEMBERS - abi::TEAM_SLOTS) / 4, 0);
+            lists.extend(members.pes().iter().map(|&pe| pe as u32));
             let queue = gpu.streams.transfers(&*gpu.backend)?;
             for state in [team.index, MAX_TEAMS + team.index].map(abi::team_state) {
-                gpu.write(&*queue, state + abi::TEAM_MEMBERS, bytemuck::cast_slice(&list))?;
+                gpu.write(&*queue, state + abi::TEAM_SLOTS, bytemuck::cast_slice(&lists))?;
             }
             let _ = team.listed.set(());
         }
@@ -233,7 +250,7 @@ impl Pe {
                 members.size(),
                 team.channel.rank,
                 index,
-                mixed,
+                [mixed, is_spread],
             )
         })
     }
@@ -299,8 +316,8 @@ impl GpuSide {
         let Attached { backend, backing, slot } = pe.platform()?.attach(me);
         let offsets =
             abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
-        reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.pes(), "device")?;
-        let handle = Handle::new(slot, me, job.pes(), job.slot_shift(), pe.layout.is_mixed())
+        reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.here().len(), "device")?;
+        let handle = Handle::new(slot, job.slot(me), job.here().len(), job.slot_shift(), pe.layout.is_mixed()).spread(job.is_spread())
             .observed(pe.ledger.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
         if let Some(watcher) =
@@ -311,6 +328,7 @@ impl GpuSide {
         let gpu = Self {
             library: backend.load(library::image(), handle, streams.main())?,
             _kernel_pages: backend.pin(pe.own_slot()..pe.own_slot() + slot::KERNEL_BYTES)?,
+            _stages: job.is_spread().then(|| backend.pin(pe.pinned_stages())).transpose()?,
             heap: Arc::new(
                 Heap::new("device", true, slot, offsets, backing).checked_by(&pe.ledger),
             ),
@@ -323,7 +341,7 @@ impl GpuSide {
             peer_atomics: true.into(),
             all_linked: false.into(),
             streams,
-            proxy: OnceLock::new(),
+            proxy: Mutex::default(),
             page: Mutex::default(),
             registry: Mutex::default(),
             sharers: 1.into(),
@@ -344,12 +362,24 @@ impl GpuSide {
         ] {
             start[field..][..size_of::<usize>()].copy_from_slice(&address.to_ne_bytes());
         }
-        (0..job.pes()).for_each(|peer| start[abi::HAS_GPU + peer] = pe.layout.has_gpu(peer).into());
+        let above = [me - job.slot(me), job.pes() - job.here().len()].map(|count| count as u32);
+        start[abi::ABOVE_SLOTS..][..size_of_val(&above)].copy_from_slice(bytemuck::bytes_of(&above));
         gpu.write(gpu.streams.main(), 0, &start)?;
+        let entry = |peer| {
+            let place = if job.is_here(peer) { job.slot(peer) as u16 } else { abi::IS_FAR };
+            place | if pe.layout.has_gpu(peer) { abi::HAS_GPU } else { 0 }
+        };
+        gpu.write(gpu.streams.main(), abi::PEERS, bytemuck::cast_slice(&Vec::from_iter((0..job.pes()).map(entry))))?;
         if pe.ledger.is_some() {
-            gpu.write(gpu.streams.main(), abi::LEDGER, &vec![0; abi::CONTROL_BYTES - abi::LEDGER])?;
+            gpu.write(gpu.streams.main(), abi::LEDGER, &vec![0; abi::PEERS - abi::LEDGER])?;
         }
         gpu.reset_states(0, 2 * MAX_TEAMS).map(|()| gpu)
+    }
+
+    /// It keeps the PE. No kernel is running.
+    pub(crate) fn stop_proxy(&self) {
+        let proxy = lock(&self.proxy).take();
+        drop(proxy);
     }
 
     /// The queue of the PE's default stream.

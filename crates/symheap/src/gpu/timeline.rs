@@ -88,8 +88,8 @@ impl GpuSide {
         if is_full { timeline.collect() } else { Ok(()) }
     }
 
-    /// Completes this GPU's part of the trace. Its streams are idle.
-    pub(crate) fn finish_trace(&self) -> Result<()> {
+    /// Completes this GPU's part of the trace. Its streams are idle, and `here` has each slot's PE.
+    pub(crate) fn finish_trace(&self, here: &[usize]) -> Result<()> {
         let Some(timeline) = &self.timeline else { return Ok(()) };
         timeline.collect()?;
         let (mut counts, queue) = ([[0u64; MAX_PES]; 2], self.streams.main());
@@ -103,10 +103,7 @@ impl GpuSide {
         }?;
         queue.finish()?;
         for (flow, counts) in [Flow::Sent, Flow::Fetched].into_iter().zip(counts) {
-            counts
-                .into_iter()
-                .enumerate()
-                .for_each(|(pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
+            here.iter().zip(counts).for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
         }
         Ok(())
     }

@@ -60,7 +60,7 @@ impl Heap {
             let range = is_sane.then(|| state.free.take(bytes, align, from)).flatten();
             let block = range.as_ref().map(|range| {
                 let addresses = self.slot + range.start..self.slot + range.end;
-                let block = Block::new(addresses, members.set());
+                let block = Block::new(addresses, members.set().clone());
                 state.blocks.entry(range.start).or_insert(block).clone()
             });
             let serial = state.serial;
@@ -142,7 +142,7 @@ impl Heap {
         let mut grown = Ok(());
         for target in [generous, needed] {
             grown = exchange
-                .agree(Call::Alloc, self.backing.acquire(target, exchange.members().size()));
+                .agree(Call::Alloc, self.backing.acquire(target, exchange.channel.near().size()));
             if grown.is_ok() {
                 return self.connect(exchange, Call::Alloc, end);
             }

@@ -40,7 +40,7 @@ impl Heap {
         mapped.inspect_err(|_| self.backing.give_back(offsets.start))?;
         let addresses = self.slot + offsets.start..self.slot + offsets.end;
         self.ledger.iter().for_each(|ledger| ledger.add(addresses.clone()));
-        let block = Block { is_borrowed: true, ..Block::new(addresses, members.set()) };
+        let block = Block { is_borrowed: true, ..Block::new(addresses, members.set().clone()) };
         lock(&self.state).blocks.insert(offsets.start, block);
         Ok(self.slot + offsets.start)
     }

@@ -142,6 +142,11 @@ impl Heap {
         self.slot + self.offsets.start..self.slot + self.offsets.end
     }
 
+    /// The offset up to which it has memory.
+    pub fn mapped(&self) -> usize {
+        self.backing.end()
+    }
+
     /// The block that holds the address `at`.
     pub fn block_at(&self, at: usize) -> Option<Block> {
         let state = lock(&self.state);

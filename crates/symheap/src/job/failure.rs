@@ -9,7 +9,7 @@ use crate::watch::whereabouts;
 use crate::{Error, ErrorKind, Result};
 
 /// Why a job ended early.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Failure {
     /// The PE that ended it.
     pub pe: usize,
@@ -59,6 +59,12 @@ pub(super) struct Cause {
 impl Job {
     /// Ends the job, unless it has ended already. Returns the error of whichever cause came first.
     pub fn abort(&self, failure: Failure) -> Error {
+        self.raise(&failure);
+        self.check().err().unwrap_or_else(|| failure.error())
+    }
+
+    /// The same without waiting for the other machines to hear of it.
+    pub(crate) fn raise(&self, failure: &Failure) {
         let Header { abort, causes, .. } = self.header();
         // There are several, since a process may die with its claim.
         let claim = |cause: &Cause| !cause.claimed.swap(true, Ordering::Relaxed);
@@ -71,19 +77,16 @@ impl Job {
             let _ =
                 abort.compare_exchange(0, index as u32 + 1, Ordering::Release, Ordering::Relaxed);
         }
-        self.check().err().unwrap_or_else(|| failure.error())
     }
 
     /// The failure of `pe`, which has left while `waiter` is in a `call` with it.
     pub(crate) fn desertion(&self, pe: usize, waiter: usize, call: &str) -> Failure {
         let message = format!("left the job while PE {waiter} waits for it in {call}");
-        Failure::new(
-            pe,
-            match self.board().desks[pe].process.load(Ordering::Relaxed) {
-                0 => message,
-                process => format!("{message} {}", whereabouts(process)),
-            },
-        )
+        let process = self.is_here(pe).then(|| self.desk(pe).process.load(Ordering::Relaxed));
+        match process.unwrap_or(0) {
+            0 => Failure::new(pe, message),
+            process => Failure::new(pe, format!("{message} {}", whereabouts(process))),
+        }
     }
 
     /// Ends the job because of `error`, which names its PE.
@@ -96,14 +99,25 @@ impl Job {
         self.header().abort.load(Ordering::Acquire) != 0
     }
 
-    /// Why the job has ended, if it has.
+    /// Why the job has ended, if it has. The caller may be about to exit, and with it the delegate, so
+    /// this first gives that a moment to tell the other machines.
     pub fn failure(&self) -> Option<Failure> {
-        self.has_failed().then(|| self.failure.get_or_init(|| self.read_failure()).clone())
+        let read = || {
+            let is_pending = |_: &u32| self.is_spread() && !self.cluster().is_relayed.load(Ordering::Acquire);
+            (0..1000).take_while(is_pending).for_each(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
+            self.read_failure()
+        };
+        self.has_failed().then(|| self.failure.get_or_init(read).clone())
+    }
+
+    /// The same for the delegate.
+    pub(crate) fn failure_here(&self) -> Option<Failure> {
+        self.has_failed().then(|| self.read_failure())
     }
 
     fn read_failure(&self) -> Failure {
         let word = self.header().abort.load(Ordering::Acquire);
-        let pe = (word % (1 << ABORT_PE_BITS) - 1) as usize;
+        let index = (word % (1 << ABORT_PE_BITS) - 1) as usize;
         if word & ABORT_BY_CONTEXT != 0 {
             let number = (word - ABORT_BY_CONTEXT) >> ABORT_PE_BITS;
             let more =
@@ -111,12 +125,12 @@ impl Job {
             let message = format!(
                 "a kernel failed: PE {number}{more} is out of range for its context's team"
             );
-            return Failure::new(pe, message);
+            return Failure::new(self.here()[index], message);
         }
         if word & ABORT_BY_KERNEL != 0 {
-            return self.kernel_failure(pe);
+            return self.kernel_failure(self.here()[index]);
         }
-        let cause = &self.header().causes[pe];
+        let cause = &self.header().causes[index];
         Failure {
             pe: cause.pe.load(Ordering::Relaxed) as usize,
             message: cause.message.get(),

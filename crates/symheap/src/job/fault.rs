@@ -48,7 +48,7 @@ pub fn is_a_streams(origin: &Origin) -> bool {
         .is_some_and(|(_, path)| path.contains("/src/task/"))
 }
 
-/// The other PE, its call, and ours.
+/// The other PE's slot, its call, and ours.
 fn mismatch(report: &Report) -> Option<(usize, Call, Signature)> {
     let [who, bytes] = report.values;
     let [theirs, ours] = [16, 24].map(|bit| Call::from_code(who as u32 >> bit & 0xff));
@@ -59,7 +59,7 @@ fn mismatch(report: &Report) -> Option<(usize, Call, Signature)> {
 
 impl Job {
     fn report(&self, pe: usize) -> Option<&Report> {
-        let report = self.header().records[pe].report.get();
+        let report = self.record(pe).report.get();
         // SAFETY: a report is written once, and that word of it last.
         unsafe {
             let is_complete = AtomicU32::from_ptr(&raw mut (*report).is_complete);
@@ -70,7 +70,7 @@ impl Job {
     /// Whether kernels have ended the job by disagreeing. Each knows its own arguments only.
     pub(crate) fn kernels_disagree(&self) -> bool {
         let word = self.header().abort.load(Ordering::Acquire);
-        let report = || self.report((word % (1 << ABORT_PE_BITS) - 1) as usize);
+        let report = || self.report(self.here()[(word % (1 << ABORT_PE_BITS) - 1) as usize]);
         word & ABORT_BY_KERNEL != 0 && report().and_then(mismatch).is_some()
     }
 
@@ -88,7 +88,8 @@ impl Job {
         Failure::in_kernel(pe, &name_origin(&report.origin), block as usize, thread as usize, &what)
     }
 
-    fn disagreement(&self, (peer, call, ours): (usize, Call, Signature)) -> String {
+    fn disagreement(&self, (slot, call, ours): (usize, Call, Signature)) -> String {
+        let peer = self.here()[slot];
         // The other kernel has our header by now, and is about to find the same.
         let report = (0..100).find_map(|_| {
             self.report(peer).or_else(|| {
@@ -162,6 +163,7 @@ fn describe(report: &Report) -> String {
         Fault::ShortArray => format!("`{argument}` is too short: the call needs {b} elements"),
         Fault::NotContiguous => format!("`{argument}` is not contiguous"),
         Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
+        Fault::OtherMachine => format!("PE {a} is on another machine, which loads and stores do not reach"),
         Fault::NotAllocated => format!(
             "{b} bytes at {a:#x} are not within one live block: they pass its end, or it was freed"
         ),

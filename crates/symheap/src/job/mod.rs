@@ -1,11 +1,13 @@
 //! What all PEs of a machine share from the start: one sparse memory file.
 //!
-//! It begins with the abort word, a record for each PE and the board. Behind them lie the trace, the
+//! It begins with the abort word, a record for each of their slots and the board. Behind them lie the trace, the
 //! host window and the emulator's device window. It has no name, so nothing outlives the job.
 
+mod cluster;
 mod failure;
 mod fault;
 mod mapping;
+mod roster;
 mod text;
 pub mod turns;
 mod wait;
@@ -14,9 +16,11 @@ use std::cell::UnsafeCell;
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
+pub use cluster::{Card, Cluster, Progress};
+pub use roster::Roster;
 pub use failure::{Failure, Reporter};
 pub use fault::{is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
@@ -25,9 +29,9 @@ use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN};
 pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
 
-use crate::error::ensure;
+use crate::net::Net;
 use crate::settings::Settings;
-use crate::watch::Board;
+use crate::watch::{Board, Desk};
 use crate::{Error, Result};
 
 /// Both windows together must fit in a 47-bit address space beside the program.
@@ -35,8 +39,11 @@ const WINDOW_BYTES: usize = 36 << 40;
 /// Room for the largest GPUs.
 const MAX_SLOT_BYTES: usize = 512 << 30;
 
+/// The slot of a PE on another machine.
+const FAR: u16 = u16::MAX;
+
 /// How far a PE has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum State {
     /// It has not made a context.
     Absent,
@@ -81,6 +88,7 @@ struct Header {
     causes: [failure::Cause; MAX_PES],
     board: Board,
     turns: turns::Table,
+    cluster: Cluster,
 }
 
 impl Header {
@@ -91,6 +99,9 @@ impl Header {
 #[repr(C, align(128))]
 struct Record {
     state: AtomicU32,
+    /// How many times it has joined, and how many it has left.
+    joins: AtomicU32,
+    leaves: AtomicU32,
     report: UnsafeCell<Report>,
     notes: UnsafeCell<[Note; NOTES]>,
 }
@@ -99,7 +110,13 @@ struct Record {
 pub struct Job {
     file: OwnedFd,
     header: Mapping,
-    pes: usize,
+    /// By PE: its slot, or [`FAR`].
+    slots: Box<[u16]>,
+    /// By slot: its PE.
+    here: Box<[usize]>,
+    is_spread: bool,
+    /// This process's way to the other machines.
+    net: OnceLock<Weak<Net>>,
     shift: u32,
     crowded: bool,
     failure: OnceLock<Failure>,
@@ -113,24 +130,21 @@ impl Job {
 
     /// A new job of `pes` PEs.
     pub(crate) fn create(pes: usize) -> Result<Self> {
-        Self::on_cores(pes, std::thread::available_parallelism().map_or(1, usize::from))
+        Self::of(&Roster::alone(pes)?, std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    /// The same for PEs that have this many `cores` between them.
-    pub(crate) fn on_cores(pes: usize, cores: usize) -> Result<Self> {
-        ensure!(pes > 0, Invalid, "a job needs at least one PE");
-        ensure!(
-            pes <= MAX_PES,
-            Limit,
-            "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}"
-        );
+    /// One machine's side of a job, for PEs that have this many `cores` between them.
+    pub(crate) fn of(roster: &Roster, cores: usize) -> Result<Self> {
         let file = rustix::fs::memfd_create(Self::FILE_NAME, MemfdFlags::CLOEXEC)
             .map_err(Error::system("create the job's memory"))?;
         rustix::fs::ftruncate(&file, (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64)
             .map_err(Error::system("size the job's sparse memory file (see `ulimit -f`)"))?;
-        let mut job = Self::open(file)?;
-        job.header().pes.store(pes as u32, Ordering::Relaxed);
-        job.header().crowded.store(cores < pes, Ordering::Relaxed);
+        let mut job = Self::map(file)?;
+        let Cluster { machine, machine_of, .. } = job.cluster();
+        machine.store(roster.machine as u32, Ordering::Relaxed);
+        machine_of.iter().zip(&roster.machine_of).for_each(|(to, &of)| to.store(of, Ordering::Relaxed));
+        job.header().pes.store(roster.machine_of.len() as u32, Ordering::Relaxed);
+        job.header().crowded.store(cores < roster.neighbours, Ordering::Relaxed);
         job.header().mark.store(Header::MARK, Ordering::Release);
         job.read_header();
         Ok(job)
@@ -139,26 +153,38 @@ impl Job {
     /// The job of a memory file that another process has, unless it is not one of this version.
     pub fn visit(file: OwnedFd) -> Option<Self> {
         let size = rustix::fs::fstat(&file).ok()?.st_size;
-        let mut job = (size as usize > SLOT_ALIGN).then(|| Self::open(file))?.ok()?;
-        let is_ours = job.header().mark.load(Ordering::Acquire) == Header::MARK;
-        job.read_header();
-        is_ours.then_some(job)
+        let mut job = (size as usize > SLOT_ALIGN).then(|| Self::map(file))?.ok()?;
+        (job.header().mark.load(Ordering::Acquire) == Header::MARK).then(|| job.read_header())?;
+        Some(job)
     }
 
     /// The job whose memory file this is.
     pub(crate) fn open(file: OwnedFd) -> Result<Self> {
-        let header =
-            Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let (failure, reporter) = Default::default();
-        let mut job = Self { file, header, pes: 0, shift: 0, crowded: false, failure, reporter };
+        let mut job = Self::map(file)?;
         job.read_header();
         Ok(job)
     }
 
+    fn map(file: OwnedFd) -> Result<Self> {
+        let header = Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
+        let (slots, here, is_spread, net, shift, crowded, failure, reporter) = Default::default();
+        Ok(Self { file, header, slots, here, is_spread, net, shift, crowded, failure, reporter })
+    }
+
     fn read_header(&mut self) {
-        self.pes = self.header().pes.load(Ordering::Relaxed) as usize;
+        let pes = self.header().pes.load(Ordering::Relaxed) as usize;
+        let (own, mut counts) = (self.cluster().machine.load(Ordering::Relaxed) as usize, vec![0; pes]);
+        let slot = |machine: usize| {
+            counts[machine] += 1;
+            if machine == own { counts[machine] - 1 } else { FAR }
+        };
+        self.slots = (0..pes).map(|pe| self.machine_of(pe)).map(slot).collect();
+        self.here = (0..pes).filter(|&pe| self.is_here(pe)).collect();
+        self.is_spread = self.here.len() < pes;
         self.crowded = self.header().crowded.load(Ordering::Relaxed);
-        self.shift = (WINDOW_BYTES / self.pes.max(1)).min(MAX_SLOT_BYTES).ilog2();
+        // Heaps have the same limit on all machines.
+        let most = usize::from(counts.into_iter().max().unwrap_or(1));
+        self.shift = (WINDOW_BYTES / most).min(MAX_SLOT_BYTES).ilog2();
     }
 
     /// Notes that a PE starts to use a GPU, and says whether it is the first.
@@ -173,8 +199,28 @@ impl Job {
 
     /// Turns on for all PEs what `settings` of one ask for. It has yet to join.
     pub(crate) fn adopt(&self, settings: &Settings) {
-        self.header().checked.fetch_or(settings.check, Ordering::Relaxed);
-        settings.seed.into_iter().for_each(|seed| self.header().turns.set_seed(seed));
+        self.check_if(settings.check);
+        // The network has an order of its own.
+        settings.seed.filter(|_| !self.is_spread).into_iter().for_each(|seed| self.header().turns.set_seed(seed));
+    }
+
+    pub(crate) fn check_if(&self, is_wanted: bool) {
+        self.header().checked.fetch_or(is_wanted, Ordering::Relaxed);
+    }
+
+    /// Has this process's waits make the network's progress.
+    pub(crate) fn attach(&self, net: &Arc<Net>) {
+        self.net.get_or_init(|| Arc::downgrade(net));
+    }
+
+    #[inline]
+    pub(crate) fn net(&self) -> Option<Arc<Net>> {
+        self.net.get()?.upgrade()
+    }
+
+    #[inline]
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.header().cluster
     }
 
     /// Whether addresses are held against their blocks. It is settled once all PEs have joined.
@@ -196,6 +242,15 @@ impl Job {
         &self.header().board
     }
 
+    /// That of a PE of this machine.
+    pub fn desk(&self, pe: usize) -> &Desk {
+        &self.board().desks[self.slot(pe)]
+    }
+
+    fn record(&self, pe: usize) -> &Record {
+        &self.header().records[self.slot(pe)]
+    }
+
     #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the mapping holds a header, zeros are a valid one, and all of it is in cells.
@@ -209,7 +264,35 @@ impl Job {
     /// PEs in the job.
     #[inline]
     pub fn pes(&self) -> usize {
-        self.pes
+        self.slots.len()
+    }
+
+    /// Those on this machine, by slot.
+    #[inline]
+    pub fn here(&self) -> &[usize] {
+        &self.here
+    }
+
+    /// Whether `pe` is one of them.
+    #[inline]
+    pub fn is_here(&self, pe: usize) -> bool {
+        self.slots.get(pe).is_some_and(|&slot| slot != FAR)
+    }
+
+    /// The slot of one of them.
+    #[inline]
+    pub fn slot(&self, pe: usize) -> usize {
+        self.slots[pe].into()
+    }
+
+    /// Whether there are other machines.
+    #[inline]
+    pub fn is_spread(&self) -> bool {
+        self.is_spread
+    }
+
+    pub(crate) fn machine_of(&self, pe: usize) -> usize {
+        self.cluster().machine_of[pe].load(Ordering::Relaxed).into()
     }
 
     /// A slot of a window has `1 << shift` bytes.
@@ -218,40 +301,62 @@ impl Job {
         self.shift
     }
 
-    /// Maps window 0 or 1: a slot for each PE.
+    /// Maps window 0 or 1: a slot for each PE of this machine.
     pub(crate) fn map_window(&self, index: usize) -> Result<Mapping> {
         Mapping::shared(
             self.file(),
             SLOT_ALIGN + index * WINDOW_BYTES,
-            self.pes << self.slot_shift(),
+            self.here.len() << self.slot_shift(),
             SLOT_ALIGN,
         )
     }
 
     /// The pages that kernels reach: the abort word, the reports and the notes.
     pub(crate) fn kernel_pages(&self) -> Range<usize> {
-        let end = self.header().records[..self.pes].as_ptr_range().end as usize;
+        let end = self.header().records[..self.here.len()].as_ptr_range().end as usize;
         self.header.start()..end.next_multiple_of(rustix::param::page_size())
     }
 
     /// The addresses of the abort word and of `pe`'s report.
     pub(crate) fn kernel_pointers(&self, pe: usize) -> [usize; 2] {
-        [self.header().abort.as_ptr() as usize, self.header().records[pe].report.get() as usize]
+        [self.header().abort.as_ptr() as usize, self.record(pe).report.get() as usize]
     }
 
     pub(crate) fn notes(&self, pe: usize) -> *const [Note; NOTES] {
-        self.header().records[pe].notes.get()
+        self.record(pe).notes.get()
     }
 
-    /// How far `pe` has got.
+    /// How far a PE of this machine has got.
     pub fn state(&self, pe: usize) -> State {
         [State::Absent, State::Joined, State::Left, State::Gone]
-            [self.header().records[pe].state.load(Ordering::Acquire) as usize]
+            [self.record(pe).state.load(Ordering::Acquire) as usize]
     }
 
     /// Moves `pe` on, and says whether it was in state `from`.
     pub fn advance(&self, pe: usize, from: State, to: State) -> bool {
-        let state = &self.header().records[pe].state;
-        state.compare_exchange(from as u32, to as u32, Ordering::AcqRel, Ordering::Acquire).is_ok()
+        let Record { state, joins, leaves, .. } = self.record(pe);
+        let was = state.compare_exchange(from as u32, to as u32, Ordering::AcqRel, Ordering::Acquire).is_ok();
+        match to {
+            State::Joined if was => _ = joins.fetch_add(1, Ordering::AcqRel),
+            State::Left if was => _ = leaves.fetch_add(1, Ordering::AcqRel),
+            State::Gone if was => leaves.store(Progress::GONE, Ordering::Release),
+            _ => {}
+        }
+        was
+    }
+
+    /// That of this machine's PEs.
+    pub(crate) fn progress(&self) -> Progress {
+        Progress::of_all(self.here.iter().map(|&pe| self.progress_of(pe)))
+    }
+
+    pub(crate) fn progress_of(&self, pe: usize) -> Progress {
+        let Record { joins, leaves, .. } = self.record(pe);
+        Progress { joined: joins.load(Ordering::Acquire), left: leaves.load(Ordering::Acquire) }
+    }
+
+    /// Whether the processes of all PEs have ended, on all machines.
+    pub fn is_over(&self) -> bool {
+        Progress::GONE == if self.is_spread { self.cluster().released() } else { self.progress().left }
     }
 }

@@ -32,6 +32,7 @@ impl Backoff<'_> {
     /// Says whether the wait is no longer a short one.
     pub fn pause(&mut self) -> bool {
         if self.spins_left > 0 {
+            self.job.attend(true);
             self.spins_left -= 1;
             std::hint::spin_loop();
             return false;
@@ -42,7 +43,9 @@ impl Backoff<'_> {
         }
         if waited < Self::YIELD_FOR {
             std::thread::yield_now();
+            self.job.attend(true);
         } else {
+            self.job.attend(false);
             // Oversleeping then costs a few percent at most.
             std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
         }
@@ -57,6 +60,14 @@ impl Job {
         Backoff { job: self, spins_left, yielding_since: None }
     }
 
+    /// Makes the network's progress, for a thread that `stays` at it or not.
+    #[inline]
+    fn attend(&self, stays: bool) {
+        if let Some(net) = self.net() {
+            net.attend(stays);
+        }
+    }
+
     /// Lets another thread run if the calling one takes turns, and says whether it does.
     #[inline]
     pub(crate) fn pass_turn(&self) -> bool {
@@ -67,7 +78,7 @@ impl Job {
     /// not pause, which would add to the shortest waits.
     #[inline]
     pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
-        (0..if self.crowded { 1 } else { 2000 }).any(|_| ready())
+        (0..if self.crowded || self.is_spread { 1 } else { 2000 }).any(|_| ready())
     }
 
     /// For a call that users loop on, and that has found nothing yet.
@@ -76,6 +87,7 @@ impl Job {
         if self.crowded {
             std::thread::yield_now();
         }
+        self.attend(true);
         self.check()
     }
 

@@ -22,7 +22,7 @@ pub struct Owner<'a>(pub(super) &'a Arc<Pe>);
 /// | [`device::Span<T>`] | a [`Foreign<T>`], for memory of another library |
 /// | [`device::Team`] | `&Team`, or `Option<&Team>` |
 /// | [`device::Ctx`] | `&Ctx` |
-/// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU |
+/// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU, on one machine |
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`"
 )]
@@ -119,7 +119,7 @@ impl Arg<device::SharedCtx> for &Ctx {
         let team = self.team().resolve(owner)?;
         for &pe in self.team().state.members().pes() {
             ensure!(
-                owner.0.layout.has_gpu(pe),
+                owner.0.layout.has_gpu(pe) && owner.0.job.is_here(pe),
                 Invalid,
                 "PE {pe} of the context's team is not in GpuShared"
             );

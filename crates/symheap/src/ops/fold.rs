@@ -85,6 +85,25 @@ impl Folder {
         }
     }
 
+    /// The one for its running totals.
+    pub(crate) fn wide(&self) -> Self {
+        self.native.filter(|_| self.convert.is_some()).map_or(*self, |(_, code)| Self::new(Kind::F32, code))
+    }
+
+    /// Converts `len` elements to those of [`wide`](Self::wide), or `back`.
+    ///
+    /// # Safety
+    /// Both are that many, aligned and apart.
+    pub(crate) unsafe fn convert(&self, back: bool, out: usize, from: usize, len: usize) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.convert {
+                Some(ways) => ways[usize::from(back)](out, from, len),
+                None => host_copy(out, from, len * self.size),
+            }
+        }
+    }
+
     pub(crate) fn describe(number: u32) -> String {
         let other =
             || OTHERS.get((number >> 8).wrapping_sub(KINDS) as usize).unwrap_or(&"?").to_string();

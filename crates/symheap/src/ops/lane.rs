@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::{Rows, Work};
+use symheap_device::abi::Rows;
 
+use super::far::{self, Far};
 use super::{host_copy, host_zero};
 use crate::Result;
 use crate::gpu::{GpuSide, Queue};
+use crate::net::Place;
 use crate::pe::Pe;
 
 /// Where copies are made, in order.
@@ -19,6 +21,8 @@ pub enum Lane<'a> {
     /// In one of the program's streams, by a kernel, which must reach both sides. The driver would
     /// make the host wait for a copy from host memory to host memory.
     Stream(&'a GpuSide, &'a dyn Queue),
+    /// Over the network.
+    Far(Far<'a>),
 }
 
 /// The contract of the copying methods: the ranges stay mapped, and the destination free of
@@ -29,6 +33,16 @@ impl<'a> Lane<'a> {
     #[inline]
     pub fn new(pe: &'a Pe, on_gpu: bool) -> Result<Self> {
         if on_gpu { Self::transfers(pe) } else { Ok(Self::Cpu) }
+    }
+
+    /// The same for copies between two addresses, of which one may be a [`Place`]. That one does
+    /// not count as `on_gpu`.
+    #[inline]
+    pub fn between(pe: &'a Pe, [dst, src]: [usize; 2], on_gpu: bool) -> Result<Self> {
+        match pe.net.as_ref().filter(|_| Place::of(dst | src).is_some()) {
+            Some(net) => Ok(Self::Far(Far::new(pe, net, on_gpu))),
+            None => Self::new(pe, on_gpu),
+        }
     }
 
     /// The same for a PE that has just waited for its streams. It takes no connection to the GPU.
@@ -45,7 +59,7 @@ impl<'a> Lane<'a> {
     #[inline]
     pub(crate) fn queue(&self) -> Option<(&GpuSide, &dyn Queue)> {
         match self {
-            Self::Cpu => None,
+            Self::Cpu | Self::Far(_) => None,
             Self::Transfers(gpu, queue) => Some((gpu, &**queue)),
             Self::Stream(gpu, queue) => Some((gpu, *queue)),
         }
@@ -62,9 +76,8 @@ impl<'a> Lane<'a> {
                     Ok(())
                 }
                 Self::Transfers(_, queue) => queue.copy(dst, src, bytes),
-                Self::Stream(gpu, queue) => {
-                    gpu.run(*queue, Work::Copy(Rows::contiguous(dst, src, bytes)))
-                }
+                Self::Stream(gpu, queue) => gpu.run(*queue, far::copy(Rows::contiguous(dst, src, bytes))),
+                Self::Far(far) => far.copy(dst, src, bytes),
             }
         }
     }
@@ -80,7 +93,8 @@ impl<'a> Lane<'a> {
                     Ok(())
                 }
                 Self::Transfers(_, queue) => queue.copy_rows(rows),
-                Self::Stream(gpu, queue) => gpu.run(*queue, Work::Copy(rows)),
+                Self::Stream(gpu, queue) => gpu.run(*queue, far::copy(rows)),
+                Self::Far(far) => rows.each().try_for_each(|(dst, src)| far.copy(dst, src, bytes)),
             }
         }
     }
@@ -89,7 +103,7 @@ impl<'a> Lane<'a> {
     pub unsafe fn set(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
         let (gpu, queue) = self.queue().expect("the lane is a stream");
         // SAFETY: the caller's contract.
-        unsafe { gpu.run(queue, Work::Set { at, bytes, value }) }
+        unsafe { gpu.run(queue, far::set(at, bytes, value)) }
     }
 
     pub(crate) unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
@@ -104,17 +118,29 @@ impl<'a> Lane<'a> {
         Ok(())
     }
 
-    /// Completes the copies of a call of the host.
+    /// Completes the copies of a call of the host, or at least their local side.
     #[inline]
     pub fn finish(&self) -> Result<()> {
-        if let Self::Transfers(_, queue) = self { queue.finish() } else { Ok(()) }
+        match self {
+            Self::Transfers(_, queue) => queue.finish(),
+            Self::Far(far) => far.finish(),
+            _ => Ok(()),
+        }
+    }
+
+    /// The same before a signal to the same PE, which a small copy can then travel with.
+    #[inline]
+    pub fn finish_for_signal(&self) -> Result<()> {
+        if let Self::Far(far) = self { far.settle() } else { self.finish() }
     }
 
     /// Leaves that to the next [`Pe::quiet`].
     #[inline]
     pub fn finish_later(&self) {
-        if let Self::Transfers(gpu, _) = self {
-            gpu.started.fetch_add(1, Ordering::AcqRel);
+        match self {
+            Self::Transfers(gpu, _) => _ = gpu.started.fetch_add(1, Ordering::AcqRel),
+            Self::Far(far) => far.finish_later(),
+            _ => {}
         }
     }
 }
@@ -138,10 +164,19 @@ impl Pe {
         Ok(())
     }
 
-    /// Delivers this PE's earlier puts, signals and atomics before its later ones.
+    /// Delivers this PE's earlier puts, signals and atomics before its later ones to the same PE.
     #[inline]
     pub fn fence(&self) -> Result<()> {
         fence(Ordering::Release);
+        self.net.as_ref().map_or(Ok(()), |net| net.fence(self.me))?;
+        self.complete_transfers()
+    }
+
+    /// Completes them for whoever sees this PE's next message.
+    #[inline]
+    pub(crate) fn complete(&self) -> Result<()> {
+        fence(Ordering::Release);
+        self.net.as_ref().map_or(Ok(()), |net| net.quiet(self.me))?;
         self.complete_transfers()
     }
 
@@ -149,6 +184,6 @@ impl Pe {
     #[inline]
     pub fn quiet(&self) -> Result<()> {
         fence(Ordering::SeqCst);
-        self.complete_transfers()
+        self.complete()
     }
 }

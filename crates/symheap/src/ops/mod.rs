@@ -4,6 +4,7 @@
 
 mod collective;
 mod copy;
+mod far;
 mod fold;
 mod lane;
 mod signature;
@@ -11,7 +12,7 @@ mod vector;
 mod wait;
 mod word;
 
-pub use collective::{Collective, Pattern, Via};
+pub use collective::{Collective, Pattern, Via, for_kernel};
 pub use copy::{host_copy, host_zero};
 pub use fold::{Combine, Folder};
 pub use lane::Lane;

@@ -7,6 +7,7 @@ use symheap_device::abi::{Kind, Update, WordUpdate, Work, perform};
 use symheap_device::{Number, Signal};
 
 use super::Lane;
+use crate::net::Place;
 use crate::pe::Pe;
 use crate::trace::Flow;
 use crate::watch::Wait;
@@ -27,6 +28,13 @@ impl Pe {
     /// expects the second.
     #[inline(always)]
     pub unsafe fn atomic<T: Number>(&self, op: Update, word: Word, operands: [T; 2]) -> Result<T> {
+        // SAFETY: the caller's contract.
+        unsafe { self.update(op, true, word, operands) }
+    }
+
+    /// The same, but unless it `fetches`, the result means nothing and a quiet completes it.
+    #[inline(always)]
+    pub unsafe fn update<T: Number>(&self, op: Update, fetches: bool, word: Word, operands: [T; 2]) -> Result<T> {
         let [value, expected] = operands.map(T::to_word);
         self.count(
             if op == Update::Fetch { Flow::Fetched } else { Flow::Sent },
@@ -35,16 +43,22 @@ impl Pe {
         );
         // SAFETY: the caller's contract.
         Ok(T::from_word(unsafe {
-            if self.is_device(word.at) {
+            let at = self.on(word.pe, word.at);
+            if let Some((net, place)) = self.net.as_ref().zip(Place::of(at)) {
+                let mut old = 0;
+                let answer = if fetches { &raw mut old } else { std::ptr::null_mut() };
+                net.complete(self.me, net.update(self.me, (T::KIND, op), place, [value, expected], answer)?)?;
+                old
+            } else if self.is_device(word.at) {
                 self.atomic_on_gpu(T::KIND, op, word, [value, expected])?
             } else {
-                perform::<T>(op, true, self.on(word.pe, word.at), value, expected)
+                perform::<T>(op, true, at, value, expected)
             }
         }))
     }
 
     /// The GPU owns the space, so a kernel does it.
-    unsafe fn atomic_on_gpu(
+    pub(crate) unsafe fn atomic_on_gpu(
         &self,
         kind: Kind,
         op: Update,
@@ -79,9 +93,9 @@ impl Pe {
                     Work::Update(WordUpdate { kind: Kind::U64, op, at, pe, operands, answer: 0 }),
                 );
             }
-            lane.finish()?;
+            lane.finish_for_signal()?;
             fence(Ordering::Release);
-            self.atomic(op, word, [value; 2]).map(drop)
+            self.update(op, false, word, [value; 2]).map(drop)
         }
     }
 }

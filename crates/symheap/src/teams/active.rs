@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::channel::{Channel, Mailbox};
+use symheap_device::abi::MAX_WORLD;
+
+use crate::channel::{Channel, Mailbox, Owner};
 use crate::error::{bail, ensure};
 use crate::job::State;
 use crate::members::Members;
@@ -27,10 +29,11 @@ impl Pe {
     ) -> Result<&Channel> {
         // With one member any stride will do.
         let log_stride = if size == 1 { log_stride.min(0) } else { log_stride };
-        let fits =
-            (0..256).contains(&start) && (0..8).contains(&log_stride) && (1..=256).contains(&size);
-        let set = (start as u64) << 12 | (log_stride as u64) << 9 | size as u64;
-        let key = ((array.wrapping_sub(self.own_slot()) as u64) / 8) << 20 | set;
+        const MOST: i32 = MAX_WORLD as i32;
+        let fits = (0..MOST).contains(&start) && (0..14).contains(&log_stride) && (1..=MOST).contains(&size);
+        let set = (size as u64) << 18 | (start as u64) << 4 | log_stride as u64;
+        // Arrays that are a multiple of 16 GiB apart count as one. No key is a team's number.
+        let key = ((array.wrapping_sub(self.own_slot()) as u64) / 8) << 33 | set;
         let recent = &self.teams.recent_sets[hash(key) % self.teams.recent_sets.len()];
         // SAFETY: it points into the map, from which nothing is removed.
         let cached = || unsafe { recent.load(Ordering::Acquire).as_ref() };
@@ -55,9 +58,7 @@ impl Pe {
 
     #[cold]
     fn open_set(&self, key: u64, members: Members) -> Result<Arc<(u64, Channel)>> {
-        let Some(rank) = members.rank_of(self.me) else {
-            bail!(Invalid, "it is not in the active set {:?}", members.pes());
-        };
+        ensure!(members.set().contains(self.me), Invalid, "it is not in the active set {:?}", members.pes());
         let home = hash(key);
         // The first mailbox from `home` on that is unused or has the key.
         let probe = |pe| {
@@ -78,7 +79,7 @@ impl Pe {
             );
             probe(self.me).label.store(key, Ordering::Release);
         }
-        let find = |&pe: &usize| {
+        let find = |pe: usize| {
             let ready = || {
                 let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe));
                 match mailbox.label.load(Ordering::Acquire) == key {
@@ -89,22 +90,20 @@ impl Pe {
                 }
             };
             let describe = || {
-                let is_missing = |&pe: &usize| probe(pe).label.load(Ordering::Acquire) != key;
+                let is_missing = |&pe: &usize| self.job.is_here(pe) && probe(pe).label.load(Ordering::Acquire) != key;
                 let (all, missing) =
                     (members.set(), members.set().iter().filter(is_missing).collect());
                 let text = format!(
                     "the first call on the active set ({}) with this pSync waits for {}",
-                    name_pes(&all),
+                    name_pes(all),
                     name_pes(&missing)
                 );
                 Ok(Wait::new(Needs::All(missing), text))
             };
             self.job.wait(self.me, ready, describe)
         };
-        let mailboxes = members.pes().iter().map(find).collect::<Result<_>>()?;
         // SAFETY: the channel is used through this PE only, which keeps the window.
-        let channel =
-            unsafe { Channel::new(Arc::clone(&self.job), members, rank, None, mailboxes) };
+        let channel = unsafe { Channel::new(&self.job, members.clone(), self.me, Owner::ActiveSet(key), find) }?;
         Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
     }
 }

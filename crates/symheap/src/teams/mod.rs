@@ -5,13 +5,13 @@ mod predefined;
 mod split;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use predefined::{Predefined, predefined_at};
 use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
 
-use crate::channel::{Channel, Mailbox};
+use crate::channel::{Channel, Mailbox, Owner};
 use crate::job::{Job, Mapping, State};
 use crate::members::Members;
 use crate::{lock, slot};
@@ -49,21 +49,31 @@ impl Drop for TeamState {
         if self.index >= RESERVED {
             let numbers = &self.numbers;
             numbers.mailbox(numbers.me, self.index).label.store(self.serial, Ordering::Release);
-            lock(&numbers.uses)[self.index] = Use::Closing(self.members().clone(), self.serial);
+            lock(&numbers.uses)[self.index] = Use::Closing(self.channel.near().clone(), self.serial);
         }
     }
+}
+
+/// Where hosts make the collectives of a team's kernels, or of its streams, if it is on several machines.
+pub struct Agency {
+    pub channel: Channel,
+    /// That of the next call that has one.
+    pub turn: AtomicU32,
+    pub is_in_call: AtomicBool,
 }
 
 enum Use {
     Free,
     Taken,
-    /// Dropped here. The members may still read our mailbox, until theirs has this serial.
+    /// Dropped here. The members on this machine may still read our mailbox, until theirs has this serial.
     Closing(Members, u64),
 }
 
 /// Which team numbers a PE is using.
 struct Numbers {
     uses: Mutex<[Use; MAX_TEAMS]>,
+    /// By the number of a state on the GPU. Kernels may outlast their team.
+    agencies: Mutex<BTreeMap<usize, Arc<Agency>>>,
     serial: AtomicU64,
     window: Arc<Mapping>,
     job: Arc<Job>,
@@ -72,7 +82,7 @@ struct Numbers {
 
 impl Numbers {
     fn address(&self, pe: usize, offset: usize) -> usize {
-        self.window.start() + (pe << self.job.slot_shift()) + offset
+        self.window.start() + (self.job.slot(pe) << self.job.slot_shift()) + offset
     }
 
     fn mailbox(&self, pe: usize, index: usize) -> &Mailbox {
@@ -105,15 +115,20 @@ impl Numbers {
         serial: u64,
         on_device: bool,
     ) -> Option<Arc<TeamState>> {
-        let rank = members.rank_of(self.me)?;
-        self.job.board().desks[self.me].set_team(index, &members);
-        let mailboxes =
-            members.pes().iter().map(|&pe| self.address(pe, slot::team(index))).collect();
-        Some(Arc::new(TeamState {
+        members.set().contains(self.me).then_some(())?;
+        self.job.desk(self.me).set_team(index, &members);
+        let channel = |number| {
+            let mailbox = |pe| Ok(self.address(pe, slot::team(number)));
             // SAFETY: the team keeps `self`, and with it the window.
-            channel: unsafe {
-                Channel::new(Arc::clone(&self.job), members, rank, Some(index), mailboxes)
-            },
+            unsafe { Channel::new(&self.job, members.clone(), self.me, Owner::Team(number), mailbox) }.ok()
+        };
+        let own = channel(index)?;
+        for state in [index, MAX_TEAMS + index].into_iter().filter(|_| own.circle.is_some()) {
+            let agency = Agency { channel: channel(MAX_TEAMS + state)?, turn: FIRST_EPOCH.into(), is_in_call: false.into() };
+            lock(&self.agencies).insert(state, Arc::new(agency));
+        }
+        Some(Arc::new(TeamState {
+            channel: own,
             index,
             on_device,
             linked: false.into(),
@@ -140,6 +155,7 @@ impl Teams {
     pub fn new(job: &Arc<Job>, window: &Arc<Mapping>, me: usize) -> Self {
         let numbers = Arc::new(Numbers {
             uses: Mutex::new([const { Use::Free }; _]),
+            agencies: Mutex::default(),
             serial: 0.into(),
             window: Arc::clone(window),
             job: Arc::clone(job),
@@ -153,5 +169,9 @@ impl Teams {
             recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
             numbers,
         }
+    }
+
+    pub fn agency(&self, state: usize) -> Option<Arc<Agency>> {
+        lock(&self.numbers.agencies).get(&state).cloned()
     }
 }

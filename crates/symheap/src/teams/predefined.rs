@@ -7,7 +7,7 @@ use super::TeamState;
 use crate::members::Members;
 use crate::pe::Pe;
 
-/// The teams that every job has. A job is on one machine, so the first three have all its PEs.
+/// The teams that every job has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Predefined {
@@ -56,13 +56,19 @@ impl Pe {
             _ => which as usize,
         };
         let form = || {
-            let has = |pe: usize| match which {
-                World | Shared | Node => true,
-                SameMypeNode => pe == self.me,
+            let (job, mut counts) = (&self.job, vec![0; self.job.pes()]);
+            let mut has = |pe: usize| match which {
+                World => true,
+                Shared | Node => job.is_here(pe),
+                SameMypeNode => {
+                    counts[job.machine_of(pe)] += 1;
+                    counts[job.machine_of(pe)] == job.slot(self.me) + 1
+                }
                 _ if layout[pe].is_none() => false,
-                Gpu | GpuShared => true,
-                GpuLeaders => !layout[..pe].contains(&layout[pe]),
-                GpuAtomic if self.layout.has_native_atomics() => true,
+                Gpu => true,
+                GpuLeaders => layout[pe] == Some(pe),
+                GpuShared => job.is_here(pe),
+                GpuAtomic if self.layout.has_native_atomics() => job.is_here(pe),
                 SameGpu | GpuAtomic => layout[pe] == layout[self.me],
             };
             let members: Members = (0..self.job.pes()).filter(|&pe| has(pe)).collect();

@@ -94,7 +94,7 @@ impl Pe {
         numbers.serial.fetch_max(serial, Ordering::Relaxed);
         let mut reset = Ok(());
         if is_member {
-            numbers.mailbox(self.me, index).clear();
+            (0..3).for_each(|kind| numbers.mailbox(self.me, kind * MAX_TEAMS + index).clear());
             reset = self.gpu_if_open().map_or(Ok(()), |gpu| gpu.reset_team(index));
         }
         let team = numbers.team(members.clone(), index, serial, parent.on_device);

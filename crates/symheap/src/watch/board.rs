@@ -1,7 +1,7 @@
 //! Where the PEs say what they are waiting for. It is in the job's file, and starts as zeros.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
 
 use symheap_device::abi::{MAX_PES, MAX_TEAMS, NOTES};
 
@@ -37,6 +37,8 @@ pub struct Desk {
     pub(super) still: AtomicU64,
     /// The same if it can only go on when one of its collectives ends.
     pub(super) cornered: AtomicU64,
+    /// Of its process, if it is the first PE there.
+    pub traffic: Traffic,
     /// When each note of its kernels was last seen to change.
     pub(super) heard: [AtomicU64; NOTES],
     /// For each card that is up: a serial number above its thread's id.
@@ -49,7 +51,40 @@ pub struct Desk {
 #[repr(C)]
 struct Roster {
     size: AtomicU32,
-    pes: [AtomicU8; MAX_PES],
+    pes: [AtomicU16; MAX_PES],
+}
+
+impl Roster {
+    /// Keeps as many as fit.
+    fn set(&self, pes: impl Iterator<Item = usize>) {
+        let size = self.pes.iter().zip(pes).map(|(to, pe)| to.store(pe as u16, Relaxed)).count();
+        self.size.store(size as u32, Release);
+    }
+
+    fn get(&self) -> impl Iterator<Item = usize> {
+        self.pes.iter().take(self.size.load(Acquire) as usize).map(|pe| pe.load(Relaxed).into())
+    }
+}
+
+/// Counts what a process has sent to other machines that may end a wait there, and what it has served
+/// of that kind: letters, and the rest.
+#[repr(C)]
+pub struct Traffic([[AtomicU64; 2]; 2]);
+
+impl Traffic {
+    #[inline]
+    pub fn count_sent(&self, is_letter: bool) {
+        self.0[usize::from(!is_letter)][0].fetch_add(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn count_served(&self, is_letter: bool) {
+        self.0[usize::from(!is_letter)][1].fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn read(&self) -> [[u64; 2]; 2] {
+        self.0.each_ref().map(|counts| counts.each_ref().map(|count| count.load(SeqCst)))
+    }
 }
 
 #[repr(C, align(128))]
@@ -62,20 +97,20 @@ struct Card {
     since: AtomicU64,
     address: AtomicU64,
     needs: AtomicU32,
-    missing: [AtomicU64; MAX_PES / 64],
+    missing: Roster,
     has_site: AtomicBool,
     call: SharedText<380>,
     text: SharedText<508>,
 }
 
 /// Who can end a wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Needs {
     /// Only these PEs' hosts, and it takes them all.
     All(PeSet),
     /// Any thread or kernel of the job.
     Anyone,
-    /// Perhaps something that is not in the job yet.
+    /// The network, or something that is not in the job yet.
     Outside,
 }
 
@@ -108,15 +143,12 @@ impl Desk {
     }
 
     pub fn set_team(&self, index: usize, members: &Members) {
-        let Roster { size, pes } = &self.teams[index];
-        pes.iter().zip(members.pes()).for_each(|(to, &pe)| to.store(pe as u8, Relaxed));
-        size.store(members.size() as u32, Release);
+        self.teams[index].set(members.pes().iter().copied());
     }
 
     /// Its members by rank.
     pub(super) fn team(&self, index: usize) -> Vec<usize> {
-        let Roster { size, pes } = &self.teams[index];
-        pes.iter().take(size.load(Acquire) as usize).map(|pe| pe.load(Relaxed).into()).collect()
+        self.teams[index].get().collect()
     }
 
     /// Takes a card for the calling thread, and returns its number and its holder.
@@ -138,8 +170,8 @@ impl Desk {
         let version = card.version.load(Relaxed) | 1;
         card.version.store(version, Relaxed);
         fence(Release);
-        let (needs, missing) = match waiting.needs {
-            Needs::All(missing) => (0, missing),
+        let (needs, missing) = match &waiting.needs {
+            Needs::All(missing) => (0, missing.clone()),
             Needs::Anyone => (1, PeSet::default()),
             Needs::Outside => (2, PeSet::default()),
         };
@@ -147,7 +179,7 @@ impl Desk {
         card.since.store(waiting.since, Relaxed);
         card.address.store(waiting.address as u64, Relaxed);
         card.needs.store(needs, Relaxed);
-        card.missing.iter().zip(missing.0).for_each(|(to, word)| to.store(word, Relaxed));
+        card.missing.set(missing.iter());
         card.has_site.store(waiting.has_site, Relaxed);
         card.call.set(&waiting.call);
         card.text.set(&waiting.text);
@@ -171,7 +203,7 @@ impl Desk {
                 holder: card.holder.load(Relaxed),
                 since: card.since.load(Relaxed),
                 needs: match card.needs.load(Relaxed) {
-                    0 => Needs::All(PeSet(card.missing.each_ref().map(|word| word.load(Relaxed)))),
+                    0 => Needs::All(card.missing.get().collect()),
                     1 => Needs::Anyone,
                     _ => Needs::Outside,
                 },
@@ -195,7 +227,7 @@ impl Desk {
 }
 
 impl Board {
-    /// Has the waiting threads of `pes` PEs find their call sites, and gives them a moment for it.
+    /// Has the waiting threads of the first `pes` desks find their call sites, and gives them a moment for it.
     pub fn ask_for_sites(&self, pes: usize) {
         self.asked.store(now(), Relaxed);
         let desks = &self.desks[..pes];

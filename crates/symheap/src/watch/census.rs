@@ -12,7 +12,7 @@ use crate::{Error, Result, lock};
 pub enum Role {
     /// It does nothing for a PE of its own accord.
     Helper,
-    /// It is an emulated GPU's stream.
+    /// It is an emulated GPU's stream, or makes a kernel's collectives.
     Stream,
 }
 
@@ -30,6 +30,22 @@ impl Role {
         let part = Part(thread_id());
         lock(&ROLES).push((part.0, self));
         work()
+    }
+
+    /// Gives this role for good to the threads that another library starts in `work`.
+    pub fn adopt<T>(self, work: impl FnOnce() -> T) -> T {
+        // They get the name of the thread that starts them, which tells them from the program's.
+        const NAME: &std::ffi::CStr = c"symheap helper";
+        let own = rustix::thread::name().unwrap_or_default();
+        let _ = rustix::thread::set_name(NAME);
+        let (before, done) = (ids().unwrap_or_default(), work());
+        let _ = rustix::thread::set_name(&own);
+        let is_ours = |id: &u32| {
+            let name = fs::read(format!("/proc/self/task/{id}/comm")).unwrap_or_default();
+            !before.contains(id) && (name.starts_with(NAME.to_bytes()) || name.starts_with(b"pmix"))
+        };
+        lock(&ROLES).extend(ids().into_iter().flatten().filter(is_ours).map(|id| (id, self)));
+        done
     }
 }
 
@@ -66,10 +82,7 @@ pub struct Thread {
 
 /// All threads but helpers and those that are `waiting`, unless the list cannot be trusted.
 pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
-    let names = fs::read_dir("/proc/self/task")
-        .ok()?
-        .map(|entry| entry.ok()?.file_name().into_string().ok());
-    let ids: Vec<u32> = names.map(|name| name?.parse().ok()).collect::<Option<_>>()?;
+    let ids = ids()?;
     // A listing skips threads when others end, and `/proc` may be another namespace's.
     let count = field(&fs::read_to_string("/proc/self/status").ok()?, "Threads")?.parse();
     if count != Ok(ids.len()) || !ids.contains(&thread_id()) || has_alarm() {
@@ -84,6 +97,11 @@ pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
         doing: doing(id, &ids).unwrap_or(Doing::Busy),
     };
     Some(others.map(describe).collect())
+}
+
+fn ids() -> Option<Vec<u32>> {
+    let entries = fs::read_dir("/proc/self/task").ok()?;
+    entries.map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
 }
 
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {

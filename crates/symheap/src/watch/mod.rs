@@ -1,21 +1,25 @@
 //! Explaining a hang.
 //!
 //! A thread whose wait is not short puts up a card on the job's [`Board`], and a kernel writes a
-//! note. A thread of each process reads them, and warns of a long wait or proves a deadlock.
+//! note. A thread of each process reads them, and warns of a long wait or proves a deadlock. In a
+//! job on several machines the hub does that, from what their delegates read.
 
 mod board;
 pub mod caller;
 mod census;
+mod judge;
 mod notes;
 mod report;
 mod verdict;
 mod vigil;
 mod watcher;
 
-pub use board::{Board, Needs};
+pub use board::{Board, Desk, Needs};
 pub use caller::Caller;
 pub use census::{Role, spawn};
-pub use report::{activities, name_pes, name_team, whereabouts};
+pub use judge::{Awake, Judge, SUSPICIOUS, Verdict};
+pub use report::{Group, activities, groups, name_all, name_pes, name_team, render, whereabouts};
+pub use verdict::Snapshot;
 pub use vigil::{Vigil, Wait};
 pub use watcher::Watcher;
 

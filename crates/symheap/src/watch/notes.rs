@@ -30,7 +30,7 @@ fn read(job: &Job, pe: usize, index: usize) -> Option<Note> {
 fn team(job: &Job, pe: usize, note: &Note) -> Option<(usize, Vec<usize>, PeSet)> {
     let (_, state) =
         note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?;
-    let members = job.board().desks[pe].team(state % MAX_TEAMS);
+    let members = job.desk(pe).team(state % MAX_TEAMS);
     let is_missing = |&(rank, _): &(usize, &usize)| note.values[rank / 64] >> (rank % 64) & 1 != 0;
     let missing = members.iter().enumerate().filter(is_missing).map(|(_, &pe)| pe).collect();
     Some((state, members, missing))
@@ -38,7 +38,7 @@ fn team(job: &Job, pe: usize, note: &Note) -> Option<(usize, Vec<usize>, PeSet)>
 
 /// The waits that `pe`'s kernels are in.
 pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
-    let heard = &job.board().desks[pe].heard;
+    let heard = &job.desk(pe).heard;
     let is_fresh = move |&index: &usize| now() < heard[index].load(Relaxed) + STALE;
     (0..NOTES).filter(is_fresh).filter_map(move |index| {
         let note = (0..3).find_map(|_| read(job, pe, index))?;
@@ -75,10 +75,9 @@ pub struct Listener {
 impl Listener {
     /// Marks the notes that have changed. Fails if one waits for a PE that will never come.
     pub fn listen(&mut self, job: &Job, me: usize) -> Result<(), Failure> {
-        let desks = &job.board().desks;
         let is_done = |&pe: &usize| {
             matches!(job.state(pe), State::Left | State::Gone)
-                || desks[pe].is_finalizing.load(Acquire)
+                || job.desk(pe).is_finalizing.load(Acquire)
         };
         for index in 0..NOTES {
             let Some(note) = read(job, me, index).filter(|note| note.stamp != self.stamps[index])
@@ -86,7 +85,7 @@ impl Listener {
                 continue;
             };
             self.stamps[index] = note.stamp;
-            desks[me].heard[index].store(now(), Relaxed);
+            job.desk(me).heard[index].store(now(), Relaxed);
             let gone =
                 team(job, me, &note).and_then(|(_, _, missing)| missing.iter().find(is_done));
             self.in_vain[index] = if gone.is_some() { self.in_vain[index] + 1 } else { 0 };

@@ -1,12 +1,14 @@
 //! The words for what the PEs are doing.
 
+use std::collections::HashMap;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use symheap_device::abi::Topic;
 use symheap_device::{Cmp, Number, for_kind};
 
 use super::{SECOND, notes, now};
-use crate::job::{Job, State};
+use crate::job::Job;
 use crate::members::PeSet;
 use crate::teams;
 
@@ -14,6 +16,7 @@ use crate::teams;
 pub const ADDRESS: &str = "@";
 
 /// One wait, of a thread or of a kernel.
+#[derive(Serialize, Deserialize)]
 pub struct Activity {
     /// The program's call, with its site if that is known. It may be empty.
     pub(super) call: String,
@@ -44,7 +47,7 @@ impl fmt::Display for Activity {
 
 /// The waits of `pe` that are not short: its threads', and then its kernels'.
 pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
-    let threads = job.board().desks[pe].cards().into_iter().map(|card| Activity {
+    let threads = job.desk(pe).cards().into_iter().map(|card| Activity {
         call: card.call,
         text: card.text,
         address: card.address,
@@ -57,23 +60,44 @@ pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
     threads.into_iter().chain(notes::activities(job, pe)).collect()
 }
 
-/// `headline`, and under it a line for each wait of each group of like PEs.
-pub fn report(job: &Job, headline: &str) -> String {
-    job.board().ask_for_sites(job.pes());
-    let mut groups = Vec::<(Vec<usize>, State, Vec<Activity>)>::new();
-    for pe in 0..job.pes() {
-        let (state, waits) = (job.state(pe), activities(job, pe));
-        let key = |wait: &Activity| (wait.call.clone(), wait.text.clone());
-        let is_like = |group: &&mut (_, State, Vec<Activity>)| {
-            group.1 == state && group.2.iter().map(key).eq(waits.iter().map(key))
-        };
-        match groups.iter_mut().find(is_like) {
-            Some((pes, ..)) => pes.push(pe),
-            None => groups.push((vec![pe], state, waits)),
+/// PEs that are doing the same.
+#[derive(Serialize, Deserialize)]
+pub struct Group {
+    pes: Vec<usize>,
+    /// What is said of them if they have no wait.
+    state: String,
+    waits: Vec<Activity>,
+}
+
+impl Group {
+    pub fn of(pes: &PeSet, state: String) -> Self {
+        Self { pes: pes.iter().collect(), state, waits: Vec::new() }
+    }
+}
+
+fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
+    let (mut groups, mut known) = (Vec::<Group>::new(), HashMap::new());
+    for group in each {
+        let waits: Vec<_> = group.waits.iter().map(|wait| (wait.call.clone(), wait.text.clone())).collect();
+        let index = *known.entry((group.state.clone(), waits)).or_insert(groups.len());
+        match groups.get_mut(index) {
+            Some(like) => like.pes.extend(group.pes),
+            None => groups.push(group),
         }
     }
+    groups
+}
+
+/// Those of this machine.
+pub fn groups(job: &Job) -> Vec<Group> {
+    job.board().ask_for_sites(job.here().len());
+    merge(job.here().iter().map(|&pe| Group { pes: vec![pe], state: job.state(pe).to_string(), waits: activities(job, pe) }))
+}
+
+/// `headline`, and under it a line for each wait of each group of like PEs.
+pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String {
     let mut report = headline.to_owned();
-    for (pes, state, waits) in groups {
+    for Group { pes, state, waits } in merge(groups.into_iter()) {
         let who = name_pes(&pes.iter().copied().collect());
         if waits.is_empty() {
             report += &format!("\n  {who}: {state}");
@@ -108,15 +132,20 @@ pub fn word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<String> {
 
 /// Such as `PE 0, PE 2 and PE 4 to PE 63`.
 pub fn name_pes(pes: &PeSet) -> String {
+    name_all("PE", pes.iter())
+}
+
+/// The same for rising numbers of anything.
+pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
     const MOST: usize = 12;
-    let pes: Vec<_> = pes.iter().collect();
+    let pes: Vec<_> = numbers.collect();
     let mut parts = Vec::new();
     for run in pes.chunk_by(|a, b| a + 1 == *b) {
         match run {
             [first, _, _, _, .., last] => {
-                parts.push((format!("PE {first} to PE {last}"), run.len()))
+                parts.push((format!("{noun} {first} to {noun} {last}"), run.len()))
             }
-            run => parts.extend(run.iter().map(|pe| (format!("PE {pe}"), 1))),
+            run => parts.extend(run.iter().map(|pe| (format!("{noun} {pe}"), 1))),
         }
     }
     if parts.len() > MOST + 1 {
@@ -125,7 +154,7 @@ pub fn name_pes(pes: &PeSet) -> String {
     }
     let names: Vec<_> = parts.into_iter().map(|(name, _)| name).collect();
     match &names[..] {
-        [] => "no PE".into(),
+        [] => format!("no {noun}"),
         [one] => one.clone(),
         [most @ .., last] => format!("{} and {last}", most.join(", ")),
     }
@@ -142,7 +171,7 @@ pub fn name_team(index: usize, members: &PeSet) -> String {
 
 /// Where to look for a PE whose process has this id.
 pub fn whereabouts(process: u32) -> String {
-    format!("(process {process} on host {})", rustix::system::uname().nodename().to_string_lossy())
+    format!("(process {process} on host {})", crate::bootstrap::interfaces::host_name())
 }
 
 #[cfg(test)]

@@ -62,7 +62,7 @@ impl<'a> Vigil<'a> {
             return Ok(());
         }
         let (board, Wait { needs, text, address }) = (self.job.board(), describe()?);
-        let (desk, old) = (&board.desks[self.pe], self.card.as_ref());
+        let (desk, old) = (self.job.desk(self.pe), self.card.as_ref());
         let has_site = board.asked.load(Relaxed) > self.since;
         let call = match old {
             Some((_, old)) if old.has_site == has_site => old.call.clone(),
@@ -84,7 +84,7 @@ impl<'a> Vigil<'a> {
 impl Drop for Vigil<'_> {
     fn drop(&mut self) {
         if let Some((index, _)) = self.card {
-            self.job.board().desks[self.pe].give_up(index);
+            self.job.desk(self.pe).give_up(index);
         }
     }
 }

@@ -1,7 +1,6 @@
 //! The thread that watches the PEs of a process.
 
-use std::collections::VecDeque;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,21 +11,13 @@ use std::time::Duration;
 use super::board::Waiting;
 use super::census::{self, Doing, Thread};
 use super::notes::Listener;
-use super::report::report;
-use super::verdict::{Deadlock, Snapshot};
-use super::{Needs, Role, SECOND, activities, now, spawn};
+use super::{Awake, Judge, Needs, Role, Snapshot, groups, now, render, spawn};
 use crate::Result;
 use crate::gpu::Backend;
 use crate::job::{Failure, Job, State};
 use crate::settings::Patience;
 
 const BEAT: Duration = Duration::from_millis(200);
-/// Waits that are shorter than this get no census.
-const SUSPICIOUS: u64 = SECOND / 3;
-/// A deadlock is not reported sooner, so that the kernels in it have written their notes.
-const CERTAIN: u64 = SECOND;
-/// On a busy machine a proof may take this many beats.
-const SNAPSHOTS: usize = 16;
 
 /// Its thread ends when it is dropped.
 pub struct Watcher(mpsc::Sender<Weak<dyn Backend>>);
@@ -38,11 +29,10 @@ impl Watcher {
             job: Arc::clone(job),
             listeners: pes.clone().map(|_| Listener::default()).collect(),
             pes,
-            patience,
+            judge: Judge::new(patience),
             gpus: Vec::new(),
             probe: None,
-            snapshots: VecDeque::new(),
-            awake: now()..now(),
+            awake: Awake::new(),
         };
         let main = move || {
             while !watch.job.has_failed() {
@@ -67,78 +57,46 @@ impl Watcher {
 struct Watch {
     job: Arc<Job>,
     pes: Range<usize>,
-    patience: Patience,
+    judge: Judge,
     listeners: Vec<Listener>,
     gpus: Vec<Weak<dyn Backend>>,
     /// A thread that waits for the GPUs, and the mark of the census that it was started in.
     probe: Option<(u64, JoinHandle<()>)>,
-    snapshots: VecDeque<Snapshot>,
-    /// From when the process was last stopped, until the latest beat.
-    awake: Range<u64>,
+    awake: Awake,
 }
 
 /// Never 0.
 fn mark(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value) | 1
+    crate::bootstrap::interfaces::hash(value) | 1
 }
 
 impl Watch {
     fn beat(&mut self) -> Result<(), Failure> {
-        let (job, now) = (Arc::clone(&self.job), now());
-        // The time for which a job was suspended is not spent waiting.
-        self.awake = if now - self.awake.end > 5 * SECOND { now } else { self.awake.start }..now;
+        let job = Arc::clone(&self.job);
         if job.uses_gpu() {
             let mut listeners = self.pes.clone().zip(&mut self.listeners);
             listeners.try_for_each(|(pe, listener)| listener.listen(&job, pe))?;
         }
-        let longest = |pe| activities(&job, pe).iter().map(|wait| wait.waited).max().unwrap_or(0);
-        let waits = self.pes.clone().map(|pe| (longest(pe), std::cmp::Reverse(pe)));
-        let Some((waited, std::cmp::Reverse(pe))) = waits.max() else { return Ok(()) };
-
-        self.take_census(waited >= SUSPICIOUS && self.patience.finds_deadlocks);
-        if let Some(deadlock) = self.judge(waited) {
-            let blamed =
-                if let Deadlock::Cycle(pes) = &deadlock { pes.iter().next() } else { None };
-            return Err(Failure::new(blamed.unwrap_or(pe), report(&job, &deadlock.headline())));
+        let own = self.awake.longest(&job, self.pes.clone());
+        let suspects = self.judge.suspects(own.0);
+        self.take_census(suspects);
+        if job.is_spread() {
+            return Ok(());
         }
-        let waited = Duration::from_nanos(waited.min(now - self.awake.start));
-        if let Some(limit) = self.patience.timeout.filter(|&limit| waited >= limit) {
-            let headline = format!("has waited for {limit:?}, which is the SYMHEAP_TIMEOUT");
-            return Err(Failure::new(pe, report(&job, &headline)));
-        }
-        if let Some(limit) = self.patience.warn_after.filter(|&limit| waited >= limit) {
-            // One warning serves all waits until those that it showed have ended.
-            let warned = job.board().warned.load(Relaxed);
-            let is_new =
-                || (0..job.pes()).all(|pe| longest(pe) + SECOND / 2 < now.saturating_sub(warned));
-            if (warned == 0 || is_new())
-                && job.board().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok()
-            {
-                let headline = format!(
-                    "has waited for {limit:?}, and goes on (SYMHEAP_TIMEOUT would end the job)"
-                );
-                crate::say(&format!("warning: PE {pe}: {}", report(&job, &headline)));
-            }
-        }
-        Ok(())
-    }
-
-    fn judge(&mut self, waited: u64) -> Option<Deadlock> {
-        if waited < SUSPICIOUS || !self.patience.finds_deadlocks {
-            self.snapshots.clear();
-            return None;
-        }
-        let snapshot = Snapshot::take(&self.job);
-        let found = self.snapshots.iter().find_map(|earlier| snapshot.deadlock_since(earlier));
-        self.snapshots.truncate(SNAPSHOTS - 1);
-        self.snapshots.push_front(snapshot);
-        found.filter(|_| waited >= CERTAIN)
+        let (warned, now) = (job.board().warned.load(Relaxed), now());
+        let proven = suspects.then(|| self.judge.prove(Snapshot::take(&job), own)).flatten();
+        let longest = || self.awake.longest(&job, 0..job.pes()).0;
+        let since_warning = (warned != 0).then(|| now.saturating_sub(warned));
+        let verdict = proven.or_else(|| self.judge.time(own, longest, since_warning));
+        let is_first = || job.board().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok();
+        let verdict = verdict.filter(|verdict| verdict.is_fatal || is_first());
+        verdict.map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
     }
 
     /// Says on the desks of our PEs whether they can go on. Unless it is `worthwhile`, they can.
     fn take_census(&mut self, is_worthwhile: bool) {
         let job = Arc::clone(&self.job);
-        let desks = &job.board().desks[self.pes.clone()];
+        let desks: Vec<_> = self.pes.clone().map(|pe| job.desk(pe)).collect();
         let mut cards: Vec<_> = desks.iter().map(|desk| desk.cards()).collect();
         let holders: Vec<_> = cards.iter().flatten().map(|card| card.holder).collect();
         let waiting: Vec<_> = cards.iter().flatten().map(Waiting::thread).collect();
@@ -174,10 +132,8 @@ impl Watch {
             _ => {}
         }
         // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
-        let (job, desks) = (&self.job, &self.job.board().desks);
-        if (0..job.pes())
-            .all(|pe| job.state(pe) != State::Joined || desks[pe].is_blocked.load(Relaxed))
-        {
+        let job = &self.job;
+        if job.here().iter().all(|&pe| job.state(pe) != State::Joined || job.desk(pe).is_blocked.load(Relaxed)) {
             let gpus: Vec<_> = self.gpus.iter().filter_map(Weak::upgrade).collect();
             let wait = move || gpus.iter().for_each(|gpu| _ = gpu.finish_all());
             self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (mark, probe));

@@ -111,6 +111,20 @@ pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
     word
 }
 
+/// Whether the host can copy from and to the address `at`, as it cannot in shared or local memory.
+#[inline(always)]
+pub fn host_reaches(_: Handle, at: usize) -> bool {
+    let is_global: u32;
+    // SAFETY: looks at an address only.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; isspacep.global p, {1}; selp.u32 {0}, 1, 0, p; }}",
+            out(reg32) is_global, in(reg64) at, options(nomem),
+        );
+    }
+    is_global != 0
+}
+
 /// If `wanted`, stores `value` at the address that `pointer` holds. There is no branch.
 ///
 /// # Safety

@@ -1,9 +1,9 @@
 //! Reserved addresses, and the physical memory that is mapped at them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use symheap_device::abi::SLOT_ALIGN;
 
@@ -21,6 +21,8 @@ pub struct Window {
     shift: u32,
     /// For every GPU of this process.
     access: Vec<cu::Access>,
+    /// By address.
+    imported: Mutex<BTreeMap<usize, Weak<Chunk>>>,
     context: Arc<Context>,
 }
 
@@ -42,7 +44,7 @@ pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
         Unavailable,
         "kernels find their PE at the address {at:#x}, which something else in this process has taken"
     );
-    window.create(context, 0, 0..GRANULE, false)
+    window.create(context, 0, 0..GRANULE, [false; 2])
 }
 
 impl Window {
@@ -69,22 +71,23 @@ impl Window {
             device,
             flags: cu::ACCESS_READ_WRITE,
         };
-        Ok(Self { start, bytes, shift, access: devices.into_iter().map(access).collect(), context })
+        let (access, imported) = (devices.into_iter().map(access).collect(), Mutex::default());
+        Ok(Self { start, bytes, shift, access, imported, context })
     }
 
-    pub fn slot(&self, pe: usize) -> usize {
-        self.start + (pe << self.shift)
+    pub fn slot(&self, slot: usize) -> usize {
+        self.start + (slot << self.shift)
     }
 
     fn map(
         self: &Arc<Self>,
         allocation: Allocation,
-        pe: usize,
+        slot: usize,
         range: Range<usize>,
     ) -> Result<Chunk> {
         let (driver, bytes) = (self.context.enter()?, range.len());
         let chunk =
-            Chunk { allocation, at: self.slot(pe) + range.start, range, window: Arc::clone(self) };
+            Chunk { allocation, at: self.slot(slot) + range.start, range, window: Arc::clone(self) };
         // SAFETY: the addresses are reserved and unmapped, and the driver checks the size.
         unsafe {
             driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
@@ -93,13 +96,14 @@ impl Window {
         Ok(chunk)
     }
 
-    /// New memory of the context's GPU for `range` of a slot. Other processes can map it if it `is_shared`.
+    /// New memory of the context's GPU for `range` of a slot. Other processes can map it if it `is_shared`,
+    /// and a network card may reach it if it `is_for_rdma`.
     pub fn create(
         self: &Arc<Self>,
         context: &Context,
-        pe: usize,
+        slot: usize,
         range: Range<usize>,
-        is_shared: bool,
+        [is_shared, is_for_rdma]: [bool; 2],
     ) -> Result<Chunk> {
         let driver = context.enter()?;
         let properties = cu::AllocationProperties {
@@ -107,6 +111,7 @@ impl Window {
             handle_types: if is_shared { cu::HANDLE_FILE_DESCRIPTOR } else { 0 },
             location_kind: cu::LOCATION_DEVICE,
             device: context.device,
+            is_for_rdma: (is_for_rdma && driver.attribute(cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY, context.device) != 0).into(),
             ..Default::default()
         };
         // SAFETY: each call writes values of the types that it is given room for.
@@ -121,25 +126,26 @@ impl Window {
             }
             created?
         };
-        let chunk = self.map(allocation, pe, range)?;
+        let chunk = self.map(allocation, slot, range)?;
         context.enter().map(|_| chunk)
     }
 
-    /// The memory that another process has sent.
-    pub fn import(
-        self: &Arc<Self>,
-        Parcel { pe, offsets, file }: Parcel<OwnedFd>,
-    ) -> Result<Chunk> {
+    /// The memory that another process has sent from its `slot`. Each PE of this one is sent it.
+    pub fn import(self: &Arc<Self>, slot: usize, Parcel { offsets, file, .. }: Parcel<OwnedFd>) -> Result<Arc<Chunk>> {
+        let (mut imported, at) = (crate::lock(&self.imported), self.slot(slot) + offsets.start);
+        if let Some(chunk) = imported.get(&at).and_then(Weak::upgrade) {
+            return Ok(chunk);
+        }
         let (driver, raw) = (self.context.enter()?, file.as_raw_fd() as usize);
         // SAFETY: the file is open, and the driver checks that it is an allocation.
         let allocation = output(|to| unsafe {
             driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
         })?;
-        self.map(allocation, pe, offsets)
+        self.map(allocation, slot, offsets).map(Arc::new).inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
     }
 
     /// The allocation that the program has mapped at `from`, at `range` of a slot too.
-    pub fn alias(self: &Arc<Self>, from: usize, pe: usize, range: Range<usize>) -> Result<Chunk> {
+    pub fn alias(self: &Arc<Self>, from: usize, slot: usize, range: Range<usize>) -> Result<Chunk> {
         let driver = self.context.enter()?;
         // SAFETY: each call writes values of the types that it is given room for.
         let allocation = unsafe {
@@ -157,7 +163,7 @@ impl Window {
                 range.len()
             );
         };
-        self.map(allocation, pe, range)
+        self.map(allocation, slot, range)
     }
 }
 

@@ -31,6 +31,7 @@ pub const DEVICE_MINOR: c_int = 76;
 pub const DEVICE_USES_HOST_POINTERS: c_int = 91;
 pub const DEVICE_SHARED_BYTES: c_int = 97;
 pub const DEVICE_VIRTUAL_MEMORY: c_int = 102;
+pub const DEVICE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
 pub const DEVICE_MPS_ENABLED: c_int = 133;
 pub const PEER_ACCESS: c_int = 2;
 pub const PEER_NATIVE_ATOMICS: c_int = 3;
@@ -96,7 +97,10 @@ pub struct AllocationProperties {
     pub handle_types: c_int,
     pub location_kind: c_int,
     pub device: c_int,
-    pub unused: [usize; 2],
+    pub for_windows: usize,
+    pub compression: u8,
+    pub is_for_rdma: u8,
+    pub unused: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.

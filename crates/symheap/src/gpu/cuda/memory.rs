@@ -64,11 +64,11 @@ pub struct Memory {
 
 struct State {
     /// For each PE, its chunks from offset 0 on.
-    chunks: Vec<Vec<Chunk>>,
+    chunks: Vec<Vec<Arc<Chunk>>>,
     /// For each PE, up to where it has been sent ours.
     sent: Vec<usize>,
     /// By offset: the program's own allocation, and then those of the other PEs' programs.
-    borrowed: BTreeMap<usize, Vec<Chunk>>,
+    borrowed: BTreeMap<usize, Vec<Arc<Chunk>>>,
 }
 
 impl State {
@@ -106,9 +106,18 @@ impl Memory {
         Some(chunk.export(pe))
     }
 
-    /// Those of `members` that are in other processes.
+    /// Those of `members` that are in other processes of this machine.
     fn others<'a>(&'a self, members: &'a Members) -> impl Iterator<Item = usize> + 'a {
-        members.pes().iter().copied().filter(|pe| !self.membership.pes.contains(pe))
+        let Membership { job, pes, .. } = &*self.membership;
+        members.pes().iter().copied().filter(|&pe| job.is_here(pe) && !pes.contains(&pe))
+    }
+
+    fn slot(&self) -> usize {
+        self.membership.job.slot(self.me)
+    }
+
+    fn import(&self, parcel: Parcel<OwnedFd>) -> Result<Arc<Chunk>> {
+        self.window.import(self.membership.job.slot(parcel.pe), parcel)
     }
 }
 
@@ -121,9 +130,9 @@ impl Backing for Memory {
         let mut state = lock(&self.state);
         let range = state.end(self.me)..end;
         if !range.is_empty() {
-            let is_shared = self.membership.link.is_some();
-            let chunk = self.window.create(&self.context, self.me, range, is_shared)?;
-            state.chunks[self.me].push(chunk);
+            let uses = [self.membership.link.is_some(), self.membership.net.get().is_some_and(|net| net.reaches_gpus)];
+            let chunk = self.window.create(&self.context, self.slot(), range, uses)?;
+            state.chunks[self.me].push(Arc::new(chunk));
         }
         Ok(())
     }
@@ -141,15 +150,15 @@ impl Backing for Memory {
             self.others(members).flat_map(|pe| std::iter::from_fn(move || self.export(pe, end)));
         let done = || self.is_connected(members, end);
         let take = |parcel: Parcel<OwnedFd>| {
-            let (pe, chunk) = (parcel.pe, self.window.import(parcel)?);
+            let (pe, chunk) = (parcel.pe, self.import(parcel)?);
             lock(&self.state).chunks[pe].push(chunk);
             Ok(())
         };
-        link.trade(&self.membership.job, outgoing, take, done)
+        link.trade((&self.membership.job, self.me), outgoing, take, done)
     }
 
     fn borrow(&self, from: usize, offsets: Range<usize>) -> Result<()> {
-        let chunk = self.window.alias(from, self.me, offsets)?;
+        let chunk = self.window.alias(from, self.slot(), offsets)?;
         if self.membership.link.is_some() {
             // Now, when all can still be told.
             chunk.export(self.me).map_err(|error| {
@@ -157,7 +166,7 @@ impl Backing for Memory {
                 crate::Error::new(crate::ErrorKind::Invalid, format!("{why}: {}", error.message()))
             })?;
         }
-        lock(&self.state).borrowed.insert(chunk.range.start, vec![chunk]);
+        lock(&self.state).borrowed.insert(chunk.range.start, vec![Arc::new(chunk)]);
         Ok(())
     }
 
@@ -166,9 +175,9 @@ impl Backing for Memory {
         let outgoing =
             self.others(members).map(|pe| lock(&self.state).borrowed[&offset][0].export(pe));
         let theirs = RefCell::new(Vec::new());
-        let take = |parcel| self.window.import(parcel).map(|chunk| theirs.borrow_mut().push(chunk));
+        let take = |parcel| self.import(parcel).map(|chunk| theirs.borrow_mut().push(chunk));
         let done = || theirs.borrow().len() == self.others(members).count();
-        link.trade(&self.membership.job, outgoing, take, done)?;
+        link.trade((&self.membership.job, self.me), outgoing, take, done)?;
         lock(&self.state).borrowed.entry(offset).or_default().extend(theirs.into_inner());
         Ok(())
     }

@@ -71,7 +71,7 @@ impl Platform {
     ) -> Result<Self> {
         let usable: Vec<_> = survey.usable().collect();
         let (pes, under_mps) = (
-            membership.job.pes(),
+            membership.job.here().len(),
             survey.driver.attribute(cu::DEVICE_MPS_ENABLED, usable[0].device) != 0,
         );
         ensure!(
@@ -98,7 +98,7 @@ impl Platform {
                     usable.iter().find(|found| found.device == device)
                 }
                 (Some(Pick::Number(number)), _) => usable.get(number),
-                _ => usable.get(pe % gpus),
+                _ => usable.get(membership.job.slot(pe) % gpus),
             };
             let found = found.ok_or_else(|| not_usable(gpus).on(pe))?;
             let shared = open.iter().find(|context| context.device == found.device).cloned();
@@ -115,7 +115,7 @@ impl Platform {
         let job = &membership.job;
         Ok(Self {
             _job_pages: memory::Registration::shared(&open[0], job.kernel_pages())?,
-            window: Arc::new(chunk::Window::reserve(&open, job.pes(), job.slot_shift(), 0)?),
+            window: Arc::new(chunk::Window::reserve(&open, job.here().len(), job.slot_shift(), 0)?),
             contexts,
             survey,
             membership: Arc::clone(membership),
@@ -131,7 +131,7 @@ impl Platform {
         let memory =
             memory::Memory::new(Arc::clone(context), window, Arc::clone(&self.membership), me);
         let (backend, backing) = (Arc::new(Arc::clone(context)), Box::new(memory));
-        Attached { backend, backing, slot: self.window.slot(me) }
+        Attached { backend, backing, slot: self.window.slot(self.membership.job.slot(me)) }
     }
 
     /// See [`super::Platform::check_peers`].

@@ -68,7 +68,7 @@ impl GpuSide {
 
     fn threads_for(&self, work: Work) -> usize {
         match work {
-            Work::Set { .. } | Work::Update(_) | Work::Wait(_) => 1,
+            Work::Set { .. } | Work::Update(_) | Work::Wait(_) | Work::Errand(..) => 1,
             Work::Nothing => 32,
             _ if self.backend.info().is_emulated() => 32,
             _ => 256,

@@ -2,13 +2,17 @@
 //!
 //! A small one in host memory is one step, with the data inside the messages. Any other moves the
 //! data straight between the buffers, between two steps, and every member does a part of that.
+//! Across machines it goes through their speakers instead.
 
+mod across;
+mod agent;
 mod round;
 mod small;
 mod stream;
 
 use std::ops::Range;
 
+pub use agent::for_kernel;
 use round::Round;
 use small::{is_small, small};
 use symheap_device::abi::{Call, Rows, Spread, Work};
@@ -202,10 +206,14 @@ impl Pe {
             Via::Host(channel) => {
                 // Posting releases the CPU's stores, and only peers that have seen it go on.
                 if quiet {
-                    self.fence()?;
+                    self.complete()?;
                 }
                 channel.enter().barrier(Call::Barrier)
             }
+            // SAFETY: there is no data.
+            Via::Stream(team, queue) if team.channel.circle.is_some() => unsafe {
+                self.ask_on_stream((team, queue), Call::Barrier, [0; 6])
+            },
             // SAFETY: there is no work.
             Via::Stream(team, queue) => unsafe {
                 self.meet_on_stream((team, queue), Call::Barrier.into(), Work::Nothing, 0)
@@ -266,7 +274,8 @@ impl Pe {
         let (signature, is_constant) = (call.signature(places(overlaps)), call.is_constant);
         let mut round = Round { pe: self, channel, lane, exchange, signature, is_constant };
         // SAFETY: the caller's contract.
-        unsafe { round.run(call, overlaps) }.map_err(|error| match error.kind() {
+        let ran = unsafe { if channel.circle.is_some() { round.run_across(call) } else { round.run(call, overlaps) } };
+        ran.map_err(|error| match error.kind() {
             ErrorKind::Invalid => error,
             // The others would wait for this member.
             _ => self.job.abort_for(&error.on(self.me)),

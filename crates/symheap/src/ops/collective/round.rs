@@ -24,7 +24,7 @@ pub struct Round<'a> {
 
 impl Round<'_> {
     /// The address on member `rank` of this PE's `at`.
-    fn on(&self, rank: usize, at: usize) -> usize {
+    pub(super) fn on(&self, rank: usize, at: usize) -> usize {
         self.pe.on(self.channel.members.pes()[rank], at)
     }
 
@@ -34,7 +34,7 @@ impl Round<'_> {
     }
 
     /// A step after which all have done what came before. It tells the others this member's `share`.
-    fn meet(&mut self, share: usize) -> Result<()> {
+    pub(super) fn meet(&mut self, share: usize) -> Result<()> {
         self.lane.finish()?;
         // SAFETY: a word fits a message.
         unsafe { host_copy(self.exchange.outbox(), &raw const share as usize, size_of::<usize>()) };
@@ -167,33 +167,26 @@ impl Round<'_> {
         Ok(true)
     }
 
+    /// What each member gave the latest [step](Self::meet) of a collect, if that all fits.
+    pub(super) fn shares(&self, dst: usize, room: usize, src: usize) -> Result<Vec<usize>> {
+        // SAFETY: each member's message begins with its share.
+        let share = |member| unsafe { (self.exchange.inbox(member).0 as *const usize).read_volatile() };
+        let shares: Vec<_> = (0..self.channel.members.size()).map(share).collect();
+        let (total, most) = (shares.iter().sum::<usize>(), shares.iter().max().unwrap_or(&0));
+        ensure!(total <= room, Invalid, "the members give {total} bytes, and the destination has {room}");
+        let apart = total == 0 || dst + total <= src || src + most <= dst;
+        ensure!(apart || shares.len() == 1 && dst == src, Invalid, "source and destination overlap");
+        Ok(shares)
+    }
+
     /// # Safety
     /// As for [`run`](Self::run), just after the first step.
     unsafe fn collect(&self, dst: usize, room: usize, src: usize) -> Result<()> {
-        // SAFETY: the caller's contract; each member's message is its share.
-        unsafe {
-            let share = |member| (self.exchange.inbox(member).0 as *const usize).read_volatile();
-            let members = 0..self.channel.members.size();
-            let (total, most) =
-                (members.clone().map(share).sum::<usize>(), members.clone().map(share).max());
-            ensure!(
-                total <= room,
-                Invalid,
-                "the members give {total} bytes, and the destination has {room}"
-            );
-            let apart = total == 0 || dst + total <= src || src + most.unwrap_or(0) <= dst;
-            ensure!(
-                apart || members.len() == 1 && dst == src,
-                Invalid,
-                "source and destination overlap"
-            );
-            members.into_iter().try_fold(dst, |to, member| {
-                self.lane
-                    .copy(to, self.source(member, src), share(member))
-                    .map(|()| to + share(member))
-            })?;
-        }
-        Ok(())
+        let copy = |to, (member, share)| {
+            // SAFETY: the caller's contract, and the shares fit.
+            unsafe { self.lane.copy(to, self.source(member, src), share) }.map(|()| to + share)
+        };
+        self.shares(dst, room, src)?.into_iter().enumerate().try_fold(dst, copy).map(drop)
     }
 
     /// Combines the members' `bytes` at `src`.
@@ -222,8 +215,8 @@ impl Round<'_> {
                 return Ok(());
             };
             // A fold uses no state, unless that lists the members.
-            let team = (self.channel.members.spacing())
-                .map(|spacing| device::Team::new(spacing, members, rank, 0, false));
+            let team = (self.pe.spacing(&self.channel.members))
+                .map(|spacing| device::Team::new(spacing, members, rank, 0, [false; 2]));
             if let (Some(team), Some((kind, code))) =
                 (team.filter(|_| !self.is_constant), folder.native)
             {

@@ -1,7 +1,7 @@
 //! Collectives in a stream's order. Each is one piece of work for the library's kernel, between
 //! two steps.
 
-use symheap_device::abi::{Fold, Gather, Meeting, Rows, Work};
+use symheap_device::abi::{Call, Fold, Gather, MAX_TEAMS, Meeting, Rows, Work};
 
 use super::{Collective, Pattern};
 use crate::error::ensure;
@@ -22,6 +22,11 @@ impl Pe {
         overlaps: bool,
     ) -> Result<()> {
         ensure!(!call.is_constant, Invalid, "a stream cannot read a constant of the program");
+        if team.channel.circle.is_some() {
+            ensure!(call.folder().is_none_or(|folder| folder.native.is_some()), Invalid, "a stream cannot reduce this type");
+            // SAFETY: the caller's contract.
+            return unsafe { self.ask_on_stream((team, queue), signature.call, call.words()) };
+        }
         let (members, rank) = (team.members(), team.channel.rank);
         let Collective { dst, src, count, size, .. } = *call;
         let (bytes, own) = (count * size, rank * count * size);
@@ -61,6 +66,19 @@ impl Pe {
             }
         }
         Ok(())
+    }
+
+    /// Queues a request for the host to make the call, whose team is on several machines.
+    ///
+    /// # Safety
+    /// As for [`GpuSide::run`](crate::gpu::GpuSide::run).
+    pub(super) unsafe fn ask_on_stream(&self, (team, queue): (&TeamState, &dyn Queue), call: Call, words: [usize; 6]) -> Result<()> {
+        let gpu = self.link(team, call)?;
+        let (has_turn, mut turns) = (!queue.is_capturing()?, lock(&team.turns));
+        let work = super::agent::errand(call, MAX_TEAMS + team.index, words, has_turn.then_some(*turns));
+        *turns = turns.wrapping_add(has_turn.into());
+        // SAFETY: the caller's contract. The others would wait for this member.
+        unsafe { gpu.run(queue, work) }.map_err(|error| self.job.abort_for(&error.on(self.me)))
     }
 
     /// Queues `work` between two steps, or one step if it is nothing. A collect gives `share` bytes.

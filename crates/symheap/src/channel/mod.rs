@@ -3,10 +3,13 @@
 //! As in kernels, nobody gets more than a step ahead, so two letters each are enough. A message
 //! names its call and arguments, which finds members that disagree.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+mod circle;
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use symheap_device::abi::Call;
+pub use circle::Circle;
+use symheap_device::abi::{Call, MAX_TEAMS};
 
 use crate::job::{Failure, Job, State, name_call};
 use crate::members::{Members, PeSet};
@@ -23,6 +26,8 @@ const WORDS: usize = ARGUMENTS + PAYLOAD / 8;
 /// In a header, below the step: the call, whether the sender refuses it, and the payload's length.
 const CALL_SHIFT: u32 = 24;
 const REFUSED: u64 = 1 << 23;
+/// The message is just words, and its length counts those.
+const BARE: u64 = 1 << 22;
 
 #[repr(C, align(128))]
 struct Letter {
@@ -46,45 +51,79 @@ impl Mailbox {
     }
 }
 
+/// Whose channel it is.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    /// A team's state of this number: for hosts, or above those for kernels and for streams.
+    Team(usize),
+    /// By its key.
+    ActiveSet(u64),
+}
+
 /// One member's view of the members' mailboxes.
 pub struct Channel {
     job: Arc<Job>,
     pub members: Members,
     pub rank: usize,
-    /// The number of its team, unless it is an active set's.
-    team: Option<usize>,
-    mailboxes: Box<[usize]>,
+    owner: Owner,
+    /// All members, of which this may have those of one machine.
+    whole: Members,
+    mailboxes: Box<[AtomicUsize]>,
     step: Mutex<u32>,
+    /// If the members are on several machines. Their mailboxes are then copies, which this keeps.
+    pub circle: Option<Box<Circle>>,
 }
 
 impl Channel {
-    /// Carries on from this member's latest message.
+    /// Carries on from the latest message of PE `me`, who is a member.
     ///
     /// # Safety
-    /// `mailboxes` has the address of each member's, and they are mapped whenever this is used.
-    pub unsafe fn new(
-        job: Arc<Job>,
-        members: Members,
-        rank: usize,
-        team: Option<usize>,
-        mailboxes: Box<[usize]>,
-    ) -> Self {
-        let channel = Self { job, members, rank, team, mailboxes, step: Mutex::new(0) };
-        let [even, odd] = [0, 1].map(|step| channel.letter(rank, step).step());
-        *lock(&channel.step) = if odd == even.wrapping_add(1) { odd } else { even };
-        channel
+    /// `mailbox` gives the address of that of each member on this machine, and they are mapped
+    /// whenever this is used.
+    pub unsafe fn new(job: &Arc<Job>, members: Members, me: usize, owner: Owner, mailbox: impl FnMut(usize) -> Result<usize>) -> Result<Self> {
+        let near: Members = members.pes().iter().copied().filter(|&pe| job.is_here(pe)).collect();
+        let mailboxes = near.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
+        let of = |own: Members, mailboxes: Vec<usize>, circle| Self {
+            job: Arc::clone(job),
+            rank: own.rank_of(me).expect("it is a member"),
+            members: own,
+            owner,
+            whole: members.clone(),
+            mailboxes: mailboxes.into_iter().map(AtomicUsize::new).collect(),
+            step: Mutex::new(0),
+            circle,
+        };
+        let near = of(near, mailboxes, None);
+        let [even, odd] = [0, 1].map(|step| near.letter(near.rank, step).step());
+        *lock(&near.step) = if odd == even.wrapping_add(1) { odd } else { even };
+        if near.members.size() == members.size() {
+            return Ok(near);
+        }
+        let circle = Box::new(Circle::new(near));
+        Ok(of(members.clone(), vec![circle.own_mailbox(); members.size()], Some(circle)))
     }
 
     #[inline]
     fn letter(&self, rank: usize, step: u32) -> &Letter {
-        // SAFETY: the contract of `new`.
-        &unsafe { &*(self.mailboxes[rank] as *const Mailbox) }.letters[step as usize % 2]
+        // SAFETY: the contract of `new`. A circle keeps a step's copies until the next.
+        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters[step as usize % 2]
     }
 
-    fn name(&self) -> String {
-        let set = self.members.set();
-        let active_set = || format!("the active set ({})", name_pes(&set));
-        self.team.map_or_else(active_set, |index| name_team(index, &set))
+    /// The members on this machine.
+    pub fn near(&self) -> &Members {
+        self.circle.as_ref().map_or(&self.members, |circle| &circle.near.members)
+    }
+
+    /// The wait of `call` for `missing`, who are there for `whom` besides themselves.
+    fn wait_for(&self, call: Call, missing: PeSet, whom: &str) -> Wait {
+        let set = self.whole.set();
+        let (name, is_hosts) = match self.owner {
+            Owner::Team(state) => (name_team(state % MAX_TEAMS, set), state < MAX_TEAMS),
+            Owner::ActiveSet(_) => (format!("the active set ({})", name_pes(set)), true),
+        };
+        let text = format!("{} of {name} waits for {}{whom}", name_call(call), name_pes(&missing));
+        let needs = if is_hosts { Needs::All(missing) } else { Needs::Anyone };
+        Wait::new(if call == Call::Init { Needs::Outside } else { needs }, text)
     }
 
     /// Begins a collective. Another thread's waits for it to end.
@@ -138,7 +177,7 @@ impl<'a> Exchange<'a> {
     #[inline]
     pub fn inbox(&self, rank: usize) -> (usize, usize) {
         let letter = self.channel.letter(rank, *self.step);
-        (letter.payload(), (letter.header.load(Ordering::Relaxed) % REFUSED) as usize)
+        (letter.payload(), (letter.header.load(Ordering::Relaxed) % BARE) as usize)
     }
 
     /// Posts a message of `len`, and awaits the others'. Fails on all if a member refuses.
@@ -150,6 +189,12 @@ impl<'a> Exchange<'a> {
     /// Posts `words`, which if `alike` must be the same on all members.
     #[inline]
     fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
+        if self.post_and_await(call, flags, words, alike)? { Ok(()) } else { Err(self.objection()) }
+    }
+
+    /// The same, but it only says whether all is well if all have made the call.
+    #[inline]
+    fn post_and_await(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<bool> {
         let channel = self.channel;
         channel.job.check()?;
         *self.step = self.step.wrapping_add(1);
@@ -157,6 +202,9 @@ impl<'a> Exchange<'a> {
         own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
         own.header
             .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
+        if let Some(circle) = &channel.circle {
+            circle.circulate(channel, step, alike)?;
+        }
 
         let mut all_well = flags & REFUSED == 0;
         for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
@@ -173,7 +221,7 @@ impl<'a> Exchange<'a> {
             all_well &=
                 header & REFUSED == 0 && (!alike || letter.words.iter().zip(words).all(same));
         }
-        if all_well { Ok(()) } else { Err(self.objection()) }
+        Ok(all_well)
     }
 
     /// Waits for the members from `next` on, or for one of them that makes another call.
@@ -211,17 +259,7 @@ impl<'a> Exchange<'a> {
                     None => missing.push(pe),
                 }
             }
-            let missing: PeSet = missing.into_iter().collect();
-            let text = format!(
-                "{} of {} waits for {}",
-                name_call(call),
-                self.channel.name(),
-                name_pes(&missing)
-            );
-            Ok(Wait::new(
-                if call == Call::Init { Needs::Outside } else { Needs::All(missing) },
-                text,
-            ))
+            Ok(self.channel.wait_for(call, missing.into_iter().collect(), ""))
         };
         job.wait(me, ready, describe)
     }
@@ -292,7 +330,7 @@ impl<'a> Exchange<'a> {
         let (channel, mut pieces, mut messages) = (self.channel, message.chunks(WORDS), Vec::new());
         loop {
             let piece = pieces.next().unwrap_or_default();
-            self.post(call, piece.len() as u64, piece, false)?;
+            self.post(call, BARE | piece.len() as u64, piece, false)?;
             let others = || (0..channel.members.size()).filter(|&rank| rank != channel.rank);
             let words = |rank| {
                 let words = &channel.letter(rank, *self.step).words[..self.inbox(rank).1];

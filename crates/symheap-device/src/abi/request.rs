@@ -1,0 +1,68 @@
+//! What a kernel asks its host to do: an atomic on host memory, or a call that leaves the machine.
+
+#![allow(missing_docs)]
+
+/// Requests that a PE's kernels can have under way at once.
+pub const REQUESTS: usize = 256;
+/// Bytes of a transfer that a request itself can hold.
+pub const REQUEST_DATA: usize = 448;
+/// A place on another machine is this PE's symmetric address, with one more than the PE's number
+/// from this bit up.
+pub const PLACE_PE_SHIFT: u32 = 48;
+
+coded! {
+    /// What a request is for. Each variant lists its two codes, and then its words.
+    Errand {
+        /// The host has done it.
+        Done,
+        /// A thread of the host is in the collective.
+        Taken,
+        /// `Kind`, `Update`; the place, the operand and then the old value, the expected value
+        Update,
+        /// the place, the local address, the bytes of a row, the rows after the first, and the steps
+        /// between them there and here
+        Put,
+        /// likewise
+        Get,
+        /// `Call`, 1 if it has a turn; the destination, the source, the bytes that a member gives to
+        /// one other, the element's size or `256 * Kind + Code` with the root in the high half,
+        /// and three more. Those are a stream's two strides or its room, and its turn; or the
+        /// destination's bytes and the two lists of an `alltoallv`.
+        Collective,
+    }
+}
+
+/// An [`Errand`] with its codes, and for a collective the offset of the team's state.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Asked(pub u64);
+
+impl Asked {
+    #[inline(always)]
+    pub fn new(errand: Errand, [a, b]: [u32; 2], state: u32) -> Self {
+        Self(u64::from(errand as u32 | a << 8 | b << 16) | u64::from(state) << 32)
+    }
+
+    pub fn errand(self) -> Option<Errand> {
+        Errand::from_code(self.0 as u8 as u32)
+    }
+
+    pub fn codes(self) -> [u32; 2] {
+        [8, 16].map(|bit| self.0 as u32 >> bit & 0xff)
+    }
+
+    /// The number of the team's state.
+    pub fn state(self) -> usize {
+        ((self.0 >> 32) as usize - super::team_state(0)) / super::TEAM_BYTES
+    }
+}
+
+/// It lies in host memory.
+#[repr(C, align(64))]
+pub struct Request {
+    /// The kernel writes it last.
+    pub asked: Asked,
+    /// The host clears the last four, so a kernel need not write zeros.
+    pub words: [u64; 7],
+    pub data: [u8; REQUEST_DATA],
+}

@@ -1,0 +1,54 @@
+//! Calling an MPI, or another OpenSHMEM, that the program has loaded.
+//!
+//! Its functions are looked up at run time, so that a build needs neither.
+
+use std::ffi::CStr;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Libraries that a program may have loaded for itself alone, as Python's modules do.
+const LIBRARIES: [&CStr; 4] = [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"liboshmem.so.40"];
+
+/// The address of another library's symbol.
+pub fn find(name: &CStr) -> Option<usize> {
+    let object_of = |at: usize| {
+        // SAFETY: zeros are a valid description, which the call fills in.
+        unsafe {
+            let mut info = std::mem::zeroed();
+            libc::dladdr(at as _, &mut info);
+            info.dli_fbase
+        }
+    };
+    // SAFETY: loads nothing.
+    let private = LIBRARIES
+        .map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
+    let scopes = [libc::RTLD_DEFAULT, libc::RTLD_NEXT]
+        .into_iter()
+        .chain(private.into_iter().filter(|found| !found.is_null()));
+    let is_ours = |at| {
+        name.to_bytes().starts_with(b"shmem")
+            && object_of(at) == object_of(find as *const () as usize)
+    };
+    // SAFETY: each is a scope, and the name ends with a zero.
+    scopes
+        .map(|scope| unsafe { libc::dlsym(scope, name.as_ptr()) } as usize)
+        .find(|&at| at != 0 && !is_ours(at))
+}
+
+/// Calls a function of up to seven integers or pointers, which on 64-bit Linux all travel alike.
+///
+/// # Safety
+/// The function takes these.
+pub unsafe fn call(name: &CStr, arguments: &[usize]) -> Result<usize> {
+    let function = find(name).ok_or_else(|| {
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("the program has no library with {}", name.to_string_lossy()),
+        )
+    })?;
+    let [a, b, c, d, e, f, g] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
+    type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+    // SAFETY: the caller's contract.
+    Ok(unsafe { std::mem::transmute::<usize, Function>(function)(a, b, c, d, e, f, g) })
+}
+

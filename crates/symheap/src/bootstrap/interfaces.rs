@@ -1,0 +1,56 @@
+//! This machine's identity and addresses.
+
+use std::ffi::CStr;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::net::IpAddr;
+
+pub fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+/// The same for all processes that share cores.
+pub fn computer() -> u64 {
+    hash(std::fs::read("/proc/sys/kernel/random/boot_id").ok())
+}
+
+/// Differs between network namespaces too, whose sockets are apart.
+pub fn machine() -> u64 {
+    hash((computer(), std::fs::read_link("/proc/self/ns/net").ok()))
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// # Safety
+/// `at` is null or a socket's address.
+pub unsafe fn address_of(at: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's contract, and its family says which kind it is.
+    unsafe {
+        match i32::from(at.as_ref()?.sa_family) {
+            libc::AF_INET => Some(at.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr.to_ne_bytes().into()),
+            libc::AF_INET6 => Some(at.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into()),
+            _ => None,
+        }
+    }
+}
+
+/// Those by which other machines may reach this one, IPv4 first: of one `interface`, or of all.
+pub fn addresses(interface: Option<&str>) -> Vec<IpAddr> {
+    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
+    // SAFETY: walks the list that the call gives, which is empty if it fails.
+    unsafe {
+        libc::getifaddrs(&mut list);
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            let is_wanted = match interface {
+                Some(name) => CStr::from_ptr(entry.ifa_name).to_bytes() == name.as_bytes(),
+                None => entry.ifa_flags as i32 & (libc::IFF_RUNNING | libc::IFF_LOOPBACK) == libc::IFF_RUNNING,
+            };
+            found.extend(address_of(entry.ifa_addr).filter(|_| is_wanted));
+        }
+        libc::freeifaddrs(list);
+    }
+    found.retain(|address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
+    found.sort_by_key(IpAddr::is_ipv6);
+    found
+}

@@ -1,0 +1,110 @@
+//! Starting inside an MPI job, of Open MPI or of a library with MPICH's ABI.
+
+use std::ffi::{CStr, c_int, c_void};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use super::foreign::{call, find};
+use super::id::UniqueId;
+use super::interfaces::machine;
+use super::rendezvous::Rendezvous;
+use crate::error::ensure;
+use crate::{Result, Error};
+
+/// # Safety
+/// The function takes these.
+unsafe fn mpi(name: &CStr, arguments: &[usize]) -> Result<()> {
+    // SAFETY: the caller's contract.
+    let code = unsafe { call(name, arguments) }? as c_int;
+    ensure!(code == 0, Invalid, "{} failed with {code}", name.to_string_lossy());
+    Ok(())
+}
+
+/// The integer that a function gives after `arguments`.
+///
+/// # Safety
+/// As for [`mpi`].
+unsafe fn query(name: &CStr, arguments: &[usize]) -> Result<c_int> {
+    let mut value: c_int = 0;
+    // SAFETY: the caller's contract.
+    unsafe { mpi(name, &[arguments, &[&raw mut value as usize]].concat()) }.map(|()| value)
+}
+
+/// Open MPI's handle is the address of `symbol`, and MPICH's is a number.
+fn handle(symbol: &CStr, number: usize) -> usize {
+    find(symbol).unwrap_or(number)
+}
+
+pub fn is_loaded() -> bool {
+    find(c"MPI_Initialized").is_some()
+}
+
+pub fn has_started() -> bool {
+    // SAFETY: MPI's signature.
+    unsafe { query(c"MPI_Initialized", &[]) }.is_ok_and(|flag| flag != 0)
+}
+
+pub fn is_running() -> bool {
+    // SAFETY: MPI's signature.
+    has_started() && unsafe { query(c"MPI_Finalized", &[]) }.is_ok_and(|flag| flag == 0)
+}
+
+/// MPI, which we have started. Dropping this finalises it.
+pub struct Started(());
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        // SAFETY: MPI's signature.
+        let _ = is_running().then(|| unsafe { mpi(c"MPI_Finalize", &[]) });
+    }
+}
+
+/// Starts MPI, unless the program has. If it has none, that of the launcher is loaded.
+pub fn start() -> Result<Option<Started>> {
+    if has_started() {
+        return Ok(None);
+    }
+    let mut names = ["libmpi.so.40", "libmpich.so.12", "libmpi.so.12"];
+    names.rotate_left(super::pmi::is_offered().into());
+    // SAFETY: an MPI's library, which is kept.
+    let load = |name: &&str| unsafe { Library::open(Some(*name), RTLD_NOW | RTLD_GLOBAL) }.map(std::mem::forget).is_ok();
+    ensure!(is_loaded() || names.iter().any(load), Unavailable, "there is no MPI library: none of {names:?} loads");
+    const THREAD_MULTIPLE: usize = 3;
+    // SAFETY: MPI's signature.
+    unsafe { query(c"MPI_Init_thread", &[0, 0, THREAD_MULTIPLE]) }.map(|_| Some(Started(())))
+}
+
+/// Collective over `MPI_COMM_WORLD`.
+pub fn of_world() -> Result<Rendezvous> {
+    // SAFETY: that is the communicator.
+    unsafe { of_handle(handle(c"ompi_mpi_comm_world", 0x4400_0000)) }
+}
+
+/// Collective over the communicator.
+///
+/// # Safety
+/// `comm` points at an `MPI_Comm`.
+pub unsafe fn of_communicator(comm: *const c_void) -> Result<Rendezvous> {
+    let is_pointer = find(c"ompi_mpi_byte").is_some();
+    // SAFETY: the caller's contract.
+    unsafe { of_handle(if is_pointer { *comm.cast() } else { *comm.cast::<u32>() as usize }) }
+}
+
+/// # Safety
+/// `comm` is an `MPI_Comm`.
+unsafe fn of_handle(comm: usize) -> Result<Rendezvous> {
+    ensure!(has_started() || !is_loaded(), Invalid, "MPI has not been initialised");
+    let (own, byte) = (machine(), handle(c"ompi_mpi_byte", 0x4c00_010d));
+    // SAFETY: the caller's contract, and MPI's signatures.
+    unsafe {
+        let (rank, size) = (query(c"MPI_Comm_rank", &[comm])?, query(c"MPI_Comm_size", &[comm])?);
+        let meet = || {
+            let (mut machines, mut id) = (vec![0u64; size as usize], UniqueId::new()?);
+            mpi(c"MPI_Allgather", &[&raw const own as usize, 8, byte, machines.as_mut_ptr() as usize, 8, byte, comm])?;
+            mpi(c"MPI_Bcast", &[&raw mut id as usize, UniqueId::BYTES, byte, 0, comm])?;
+            let is_spread = machines.iter().any(|&machine| machine != own);
+            Ok(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(is_spread))
+        };
+        meet().map_err(|error: Error| error.on(rank as usize))
+    }
+}

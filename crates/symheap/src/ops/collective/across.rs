@@ -1,0 +1,266 @@
+//! Collectives on data whose members are on several machines.
+//!
+//! Piece by piece, each member copies its part to its stage. Its machine's speaker takes those, trades
+//! with the other speakers in a logarithmic number of rounds, and leaves the outcome in its own stage
+//! for its members to copy. So only a member itself touches its buffers, wherever they are.
+
+use symheap_device::abi::{Call, Rows, Spread};
+
+use super::round::Round;
+use super::{Collective, Pattern};
+use crate::channel::{Circle, Exchange};
+use crate::error::ensure;
+use crate::ops::{Folder, Lane, host_copy, host_zero};
+use crate::pe::Pe;
+use crate::stage::{self, Stage};
+use crate::{Result, net::Place};
+
+/// A stage has this much for its member's part, and as much for a speaker's outcome.
+const HALF: usize = stage::BYTES / 2;
+/// While all members' parts are this small, each gets them all and combines them in rank order, as on
+/// one machine. That also takes half the rounds.
+const GATHERED: usize = 256 << 10;
+
+/// One member's way to the others' data.
+struct Relay<'a> {
+    lane: &'a Lane<'a>,
+    circle: &'a Circle,
+    near: Exchange<'a>,
+    call: Call,
+    own: Stage<'a>,
+    /// Those of this machine's members, the speaker's first.
+    stages: Vec<usize>,
+}
+
+/// Memory that is aligned for any element.
+struct Values(Vec<u128>);
+
+impl Values {
+    fn new(bytes: usize) -> Self {
+        Self(vec![0; bytes.div_ceil(16)])
+    }
+
+    fn at(&mut self) -> usize {
+        self.0.as_mut_ptr() as usize
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+/// The contract of the unsafe methods is that of [`Pe::collective`], and all members make the same call.
+impl<'a> Relay<'a> {
+    fn open(pe: &'a Pe, lane: &'a Lane, circle: &'a Circle, call: Call) -> Result<Self> {
+        let (own, mut near) = (pe.take_stage()?, circle.near.enter());
+        let offsets = near.all_gather(call, &[(own.at - pe.own_slot()) as u64])?;
+        let members = circle.near.members.pes().iter().zip(offsets);
+        let stages = members.map(|(&member, offset)| pe.on(member, pe.own_slot() + offset[0] as usize)).collect();
+        Ok(Self { lane, circle, near, call, own, stages })
+    }
+
+    fn outcome(&self) -> usize {
+        self.stages[0] + HALF
+    }
+
+    /// Completes this member's copies, has the speaker do its part, and returns when it has.
+    fn hand_over(&mut self, speak: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        self.lane.finish()?;
+        self.near.barrier(self.call)?;
+        if self.circle.is_speaker() {
+            speak(self)?;
+        }
+        self.near.barrier(self.call)
+    }
+
+    /// The speaker keeps its stage until all have read it.
+    fn close(mut self) -> Result<()> {
+        self.lane.finish()?;
+        self.near.barrier(self.call)
+    }
+
+    /// Has each member of a rank give its `shares[rank]` at `src`. For each piece, `take` gets its
+    /// offset in a share, and the address and size of each member's.
+    unsafe fn gather(
+        &mut self,
+        rank: usize,
+        (src, shares): (usize, &[usize]),
+        mut take: impl FnMut(&Self, usize, &[(usize, usize)]) -> Result<()>,
+    ) -> Result<()> {
+        let givers = shares.iter().filter(|&&share| share > 0).count();
+        let (piece, circle) = (HALF / givers.max(1) / 16 * 16, self.circle);
+        for offset in (0..shares.iter().copied().max().unwrap_or(0)).step_by(piece) {
+            let len = |rank: usize| shares[rank].saturating_sub(offset).min(piece);
+            // Each is kept aligned, in the order in which the speaker comes to know them.
+            let (mut ends, mut parts) = (vec![0], vec![(0, 0); shares.len()]);
+            for (known, &rank) in circle.ranks.iter().cycle().skip(circle.start()).take(shares.len()).enumerate() {
+                parts[rank] = (self.outcome() + ends[known], len(rank));
+                ends.push(ends[known] + len(rank).next_multiple_of(16));
+            }
+            // SAFETY: the caller's contract, and all pieces together fit half a stage.
+            unsafe {
+                self.lane.copy(self.own.at, src + offset, len(rank))?;
+                self.hand_over(|this| {
+                    let mut known = vec![0; ends[this.stages.len()]];
+                    for (member, &stage) in this.stages.iter().enumerate() {
+                        host_copy(known.as_mut_ptr() as usize + ends[member], stage, ends[member + 1] - ends[member]);
+                    }
+                    circle.gather(this.call, &mut known, |members| ends[members])?;
+                    host_copy(this.outcome(), known.as_ptr() as usize, known.len());
+                    Ok(())
+                })?;
+            }
+            take(self, offset, &parts)?;
+        }
+        Ok(())
+    }
+
+    /// Combines, for each of `rows` that are `bytes` apart, the members' `bytes` at `src`. Row `own`
+    /// of the outcome goes to `dst`.
+    unsafe fn reduce(&mut self, folder: &Folder, [dst, src]: [usize; 2], bytes: usize, [rows, own]: [usize; 2]) -> Result<()> {
+        let piece = HALF / rows / 16 * 16;
+        for offset in (0..bytes).step_by(piece) {
+            let len = piece.min(bytes - offset);
+            let (dst_step, src_step) = (len as isize, bytes as isize);
+            // SAFETY: the caller's contract, and the rows of a piece fit half a stage.
+            unsafe {
+                self.lane.copy_rows(Rows { dst: self.own.at, dst_step, src: src + offset, src_step, bytes: len, count: rows })?;
+                self.hand_over(|this| this.combine(folder, rows * len / folder.size))?;
+                self.lane.copy(dst + offset, self.outcome() + own * len, len)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The speaker's part of that, for `len` elements. It adds up its own members, then each speaker
+    /// gets the total of one block, and then all get all. So they have the same bits.
+    unsafe fn combine(&self, folder: &Folder, len: usize) -> Result<()> {
+        let (wide, circle, machines) = (folder.wide(), self.circle, self.circle.machines());
+        let block = len.div_ceil(machines) * wide.size;
+        let (mut totals, mut more) = (Values::new(machines * block), Values::new(machines * block));
+        // SAFETY: the caller's contract, and both have room for all elements.
+        unsafe {
+            let add = |totals: &mut Values, more: &mut Values, bytes| {
+                let both = [totals.at(), more.at()];
+                wide.fold((2, 0), Spread::Own, bytes, |k| both[k], |_| both[0]);
+            };
+            folder.convert(false, totals.at(), self.stages[0], len);
+            for &stage in &self.stages[1..] {
+                folder.convert(false, more.at(), stage, len);
+                add(&mut totals, &mut more, len * wide.size);
+            }
+            let swap = |distance, told: &[u8], heard: &mut [u8]| {
+                let letter = circle.swap(self.call, distance, told)?;
+                ensure!(letter.len() == heard.len(), System, "the machines disagree on a collective's size");
+                heard.copy_from_slice(&letter);
+                Ok(())
+            };
+            // Its own block comes first meanwhile.
+            totals.bytes()[..machines * block].rotate_left(circle.machine * block);
+            for (distance, count) in circle.rounds().rev() {
+                swap(distance as isize, &totals.bytes()[distance * block..][..count * block], &mut more.bytes()[..count * block])?;
+                add(&mut totals, &mut more, count * block);
+            }
+            for (distance, count) in circle.rounds() {
+                let (known, unknown) = totals.bytes().split_at_mut(distance * block);
+                swap(-(distance as isize), &known[..count * block], &mut unknown[..count * block])?;
+            }
+            totals.bytes()[..machines * block].rotate_right(circle.machine * block);
+            folder.convert(true, self.outcome(), totals.at(), len);
+        }
+        Ok(())
+    }
+}
+
+impl Round<'_> {
+    /// # Safety
+    /// As for [`Pe::collective`], but only an all-to-all's destination has to be symmetric.
+    pub unsafe fn run_across(&mut self, call: &Collective) -> Result<()> {
+        let (channel, Collective { dst, src, count, size, pattern, .. }) = (self.channel, *call);
+        let (members, rank, bytes) = (channel.members.size(), channel.rank, count * size);
+        if matches!(pattern, Pattern::Alltoall | Pattern::Alltoalls(_)) {
+            // SAFETY: the caller's contract.
+            return unsafe { self.exchange_parts(call) };
+        }
+        self.meet(if let Pattern::Collect { .. } = pattern { bytes } else { 0 })?;
+        let shares = match pattern {
+            Pattern::Broadcast { root, .. } => (0..members).map(|rank| if rank == root { bytes } else { 0 }).collect(),
+            Pattern::Collect { room } => {
+                let shares = self.shares(dst, room, src);
+                self.exchange.agree(Call::Collect, shares)?
+            }
+            _ => vec![call.extents(members)[1]; members],
+        };
+        let circle = channel.circle.as_ref().expect("the members are on several machines");
+        let mut relay = Relay::open(self.pe, &self.lane, circle, self.signature.call)?;
+        let (is_small, whole) = (shares[0].saturating_mul(members) <= GATHERED, (src, &shares[..]));
+        // Combines the parts of the first `ranks`, from `skip` on.
+        let fold = |folder: Folder, ranks: usize, skip: usize| {
+            move |relay: &Relay, offset: usize, parts: &[(usize, usize)]| {
+                let len = parts[0].1.min(bytes);
+                // SAFETY: the caller's contract. Our own part has been taken, and this is waited for
+                // before the next is staged.
+                unsafe {
+                    match ranks {
+                        0 => host_zero(relay.own.at, len),
+                        _ => folder.fold((ranks, 0), Spread::Own, len, |k| parts[k].0 + skip, |_| relay.own.at),
+                    }
+                    relay.lane.copy(dst + offset, relay.own.at, len).and(relay.lane.finish())
+                }
+            }
+        };
+        // SAFETY: the caller's contract.
+        unsafe {
+            match pattern {
+                Pattern::Reduce(folder) if is_small => relay.gather(rank, whole, fold(folder, members, 0)),
+                Pattern::ReduceScatter(folder) if is_small => relay.gather(rank, whole, fold(folder, members, rank * bytes)),
+                Pattern::Reduce(folder) => relay.reduce(&folder, [dst, src], bytes, [1, 0]),
+                Pattern::ReduceScatter(folder) => relay.reduce(&folder, [dst, src], bytes, [members, rank]),
+                Pattern::Inscan(folder) => relay.gather(rank, whole, fold(folder, rank + 1, 0)),
+                Pattern::Exscan(folder) => relay.gather(rank, whole, fold(folder, rank, 0)),
+                Pattern::Broadcast { root, to_root } if root == rank && (!to_root || dst == src) => {
+                    relay.gather(rank, whole, |_, _, _| Ok(()))
+                }
+                _ => relay.gather(rank, whole, |relay, offset, parts| {
+                    let place = |to: usize, (&(at, len), share): (&(usize, usize), &usize)| {
+                        relay.lane.copy(to + offset, at, len).map(|()| to + share)
+                    };
+                    parts.iter().zip(&shares).try_fold(dst, place).map(drop)
+                }),
+            }?;
+        }
+        relay.close()
+    }
+
+    /// Starts a copy of which one side may be on another machine.
+    ///
+    /// # Safety
+    /// As for [`Lane::copy`], until [`Pe::complete`].
+    pub(super) unsafe fn copy_with(&self, rows: Rows) -> Result<()> {
+        let is_on_gpu = |at: usize| Place::of(at).is_none() && matches!(self.lane, Lane::Transfers(..));
+        let lane = Lane::between(self.pe, [rows.dst, rows.src], is_on_gpu(rows.dst) || is_on_gpu(rows.src))?;
+        // SAFETY: the caller's contract.
+        unsafe { lane.copy_rows(rows) }.map(|()| lane.finish_later())
+    }
+
+    /// Each pair of members has data of its own, so each puts it straight there, between two steps.
+    ///
+    /// # Safety
+    /// As for [`run_across`](Self::run_across).
+    unsafe fn exchange_parts(&mut self, call: &Collective) -> Result<()> {
+        let (members, rank) = (self.channel.members.size(), self.channel.rank);
+        let mut copy = vec![0u8; if call.dst == call.src { call.extents(members)[1] } else { 0 }];
+        let src = if copy.is_empty() { call.src } else { copy.as_mut_ptr() as usize };
+        // SAFETY: the caller's contract, and the copy lasts until all is complete.
+        unsafe {
+            self.lane.copy(src, call.src, copy.len())?;
+            self.meet(0)?;
+            for member in (rank..members).chain(0..rank).filter(|_| call.count > 0) {
+                let rows = Collective { src, ..*call }.rows_from_first(member);
+                let dst = self.on(member, call.dst + rank * call.count * rows.dst_step as usize);
+                self.copy_with(Rows { dst, ..rows })?;
+            }
+        }
+        self.pe.complete().and_then(|()| self.meet(0))
+    }
+}

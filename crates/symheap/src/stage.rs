@@ -1,0 +1,49 @@
+//! Host memory that data passes through on its way between machines. In a job on several, it lies at
+//! the top of each slot, so that a PE's neighbours reach it. Pages that nobody touches cost nothing.
+
+use std::ops::Range;
+
+use crate::error::ensure;
+use crate::pe::Pe;
+use crate::{Result, lock};
+
+/// Of one stage.
+pub const BYTES: usize = 4 << 20;
+/// More than a PE has threads that could be using one.
+const STAGES: usize = 512;
+/// Of them all.
+pub const ALL_BYTES: usize = STAGES * BYTES;
+/// This many are pinned for a GPU, and the lowest that is free is taken.
+const PINNED: usize = 4;
+
+/// It is given back on drop.
+pub struct Stage<'a> {
+    pe: &'a Pe,
+    pub at: usize,
+}
+
+impl Pe {
+    fn first_stage(&self) -> usize {
+        self.own_slot() + (1 << self.job.slot_shift()) - ALL_BYTES
+    }
+
+    pub(crate) fn pinned_stages(&self) -> Range<usize> {
+        self.first_stage()..self.first_stage() + PINNED * BYTES
+    }
+
+    pub(crate) fn take_stage(&self) -> Result<Stage<'_>> {
+        let mut taken = lock(&self.stages);
+        let index = taken.iter().position(|&is_taken| !is_taken).unwrap_or(taken.len());
+        ensure!(index < STAGES, Limit, "more than {STAGES} threads are moving data between machines");
+        let len = taken.len().max(index + 1);
+        taken.resize(len, false);
+        taken[index] = true;
+        Ok(Stage { pe: self, at: self.first_stage() + index * BYTES })
+    }
+}
+
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        lock(&self.pe.stages)[(self.at - self.pe.first_stage()) / BYTES] = false;
+    }
+}
