@@ -28,7 +28,10 @@ fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int, machines: c_int) 
             )));
         }
     }
-    PE.store(invoke!(call.slow(), embed(id, &[pe, pes, machines], is_interrupted, locate))?, Relaxed);
+    PE.store(
+        invoke!(call.slow(), embed(id, &[pe, pes, machines], is_interrupted, locate))?,
+        Relaxed,
+    );
     IS_SPREAD.store(invoke!(call.quick(), is_spread())?, Relaxed);
     Ok(())
 }

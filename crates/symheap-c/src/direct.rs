@@ -51,11 +51,13 @@ impl Host {
         }
         self.slot_bytes.store(1 << pe.job.slot_shift(), Relaxed);
         // Calls that are checked or traced take the long way, as do those on a PE that is not its slot.
-        let in_place = pe.job.here().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
+        let in_place =
+            pe.job.here().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
         let pes = if pe.is_observed || pe.ledger.is_some() { 0 } else { in_place };
         self.pes.store(pes, Relaxed);
         self.inline_pes.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
-        self.plain_pes.store(if pe.job.is_spread() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
+        self.plain_pes
+            .store(if pe.job.is_spread() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
         let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
     }
 

@@ -3,10 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
-use symheap::internal::{
-    Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, choose_gpu,
-};
 use symheap::UniqueId;
+use symheap::internal::{Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, choose_gpu};
 
 use crate::abi::{Core, Held, Id, Locate, Shape, Site, Space, Team};
 use crate::runtime::Runtime;
@@ -91,8 +89,11 @@ extern "C" fn embed(
 ) -> c_int {
     origin::PYTHON.get_or_init(|| locate);
     INTERRUPT.get_or_init(|| is_interrupted);
-    let knowing = |found: Rendezvous| if machines == 0 { found } else { found.knowing(machines > 1) };
-    let find = |id: &Id| Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize).map(knowing);
+    let knowing =
+        |found: Rendezvous| if machines == 0 { found } else { found.knowing(machines > 1) };
+    let find = |id: &Id| {
+        Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize).map(knowing)
+    };
     let rendezvous = id.map(find).transpose();
     match rendezvous.and_then(|rendezvous| setup::init(site, 0, rendezvous.as_ref())) {
         Ok(_) => team::symheap_team_my_pe(site, team::WORLD),

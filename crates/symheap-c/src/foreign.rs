@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 
-use symheap::internal::foreign::{call, find};
 use symheap::internal::Rendezvous;
+use symheap::internal::foreign::{call, find};
 use symheap::{Error, ErrorKind, Result, UniqueId};
 
 use crate::invalid;

@@ -26,8 +26,15 @@ pub extern "C" fn symheap_atomic(
         let word = runtime.word(ctx, at, site.size as usize, pe)?;
         for_kind!(site.kind(), |T| {
             // SAFETY: an aligned symmetric word.
-            unsafe { runtime.pe.update(site.update(), site.blocks, word, [value, expected].map(T::from_word)) }
-                .map(T::to_word)
+            unsafe {
+                runtime.pe.update(
+                    site.update(),
+                    site.blocks,
+                    word,
+                    [value, expected].map(T::from_word),
+                )
+            }
+            .map(T::to_word)
         })
     })
 }

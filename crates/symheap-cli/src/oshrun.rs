@@ -79,7 +79,10 @@ fn check_hosts<'a>(hosts: impl Iterator<Item = &'a str>) -> Result<()> {
     for host in hosts.filter_map(|host| host.split(':').next()) {
         let is_here =
             ["localhost", "127.0.0.1", &own, own.split('.').next().unwrap_or("")].contains(&host);
-        ensure!(is_here, "oshrun starts PEs on this machine, and {host} is not this one: use mpirun, srun or `symheap run --nodes`");
+        ensure!(
+            is_here,
+            "oshrun starts PEs on this machine, and {host} is not this one: use mpirun, srun or `symheap run --nodes`"
+        );
     }
     Ok(())
 }

@@ -53,7 +53,8 @@ fn table(job: &Job, first: u32) -> String {
     job.board().ask_for_sites(job.here().len());
     let command = fs::read(format!("/proc/{first}/cmdline")).unwrap_or_default();
     let command = printable(String::from_utf8_lossy(&command).replace('\0', " ").trim_end());
-    let part = if job.is_spread() { format!(" with {} here", job.here().len()) } else { String::new() };
+    let part =
+        if job.is_spread() { format!(" with {} here", job.here().len()) } else { String::new() };
     let mut table = format!("job of {} PEs{part}, process {first}: {command}\n", job.pes());
     let mut row = |pe: &str, process: &str, waited: &str, what: &str| {
         let _ = writeln!(table, "{pe:<7} {process:>8} {waited:>9}  {}", printable(what));

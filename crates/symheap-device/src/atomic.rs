@@ -64,7 +64,13 @@ impl<R: Route> Pe<R> {
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
             if is_far {
-                return T::from_word(errand::update(self.handle, T::KIND, Update::Fetch, at, [0; 2]));
+                return T::from_word(errand::update(
+                    self.handle,
+                    T::KIND,
+                    Update::Fetch,
+                    at,
+                    [0; 2],
+                ));
             }
             arch::read::<Ordered, T, T>(at)
         }

@@ -109,7 +109,13 @@ pub unsafe fn ask<const N: usize>(handle: Handle, asked: Asked, words: [usize; N
 /// # Safety
 /// The [`place`] is an aligned word of that kind.
 #[inline(always)]
-pub unsafe fn update(handle: Handle, kind: Kind, op: Update, place: usize, operands: [u64; 2]) -> u64 {
+pub unsafe fn update(
+    handle: Handle,
+    kind: Kind,
+    op: Update,
+    place: usize,
+    operands: [u64; 2],
+) -> u64 {
     let asked = Asked::new(Errand::Update, [kind as u32, op as u32], 0);
     // SAFETY: the caller's contract.
     unsafe { ask(handle, asked, [place, operands[0] as usize, operands[1] as usize]) }
@@ -223,7 +229,9 @@ impl<R: Route> Group<R> {
         let threads = [arch::here(self.rank) as usize, self.size()];
         self.join();
         // SAFETY: the caller's contract.
-        unsafe { pieces::<T, S::Access>(handle, threads, is_put, place, (local, host_reaches), bytes) };
+        unsafe {
+            pieces::<T, S::Access>(handle, threads, is_put, place, (local, host_reaches), bytes)
+        };
         self.join();
     }
 }

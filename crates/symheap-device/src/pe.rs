@@ -80,7 +80,9 @@ impl<R: Route> Pe<R> {
         let Peer { at, is_far } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
         arch::pause(false);
         // SAFETY: a slot is a `T` on every PE.
-        unsafe { if is_far { errand::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) } }
+        unsafe {
+            if is_far { errand::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) }
+        }
     }
 
     /// Ends every PE of the job with `status`: `shmem_global_exit`.

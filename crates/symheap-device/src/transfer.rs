@@ -105,7 +105,8 @@ impl<R: Route> Group<R> {
         pe: usize,
     ) {
         let (handle, (op, value)) = (self.pe.handle, signal.parts());
-        let Peer { at, is_far } = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
+        let Peer { at, is_far } =
+            self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
         let by_host = is_far || op == Update::Add && handle.is_host(word.at);
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
@@ -153,13 +154,20 @@ impl<R: Route> Group<R> {
         let sent = Traffic::sent(count.wrapping_mul(size_of::<T>()));
         let ((there, room), src) = (self.remote(dst, pe, sent), self.local(src));
         // SAFETY: both are ranges of those lengths.
-        self.strided::<T>((there.at, room), src, [dst_stride, src_stride], count, #[inline(always)] |to, from| unsafe {
-            let value = arch::read::<S::Access, T, T>(from);
-            if there.is_far {
-                return errand::write(self.pe.handle, to, value);
-            }
-            arch::write::<Posted<Global>, T, T>(to, value)
-        });
+        self.strided::<T>(
+            (there.at, room),
+            src,
+            [dst_stride, src_stride],
+            count,
+            #[inline(always)]
+            |to, from| unsafe {
+                let value = arch::read::<S::Access, T, T>(from);
+                if there.is_far {
+                    return errand::write(self.pe.handle, to, value);
+                }
+                arch::write::<Posted<Global>, T, T>(to, value)
+            },
+        );
     }
 
     /// Gets `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iget`.
@@ -177,13 +185,20 @@ impl<R: Route> Group<R> {
         let fetched = Traffic::fetched(count.wrapping_mul(size_of::<T>()));
         let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
         // SAFETY: both are ranges of those lengths, and `dst` is ours to write.
-        self.strided::<T>(dst, (there.at, len), [dst_stride, src_stride], count, #[inline(always)] |to, from| unsafe {
-            let value = match there.is_far {
-                true => errand::read(self.pe.handle, from),
-                false => arch::read::<Relaxed, T, T>(from),
-            };
-            arch::write::<D::Access, T, T>(to, value)
-        });
+        self.strided::<T>(
+            dst,
+            (there.at, len),
+            [dst_stride, src_stride],
+            count,
+            #[inline(always)]
+            |to, from| unsafe {
+                let value = match there.is_far {
+                    true => errand::read(self.pe.handle, from),
+                    false => arch::read::<Relaxed, T, T>(from),
+                };
+                arch::write::<D::Access, T, T>(to, value)
+            },
+        );
     }
 
     /// Gives `copy` the two addresses of each element, which are within the two lengths.
@@ -210,7 +225,9 @@ impl<R: Route> Group<R> {
             1,
             1,
             #[inline(always)]
-            |i, _| copy(dst + i * dst_stride * size_of::<T>(), src + i * src_stride * size_of::<T>()),
+            |i, _| {
+                copy(dst + i * dst_stride * size_of::<T>(), src + i * src_stride * size_of::<T>())
+            },
         );
         self.join();
     }

@@ -54,7 +54,8 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     map(me, file)?;
     if let Some(link) = &process.membership.link {
         let (here, own) = (job.here(), job.slot(me));
-        let parcel = |step| Ok(Parcel { pe: here[(own + step) % here.len()], offsets: 0..bytes, file });
+        let parcel =
+            |step| Ok(Parcel { pe: here[(own + step) % here.len()], offsets: 0..bytes, file });
         let take = |parcel: Parcel<std::os::fd::OwnedFd>| map(parcel.pe, parcel.file.as_fd());
         link.trade((job, me), (1..here.len()).map(parcel), take, || mapped.get() == here.len())?;
     }

@@ -68,7 +68,8 @@ impl Pe {
         Capabilities {
             rma: has,
             collectives: has,
-            atomics: !on_device || has && size(Predefined::GpuAtomic) == size(Predefined::GpuShared),
+            atomics: !on_device
+                || has && size(Predefined::GpuAtomic) == size(Predefined::GpuShared),
             direct_access: !on_device && !self.job.is_spread(),
             world_access: !on_device || !self.layout.is_mixed(),
             // Each PE has a slot of its own.

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use symheap_device::abi::Call;
 
-use crate::bootstrap::{Membership, side_by_side};
 use crate::bootstrap::rendezvous::Rendezvous;
+use crate::bootstrap::{Membership, side_by_side};
 use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
 use crate::globals::{self, Globals};
@@ -35,13 +35,21 @@ pub struct Process {
 
 impl Process {
     /// Joins a job as [`Membership::all`] does.
-    pub fn start(choice: Choice, pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Vec<Arc<Self>>> {
+    pub fn start(
+        choice: Choice,
+        pes: usize,
+        rendezvous: Option<&Rendezvous>,
+    ) -> Result<Vec<Arc<Self>>> {
         panic::install_hook();
-        let all = Membership::all(pes, rendezvous)?.into_iter().map(|membership| Self::prepare(&choice, membership));
+        let all = Membership::all(pes, rendezvous)?
+            .into_iter()
+            .map(|membership| Self::prepare(&choice, membership));
         let all = all.collect::<Result<Vec<_>>>()?;
         match &all[..] {
             [only] => only.connect()?,
-            _ => side_by_side(all.iter().collect(), |process| process.connect()).into_iter().collect::<Result<()>>()?,
+            _ => side_by_side(all.iter().collect(), |process| process.connect())
+                .into_iter()
+                .collect::<Result<()>>()?,
         }
         Ok(all)
     }
@@ -119,7 +127,11 @@ impl Pe {
     ) -> Result<Arc<Self>> {
         let process = Process::start(choice, 1, rendezvous)?.remove(0);
         let Range { start: me, end } = process.membership.pes;
-        ensure!(end == me + 1, Invalid, "this process has several PEs of its job, so each needs a thread");
+        ensure!(
+            end == me + 1,
+            Invalid,
+            "this process has several PEs of its job, so each needs a thread"
+        );
         Self::join(process, me, globals)
     }
 
@@ -150,7 +162,8 @@ impl Pe {
     ) -> Result<Arc<Self>> {
         let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
         let slot_bytes = 1 << job.slot_shift();
-        let (teams, own) = (Teams::new(&job, window, me), window.start() + job.slot(me) * slot_bytes);
+        let (teams, own) =
+            (Teams::new(&job, window, me), window.start() + job.slot(me) * slot_bytes);
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
@@ -159,9 +172,11 @@ impl Pe {
         }
         let globals_end = slot::GLOBALS + globals::share(&process, &mut world, globals)?;
 
-        let offsets = globals_end.next_multiple_of(GRANULE)..slot_bytes - if job.is_spread() { stage::ALL_BYTES } else { 0 };
+        let offsets = globals_end.next_multiple_of(GRANULE)
+            ..slot_bytes - if job.is_spread() { stage::ALL_BYTES } else { 0 };
         let backing = FileBacking::new(Arc::clone(window), own, offsets.start, true);
-        let reserved = reserve(&backing, &offsets, process.settings.host_bytes, job.here().len(), "host");
+        let reserved =
+            reserve(&backing, &offsets, process.settings.host_bytes, job.here().len(), "host");
         world.agree(Call::Init, reserved)?;
         drop(world);
         if me == 0 && !again {
@@ -196,7 +211,11 @@ impl Pe {
         pe.debug(format_args!("joined a job of {} PEs", pe.job.pes()));
         if let Some(net) = &pe.net {
             net.serve_for(&pe);
-            pe.debug(format_args!("is on machine {}, and reaches the others by {}", pe.job.machine_of(me), net.name));
+            pe.debug(format_args!(
+                "is on machine {}, and reaches the others by {}",
+                pe.job.machine_of(me),
+                net.name
+            ));
         }
         Ok(pe)
     }
@@ -232,7 +251,9 @@ impl Pe {
             let offset = self.place_of(at) as usize % (1 << self.job.slot_shift());
             return Place::new(pe, self.is_device(at), offset).0;
         }
-        at.wrapping_add(self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) << self.job.slot_shift())
+        at.wrapping_add(
+            self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) << self.job.slot_shift(),
+        )
     }
 
     /// Whether this PE's symmetric address `at` is in the device space.

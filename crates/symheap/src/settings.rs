@@ -67,11 +67,15 @@ impl Variable {
 
     /// Its value as it may be printed.
     pub fn shown(&self) -> Option<(&'static str, OsString)> {
-        self.get().map(|(name, value)| (name, if self.names == SECRET.names { "(hidden)".into() } else { value }))
+        self.get().map(|(name, value)| {
+            (name, if self.names == SECRET.names { "(hidden)".into() } else { value })
+        })
     }
 
     fn text(&self) -> Option<String> {
-        self.get().map(|(_, value)| value.to_string_lossy().into_owned()).filter(|text| !text.is_empty())
+        self.get()
+            .map(|(_, value)| value.to_string_lossy().into_owned())
+            .filter(|text| !text.is_empty())
     }
 
     /// An empty variable counts as unset, and nonsense is refused by name.

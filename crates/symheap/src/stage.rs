@@ -34,7 +34,11 @@ impl Pe {
     pub(crate) fn take_stage(&self) -> Result<Stage<'_>> {
         let mut taken = lock(&self.stages);
         let index = taken.iter().position(|&is_taken| !is_taken).unwrap_or(taken.len());
-        ensure!(index < STAGES, Limit, "more than {STAGES} threads are moving data between machines");
+        ensure!(
+            index < STAGES,
+            Limit,
+            "more than {STAGES} threads are moving data between machines"
+        );
         let len = taken.len().max(index + 1);
         taken.resize(len, false);
         taken[index] = true;

@@ -102,8 +102,12 @@ pub struct Span<'a> {
 impl Tracer {
     pub fn open(job: &Job, pe: usize) -> Result<Self> {
         let bytes = (BYTES / job.here().len()).min(MOST_PER_PE) >> 16 << 16;
-        let log =
-            Mapping::shared(job.file(), OFFSET + job.slot(pe) * bytes, bytes, rustix::param::page_size())?;
+        let log = Mapping::shared(
+            job.file(),
+            OFFSET + job.slot(pe) * bytes,
+            bytes,
+            rustix::param::page_size(),
+        )?;
         Ok(Self { log, room: (bytes - size_of::<Head>()) / size_of::<Entry>() })
     }
 

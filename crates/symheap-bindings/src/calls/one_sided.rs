@@ -194,7 +194,8 @@ pub fn atomics() -> Vec<Family> {
                             format!("void {prefix}_@atomic_{plain}({parameters})"),
                             format!("{call};"),
                         )
-                        .device(format!("{};", leaf(0))).at_once(true),
+                        .device(format!("{};", leaf(0)))
+                        .at_once(true),
                         "",
                     ),
                 ),
@@ -203,7 +204,8 @@ pub fn atomics() -> Vec<Family> {
                 (old_fetching, row(format!("T shmem_@{old_fetching}({parameters})"), returns)),
                 (
                     old_plain,
-                    row(format!("void shmem_@{old_plain}({parameters})"), format!("{call};")).at_once(true),
+                    row(format!("void shmem_@{old_plain}({parameters})"), format!("{call};"))
+                        .at_once(true),
                 ),
             ];
             let current = current

@@ -82,14 +82,17 @@ pub fn main(options: &Options) -> Result<u8> {
     let jobs: Vec<_> = servers.iter().map(Server::job).collect();
     if trace.is_some() {
         if jobs[0].pes() > MAX_PES {
-            let message = format!("a trace takes up to {MAX_PES} PEs, and the job has {}", jobs[0].pes());
+            let message =
+                format!("a trace takes up to {MAX_PES} PEs, and the job has {}", jobs[0].pes());
             return Err(jobs[0].abort(Failure::new(jobs[0].here()[0], message)).into());
         }
         jobs.iter().for_each(|job| job.start_trace());
     }
 
-    let (mut outputs, mut running, mut orphans) = (Outputs::default(), Vec::new(), Orphans::adopt());
-    let pes = servers.iter().flat_map(|server| server.job().here().iter().map(move |&pe| (server, pe)));
+    let (mut outputs, mut running, mut orphans) =
+        (Outputs::default(), Vec::new(), Orphans::adopt());
+    let pes =
+        servers.iter().flat_map(|server| server.job().here().iter().map(move |&pe| (server, pe)));
     for (slot, (server, pe)) in pes.enumerate() {
         let mut command =
             command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(slot).copied());
@@ -212,7 +215,9 @@ fn supervise(
         let first = running.first().map_or(servers[0].job().here()[0], |(pe, _)| *pe);
         if let Some(signal) = signals.next(Duration::from_millis(20)) {
             // A second one is not kept waiting, and an MPS client must not die with its kernel running.
-            if signal.stops() && (stop.is_some() || running.is_empty() || under_mps && jobs().any(Job::uses_gpu)) {
+            if signal.stops()
+                && (stop.is_some() || running.is_empty() || under_mps && jobs().any(Job::uses_gpu))
+            {
                 job_of(first).abort(stopped(first, signal.number));
             } else if !signal.from_terminal {
                 for (_, child) in running.iter() {
@@ -238,7 +243,10 @@ fn supervise(
         });
         orphans.reap(running.iter().map(|(_, child)| child.id()));
         if jobs().any(|job| job.failure().is_some()) {
-            servers.iter().filter(|server| server.job().failure().is_some()).for_each(Server::hang_up);
+            servers
+                .iter()
+                .filter(|server| server.job().failure().is_some())
+                .for_each(Server::hang_up);
             if failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
                 return;
             }

@@ -78,6 +78,8 @@ pub extern "C" fn is_stop_pending() -> bool {
     unsafe {
         let mut pending = std::mem::zeroed();
         libc::sigpending(&mut pending);
-        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].iter().any(|&signal| libc::sigismember(&pending, signal) == 1)
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM]
+            .iter()
+            .any(|&signal| libc::sigismember(&pending, signal) == 1)
     }
 }

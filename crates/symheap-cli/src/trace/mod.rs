@@ -30,8 +30,9 @@ impl Files {
     /// The PEs have ended. There is a job for each machine that this one pretends to be.
     pub fn write(self, jobs: &[&Job], command: &[OsString]) -> Result<()> {
         let job_of = |pe| jobs.iter().find(|job| job.is_here(pe)).unwrap_or(&jobs[0]);
-        let traces =
-            (0..jobs[0].pes()).map(|pe| Trace::read(job_of(pe), pe)).collect::<symheap::Result<Vec<_>>>()?;
+        let traces = (0..jobs[0].pes())
+            .map(|pe| Trace::read(job_of(pe), pe))
+            .collect::<symheap::Result<Vec<_>>>()?;
         let command: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
         for ((path, file), write) in self.0.iter().zip([timeline::write, traffic::write]) {
             // Not all that can be written has a length.

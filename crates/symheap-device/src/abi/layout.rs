@@ -169,7 +169,8 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn world(self) -> [u32; 2] {
         // SAFETY: two words of the control block, which no kernel writes.
-        let above = |i| unsafe { arch::load_if(self.is_spread(), self.control() | (ABOVE_SLOTS + i)) };
+        let above =
+            |i| unsafe { arch::load_if(self.is_spread(), self.control() | (ABOVE_SLOTS + i)) };
         [self.pe() + above(0), self.pes() + above(4)]
     }
 

@@ -84,7 +84,9 @@ impl Group {
             unsafe {
                 match (digest.call, &more[..]) {
                     (Call::Sync | Call::Barrier, _) => errand::ask(handle, asked, []),
-                    (_, &[a, b, c]) => errand::ask(handle, asked, [dst, src, bytes, element, a, b, c]),
+                    (_, &[a, b, c]) => {
+                        errand::ask(handle, asked, [dst, src, bytes, element, a, b, c])
+                    }
                     _ => errand::ask(handle, asked, [dst, src, bytes, element]),
                 };
             }

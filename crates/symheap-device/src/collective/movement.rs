@@ -182,7 +182,12 @@ impl Group {
         );
 
         let digest = digest(Call::Alltoallv, src, sent[0].len(), 0).with(src_offsets.at);
-        if self.by_hosts(team, digest, [dst.at, src.at], [received[0].len(), dst_offsets.at, src_offsets.at]) {
+        if self.by_hosts(
+            team,
+            digest,
+            [dst.at, src.at],
+            [received[0].len(), dst_offsets.at, src_offsets.at],
+        ) {
             return;
         }
         let mut round = Round::open(self, team, digest);

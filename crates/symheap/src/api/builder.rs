@@ -115,7 +115,8 @@ impl Builder {
             let left = context.leave();
             result.and_then(|value| left.map(|()| value))
         });
-        let Err(failure) = processes.iter().try_for_each(|process| process.membership.job.check()) else {
+        let Err(failure) = processes.iter().try_for_each(|process| process.membership.job.check())
+        else {
             drop(ManuallyDrop::into_inner(mpi));
             return results.into_iter().collect();
         };

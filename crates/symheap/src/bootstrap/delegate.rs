@@ -19,7 +19,10 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// The failure of a job that has lost the machine with these `pes`.
 pub fn lost(host: &str, pes: &PeSet, cause: &io::Error) -> Failure {
-    Failure::new(pes.first(), format!("lost contact with host {host}, and so {}: {cause}", name_pes(pes)))
+    Failure::new(
+        pes.first(),
+        format!("lost contact with host {host}, and so {}: {cause}", name_pes(pes)),
+    )
 }
 
 /// Listening to one who has to keep talking if it is a launcher. A PE's process may be in a debugger.
@@ -78,7 +81,11 @@ pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Res
         while let Some(job) = job.upgrade() {
             job.cluster().note_relayed();
             if job.progress().needs_all(job.cluster().released(), is_launcher) {
-                job.raise(&lost(&host, &(0..job.pes()).filter(|&pe| job.machine_of(pe) == 0).collect(), &cause));
+                job.raise(&lost(
+                    &host,
+                    &(0..job.pes()).filter(|&pe| job.machine_of(pe) == 0).collect(),
+                    &cause,
+                ));
                 return;
             }
             drop(job);
@@ -96,14 +103,18 @@ impl Delegate {
             self.wire.send(&Message::Failed(failure));
             // Its answer says that all machines have been told.
             let began = Instant::now();
-            while !matches!(self.wire.receive()?, Some(Message::Failed(_))) && began.elapsed() < SILENCE {
+            while !matches!(self.wire.receive()?, Some(Message::Failed(_)))
+                && began.elapsed() < SILENCE
+            {
                 wire::wait([self.wire.readiness()], TICK);
             }
             return Ok(false);
         }
         while let Some(message) = self.hearing.receive(&mut self.wire)? {
             match message {
-                Message::Cards(words) => cluster.set_all_cards(words.as_chunks().0.iter().map(|&card| Card::from(card))),
+                Message::Cards(words) => {
+                    cluster.set_all_cards(words.as_chunks().0.iter().map(|&card| Card::from(card)))
+                }
                 Message::Released(times) => cluster.release(times),
                 Message::Look => self.wire.send(&Message::Seen(Snapshot::take(job))),
                 Message::Tell => self.wire.send(&Message::Told(groups(job))),
@@ -117,7 +128,9 @@ impl Delegate {
         let has_card = |&pe: &usize| job.state(pe) == State::Gone || !cluster.card(pe).is_blank();
         if !self.has_sent_cards && job.here().iter().all(has_card) {
             self.has_sent_cards = true;
-            self.wire.send(&Message::Cards(job.here().iter().flat_map(|&pe| cluster.card(pe).words()).collect()));
+            self.wire.send(&Message::Cards(
+                job.here().iter().flat_map(|&pe| cluster.card(pe).words()).collect(),
+            ));
         }
         let (progress, (told, was_long, sent)) = (job.progress(), self.beat);
         if progress != told || sent.elapsed() > BEAT {

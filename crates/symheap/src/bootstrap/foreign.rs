@@ -7,7 +7,8 @@ use std::ffi::CStr;
 use crate::{Error, ErrorKind, Result};
 
 /// Libraries that a program may have loaded for itself alone, as Python's modules do.
-const LIBRARIES: [&CStr; 4] = [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"liboshmem.so.40"];
+const LIBRARIES: [&CStr; 4] =
+    [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"liboshmem.so.40"];
 
 /// The address of another library's symbol.
 pub fn find(name: &CStr) -> Option<usize> {
@@ -51,4 +52,3 @@ pub unsafe fn call(name: &CStr, arguments: &[usize]) -> Result<usize> {
     // SAFETY: the caller's contract.
     Ok(unsafe { std::mem::transmute::<usize, Function>(function)(a, b, c, d, e, f, g) })
 }
-

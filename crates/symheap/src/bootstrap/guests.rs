@@ -29,15 +29,24 @@ impl Guests {
     }
 
     pub fn admit(&mut self, hello: Hello, ends: Option<[SocketAddr; 2]>) -> Result<()> {
-        let (Hello { group, groups, quota, pes, .. }, noun, own) = (hello.clone(), self.noun, self.groups.len());
+        let (Hello { group, groups, quota, pes, .. }, noun, own) =
+            (hello.clone(), self.noun, self.groups.len());
         ensure!(
             groups == own && group < own,
             Invalid,
             "{noun} 0 has a job of {own} {noun}s, and {noun} {group} one of {groups}"
         );
-        ensure!(quota <= MAX_PES, Limit, "{noun} {group} has {quota} PEs, and one machine takes {MAX_PES}");
+        ensure!(
+            quota <= MAX_PES,
+            Limit,
+            "{noun} {group} has {quota} PEs, and one machine takes {MAX_PES}"
+        );
         let (known, came) = &mut self.groups[group];
-        ensure!(*came == 0 || came != known, Invalid, "another process is {noun} {group} of this job too");
+        ensure!(
+            *came == 0 || came != known,
+            Invalid,
+            "another process is {noun} {group} of this job too"
+        );
         ensure!(
             (*known == 0 || *known == quota) && (1..=quota - *came).contains(&pes),
             Invalid,
@@ -67,9 +76,10 @@ impl Guests {
     pub fn missing(&self) -> String {
         let is_missing = |(_, (quota, came)): &(usize, &(usize, usize))| came < quota || *came == 0;
         let missing: Vec<_> = self.groups.iter().enumerate().filter(is_missing).collect();
-        let partly = missing.iter().find(|(_, (_, came))| *came > 0).map(|(group, (quota, came))| {
-            format!(" ({} {group} has {came} of its {quota} PEs)", self.noun)
-        });
+        let partly =
+            missing.iter().find(|(_, (_, came))| *came > 0).map(|(group, (quota, came))| {
+                format!(" ({} {group} has {came} of its {quota} PEs)", self.noun)
+            });
         let names = name_all(self.noun, missing.iter().map(|&(group, _)| group));
         format!("{names} of {}{}", self.groups.len(), partly.unwrap_or_default())
     }
@@ -79,8 +89,10 @@ impl Guests {
         let mut order: Vec<_> = (0..self.all.len()).collect();
         order.sort_by_key(|&guest| self.all[guest].0.group);
         let (mut machines, mut machine_of) = (HashMap::new(), Vec::new());
-        let (mut leaders, mut computers) = (Vec::<(usize, usize)>::new(), HashMap::<_, usize>::new());
-        let mut seats: Vec<_> = order.iter().map(|_| Seat { pes: 0..0, machine: 0, charge: None }).collect();
+        let (mut leaders, mut computers) =
+            (Vec::<(usize, usize)>::new(), HashMap::<_, usize>::new());
+        let mut seats: Vec<_> =
+            order.iter().map(|_| Seat { pes: 0..0, machine: 0, charge: None }).collect();
         for guest in order {
             let (hello, first) = (&self.all[guest].0, machine_of.len());
             ensure!(first + hello.pes <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
@@ -93,15 +105,23 @@ impl Guests {
             machine_of.resize(first + hello.pes, machine as u16);
             seats[guest] = Seat { pes: first..machine_of.len(), machine, charge: None };
         }
-        let end = |ends: &Option<[SocketAddr; 2]>, side: usize| Some(ends.as_ref()?[side].ip().to_canonical());
+        let end = |ends: &Option<[SocketAddr; 2]>, side: usize| {
+            Some(ends.as_ref()?[side].ip().to_canonical())
+        };
         let is_outer = |address: &IpAddr| !address.is_loopback();
         let ours = self.all.iter().filter_map(|(_, ends)| end(ends, 0)).max_by_key(is_outer);
         for (machine, (guest, followers)) in leaders.into_iter().enumerate() {
             let (hello, ends) = &self.all[guest];
-            let roster = Roster { machine_of: machine_of.clone(), machine, neighbours: computers[&hello.computer] };
+            let roster = Roster {
+                machine_of: machine_of.clone(),
+                machine,
+                neighbours: computers[&hello.computer],
+            };
             roster.check()?;
-            let address = end(ends, 1).filter(is_outer).or(ours).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            seats[guest].charge = Some(Charge { roster, followers, address, nonce, host: host_name() });
+            let address =
+                end(ends, 1).filter(is_outer).or(ours).unwrap_or(Ipv4Addr::LOCALHOST.into());
+            seats[guest].charge =
+                Some(Charge { roster, followers, address, nonce, host: host_name() });
         }
         Ok(seats)
     }
@@ -115,15 +135,32 @@ mod tests {
     use crate::bootstrap::message::{LIMIT, Message, STRANGERS_LIMIT};
 
     fn hello(group: usize, groups: usize, pes: usize, machine: u64) -> Hello {
-        Hello { group, groups, quota: pes, pes, machine, computer: machine, host: "a".into(), is_launcher: false }
+        Hello {
+            group,
+            groups,
+            quota: pes,
+            pes,
+            machine,
+            computer: machine,
+            host: "a".into(),
+            is_launcher: false,
+        }
     }
 
     #[test]
     fn ten_thousand_pes_in_turn() {
         let mut guests = Guests::new("PE", 10_000);
-        (0..10_000).rev().for_each(|pe| guests.admit(hello(pe, 10_000, 1, pe as u64 % 1250), None).unwrap());
+        (0..10_000)
+            .rev()
+            .for_each(|pe| guests.admit(hello(pe, 10_000, 1, pe as u64 % 1250), None).unwrap());
         let seats = guests.seats([0; 16]).unwrap();
-        assert!(seats.iter().rev().enumerate().all(|(pe, seat)| seat.pes == (pe..pe + 1) && seat.machine == pe % 1250));
+        assert!(
+            seats
+                .iter()
+                .rev()
+                .enumerate()
+                .all(|(pe, seat)| seat.pes == (pe..pe + 1) && seat.machine == pe % 1250)
+        );
         let charges: Vec<_> = seats.iter().filter_map(|seat| seat.charge.as_ref()).collect();
         assert!(charges.len() == 1250 && charges.iter().all(|charge| charge.followers == 7));
     }
@@ -158,20 +195,22 @@ mod tests {
     fn damaged() -> impl Strategy<Value = Vec<u8>> {
         let byte = prop_oneof![any::<u8>(), Just(0xff), 0..14u8];
         let edits = proptest::collection::vec((any::<prop::sample::Index>(), byte, 0..3), 0..6);
-        (proptest::sample::select(samples()), edits, 0..8).prop_map(|(mut bytes, edits, keeps_length)| {
-            for (index, byte, edit) in edits {
-                let at = index.index(bytes.len());
-                match edit {
-                    0 => bytes.insert(at, byte),
-                    1 if bytes.len() > 4 => drop(bytes.remove(at)),
-                    _ => bytes[at] = byte,
+        (proptest::sample::select(samples()), edits, 0..8).prop_map(
+            |(mut bytes, edits, keeps_length)| {
+                for (index, byte, edit) in edits {
+                    let at = index.index(bytes.len());
+                    match edit {
+                        0 => bytes.insert(at, byte),
+                        1 if bytes.len() > 4 => drop(bytes.remove(at)),
+                        _ => bytes[at] = byte,
+                    }
                 }
-            }
-            let len = (bytes.len() as u32 - 4).to_le_bytes();
-            bytes.splice(..4, len).for_each(drop);
-            bytes[0] ^= u8::from(keeps_length == 0);
-            bytes
-        })
+                let len = (bytes.len() as u32 - 4).to_le_bytes();
+                bytes.splice(..4, len).for_each(drop);
+                bytes[0] ^= u8::from(keeps_length == 0);
+                bytes
+            },
+        )
     }
 
     proptest! {

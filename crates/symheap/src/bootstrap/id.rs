@@ -44,7 +44,11 @@ impl UniqueId {
         let interface = Settings::from_env()?.interface;
         let (mut id, own) = (Self::on_this_machine(random()?), addresses(interface.as_deref()));
         if let Some(name) = interface {
-            ensure!(!own.is_empty(), Invalid, "SYMHEAP_INTERFACE={name} is no interface that has an address");
+            ensure!(
+                !own.is_empty(),
+                Invalid,
+                "SYMHEAP_INTERFACE={name} is no interface that has an address"
+            );
         }
         for (field, address) in id.0.addresses.iter_mut().zip(own) {
             *field = match address {
@@ -62,7 +66,12 @@ impl UniqueId {
 
     /// For a job that is known to be on this machine.
     pub(super) fn on_this_machine(secret: [u8; 16]) -> Self {
-        Self(Fields { mark: Self::MARK, machine: machine().to_ne_bytes(), secret, ..Fields::zeroed() })
+        Self(Fields {
+            mark: Self::MARK,
+            machine: machine().to_ne_bytes(),
+            secret,
+            ..Fields::zeroed()
+        })
     }
 
     /// To send it.

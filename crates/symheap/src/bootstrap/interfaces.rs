@@ -28,8 +28,17 @@ pub unsafe fn address_of(at: *const libc::sockaddr) -> Option<IpAddr> {
     // SAFETY: the caller's contract, and its family says which kind it is.
     unsafe {
         match i32::from(at.as_ref()?.sa_family) {
-            libc::AF_INET => Some(at.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr.to_ne_bytes().into()),
-            libc::AF_INET6 => Some(at.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into()),
+            libc::AF_INET => Some(
+                at.cast::<libc::sockaddr_in>()
+                    .read_unaligned()
+                    .sin_addr
+                    .s_addr
+                    .to_ne_bytes()
+                    .into(),
+            ),
+            libc::AF_INET6 => {
+                Some(at.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into())
+            }
             _ => None,
         }
     }
@@ -44,13 +53,18 @@ pub fn addresses(interface: Option<&str>) -> Vec<IpAddr> {
         for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
             let is_wanted = match interface {
                 Some(name) => CStr::from_ptr(entry.ifa_name).to_bytes() == name.as_bytes(),
-                None => entry.ifa_flags as i32 & (libc::IFF_RUNNING | libc::IFF_LOOPBACK) == libc::IFF_RUNNING,
+                None => {
+                    entry.ifa_flags as i32 & (libc::IFF_RUNNING | libc::IFF_LOOPBACK)
+                        == libc::IFF_RUNNING
+                }
             };
             found.extend(address_of(entry.ifa_addr).filter(|_| is_wanted));
         }
         libc::freeifaddrs(list);
     }
-    found.retain(|address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
+    found.retain(
+        |address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()),
+    );
     found.sort_by_key(IpAddr::is_ipv6);
     found
 }

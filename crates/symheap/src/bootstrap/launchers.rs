@@ -26,17 +26,24 @@ fn through(store: &mut dyn Store) -> Result<Rendezvous> {
         store.put(&format!("symheap-machine-{rank}"), &own)?;
         store.barrier()?;
         if rank == 0 {
-            let mut machines = (1..size).map(|rank| store.get(rank, &format!("symheap-machine-{rank}")));
-            let other = machines.find(|machine| !machine.as_ref().is_ok_and(|machine| *machine == own));
-            let bytes = [UniqueId::new()?.as_bytes(), &[other.transpose()?.is_some().into()]].concat();
-            store.put("symheap-id", &bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())?;
+            let mut machines =
+                (1..size).map(|rank| store.get(rank, &format!("symheap-machine-{rank}")));
+            let other =
+                machines.find(|machine| !machine.as_ref().is_ok_and(|machine| *machine == own));
+            let bytes =
+                [UniqueId::new()?.as_bytes(), &[other.transpose()?.is_some().into()]].concat();
+            store.put(
+                "symheap-id",
+                &bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+            )?;
         }
         store.barrier()?;
         let text = store.get(0, "symheap-id")?;
         let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
         let mut bytes: Vec<_> = (0..text.len()).step_by(2).map_while(byte).collect();
         let is_spread = bytes.pop() == Some(1);
-        Ok(Rendezvous::new(&UniqueId::from_bytes(&bytes)?, rank as isize, size as isize)?.knowing(is_spread))
+        Ok(Rendezvous::new(&UniqueId::from_bytes(&bytes)?, rank as isize, size as isize)?
+            .knowing(is_spread))
     };
     meet().map_err(|error: Error| error.on(rank))
 }
@@ -68,11 +75,17 @@ const MPIRUN: Launcher = Launcher {
 impl Launcher {
     /// By its variables alone, which for several machines takes a server.
     fn rendezvous(&self) -> Result<Option<Rendezvous>> {
-        let [rank, size, here] = self.numbers.map(|name| env::var(name).ok()?.parse::<usize>().ok());
-        let Some((rank, size)) = rank.zip(size).filter(|_| env::var_os(self.mark).is_some()) else { return Ok(None) };
+        let [rank, size, here] =
+            self.numbers.map(|name| env::var(name).ok()?.parse::<usize>().ok());
+        let Some((rank, size)) = rank.zip(size).filter(|_| env::var_os(self.mark).is_some()) else {
+            return Ok(None);
+        };
         if here.is_some_and(|here| here != size) {
             let why = format!("{} has started a job on several machines", self.name);
-            return Tcp::new().of_ranks([rank, size], &why).map(Some).map_err(|error| error.on(rank));
+            return Tcp::new()
+                .of_ranks([rank, size], &why)
+                .map(Some)
+                .map_err(|error| error.on(rank));
         }
         // Only this user reaches the hub, so it needs no more of a secret.
         let job: Vec<_> = self.job.iter().map(env::var_os).collect();
@@ -107,7 +120,10 @@ pub fn find() -> Result<Option<Rendezvous>> {
     }
     let tasks = env::var("SLURM_STEP_NUM_TASKS").ok().and_then(|tasks| tasks.parse().ok());
     if let (Ok(None), Some(tasks @ 2usize..)) = (&by_variables, tasks) {
-        bail!(Unavailable, "srun has started {tasks} tasks with no way for them to meet: use `srun --mpi=pmix`");
+        bail!(
+            Unavailable,
+            "srun has started {tasks} tasks with no way for them to meet: use `srun --mpi=pmix`"
+        );
     }
     by_variables
 }

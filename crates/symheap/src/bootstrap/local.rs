@@ -51,7 +51,8 @@ impl Server {
 
     fn serve(job: Arc<Job>) -> Result<Self> {
         let name = format!("symheap-{:x}", u128::from_ne_bytes(random()?));
-        let listener = listen(&name, SocketType::SEQPACKET).map_err(Error::system("listen for the PEs"))?;
+        let listener =
+            listen(&name, SocketType::SEQPACKET).map_err(Error::system("listen for the PEs"))?;
         let connections = Arc::<Mutex<Vec<_>>>::default();
         let (served, accepted) = (Arc::clone(&job), Arc::clone(&connections));
         thread::spawn(move || {

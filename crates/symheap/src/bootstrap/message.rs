@@ -85,7 +85,8 @@ impl Message {
 
     /// Takes one of up to `limit` bytes off the front of `bytes`, if it is all there.
     pub fn decode(bytes: &mut Vec<u8>, limit: usize) -> io::Result<Option<Self>> {
-        let nonsense = || io::Error::new(io::ErrorKind::InvalidData, "it does not speak symheap's protocol");
+        let nonsense =
+            || io::Error::new(io::ErrorKind::InvalidData, "it does not speak symheap's protocol");
         let Some((len, rest)) = bytes.split_first_chunk() else { return Ok(None) };
         let len = u32::from_le_bytes(*len) as usize;
         if len > limit {

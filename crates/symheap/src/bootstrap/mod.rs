@@ -56,13 +56,20 @@ pub struct Membership {
 pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
-        let join = |thread: std::thread::ScopedJoinHandle<R>| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let join = |thread: std::thread::ScopedJoinHandle<R>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
         threads.into_iter().map(join).collect()
     })
 }
 
 impl Membership {
-    fn of(job: Arc<Job>, pes: Range<usize>, link: Option<local::Link>, rendezvous: Option<Rendezvous>) -> Self {
+    fn of(
+        job: Arc<Job>,
+        pes: Range<usize>,
+        link: Option<local::Link>,
+        rendezvous: Option<Rendezvous>,
+    ) -> Self {
         Self { job, pes, link, rendezvous, watcher: OnceLock::new(), net: OnceLock::new() }
     }
 
@@ -78,7 +85,9 @@ impl Membership {
             (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
             (Some(rendezvous), _) => Some(neighbours::join(rendezvous, pes)?),
             (None, None) => match local::join()? {
-                None => launchers::find()?.map(|found| neighbours::join(&found, found.brings(pes))).transpose()?,
+                None => launchers::find()?
+                    .map(|found| neighbours::join(&found, found.brings(pes)))
+                    .transpose()?,
                 launched => launched,
             },
         };

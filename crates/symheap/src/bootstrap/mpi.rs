@@ -9,7 +9,7 @@ use super::id::UniqueId;
 use super::interfaces::machine;
 use super::rendezvous::Rendezvous;
 use crate::error::ensure;
-use crate::{Result, Error};
+use crate::{Error, Result};
 
 /// # Safety
 /// The function takes these.
@@ -66,9 +66,15 @@ pub fn start() -> Result<Option<Started>> {
     }
     let mut names = ["libmpi.so.40", "libmpich.so.12", "libmpi.so.12"];
     names.rotate_left(super::pmi::is_offered().into());
-    // SAFETY: an MPI's library, which is kept.
-    let load = |name: &&str| unsafe { Library::open(Some(*name), RTLD_NOW | RTLD_GLOBAL) }.map(std::mem::forget).is_ok();
-    ensure!(is_loaded() || names.iter().any(load), Unavailable, "there is no MPI library: none of {names:?} loads");
+    let load = |name: &&str| {
+        // SAFETY: an MPI's library, which is kept.
+        unsafe { Library::open(Some(*name), RTLD_NOW | RTLD_GLOBAL) }.map(std::mem::forget).is_ok()
+    };
+    ensure!(
+        is_loaded() || names.iter().any(load),
+        Unavailable,
+        "there is no MPI library: none of {names:?} loads"
+    );
     const THREAD_MULTIPLE: usize = 3;
     // SAFETY: MPI's signature.
     unsafe { query(c"MPI_Init_thread", &[0, 0, THREAD_MULTIPLE]) }.map(|_| Some(Started(())))
@@ -100,7 +106,10 @@ unsafe fn of_handle(comm: usize) -> Result<Rendezvous> {
         let (rank, size) = (query(c"MPI_Comm_rank", &[comm])?, query(c"MPI_Comm_size", &[comm])?);
         let meet = || {
             let (mut machines, mut id) = (vec![0u64; size as usize], UniqueId::new()?);
-            mpi(c"MPI_Allgather", &[&raw const own as usize, 8, byte, machines.as_mut_ptr() as usize, 8, byte, comm])?;
+            mpi(
+                c"MPI_Allgather",
+                &[&raw const own as usize, 8, byte, machines.as_mut_ptr() as usize, 8, byte, comm],
+            )?;
             mpi(c"MPI_Bcast", &[&raw mut id as usize, UniqueId::BYTES, byte, 0, comm])?;
             let is_spread = machines.iter().any(|&machine| machine != own);
             Ok(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(is_spread))

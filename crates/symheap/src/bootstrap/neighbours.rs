@@ -34,13 +34,17 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
     // All were there a moment ago.
     let deadline = Instant::now() + admission.patience.min(Duration::from_secs(60));
     let meet = || {
-        let link = Link::bind(name.clone(), pes.clone()).map_err(Error::system("listen for the other PEs"))?;
+        let link = Link::bind(name.clone(), pes.clone())
+            .map_err(Error::system("listen for the other PEs"))?;
         // Whoever started us may have bound each PE to a core of its own.
         let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
-        let (job, peers) = match admission.found(cores.map_or(1, |cores| cores.count() as usize), false)? {
+        let (job, peers) = match admission
+            .found(cores.map_or(1, |cores| cores.count() as usize), false)?
+        {
             Some((job, followers)) => {
                 let peers = serve(&job, &name, (&pes, followers), deadline);
-                let peers = peers.inspect_err(|error| _ = job.abort(Failure::new(pes.start, error.message())))?;
+                let peers = peers
+                    .inspect_err(|error| _ = job.abort(Failure::new(pes.start, error.message())))?;
                 (job, peers)
             }
             None => visit(&name, &pes, deadline)?,
@@ -53,12 +57,19 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
     Ok(Membership::of(job, pes, Some(link), Some(rendezvous.clone())))
 }
 
-fn serve(job: &Job, name: &str, (own, followers): (&Range<usize>, usize), deadline: Instant) -> Result<Peers> {
-    let listener = local::listen(name, SocketType::SEQPACKET).map_err(Error::system("listen for the other PEs"))?;
+fn serve(
+    job: &Job,
+    name: &str,
+    (own, followers): (&Range<usize>, usize),
+    deadline: Instant,
+) -> Result<Peers> {
+    let listener = local::listen(name, SocketType::SEQPACKET)
+        .map_err(Error::system("listen for the other PEs"))?;
     let mut peers = Peers::new();
     while peers.len() < followers {
         if !is_readable(&listener, deadline)? {
-            let has_come = |pe: &usize| own.contains(pe) || peers.iter().any(|(pes, _)| pes.contains(pe));
+            let has_come =
+                |pe: &usize| own.contains(pe) || peers.iter().any(|(pes, _)| pes.contains(pe));
             let missing: PeSet = job.here().iter().copied().filter(|pe| !has_come(pe)).collect();
             crate::error::bail!(Unavailable, "{} went away as the job started", name_pes(&missing));
         }
@@ -66,7 +77,8 @@ fn serve(job: &Job, name: &str, (own, followers): (&Range<usize>, usize), deadli
         let mut words = [0usize; 2];
         if local::is_ours(&connection)
             && is_readable(&connection, deadline)?
-            && rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words)) == Ok(size_of_val(&words))
+            && rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
+                == Ok(size_of_val(&words))
         {
             // If it has gone, the watch finds out.
             let _ = local::send(&connection, None, [own.start, own.end, 0], job.file());
@@ -87,11 +99,16 @@ fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>,
         }
     };
     let ask = |connection| {
-        net::send(&connection, bytemuck::bytes_of(&[own.start, own.end]), net::SendFlags::NOSIGNAL)?;
+        net::send(
+            &connection,
+            bytemuck::bytes_of(&[own.start, own.end]),
+            net::SendFlags::NOSIGNAL,
+        )?;
         Ok((local::receive_job(&connection)?, connection))
     };
-    let (parcel, connection) =
-        connection.and_then(ask).map_err(Error::system("get the job from the first PE of its machine"))?;
+    let (parcel, connection) = connection
+        .and_then(ask)
+        .map_err(Error::system("get the job from the first PE of its machine"))?;
     let job = Arc::new(Job::open(parcel.file)?);
     job.check()?;
     Ok((job, vec![(parcel.pe..parcel.offsets.start, connection)]))
@@ -128,10 +145,13 @@ fn death(job: &Job, pe: usize) -> Failure {
 /// Ends the job when one of `peers` dies, and this process when the job has failed.
 fn watch(job: &std::sync::Weak<Job>, own: Range<usize>, mut peers: Peers) {
     let job = loop {
-        let ended = wire::wait(peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)), TICK);
+        let ended =
+            wire::wait(peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)), TICK);
         // The process may have moved on to another job.
         let Some(job) = job.upgrade() else { return };
-        for pe in ended.iter().position(|&ended| ended).map_or(0..0, |ended| peers.swap_remove(ended).0) {
+        for pe in
+            ended.iter().position(|&ended| ended).map_or(0..0, |ended| peers.swap_remove(ended).0)
+        {
             if !job.advance(pe, State::Left, State::Gone) {
                 job.abort(death(&job, pe));
             }

@@ -29,11 +29,21 @@ fn ask(command: &str, wanted: &str) -> Result<String> {
     let (mut socket, mut answer) = (&SOCKET.wait().0, String::new());
     let asked = socket.write_all(format!("cmd={command}\n").as_bytes());
     // Nothing follows an answer, so nothing is lost with the buffer.
-    asked.and_then(|()| BufReader::new(socket).read_line(&mut answer)).map_err(Error::system("talk to the launcher"))?;
-    let field = |name: &str| answer.split_whitespace().find_map(|field| field.strip_prefix(name)?.strip_prefix('='));
-    let value = field(wanted).filter(|_| field("rc").is_none_or(|code| code == "0")).map(String::from);
+    asked
+        .and_then(|()| BufReader::new(socket).read_line(&mut answer))
+        .map_err(Error::system("talk to the launcher"))?;
+    let field = |name: &str| {
+        answer.split_whitespace().find_map(|field| field.strip_prefix(name)?.strip_prefix('='))
+    };
+    let value =
+        field(wanted).filter(|_| field("rc").is_none_or(|code| code == "0")).map(String::from);
     let name = command.split(' ').next().unwrap_or(command);
-    value.ok_or_else(|| Error::new(ErrorKind::System, format!("the launcher answers `{name}` with `{}`", answer.trim())))
+    value.ok_or_else(|| {
+        Error::new(
+            ErrorKind::System,
+            format!("the launcher answers `{name}` with `{}`", answer.trim()),
+        )
+    })
 }
 
 /// A launcher takes an exit without this for a failure.
@@ -44,9 +54,14 @@ extern "C" fn finalize() {
 }
 
 pub fn connect() -> Result<Pmi> {
-    let numbers = ["PMI_FD", "PMI_RANK", "PMI_SIZE"].map(|name| env::var(name).ok()?.parse::<u16>().ok());
+    let numbers =
+        ["PMI_FD", "PMI_RANK", "PMI_SIZE"].map(|name| env::var(name).ok()?.parse::<u16>().ok());
     let [socket, rank, size] = numbers.map(|number| usize::from(number.unwrap_or(0)));
-    ensure!(!numbers.contains(&None) && rank < size, Invalid, "PMI_FD, PMI_RANK and PMI_SIZE are not a launcher's");
+    ensure!(
+        !numbers.contains(&None) && rank < size,
+        Invalid,
+        "PMI_FD, PMI_RANK and PMI_SIZE are not a launcher's"
+    );
     let start = || {
         // SAFETY: the launcher has left that file open. If it has not, copying it fails.
         let socket = unsafe { BorrowedFd::borrow_raw(socket as i32) }.try_clone_to_owned();

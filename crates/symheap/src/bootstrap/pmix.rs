@@ -42,7 +42,13 @@ struct Functions {
     put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
-    get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    get: unsafe extern "C" fn(
+        *const Process,
+        *const c_char,
+        *const Info,
+        usize,
+        *mut *mut Value,
+    ) -> c_int,
 }
 
 /// With the process that has initialised it, and its name there.
@@ -77,8 +83,10 @@ fn load() -> Result<(Functions, u32, Process), Box<dyn std::error::Error>> {
     // SAFETY: these are the signatures in its headers, and the library is kept. Its plug-ins need its
     // symbols.
     unsafe {
-        let library = Box::leak(Box::new(Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL)?));
-        let init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int = *library.get("PMIx_Init")?;
+        let library =
+            Box::leak(Box::new(Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL)?));
+        let init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int =
+            *library.get("PMIx_Init")?;
         let functions = Functions {
             finalize: *library.get("PMIx_Finalize")?,
             put: *library.get("PMIx_Put")?,
@@ -94,8 +102,10 @@ fn load() -> Result<(Functions, u32, Process), Box<dyn std::error::Error>> {
 }
 
 pub fn connect() -> Result<Pmix> {
-    let loaded = LOADED.get_or_init(|| load().map_err(|why| why.source().unwrap_or(&*why).to_string()));
-    let unusable = |why| Error::new(ErrorKind::Unavailable, format!("cannot use the launcher's PMIx: {why}"));
+    let loaded =
+        LOADED.get_or_init(|| load().map_err(|why| why.source().unwrap_or(&*why).to_string()));
+    let unusable =
+        |why| Error::new(ErrorKind::Unavailable, format!("cannot use the launcher's PMIx: {why}"));
     let (functions, _, own) = loaded.as_ref().map_err(unusable)?;
     let pmix = Pmix { functions, own: *own, size: 0 };
     Ok(Pmix { size: pmix.value(WILDCARD, "pmix.job.size", UINT32)? as u32 as usize, ..pmix })
@@ -111,7 +121,13 @@ impl Pmix {
         let mut value = null_mut();
         // SAFETY: it gives a value from `malloc`.
         unsafe {
-            let status = (self.functions.get)(&Process { rank, ..self.own }, c_string(key).as_ptr(), null(), 0, &mut value);
+            let status = (self.functions.get)(
+                &Process { rank, ..self.own },
+                c_string(key).as_ptr(),
+                null(),
+                0,
+                &mut value,
+            );
             check(&format!("PMIx_Get of {key}"), status)?;
             let (found, word) = ((*value).kind, (*value).data[0]);
             libc::free(value.cast());

@@ -34,7 +34,8 @@ pub struct Reception {
 }
 
 pub fn listen(address: SocketAddr) -> Result<OwnedFd> {
-    let listener = wire::bind(address).and_then(|(socket, _)| Ok(net::listen(&socket, 4096).map(|()| socket)?));
+    let listener = wire::bind(address)
+        .and_then(|(socket, _)| Ok(net::listen(&socket, 4096).map(|()| socket)?));
     listener.map_err(|cause| {
         let why = match cause.kind() {
             std::io::ErrorKind::AddrInUse => "the port is in use".into(),
@@ -67,7 +68,9 @@ impl Reception {
                     machines.extend(pes.map(|pes| Machine::new(wire, hello, pes)));
                 }
             }
-            Err(error) => wires.iter_mut().for_each(|wire| wire.send(&Message::Refused(error.message().into()))),
+            Err(error) => wires
+                .iter_mut()
+                .for_each(|wire| wire.send(&Message::Refused(error.message().into()))),
         }
         machines.sort_by_key(Machine::first);
         (machines.len() > 1).then_some(machines)
@@ -78,14 +81,22 @@ impl Reception {
         let mut looked = began;
         while !self.guests.are_all_here() {
             if began.elapsed() > self.patience {
-                bail!(Unavailable, "{} did not start within {:?}", self.guests.missing(), self.patience);
+                bail!(
+                    Unavailable,
+                    "{} did not start within {:?}",
+                    self.guests.missing(),
+                    self.patience
+                );
             }
             if let Some((address, _)) = self.later.take_if(|(_, after)| began.elapsed() >= *after) {
                 self.network = Some(listen(address)?);
             }
             let listeners = [Some(&self.local), self.network.as_ref()].into_iter().flatten();
             let files = listeners.map(|listener| PollFd::new(listener, PollFlags::IN));
-            wire::wait(files.chain(strangers.iter().map(|(wire, ..)| wire.readiness())), Duration::from_millis(20));
+            wire::wait(
+                files.chain(strangers.iter().map(|(wire, ..)| wire.readiness())),
+                Duration::from_millis(20),
+            );
             for mut wire in self.accept() {
                 let nonce = random()?;
                 wire.send(&Message::Challenge(VERSION, nonce));
@@ -113,7 +124,11 @@ impl Reception {
             if looked.elapsed() > Duration::from_millis(200) {
                 looked = Instant::now();
                 if let Some(gone) = wires.iter_mut().position(|wire| wire.receive().is_err()) {
-                    bail!(Unavailable, "{} went away before the job had started", self.guests.name(gone));
+                    bail!(
+                        Unavailable,
+                        "{} went away before the job had started",
+                        self.guests.name(gone)
+                    );
                 }
             }
         }
@@ -121,9 +136,16 @@ impl Reception {
     }
 
     fn accept(&self) -> Vec<Wire> {
-        let all = |listener| std::iter::from_fn(move || net::accept_with(listener, SocketFlags::CLOEXEC).ok()).take(64);
+        let all = |listener| {
+            std::iter::from_fn(move || net::accept_with(listener, SocketFlags::CLOEXEC).ok())
+                .take(64)
+        };
         let near = all(&self.local).filter(local::is_ours).map(Wire::local);
-        let far = self.network.iter().flat_map(all).filter_map(|socket| Wire::tcp(TcpStream::from(socket)).ok());
+        let far = self
+            .network
+            .iter()
+            .flat_map(all)
+            .filter_map(|socket| Wire::tcp(TcpStream::from(socket)).ok());
         near.chain(far).collect()
     }
 }

@@ -66,9 +66,19 @@ pub struct Admission {
 impl Rendezvous {
     /// Process `rank` of the `size` that have `id`.
     pub fn new(id: &UniqueId, rank: isize, size: isize) -> Result<Self> {
-        ensure!((0..size).contains(&rank), Invalid, "PE {rank} is out of range for a job of {size} PEs");
+        ensure!(
+            (0..size).contains(&rank),
+            Invalid,
+            "PE {rank} is out of range for a job of {size} PEs"
+        );
         let id = UniqueId::from_bytes(id.as_bytes()).map_err(|error| error.on(rank as usize))?;
-        Ok(Self { venue: Venue::Id(id, None), secret: id.secret(), group: rank as usize, groups: size as usize, quota: None })
+        Ok(Self {
+            venue: Venue::Id(id, None),
+            secret: id.secret(),
+            group: rank as usize,
+            groups: size as usize,
+            quota: None,
+        })
     }
 
     /// The same, for a job of which it is known whether it is on several machines.
@@ -80,8 +90,19 @@ impl Rendezvous {
     }
 
     /// Group `group` of the `groups` whose first is at `server`. They are nodes if there is a `quota`.
-    pub fn at_server(server: &str, secret: &[u8], [group, groups]: [usize; 2], quota: Option<usize>) -> Self {
-        Self { venue: Venue::Server(server.into()), secret: Secret::new(secret), group, groups, quota }
+    pub fn at_server(
+        server: &str,
+        secret: &[u8],
+        [group, groups]: [usize; 2],
+        quota: Option<usize>,
+    ) -> Self {
+        Self {
+            venue: Venue::Server(server.into()),
+            secret: Secret::new(secret),
+            group,
+            groups,
+            quota,
+        }
     }
 
     /// One for each of the nodes that `pes` PEs of this process are to be split into, with its PEs.
@@ -89,7 +110,9 @@ impl Rendezvous {
         let (id, nodes) = (UniqueId::on_this_machine(random()?), nodes.min(pes));
         let first = Self::new(&id, 0, nodes as isize)?.knowing(false);
         let share = |node| (0..pes).filter(|pe| pe * nodes / pes == node).count();
-        Ok((0..nodes).map(|group| (Self { group, quota: Some(0), ..first.clone() }, share(group))).collect())
+        Ok((0..nodes)
+            .map(|group| (Self { group, quota: Some(0), ..first.clone() }, share(group)))
+            .collect())
     }
 
     /// The PEs of a process that would like `pes`. A launcher's rank is one PE.
@@ -98,9 +121,14 @@ impl Rendezvous {
     }
 
     /// The job and the PEs of a node that has nobody but the caller.
-    pub(super) fn attend_alone(&self, pes: usize, is_launcher: bool) -> Result<(Arc<Job>, Range<usize>)> {
+    pub(super) fn attend_alone(
+        &self,
+        pes: usize,
+        is_launcher: bool,
+    ) -> Result<(Arc<Job>, Range<usize>)> {
         let admission = Self { quota: Some(0), ..self.clone() }.attend(pes, is_launcher)?;
-        let (pes, cores) = (admission.seat.pes.clone(), thread::available_parallelism().map_or(1, usize::from));
+        let (pes, cores) =
+            (admission.seat.pes.clone(), thread::available_parallelism().map_or(1, usize::from));
         Ok((admission.found(cores, is_launcher)?.expect("a node is a machine").0, pes))
     }
 
@@ -111,7 +139,9 @@ impl Rendezvous {
     /// Waits until all have come. This process, or this launcher, brings `pes` PEs.
     pub(super) fn attend(&self, pes: usize, is_launcher: bool) -> Result<Admission> {
         self.try_attend(pes, is_launcher).map_err(|error| match self.quota {
-            Some(_) => Error::new(error.kind(), format!("node {}: {}", self.group, error.message())),
+            Some(_) => {
+                Error::new(error.kind(), format!("node {}: {}", self.group, error.message()))
+            }
             None => error.on(self.group),
         })
     }
@@ -122,7 +152,11 @@ impl Rendezvous {
         ensure!(groups <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
         let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
         let name = format!("symheap-{:x}", self.secret.number("name", server));
-        let part = if self.quota.is_some() { group } else { group * settings.machines.min(groups) / groups };
+        let part = if self.quota.is_some() {
+            group
+        } else {
+            group * settings.machines.min(groups) / groups
+        };
         let hello = Hello {
             group,
             groups,
@@ -137,7 +171,11 @@ impl Rendezvous {
             Venue::Id(id, _) if id.is_from_here() => Vec::new(),
             Venue::Id(id, _) => {
                 ensure!(group != 0, Invalid, "the unique id has to be made on its machine");
-                ensure!(!id.addresses().is_empty(), Unavailable, "the machine of PE 0 has no network address");
+                ensure!(
+                    !id.addresses().is_empty(),
+                    Unavailable,
+                    "the machine of PE 0 has no network address"
+                );
                 id.addresses()
             }
             Venue::Server(_) if group == 0 => Vec::new(),
@@ -152,11 +190,19 @@ impl Rendezvous {
         match next(&mut wire, Duration::MAX)? {
             Ok(Message::Seat(seat)) => {
                 let name = format!("{name}-m{}", seat.machine);
-                Ok(Admission { seat, name, patience: settings.start_timeout, wire, secret: self.secret })
+                Ok(Admission {
+                    seat,
+                    name,
+                    patience: settings.start_timeout,
+                    wire,
+                    secret: self.secret,
+                })
             }
             Ok(Message::Refused(why)) => bail!(Unavailable, "{why}"),
             Ok(_) => bail!(System, "{first} 0 gave it no place in the job"),
-            Err(cause) => bail!(Unavailable, "{first} 0 went away before the job had started: {cause}"),
+            Err(cause) => {
+                bail!(Unavailable, "{first} 0 went away before the job had started: {cause}")
+            }
         }
     }
 
@@ -165,11 +211,16 @@ impl Rendezvous {
         let local = match (local::listen(name, SocketType::STREAM), &self.venue) {
             (Ok(listener), _) => listener,
             (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(()),
-            (Err(Errno::ADDRINUSE), Venue::Server(server)) => bail!(Unavailable, "cannot listen on {server}: the port is in use"),
-            (Err(Errno::ADDRINUSE), _) => bail!(Invalid, "another process has the same number in this job"),
+            (Err(Errno::ADDRINUSE), Venue::Server(server)) => {
+                bail!(Unavailable, "cannot listen on {server}: the port is in use")
+            }
+            (Err(Errno::ADDRINUSE), _) => {
+                bail!(Invalid, "another process has the same number in this job")
+            }
             (Err(cause), _) => return Err(Error::system("listen for the other PEs")(cause)),
         };
-        rustix::io::ioctl_fionbio(&local, true).map_err(Error::system("listen for the other PEs"))?;
+        rustix::io::ioctl_fionbio(&local, true)
+            .map_err(Error::system("listen for the other PEs"))?;
         let (network, later) = match &self.venue {
             _ if self.groups == 1 => (None, None),
             Venue::Id(_, Some(false)) => (None, None),
@@ -178,27 +229,49 @@ impl Rendezvous {
             Venue::Server(server) => {
                 let mut address = resolve(server)?[0];
                 // Debian gives a machine's own name a loopback address, which means nothing to the others.
-                if address.ip().is_loopback() && server.starts_with(&host_name()) && !server.starts_with("localhost") {
+                if address.ip().is_loopback()
+                    && server.starts_with(&host_name())
+                    && !server.starts_with("localhost")
+                {
                     address.set_ip(Ipv4Addr::UNSPECIFIED.into());
                 }
                 (Some(listen(address)?), None)
             }
         };
         let (guests, patience) = (Guests::new(self.noun(), self.groups), settings.patience);
-        let reception = Reception { secret: self.secret, guests, patience: settings.start_timeout, local, network, later };
-        let main = move || reception.run().into_iter().for_each(|machines| hub::run(machines, patience));
+        let reception = Reception {
+            secret: self.secret,
+            guests,
+            patience: settings.start_timeout,
+            local,
+            network,
+            later,
+        };
+        let main =
+            move || reception.run().into_iter().for_each(|machines| hub::run(machines, patience));
         spawn("symheap hub", Role::Helper, main).map(drop)
     }
 
     /// Tries the `addresses`, or with none the socket `name`, until the hub has let it in.
-    fn reach(&self, name: &str, addresses: &[SocketAddr], hello: &Hello, patience: Duration) -> Result<Wire> {
+    fn reach(
+        &self,
+        name: &str,
+        addresses: &[SocketAddr],
+        hello: &Hello,
+        patience: Duration,
+    ) -> Result<Wire> {
         let began = Instant::now();
-        let tried: Vec<_> = if addresses.is_empty() { vec![None] } else { addresses.iter().map(Some).collect() };
+        let tried: Vec<_> =
+            if addresses.is_empty() { vec![None] } else { addresses.iter().map(Some).collect() };
         let mut causes = vec![String::new(); tried.len()];
         for (index, address) in tried.iter().enumerate().cycle() {
             let wire = match address {
-                Some(address) => TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp),
-                None => local::connect(name, SocketType::STREAM).map(Wire::local).map_err(io::Error::from),
+                Some(address) => {
+                    TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp)
+                }
+                None => local::connect(name, SocketType::STREAM)
+                    .map(Wire::local)
+                    .map_err(io::Error::from),
             };
             let cause = match wire {
                 Ok(mut wire) => match self.greet(&mut wire, hello)? {
@@ -207,19 +280,32 @@ impl Rendezvous {
                 },
                 Err(cause) => cause,
             };
-            causes[index] = address.map(|address| format!(" ({address}: {cause})")).unwrap_or_default();
+            causes[index] =
+                address.map(|address| format!(" ({address}: {cause})")).unwrap_or_default();
             // An id has several addresses, of which some may mean another machine here.
             if cause.kind() == io::ErrorKind::InvalidData && tried.len() == 1 {
-                bail!(Unavailable, "cannot join {} 0 at {}: {cause}", self.noun(), address.map_or(name.into(), ToString::to_string));
+                bail!(
+                    Unavailable,
+                    "cannot join {} 0 at {}: {cause}",
+                    self.noun(),
+                    address.map_or(name.into(), ToString::to_string)
+                );
             }
             if began.elapsed() > patience {
                 break;
             }
             check_interrupt()?;
-            thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)));
+            thread::sleep(
+                (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)),
+            );
         }
         let hint = if addresses.is_empty() { "" } else { ", or the address is wrong" };
-        bail!(Unavailable, "{} 0 did not start within {patience:?}{hint}{}", self.noun(), causes.concat())
+        bail!(
+            Unavailable,
+            "{} 0 did not start within {patience:?}{hint}{}",
+            self.noun(),
+            causes.concat()
+        )
     }
 
     /// Each side proves that it has the secret.
@@ -236,7 +322,9 @@ impl Rendezvous {
         wire.send(&Message::Hello(ours, self.secret.derive("guest", &nonces), hello.clone()));
         // It may have counted us by now, so this is no time to hang up.
         match next(wire, patience.saturating_mul(10))? {
-            Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => wire.limit = LIMIT,
+            Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => {
+                wire.limit = LIMIT
+            }
             Ok(_) => return wrong("the job there has another secret"),
             Err(cause) => return Ok(Err(cause)),
         }
@@ -248,7 +336,9 @@ impl Admission {
     /// Creates the machine's side of the job, if this is its first process, for PEs that have `cores`.
     /// Also gives the number of its other processes.
     pub fn found(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
-        let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else { return Ok(None) };
+        let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else {
+            return Ok(None);
+        };
         let job = Arc::new(Job::of(&roster, cores)?);
         if job.is_spread() {
             job.cluster().open(self.secret.number("fabric", &nonce), address);
@@ -264,7 +354,9 @@ fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
     loop {
         match wire.receive().transpose() {
             Some(received) => return Ok(received),
-            None if began.elapsed() > patience => return Ok(Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"))),
+            None if began.elapsed() > patience => {
+                return Ok(Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer")));
+            }
             None => check_interrupt()?,
         }
         wire::wait([wire.readiness()], Duration::from_millis(20));
@@ -272,8 +364,14 @@ fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
 }
 
 fn resolve(server: &str) -> Result<Vec<SocketAddr>> {
-    let wrong = |why: String| Error::new(ErrorKind::Invalid, format!("the server {server} is not a known HOST:PORT: {why}"));
-    let mut addresses: Vec<_> = server.to_socket_addrs().map_err(|cause| wrong(cause.to_string()))?.collect();
+    let wrong = |why: String| {
+        Error::new(
+            ErrorKind::Invalid,
+            format!("the server {server} is not a known HOST:PORT: {why}"),
+        )
+    };
+    let mut addresses: Vec<_> =
+        server.to_socket_addrs().map_err(|cause| wrong(cause.to_string()))?.collect();
     addresses.sort_by_key(SocketAddr::is_ipv6);
     match addresses.first() {
         Some(first) if first.port() != 0 => Ok(addresses),

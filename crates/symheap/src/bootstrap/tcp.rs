@@ -61,10 +61,20 @@ impl Tcp {
     /// The server and the secret, which are needed because of `why`.
     fn venue(&self, why: &str) -> Result<(String, Vec<u8>)> {
         let set = Settings::from_env()?.tcp;
-        let lacks = |what: &str| Error::new(ErrorKind::Invalid, format!("{why}, which needs {what}"));
-        let server = self.server.clone().or(set.server).ok_or_else(|| lacks("the HOST:PORT of the first in SYMHEAP_SERVER"))?;
+        let lacks =
+            |what: &str| Error::new(ErrorKind::Invalid, format!("{why}, which needs {what}"));
+        let server = self
+            .server
+            .clone()
+            .or(set.server)
+            .ok_or_else(|| lacks("the HOST:PORT of the first in SYMHEAP_SERVER"))?;
         let secret = self.secret.clone().or(set.secret).filter(|secret| !secret.is_empty());
-        Ok((server, secret.ok_or_else(|| lacks("the same SYMHEAP_SECRET on each, such as one from `openssl rand -hex 16`"))?))
+        Ok((
+            server,
+            secret.ok_or_else(|| {
+                lacks("the same SYMHEAP_SECRET on each, such as one from `openssl rand -hex 16`")
+            })?,
+        ))
     }
 
     /// For processes that a launcher has given ranks.
@@ -76,15 +86,24 @@ impl Tcp {
     pub fn rendezvous(&self) -> Result<Rendezvous> {
         let set = Settings::from_env()?.tcp;
         let nodes = self.nodes.or(set.nodes).unwrap_or(0);
-        ensure!(nodes > 0, Invalid, "a start over TCP needs the number of nodes: set SYMHEAP_NODES");
+        ensure!(
+            nodes > 0,
+            Invalid,
+            "a start over TCP needs the number of nodes: set SYMHEAP_NODES"
+        );
         let id = self.node_id.or(set.node_id).or((nodes == 1).then_some(0));
-        ensure!(id.is_some(), Invalid, "a job of {nodes} nodes needs this one's number: set SYMHEAP_NODE_ID");
+        ensure!(
+            id.is_some(),
+            Invalid,
+            "a job of {nodes} nodes needs this one's number: set SYMHEAP_NODE_ID"
+        );
         let (id, quota) = (id.unwrap_or(0), self.pes_per_node.or(set.pes_per_node).unwrap_or(0));
         ensure!(id < nodes, Invalid, "node {id} is out of range for a job of {nodes} nodes");
         if nodes == 1 && quota == 0 {
             return Ok(Rendezvous::pretend(1, 1)?.remove(0).0);
         }
-        let (server, secret) = self.venue(&format!("node {id}: it is in a job of {nodes} nodes"))?;
+        let (server, secret) =
+            self.venue(&format!("node {id}: it is in a job of {nodes} nodes"))?;
         Ok(Rendezvous::at_server(&server, &secret, [id, nodes], Some(quota)))
     }
 }

@@ -34,7 +34,9 @@ pub fn run<R: Send>(
                 .spawn_scoped(scope, main)
                 .map_err(|cause| job.abort_for(&Error::system("start a thread")(cause).on(pe)))
         };
-        let pes = processes.iter().flat_map(|process| process.membership.pes.clone().map(move |pe| (process, pe)));
+        let pes = processes
+            .iter()
+            .flat_map(|process| process.membership.pes.clone().map(move |pe| (process, pe)));
         let threads: Vec<_> = pes.map(spawn).collect();
         drop(running);
 

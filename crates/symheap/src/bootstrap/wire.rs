@@ -27,7 +27,12 @@ pub struct Wire {
 /// A TCP socket at `address`, and its port.
 pub fn bind(address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let socket = net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, false)?;
@@ -46,7 +51,13 @@ pub fn wait<'a>(files: impl IntoIterator<Item = PollFd<'a>>, most: Duration) -> 
 
 impl Wire {
     pub fn local(socket: OwnedFd) -> Self {
-        Self { socket, incoming: Vec::new(), outgoing: Vec::new(), limit: STRANGERS_LIMIT, ends: None }
+        Self {
+            socket,
+            incoming: Vec::new(),
+            outgoing: Vec::new(),
+            limit: STRANGERS_LIMIT,
+            ends: None,
+        }
     }
 
     /// The systems at its ends probe it, so it breaks when a machine is cut off, and not when a
@@ -77,7 +88,8 @@ impl Wire {
     /// Says whether all has been sent.
     pub fn flush(&mut self) -> bool {
         while !self.outgoing.is_empty() {
-            match net::send(&self.socket, &self.outgoing, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            match net::send(&self.socket, &self.outgoing, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+            {
                 Ok(sent) => drop(self.outgoing.drain(..sent)),
                 Err(Errno::AGAIN | Errno::INTR) => return false,
                 Err(_) => self.outgoing.clear(),
@@ -95,7 +107,12 @@ impl Wire {
             }
             let mut bytes = [0; 4096];
             match net::recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
+                Ok((0, _)) => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the connection was closed",
+                    ));
+                }
                 Ok((len, _)) => self.incoming.extend(&bytes[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause) => return Err(cause.into()),

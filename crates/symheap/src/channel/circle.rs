@@ -53,7 +53,9 @@ struct Runs {
 impl Runs {
     fn push(&mut self, count: usize, header: u32, message: &[u64]) {
         match &mut self.words[self.last..] {
-            [head, known @ ..] if *head as u32 == header && known == message => *head += (count as u64) << 32,
+            [head, known @ ..] if *head as u32 == header && known == message => {
+                *head += (count as u64) << 32
+            }
             _ => {
                 self.last = self.words.len();
                 self.words.push((count as u64) << 32 | u64::from(header));
@@ -137,28 +139,46 @@ impl Circle {
     /// from its own on, and tells the first `count` of those to the speaker that far before it.
     pub fn rounds(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + use<> {
         let all = self.machines();
-        (0..all.next_power_of_two().ilog2()).map(move |round| (1 << round, (all - (1 << round)).min(1 << round)))
+        (0..all.next_power_of_two().ilog2())
+            .map(move |round| (1 << round, (all - (1 << round)).min(1 << round)))
     }
 
     /// Gives `letter` to the speaker that is `distance` machines on, and takes one from as far back.
     pub fn swap(&self, call: Call, distance: isize, letter: &[u8]) -> Result<Vec<u8>> {
-        let speaker = |distance: isize| self.speakers[(self.machine as isize + distance).rem_euclid(self.machines() as isize) as usize];
+        let speaker = |distance: isize| {
+            self.speakers
+                [(self.machine as isize + distance).rem_euclid(self.machines() as isize) as usize]
+        };
         let (to, from) = (speaker(distance), speaker(-distance));
         let key = match self.near.owner {
             Owner::Team(state) => state as u64,
             Owner::ActiveSet(key) => key,
         };
-        let describe = || Ok(self.near.wait_for(call, [from].into_iter().collect(), " on another machine"));
+        let describe =
+            || Ok(self.near.wait_for(call, [from].into_iter().collect(), " on another machine"));
         self.net.swap((speaker(0), key), [to, from], letter, describe)
     }
 
     /// For a speaker that has its own members' parts in `known`: adds all the others', going round.
     /// `bytes` is the size of the parts of so many members from its own on.
-    pub fn gather(&self, call: Call, known: &mut Vec<u8>, bytes: impl Fn(usize) -> usize) -> Result<()> {
+    pub fn gather(
+        &self,
+        call: Call,
+        known: &mut Vec<u8>,
+        bytes: impl Fn(usize) -> usize,
+    ) -> Result<()> {
         for (distance, count) in self.rounds() {
-            known.extend(self.swap(call, -(distance as isize), &known[..bytes(self.members_of(count))])?);
+            known.extend(self.swap(
+                call,
+                -(distance as isize),
+                &known[..bytes(self.members_of(count))],
+            )?);
         }
-        ensure!(known.len() == bytes(self.ranks.len()), System, "the machines disagree on a collective's size");
+        ensure!(
+            known.len() == bytes(self.ranks.len()),
+            System,
+            "the machines disagree on a collective's size"
+        );
         Ok(())
     }
 
@@ -167,7 +187,8 @@ impl Circle {
     pub(super) fn circulate(&self, channel: &Channel, step: u32, alike: bool) -> Result<()> {
         let read = |letter: &Letter| {
             let header = letter.header.load(Relaxed);
-            let words = letter.words[..Letter::extent(header)].iter().map(|word| word.load(Relaxed));
+            let words =
+                letter.words[..Letter::extent(header)].iter().map(|word| word.load(Relaxed));
             (header as u32, words.collect::<Vec<_>>())
         };
         let (own, mut near) = (channel.letter(channel.rank, step), self.near.enter());
@@ -175,21 +196,33 @@ impl Circle {
         let compared = if header as u64 & BARE != 0 { words.len() } else { ARGUMENTS };
         let outbox = &self.near.letter(self.near.rank, near.step.wrapping_add(1)).words;
         outbox.iter().zip(&words).for_each(|(to, &word)| to.store(word, Relaxed));
-        near.post_and_await(call, u64::from(header) % (1 << CALL_SHIFT), &words[..compared], alike)?;
+        near.post_and_await(
+            call,
+            u64::from(header) % (1 << CALL_SHIFT),
+            &words[..compared],
+            alike,
+        )?;
 
         let mut runs = Runs::default();
         if self.is_speaker() {
-            for (header, words) in (0..self.near.members.size()).map(|rank| read(self.near.letter(rank, *near.step))) {
+            for (header, words) in
+                (0..self.near.members.size()).map(|rank| read(self.near.letter(rank, *near.step)))
+            {
                 runs.push(1, header, &words);
             }
             for (distance, count) in self.rounds() {
                 let mut told = Runs::default();
                 told.extend(&runs.words, self.members_of(count));
-                let heard = self.swap(call, -(distance as isize), bytemuck::cast_slice(&told.words))?;
+                let heard =
+                    self.swap(call, -(distance as isize), bytemuck::cast_slice(&told.words))?;
                 runs.extend(&bytemuck::pod_collect_to_vec(&heard), usize::MAX);
             }
         }
-        let words = if self.near.members.size() == 1 { runs.words } else { near.all_gather(call, &runs.words)?.swap_remove(0) };
+        let words = if self.near.members.size() == 1 {
+            runs.words
+        } else {
+            near.all_gather(call, &runs.words)?.swap_remove(0)
+        };
 
         let (mut copies, count) = (lock(&self.copies), Runs::each(&words).count());
         copies.resize_with(count, empty);

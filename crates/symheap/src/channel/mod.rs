@@ -80,7 +80,13 @@ impl Channel {
     /// # Safety
     /// `mailbox` gives the address of that of each member on this machine, and they are mapped
     /// whenever this is used.
-    pub unsafe fn new(job: &Arc<Job>, members: Members, me: usize, owner: Owner, mailbox: impl FnMut(usize) -> Result<usize>) -> Result<Self> {
+    pub unsafe fn new(
+        job: &Arc<Job>,
+        members: Members,
+        me: usize,
+        owner: Owner,
+        mailbox: impl FnMut(usize) -> Result<usize>,
+    ) -> Result<Self> {
         let near: Members = members.pes().iter().copied().filter(|&pe| job.is_here(pe)).collect();
         let mailboxes = near.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
         let of = |own: Members, mailboxes: Vec<usize>, circle| Self {
@@ -106,7 +112,8 @@ impl Channel {
     #[inline]
     fn letter(&self, rank: usize, step: u32) -> &Letter {
         // SAFETY: the contract of `new`. A circle keeps a step's copies until the next.
-        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters[step as usize % 2]
+        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters
+            [step as usize % 2]
     }
 
     /// The members on this machine.
@@ -194,7 +201,13 @@ impl<'a> Exchange<'a> {
 
     /// The same, but it only says whether all is well if all have made the call.
     #[inline]
-    fn post_and_await(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<bool> {
+    fn post_and_await(
+        &mut self,
+        call: Call,
+        flags: u64,
+        words: &[u64],
+        alike: bool,
+    ) -> Result<bool> {
         let channel = self.channel;
         channel.job.check()?;
         *self.step = self.step.wrapping_add(1);

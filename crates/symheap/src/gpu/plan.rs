@@ -107,13 +107,21 @@ impl Plan {
             Choice::InTurn => Ok(Some(Pick::InTurn)),
             Choice::Current => Ok(Some(Pick::Current)),
             Choice::Context(raw) => Ok(Some(Pick::Context(*raw))),
-            Choice::By(choose) => match choose(Placement { pe, node_pe: membership.job.slot(pe), gpus: count }) {
-                Some(number) if number >= count => Err(not_usable(count).on(pe)),
-                number => Ok(number.map(Pick::Number)),
-            },
+            Choice::By(choose) => {
+                match choose(Placement { pe, node_pe: membership.job.slot(pe), gpus: count }) {
+                    Some(number) if number >= count => Err(not_usable(count).on(pe)),
+                    number => Ok(number.map(Pick::Number)),
+                }
+            }
         };
         let (pes, slot) = (membership.pes.clone(), membership.job.slot(membership.pes.start));
-        Ok(Self { picks: pes.clone().map(pick).collect::<Result<_>>()?, pes, slot, gpus, may_emulate })
+        Ok(Self {
+            picks: pes.clone().map(pick).collect::<Result<_>>()?,
+            pes,
+            slot,
+            gpus,
+            may_emulate,
+        })
     }
 
     /// What PE `pe` tells the others at the start: nothing if it has no GPU, a 0 for an emulated one,
@@ -123,7 +131,11 @@ impl Plan {
             (None, _) => vec![],
             (Some(_), Err(_)) => vec![0],
             (Some(pick), Ok(gpus)) => {
-                let number = if let Pick::Number(number) = pick { number } else { (self.slot + pe - self.pes.start) % gpus.len() };
+                let number = if let Pick::Number(number) = pick {
+                    number
+                } else {
+                    (self.slot + pe - self.pes.start) % gpus.len()
+                };
                 vec![hash(&gpus[number]), hash(gpus)]
             }
         }
@@ -203,5 +215,8 @@ impl Layout {
 /// From a name for each PE's GPU, which holds on its machine.
 pub fn sharing<T: Hash + Eq>(job: &Job, names: impl Iterator<Item = Option<T>>) -> Sharing {
     let mut firsts = HashMap::new();
-    names.enumerate().map(|(pe, name)| Some(*firsts.entry((job.machine_of(pe), name?)).or_insert(pe))).collect()
+    names
+        .enumerate()
+        .map(|(pe, name)| Some(*firsts.entry((job.machine_of(pe), name?)).or_insert(pe)))
+        .collect()
 }

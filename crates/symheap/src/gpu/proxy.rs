@@ -11,7 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use symheap_device::abi::{Asked, Call, Errand, Kind, MAX_TEAMS, PLACE_PE_SHIFT, REQUESTS, Request, Rows, Update, perform};
+use symheap_device::abi::{
+    Asked, Call, Errand, Kind, MAX_TEAMS, PLACE_PE_SHIFT, REQUESTS, Request, Rows, Update, perform,
+};
 use symheap_device::for_kind;
 
 use crate::error::ensure;
@@ -33,7 +35,8 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(pe: &Pe) -> Result<Self> {
-        let (pe, stop) = (pe.this.upgrade().expect("it is in use"), Arc::new(AtomicBool::new(false)));
+        let (pe, stop) =
+            (pe.this.upgrade().expect("it is in use"), Arc::new(AtomicBool::new(false)));
         let (name, stopped) = (format!("PE {} proxy", pe.me), Arc::clone(&stop));
         pe.job.turns().into_iter().for_each(|turns| turns.invite(pe.me, PROXY));
         let main = move || {
@@ -52,7 +55,10 @@ impl Proxy {
                 }
             }
             // A collective that is still under way ends with the job.
-            counter.agents.into_values().for_each(|(calls, thread)| _ = (drop(calls), thread.join()));
+            counter
+                .agents
+                .into_values()
+                .for_each(|(calls, thread)| _ = (drop(calls), thread.join()));
         };
         Ok(Self { stop, thread: Some(spawn(name, Role::Helper, main)?) })
     }
@@ -116,10 +122,10 @@ impl Counter<'_> {
         for index in 0..REQUESTS {
             let slip = Slip::of(pe, index);
             let asked = if self.is_taken[index].load(Acquire) { Asked(0) } else { slip.asked() };
-            // SAFETY: the kernel has checked its call, and waits.
             match asked.errand().ok_or_else(damaged)? {
                 Errand::Done | Errand::Taken => continue,
                 Errand::Collective => is_busy |= self.commission(index, asked)?,
+                // SAFETY: the kernel has checked its call, and waits.
                 Errand::Update if unsafe { self.update(slip, asked) }? => {
                     slip.mark(Errand::Done);
                     is_busy = true;
@@ -158,9 +164,18 @@ impl Counter<'_> {
         // SAFETY: the caller's contract, and the request stays until it is marked.
         unsafe {
             if let Some((net, place)) = self.pe.net.as_ref().zip(Place::of(at)) {
-                return net.update(self.pe.me, (kind, op), place, [value, expected], slip.answer().as_ptr()).map(|_| false);
+                return net
+                    .update(
+                        self.pe.me,
+                        (kind, op),
+                        place,
+                        [value, expected],
+                        slip.answer().as_ptr(),
+                    )
+                    .map(|_| false);
             }
-            slip.answer().store(for_kind!(kind, |T| perform::<T>(op, true, at, value, expected)), Relaxed);
+            slip.answer()
+                .store(for_kind!(kind, |T| perform::<T>(op, true, at, value, expected)), Relaxed);
         }
         Ok(true)
     }
@@ -172,7 +187,11 @@ impl Counter<'_> {
         let far = Place::of(self.resolve(place)).ok_or_else(damaged)?;
         // A stream's has been counted, and is a place already.
         if let Some(tracer) = pe.tracer.as_ref().filter(|_| far.0 != place) {
-            tracer.count_aside(if is_put { Flow::Sent } else { Flow::Fetched }, far.pe(), bytes as u64);
+            tracer.count_aside(
+                if is_put { Flow::Sent } else { Flow::Fetched },
+                far.pe(),
+                bytes as u64,
+            );
         }
         let sides = [(far.0, far_step as isize), (local, near_step as isize)];
         let [(dst, dst_step), (src, src_step)] = if is_put { sides } else { [sides[1], sides[0]] };
@@ -185,7 +204,9 @@ impl Counter<'_> {
     fn commission(&mut self, index: usize, asked: Asked) -> Result<bool> {
         let (pe, state) = (self.pe, asked.state());
         let agency = pe.teams.agency(state).ok_or_else(damaged)?;
-        if asked.codes()[1] != 0 && agency.turn.load(Acquire) != Slip::of(pe, index).words()[6] as u32 {
+        if asked.codes()[1] != 0
+            && agency.turn.load(Acquire) != Slip::of(pe, index).words()[6] as u32
+        {
             return Ok(false);
         }
         ensure!(
@@ -196,17 +217,22 @@ impl Counter<'_> {
         let (calls, _) = match self.agents.entry(state) {
             Entry::Occupied(agent) => agent.into_mut(),
             Entry::Vacant(vacancy) => {
-                let ((calls, queued), pe, is_taken) = (mpsc::channel::<Commission>(), Arc::clone(pe), Arc::clone(&self.is_taken));
+                let ((calls, queued), pe, is_taken) =
+                    (mpsc::channel::<Commission>(), Arc::clone(pe), Arc::clone(&self.is_taken));
                 let main = move || {
                     for (index, agency) in queued {
-                        let caller = Implicit(if state < MAX_TEAMS { "a kernel" } else { "a stream" });
-                        if let Err(error) = pe.within(&caller, || act(&pe, Slip::of(&pe, index), &agency)) {
+                        let caller =
+                            Implicit(if state < MAX_TEAMS { "a kernel" } else { "a stream" });
+                        if let Err(error) =
+                            pe.within(&caller, || act(&pe, Slip::of(&pe, index), &agency))
+                        {
                             return drop(pe.job.abort_for(&error.on(pe.me)));
                         }
                         is_taken[index].store(false, Release);
                     }
                 };
-                vacancy.insert((calls, spawn(format!("PE {} agent", self.pe.me), Role::Stream, main)?))
+                vacancy
+                    .insert((calls, spawn(format!("PE {} agent", self.pe.me), Role::Stream, main)?))
             }
         };
         self.is_taken[index].store(true, Relaxed);

@@ -221,8 +221,11 @@ impl Pe {
     /// The first of `members` and their distance, if kernels can work out the rest from those.
     pub(crate) fn spacing(&self, members: &Members) -> Option<(usize, isize)> {
         let (job, pes) = (&self.job, members.pes());
-        let is_alike = |&pe: &usize| job.slot(pe).wrapping_sub(job.slot(pes[0])) == pe.wrapping_sub(pes[0]);
-        members.spacing().filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| !job.is_here(pe)))
+        let is_alike =
+            |&pe: &usize| job.slot(pe).wrapping_sub(job.slot(pes[0])) == pe.wrapping_sub(pes[0]);
+        members
+            .spacing()
+            .filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| !job.is_here(pe)))
     }
 
     /// `team` as kernels take it, with the state for kernels or for the `stream`-ordered calls.
@@ -230,7 +233,8 @@ impl Pe {
         let (members, gpu) = (team.members(), self.gpu()?);
         let (spacing, is_spread) = (self.spacing(members), team.channel.circle.is_some());
         if spacing.is_none() && team.listed.get().is_none() {
-            let slots_to = |&pe: &usize| self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) as u32;
+            let slots_to =
+                |&pe: &usize| self.job.slot(pe).wrapping_sub(self.job.slot(self.me)) as u32;
             let mut lists: Vec<_> = team.channel.near().pes().iter().map(slots_to).collect();
             lists.resize((abi::TEAM_MEMBERS - abi::TEAM_SLOTS) / 4, 0);
             lists.extend(members.pes().iter().map(|&pe| pe as u32));
@@ -317,8 +321,15 @@ impl GpuSide {
         let offsets =
             abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
         reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.here().len(), "device")?;
-        let handle = Handle::new(slot, job.slot(me), job.here().len(), job.slot_shift(), pe.layout.is_mixed()).spread(job.is_spread())
-            .observed(pe.ledger.is_some(), pe.tracer.is_some());
+        let handle = Handle::new(
+            slot,
+            job.slot(me),
+            job.here().len(),
+            job.slot_shift(),
+            pe.layout.is_mixed(),
+        )
+        .spread(job.is_spread())
+        .observed(pe.ledger.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
         if let Some(watcher) =
             pe.process.membership.watcher.get().filter(|_| !backend.info().is_emulated())
@@ -363,13 +374,18 @@ impl GpuSide {
             start[field..][..size_of::<usize>()].copy_from_slice(&address.to_ne_bytes());
         }
         let above = [me - job.slot(me), job.pes() - job.here().len()].map(|count| count as u32);
-        start[abi::ABOVE_SLOTS..][..size_of_val(&above)].copy_from_slice(bytemuck::bytes_of(&above));
+        start[abi::ABOVE_SLOTS..][..size_of_val(&above)]
+            .copy_from_slice(bytemuck::bytes_of(&above));
         gpu.write(gpu.streams.main(), 0, &start)?;
         let entry = |peer| {
             let place = if job.is_here(peer) { job.slot(peer) as u16 } else { abi::IS_FAR };
             place | if pe.layout.has_gpu(peer) { abi::HAS_GPU } else { 0 }
         };
-        gpu.write(gpu.streams.main(), abi::PEERS, bytemuck::cast_slice(&Vec::from_iter((0..job.pes()).map(entry))))?;
+        gpu.write(
+            gpu.streams.main(),
+            abi::PEERS,
+            bytemuck::cast_slice(&Vec::from_iter((0..job.pes()).map(entry))),
+        )?;
         if pe.ledger.is_some() {
             gpu.write(gpu.streams.main(), abi::LEDGER, &vec![0; abi::PEERS - abi::LEDGER])?;
         }

@@ -103,7 +103,9 @@ impl GpuSide {
         }?;
         queue.finish()?;
         for (flow, counts) in [Flow::Sent, Flow::Fetched].into_iter().zip(counts) {
-            here.iter().zip(counts).for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
+            here.iter()
+                .zip(counts)
+                .for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
         }
         Ok(())
     }

@@ -66,7 +66,8 @@ impl Progress {
     pub const GONE: u32 = u32::MAX;
 
     pub fn of_all(each: impl Iterator<Item = Self>) -> Self {
-        let both = |a: Self, b: Self| Self { joined: a.joined.max(b.joined), left: a.left.min(b.left) };
+        let both =
+            |a: Self, b: Self| Self { joined: a.joined.max(b.joined), left: a.left.min(b.left) };
         each.reduce(both).unwrap_or_default()
     }
 
@@ -109,7 +110,8 @@ impl Cluster {
 
     /// This machine's, on the network that the job started over.
     pub fn address(&self) -> IpAddr {
-        let octets: [u8; 16] = bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed)));
+        let octets: [u8; 16] =
+            bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed)));
         Ipv6Addr::from(octets).to_canonical()
     }
 
@@ -126,7 +128,11 @@ impl Cluster {
 
     pub fn set_card(&self, pe: usize, card: &Card) {
         // The first word says that the rest is there.
-        self.cards[pe].iter().zip(card.words()).rev().for_each(|(to, word)| to.store(word, Release));
+        self.cards[pe]
+            .iter()
+            .zip(card.words())
+            .rev()
+            .for_each(|(to, word)| to.store(word, Release));
     }
 
     pub fn set_all_cards(&self, cards: impl Iterator<Item = Card>) {

@@ -103,8 +103,11 @@ impl Job {
     /// this first gives that a moment to tell the other machines.
     pub fn failure(&self) -> Option<Failure> {
         let read = || {
-            let is_pending = |_: &u32| self.is_spread() && !self.cluster().is_relayed.load(Ordering::Acquire);
-            (0..1000).take_while(is_pending).for_each(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
+            let is_pending =
+                |_: &u32| self.is_spread() && !self.cluster().is_relayed.load(Ordering::Acquire);
+            (0..1000)
+                .take_while(is_pending)
+                .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
             self.read_failure()
         };
         self.has_failed().then(|| self.failure.get_or_init(read).clone())

@@ -163,7 +163,9 @@ fn describe(report: &Report) -> String {
         Fault::ShortArray => format!("`{argument}` is too short: the call needs {b} elements"),
         Fault::NotContiguous => format!("`{argument}` is not contiguous"),
         Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
-        Fault::OtherMachine => format!("PE {a} is on another machine, which loads and stores do not reach"),
+        Fault::OtherMachine => {
+            format!("PE {a} is on another machine, which loads and stores do not reach")
+        }
         Fault::NotAllocated => format!(
             "{b} bytes at {a:#x} are not within one live block: they pass its end, or it was freed"
         ),

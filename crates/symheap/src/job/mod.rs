@@ -16,14 +16,14 @@ use std::cell::UnsafeCell;
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, OnceLock, Weak};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 pub use cluster::{Card, Cluster, Progress};
-pub use roster::Roster;
 pub use failure::{Failure, Reporter};
 pub use fault::{is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
+pub use roster::Roster;
 use rustix::fs::MemfdFlags;
 use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN};
 pub use text::SharedText;
@@ -142,7 +142,10 @@ impl Job {
         let mut job = Self::map(file)?;
         let Cluster { machine, machine_of, .. } = job.cluster();
         machine.store(roster.machine as u32, Ordering::Relaxed);
-        machine_of.iter().zip(&roster.machine_of).for_each(|(to, &of)| to.store(of, Ordering::Relaxed));
+        machine_of
+            .iter()
+            .zip(&roster.machine_of)
+            .for_each(|(to, &of)| to.store(of, Ordering::Relaxed));
         job.header().pes.store(roster.machine_of.len() as u32, Ordering::Relaxed);
         job.header().crowded.store(cores < roster.neighbours, Ordering::Relaxed);
         job.header().mark.store(Header::MARK, Ordering::Release);
@@ -166,14 +169,16 @@ impl Job {
     }
 
     fn map(file: OwnedFd) -> Result<Self> {
-        let header = Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
+        let header =
+            Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
         let (slots, here, is_spread, net, shift, crowded, failure, reporter) = Default::default();
         Ok(Self { file, header, slots, here, is_spread, net, shift, crowded, failure, reporter })
     }
 
     fn read_header(&mut self) {
         let pes = self.header().pes.load(Ordering::Relaxed) as usize;
-        let (own, mut counts) = (self.cluster().machine.load(Ordering::Relaxed) as usize, vec![0; pes]);
+        let (own, mut counts) =
+            (self.cluster().machine.load(Ordering::Relaxed) as usize, vec![0; pes]);
         let slot = |machine: usize| {
             counts[machine] += 1;
             if machine == own { counts[machine] - 1 } else { FAR }
@@ -201,7 +206,11 @@ impl Job {
     pub(crate) fn adopt(&self, settings: &Settings) {
         self.check_if(settings.check);
         // The network has an order of its own.
-        settings.seed.filter(|_| !self.is_spread).into_iter().for_each(|seed| self.header().turns.set_seed(seed));
+        settings
+            .seed
+            .filter(|_| !self.is_spread)
+            .into_iter()
+            .for_each(|seed| self.header().turns.set_seed(seed));
     }
 
     pub(crate) fn check_if(&self, is_wanted: bool) {
@@ -335,7 +344,9 @@ impl Job {
     /// Moves `pe` on, and says whether it was in state `from`.
     pub fn advance(&self, pe: usize, from: State, to: State) -> bool {
         let Record { state, joins, leaves, .. } = self.record(pe);
-        let was = state.compare_exchange(from as u32, to as u32, Ordering::AcqRel, Ordering::Acquire).is_ok();
+        let was = state
+            .compare_exchange(from as u32, to as u32, Ordering::AcqRel, Ordering::Acquire)
+            .is_ok();
         match to {
             State::Joined if was => _ = joins.fetch_add(1, Ordering::AcqRel),
             State::Left if was => _ = leaves.fetch_add(1, Ordering::AcqRel),
@@ -357,6 +368,7 @@ impl Job {
 
     /// Whether the processes of all PEs have ended, on all machines.
     pub fn is_over(&self) -> bool {
-        Progress::GONE == if self.is_spread { self.cluster().released() } else { self.progress().left }
+        Progress::GONE
+            == if self.is_spread { self.cluster().released() } else { self.progress().left }
     }
 }

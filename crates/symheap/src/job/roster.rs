@@ -21,11 +21,17 @@ pub struct Roster {
 impl Roster {
     /// Of a job on one machine.
     pub fn alone(pes: usize) -> Result<Self> {
-        Self::check_count(pes).map(|()| Self { machine_of: vec![0; pes], machine: 0, neighbours: pes })
+        Self::check_count(pes).map(|()| Self {
+            machine_of: vec![0; pes],
+            machine: 0,
+            neighbours: pes,
+        })
     }
 
     pub fn here(&self) -> PeSet {
-        (0..self.machine_of.len()).filter(|&pe| usize::from(self.machine_of[pe]) == self.machine).collect()
+        (0..self.machine_of.len())
+            .filter(|&pe| usize::from(self.machine_of[pe]) == self.machine)
+            .collect()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -34,7 +40,11 @@ impl Roster {
 
     fn check_count(pes: usize) -> Result<()> {
         ensure!(pes > 0, Invalid, "a job needs at least one PE");
-        ensure!(pes <= MAX_PES, Limit, "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}");
+        ensure!(
+            pes <= MAX_PES,
+            Limit,
+            "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}"
+        );
         Ok(())
     }
 }

@@ -35,7 +35,11 @@ impl Port {
 #[allow(clippy::missing_safety_doc)]
 impl Net {
     /// Polls the port. A failure ends the job and all operations, whose memory may be about to go.
-    fn until<T>(&self, me: usize, mut ready: impl FnMut(&mut Port) -> Result<Option<T>>) -> Result<T> {
+    fn until<T>(
+        &self,
+        me: usize,
+        mut ready: impl FnMut(&mut Port) -> Result<Option<T>>,
+    ) -> Result<T> {
         let describe = || {
             let pe = lock(&self.state).port.tickets.values().next().map(|ticket| ticket.pe);
             let whom = pe.map(|pe| format!(" to reach PE {pe}")).unwrap_or_default();
@@ -100,14 +104,16 @@ impl Net {
             let (there, left) = (place.plus(done), bytes - done);
             let skip = there.offset() % REGION;
             let len = left.min(REGION - skip).min(self.max_bytes);
-            let Grant { key, base, bytes: granted } = self.grant(me, Place(there.0 - skip), skip + len)?;
+            let Grant { key, base, bytes: granted } =
+                self.grant(me, Place(there.0 - skip), skip + len)?;
             if granted < skip + len {
                 break;
             }
             pending = self.until(me, |port| {
                 let remote = (pe, base + skip as u64, key);
                 // SAFETY: the caller's contract.
-                let started = port.tickets.len() < TICKETS && unsafe { port.transfer(is_put, (local + done, len, gpu), remote) }?;
+                let started = port.tickets.len() < TICKETS
+                    && unsafe { port.transfer(is_put, (local + done, len, gpu), remote) }?;
                 Ok(started.then_some(port.last_ticket))
             })?;
             done += len;
@@ -132,9 +138,17 @@ impl Net {
     }
 
     /// Puts or gets, with host memory on the local side. It may be queued until the next wait.
-    pub unsafe fn transfer(&self, me: usize, is_put: bool, place: Place, local: usize, bytes: usize) -> Result<Pending> {
+    pub unsafe fn transfer(
+        &self,
+        me: usize,
+        is_put: bool,
+        place: Place,
+        local: usize,
+        bytes: usize,
+    ) -> Result<Pending> {
         // SAFETY: the caller's contract.
-        let (direct, mut pending) = unsafe { self.transfer_directly(me, is_put, place, (local, bytes, None)) }?;
+        let (direct, mut pending) =
+            unsafe { self.transfer_directly(me, is_put, place, (local, bytes, None)) }?;
         for done in (direct..bytes).step_by(CHUNK) {
             let (there, data) = (place.plus(done), (local + done, CHUNK.min(bytes - done)));
             let mut state = lock(&self.state);
@@ -164,10 +178,18 @@ impl Net {
     ///
     /// # Safety
     /// It stays until what this returns is complete.
-    pub unsafe fn update(&self, me: usize, (kind, op): (Kind, Update), place: Place, [value, expected]: [u64; 2], old: *mut u64) -> Result<Pending> {
+    pub unsafe fn update(
+        &self,
+        me: usize,
+        (kind, op): (Kind, Update),
+        place: Place,
+        [value, expected]: [u64; 2],
+        old: *mut u64,
+    ) -> Result<Pending> {
         let (mut record, mut state) = (Record::new(Op::Update, place), lock(&self.state));
         let (port, writes) = (&mut state.port, op != Update::Fetch);
-        let ticket = if old.is_null() { 0 } else { port.ticket(place.pe(), old as usize, size_of::<u64>()) };
+        let ticket =
+            if old.is_null() { 0 } else { port.ticket(place.pe(), old as usize, size_of::<u64>()) };
         record.codes = [kind as u8, op as u8];
         if writes {
             self.job.desk(self.pes.start).traffic.count_sent(false);

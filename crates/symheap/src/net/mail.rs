@@ -52,7 +52,14 @@ impl Net {
             record.codes[0] = (index + 1 < parts).into();
             self.job.desk(self.pes.start).traffic.count_sent(true);
             // SAFETY: a chunk of the letter.
-            unsafe { state.port.append(record, &[channel, me as u64], (part.as_ptr() as usize, part.len()), false) };
+            unsafe {
+                state.port.append(
+                    record,
+                    &[channel, me as u64],
+                    (part.as_ptr() as usize, part.len()),
+                    false,
+                )
+            };
         }
         self.push(state);
         self.job.wait(me, || Ok(lock(&self.state).station.mail.take((me, channel, from))), describe)

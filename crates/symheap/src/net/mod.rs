@@ -13,8 +13,8 @@ mod wire;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -95,10 +95,14 @@ impl Net {
             max_bytes: endpoint.max_bytes,
             reaches_gpus: endpoint.reaches_gpus,
             name: format!("{} on {}", endpoint.provider, endpoint.domain_name),
-            state: Mutex::new(State { port: Port::new(Arc::clone(job), endpoint, me), station: Station::default() }),
+            state: Mutex::new(State {
+                port: Port::new(Arc::clone(job), endpoint, me),
+                station: Station::default(),
+            }),
         });
         pes.for_each(|pe| cluster.set_card(pe, &card));
-        let describe = || Ok(Wait::new(Needs::Outside, "waits for the PEs of all machines to initialise"));
+        let describe =
+            || Ok(Wait::new(Needs::Outside, "waits for the PEs of all machines to initialise"));
         job.wait(me, || Ok(cluster.has_all_cards().then_some(())), describe)?;
         for pe in 0..job.pes() {
             let theirs = cluster.card(pe);
@@ -106,7 +110,11 @@ impl Net {
                 return Err(job.abort(job.desertion(pe, me, "init")));
             }
             let [ours, other] = [&card, &theirs].map(Card::provider);
-            ensure!(ours == other, Unavailable, "it has libfabric's provider {ours}, and PE {pe} has {other}: set FI_PROVIDER");
+            ensure!(
+                ours == other,
+                Unavailable,
+                "it has libfabric's provider {ours}, and PE {pe} has {other}: set FI_PROVIDER"
+            );
             job.check_if(theirs.is_checked());
         }
         job.attach(&net);
@@ -154,7 +162,10 @@ impl Net {
             port.push();
         }
         drop(state);
-        served.err().into_iter().for_each(|error| _ = self.job.abort_for(&error.on(self.pes.start)));
+        served
+            .err()
+            .into_iter()
+            .for_each(|error| _ = self.job.abort_for(&error.on(self.pes.start)));
         is_active
     }
 
@@ -198,7 +209,10 @@ impl Net {
         drop(state);
         // Connections break when a job has ended well, too.
         let joined = self.pes.clone().find(|&pe| self.job.state(pe) == Stage::Joined);
-        overdue.zip(joined).into_iter().for_each(|((_, error), pe)| _ = self.job.abort_for(&error.on(pe)));
+        overdue
+            .zip(joined)
+            .into_iter()
+            .for_each(|((_, error), pe)| _ = self.job.abort_for(&error.on(pe)));
         !self.job.has_failed()
     }
 
@@ -210,10 +224,19 @@ impl Net {
         drop(state);
         // SAFETY: the file is the queue's, which is closed when `self` is dropped.
         let file = file.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
-        let mut files: Vec<_> =
-            [self.bell.as_fd()].into_iter().chain(file).map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
+        let mut files: Vec<_> = [self.bell.as_fd()]
+            .into_iter()
+            .chain(file)
+            .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN))
+            .collect();
         // A provider may have to be polled to connect, or to get on with a transfer.
-        let tv_nsec = if file.is_none() { 50_000 } else if is_busy { 1_000_000 } else { 10_000_000 };
+        let tv_nsec = if file.is_none() {
+            50_000
+        } else if is_busy {
+            1_000_000
+        } else {
+            10_000_000
+        };
         let _ = rustix::event::poll(&mut files, Some(&Timespec { tv_sec: 0, tv_nsec }));
         if !self.asleep.swap(false, SeqCst) || !files[0].revents().is_empty() {
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);

@@ -140,7 +140,8 @@ impl Port {
         let first = self.job.cluster().process_of(pe);
         if self.peers[first].is_none() {
             let inserted = self.endpoint.insert(&self.job.cluster().card(first).name);
-            let address = inserted.map_err(|error| self.fail(pe, error.message())).unwrap_or(u64::MAX);
+            let address =
+                inserted.map_err(|error| self.fail(pe, error.message())).unwrap_or(u64::MAX);
             self.peers[first] = Some(Box::new(Peer { address, ..Peer::default() }));
         }
         self.peers[first].as_mut().expect("it has just been made")
@@ -161,9 +162,11 @@ impl Port {
     fn message(&mut self, purpose: Purpose, peer: usize) -> Box<Operation> {
         let mut message = self.spare.pop().unwrap_or_else(|| {
             let mut bytes = Vec::<u8>::with_capacity(MESSAGE);
-            let (at, needs_region) = (bytes.as_mut_ptr() as usize, self.endpoint.needs_region(false));
+            let (at, needs_region) =
+                (bytes.as_mut_ptr() as usize, self.endpoint.needs_region(false));
             // SAFETY: the region is dropped before the bytes, which never move.
-            let register = || unsafe { self.endpoint.register(at..at + MESSAGE, None, Access::Messages) };
+            let register =
+                || unsafe { self.endpoint.register(at..at + MESSAGE, None, Access::Messages) };
             let region = needs_region.then(register).transpose();
             let region = region.map_err(|error| self.fail(peer, error.message())).unwrap_or(None);
             Box::new(Operation { scratch: [0; _], index: 0, purpose, peer, region, bytes })
@@ -184,7 +187,13 @@ impl Port {
     ///
     /// # Safety
     /// The data is host memory, of up to [`wire::CHUNK`] bytes.
-    pub unsafe fn append(&mut self, record: Record, words: &[u64], (data, len): (usize, usize), writes: bool) {
+    pub unsafe fn append(
+        &mut self,
+        record: Record,
+        words: &[u64],
+        (data, len): (usize, usize),
+        writes: bool,
+    ) {
         let first = self.job.cluster().process_of(record.place.pe());
         let payload = size_of_val(words) + len;
         let size = size_of::<Record>() + payload.next_multiple_of(8);
@@ -243,7 +252,8 @@ impl Port {
             let Peer { address, sent, served, .. } = *self.peer(first);
             let header = Header { token, from, number: sent, served };
             message.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
-            let local = Local::new(message.bytes.as_ptr() as usize, message.bytes.len(), &message.region);
+            let local =
+                Local::new(message.bytes.as_ptr() as usize, message.bytes.len(), &message.region);
             let refused = if message.bytes.len() <= self.endpoint.inject_bytes {
                 match self.endpoint.inject(&message.bytes, address) {
                     Ok(false) => Some(message),
@@ -255,7 +265,9 @@ impl Port {
                 }
             } else {
                 // SAFETY: the operation keeps its message.
-                self.start(message, |endpoint, context| unsafe { endpoint.send(local, address, context) })
+                self.start(message, |endpoint, context| unsafe {
+                    endpoint.send(local, address, context)
+                })
             };
             let peer = self.peer(first);
             if let Some(message) = refused {
@@ -310,16 +322,20 @@ impl Port {
         (pe, address, key): (usize, u64, u64),
     ) -> Result<bool> {
         let access = if is_write { Access::Source } else { Access::Sink };
-        // SAFETY: the caller's contract.
         let region = match self.endpoint.needs_region(gpu.is_some()) {
+            // SAFETY: the caller's contract.
             true => Some(unsafe { self.endpoint.register(at..at + bytes, gpu, access) }?),
             false => None,
         };
-        let (local, remote) = (Local::new(at, bytes, &region), Remote { peer: self.peer(pe).address, address, key });
+        let (local, remote) =
+            (Local::new(at, bytes, &region), Remote { peer: self.peer(pe).address, address, key });
         let (purpose, scratch) = (Purpose::Transfer(self.ticket(pe, 0, 0)), [0; _]);
-        let operation = Box::new(Operation { scratch, index: 0, purpose, peer: pe, region, bytes: Vec::new() });
+        let operation =
+            Box::new(Operation { scratch, index: 0, purpose, peer: pe, region, bytes: Vec::new() });
         // SAFETY: the caller's contract.
-        let refused = self.start(operation, |endpoint, context| unsafe { endpoint.transfer(is_write, local, remote, context) });
+        let refused = self.start(operation, |endpoint, context| unsafe {
+            endpoint.transfer(is_write, local, remote, context)
+        });
         match refused {
             Some(_) => _ = self.tickets.remove(&self.last_ticket),
             None => self.job.desk(self.first).traffic.count_sent(false),
@@ -331,8 +347,10 @@ impl Port {
         while self.owed > 0 {
             let mut message = self.message(Purpose::Receive, self.first);
             let local = Local::new(message.bytes.as_mut_ptr() as usize, MESSAGE, &message.region);
-            // SAFETY: the operation keeps its message.
-            match self.start(message, |endpoint, context| unsafe { endpoint.receive(local, context) }) {
+            match self
+                // SAFETY: the operation keeps its message.
+                .start(message, |endpoint, context| unsafe { endpoint.receive(local, context) })
+            {
                 Some(message) => return self.recycle(message),
                 None => self.owed -= 1,
             }
@@ -382,8 +400,12 @@ impl Port {
     }
 
     fn take_in(&mut self, mut body: &[u8], serve: &mut impl FnMut(&mut Self, usize, &[u8])) {
-        let is_ours = |header: &Header| header.token == self.token && header.from < self.job.pes() as u64;
-        let Some(Header { from, number, served, .. }) = wire::take(&mut body).filter(is_ours) else { return };
+        let is_ours =
+            |header: &Header| header.token == self.token && header.from < self.job.pes() as u64;
+        let Some(Header { from, number, served, .. }) = wire::take(&mut body).filter(is_ours)
+        else {
+            return;
+        };
         let (from, peer) = (from as usize, self.peer(from as usize));
         if served.wrapping_sub(peer.confirmed) as i32 > 0 {
             peer.confirmed = served;

@@ -38,7 +38,10 @@ impl<'a> Task<'a> {
     fn parse(record: &Record, mut payload: &'a [u8]) -> Option<Self> {
         let mut word = || wire::take::<u64>(&mut payload);
         Some(match record.op()? {
-            Op::Get => Self::Get { ticket: word()?, bytes: word().filter(|&bytes| bytes <= CHUNK as u64)? as usize },
+            Op::Get => Self::Get {
+                ticket: word()?,
+                bytes: word().filter(|&bytes| bytes <= CHUNK as u64)? as usize,
+            },
             Op::Update => Self::Update {
                 ticket: word()?,
                 kind: Kind::from_code(record.codes[0].into())?,
@@ -61,7 +64,8 @@ impl<'a> Task<'a> {
     }
 
     fn writes(&self) -> bool {
-        matches!(self, Self::Put(_)) || matches!(self, Self::Update { op, .. } if *op != Update::Fetch)
+        matches!(self, Self::Put(_))
+            || matches!(self, Self::Update { op, .. } if *op != Update::Fetch)
     }
 }
 
@@ -71,7 +75,14 @@ impl Port {
     unsafe fn answer(&mut self, to: usize, ticket: u64, data: (usize, usize)) {
         if ticket != 0 {
             // SAFETY: the caller's contract.
-            unsafe { self.append(Record::new(Op::Answer, Place::new(to, false, 0)), &[ticket], data, false) }
+            unsafe {
+                self.append(
+                    Record::new(Op::Answer, Place::new(to, false, 0)),
+                    &[ticket],
+                    data,
+                    false,
+                )
+            }
         }
     }
 
@@ -92,14 +103,25 @@ impl Port {
             self.regions.extend(region.map(|region| (place, bytes, region)));
         }
         let found = self.regions.iter().find(is_it);
-        found.map_or_else(Grant::default, |(_, _, region)| Grant { key: region.key, base: region.base, bytes })
+        found.map_or_else(Grant::default, |(_, _, region)| Grant {
+            key: region.key,
+            base: region.base,
+            bytes,
+        })
     }
 }
 
 impl Net {
     /// Serves a message, or leaves it to the thread for GPU memory. Those behind it must then follow it.
-    pub(super) fn serve(self: &Arc<Self>, port: &mut Port, station: &mut Station, from: usize, body: &[u8]) -> Result<()> {
-        if station.deferred == 0 && wire::records(body).all(|(record, _)| !record.place.on_device()) {
+    pub(super) fn serve(
+        self: &Arc<Self>,
+        port: &mut Port,
+        station: &mut Station,
+        from: usize,
+        body: &[u8],
+    ) -> Result<()> {
+        if station.deferred == 0 && wire::records(body).all(|(record, _)| !record.place.on_device())
+        {
             // It is all done before anything can be sent that says so.
             for (record, payload) in wire::records(body) {
                 self.serve_on_host(port, station, from, &record, payload)?;
@@ -110,7 +132,9 @@ impl Net {
         if station.for_gpus.is_none() {
             let ((sender, messages), net) = (mpsc::channel::<Deferred>(), Arc::downgrade(self));
             let main = move || {
-                for ((from, body), net) in messages.iter().map_while(|message| Some((message, net.upgrade()?))) {
+                for ((from, body), net) in
+                    messages.iter().map_while(|message| Some((message, net.upgrade()?)))
+                {
                     if let Err(error) = net.serve_deferred(from, &body) {
                         net.job.abort_for(&error.on(net.pes.start));
                     }
@@ -128,7 +152,9 @@ impl Net {
     fn confirm(&self, port: &mut Port, from: usize, body: &[u8]) {
         let peer = port.peer(from);
         peer.served = peer.served.wrapping_add(1);
-        for (_, mut payload) in wire::records(body).filter(|(record, _)| record.op() == Some(Op::Flush)) {
+        for (_, mut payload) in
+            wire::records(body).filter(|(record, _)| record.op() == Some(Op::Flush))
+        {
             port.answer_with(from, wire::take(&mut payload).unwrap_or(0), ());
         }
     }
@@ -151,14 +177,23 @@ impl Net {
         Ok(())
     }
 
-    fn serve_on_host(&self, port: &mut Port, station: &mut Station, from: usize, record: &Record, mut payload: &[u8]) -> Result<()> {
+    fn serve_on_host(
+        &self,
+        port: &mut Port,
+        station: &mut Station,
+        from: usize,
+        record: &Record,
+        mut payload: &[u8],
+    ) -> Result<()> {
         let (place, traffic) = (record.place, &self.job.desk(self.pes.start).traffic);
         match record.op().filter(|_| self.pes.contains(&place.pe())).ok_or_else(damaged)? {
             Op::Flush => return Ok(()),
             Op::Answer => {
                 let number = wire::take(&mut payload).ok_or_else(damaged)?;
                 // Once the endpoint is shut, whoever had the ticket may have gone.
-                if let Some(ticket) = port.tickets.remove(&number).filter(|_| !port.endpoint.is_shut()) {
+                if let Some(ticket) =
+                    port.tickets.remove(&number).filter(|_| !port.endpoint.is_shut())
+                {
                     ensure!(ticket.bytes == payload.len(), System, "{}", damaged());
                     // SAFETY: a ticket's memory stays until it has gone.
                     unsafe { host_copy(ticket.at, payload.as_ptr() as usize, ticket.bytes) };
@@ -167,15 +202,21 @@ impl Net {
             }
             Op::Mail => {
                 let [channel, sender]: [u64; 2] = wire::take(&mut payload).ok_or_else(damaged)?;
-                station.mail.deliver((place.pe(), channel, sender as usize), payload, record.codes[0] != 0);
+                station.mail.deliver(
+                    (place.pe(), channel, sender as usize),
+                    payload,
+                    record.codes[0] != 0,
+                );
                 traffic.count_served(true);
                 return Ok(());
             }
             _ => {}
         }
         let task = Task::parse(record, payload).ok_or_else(damaged)?;
-        let (offset, shift, [bytes, align]) = (place.offset(), self.job.slot_shift(), task.extent());
-        let is_within = offset >= slot::GLOBALS && offset + bytes <= 1 << shift && offset % align == 0;
+        let (offset, shift, [bytes, align]) =
+            (place.offset(), self.job.slot_shift(), task.extent());
+        let is_within =
+            offset >= slot::GLOBALS && offset + bytes <= 1 << shift && offset % align == 0;
         let window = station.window.as_ref().filter(|_| is_within).ok_or_else(damaged)?;
         let at = window.start() + (self.job.slot(place.pe()) << shift) + offset;
         // Whoever sees what this record does sees what those before it did.
@@ -204,11 +245,17 @@ impl Net {
     fn serve_on_gpu(&self, from: usize, record: &Record, payload: &[u8]) -> Result<()> {
         let (place, task) = (record.place, Task::parse(record, payload).ok_or_else(damaged)?);
         let owner = lock(&self.state).station.owners.get(&place.pe()).and_then(Weak::upgrade);
-        let Some((pe, gpu)) = owner.as_deref().and_then(|pe: &Pe| Some((pe, pe.gpu_if_open()?))) else {
-            bail!(Invalid, "PE {from} reaches for the device heap of PE {}, which has none", place.pe());
+        let Some((pe, gpu)) = owner.as_deref().and_then(|pe: &Pe| Some((pe, pe.gpu_if_open()?)))
+        else {
+            bail!(
+                Invalid,
+                "PE {from} reaches for the device heap of PE {}, which has none",
+                place.pe()
+            );
         };
         let (at, [bytes, align]) = (gpu.heap.slot + place.offset(), task.extent());
-        let is_allocated = gpu.heap.block_at(at).is_some_and(|block| at + bytes <= block.addresses.end);
+        let is_allocated =
+            gpu.heap.block_at(at).is_some_and(|block| at + bytes <= block.addresses.end);
         ensure!(
             (is_allocated || matches!(task, Task::Key { .. })) && at % align == 0,
             Invalid,
@@ -228,7 +275,9 @@ impl Net {
                     lock(&self.state).port.answer(from, ticket, (stage.at, bytes));
                 }
                 // The library's kernel has no atomics on these, and a copy is one store.
-                Task::Update { ticket, kind: Kind::U8 | Kind::U16, operands: [value, _], .. } => {
+                Task::Update {
+                    ticket, kind: Kind::U8 | Kind::U16, operands: [value, _], ..
+                } => {
                     lane.copy(at, &raw const value as usize, bytes).and(lane.finish())?;
                     lock(&self.state).port.answer_with(from, ticket, 0u64);
                 }
@@ -237,8 +286,16 @@ impl Net {
                     lock(&self.state).port.answer_with(from, ticket, old);
                 }
                 Task::Key { ticket } => {
-                    let (mapped, port) = (gpu.heap.mapped().saturating_sub(place.offset()), &mut lock(&self.state).port);
-                    let grant = match gpu.backend.info().ordinal.filter(|_| mapped > 0 && port.endpoint.reaches_gpus) {
+                    let (mapped, port) = (
+                        gpu.heap.mapped().saturating_sub(place.offset()),
+                        &mut lock(&self.state).port,
+                    );
+                    let grant = match gpu
+                        .backend
+                        .info()
+                        .ordinal
+                        .filter(|_| mapped > 0 && port.endpoint.reaches_gpus)
+                    {
                         Some(gpu) => port.grant(place, at, mapped.min(REGION), Some(gpu)),
                         None => Grant::default(),
                     };

@@ -20,7 +20,9 @@ impl Place {
     const PE_SHIFT: u32 = 44;
 
     pub fn new(pe: usize, on_device: bool, offset: usize) -> Self {
-        Self(Self::MARK | (usize::from(on_device) * Self::ON_DEVICE) | pe << Self::PE_SHIFT | offset)
+        Self(
+            Self::MARK | (usize::from(on_device) * Self::ON_DEVICE) | pe << Self::PE_SHIFT | offset,
+        )
     }
 
     #[inline]

@@ -37,8 +37,14 @@ impl<'a> Far<'a> {
             }
             // Only the heap is known to be fit for a network card.
             let gpu = pe.gpu()?;
-            let device = gpu.backend.info().ordinal.filter(|_| local.wrapping_sub(gpu.heap.slot) < gpu.heap.mapped());
-            let direct = device.map(|device| net.transfer_directly(pe.me, is_put, place, (local, bytes, Some(device))));
+            let device = gpu
+                .backend
+                .info()
+                .ordinal
+                .filter(|_| local.wrapping_sub(gpu.heap.slot) < gpu.heap.mapped());
+            let direct = device.map(|device| {
+                net.transfer_directly(pe.me, is_put, place, (local, bytes, Some(device)))
+            });
             let (done, pending) = direct.transpose()?.unwrap_or_default();
             note(pending);
             let (lane, stage) = (Lane::new(pe, true)?, pe.take_stage()?);
@@ -81,7 +87,10 @@ pub fn copy(rows: Rows) -> Work {
         (_, Some(_)) => (Errand::Get, [src, dst], [src_step, dst_step]),
         _ => return Work::Copy(rows),
     };
-    Work::Errand(Asked::new(errand, [0; 2], 0), [far, near, bytes, count - 1, far_step as usize, near_step as usize, 0])
+    Work::Errand(
+        Asked::new(errand, [0; 2], 0),
+        [far, near, bytes, count - 1, far_step as usize, near_step as usize, 0],
+    )
 }
 
 /// The same for a store of the low `bytes` of `value`.
@@ -90,5 +99,8 @@ pub fn set(at: usize, bytes: usize, value: u64) -> Work {
         return Work::Set { at, bytes, value };
     }
     let kind = [Kind::U8, Kind::U16, Kind::U32, Kind::U64][bytes.ilog2() as usize];
-    Work::Errand(Asked::new(Errand::Update, [kind as u32, Update::Set as u32], 0), [at, value as usize, 0, 0, 0, 0, 0])
+    Work::Errand(
+        Asked::new(Errand::Update, [kind as u32, Update::Set as u32], 0),
+        [at, value as usize, 0, 0, 0, 0, 0],
+    )
 }

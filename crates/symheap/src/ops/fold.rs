@@ -87,7 +87,9 @@ impl Folder {
 
     /// The one for its running totals.
     pub(crate) fn wide(&self) -> Self {
-        self.native.filter(|_| self.convert.is_some()).map_or(*self, |(_, code)| Self::new(Kind::F32, code))
+        self.native
+            .filter(|_| self.convert.is_some())
+            .map_or(*self, |(_, code)| Self::new(Kind::F32, code))
     }
 
     /// Converts `len` elements to those of [`wide`](Self::wide), or `back`.

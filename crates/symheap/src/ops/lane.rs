@@ -76,7 +76,9 @@ impl<'a> Lane<'a> {
                     Ok(())
                 }
                 Self::Transfers(_, queue) => queue.copy(dst, src, bytes),
-                Self::Stream(gpu, queue) => gpu.run(*queue, far::copy(Rows::contiguous(dst, src, bytes))),
+                Self::Stream(gpu, queue) => {
+                    gpu.run(*queue, far::copy(Rows::contiguous(dst, src, bytes)))
+                }
                 Self::Far(far) => far.copy(dst, src, bytes),
             }
         }

@@ -34,7 +34,13 @@ impl Pe {
 
     /// The same, but unless it `fetches`, the result means nothing and a quiet completes it.
     #[inline(always)]
-    pub unsafe fn update<T: Number>(&self, op: Update, fetches: bool, word: Word, operands: [T; 2]) -> Result<T> {
+    pub unsafe fn update<T: Number>(
+        &self,
+        op: Update,
+        fetches: bool,
+        word: Word,
+        operands: [T; 2],
+    ) -> Result<T> {
         let [value, expected] = operands.map(T::to_word);
         self.count(
             if op == Update::Fetch { Flow::Fetched } else { Flow::Sent },
@@ -47,7 +53,10 @@ impl Pe {
             if let Some((net, place)) = self.net.as_ref().zip(Place::of(at)) {
                 let mut old = 0;
                 let answer = if fetches { &raw mut old } else { std::ptr::null_mut() };
-                net.complete(self.me, net.update(self.me, (T::KIND, op), place, [value, expected], answer)?)?;
+                net.complete(
+                    self.me,
+                    net.update(self.me, (T::KIND, op), place, [value, expected], answer)?,
+                )?;
                 old
             } else if self.is_device(word.at) {
                 self.atomic_on_gpu(T::KIND, op, word, [value, expected])?

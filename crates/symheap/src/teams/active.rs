@@ -30,7 +30,9 @@ impl Pe {
         // With one member any stride will do.
         let log_stride = if size == 1 { log_stride.min(0) } else { log_stride };
         const MOST: i32 = MAX_WORLD as i32;
-        let fits = (0..MOST).contains(&start) && (0..14).contains(&log_stride) && (1..=MOST).contains(&size);
+        let fits = (0..MOST).contains(&start)
+            && (0..14).contains(&log_stride)
+            && (1..=MOST).contains(&size);
         let set = (size as u64) << 18 | (start as u64) << 4 | log_stride as u64;
         // Arrays that are a multiple of 16 GiB apart count as one. No key is a team's number.
         let key = ((array.wrapping_sub(self.own_slot()) as u64) / 8) << 33 | set;
@@ -58,7 +60,12 @@ impl Pe {
 
     #[cold]
     fn open_set(&self, key: u64, members: Members) -> Result<Arc<(u64, Channel)>> {
-        ensure!(members.set().contains(self.me), Invalid, "it is not in the active set {:?}", members.pes());
+        ensure!(
+            members.set().contains(self.me),
+            Invalid,
+            "it is not in the active set {:?}",
+            members.pes()
+        );
         let home = hash(key);
         // The first mailbox from `home` on that is unused or has the key.
         let probe = |pe| {
@@ -90,7 +97,9 @@ impl Pe {
                 }
             };
             let describe = || {
-                let is_missing = |&pe: &usize| self.job.is_here(pe) && probe(pe).label.load(Ordering::Acquire) != key;
+                let is_missing = |&pe: &usize| {
+                    self.job.is_here(pe) && probe(pe).label.load(Ordering::Acquire) != key
+                };
                 let (all, missing) =
                     (members.set(), members.set().iter().filter(is_missing).collect());
                 let text = format!(
@@ -103,7 +112,9 @@ impl Pe {
             self.job.wait(self.me, ready, describe)
         };
         // SAFETY: the channel is used through this PE only, which keeps the window.
-        let channel = unsafe { Channel::new(&self.job, members.clone(), self.me, Owner::ActiveSet(key), find) }?;
+        let channel = unsafe {
+            Channel::new(&self.job, members.clone(), self.me, Owner::ActiveSet(key), find)
+        }?;
         Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
     }
 }

@@ -49,7 +49,8 @@ impl Drop for TeamState {
         if self.index >= RESERVED {
             let numbers = &self.numbers;
             numbers.mailbox(numbers.me, self.index).label.store(self.serial, Ordering::Release);
-            lock(&numbers.uses)[self.index] = Use::Closing(self.channel.near().clone(), self.serial);
+            lock(&numbers.uses)[self.index] =
+                Use::Closing(self.channel.near().clone(), self.serial);
         }
     }
 }
@@ -120,11 +121,18 @@ impl Numbers {
         let channel = |number| {
             let mailbox = |pe| Ok(self.address(pe, slot::team(number)));
             // SAFETY: the team keeps `self`, and with it the window.
-            unsafe { Channel::new(&self.job, members.clone(), self.me, Owner::Team(number), mailbox) }.ok()
+            unsafe {
+                Channel::new(&self.job, members.clone(), self.me, Owner::Team(number), mailbox)
+            }
+            .ok()
         };
         let own = channel(index)?;
         for state in [index, MAX_TEAMS + index].into_iter().filter(|_| own.circle.is_some()) {
-            let agency = Agency { channel: channel(MAX_TEAMS + state)?, turn: FIRST_EPOCH.into(), is_in_call: false.into() };
+            let agency = Agency {
+                channel: channel(MAX_TEAMS + state)?,
+                turn: FIRST_EPOCH.into(),
+                is_in_call: false.into(),
+            };
             lock(&self.agencies).insert(state, Arc::new(agency));
         }
         Some(Arc::new(TeamState {

@@ -30,7 +30,8 @@ impl Awake {
         let now = now();
         self.0 = if now - self.0.end > 5 * SECOND { now } else { self.0.start }..now;
         let longest = |pe| activities(job, pe).iter().map(|wait| wait.waited).max().unwrap_or(0);
-        let (waited, Reverse(pe)) = pes.map(|pe| (longest(pe), Reverse(pe))).max().unwrap_or_default();
+        let (waited, Reverse(pe)) =
+            pes.map(|pe| (longest(pe), Reverse(pe))).max().unwrap_or_default();
         (waited.min(now - self.0.start), pe)
     }
 }
@@ -76,18 +77,32 @@ impl Judge {
         let found = self.snapshots.iter().find_map(|earlier| snapshot.deadlock_since(earlier));
         self.snapshots.push_front(snapshot);
         let deadlock = found.filter(|_| waited >= CERTAIN)?;
-        Some(Verdict { pe: deadlock.culprit().unwrap_or(pe), headline: deadlock.headline(), is_fatal: true })
+        Some(Verdict {
+            pe: deadlock.culprit().unwrap_or(pe),
+            headline: deadlock.headline(),
+            is_fatal: true,
+        })
     }
 
     /// By the time limits. One warning serves all waits until those that it showed have ended, so this
     /// takes the `longest` of the whole job and the time since the last.
-    pub fn time(&self, (waited, pe): (u64, usize), longest: impl FnOnce() -> u64, since_warning: Option<u64>) -> Option<Verdict> {
+    pub fn time(
+        &self,
+        (waited, pe): (u64, usize),
+        longest: impl FnOnce() -> u64,
+        since_warning: Option<u64>,
+    ) -> Option<Verdict> {
         let is_past = |limit: &Duration| Duration::from_nanos(waited) >= *limit;
         if let Some(limit) = self.patience.timeout.filter(is_past) {
-            return Some(Verdict { pe, headline: format!("has waited for {limit:?}, which is the SYMHEAP_TIMEOUT"), is_fatal: true });
+            return Some(Verdict {
+                pe,
+                headline: format!("has waited for {limit:?}, which is the SYMHEAP_TIMEOUT"),
+                is_fatal: true,
+            });
         }
         let limit = self.patience.warn_after.filter(is_past)?;
-        let headline = format!("has waited for {limit:?}, and goes on (SYMHEAP_TIMEOUT would end the job)");
+        let headline =
+            format!("has waited for {limit:?}, and goes on (SYMHEAP_TIMEOUT would end the job)");
         let is_new = since_warning.is_none_or(|since| longest() + SECOND / 2 < since);
         is_new.then_some(Verdict { pe, headline, is_fatal: false })
     }

@@ -78,7 +78,8 @@ impl Group {
 fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
     let (mut groups, mut known) = (Vec::<Group>::new(), HashMap::new());
     for group in each {
-        let waits: Vec<_> = group.waits.iter().map(|wait| (wait.call.clone(), wait.text.clone())).collect();
+        let waits: Vec<_> =
+            group.waits.iter().map(|wait| (wait.call.clone(), wait.text.clone())).collect();
         let index = *known.entry((group.state.clone(), waits)).or_insert(groups.len());
         match groups.get_mut(index) {
             Some(like) => like.pes.extend(group.pes),
@@ -91,7 +92,11 @@ fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
 /// Those of this machine.
 pub fn groups(job: &Job) -> Vec<Group> {
     job.board().ask_for_sites(job.here().len());
-    merge(job.here().iter().map(|&pe| Group { pes: vec![pe], state: job.state(pe).to_string(), waits: activities(job, pe) }))
+    merge(job.here().iter().map(|&pe| Group {
+        pes: vec![pe],
+        state: job.state(pe).to_string(),
+        waits: activities(job, pe),
+    }))
 }
 
 /// `headline`, and under it a line for each wait of each group of like PEs.

@@ -52,7 +52,9 @@ impl Deadlock {
             Self::Cycle(pes) => {
                 format!("deadlock: the collectives of {} wait for each other", name_pes(pes))
             }
-            Self::Desertion([_, waiter]) => format!("left the job while PE {waiter} waits for it in a collective"),
+            Self::Desertion([_, waiter]) => {
+                format!("left the job while PE {waiter} waits for it in a collective")
+            }
         }
     }
 
@@ -108,9 +110,14 @@ impl Snapshot {
 
     /// Whether nothing of that `kind` has been on its way between machines since before `earlier`.
     fn is_silent(&self, earlier: &Self, kind: usize) -> bool {
-        let total = |side: usize| self.pes.iter().map(|seen| seen.traffic[1][kind][side]).sum::<u64>();
+        let total =
+            |side: usize| self.pes.iter().map(|seen| seen.traffic[1][kind][side]).sum::<u64>();
         total(0) == total(1)
-            && self.pes.iter().zip(&earlier.pes).all(|(now, then)| now.traffic[1][kind] == then.traffic[0][kind])
+            && self
+                .pes
+                .iter()
+                .zip(&earlier.pes)
+                .all(|(now, then)| now.traffic[1][kind] == then.traffic[0][kind])
     }
 
     pub fn deadlock_since(&self, earlier: &Self) -> Option<Deadlock> {
@@ -120,10 +127,16 @@ impl Snapshot {
         // One that has left may join again, but only with all the others.
         let is_out = |pe: usize| matches!(earlier.pes[pe].state, State::Left | State::Gone);
         let deserter = |waiter| {
-            let missing = needs(waiter).filter_map(|needs| if let Needs::All(pes) = needs { Some(pes) } else { None });
-            missing.flat_map(PeSet::iter).find(|&pe| is_out(pe)).map(|pe| Deadlock::Desertion([pe, waiter]))
+            let missing = needs(waiter)
+                .filter_map(|needs| if let Needs::All(pes) = needs { Some(pes) } else { None });
+            missing
+                .flat_map(PeSet::iter)
+                .find(|&pe| is_out(pe))
+                .map(|pe| Deadlock::Desertion([pe, waiter]))
         };
-        if let Some(found) = all.clone().filter(|&pe| self.is_stuck(earlier, pe, |_| 1)).find_map(deserter) {
+        if let Some(found) =
+            all.clone().filter(|&pe| self.is_stuck(earlier, pe, |_| 1)).find_map(deserter)
+        {
             return Some(found);
         }
         let is_still = |pe| {

@@ -88,9 +88,11 @@ impl Watch {
         let longest = || self.awake.longest(&job, 0..job.pes()).0;
         let since_warning = (warned != 0).then(|| now.saturating_sub(warned));
         let verdict = proven.or_else(|| self.judge.time(own, longest, since_warning));
-        let is_first = || job.board().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok();
+        let is_first =
+            || job.board().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok();
         let verdict = verdict.filter(|verdict| verdict.is_fatal || is_first());
-        verdict.map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
+        verdict
+            .map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
     }
 
     /// Says on the desks of our PEs whether they can go on. Unless it is `worthwhile`, they can.
@@ -133,7 +135,11 @@ impl Watch {
         }
         // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
         let job = &self.job;
-        if job.here().iter().all(|&pe| job.state(pe) != State::Joined || job.desk(pe).is_blocked.load(Relaxed)) {
+        if job
+            .here()
+            .iter()
+            .all(|&pe| job.state(pe) != State::Joined || job.desk(pe).is_blocked.load(Relaxed))
+        {
             let gpus: Vec<_> = self.gpus.iter().filter_map(Weak::upgrade).collect();
             let wait = move || gpus.iter().for_each(|gpu| _ = gpu.finish_all());
             self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (mark, probe));

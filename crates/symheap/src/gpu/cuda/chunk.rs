@@ -86,8 +86,12 @@ impl Window {
         range: Range<usize>,
     ) -> Result<Chunk> {
         let (driver, bytes) = (self.context.enter()?, range.len());
-        let chunk =
-            Chunk { allocation, at: self.slot(slot) + range.start, range, window: Arc::clone(self) };
+        let chunk = Chunk {
+            allocation,
+            at: self.slot(slot) + range.start,
+            range,
+            window: Arc::clone(self),
+        };
         // SAFETY: the addresses are reserved and unmapped, and the driver checks the size.
         unsafe {
             driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
@@ -111,7 +115,9 @@ impl Window {
             handle_types: if is_shared { cu::HANDLE_FILE_DESCRIPTOR } else { 0 },
             location_kind: cu::LOCATION_DEVICE,
             device: context.device,
-            is_for_rdma: (is_for_rdma && driver.attribute(cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY, context.device) != 0).into(),
+            is_for_rdma: (is_for_rdma
+                && driver.attribute(cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY, context.device) != 0)
+                .into(),
             ..Default::default()
         };
         // SAFETY: each call writes values of the types that it is given room for.
@@ -131,7 +137,11 @@ impl Window {
     }
 
     /// The memory that another process has sent from its `slot`. Each PE of this one is sent it.
-    pub fn import(self: &Arc<Self>, slot: usize, Parcel { offsets, file, .. }: Parcel<OwnedFd>) -> Result<Arc<Chunk>> {
+    pub fn import(
+        self: &Arc<Self>,
+        slot: usize,
+        Parcel { offsets, file, .. }: Parcel<OwnedFd>,
+    ) -> Result<Arc<Chunk>> {
         let (mut imported, at) = (crate::lock(&self.imported), self.slot(slot) + offsets.start);
         if let Some(chunk) = imported.get(&at).and_then(Weak::upgrade) {
             return Ok(chunk);
@@ -141,7 +151,9 @@ impl Window {
         let allocation = output(|to| unsafe {
             driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
         })?;
-        self.map(allocation, slot, offsets).map(Arc::new).inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
+        self.map(allocation, slot, offsets)
+            .map(Arc::new)
+            .inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
     }
 
     /// The allocation that the program has mapped at `from`, at `range` of a slot too.

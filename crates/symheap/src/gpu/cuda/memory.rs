@@ -130,7 +130,10 @@ impl Backing for Memory {
         let mut state = lock(&self.state);
         let range = state.end(self.me)..end;
         if !range.is_empty() {
-            let uses = [self.membership.link.is_some(), self.membership.net.get().is_some_and(|net| net.reaches_gpus)];
+            let uses = [
+                self.membership.link.is_some(),
+                self.membership.net.get().is_some_and(|net| net.reaches_gpus),
+            ];
             let chunk = self.window.create(&self.context, self.slot(), range, uses)?;
             state.chunks[self.me].push(Arc::new(chunk));
         }

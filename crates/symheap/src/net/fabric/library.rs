@@ -32,7 +32,9 @@ fn keeping_signals<T>(load: impl FnOnce() -> T) -> T {
             (signal, action)
         });
         let loaded = load();
-        actions.iter().for_each(|(signal, action)| _ = libc::sigaction(*signal, action, null_mut()));
+        actions
+            .iter()
+            .for_each(|(signal, action)| _ = libc::sigaction(*signal, action, null_mut()));
         loaded
     }
 }
@@ -97,12 +99,14 @@ impl Library {
         let lists = [wants_hmem.then(|| self.offers(true)).transpose()?, Some(self.offers(false)?)];
         // SAFETY: each is a list of whole offers, until it is dropped.
         unsafe {
-            let all = lists.iter().flatten().flat_map(|list| {
-                std::iter::successors(list.0.as_ref(), |info| info.next.as_ref())
-            });
+            let all = lists
+                .iter()
+                .flatten()
+                .flat_map(|list| std::iter::successors(list.0.as_ref(), |info| info.next.as_ref()));
             let provider = |info: &Info| text((*info.fabric).prov_name);
             let Some(best) = all.clone().next() else {
-                let chosen = std::env::var("FI_PROVIDER").map(|name| format!(" (FI_PROVIDER={name})"));
+                let chosen =
+                    std::env::var("FI_PROVIDER").map(|name| format!(" (FI_PROVIDER={name})"));
                 bail!(
                     Unavailable,
                     "libfabric has no provider with reliable messages and RMA between machines{}: see `fi_info`",
@@ -134,6 +138,10 @@ impl Drop for Offer {
 /// # Safety
 /// `at` is null or a C string.
 pub unsafe fn text(at: *const c_char) -> String {
-    // SAFETY: the caller's contract.
-    if at.is_null() { String::new() } else { unsafe { CStr::from_ptr(at) }.to_string_lossy().into() }
+    if at.is_null() {
+        String::new()
+    } else {
+        // SAFETY: the caller's contract.
+        unsafe { CStr::from_ptr(at) }.to_string_lossy().into()
+    }
 }

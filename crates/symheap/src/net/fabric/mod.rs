@@ -178,8 +178,9 @@ impl Endpoint {
     pub fn name(&self) -> Result<[u8; NAME_BYTES]> {
         let (endpoint, mut name, mut len) = (self.endpoint()?, [0; _], NAME_BYTES);
         // SAFETY: there is that much room.
-        let status =
-            unsafe { (endpoint.table::<sys::CmOps>().getname)(endpoint.0, name.as_mut_ptr(), &mut len) };
+        let status = unsafe {
+            (endpoint.table::<sys::CmOps>().getname)(endpoint.0, name.as_mut_ptr(), &mut len)
+        };
         check(self.library, "name the endpoint", status as isize).map(|_| name)
     }
 
@@ -187,8 +188,9 @@ impl Endpoint {
     pub fn insert(&mut self, name: &[u8; NAME_BYTES]) -> Result<u64> {
         let (table, mut address) = (&self.addresses, 0);
         // SAFETY: a name of this provider.
-        let count =
-            unsafe { (table.table::<sys::AvOps>().insert)(table.0, name.as_ptr(), 1, &mut address, 0, 0) };
+        let count = unsafe {
+            (table.table::<sys::AvOps>().insert)(table.0, name.as_ptr(), 1, &mut address, 0, 0)
+        };
         ensure!(count == 1, System, "libfabric's provider {} refuses its address", self.provider);
         Ok(address)
     }
@@ -202,8 +204,14 @@ impl Endpoint {
     ///
     /// # Safety
     /// It stays mapped until the region is dropped.
-    pub unsafe fn register(&mut self, range: Range<usize>, gpu: Option<usize>, access: Access) -> Result<Region> {
-        let (doing, iov) = ("register memory with libfabric (see `ulimit -l`)", [range.start, range.len()]);
+    pub unsafe fn register(
+        &mut self,
+        range: Range<usize>,
+        gpu: Option<usize>,
+        access: Access,
+    ) -> Result<Region> {
+        let (doing, iov) =
+            ("register memory with libfabric (see `ulimit -l`)", [range.start, range.len()]);
         let attributes = sys::MrAttr {
             iov: iov.as_ptr() as usize,
             iov_count: 1,
@@ -222,26 +230,43 @@ impl Endpoint {
         // SAFETY: the caller's contract. A region's fields are its descriptor and its key.
         unsafe {
             let register = self.domain.table::<sys::MrOps>().regattr;
-            let object = open(self.library, doing, |out| register(self.domain.0, &attributes, 0, out))?;
+            let object =
+                open(self.library, doing, |out| register(self.domain.0, &attributes, 0, out))?;
             if self.mr_mode & sys::MR_ENDPOINT != 0 {
                 let sys::Ops { bind, control, .. } = object.ops();
                 check(self.library, doing, bind(object.0, self.endpoint()?.0, 0) as isize)?;
                 check(self.library, doing, control(object.0, sys::ENABLE, null_mut()) as isize)?;
             }
             let base = if self.mr_mode & sys::MR_VIRT_ADDR != 0 { range.start as u64 } else { 0 };
-            Ok(Region { descriptor: object.field(0), key: object.field(1) as u64, base, _object: object })
+            Ok(Region {
+                descriptor: object.field(0),
+                key: object.field(1) as u64,
+                base,
+                _object: object,
+            })
         }
     }
 
     fn started(&self, doing: &str, status: isize) -> Result<bool> {
-        if status == -libc::EAGAIN as isize { Ok(false) } else { check(self.library, doing, status).map(|_| true) }
+        if status == -libc::EAGAIN as isize {
+            Ok(false)
+        } else {
+            check(self.library, doing, status).map(|_| true)
+        }
     }
 
     pub unsafe fn receive(&mut self, local: Local, context: usize) -> Result<bool> {
         let (endpoint, Local { at, bytes, descriptor }) = (self.endpoint()?, local);
         // SAFETY: the caller's contract.
         let status = unsafe {
-            (endpoint.table::<sys::MsgOps>().recv)(endpoint.0, at, bytes, descriptor, sys::ADDR_UNSPEC, context)
+            (endpoint.table::<sys::MsgOps>().recv)(
+                endpoint.0,
+                at,
+                bytes,
+                descriptor,
+                sys::ADDR_UNSPEC,
+                context,
+            )
         };
         self.started("receive", status)
     }
@@ -249,8 +274,9 @@ impl Endpoint {
     pub unsafe fn send(&mut self, local: Local, peer: u64, context: usize) -> Result<bool> {
         let (endpoint, Local { at, bytes, descriptor }) = (self.endpoint()?, local);
         // SAFETY: the caller's contract.
-        let status =
-            unsafe { (endpoint.table::<sys::MsgOps>().send)(endpoint.0, at, bytes, descriptor, peer, context) };
+        let status = unsafe {
+            (endpoint.table::<sys::MsgOps>().send)(endpoint.0, at, bytes, descriptor, peer, context)
+        };
         self.started("send", status)
     }
 
@@ -258,15 +284,23 @@ impl Endpoint {
     pub fn inject(&mut self, bytes: &[u8], peer: u64) -> Result<bool> {
         let endpoint = self.endpoint()?;
         // SAFETY: reads the bytes now.
-        let status =
-            unsafe { (endpoint.table::<sys::MsgOps>().inject)(endpoint.0, bytes.as_ptr(), bytes.len(), peer) };
+        let status = unsafe {
+            (endpoint.table::<sys::MsgOps>().inject)(endpoint.0, bytes.as_ptr(), bytes.len(), peer)
+        };
         self.started("send", status)
     }
 
     /// A write completes when its data is in the peer's memory.
-    pub unsafe fn transfer(&mut self, is_write: bool, local: Local, remote: Remote, context: usize) -> Result<bool> {
+    pub unsafe fn transfer(
+        &mut self,
+        is_write: bool,
+        local: Local,
+        remote: Remote,
+        context: usize,
+    ) -> Result<bool> {
         let endpoint = self.endpoint()?;
-        let (near, far) = ([local.at, local.bytes], [remote.address, local.bytes as u64, remote.key]);
+        let (near, far) =
+            ([local.at, local.bytes], [remote.address, local.bytes as u64, remote.key]);
         let message = sys::RmaMessage {
             local: &near,
             descriptors: &local.descriptor,
@@ -281,7 +315,9 @@ impl Endpoint {
         let status = unsafe {
             let ops = endpoint.table::<sys::RmaOps>();
             match is_write {
-                true => (ops.writemsg)(endpoint.0, &message, sys::COMPLETION | sys::DELIVERY_COMPLETE),
+                true => {
+                    (ops.writemsg)(endpoint.0, &message, sys::COMPLETION | sys::DELIVERY_COMPLETE)
+                }
                 false => (ops.readmsg)(endpoint.0, &message, sys::COMPLETION),
             }
         };

@@ -55,7 +55,9 @@ impl<'a> Relay<'a> {
         let (own, mut near) = (pe.take_stage()?, circle.near.enter());
         let offsets = near.all_gather(call, &[(own.at - pe.own_slot()) as u64])?;
         let members = circle.near.members.pes().iter().zip(offsets);
-        let stages = members.map(|(&member, offset)| pe.on(member, pe.own_slot() + offset[0] as usize)).collect();
+        let stages = members
+            .map(|(&member, offset)| pe.on(member, pe.own_slot() + offset[0] as usize))
+            .collect();
         Ok(Self { lane, circle, near, call, own, stages })
     }
 
@@ -93,7 +95,9 @@ impl<'a> Relay<'a> {
             let len = |rank: usize| shares[rank].saturating_sub(offset).min(piece);
             // Each is kept aligned, in the order in which the speaker comes to know them.
             let (mut ends, mut parts) = (vec![0], vec![(0, 0); shares.len()]);
-            for (known, &rank) in circle.ranks.iter().cycle().skip(circle.start()).take(shares.len()).enumerate() {
+            for (known, &rank) in
+                circle.ranks.iter().cycle().skip(circle.start()).take(shares.len()).enumerate()
+            {
                 parts[rank] = (self.outcome() + ends[known], len(rank));
                 ends.push(ends[known] + len(rank).next_multiple_of(16));
             }
@@ -103,7 +107,11 @@ impl<'a> Relay<'a> {
                 self.hand_over(|this| {
                     let mut known = vec![0; ends[this.stages.len()]];
                     for (member, &stage) in this.stages.iter().enumerate() {
-                        host_copy(known.as_mut_ptr() as usize + ends[member], stage, ends[member + 1] - ends[member]);
+                        host_copy(
+                            known.as_mut_ptr() as usize + ends[member],
+                            stage,
+                            ends[member + 1] - ends[member],
+                        );
                     }
                     circle.gather(this.call, &mut known, |members| ends[members])?;
                     host_copy(this.outcome(), known.as_ptr() as usize, known.len());
@@ -117,14 +125,27 @@ impl<'a> Relay<'a> {
 
     /// Combines, for each of `rows` that are `bytes` apart, the members' `bytes` at `src`. Row `own`
     /// of the outcome goes to `dst`.
-    unsafe fn reduce(&mut self, folder: &Folder, [dst, src]: [usize; 2], bytes: usize, [rows, own]: [usize; 2]) -> Result<()> {
+    unsafe fn reduce(
+        &mut self,
+        folder: &Folder,
+        [dst, src]: [usize; 2],
+        bytes: usize,
+        [rows, own]: [usize; 2],
+    ) -> Result<()> {
         let piece = HALF / rows / 16 * 16;
         for offset in (0..bytes).step_by(piece) {
             let len = piece.min(bytes - offset);
             let (dst_step, src_step) = (len as isize, bytes as isize);
             // SAFETY: the caller's contract, and the rows of a piece fit half a stage.
             unsafe {
-                self.lane.copy_rows(Rows { dst: self.own.at, dst_step, src: src + offset, src_step, bytes: len, count: rows })?;
+                self.lane.copy_rows(Rows {
+                    dst: self.own.at,
+                    dst_step,
+                    src: src + offset,
+                    src_step,
+                    bytes: len,
+                    count: rows,
+                })?;
                 self.hand_over(|this| this.combine(folder, rows * len / folder.size))?;
                 self.lane.copy(dst + offset, self.outcome() + own * len, len)?;
             }
@@ -151,14 +172,22 @@ impl<'a> Relay<'a> {
             }
             let swap = |distance, told: &[u8], heard: &mut [u8]| {
                 let letter = circle.swap(self.call, distance, told)?;
-                ensure!(letter.len() == heard.len(), System, "the machines disagree on a collective's size");
+                ensure!(
+                    letter.len() == heard.len(),
+                    System,
+                    "the machines disagree on a collective's size"
+                );
                 heard.copy_from_slice(&letter);
                 Ok(())
             };
             // Its own block comes first meanwhile.
             totals.bytes()[..machines * block].rotate_left(circle.machine * block);
             for (distance, count) in circle.rounds().rev() {
-                swap(distance as isize, &totals.bytes()[distance * block..][..count * block], &mut more.bytes()[..count * block])?;
+                swap(
+                    distance as isize,
+                    &totals.bytes()[distance * block..][..count * block],
+                    &mut more.bytes()[..count * block],
+                )?;
                 add(&mut totals, &mut more, count * block);
             }
             for (distance, count) in circle.rounds() {
@@ -184,7 +213,9 @@ impl Round<'_> {
         }
         self.meet(if let Pattern::Collect { .. } = pattern { bytes } else { 0 })?;
         let shares = match pattern {
-            Pattern::Broadcast { root, .. } => (0..members).map(|rank| if rank == root { bytes } else { 0 }).collect(),
+            Pattern::Broadcast { root, .. } => {
+                (0..members).map(|rank| if rank == root { bytes } else { 0 }).collect()
+            }
             Pattern::Collect { room } => {
                 let shares = self.shares(dst, room, src);
                 self.exchange.agree(Call::Collect, shares)?
@@ -203,7 +234,13 @@ impl Round<'_> {
                 unsafe {
                     match ranks {
                         0 => host_zero(relay.own.at, len),
-                        _ => folder.fold((ranks, 0), Spread::Own, len, |k| parts[k].0 + skip, |_| relay.own.at),
+                        _ => folder.fold(
+                            (ranks, 0),
+                            Spread::Own,
+                            len,
+                            |k| parts[k].0 + skip,
+                            |_| relay.own.at,
+                        ),
                     }
                     relay.lane.copy(dst + offset, relay.own.at, len).and(relay.lane.finish())
                 }
@@ -212,13 +249,21 @@ impl Round<'_> {
         // SAFETY: the caller's contract.
         unsafe {
             match pattern {
-                Pattern::Reduce(folder) if is_small => relay.gather(rank, whole, fold(folder, members, 0)),
-                Pattern::ReduceScatter(folder) if is_small => relay.gather(rank, whole, fold(folder, members, rank * bytes)),
+                Pattern::Reduce(folder) if is_small => {
+                    relay.gather(rank, whole, fold(folder, members, 0))
+                }
+                Pattern::ReduceScatter(folder) if is_small => {
+                    relay.gather(rank, whole, fold(folder, members, rank * bytes))
+                }
                 Pattern::Reduce(folder) => relay.reduce(&folder, [dst, src], bytes, [1, 0]),
-                Pattern::ReduceScatter(folder) => relay.reduce(&folder, [dst, src], bytes, [members, rank]),
+                Pattern::ReduceScatter(folder) => {
+                    relay.reduce(&folder, [dst, src], bytes, [members, rank])
+                }
                 Pattern::Inscan(folder) => relay.gather(rank, whole, fold(folder, rank + 1, 0)),
                 Pattern::Exscan(folder) => relay.gather(rank, whole, fold(folder, rank, 0)),
-                Pattern::Broadcast { root, to_root } if root == rank && (!to_root || dst == src) => {
+                Pattern::Broadcast { root, to_root }
+                    if root == rank && (!to_root || dst == src) =>
+                {
                     relay.gather(rank, whole, |_, _, _| Ok(()))
                 }
                 _ => relay.gather(rank, whole, |relay, offset, parts| {
@@ -237,8 +282,13 @@ impl Round<'_> {
     /// # Safety
     /// As for [`Lane::copy`], until [`Pe::complete`].
     pub(super) unsafe fn copy_with(&self, rows: Rows) -> Result<()> {
-        let is_on_gpu = |at: usize| Place::of(at).is_none() && matches!(self.lane, Lane::Transfers(..));
-        let lane = Lane::between(self.pe, [rows.dst, rows.src], is_on_gpu(rows.dst) || is_on_gpu(rows.src))?;
+        let is_on_gpu =
+            |at: usize| Place::of(at).is_none() && matches!(self.lane, Lane::Transfers(..));
+        let lane = Lane::between(
+            self.pe,
+            [rows.dst, rows.src],
+            is_on_gpu(rows.dst) || is_on_gpu(rows.src),
+        )?;
         // SAFETY: the caller's contract.
         unsafe { lane.copy_rows(rows) }.map(|()| lane.finish_later())
     }

@@ -4,11 +4,11 @@ use symheap_device::abi::{Asked, Call, Code, Errand, Kind, Rows, Work};
 
 use super::round::Round;
 use super::{Collective, Pattern};
+use crate::Result;
 use crate::channel::Channel;
 use crate::error::{bail, ensure};
 use crate::ops::{Folder, Lane, Signature, mix};
 use crate::pe::Pe;
-use crate::Result;
 
 impl Collective {
     /// The words of an [`Errand::Collective`] for it.
@@ -25,7 +25,8 @@ impl Collective {
 
     fn from_words(call: Call, [dst, src, bytes, detail, a, b, _]: [usize; 7]) -> Option<Self> {
         let element = detail as u32;
-        let folder = || Some(Folder::new(Kind::from_code(element >> 8)?, Code::from_code(element & 0xff)?));
+        let folder =
+            || Some(Folder::new(Kind::from_code(element >> 8)?, Code::from_code(element & 0xff)?));
         let pattern = match call {
             Call::Broadcast => Pattern::Broadcast { root: detail >> 32, to_root: true },
             Call::Collect => Pattern::Collect { room: a },
@@ -45,7 +46,12 @@ impl Collective {
 }
 
 /// A stream's work for a collective of the team's `state`, with its `turn` if it has one.
-pub(super) fn errand(call: Call, state: usize, [a, b, c, d, e, f]: [usize; 6], turn: Option<u32>) -> Work {
+pub(super) fn errand(
+    call: Call,
+    state: usize,
+    [a, b, c, d, e, f]: [usize; 6],
+    turn: Option<u32>,
+) -> Work {
     let state = symheap_device::abi::team_state(state) as u32;
     let asked = Asked::new(Errand::Collective, [call as u32, turn.is_some().into()], state);
     Work::Errand(asked, [a, b, c, d, e, f, turn.unwrap_or(0) as usize])
@@ -61,16 +67,20 @@ pub unsafe fn for_kernel(pe: &Pe, channel: &Channel, call: Call, words: [usize; 
         return exchange.barrier(call);
     }
     let (lane, [dst, src, bytes, ..]) = (Lane::new(pe, true)?, words);
-    let round = |exchange, signature| Round { pe, channel, lane, exchange, signature, is_constant: false };
+    let round =
+        |exchange, signature| Round { pe, channel, lane, exchange, signature, is_constant: false };
     // SAFETY: the caller's contract.
     unsafe {
         match Collective::from_words(call, words) {
             Some(call) => {
-                let is_shared = call.count > 0 && matches!(call.pattern, Pattern::Alltoall | Pattern::Alltoalls(_));
-                round(exchange, call.signature(if is_shared { mix([pe.place_of(dst)]) } else { 0 })).run_across(&call)
+                let is_shared = call.count > 0
+                    && matches!(call.pattern, Pattern::Alltoall | Pattern::Alltoalls(_));
+                round(exchange, call.signature(if is_shared { mix([pe.place_of(dst)]) } else { 0 }))
+                    .run_across(&call)
             }
             None if call == Call::Alltoallv => {
-                let (size, places) = ((words[3] as u32).max(1), mix([src, words[6]].map(|at| pe.place_of(at))));
+                let (size, places) =
+                    ((words[3] as u32).max(1), mix([src, words[6]].map(|at| pe.place_of(at))));
                 let arguments = [bytes as u64 / u64::from(size), size.into(), places];
                 round(exchange, Signature { call, arguments }).alltoallv(words)
             }
@@ -82,27 +92,46 @@ pub unsafe fn for_kernel(pe: &Pe, channel: &Channel, call: Call, words: [usize; 
 impl Round<'_> {
     /// # Safety
     /// As for [`for_kernel`].
-    unsafe fn alltoallv(&mut self, [dst, src, bytes, size, room, dst_offsets, src_offsets]: [usize; 7]) -> Result<()> {
+    unsafe fn alltoallv(
+        &mut self,
+        [dst, src, bytes, size, room, dst_offsets, src_offsets]: [usize; 7],
+    ) -> Result<()> {
         const WORD: usize = size_of::<usize>();
         let (members, rank, size) = (self.channel.members.size(), self.channel.rank, size.max(1));
         let (mut bounds, mut offsets) = (vec![[0usize; 2]; members], vec![0]);
         self.meet(0)?;
         // SAFETY: the caller's contract. Each part is checked, and each copy is waited for.
         unsafe {
-            let get = |to, member, at, bytes| self.copy_with(Rows::contiguous(to, self.on(member, at), bytes));
+            let get = |to, member, at, bytes| {
+                self.copy_with(Rows::contiguous(to, self.on(member, at), bytes))
+            };
             let first = bounds.as_mut_ptr() as usize;
-            let got = (0..members).try_for_each(|k| get(first + 2 * WORD * k, k, src_offsets + rank * WORD, 2 * WORD));
+            let got = (0..members).try_for_each(|k| {
+                get(first + 2 * WORD * k, k, src_offsets + rank * WORD, 2 * WORD)
+            });
             self.pe.complete().and(got)?;
             for (member, &[start, end]) in bounds.iter().enumerate() {
                 let (filled, len) = (offsets[member], bytes / size);
-                ensure!(start <= end && end <= len, Invalid, "the offsets of PE {member} of the team fall, or pass the source's length of {len}");
+                ensure!(
+                    start <= end && end <= len,
+                    Invalid,
+                    "the offsets of PE {member} of the team fall, or pass the source's length of {len}"
+                );
                 offsets.push(filled + (end - start));
-                ensure!(offsets[member + 1] <= room / size, Invalid, "a range reaches {}, past its limit of {}", offsets[member + 1], room / size);
+                ensure!(
+                    offsets[member + 1] <= room / size,
+                    Invalid,
+                    "a range reaches {}, past its limit of {}",
+                    offsets[member + 1],
+                    room / size
+                );
                 if end > start {
                     get(dst + filled * size, member, src + start * size, (end - start) * size)?;
                 }
             }
-            self.lane.copy(dst_offsets, offsets.as_ptr() as usize, WORD * offsets.len()).and(self.lane.finish())?;
+            self.lane
+                .copy(dst_offsets, offsets.as_ptr() as usize, WORD * offsets.len())
+                .and(self.lane.finish())?;
         }
         self.pe.complete().and_then(|()| self.meet(0))
     }

@@ -274,7 +274,13 @@ impl Pe {
         let (signature, is_constant) = (call.signature(places(overlaps)), call.is_constant);
         let mut round = Round { pe: self, channel, lane, exchange, signature, is_constant };
         // SAFETY: the caller's contract.
-        let ran = unsafe { if channel.circle.is_some() { round.run_across(call) } else { round.run(call, overlaps) } };
+        let ran = unsafe {
+            if channel.circle.is_some() {
+                round.run_across(call)
+            } else {
+                round.run(call, overlaps)
+            }
+        };
         ran.map_err(|error| match error.kind() {
             ErrorKind::Invalid => error,
             // The others would wait for this member.

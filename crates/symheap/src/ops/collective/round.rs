@@ -170,12 +170,21 @@ impl Round<'_> {
     /// What each member gave the latest [step](Self::meet) of a collect, if that all fits.
     pub(super) fn shares(&self, dst: usize, room: usize, src: usize) -> Result<Vec<usize>> {
         // SAFETY: each member's message begins with its share.
-        let share = |member| unsafe { (self.exchange.inbox(member).0 as *const usize).read_volatile() };
+        let share =
+            |member| unsafe { (self.exchange.inbox(member).0 as *const usize).read_volatile() };
         let shares: Vec<_> = (0..self.channel.members.size()).map(share).collect();
         let (total, most) = (shares.iter().sum::<usize>(), shares.iter().max().unwrap_or(&0));
-        ensure!(total <= room, Invalid, "the members give {total} bytes, and the destination has {room}");
+        ensure!(
+            total <= room,
+            Invalid,
+            "the members give {total} bytes, and the destination has {room}"
+        );
         let apart = total == 0 || dst + total <= src || src + most <= dst;
-        ensure!(apart || shares.len() == 1 && dst == src, Invalid, "source and destination overlap");
+        ensure!(
+            apart || shares.len() == 1 && dst == src,
+            Invalid,
+            "source and destination overlap"
+        );
         Ok(shares)
     }
 

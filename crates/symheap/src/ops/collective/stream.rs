@@ -23,7 +23,11 @@ impl Pe {
     ) -> Result<()> {
         ensure!(!call.is_constant, Invalid, "a stream cannot read a constant of the program");
         if team.channel.circle.is_some() {
-            ensure!(call.folder().is_none_or(|folder| folder.native.is_some()), Invalid, "a stream cannot reduce this type");
+            ensure!(
+                call.folder().is_none_or(|folder| folder.native.is_some()),
+                Invalid,
+                "a stream cannot reduce this type"
+            );
             // SAFETY: the caller's contract.
             return unsafe { self.ask_on_stream((team, queue), signature.call, call.words()) };
         }
@@ -72,10 +76,16 @@ impl Pe {
     ///
     /// # Safety
     /// As for [`GpuSide::run`](crate::gpu::GpuSide::run).
-    pub(super) unsafe fn ask_on_stream(&self, (team, queue): (&TeamState, &dyn Queue), call: Call, words: [usize; 6]) -> Result<()> {
+    pub(super) unsafe fn ask_on_stream(
+        &self,
+        (team, queue): (&TeamState, &dyn Queue),
+        call: Call,
+        words: [usize; 6],
+    ) -> Result<()> {
         let gpu = self.link(team, call)?;
         let (has_turn, mut turns) = (!queue.is_capturing()?, lock(&team.turns));
-        let work = super::agent::errand(call, MAX_TEAMS + team.index, words, has_turn.then_some(*turns));
+        let work =
+            super::agent::errand(call, MAX_TEAMS + team.index, words, has_turn.then_some(*turns));
         *turns = turns.wrapping_add(has_turn.into());
         // SAFETY: the caller's contract. The others would wait for this member.
         unsafe { gpu.run(queue, work) }.map_err(|error| self.job.abort_for(&error.on(self.me)))
