@@ -34,7 +34,7 @@ static void job(int i) {
   CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &team) && data[999] == 0);
   data[999] = i;
   shmem_atomic_inc(&survivor, next);
-  shmem_sum_reduce(i % 2 ? team : SHMEM_TEAM_SHARED, data, data, 1000);
+  shmem_sum_reduce(i % 2 || shmem_team_n_pes(SHMEM_TEAM_SHARED) < pes ? team : SHMEM_TEAM_SHARED, data, data, 1000);
   CHECK(data[999] == i * pes);
   static long sync[SHMEM_SYNC_SIZE];
   EACH(k, i % 3) shmem_barrier(0, 0, pes, sync);

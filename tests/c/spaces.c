@@ -5,7 +5,7 @@
 
 #include "check.h"
 
-static int has_gpu, gpus, gpu_rank;
+static int has_gpu, gpus, gpu_rank, near, near_gpus;
 
 static void uses(shmem_team_t team, int *data, int on_device) {
   int rank = shmem_team_my_pe(team), size = shmem_team_n_pes(team);
@@ -20,12 +20,12 @@ static void device_space(void) {
   shmem_team_t team, backwards;
   shmem_device_type_t type;
   shmem_space_cap_t caps;
-  EACH(i, 3) CHECK(shmem_team_n_pes(SHMEM_TEAM_GPU + i) == (has_gpu ? gpus : -1));
+  EACH(i, 3) CHECK(shmem_team_n_pes(SHMEM_TEAM_GPU + i) == (has_gpu ? i ? near_gpus : gpus : -1));
   CHECK(shmem_team_my_pe(SHMEM_TEAM_GPU) == (has_gpu ? gpu_rank : -1) && shmem_team_is_valid(SHMEM_TEAM_SAME_GPU) == has_gpu);
   CHECK(!shmem_space_get_team(SHMEM_SPACE_DEVICE, &team) && team == (has_gpu ? SHMEM_TEAM_GPU : SHMEM_TEAM_INVALID));
   CHECK(!shmem_space_get_device_type(SHMEM_SPACE_DEVICE, &type) && type == SHMEM_DEVICE_GPU);
   CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEVICE, &caps) && caps == (has_gpu ? 7u : 0) + (gpus == pes ? 16 : 0));
-  CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEFAULT, &caps) && caps == 31);
+  CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEFAULT, &caps) && caps == (near == pes ? 31 : 23));
 
   int *data = shmem_space_malloc(SHMEM_SPACE_DEVICE, sizeof(int)), *draft = shmemg_calloc(2, sizeof(int));
   CHECK(!data == !has_gpu && !draft == !has_gpu);
@@ -62,7 +62,8 @@ int main(int argc, char **argv) {
   start(argc, argv);
   has_gpu = argv[1][me] == '1';
   EACH(pe, pes) gpus += argv[1][pe] == '1', gpu_rank += pe < me && argv[1][pe] == '1';
-  CHECK(shmem_team_n_pes(SHMEM_TEAM_NODE) == pes && shmem_team_n_pes(SHMEM_TEAM_SAME_MYPE_NODE) == 1);
+  EACH(pe, pes) if (shmem_ptr(&near, pe)) near++, near_gpus += argv[1][pe] == '1';
+  CHECK(shmem_team_n_pes(SHMEM_TEAM_NODE) == near && (near < pes || shmem_team_n_pes(SHMEM_TEAM_SAME_MYPE_NODE) == 1));
   CHECK(shmem_team_is_valid(SHMEM_TEAM_GPU) == has_gpu && !mappings_with("libcuda"));
 
   /* Neighbours allocate in pairs, which leaves each PE other holes for the world's block. */

@@ -103,11 +103,13 @@ pub fn run_experts(pe: Pe, inbox: View<bf16>, ends: View<u32>, hidden: usize) {
 }
 
 /// Each block reads a token's results straight from the experts' inboxes, and sums them in `f32`.
+/// If some are on other machines, it first fetches them to its own rows of `fetched`.
 #[kernel(max_threads = 128, min_blocks = 4)]
 pub fn combine(
     pe: Pe,
     output: View<bf16>,
     inbox: View<bf16>,
+    fetched: View<bf16>,
     choices: View<u32>,
     rows: View<u32>,
     weights: View<f32>,
@@ -117,14 +119,21 @@ pub fn combine(
     let owned = experts.div_ceil(pe.n_pes()) as u32;
     pe.grid().barrier_all();
     for token in (thread::block_rank()..choices.len() / TOP).step_by(thread::blocks()) {
-        let (choices, rows, weights) = (
-            choices.get_vector::<TOP>(token),
-            rows.get_vector::<TOP>(token),
-            weights.get_vector::<TOP>(token),
-        );
+        let weights = weights.get_vector::<TOP>(token);
+        let (experts, places) = (choices.get_vector::<TOP>(token), rows.get_vector::<TOP>(token));
+        let owner = |expert: u32| (expert / owned) as usize;
+        let spare = |k: usize| fetched.row(thread::block_rank() * TOP + k, hidden);
+        let near: [_; TOP] = core::array::from_fn(|k| {
+            pe.ptr(inbox.row(places[k] as usize, hidden), owner(experts[k]))
+        });
+        if near.iter().any(Option::is_none) {
+            for k in 0..TOP {
+                let (row, expert) = (rows.get(token * TOP + k), choices.get(token * TOP + k));
+                pe.block().get(spare(k), inbox.row(row as usize, hidden), owner(expert));
+            }
+        }
         let results: [_; TOP] = core::array::from_fn(|k| {
-            pe.ptr(inbox.row(rows[k] as usize, hidden), (choices[k] / owned) as usize)
-                .expect("all PEs are on one machine")
+            near[k].or_else(|| pe.ptr(spare(k), pe.my_pe())).expect("a PE reaches itself")
         });
         for i in (thread::rank()..hidden / LANES).step_by(BLOCK) {
             let loaded: [[bf16; LANES]; TOP] = core::array::from_fn(|k| results[k].get_vector(i));

@@ -83,17 +83,20 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let one = Launch::new(1, BLOCK);
     // More threads make the emulator no faster. Equal shares of the work leave no block idle.
     let is_emulated = ctx.gpu()?.is_emulated();
-    let grid = |fit: usize, work: usize| {
+    let blocks = |fit: usize, work: usize| {
         let fit = if is_emulated { 2 } else { fit.max(1) };
-        Launch::new(work.max(1).div_ceil(work.max(1).div_ceil(fit)), BLOCK)
+        work.max(1).div_ceil(work.max(1).div_ceil(fit))
     };
+    let grid = |fit, work| Launch::new(blocks(fit, work), BLOCK);
     let for_dispatch =
         grid(dispatch.max_collective_blocks(one)?, routing.len().div_ceil(BLOCK / 32));
-    let for_combine = grid(combine.max_collective_blocks(one)?, options.tokens);
+    let combiners = blocks(combine.max_collective_blocks(one)?, options.tokens);
+    let (for_combine, fetched) =
+        (Launch::new(combiners, BLOCK), ctx.alloc(most_blocks(ctx, combiners)? * TOP * hidden)?);
     let args = (&inbox, &tokens, &choices, &rows, &ends, &tally, &counts, &starts, hidden);
     let dispatch_us = time(ctx, options.rounds, || dispatch.launch_collective(for_dispatch, args))?;
     run_experts.launch(grid(4 * ctx.gpu()?.multiprocessors, *most), (&inbox, &ends, hidden))?;
-    let args = (&output, &inbox, &choices, &rows, &weights, experts, hidden);
+    let args = (&output, &inbox, &fetched, &choices, &rows, &weights, experts, hidden);
     let combine_us = time(ctx, options.rounds, || combine.launch_collective(for_combine, args))?;
 
     check(&output.to_vec()?, &values, &routing, &gates, hidden)?;
@@ -117,6 +120,13 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
         println!("checked: every value equals the sequential computation's");
     }
     Ok(())
+}
+
+/// The most of any PE, whose GPUs may differ.
+fn most_blocks(ctx: &Context, own: usize) -> symheap::Result<usize> {
+    let most = ctx.alloc_from(&[own as u64])?;
+    ctx.world().reduce(&most, &most, symheap::Op::Max)?;
+    Ok(most.to_vec()?[0] as usize)
 }
 
 /// The mean microseconds of a launch, after one to warm up.

@@ -3,6 +3,7 @@
 mod allocation;
 #[path = "../../src/programs/checks.rs"]
 mod checks;
+mod cluster;
 mod collectives;
 mod kernels;
 mod mixed;
@@ -34,6 +35,13 @@ fn main() -> symheap::Result<()> {
             allocation::run::<Device>,
             together::run,
         ],
+        "cluster" => &[
+            cluster::layout,
+            cluster::large::<Host>,
+            cluster::large::<Device>,
+            cluster::unattended,
+        ],
+        way @ ("mpi" | "tcp" | "id") => return cluster::start(way, pes),
         "again" => return allocation::again(pes),
         name => return mixed::main(name, pes),
     };

@@ -3,6 +3,7 @@
 use symheap::{Builder, Context, Device, ErrorKind, Host, Launch, Op, Predefined, ProgramResult};
 
 use crate::checks::assert_error;
+use crate::cluster::{self, machine_of};
 use crate::{collectives, kernels, together};
 
 const WITH_GPU: [usize; 3] = [0, 1, 3];
@@ -21,15 +22,15 @@ fn run(ctx: &Context) -> ProgramResult<()> {
             .collect::<Option<Vec<_>>>()
     };
     let gpus = WITH_GPU.contains(&me).then(|| WITH_GPU.to_vec());
+    let here = |pes: &[usize]| -> Vec<_> {
+        pes.iter().copied().filter(|&pe| machine_of(pe) == machine_of(me)).collect()
+    };
+    assert_eq!(members(Predefined::Gpu), gpus);
     assert_eq!(
-        [Predefined::Gpu, Predefined::GpuShared, Predefined::GpuAtomic].map(members),
-        [(); 3].map(|()| gpus.clone())
+        [Predefined::GpuShared, Predefined::GpuAtomic].map(members),
+        [(); 2].map(|()| gpus.as_deref().map(here))
     );
-    assert_eq!(
-        [Predefined::Node, Predefined::Shared].map(members),
-        [(); 2].map(|()| Some(vec![0, 1, 2, 3, 4]))
-    );
-    assert_eq!(members(Predefined::SameMypeNode), Some(vec![me]));
+    cluster::layout(ctx)?;
     let caps = ctx.capabilities::<Device>();
     assert_eq!(
         (caps.rma, caps.world_access, ctx.capabilities::<Host>().world_access),
@@ -41,7 +42,13 @@ fn run(ctx: &Context) -> ProgramResult<()> {
         let (same, leaders) = if ctx.gpu()?.is_emulated() {
             (vec![me], gpus.clone())
         } else {
-            (WITH_GPU.into(), (me == 0).then(|| vec![0]))
+            let is_first = |&pe: &usize| {
+                WITH_GPU.iter().find(|&&first| machine_of(first) == machine_of(pe)) == Some(&pe)
+            };
+            (
+                here(&WITH_GPU),
+                is_first(&me).then(|| WITH_GPU.into_iter().filter(is_first).collect()),
+            )
         };
         assert_eq!(
             (members(Predefined::SameGpu), members(Predefined::GpuLeaders)),

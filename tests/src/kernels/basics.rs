@@ -159,13 +159,17 @@ pub fn queries(pe: Pe, team: Team, log: View<usize>) {
 #[kernel]
 pub fn single_elements(pe: Pe, data: View<[u16; 3]>, log: View<[u16; 3]>) {
     let (me, next) = (pe.my_pe() as u16, (pe.my_pe() + 1) % pe.n_pes());
-    let theirs = pe.ptr(data, next).expect("all PEs are on one machine");
+    let theirs = pe.ptr(data, next);
     pe.p(data.at(0), [me, 0, 1], next);
-    theirs.set(1, [me, 1, 1]);
+    match theirs {
+        Some(theirs) => theirs.set(1, [me, 1, 1]),
+        None => pe.thread().iput(data.slice(1..), &[[me, 1, 1]], 1, 1, 1, next),
+    }
+    let fifth = theirs.map_or_else(|| pe.g(data.at(5), next), |theirs| theirs.get(5));
     pe.thread().put(data.slice(2..4), &[[me, 2, 1], [me, 3, 1]], next);
     let mut private = [[0; 3]; 4];
     pe.thread().iget(&mut private, data.slice(6..), 3, 1, 2, next);
-    log.set_vector(0, [pe.g(data.at(4), next), theirs.get(5), private[0], private[3]]);
+    log.set_vector(0, [pe.g(data.at(4), next), fifth, private[0], private[3]]);
 }
 
 /// Every block sums across its own team, all at once.

@@ -117,7 +117,7 @@ fn job(pes: Pes, case: &str) -> Command {
 }
 
 /// These jobs mostly sleep.
-fn side_by_side<T: Sync>(cases: &[T], test: impl Fn(&T) + Sync) {
+pub fn side_by_side<T: Sync>(cases: &[T], test: impl Fn(&T) + Sync) {
     for cases in cases.chunks(if has_gpu() { 1 } else { 4 }) {
         std::thread::scope(|scope| cases.iter().for_each(|case| _ = scope.spawn(|| test(case))));
     }

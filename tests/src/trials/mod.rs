@@ -1,6 +1,7 @@
 //! The list of tests, and how they start programs.
 
 mod c;
+mod cluster;
 mod code;
 mod command;
 mod cuda;
@@ -9,7 +10,9 @@ mod examples;
 mod failures;
 mod hangs;
 mod host;
+mod hosts;
 mod installed;
+mod outages;
 mod outside;
 mod running;
 mod schedules;
@@ -39,6 +42,8 @@ pub fn all() -> Vec<Trial> {
         host::trials(),
         c::trials(),
         start::trials(),
+        cluster::trials(),
+        outages::trials(),
         cuda::trials(),
         installed::trials(),
         outside::trials(),

@@ -1,0 +1,175 @@
+//! The suites, the examples and the ways to start, with PEs on several hosts.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::c::{build, with_device};
+use super::hosts::{Hosts, Launcher, finish_all, needs_fabric, needs_namespaces, words_of};
+use super::{Finish, Pes, program, trial_if};
+use crate::programs::DEVICE_TESTS;
+
+/// A job as one process of a launcher, with its name and its PEs.
+type Job = (String, usize, Box<dyn Fn() -> Command + Send>);
+
+fn in_rust(name: &str, threads: usize) -> Command {
+    Pes::Threads(threads).command(program("host-tests"), &[name])
+}
+
+fn suites() -> Vec<Job> {
+    let mut jobs = Vec::<Job>::new();
+    for (name, pes) in [("cluster", 5), ("calls", 3), ("again", 3), ("mixed", 5)] {
+        jobs.push((format!("host::{name}"), pes, Box::new(move || in_rust(name, 1))));
+    }
+    for (name, _) in DEVICE_TESTS {
+        let job = move || {
+            let mut job = Pes::Threads(1).job(name);
+            job.envs(
+                (name == "calls" && std::env::var_os("SUITE_SAMPLE").is_none())
+                    .then_some(("SUITE_SAMPLE", "40")),
+            );
+            job
+        };
+        jobs.push((format!("device::{name}"), 4, Box::new(job)));
+    }
+    let programs = [
+        ("one_sided.c", "host", 4),
+        ("one_sided.c", "device", 3),
+        ("collectives.c", "host", 5),
+        ("collectives.c", "device", 3),
+        ("active_sets.c", "host", 6),
+        ("lifecycle.c", "host", 3),
+        ("threads.c", "host", 3),
+        ("threads.c", "device", 3),
+        ("streams.c", "host", 3),
+        ("streams.c", "device", 3),
+        ("overloads.cpp", "host", 3),
+        ("globals.c", "host", 4),
+        ("spaces.c", "1111", 4),
+    ];
+    for (file, argument, pes) in programs {
+        let job = move || {
+            let mut job = Command::new(build(file, &[]));
+            with_device(job.arg(argument));
+            job
+        };
+        jobs.push((
+            format!("c::{}::{argument}", file.split('.').next().unwrap_or(file)),
+            pes,
+            Box::new(job),
+        ));
+    }
+    jobs
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    let ways = Launcher::ALL.into_iter().flat_map(|launcher| [2, 3].map(|hosts| (launcher, hosts)));
+    for (way, (launcher, hosts)) in ways.enumerate() {
+        // Unless all are asked for, each job starts in one of the ways.
+        let is_its_turn = |(index, _): &(usize, Job)| {
+            index * 3 % 8 == way || std::env::var_os("SUITE_ALL_LAUNCHERS").is_some()
+        };
+        for (_, (name, pes, job)) in suites().into_iter().enumerate().filter(is_its_turn) {
+            trials.push(trial_if(
+                format!("cluster::{name}::{}_{hosts}", launcher.label()),
+                launcher.needs(),
+                move || {
+                    Hosts::new(hosts)
+                        .run(launcher, pes, &mut job())
+                        .succeeded()
+                        .said_times(0, "warning");
+                },
+            ));
+        }
+    }
+    trials.extend([
+        trial_if("cluster::examples", needs_fabric, examples),
+        trial_if("cluster::pretend_threads", needs_fabric, || {
+            let mut job = in_rust("cluster", 4);
+            job.env("SYMHEAP_MACHINES", "3").env("SUITE_LAYOUT", "0012");
+            Hosts::new(1).command(0, words_of(&job), &job).finish().succeeded();
+        }),
+        trial_if("cluster::threads_over_tcp", needs_fabric, threads_over_tcp),
+        trial_if("cluster::threads_with_an_id", needs_namespaces, threads_with_an_id),
+        trial_if("cluster::benchmark", needs_fabric, || {
+            let mut job = Command::new(build("../../bench/net_bench.c", &[]));
+            Hosts::new(2)
+                .run(Launcher::Nodes, 2, job.arg("200"))
+                .succeeded()
+                .said(&["put_nbi_8B\t"]);
+        }),
+    ]);
+    for launcher in [Launcher::Mpirun, Launcher::Hydra] {
+        trials.push(trial_if(
+            format!("cluster::threads_in_mpi::{}", launcher.label()),
+            launcher.needs(),
+            move || {
+                for (hosts, layout) in [(2, "0011"), (1, "0000")] {
+                    let outcome = Hosts::new(hosts).run(
+                        launcher,
+                        2,
+                        in_rust("mpi", 2).env("SUITE_LAYOUT", layout),
+                    );
+                    outcome.succeeded().said_times(4, "of 4 is done");
+                }
+            },
+        ));
+    }
+    trials
+}
+
+/// Both check each value against a sequential computation.
+fn examples() {
+    let hosts = Hosts::new(3);
+    let mut heat = Command::new(program("heat"));
+    heat.args(["--width", "301", "--height", "103", "--iterations", "25"]);
+    let mut pictures = [true, false].into_iter().map(|is_spread| {
+        let _ = std::fs::remove_file(hosts.file("heat.png"));
+        let outcome = match is_spread {
+            true => hosts.run(Launcher::Nodes, 4, &mut heat),
+            false => {
+                hosts.command(0, words_of(&heat).chain(["-n".into(), "4".into()]), &heat).finish()
+            }
+        };
+        outcome.succeeded().said(&["checked: every cell"]);
+        std::fs::read(hosts.file("heat.png")).expect("it draws a picture")
+    });
+    assert!(pictures.next() == pictures.next());
+    let mut moe = Command::new(program("moe"));
+    hosts
+        .run(Launcher::Nodes, 5, moe.args(["--tokens", "9", "--rounds", "1"]))
+        .succeeded()
+        .said(&["checked: every value"]);
+}
+
+/// Two processes of two threads: on two nodes, and then both on the first of two.
+fn threads_over_tcp() {
+    let hosts = Hosts::new(2);
+    for (nodes, layout) in [(&[(1, 2), (0, 2)][..], "0011"), (&[(0, 4), (1, 2), (0, 4)], "000011")]
+    {
+        let server = hosts.server();
+        let start = |&(node, quota): &(usize, usize)| {
+            let mut job = in_rust("tcp", 2);
+            job.env("SYMHEAP_NODES", "2")
+                .env("SYMHEAP_NODE_ID", node.to_string())
+                .env("SYMHEAP_SERVER", &server);
+            job.env("SYMHEAP_PES_PER_NODE", quota.to_string()).env("SUITE_LAYOUT", layout);
+            hosts.command(node, words_of(&job), &job).start()
+        };
+        finish_all(nodes.iter().map(start).collect())
+            .succeeded()
+            .said_times(layout.len(), " is done");
+    }
+}
+
+fn threads_with_an_id() {
+    let hosts = Hosts::new(2);
+    let start = |rank: usize| {
+        let mut job = in_rust("id", 2);
+        job.env("SUITE_ID", format!("{} {rank} 3", hosts.file("id").display()))
+            .env("SUITE_LAYOUT", "001100");
+        hosts.command(rank % 2, words_of(&job), &job).start()
+    };
+    finish_all((0..3).map(start).collect()).succeeded().said_times(6, "of 6 is done");
+}
