@@ -46,7 +46,10 @@ int main(int argc, char **argv) {
   CHECK(shmem_g(&given, next) == 8 && shmem_g(&early, next) == 3 && shmem_g(constant + 1, next) == 6);
   CHECK(shmem_ptr(&local, me) == &local && shmem_addr_accessible(&given, next) && !shmem_addr_accessible(&thread, next));
   if (shmem_team_translate_pe(SHMEM_TEAM_WORLD, next, SHMEM_TEAM_SHARED) >= 0) *(int *)shmem_ptr(&local, next) = me;
-  else CHECK(!shmem_ptr(&local, next)), shmem_p(&local, me, next);
+  else {
+    CHECK(!shmem_ptr(&local, next));
+    shmem_p(&local, me, next);
+  }
   shmem_p(untouched + sizeof untouched - 1, 1 + me, next);
   shmem_barrier_all();
   CHECK(local == previous);

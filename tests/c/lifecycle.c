@@ -93,7 +93,8 @@ int main(int argc, char **argv) {
   shmem_finalize();
   shmem_query_initialized(&initialised);
   CHECK(initialised && *block == previous && provided == SHMEM_THREAD_MULTIPLE && queried == provided);
-  CHECK(status_of("VmRSS") < 10000);
+  /* Across machines, libfabric's providers and their buffers come on top. */
+  CHECK(status_of("VmRSS") < (shmem_team_n_pes(SHMEM_TEAM_SHARED) == pes ? 10000 : 200000));
   running_out();
   does_not_leak(team_cycle, 3000);
   shmem_finalize();

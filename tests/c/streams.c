@@ -28,6 +28,7 @@ static void enqueue(void) {
   shmemx_collect_on_stream(SHMEM_TEAM_WORLD, all, input, me + 1, stream);
   shmemx_alltoalls_on_stream(SHMEM_TEAM_WORLD, parts, input, 1, 2, 5, stream);
   shmemx_broadcast_on_stream(SHMEM_TEAM_WORLD, ring, scan, N, pes - 1, stream);
+  shmemx_sync_all_on_stream(stream);
   shmemx_getmem_on_stream(copy, ring, N * sizeof(int), next, stream);
   shmemx_quiet_on_stream(stream);
   shmemx_barrier_all_on_stream(stream);

@@ -177,23 +177,30 @@ unsafe fn pieces<T, A: Load + Store>(
     (local, host_reaches): (usize, bool),
     bytes: usize,
 ) {
-    let piece = if host_reaches { bytes } else { REQUEST_DATA };
-    let mut offset = rank * piece;
-    while offset < bytes {
-        let (claim, len) = (Claim::take(handle), piece.min(bytes - offset));
-        let (near, carried) = if host_reaches { (local, 0) } else { (claim.data(), len as u32) };
-        // SAFETY: the caller's contract, and a piece fits the request.
-        unsafe {
+    let skip = rank * REQUEST_DATA;
+    if skip >= bytes || host_reaches && rank > 0 {
+        return;
+    }
+    // Few values last from one piece to the next, or this would set the kernel's count of registers.
+    let (claim, mut place, mut local) = (Claim::take(handle), place + skip, local + skip);
+    let (mut left, step) = (bytes - skip, size * REQUEST_DATA);
+    // SAFETY: the caller's contract, and a piece fits the request.
+    unsafe {
+        loop {
+            let carried = if host_reaches { 0 } else { left.min(REQUEST_DATA) as u32 };
             if is_put {
-                carry::<T, A, Relaxed>(near, local + offset, carried);
+                carry::<T, A, Relaxed>(claim.data(), local, carried);
             }
-            claim.ask(way(is_put), [place + offset, near, len]);
+            let near = if host_reaches { [local, left] } else { [claim.data(), carried as usize] };
+            claim.ask(way(is_put), [place, near[0], near[1]]);
             if !is_put {
-                carry::<T, Relaxed, A>(local + offset, near, carried);
+                carry::<T, Relaxed, A>(local, claim.data(), carried);
             }
+            if host_reaches || left <= step {
+                return claim.release();
+            }
+            (place, local, left) = (place + step, local + step, left - step);
         }
-        claim.release();
-        offset += size * piece;
     }
 }
 

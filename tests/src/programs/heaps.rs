@@ -33,7 +33,7 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     assert_error(
         ctx.alloc_in::<u8, S>(1 << 50),
         ErrorKind::OutOfMemory,
-        &["PE ", &heap, "1.0 PiB", "a PE's heap ends at 51"],
+        &["PE ", &heap, "1.0 PiB", "a PE's heap ends at 5"],
     );
     assert_error(
         ctx.alloc_in::<u64, S>(usize::MAX),

@@ -18,7 +18,16 @@ fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
         (ctx.world().split_strided(0, 1, ctx.n_pes())?, ctx.alloc(100)?, ctx.alloc(2)?);
     twins::load(ctx, kernels::outlive_packets)?
         .launch_collective(Launch::new(1, 1), (team.as_ref(), &data, &log))?;
-    assert_eq!(log.to_vec()?, [2 * 2 * 100 * ctx.n_pes(), 0]);
+    // A team on several machines sends no packets.
+    let senders = if ctx
+        .predefined(symheap::Predefined::Node)
+        .is_some_and(|node| node.n_pes() == ctx.n_pes())
+    {
+        ctx.n_pes()
+    } else {
+        0
+    };
+    assert_eq!(log.to_vec()?, [2 * 2 * 100 * senders, 0]);
     Ok(())
 }
 

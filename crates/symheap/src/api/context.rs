@@ -109,7 +109,7 @@ impl Context {
         let error = self.pe.job.abort(Failure::exit(self.pe.me, status));
         self.pe.follow_global_exit();
         // The job had failed already, which must not be taken for success.
-        eprintln!("symheap: {error}");
+        crate::say(&error.to_string());
         self.pe.drain();
         std::process::exit(1)
     }
@@ -142,7 +142,7 @@ impl Drop for Context {
         if let Err(error) = self.leave()
             && !self.pe.has_launcher()
         {
-            eprintln!("symheap: {error}");
+            crate::say(&error.to_string());
         }
     }
 }

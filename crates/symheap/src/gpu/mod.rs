@@ -192,7 +192,7 @@ impl Platform {
                 static SAID: std::sync::Once = std::sync::Once::new();
                 if is_first {
                     SAID.call_once(|| {
-                        eprintln!("symheap: kernels are emulated on the CPU ({why})")
+                        crate::say(&format!("kernels are emulated on the CPU ({why})"))
                     });
                 }
                 PlatformKind::Emulator(emulator::Platform::open(&membership.job)?)

@@ -155,12 +155,12 @@ impl Platform {
             && self.membership.link.is_some()
             && !self.context(me).under_mps
         {
-            eprintln!(
-                "symheap: warning: {} processes share a GPU without MPS. Results are right, \
+            crate::say(&format!(
+                "warning: {} processes share a GPU without MPS. Results are right, \
                  but the GPU runs one process at a time, so each wait for a peer takes \
                  milliseconds. See `symheap doctor`.",
                 sharers(ours.uuid)
-            );
+            ));
         }
         Ok(native)
     }

@@ -21,6 +21,11 @@ const HALF: usize = stage::BYTES / 2;
 /// one machine. That also takes half the rounds.
 const GATHERED: usize = 256 << 10;
 
+/// The size of each of that many parts that fill half a stage.
+fn piece(parts: usize) -> usize {
+    HALF / parts / 16 * 16
+}
+
 /// One member's way to the others' data.
 struct Relay<'a> {
     lane: &'a Lane<'a>,
@@ -90,7 +95,7 @@ impl<'a> Relay<'a> {
         mut take: impl FnMut(&Self, usize, &[(usize, usize)]) -> Result<()>,
     ) -> Result<()> {
         let givers = shares.iter().filter(|&&share| share > 0).count();
-        let (piece, circle) = (HALF / givers.max(1) / 16 * 16, self.circle);
+        let (piece, circle) = (piece(givers.max(1)), self.circle);
         for offset in (0..shares.iter().copied().max().unwrap_or(0)).step_by(piece) {
             let len = |rank: usize| shares[rank].saturating_sub(offset).min(piece);
             // Each is kept aligned, in the order in which the speaker comes to know them.
@@ -132,7 +137,7 @@ impl<'a> Relay<'a> {
         bytes: usize,
         [rows, own]: [usize; 2],
     ) -> Result<()> {
-        let piece = HALF / rows / 16 * 16;
+        let piece = piece(rows);
         for offset in (0..bytes).step_by(piece) {
             let len = piece.min(bytes - offset);
             let (dst_step, src_step) = (len as isize, bytes as isize);
@@ -217,7 +222,7 @@ impl Round<'_> {
                 (0..members).map(|rank| if rank == root { bytes } else { 0 }).collect()
             }
             Pattern::Collect { room } => {
-                let shares = self.shares(dst, room, src);
+                let shares = self.shares([dst, src], room, piece(members));
                 self.exchange.agree(Call::Collect, shares)?
             }
             _ => vec![call.extents(members)[1]; members],

@@ -167,8 +167,14 @@ impl Round<'_> {
         Ok(true)
     }
 
-    /// What each member gave the latest [step](Self::meet) of a collect, if that all fits.
-    pub(super) fn shares(&self, dst: usize, room: usize, src: usize) -> Result<Vec<usize>> {
+    /// What each member gave the latest [step](Self::meet) of a collect, if that all fits. Shares
+    /// of up to `staged` bytes are read before anything is written.
+    pub(super) fn shares(
+        &self,
+        [dst, src]: [usize; 2],
+        room: usize,
+        staged: usize,
+    ) -> Result<Vec<usize>> {
         // SAFETY: each member's message begins with its share.
         let share =
             |member| unsafe { (self.exchange.inbox(member).0 as *const usize).read_volatile() };
@@ -179,7 +185,7 @@ impl Round<'_> {
             Invalid,
             "the members give {total} bytes, and the destination has {room}"
         );
-        let apart = total == 0 || dst + total <= src || src + most <= dst;
+        let apart = *most <= staged || dst + total <= src || src + most <= dst;
         ensure!(
             apart || shares.len() == 1 && dst == src,
             Invalid,
@@ -195,7 +201,7 @@ impl Round<'_> {
             // SAFETY: the caller's contract, and the shares fit.
             unsafe { self.lane.copy(to, self.source(member, src), share) }.map(|()| to + share)
         };
-        self.shares(dst, room, src)?.into_iter().enumerate().try_fold(dst, copy).map(drop)
+        self.shares([dst, src], room, 0)?.into_iter().enumerate().try_fold(dst, copy).map(drop)
     }
 
     /// Combines the members' `bytes` at `src`.
