@@ -22,7 +22,7 @@ const ENDINGS: &[(&str, i32, &[&[&str]])] = &[
         1,
         &[
             &["deadlock: every thread of every PE waits"],
-            &["PE 0: barrier_all at", "waits for PE 1 on another machine"],
+            &["PE 0 and PE 2: barrier_all at", "waits for PE 1 on another machine"],
             &["PE 1: wait_until at", "is >= 5, and sees 2"],
         ],
     ),
@@ -216,8 +216,9 @@ fn bad_starts() {
             )
         },
         &|| {
+            let server = listener().1;
             fails(
-                &mut node(1, 2, &listener().1),
+                &mut node(1, 2, &server),
                 &["node 1: node 0 did not start", "or the address is wrong", "refused"],
             )
         },

@@ -6,7 +6,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -181,9 +181,7 @@ impl Rendezvous {
             Venue::Server(_) if group == 0 => Vec::new(),
             Venue::Server(server) => resolve(server)?,
         };
-        if group == 0 {
-            self.host(&name, &hello, &settings)?;
-        }
+        let hub = if group == 0 { self.host(&name, &hello, &settings)? } else { None };
         let mut wire = self.reach(&name, &addresses, &hello, settings.start_timeout)?;
         let first = self.noun();
         // The hub has the time limit.
@@ -198,7 +196,11 @@ impl Rendezvous {
                     secret: self.secret,
                 })
             }
-            Ok(Message::Refused(why)) => bail!(Unavailable, "{why}"),
+            Ok(Message::Refused(why)) => {
+                // This process is about to exit, and the others have to hear why.
+                let _ = hub.map(JoinHandle::join);
+                bail!(Unavailable, "{why}")
+            }
             Ok(_) => bail!(System, "{first} 0 gave it no place in the job"),
             Err(cause) => {
                 bail!(Unavailable, "{first} 0 went away before the job had started: {cause}")
@@ -207,10 +209,15 @@ impl Rendezvous {
     }
 
     /// Starts the hub, unless another process of this node has.
-    fn host(&self, name: &str, hello: &Hello, settings: &Settings) -> Result<()> {
+    fn host(
+        &self,
+        name: &str,
+        hello: &Hello,
+        settings: &Settings,
+    ) -> Result<Option<JoinHandle<()>>> {
         let local = match (local::listen(name, SocketType::STREAM), &self.venue) {
             (Ok(listener), _) => listener,
-            (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(()),
+            (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(None),
             (Err(Errno::ADDRINUSE), Venue::Server(server)) => {
                 bail!(Unavailable, "cannot listen on {server}: the port is in use")
             }
@@ -249,7 +256,7 @@ impl Rendezvous {
         };
         let main =
             move || reception.run().into_iter().for_each(|machines| hub::run(machines, patience));
-        spawn("symheap hub", Role::Helper, main).map(drop)
+        spawn("symheap hub", Role::Helper, main).map(Some)
     }
 
     /// Tries the `addresses`, or with none the socket `name`, until the hub has let it in.

@@ -204,7 +204,8 @@ impl Net {
         } else {
             self.sleep();
         }
-        let mut state = lock(&self.state);
+        // Queueing for the lock would make a thread that polls wake this one.
+        let Ok(mut state) = self.state.try_lock() else { return !self.job.has_failed() };
         let overdue = state.port.trouble.take_if(|(since, _)| since.elapsed() > BENEFIT_OF_DOUBT);
         drop(state);
         // Connections break when a job has ended well, too.
