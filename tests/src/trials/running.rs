@@ -71,10 +71,17 @@ impl Running {
         String::from_utf8_lossy(&bytes).into()
     }
 
+    /// Whether the command itself has. It is not reaped, so its group's number stays ours.
+    fn has_exited(&self) -> bool {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap_or_default();
+        stat.rsplit(") ").next().is_some_and(|fields| fields.starts_with('Z'))
+    }
+
     pub fn finish(mut self) -> Outcome {
         let seconds = std::env::var("SUITE_SECONDS").ok().and_then(|text| text.parse().ok());
         let (limit, began) = (Duration::from_secs(seconds.unwrap_or(600)), Instant::now());
-        while !self.members().is_empty() {
+        // Listing the members all the time would take a core from them.
+        while !self.has_exited() || !self.members().is_empty() {
             if let Some(late) = began.elapsed().checked_sub(limit) {
                 // A launcher that is asked first lets its kernels leave.
                 let (whom, signal) =
