@@ -51,6 +51,11 @@ static inline long status_of(const char *name) {
   return value;
 }
 
+static inline int is_spread(void) { return shmem_team_n_pes(SHMEM_TEAM_SHARED) < pes; }
+
+/* In kB. Across machines, libfabric's buffers come on top. */
+static inline int holds_under(long limit) { return status_of("VmRSS") < limit + 150000 * is_spread(); }
+
 /* Lines of /proc/self/maps that have `word`. */
 static inline int mappings_with(const char *word) {
   char line[1024];

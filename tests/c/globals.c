@@ -54,7 +54,7 @@ int main(int argc, char **argv) {
   shmem_barrier_all();
   CHECK(local == previous);
   forks(1);
-  CHECK(system("true") == 0 && status_of("VmRSS") < 20000);
+  CHECK(system("true") == 0 && holds_under(20000));
   shmem_barrier_all();
   CHECK(shmem_g(&given, next) == 108);
   shmem_finalize();

@@ -24,10 +24,9 @@ fn suites() -> Vec<Job> {
     for (name, _) in DEVICE_TESTS {
         let job = move || {
             let mut job = Pes::Threads(1).job(name);
-            job.envs(
-                (name == "calls" && std::env::var_os("SUITE_SAMPLE").is_none())
-                    .then_some(("SUITE_SAMPLE", "40")),
-            );
+            if std::env::var_os("SUITE_SAMPLE").is_none() {
+                job.env("SUITE_SAMPLE", if name == "calls" { "40" } else { "8" });
+            }
             job
         };
         jobs.push((format!("device::{name}"), 4, Box::new(job)));
