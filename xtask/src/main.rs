@@ -65,16 +65,23 @@ fn main() -> Result<()> {
         Task::Test { filter } => {
             setup::cuda_tools(&sh)?;
             setup::build_systems(&sh)?;
+            let of_python = filter.as_deref().map(|filter| filter.strip_prefix("python::"));
+            let (aside, needs_python) = (sh.clone(), of_python != Some(None));
+            // The build leaves a core idle at times. A failure comes again when the packages are needed.
+            let fetching = std::thread::spawn(move || {
+                _ = needs_python.then(|| python::environment(&aside));
+            });
             // With the tests' features, so that nothing is built twice.
-            cmd!(sh, "cargo build --release --bins --lib --tests").run()?;
+            let build = cmd!(sh, "cargo build --release --bins --lib --tests").run();
+            let _ = fetching.join();
+            build?;
             let prefix = built.join("prefix");
             install::install(&sh, &built, &prefix)?;
-            let of_python = filter.as_deref().map(|filter| filter.strip_prefix("python::"));
             if of_python.flatten().is_none() {
                 let filter = filter.as_deref();
                 cmd!(sh, "cargo test --release {filter...}").run()?;
             }
-            if of_python != Some(None) {
+            if needs_python {
                 python::test(&sh, &prefix, of_python.flatten())?;
             }
         }

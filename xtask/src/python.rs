@@ -10,7 +10,7 @@ use crate::target_dir;
 const REQUIREMENTS: &str = "tests/python/requirements.txt";
 
 /// The interpreter of an environment that has the requirements.
-fn environment(sh: &Shell) -> Result<PathBuf> {
+pub fn environment(sh: &Shell) -> Result<PathBuf> {
     let folder = target_dir()?.join("tools/python");
     let (python, installed) = (folder.join("bin/python"), folder.join("requirements.txt"));
     if sh.read_file(&installed).ok() != Some(sh.read_file(REQUIREMENTS)?) {
