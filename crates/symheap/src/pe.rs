@@ -223,9 +223,7 @@ impl Pe {
     /// Prints a message if `SHMEM_DEBUG` is set.
     pub fn debug(&self, message: fmt::Arguments) {
         if self.process.settings.debug {
-            // In one piece, so that threads' lines stay whole.
-            let line = format!("symheap: PE {}: {message}\n", self.me);
-            eprint!("{line}");
+            crate::say(&format!("PE {}: {message}", self.me));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use symheap::{Context, Device, ErrorKind, Host, Launch, ProgramResult, Space};
 
-use super::assert_error;
+use super::{assert_error, is_spread};
 use crate::kernels::basics as kernels;
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -24,6 +24,9 @@ fn in_space<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
 
 fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     let heap = format!("the {name} heap cannot grow");
+    // Across machines the host heap has less room.
+    let end =
+        format!("a PE's heap ends at {}", if is_spread(ctx) && name == "host" { 509 } else { 51 });
     // More than there is memory for, more than there are addresses for, and more than can be counted.
     assert_error(
         ctx.alloc_in::<u8, S>(500 << 30),
@@ -33,7 +36,7 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     assert_error(
         ctx.alloc_in::<u8, S>(1 << 50),
         ErrorKind::OutOfMemory,
-        &["PE ", &heap, "1.0 PiB", "a PE's heap ends at 5"],
+        &["PE ", &heap, "1.0 PiB", &end],
     );
     assert_error(
         ctx.alloc_in::<u64, S>(usize::MAX),

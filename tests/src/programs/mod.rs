@@ -56,3 +56,8 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
         None => interop::main(name),
     }
 }
+
+/// Whether the job is on several machines.
+fn is_spread(ctx: &Context) -> bool {
+    ctx.predefined(symheap::Predefined::Node).is_none_or(|node| node.n_pes() < ctx.n_pes())
+}

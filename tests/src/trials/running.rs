@@ -42,6 +42,14 @@ impl Finish for Command {
     }
 }
 
+/// The group of a process, unless that has ended.
+fn group_if_alive(id: i32) -> Option<i32> {
+    let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
+    let mut fields = stat.rsplit(") ").next()?.split(' ');
+    fields.next().filter(|&state| state != "Z")?;
+    fields.nth(1)?.parse().ok()
+}
+
 impl Running {
     pub fn id(&self) -> i32 {
         self.child.id() as i32
@@ -51,9 +59,7 @@ impl Running {
     pub fn members(&self) -> Vec<i32> {
         let member = |entry: std::fs::DirEntry| {
             let id = entry.file_name().to_str()?.parse().ok()?;
-            let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
-            let fields: Vec<_> = stat.rsplit(") ").next()?.split(' ').take(3).collect();
-            matches!(fields[..], [state, _, group] if state != "Z" && group.parse() == Ok(self.id())).then_some(id)
+            (group_if_alive(id) == Some(self.id())).then_some(id)
         };
         std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(member).collect()
     }
@@ -71,17 +77,11 @@ impl Running {
         String::from_utf8_lossy(&bytes).into()
     }
 
-    /// Whether the command itself has. It is not reaped, so its group's number stays ours.
-    fn has_exited(&self) -> bool {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap_or_default();
-        stat.rsplit(") ").next().is_some_and(|fields| fields.starts_with('Z'))
-    }
-
     pub fn finish(mut self) -> Outcome {
         let seconds = std::env::var("SUITE_SECONDS").ok().and_then(|text| text.parse().ok());
         let (limit, began) = (Duration::from_secs(seconds.unwrap_or(600)), Instant::now());
         // Listing the members all the time would take a core from them.
-        while !self.has_exited() || !self.members().is_empty() {
+        while group_if_alive(self.id()).is_some() || !self.members().is_empty() {
             if let Some(late) = began.elapsed().checked_sub(limit) {
                 // A launcher that is asked first lets its kernels leave.
                 let (whom, signal) =
