@@ -93,8 +93,9 @@ struct State {
     free: Ranges,
     /// By offset.
     blocks: BTreeMap<usize, Block>,
-    /// Offsets of the blocks that this PE is done with, and has not said so.
-    retiring: Vec<usize>,
+    /// By their members: the offset and the serial of each block that this PE is done with, and has
+    /// not said so.
+    retiring: BTreeMap<PeSet, Vec<u64>>,
     serial: u64,
     /// Freed ranges that are not used again yet, so that a stale pointer is found out.
     quarantine: VecDeque<Range<usize>>,
@@ -172,14 +173,16 @@ impl Heap {
     /// Notes that this PE is done with the block at `at`. It is freed once all members have said
     /// so, in allocations of teams that have them all.
     pub fn retire(&self, at: usize) {
-        lock(&self.state).retiring.push(at - self.slot);
+        let (State { blocks, retiring, .. }, offset) = (&mut *lock(&self.state), at - self.slot);
+        let Block { members, serial, .. } = &blocks[&offset];
+        retiring.entry(members.clone()).or_default().extend([offset as u64, *serial]);
     }
 
     /// The retired blocks to tell `members` of.
     pub fn take_retired(&self, members: &Members) -> Vec<u64> {
-        let State { blocks, retiring, .. } = &mut *lock(&self.state);
-        let told = retiring.extract_if(.., |offset| members.set().covers(&blocks[offset].members));
-        told.flat_map(|offset| [offset as u64, blocks[&offset].serial]).collect()
+        let retiring = &mut lock(&self.state).retiring;
+        let told = retiring.extract_if(.., |owners, _| members.set().covers(owners));
+        told.flat_map(|(_, blocks)| blocks).collect()
     }
 
     /// Frees the blocks that all have now retired.

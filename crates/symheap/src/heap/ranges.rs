@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use super::{ALIGN, GRANULE};
 
+/// A search looks at this many ranges before it takes a short cut, so that holes do not slow it.
+const FEW: usize = 16;
+
 pub struct Ranges {
     /// End by start. No two touch.
     by_start: BTreeMap<usize, usize>,
@@ -41,7 +44,7 @@ impl Ranges {
         self.by_length.remove(&(range.len(), range.start));
     }
 
-    /// Takes a block from the smallest range that holds it, or the first block at or after `from`.
+    /// Takes a block from one of the smallest ranges that hold it, or the first block at or after `from`.
     /// `bytes` and `align` are far below `usize::MAX`.
     pub fn take(
         &mut self,
@@ -67,8 +70,16 @@ impl Ranges {
             }
             (start + bytes <= free.end).then_some((free, start..start + bytes))
         };
+        let at_least = |bytes| self.by_length.range((bytes, 0)..).map(|&(len, at)| at..at + len);
         let (free, block) = match from {
-            None => self.by_length.range((bytes, 0)..).find_map(|&(len, at)| fit(at..at + len)),
+            None => {
+                // Such a range holds the block wherever it starts.
+                let ample = at_least(2 * bytes + align).take(1);
+                at_least(bytes).take(FEW).chain(ample).chain(at_least(bytes)).find_map(fit)
+            }
+            Some(_) if at_least(bytes).nth(FEW).is_none() => {
+                at_least(bytes).filter_map(fit).min_by_key(|(_, block)| block.start)
+            }
             Some(from) => {
                 let first = self.by_start.range(..=from).next_back().map_or(from, |(&at, _)| at);
                 self.by_start.range(first..).find_map(|(&start, &end)| fit(start..end))
@@ -112,6 +123,18 @@ mod tests {
     fn step() -> impl Strategy<Value = (bool, usize, u32, Option<usize>)> {
         let bytes = prop_oneof![0..2000usize, 0..GRANULE + 1000, 0..5 * GRANULE];
         (any::<bool>(), bytes, 0..23u32, proptest::option::of(0..ALL.end))
+    }
+
+    #[test]
+    fn many_useless_holes_hide_no_place() {
+        const PAGE: usize = 16 * ALIGN;
+        let end = 4 * FEW * PAGE;
+        let mut ranges = Ranges::new(0..end, false);
+        for at in (0..end).step_by(PAGE) {
+            assert_eq!(ranges.take(1, PAGE, None), Some(at..at + ALIGN));
+        }
+        assert_eq!(ranges.take(1, PAGE, None), None);
+        assert_eq!(ranges.take(1, ALIGN, Some(PAGE)), Some(PAGE + ALIGN..PAGE + 2 * ALIGN));
     }
 
     proptest! {
