@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use symheap_device::abi::{MAX_PES, MAX_WORLD};
+use symheap_device::abi::MAX_PES;
 
 use super::interfaces::host_name;
 use super::message::{Charge, Hello, Seat};
@@ -95,7 +95,7 @@ impl Guests {
             order.iter().map(|_| Seat { pes: 0..0, machine: 0, charge: None }).collect();
         for guest in order {
             let (hello, first) = (&self.all[guest].0, machine_of.len());
-            ensure!(first + hello.pes <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
+            Roster::check_total(first + hello.pes)?;
             let machine = *machines.entry(hello.machine).or_insert(leaders.len());
             match leaders.get_mut(machine) {
                 Some((_, followers)) => *followers += 1,

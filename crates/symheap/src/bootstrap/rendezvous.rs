@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::SocketType;
-use symheap_device::abi::MAX_WORLD;
 
 use super::guests::Guests;
 use super::id::UniqueId;
@@ -22,7 +21,7 @@ use super::secret::{Secret, random};
 use super::wire::{self, Wire};
 use super::{delegate, hub, local};
 use crate::error::{bail, ensure};
-use crate::job::{Job, check_interrupt};
+use crate::job::{Job, Roster, check_interrupt};
 use crate::settings::Settings;
 use crate::watch::{Role, spawn};
 use crate::{Error, ErrorKind, Result};
@@ -107,9 +106,11 @@ impl Rendezvous {
 
     /// One for each of the nodes that `pes` PEs of this process are to be split into, with its PEs.
     pub fn pretend(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
+        Roster::check_total(pes)?;
+        Roster::check_count(pes.div_ceil(nodes))?;
         let (id, nodes) = (UniqueId::on_this_machine(random()?), nodes.min(pes));
         let first = Self::new(&id, 0, nodes as isize)?.knowing(false);
-        let share = |node| (0..pes).filter(|pe| pe * nodes / pes == node).count();
+        let share = |node: usize| ((node + 1) * pes).div_ceil(nodes) - (node * pes).div_ceil(nodes);
         Ok((0..nodes)
             .map(|group| (Self { group, quota: Some(0), ..first.clone() }, share(group)))
             .collect())
@@ -148,8 +149,9 @@ impl Rendezvous {
 
     fn try_attend(&self, pes: usize, is_launcher: bool) -> Result<Admission> {
         let (settings, &Self { group, groups, .. }) = (Settings::from_env()?, self);
-        ensure!(pes > 0, Invalid, "a job needs at least one PE");
-        ensure!(groups <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
+        // Now, and not after a wait for the others.
+        Roster::check_count(pes)?;
+        Roster::check_total(groups)?;
         let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
         let name = format!("symheap-{:x}", self.secret.number("name", server));
         let part = if self.quota.is_some() {

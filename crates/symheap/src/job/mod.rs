@@ -25,10 +25,12 @@ pub use fault::{is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
 pub use roster::Roster;
 use rustix::fs::MemfdFlags;
+use rustix::process::{Resource, getrlimit};
 use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN};
 pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
 
+use crate::error::{Bytes, ensure};
 use crate::net::Net;
 use crate::settings::Settings;
 use crate::watch::{Board, Desk};
@@ -135,10 +137,17 @@ impl Job {
 
     /// One machine's side of a job, for PEs that have this many `cores` between them.
     pub(crate) fn of(roster: &Roster, cores: usize) -> Result<Self> {
+        const BYTES: u64 = (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64;
+        // The kernel would answer with a signal.
+        ensure!(
+            getrlimit(Resource::Fsize).current.is_none_or(|most| most >= BYTES),
+            Limit,
+            "the job's memory is a sparse file of {}, which `ulimit -f` does not allow",
+            Bytes(BYTES.into())
+        );
         let file = rustix::fs::memfd_create(Self::FILE_NAME, MemfdFlags::CLOEXEC)
             .map_err(Error::system("create the job's memory"))?;
-        rustix::fs::ftruncate(&file, (SLOT_ALIGN + 2 * WINDOW_BYTES) as u64)
-            .map_err(Error::system("size the job's sparse memory file (see `ulimit -f`)"))?;
+        rustix::fs::ftruncate(&file, BYTES).map_err(Error::system("size the job's memory"))?;
         let mut job = Self::map(file)?;
         let Cluster { machine, machine_of, .. } = job.cluster();
         machine.store(roster.machine as u32, Ordering::Relaxed);

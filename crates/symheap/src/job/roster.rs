@@ -1,7 +1,7 @@
 //! Which machine each PE is on.
 
 use serde::{Deserialize, Serialize};
-use symheap_device::abi::MAX_PES;
+use symheap_device::abi::{MAX_PES, MAX_WORLD};
 
 use crate::Result;
 use crate::error::ensure;
@@ -38,7 +38,14 @@ impl Roster {
         Self::check_count(self.here().count())
     }
 
-    fn check_count(pes: usize) -> Result<()> {
+    /// Of a job that has at least this many PEs.
+    pub fn check_total(pes: usize) -> Result<()> {
+        ensure!(pes <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
+        Ok(())
+    }
+
+    /// Of one machine's PEs.
+    pub fn check_count(pes: usize) -> Result<()> {
         ensure!(pes > 0, Invalid, "a job needs at least one PE");
         ensure!(
             pes <= MAX_PES,
