@@ -1,7 +1,9 @@
-//! Tells dependants where this source is: `symheap-build` compiles it again for the GPU.
+//! Tells dependants where this source and its macros' are: `symheap-build` compiles them again.
 
 fn main() {
-    let source = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets this for build scripts");
-    println!("cargo::metadata=source={source}");
+    for (key, name) in [("source", "CARGO_MANIFEST_DIR"), ("macros", "DEP_SYMHEAP_MACROS_SOURCE")] {
+        let folder = std::env::var(name).expect("cargo sets this for build scripts");
+        println!("cargo::metadata={key}={folder}");
+    }
     println!("cargo::rerun-if-changed=build.rs");
 }

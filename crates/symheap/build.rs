@@ -1,8 +1,10 @@
 //! Passes on where the device library's source is, for `symheap-build` in a dependant's build script.
 
 fn main() {
-    let source = std::env::var("DEP_SYMHEAP_DEVICE_SOURCE")
-        .expect("symheap-device's build script sets this");
-    println!("cargo::metadata=device_source={source}");
+    for key in ["SOURCE", "MACROS"] {
+        let folder = std::env::var(format!("DEP_SYMHEAP_DEVICE_{key}"))
+            .expect("symheap-device's build script sets this");
+        println!("cargo::metadata=DEVICE_{key}={folder}");
+    }
     println!("cargo::rerun-if-changed=build.rs");
 }

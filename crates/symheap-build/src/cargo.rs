@@ -111,10 +111,14 @@ crate-type = ["staticlib"]
 lto = "fat"
 codegen-units = 1
 panic = "abort"
+# The host's copy, wherever that came from: both sides must give a kernel the same symbol.
+[patch.crates-io]
+symheap-macros.path = {:?}
 [dependencies]
 symheap-device.path = {:?}
 {}
 "#,
+        variable("DEP_SYMHEAP_DEVICE_MACROS")?,
         variable("DEP_SYMHEAP_DEVICE_SOURCE")?,
         build.dependencies.join("\n"),
     );

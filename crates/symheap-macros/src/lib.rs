@@ -143,3 +143,20 @@ fn compiled(symbol: &str) -> TokenStream {
     });
     quote!(::core::result::Result::Err(#why))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Bounds, check};
+
+    fn verdict(max_threads: usize, text: &str) -> Result<(), &'static str> {
+        check(&Bounds { max_threads, min_blocks: 0 }, &syn::parse_str(text).unwrap())
+    }
+
+    #[test]
+    fn limits() {
+        let with = |count| format!("fn f(pe: Pe, {}) {{}}", "_: u8, ".repeat(count));
+        assert_eq!(verdict(1024, &with(16)), Ok(()));
+        assert!(verdict(1024, &with(17)).is_err_and(|why| why.contains("at most 16 parameters")));
+        assert!(verdict(1025, &with(16)).is_err_and(|why| why.contains("at most 1024 threads")));
+    }
+}
