@@ -91,6 +91,10 @@ int main(int argc, char **argv) {
   start(argc, argv);
   CHECK(!shmem_init_thread(SHMEM_THREAD_FUNNELED, &provided));
   shmem_query_thread(&queried);
+  char name[SHMEM_MAX_NAME_LEN];
+  int major, minor;
+  shmem_info_get_name(name), shmem_info_get_version(&major, &minor);
+  CHECK(!strcmp(name, "symheap") && major == 1 && minor == 6);
   long *block = shmem_malloc(sizeof(long));
   shmem_p(block, me, next);
   shmem_finalize();

@@ -22,6 +22,7 @@ static void device_space(void) {
   shmem_space_cap_t caps;
   EACH(i, 3) CHECK(shmem_team_n_pes(SHMEM_TEAM_GPU + i) == (has_gpu ? i ? near_gpus : gpus : -1));
   CHECK(shmem_team_my_pe(SHMEM_TEAM_GPU) == (has_gpu ? gpu_rank : -1) && shmem_team_is_valid(SHMEM_TEAM_SAME_GPU) == has_gpu);
+  CHECK(shmem_team_is_valid(SHMEM_TEAM_GPU_LEADERS) == (shmem_team_my_pe(SHMEM_TEAM_SAME_GPU) == 0));
   CHECK(!shmem_space_get_team(SHMEM_SPACE_DEVICE, &team) && team == (has_gpu ? SHMEM_TEAM_GPU : SHMEM_TEAM_INVALID));
   CHECK(!shmem_space_get_device_type(SHMEM_SPACE_DEVICE, &type) && type == SHMEM_DEVICE_GPU);
   CHECK(!shmem_space_get_caps(SHMEM_SPACE_DEVICE, &caps) && caps == (has_gpu ? 7u : 0) + (gpus == pes ? 16 : 0));
@@ -37,6 +38,9 @@ static void device_space(void) {
   CHECK(labs(inherited - data) < 1 << 20);
   EACH(pe, pes) CHECK(shmem_addr_accessible(data, pe) == (shmem_team_translate_pe(SHMEM_TEAM_WORLD, pe, team) >= 0));
   shmem_team_free(backwards, inherited), shmem_space_free(SHMEM_SPACE_DEVICE, data), shmemg_free(draft);
+  draft = shmemg_malloc(sizeof(int)), data = shmemg_align(1 << 16, sizeof(int));
+  uses(team, draft, 1), uses(team, data, 1);
+  CHECK((uintptr_t)data % (1 << 16) == 0);
 }
 
 static void further(shmem_device_type_t type, long flags) {

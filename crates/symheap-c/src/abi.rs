@@ -5,6 +5,7 @@
 #![allow(dead_code)]
 
 use std::ffi::{c_char, c_int, c_long, c_void};
+use std::marker::PhantomData;
 
 /// `shmem_team_t`: a predefined team's number, or a team's index with a serial above it.
 pub type Team = c_int;
@@ -30,7 +31,7 @@ pub struct Site {
     /// For `long double`.
     pub combine: Option<unsafe extern "C" fn(usize, usize, usize, usize)>,
     /// Takes the call's error, which then does not end the job.
-    pub report: Option<unsafe extern "C" fn(Trouble, text: *const u8, len: usize)>,
+    pub report: Option<extern "C" fn(Trouble, Text)>,
 }
 
 /// What sort of error a call has met.
@@ -63,6 +64,9 @@ pub struct TeamConfig {
     pub num_contexts: c_int,
 }
 
+/// `SHMEM_TEAM_NUM_CONTEXTS`, in the mask of a team's configuration.
+pub const NUM_CONTEXTS: c_long = 1;
+
 /// `shmem_space_config_t`.
 #[repr(C)]
 pub struct SpaceConfig {
@@ -79,6 +83,42 @@ pub type Locate = extern "C" fn(&mut [u8; 256]) -> usize;
 
 /// A `UniqueId`.
 pub type Id = [u8; 120];
+
+/// Where a process finds its job.
+#[repr(C)]
+pub enum Meeting<'a> {
+    /// It was started in one, or is alone.
+    Launcher,
+    /// `machines` is 0 if that is not known.
+    Id { id: &'a Id, pe: c_int, pes: c_int, machines: c_int },
+    /// The environment has the numbers that are negative, and the texts that are empty.
+    Tcp { nodes: c_int, node_id: c_int, pes_per_node: c_int, server: Text<'a>, secret: Text<'a> },
+}
+
+/// A slice of bytes, in a form that the two sides agree on.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Text<'a> {
+    at: usize,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Text<'a> {
+    pub fn new(bytes: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        let bytes = bytes.as_ref();
+        Self { at: bytes.as_ptr() as usize, len: bytes.len(), borrow: PhantomData }
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        // SAFETY: `new` took both from a slice that is still borrowed.
+        unsafe { std::slice::from_raw_parts(self.at as _, self.len) }
+    }
+
+    pub fn string(self) -> String {
+        String::from_utf8_lossy(self.bytes()).into()
+    }
+}
 
 /// A block that lasts until its `hold` is released.
 #[derive(Default)]
@@ -112,14 +152,14 @@ macro_rules! table {
 }
 
 table! {
-    embed(Option<&Id>, &[c_int; 3], extern "C" fn() -> bool, Locate) -> c_int;
+    embed(&Meeting, extern "C" fn() -> bool, Locate) -> c_int;
     new_id(&mut Id);
     is_spread() -> bool;
     ready();
     init_status() -> c_int;
     is_running() -> bool;
     finalize();
-    abort(*const u8, usize, c_int, bool);
+    abort(Text, c_int, bool);
     await_kernels();
     open_gpu(c_int) -> c_int;
     count_gpus() -> usize;
@@ -128,6 +168,7 @@ table! {
     agree_launch(usize, c_int, c_int) -> c_int;
 
     hold(Team, Space, &Shape, bool) -> Held;
+    hold_copy(Team, usize, usize, &Shape) -> Held;
     buffer_register_symmetric_at_preferred_address(usize, usize, usize, c_int) -> usize;
     buffer_unregister_symmetric(usize, usize) -> c_int;
     is_symmetric(usize, usize) -> bool;
@@ -142,9 +183,12 @@ table! {
     team_translate_pe(Team, c_int, Team) -> c_int;
     team_split_strided(Team, c_int, c_int, c_int, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
     team_split_2d(Team, c_int, Option<&TeamConfig>, c_long, &mut Team, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
+    team_get_config(Team, c_long, *mut TeamConfig) -> c_int;
     team_destroy(Team);
     team_create_ctx(Team, c_long, &mut Ctx) -> c_int;
+    ctx_get_team(Ctx, &mut Team) -> c_int;
     ctx_destroy(Ctx);
+    session(Ctx);
 
     p(Ctx, usize, u64, c_int);
     g(Ctx, usize, c_int) -> u64;
@@ -154,6 +198,7 @@ table! {
     put_signal(Ctx, usize, usize, usize, usize, u64, c_int, c_int);
     signal(Ctx, usize, u64, c_int, c_int);
     atomic(Ctx, usize, u64, u64, c_int) -> u64;
+    deliver(usize, usize);
     watch(usize, c_int, u64) -> u64;
     watch_many(usize, usize, *mut usize, usize, c_int, usize, bool) -> usize;
     signal_fetch(usize) -> u64;
@@ -162,6 +207,7 @@ table! {
     clear_lock(usize);
     fence(Ctx);
     quiet(Ctx);
+    pe_quiet(Ctx, *const c_int, usize);
     on_team(Team, Option<&Data>) -> c_int;
 
     p_on_stream(usize, u64, c_int, Stream);

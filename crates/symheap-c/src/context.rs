@@ -119,7 +119,7 @@ pub extern "C" fn symheap_ctx_destroy(site: &Site, ctx: Ctx) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_ctx_get_team(site: &Site, ctx: Ctx, team: &mut Team) -> c_int {
+pub extern "C" fn symheap_ctx_get_team(site: &Site, ctx: Ctx, team: &mut Team) -> c_int {
     *team = site
         .run(|runtime| if ctx == INVALID { Ok(team::INVALID) } else { runtime.contexts.team(ctx) });
     (ctx == INVALID).into()
@@ -137,7 +137,7 @@ fn if_valid(site: &Site, ctx: Ctx, call: impl FnOnce(&Runtime) -> Result<()>) {
 
 /// Both ends of a session. Its hints never change results, and loads and stores have no use for them.
 #[unsafe(no_mangle)]
-extern "C" fn symheap_session(site: &Site, ctx: Ctx) {
+pub extern "C" fn symheap_session(site: &Site, ctx: Ctx) {
     if_valid(site, ctx, |_| Ok(()));
 }
 
@@ -152,7 +152,7 @@ pub extern "C" fn symheap_quiet(site: &Site, ctx: Ctx) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_pe_quiet(site: &Site, ctx: Ctx, pes: *const c_int, count: usize) {
+pub unsafe extern "C" fn symheap_pe_quiet(site: &Site, ctx: Ctx, pes: *const c_int, count: usize) {
     if_valid(site, ctx, |runtime| {
         // SAFETY: the program's array has that many.
         (0..count).try_for_each(|i| runtime.world_number(ctx, unsafe { *pes.add(i) }).map(drop))?;

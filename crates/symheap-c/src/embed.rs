@@ -1,15 +1,14 @@
 //! What the Python module needs beyond C's calls, and the table by which it finds them all.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex};
 
-use symheap::UniqueId;
-use symheap::internal::{Failure, Fill, Heap, INTERRUPT, Pe, Rendezvous, Request, choose_gpu};
+use symheap::internal::{Failure, INTERRUPT, Rendezvous, choose_gpu};
+use symheap::{Result, Tcp, UniqueId};
 
-use crate::abi::{Core, Held, Id, Locate, Shape, Site, Space, Team};
+use crate::abi::{Core, Id, Locate, Meeting, Site, Text};
 use crate::runtime::Runtime;
 use crate::{
-    collective, context, exit, invalid, lock, memory, nvshmem, origin, setup, space, stream, team,
+    collective, context, exit, hold, invalid, memory, nvshmem, origin, setup, space, stream, team,
     transfer, wait, word,
 };
 
@@ -19,7 +18,7 @@ extern "C" fn symheap_core() -> &'static Core {
     static CORE: Core = Core {
         // SAFETY: the first byte of a constant.
         version: unsafe { &*VERSION.as_ptr().cast() },
-        release,
+        release: hold::release,
         embed,
         new_id,
         is_spread,
@@ -34,7 +33,8 @@ extern "C" fn symheap_core() -> &'static Core {
         synchronize,
         share_of_gpu: nvshmem::symheap_share_of_gpu,
         agree_launch: nvshmem::symheap_agree_launch,
-        hold,
+        hold: hold::hold,
+        hold_copy: hold::hold_copy,
         buffer_register_symmetric_at_preferred_address:
             nvshmem::symheap_buffer_register_symmetric_at_preferred_address,
         buffer_unregister_symmetric: nvshmem::symheap_buffer_unregister_symmetric,
@@ -49,9 +49,12 @@ extern "C" fn symheap_core() -> &'static Core {
         team_translate_pe: team::symheap_team_translate_pe,
         team_split_strided: team::symheap_team_split_strided,
         team_split_2d: team::symheap_team_split_2d,
+        team_get_config: team::symheap_team_get_config,
         team_destroy: team::symheap_team_destroy,
         team_create_ctx: context::symheap_team_create_ctx,
+        ctx_get_team: context::symheap_ctx_get_team,
         ctx_destroy: context::symheap_ctx_destroy,
+        session: context::symheap_session,
         p: transfer::symheap_p,
         g: transfer::symheap_g,
         put: transfer::symheap_put,
@@ -60,6 +63,7 @@ extern "C" fn symheap_core() -> &'static Core {
         put_signal: transfer::symheap_put_signal,
         signal: word::symheap_signal,
         atomic: word::symheap_atomic,
+        deliver: word::symheap_deliver,
         watch: wait::symheap_watch,
         watch_many: wait::symheap_watch_many,
         signal_fetch: wait::symheap_signal_fetch,
@@ -68,6 +72,7 @@ extern "C" fn symheap_core() -> &'static Core {
         clear_lock: word::symheap_clear_lock,
         fence: context::symheap_fence,
         quiet: context::symheap_quiet,
+        pe_quiet: context::symheap_pe_quiet,
         on_team: collective::symheap_on_team,
         p_on_stream: stream::symheap_p_on_stream,
         transfer_on_stream: stream::symheap_transfer_on_stream,
@@ -79,23 +84,42 @@ extern "C" fn symheap_core() -> &'static Core {
     &CORE
 }
 
-/// Joins a job, and returns the PE's number. `machines` is 0 if it is not known. Waits give up when `is_interrupted` says so.
+fn rendezvous(meeting: &Meeting) -> Result<Option<Rendezvous>> {
+    match *meeting {
+        Meeting::Launcher => Ok(None),
+        Meeting::Id { id, pe, pes, machines } => {
+            let found = Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize)?;
+            Ok(Some(if machines == 0 { found } else { found.knowing(machines > 1) }))
+        }
+        Meeting::Tcp { nodes, node_id, pes_per_node, server, secret } => {
+            let mut tcp = Tcp::new();
+            let setters = [Tcp::nodes, Tcp::node_id, Tcp::pes_per_node];
+            for (number, set) in [nodes, node_id, pes_per_node].into_iter().zip(setters) {
+                if let Ok(number) = number.try_into() {
+                    tcp = set(tcp, number);
+                }
+            }
+            if !server.bytes().is_empty() {
+                tcp = tcp.server(server.string());
+            }
+            if !secret.bytes().is_empty() {
+                tcp = tcp.secret(secret.bytes());
+            }
+            tcp.rendezvous().map(Some)
+        }
+    }
+}
+
+/// Joins a job, and returns the PE's number. Waits give up when `is_interrupted` says so.
 extern "C" fn embed(
     site: &Site,
-    id: Option<&Id>,
-    &[pe, pes, machines]: &[c_int; 3],
+    meeting: &Meeting,
     is_interrupted: extern "C" fn() -> bool,
     locate: Locate,
 ) -> c_int {
     origin::PYTHON.get_or_init(|| locate);
     INTERRUPT.get_or_init(|| is_interrupted);
-    let knowing =
-        |found: Rendezvous| if machines == 0 { found } else { found.knowing(machines > 1) };
-    let find = |id: &Id| {
-        Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize).map(knowing)
-    };
-    let rendezvous = id.map(find).transpose();
-    match rendezvous.and_then(|rendezvous| setup::init(site, 0, rendezvous.as_ref())) {
+    match rendezvous(meeting).and_then(|found| setup::init(site, 0, found.as_ref())) {
         Ok(_) => team::symheap_team_my_pe(site, team::WORLD),
         Err(error) => {
             site.fail(error);
@@ -120,11 +144,9 @@ extern "C" fn is_running(_: &Site) -> bool {
 }
 
 /// Ends the job with `status`, and leaves it to the caller to end its process.
-unsafe extern "C" fn abort(_: &Site, why: *const u8, len: usize, status: c_int, on_purpose: bool) {
-    // SAFETY: the caller's text.
-    let message = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(why, len) }).into();
+extern "C" fn abort(_: &Site, why: Text, status: c_int, on_purpose: bool) {
     if let Some(Runtime { pe, .. }) = Runtime::get() {
-        pe.job.abort(Failure { pe: pe.me, message, status, on_purpose });
+        pe.job.abort(Failure { pe: pe.me, message: why.string(), status, on_purpose });
     }
 }
 
@@ -167,45 +189,4 @@ unsafe extern "C" fn synchronize(site: &Site, stream: Option<&*mut c_void>) {
 
 extern "C" fn is_symmetric(site: &Site, at: usize, bytes: usize) -> bool {
     site.run_unseen(|runtime| Ok(runtime.find(at, bytes).is_some()))
-}
-
-/// The blocks that the program has dropped. Its streams may still be using them.
-pub type Dropped = Mutex<Vec<(Arc<Heap>, usize)>>;
-
-/// Fields are dropped in this order.
-struct Hold {
-    heap: Arc<Heap>,
-    at: usize,
-    dropped: Arc<Dropped>,
-    _pe: Arc<Pe>,
-}
-
-/// Collective over `team`, or over that of `space` if it is `SHMEM_TEAM_INVALID`. Allocates a block
-/// that is freed once all members have released it.
-extern "C" fn hold(site: &Site, team: Team, space: Space, shape: &Shape, zeroed: bool) -> Held {
-    site.run(|runtime @ Runtime { pe, dropped, .. }| {
-        let team = match team {
-            team::INVALID => runtime.space_team(space)?.map_or_else(|| pe.device_team(), Ok)?,
-            team => runtime.team(team)?,
-        };
-        let done = std::mem::take(&mut *lock(dropped));
-        if !done.is_empty() {
-            pe.wait_for_gpu()?;
-            done.into_iter().for_each(|(heap, at)| heap.retire(at));
-        }
-        let (heap, &Shape { count, size, align }) =
-            (runtime.heap(team, space)?.into_owned(), shape);
-        let fill = if zeroed { Fill::Zeros } else { Fill::Nothing };
-        // SAFETY: nothing is copied.
-        let block = unsafe { pe.allocate(team, &heap, Request { count, size, align }, fill) }?;
-        let (at, on_device) = (block.addresses.start, heap.on_device);
-        let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe: Arc::clone(pe) };
-        Ok(Held { at, hold: Box::into_raw(Box::new(hold)) as usize, on_device })
-    })
-}
-
-unsafe extern "C" fn release(hold: usize) {
-    // SAFETY: `hold` made it, and it comes back once.
-    let hold = unsafe { Box::from_raw(hold as *mut Hold) };
-    lock(&hold.dropped).push((Arc::clone(&hold.heap), hold.at));
 }

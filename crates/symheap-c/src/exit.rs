@@ -1,15 +1,14 @@
 //! The ways in which a C program's PE ends.
 
 use std::ffi::{c_int, c_void};
-use std::io::Write;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use symheap::Error;
 use symheap::internal::{Failure, caller};
 
-use crate::globals;
 use crate::runtime::Runtime;
 use crate::site::Site;
+use crate::{globals, say};
 
 /// The thread that is in `exit`, which no second one may call.
 static EXITING: AtomicI32 = AtomicI32::new(0);
@@ -29,19 +28,15 @@ pub fn is_exiting() -> bool {
     EXITING.load(Ordering::Relaxed) != 0
 }
 
-/// Prints one line, in one piece.
-pub fn say(message: std::fmt::Arguments) {
-    let _ = std::io::stderr().write_all(format!("symheap: {message}\n").as_bytes());
+/// Reports an error that no job knows of.
+pub fn complain(site: &Site, error: &Error) {
+    say(&format!("{}: {error}", site.name()));
 }
 
 /// Reports an error that the call also returns.
 pub fn warn(site: &Site, runtime: &Runtime, error: &Error) {
-    say(format_args!(
-        "PE {}: {}: {}",
-        error.pe().unwrap_or(runtime.pe.me),
-        site.name(),
-        error.message()
-    ));
+    let pe = error.pe().unwrap_or(runtime.pe.me);
+    say(&format!("PE {pe}: {}: {}", site.name(), error.message()));
 }
 
 /// Under MPS a process must not end while its kernels run. In a failed job ours leave by
@@ -91,7 +86,7 @@ pub fn fail(name: &str, error: Error) -> ! {
     let Some(runtime) = Runtime::get() else {
         // The launcher has the cause if the job knows it.
         if std::env::var_os("SYMHEAP_JOB").is_none() || error.pe().is_none() {
-            say(format_args!("{name}: {error}"));
+            say(&format!("{name}: {error}"));
         }
         leave(1)
     };
@@ -99,10 +94,10 @@ pub fn fail(name: &str, error: Error) -> ! {
     end_job(runtime, Failure::new(pe, format!("{name}: {}", error.message())))
 }
 
-/// For an error that no job knows of.
+/// Ends the process for an error that no job knows of.
 #[cold]
 pub fn fail_aloud(site: &Site, error: &Error) -> ! {
-    say(format_args!("{}: {error}", site.name()));
+    complain(site, error);
     leave(1)
 }
 
@@ -111,7 +106,7 @@ pub fn uninitialised(site: &Site) -> ! {
     let when = if has_joined() { "after shmem_finalize" } else { "before shmem_init" };
     let pe = std::env::var("SYMHEAP_PE").unwrap_or("0".into());
     if !is_exiting() {
-        say(format_args!("PE {pe}: {} was called {when}", site.name()));
+        say(&format!("PE {pe}: {} was called {when}", site.name()));
     }
     leave(1)
 }

@@ -16,7 +16,7 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 use symheap::internal::Globals;
 
-use crate::exit;
+use crate::say;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -208,7 +208,7 @@ pub fn remap() {
         && !image.span.is_empty()
         && let Err(cause) = image.move_to_file()
     {
-        exit::say(format_args!("cannot make the global variables symmetric: {cause}"));
+        say(&format!("cannot make the global variables symmetric: {cause}"));
         std::process::exit(1);
     }
     if image.file.is_some() {

@@ -14,6 +14,7 @@ mod embed;
 mod exit;
 mod foreign;
 mod globals;
+mod hold;
 mod memory;
 mod nvshmem;
 mod origin;
@@ -27,12 +28,9 @@ mod transfer;
 mod wait;
 mod word;
 
+use symheap::internal::{lock, say};
 use symheap::{Error, ErrorKind};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)
-}
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -70,7 +70,7 @@ impl Runtime {
     }
 
     /// The default or further space that holds `at`.
-    fn holder(&self, at: usize) -> Result<(Cow<'_, Arc<Heap>>, Space)> {
+    pub fn holder(&self, at: usize) -> Result<(Cow<'_, Arc<Heap>>, Space)> {
         let device = self.pe.gpu_if_open().map(|gpu| (&gpu.heap, space::DEVICE));
         let mut defaults = [(&self.pe.host, space::DEFAULT)].into_iter().chain(device);
         let default = || {

@@ -94,8 +94,7 @@ extern "C" fn symheap_make_id(site: &Site, id: Option<&mut UniqueId>) -> c_int {
     let made = id
         .ok_or_else(|| invalid("the id is NULL"))
         .and_then(|id| UniqueId::new().map(|new| *id = new));
-    made.inspect_err(|error| exit::say(format_args!("{}: {error}", site.name())))
-        .map_or(INVALID_VALUE, |()| 0)
+    made.inspect_err(|error| exit::complain(site, error)).map_or(INVALID_VALUE, |()| 0)
 }
 
 /// Runs a call that returns a status, and says why if that is not success.

@@ -9,7 +9,7 @@ use symheap::{Error, Result};
 
 use crate::context::{Contexts, Ctx};
 use crate::direct::HOST;
-use crate::embed::Dropped;
+use crate::hold::Dropped;
 use crate::space::Spaces;
 use crate::team::Teams;
 use crate::{globals, invalid};

@@ -84,8 +84,7 @@ extern "C" fn symheap_init_thread(
     requested: c_int,
     provided: Option<&mut c_int>,
 ) -> c_int {
-    let level = init(site, requested, None)
-        .inspect_err(|error| exit::say(format_args!("{}: {error}", site.name())));
+    let level = init(site, requested, None).inspect_err(|error| exit::complain(site, error));
     if let (Ok(level), Some(provided)) = (&level, provided) {
         *provided = *level;
     }

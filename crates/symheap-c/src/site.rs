@@ -7,7 +7,7 @@ use symheap::internal::{Caller, Folder};
 use symheap::{Cmp, Error, ErrorKind, Result, Signal};
 
 pub use crate::abi::Site;
-use crate::abi::Trouble;
+use crate::abi::{Text, Trouble};
 use crate::runtime::Runtime;
 use crate::{exit, invalid, origin};
 
@@ -92,8 +92,7 @@ impl Site {
             (_, Some(pe)) => format!("PE {pe}: {}: {}", self.name(), error.message()),
             (_, None) => format!("{}: {error}", self.name()),
         };
-        // SAFETY: passes that text.
-        unsafe { report(trouble, text.as_ptr(), text.len()) }
+        report(trouble, Text::new(&text));
     }
 
     /// Whether a call that has a status for `error` must pass it on all the same.

@@ -10,7 +10,7 @@ use symheap::internal::TeamState;
 use symheap::{ErrorKind, Predefined, Result};
 
 pub use crate::abi::Team;
-use crate::abi::TeamConfig as Config;
+use crate::abi::{NUM_CONTEXTS, TeamConfig as Config};
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
@@ -19,7 +19,6 @@ use crate::{exit, invalid};
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;
 pub const INVALID: Team = -1;
-const NUM_CONTEXTS: c_long = 1;
 
 pub struct Entry {
     pub handle: Team,
@@ -183,7 +182,7 @@ extern "C" fn symheap_team_is_valid(site: &Site, team: Team) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_team_get_config(
+pub unsafe extern "C" fn symheap_team_get_config(
     site: &Site,
     team: Team,
     mask: c_long,

@@ -78,7 +78,7 @@ pub extern "C" fn symheap_signal(
 
 /// Gives the program the `value` that an `_nbi` atomic fetched, in any memory.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn symheap_deliver(site: &Site, to: usize, value: usize) {
+pub unsafe extern "C" fn symheap_deliver(site: &Site, to: usize, value: usize) {
     site.run(|runtime| {
         let lane = Lane::new(&runtime.pe, runtime.pe.is_on_gpu(to))?;
         // SAFETY: both are elements of the program.

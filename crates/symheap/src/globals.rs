@@ -9,7 +9,7 @@ use symheap_device::abi::Call;
 use crate::bootstrap::local::Parcel;
 use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
-use crate::pe::Process;
+use crate::process::Process;
 use crate::{Error, Result, slot};
 
 /// A memory file that a program's variables are in.
@@ -39,7 +39,7 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
     let mapped = Cell::new(0);
     let map = |pe: usize, file: BorrowedFd| {
-        let at = process.host_window.start() + (job.slot(pe) << job.slot_shift()) + slot::GLOBALS;
+        let at = job.slot_in(&process.host_window, pe) + slot::GLOBALS;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         mapped.set(mapped.get() + 1);

@@ -55,6 +55,7 @@ mod ops;
 mod panic;
 #[allow(missing_docs)]
 mod pe;
+mod process;
 mod settings;
 mod slot;
 mod stage;
@@ -70,6 +71,7 @@ pub use bootstrap::id::UniqueId;
 pub use bootstrap::tcp::Tcp;
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::{Gpu, device_count};
+use internal::{lock, say};
 pub use kernel::{
     Arg, Args, Foreign, FunctionAttribute, Kernel, Launch, LaunchAttribute, Listing, Resources,
     listing,
@@ -111,24 +113,37 @@ pub mod internal {
     pub fn state_of(team: &crate::Team) -> &TeamState {
         &team.state
     }
+
+    /// Locks, even after a panic: that ends the job, and the clean-up must still get through.
+    pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+        mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    /// Prints a message in one piece. Not through `stderr`, whose lock a thread that hangs may hold.
+    pub fn say(message: &str) {
+        let line = format!("symheap: {message}\n");
+        let mut left = line.as_bytes();
+        while let Ok(len @ 1..) =
+            rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), left))
+        {
+            left = &left[len..];
+        }
+    }
+}
+
+/// The manual's Rust code, as documentation tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../../docs/first-program.md")]
+    mod first_program {}
+    #[doc = include_str!("../../../docs/memory-model.md")]
+    mod memory_model {}
+    #[doc = include_str!("../../../docs/host.md")]
+    mod host {}
+    #[doc = include_str!("../../../docs/clusters.md")]
+    mod clusters {}
 }
 
 mod sealed {
     pub trait Sealed {}
-}
-
-/// Locks, even after a panic: that ends the job, and the clean-up must still get through.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Prints a message in one piece. Not through `stderr`, whose lock a thread that hangs may hold.
-fn say(message: &str) {
-    let line = format!("symheap: {message}\n");
-    let mut left = line.as_bytes();
-    while let Ok(len @ 1..) =
-        rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), left))
-    {
-        left = &left[len..];
-    }
 }

@@ -138,7 +138,7 @@ impl Pe {
     }
 
     /// The block that `team` allocated at `at`.
-    pub fn block_of(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<Block> {
+    fn block_of(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<Block> {
         let Some(block) = heap.block_at(at).filter(|block| block.addresses.start == at) else {
             bail!(Invalid, "{at:#x} is not the start of a block of the {} heap", heap.name);
         };

@@ -9,81 +9,18 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use symheap_device::abi::Call;
 
 use crate::bootstrap::rendezvous::Rendezvous;
-use crate::bootstrap::{Membership, side_by_side};
 use crate::channel::Exchange;
-use crate::error::{Bytes, ensure};
+use crate::error::ensure;
 use crate::globals::{self, Globals};
-use crate::gpu::{Choice, GpuSide, Layout, Plan, Platform};
-use crate::heap::{Backing, FileBacking, GRANULE, Heap, Ledger, discard};
-use crate::job::{Job, Mapping, State};
+use crate::gpu::{Choice, GpuSide, Layout};
+use crate::heap::{FileBacking, GRANULE, Heap, Ledger, discard, reserve};
+use crate::job::{Job, State};
 use crate::net::{Net, Place};
-use crate::settings::{self, Settings};
+use crate::process::Process;
 use crate::teams::Teams;
 use crate::trace::{Flow, Span, Tracer};
-use crate::watch::{Caller, Watcher, caller};
-use crate::{Error, Result, panic, slot, stage};
-
-/// What the PEs of this process share. Fields are dropped in this order.
-pub struct Process {
-    /// Opened when a PE first needs it, so that a host-only program never loads the driver.
-    pub platform: OnceLock<Result<Platform>>,
-    pub plan: Plan,
-    pub host_window: Arc<Mapping>,
-    pub settings: Settings,
-    pub membership: Arc<Membership>,
-}
-
-impl Process {
-    /// Joins a job as [`Membership::all`] does.
-    pub fn start(
-        choice: Choice,
-        pes: usize,
-        rendezvous: Option<&Rendezvous>,
-    ) -> Result<Vec<Arc<Self>>> {
-        panic::install_hook();
-        let all = Membership::all(pes, rendezvous)?
-            .into_iter()
-            .map(|membership| Self::prepare(&choice, membership));
-        let all = all.collect::<Result<Vec<_>>>()?;
-        match &all[..] {
-            [only] => only.connect()?,
-            _ => side_by_side(all.iter().collect(), |process| process.connect())
-                .into_iter()
-                .collect::<Result<()>>()?,
-        }
-        Ok(all)
-    }
-
-    /// Collective, if the job is on several machines.
-    fn connect(&self) -> Result<()> {
-        let Membership { job, pes, net, .. } = &*self.membership;
-        if job.is_spread() && net.get().is_none() {
-            let opened = Net::open(job, pes.clone(), self.plan.gpus.is_ok());
-            let _ = net.set(opened.map_err(|error| self.membership.blame(error))?);
-        }
-        net.get().into_iter().for_each(|net| net.serve_from(&self.host_window));
-        Ok(())
-    }
-
-    fn prepare(choice: &Choice, membership: Arc<Membership>) -> Result<Arc<Self>> {
-        let prepare = || {
-            let (settings, job) = (Settings::from_env()?, &membership.job);
-            job.adopt(&settings);
-            if membership.watcher.get().is_none() {
-                let watcher = Watcher::start(job, membership.pes.clone(), settings.patience)?;
-                let _ = membership.watcher.set(watcher);
-            }
-            Ok(Arc::new(Self {
-                platform: OnceLock::new(),
-                plan: Plan::new(&membership, &settings, choice)?,
-                host_window: Arc::new(membership.job.map_window(0)?),
-                settings,
-                membership: Arc::clone(&membership),
-            }))
-        };
-        prepare().map_err(|error| membership.blame(error))
-    }
-}
+use crate::watch::{Caller, caller};
+use crate::{Error, Result, settings, slot, stage};
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct Pe {
@@ -162,8 +99,7 @@ impl Pe {
     ) -> Result<Arc<Self>> {
         let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
         let slot_bytes = 1 << job.slot_shift();
-        let (teams, own) =
-            (Teams::new(&job, window, me), window.start() + job.slot(me) * slot_bytes);
+        let (teams, own) = (Teams::new(&job, window, me), job.slot_in(window, me));
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
@@ -369,7 +305,7 @@ impl Pe {
         self.layout.foreseen.iter().any(Option::is_some)
     }
 
-    pub(crate) fn has_left(&self) -> bool {
+    fn has_left(&self) -> bool {
         self.left.load(Ordering::Relaxed)
     }
 
@@ -408,36 +344,4 @@ impl Pe {
         // SAFETY: the caller's contract.
         unsafe { discard(self.host.addresses()) };
     }
-}
-
-/// Gets the `bytes` that the environment guarantees of a heap at `offsets`.
-pub fn reserve(
-    backing: &dyn Backing,
-    offsets: &Range<usize>,
-    bytes: usize,
-    sharers: usize,
-    name: &str,
-) -> Result<()> {
-    let acquire = || {
-        ensure!(
-            bytes <= offsets.len(),
-            OutOfMemory,
-            "a PE's heap ends at {}",
-            Bytes(offsets.len() as u128)
-        );
-        backing.acquire((offsets.start + bytes).next_multiple_of(GRANULE), sharers)
-    };
-    acquire().map_err(|cause| {
-        let variable = if name == "host" {
-            "SHMEM_SYMMETRIC_SIZE"
-        } else {
-            "SHMEM_DEVICE_SYMMETRIC_SIZE or SHMEM_SYMMETRIC_SIZE"
-        };
-        let message = format!(
-            "the {name} heap cannot start with {} (see {variable}): {}",
-            Bytes(bytes as u128),
-            cause.message()
-        );
-        Error::new(cause.kind(), message)
-    })
 }

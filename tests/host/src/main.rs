@@ -5,6 +5,7 @@ mod allocation;
 mod checks;
 mod cluster;
 mod collectives;
+mod communicator;
 mod kernels;
 mod mixed;
 mod together;
@@ -42,6 +43,7 @@ fn main() -> symheap::Result<()> {
             cluster::unattended,
         ],
         way @ ("mpi" | "tcp" | "id") => return cluster::start(way, pes),
+        "communicator" => return communicator::main(pes),
         "again" => return allocation::again(pes),
         name => return mixed::main(name, pes),
     };

@@ -1,5 +1,6 @@
 //! Allocating buffers: in the default spaces, by teams, and in pools.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -147,7 +148,7 @@ impl Team {
         })
     }
 
-    /// In `heap`, or in the default one of `S`. What `fill` copies is borrowed by the caller.
+    /// In `heap`, or in the default one of `S`.
     #[track_caller]
     fn allocate<T: Element, S: Space>(
         &self,
@@ -162,7 +163,7 @@ impl Team {
             let align =
                 if align.is_power_of_two() { align.max(align_of::<T::Value>()) } else { align };
             let request = Request { count: len, size: size_of::<T::Value>(), align };
-            // SAFETY: see above.
+            // SAFETY: the callers borrow what `fill` copies.
             let block = unsafe { pe.allocate(&self.state, heap, request, fill) }?;
             Ok(Sym::new(pe, heap, &block, len))
         })
@@ -174,6 +175,13 @@ pub struct Pool<S: Space> {
     heap: Arc<Heap>,
     team: Team,
     space: PhantomData<fn() -> S>,
+}
+
+impl<S: Space> fmt::Debug for Pool<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = self.heap.addresses().len();
+        f.debug_struct("Pool").field("bytes", &bytes).field("team", &self.team).finish()
+    }
 }
 
 impl<S: Space> Pool<S> {

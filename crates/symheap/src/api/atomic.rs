@@ -1,5 +1,7 @@
 //! Atomics, signals and locks.
 
+use std::fmt;
+
 use symheap_device::abi::Update;
 use symheap_device::{Atomic, AtomicInteger, AtomicNumber, Signal};
 
@@ -198,6 +200,12 @@ impl Ctx {
 pub struct LockGuard<'a> {
     ctx: &'a Ctx,
     word: Word,
+}
+
+impl fmt::Debug for LockGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockGuard").field("at", &(self.word.at as *const ())).finish()
+    }
 }
 
 impl Drop for LockGuard<'_> {

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use crate::bootstrap::threads;
 use crate::gpu::Choice;
-use crate::pe::{Pe, Process};
+use crate::pe::Pe;
+use crate::process::Process;
 use crate::{Context, Error, ErrorKind, Result, Start, lock, panic};
 
 /// What a PE's closure returns. `?` takes any error into it.

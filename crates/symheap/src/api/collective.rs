@@ -1,5 +1,6 @@
 //! Collectives on data, from the host or in a stream's order.
 
+use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -17,9 +18,10 @@ use crate::{Result, Space, Stream, View};
 /// Reductions of complex numbers. Streams do not have them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum ComplexOp {
+    /// Adds the members' values.
     Sum,
+    /// Multiplies them.
     Prod,
 }
 
@@ -77,6 +79,13 @@ pub struct Collectives<'s> {
     pub(crate) state: Arc<TeamState>,
     pub(crate) pe: Arc<Pe>,
     pub(super) stream: Option<&'s Stream>,
+}
+
+impl fmt::Debug for Collectives<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pes = self.state.members().pes();
+        f.debug_struct("Collectives").field("pes", &pes).field("stream", &self.stream).finish()
+    }
 }
 
 impl Collectives<'_> {

@@ -258,6 +258,7 @@ impl Ctx {
 
 /// The `_nbi` calls. They are all complete when [`Ctx::scope`] returns, and what they use stays
 /// borrowed until then.
+#[derive(Debug)]
 pub struct Scope<'scope, 'env: 'scope> {
     pub(super) ctx: &'env Ctx,
     // Invariant, as in `std::thread::Scope`, so that neither lifetime can be shortened.

@@ -1,17 +1,33 @@
 //! Waiting for, and testing, this PE's words.
 
+use std::fmt;
+
 use symheap_device::{self as device, Atomic, AtomicInteger, Cmp};
 
 use crate::error::ensure;
 use crate::pe::Pe;
-use crate::{Ctx, Result, Slot, Space, View};
+use crate::{Ctx, Device, Result, Slot, Space, View};
 
 /// A comparison of several words, for the `_all`, `_any` and `_some` calls.
-pub struct Condition<'a, T, S: Space> {
+pub struct Condition<'a, T, S: Space = Device> {
     words: View<'a, Atomic<T>, S>,
     cmp: Cmp,
-    values: Result<&'a [T], T>,
+    values: Values<'a, T>,
     status: Option<&'a [i32]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Values<'a, T> {
+    ForAll(T),
+    ForEach(&'a [T]),
+}
+
+impl<T: fmt::Debug, S: Space> fmt::Debug for Condition<'_, T, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Condition");
+        fields.field("words", &self.words).field("cmp", &self.cmp);
+        fields.field("values", &self.values).field("status", &self.status).finish()
+    }
 }
 
 impl<T: Copy, S: Space> Clone for Condition<'_, T, S> {
@@ -24,12 +40,12 @@ impl<T: Copy, S: Space> Copy for Condition<'_, T, S> {}
 impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
     /// Compares each of `words` with `value`.
     pub fn new(words: impl Into<View<'a, Atomic<T>, S>>, cmp: Cmp, value: T) -> Self {
-        Self { words: words.into(), cmp, values: Err(value), status: None }
+        Self { words: words.into(), cmp, values: Values::ForAll(value), status: None }
     }
 
     /// Compares each of `words` with its own one of `values`: the `_vector` calls.
     pub fn vector(words: impl Into<View<'a, Atomic<T>, S>>, cmp: Cmp, values: &'a [T]) -> Self {
-        Self { words: words.into(), cmp, values: Ok(values), status: None }
+        Self { words: words.into(), cmp, values: Values::ForEach(values), status: None }
     }
 
     /// Leaves out each word whose `status` is not zero.
@@ -39,16 +55,15 @@ impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
 
     fn checked(self, pe: &Pe) -> Result<device::Condition<'a, T>> {
         let (at, words) = (self.words.on(pe, pe.me)?.at, self.words.len());
-        for len in
-            [self.values.ok().map(<[T]>::len), self.status.map(<[i32]>::len)].into_iter().flatten()
-        {
+        let values = if let Values::ForEach(values) = self.values { values.len() } else { words };
+        for len in [values, self.status.map_or(words, <[i32]>::len)] {
             ensure!(len == words, Invalid, "the slice has {len} elements and the view has {words}");
         }
         // SAFETY: this PE's part of a buffer that stays borrowed.
         let words = unsafe { device::View::from_raw_parts(at as _, words) };
         let condition = match self.values {
-            Ok(values) => device::Condition::vector(words, self.cmp, values),
-            Err(value) => device::Condition::new(words, self.cmp, value),
+            Values::ForEach(values) => device::Condition::vector(words, self.cmp, values),
+            Values::ForAll(value) => device::Condition::new(words, self.cmp, value),
         };
         Ok(self.status.map_or(condition, |status| condition.except(status)))
     }

@@ -6,9 +6,8 @@ use std::ffi::CStr;
 
 use crate::{Error, ErrorKind, Result};
 
-/// Libraries that a program may have loaded for itself alone, as Python's modules do.
-const LIBRARIES: [&CStr; 4] =
-    [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"liboshmem.so.40"];
+/// Open MPI's, and then those with MPICH's ABI.
+pub(super) const MPI_LIBRARIES: [&CStr; 3] = [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12"];
 
 /// The address of another library's symbol.
 pub fn find(name: &CStr) -> Option<usize> {
@@ -20,12 +19,14 @@ pub fn find(name: &CStr) -> Option<usize> {
             info.dli_fbase
         }
     };
+    // A program may have loaded one for itself alone, as Python's modules do.
+    let names = MPI_LIBRARIES.into_iter().chain([c"liboshmem.so.40"]);
     // SAFETY: loads nothing.
-    let private = LIBRARIES
+    let private = names
         .map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
     let scopes = [libc::RTLD_DEFAULT, libc::RTLD_NEXT]
         .into_iter()
-        .chain(private.into_iter().filter(|found| !found.is_null()));
+        .chain(private.filter(|found| !found.is_null()));
     let is_ours = |at| {
         name.to_bytes().starts_with(b"shmem")
             && object_of(at) == object_of(find as *const () as usize)

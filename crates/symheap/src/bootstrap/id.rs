@@ -1,13 +1,13 @@
 //! The unique id: a job's secret, and where its first process is.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::interfaces::{addresses, machine};
+use super::interfaces::{addresses, from_octets, machine, to_octets};
 use super::secret::{Secret, random};
 use super::wire::bind;
 use crate::error::ensure;
@@ -51,11 +51,7 @@ impl UniqueId {
             );
         }
         for (field, address) in id.0.addresses.iter_mut().zip(own) {
-            *field = match address {
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => address,
-            }
-            .octets();
+            *field = to_octets(address);
         }
         // A job on one machine needs none.
         if let Ok((socket, port)) = bind(id.anywhere()) {
@@ -98,7 +94,7 @@ impl UniqueId {
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {
         let known = self.0.addresses.iter().filter(|&&address| address != [0; 16]);
         let port = u16::from_be_bytes(self.0.port);
-        known.map(|&address| (Ipv6Addr::from(address).to_canonical(), port).into()).collect()
+        known.map(|&address| (from_octets(address), port).into()).collect()
     }
 
     /// What to listen on for them.

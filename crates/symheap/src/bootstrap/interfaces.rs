@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 pub fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
@@ -20,6 +20,18 @@ pub fn machine() -> u64 {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// One form for both kinds of address.
+pub fn to_octets(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+pub fn from_octets(octets: [u8; 16]) -> IpAddr {
+    Ipv6Addr::from(octets).to_canonical()
 }
 
 /// # Safety

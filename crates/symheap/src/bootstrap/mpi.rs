@@ -2,9 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-
-use super::foreign::{call, find};
+use super::foreign::{MPI_LIBRARIES, call, find};
 use super::id::UniqueId;
 use super::interfaces::machine;
 use super::rendezvous::Rendezvous;
@@ -64,11 +62,11 @@ pub fn start() -> Result<Option<Started>> {
     if has_started() {
         return Ok(None);
     }
-    let mut names = ["libmpi.so.40", "libmpich.so.12", "libmpi.so.12"];
+    let mut names = MPI_LIBRARIES;
     names.rotate_left(super::pmi::is_offered().into());
-    let load = |name: &&str| {
+    let load = |name: &&CStr| {
         // SAFETY: an MPI's library, which is kept.
-        unsafe { Library::open(Some(*name), RTLD_NOW | RTLD_GLOBAL) }.map(std::mem::forget).is_ok()
+        !unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null()
     };
     ensure!(
         is_loaded() || names.iter().any(load),

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{GRACE, abandon};
-use crate::pe::Process;
+use crate::process::Process;
 use crate::watch::Role;
 use crate::{Error, Result};
 

@@ -2,7 +2,9 @@
 
 pub mod cuda;
 mod emulator;
+mod expose;
 mod library;
+mod link;
 mod page;
 mod pins;
 mod plan;
@@ -11,6 +13,7 @@ mod registry;
 mod side;
 mod streams;
 mod timeline;
+mod wait;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -26,7 +29,7 @@ use symheap_device::abi::{Handle, Image, Rows};
 
 use crate::error::bail;
 use crate::heap::Backing;
-use crate::pe::Process;
+use crate::process::Process;
 use crate::settings::Settings;
 use crate::{FunctionAttribute, Launch, Resources, Result};
 

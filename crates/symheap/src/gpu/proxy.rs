@@ -17,6 +17,7 @@ use symheap_device::abi::{
 use symheap_device::for_kind;
 
 use crate::error::ensure;
+use crate::job::CONCURRENT;
 use crate::job::turns::PROXY;
 use crate::net::Place;
 use crate::ops::{Lane, for_kernel};
@@ -209,11 +210,7 @@ impl Counter<'_> {
         {
             return Ok(false);
         }
-        ensure!(
-            !agency.is_in_call.swap(true, AcqRel),
-            Invalid,
-            "two threads, warps, blocks or streams are in collectives of one team at once; one group makes the call"
-        );
+        ensure!(!agency.is_in_call.swap(true, AcqRel), Invalid, "{CONCURRENT}");
         let (calls, _) = match self.agents.entry(state) {
             Entry::Occupied(agent) => agent.into_mut(),
             Entry::Vacant(vacancy) => {

@@ -1,32 +1,27 @@
-//! A PE's side of its GPU. Opening it involves no other PE, and linking a team is collective.
+//! A PE's side of its GPU. Opening it involves no other PE.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Instant;
 
-use symheap_device::abi::{self, Call, Handle, MAX_TEAMS, Rows};
+use symheap_device::abi::{self, Handle, MAX_TEAMS, Rows};
 
 use super::page::Page;
 use super::proxy::Proxy;
 use super::registry::Registry;
 use super::streams::Streams;
 use super::timeline::Timeline;
-use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, cuda, library, plan};
-use crate::bootstrap::{GRACE, abandon};
-use crate::channel::Exchange;
-use crate::heap::{Block, GRANULE, Heap};
-use crate::job::turns;
-use crate::members::{Members, PeSet};
-use crate::pe::{Pe, reserve};
+use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, library};
+use crate::heap::{Heap, reserve};
+use crate::members::Members;
+use crate::pe::Pe;
 use crate::teams::TeamState;
-use crate::watch::{Needs, Wait};
 use crate::{Error, Result, device, lock, slot};
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct GpuSide {
     pub(crate) streams: Streams,
-    proxy: Mutex<Option<Proxy>>,
+    pub(super) proxy: Mutex<Option<Proxy>>,
     pub(super) timeline: Option<Timeline>,
     /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
     pub(crate) modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
@@ -42,12 +37,12 @@ pub struct GpuSide {
     pub backend: Arc<dyn Backend>,
     pub(crate) handle: Handle,
     /// The GPU of each PE that this one is linked with.
-    uuids: Mutex<Vec<Option<Uuid>>>,
+    pub(super) uuids: Mutex<Vec<Option<Uuid>>>,
     /// Those that use the same one, this one included, and on any pretend machine.
-    sharers: AtomicUsize,
-    peer_atomics: AtomicBool,
+    pub(super) sharers: AtomicUsize,
+    pub(super) peer_atomics: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
-    all_linked: AtomicBool,
+    pub(super) all_linked: AtomicBool,
     /// Transfers that were started and not waited for, and how many of those are complete.
     pub(crate) started: AtomicU64,
     pub(crate) completed: AtomicU64,
@@ -84,70 +79,6 @@ impl Pe {
         Ok(self.gpu.wait())
     }
 
-    /// Collective the first time. Opens the members' GPUs, and maps their control blocks on each.
-    pub fn link(&self, team: &TeamState, call: Call) -> Result<&GpuSide> {
-        let set = team.members().set();
-        if let Some(pe) = set.iter().find(|&pe| !self.layout.has_gpu(pe)) {
-            let why = format!("PE {pe} of the team has no GPU");
-            return Err(if pe == self.me {
-                self.process.plan.lack(pe)
-            } else {
-                Error::new(crate::ErrorKind::Unavailable, why)
-            });
-        }
-        let is_linked = |gpu: &&GpuSide| {
-            gpu.all_linked.load(Ordering::Acquire) || team.linked.load(Ordering::Acquire)
-        };
-        if let Some(gpu) = self.gpu_if_open().filter(is_linked) {
-            return Ok(gpu);
-        }
-        let mut exchange = team.channel.enter();
-        let gpu = exchange.agree(call, self.gpu())?;
-        let uuids = exchange.all_gather(call, &gpu.backend.uuid())?;
-        let peers: Vec<_> = team
-            .members()
-            .pes()
-            .iter()
-            .zip(uuids)
-            .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
-            .collect();
-        let near: Vec<_> = peers.iter().copied().filter(|&(pe, _)| self.job.is_here(pe)).collect();
-        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &near))?;
-        gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
-        peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
-        let own = Some(gpu.backend.uuid());
-        let sharers = lock(&gpu.uuids).iter().filter(|&&uuid| uuid == own).count();
-        gpu.sharers.store(sharers, Ordering::Relaxed);
-        gpu.heap.connect(&mut exchange, call, abi::CONTROL_BYTES)?;
-        if set.count() == self.layout.foreseen.iter().flatten().count() {
-            let found = plan::sharing(&self.job, lock(&gpu.uuids).iter().copied());
-            if found != self.layout.foreseen {
-                let _ = self.layout.corrected.set(found);
-            }
-            gpu.all_linked.store(true, Ordering::Release);
-            self.begin_turns(gpu, &mut exchange, call)?;
-        }
-        team.linked.store(true, Ordering::Release);
-        self.after_gpu.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
-    }
-
-    /// Collective over all PEs that have a GPU. If those are emulated under a seed, they take turns.
-    fn begin_turns(&self, gpu: &GpuSide, exchange: &mut Exchange, call: Call) -> Result<()> {
-        let Some(turns) = self.job.turns().filter(|_| gpu.backend.info().is_emulated()) else {
-            return Ok(());
-        };
-        if exchange.channel.rank == 0 {
-            turns.deal(self.me);
-        }
-        exchange.barrier(call)?;
-        turns.begin(self.me);
-        lock(&gpu.proxy).iter().for_each(|_| turns.invite(self.me, turns::PROXY));
-        exchange.barrier(call)?;
-        turns.sit(self.me, turns::HOST);
-        turns.await_turn();
-        Ok(())
-    }
-
     /// In a checked job, tells this PE's kernels which blocks are live now.
     pub fn publish_ledger(&self) -> Result<()> {
         let (Some(ledger), Some(gpu)) = (&self.ledger, self.gpu_if_open()) else { return Ok(()) };
@@ -156,66 +87,17 @@ impl Pe {
             .publish(|rows| gpu.write(gpu.streams.main(), abi::LEDGER, bytemuck::cast_slice(rows)))
     }
 
-    /// Whether all PEs that have a GPU have linked together.
-    pub fn is_linked(&self) -> bool {
-        self.gpu_if_open().is_some_and(|gpu| gpu.all_linked.load(Ordering::Acquire))
-    }
-
-    /// Collective over the PEs that have a GPU. Links them if each has a current CUDA context, and
-    /// so has chosen its GPU.
-    pub fn link_if_chosen(&self) -> Result<()> {
-        let Some(team) = self.gpu_team().filter(|_| !self.is_linked()) else { return Ok(()) };
-        let all = team.channel.enter().all_gather(Call::Init, &[cuda::is_chosen().into()])?;
-        if all.iter().all(|chosen| chosen[0] == 1) {
-            self.link(team, Call::Init).map(drop)
-        } else {
-            Ok(())
-        }
-    }
-
-    fn platform(&self) -> Result<&Platform> {
+    pub(super) fn platform(&self) -> Result<&Platform> {
         let opened = self.process.platform.get_or_init(|| Platform::open(&self.process));
         opened.as_ref().map_err(|error| Error::new(error.kind(), error.message()))
     }
 
-    /// Lets this PE's kernels reach a block of the host heap on all its members, if it has any.
-    pub(crate) fn expose(&self, block: &Block) -> Result<()> {
-        let start = block.addresses.start / GRANULE * GRANULE;
-        self.expose_range(&block.members, start..block.addresses.end.next_multiple_of(GRANULE))
-    }
-
-    /// The peers go on with the block, so a failure ends the job.
-    fn expose_range(&self, members: &PeSet, range: std::ops::Range<usize>) -> Result<()> {
-        let Some(gpu) = self.gpu_if_open().filter(|_| !range.is_empty()) else { return Ok(()) };
-        let expose = || {
-            let pins = &self.platform()?.pins;
-            for &pe in self.job.here().iter().filter(|&&pe| members.contains(pe)) {
-                pins.cover(&*gpu.backend, self.on(pe, range.start)..self.on(pe, range.end))?;
-            }
-            self.start_proxy(gpu)
-        };
-        expose().map_err(|error: Error| self.job.abort_for(&error.on(self.me)))
-    }
-
-    fn start_proxy(&self, gpu: &GpuSide) -> Result<()> {
+    pub(super) fn start_proxy(&self, gpu: &GpuSide) -> Result<()> {
         let mut proxy = lock(&gpu.proxy);
         if proxy.is_none() {
             *proxy = Some(Proxy::start(self)?);
         }
         Ok(())
-    }
-
-    /// Undoes [`expose`](Self::expose) for this PE's `range` on `pes`, where no block is in use.
-    pub(crate) fn conceal(
-        &self,
-        pes: impl IntoIterator<Item = usize>,
-        range: &std::ops::Range<usize>,
-    ) {
-        if let Some(Ok(platform)) = self.process.platform.get() {
-            pes.into_iter().filter(|&pe| self.job.is_here(pe)).for_each(|pe| {
-                platform.pins.uncover(self.on(pe, range.start)..self.on(pe, range.end))
-            });
-        }
     }
 
     /// The first of `members` and their distance, if kernels can work out the rest from those.
@@ -257,57 +139,6 @@ impl Pe {
                 [mixed, is_spread],
             )
         })
-    }
-
-    /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
-    pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
-        let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
-        self.wait_on_gpu("a stream", || Ok(idle()?.then_some(())))?;
-        self.job.check()?;
-        self.gpu_if_open().and_then(|gpu| gpu.timeline.as_ref()).map_or(Ok(()), Timeline::collect)
-    }
-
-    /// Polls for `what` of this PE's GPU.
-    pub(crate) fn wait_on_gpu<T>(
-        &self,
-        what: &str,
-        ready: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        self.job.wait(self.me, ready, || Ok(Wait::new(Needs::Anyone, format!("waits for {what}"))))
-    }
-
-    /// Waits for all work on this PE's GPU, whoever launched it.
-    pub fn wait_for_gpu(&self) -> Result<()> {
-        let Some(gpu) = self.gpu_if_open().filter(|gpu| !gpu.backend.info().is_emulated()) else {
-            return self.job.check();
-        };
-        // The driver's wait has no way out, so another thread makes it.
-        let backend = Arc::clone(&gpu.backend);
-        let waiter = std::thread::spawn(move || backend.finish_all());
-        self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
-        let finished = waiter.join().expect("the driver's calls do not panic");
-        finished.map_err(|error| self.job.abort_for(&error.on(self.me))).and(self.job.check())
-    }
-
-    fn queues(&self) -> Vec<Arc<dyn Queue>> {
-        self.gpu_if_open().map_or_else(Vec::new, |gpu| gpu.streams.all())
-    }
-
-    /// Waits for all of this PE's streams.
-    pub(crate) fn synchronize(&self) -> Result<()> {
-        self.queues().iter().try_for_each(|queue| self.wait_for(&**queue))
-    }
-
-    /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
-    /// does not, and freeing anything would wait for it.
-    pub fn drain(&self) {
-        let (began, mut backoff) = (Instant::now(), self.job.backoff());
-        while self.queues().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {
-            if began.elapsed() > GRACE {
-                abandon(&self.job);
-            }
-            backoff.pause();
-        }
     }
 }
 

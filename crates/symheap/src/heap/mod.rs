@@ -6,6 +6,7 @@ mod file;
 mod ledger;
 mod pool;
 mod ranges;
+mod reserve;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -15,6 +16,7 @@ pub use file::{FileBacking, discard};
 pub use ledger::Ledger;
 pub use pool::Pool;
 use ranges::Ranges;
+pub use reserve::reserve;
 use symheap_device::abi::Call;
 
 use crate::channel::Exchange;

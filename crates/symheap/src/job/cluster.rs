@@ -1,6 +1,6 @@
 //! What a machine's PEs know of a job's other machines. Its delegate keeps it up to date.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 
@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use symheap_device::abi::MAX_WORLD;
 
+use crate::bootstrap::interfaces::{from_octets, to_octets};
 use crate::net::fabric::NAME_BYTES;
 
 /// How a PE's process is reached. Zeros are a blank one.
@@ -94,12 +95,8 @@ pub struct Cluster {
 impl Cluster {
     /// Before any PE has the job.
     pub fn open(&self, token: u64, address: IpAddr) {
-        let address = match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
         self.token.store(token, Relaxed);
-        let halves: [u64; 2] = bytemuck::cast(address.octets());
+        let halves: [u64; 2] = bytemuck::cast(to_octets(address));
         self.address.iter().zip(halves).for_each(|(to, half)| to.store(half, Relaxed));
     }
 
@@ -110,9 +107,7 @@ impl Cluster {
 
     /// This machine's, on the network that the job started over.
     pub fn address(&self) -> IpAddr {
-        let octets: [u8; 16] =
-            bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed)));
-        Ipv6Addr::from(octets).to_canonical()
+        from_octets(bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed))))
     }
 
     pub fn card(&self, pe: usize) -> Card {

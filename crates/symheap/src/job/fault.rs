@@ -10,6 +10,10 @@ use symheap_device::abi::{
 use super::{Failure, Job};
 use crate::ops::Signature;
 
+/// A kernel may find this, and so may its host.
+pub const CONCURRENT: &str = "two threads, warps, blocks or streams are in collectives of one team \
+    at once; one group makes the call";
+
 impl Failure {
     /// A failure of one thread of a kernel. `site` is as from [`name_origin`].
     pub(crate) fn in_kernel(
@@ -137,9 +141,7 @@ fn describe(report: &Report) -> String {
         Fault::Overlap => "source and destination overlap in a way \
              that the call does not allow"
             .into(),
-        Fault::Concurrent => "two threads, warps, blocks or streams are in collectives of one \
-                 team at once; one group makes the call"
-            .into(),
+        Fault::Concurrent => CONCURRENT.into(),
         Fault::NotMember => {
             "it called a collective of a team that it is not in, or that was destroyed".into()
         }

@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 pub use cluster::{Card, Cluster, Progress};
 pub use failure::{Failure, Reporter};
-pub use fault::{is_a_streams, name_call, name_origin};
+pub use fault::{CONCURRENT, is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
 pub use roster::Roster;
 use rustix::fs::MemfdFlags;
@@ -317,6 +317,12 @@ impl Job {
     #[inline]
     pub fn slot_shift(&self) -> u32 {
         self.shift
+    }
+
+    /// The address in `window` of the slot of a PE of this machine.
+    #[inline]
+    pub(crate) fn slot_in(&self, window: &Mapping, pe: usize) -> usize {
+        window.start() + (self.slot(pe) << self.slot_shift())
     }
 
     /// Maps window 0 or 1: a slot for each PE of this machine.

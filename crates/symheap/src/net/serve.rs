@@ -218,7 +218,7 @@ impl Net {
         let is_within =
             offset >= slot::GLOBALS && offset + bytes <= 1 << shift && offset % align == 0;
         let window = station.window.as_ref().filter(|_| is_within).ok_or_else(damaged)?;
-        let at = window.start() + (self.job.slot(place.pe()) << shift) + offset;
+        let at = self.job.slot_in(window, place.pe()) + offset;
         // Whoever sees what this record does sees what those before it did.
         fence(Ordering::Release);
         // SAFETY: the range is in a heap of the window, which we keep until the regions are forgotten.

@@ -83,7 +83,7 @@ struct Numbers {
 
 impl Numbers {
     fn address(&self, pe: usize, offset: usize) -> usize {
-        self.window.start() + (self.job.slot(pe) << self.job.slot_shift()) + offset
+        self.job.slot_in(&self.window, pe) + offset
     }
 
     fn mailbox(&self, pe: usize, index: usize) -> &Mailbox {

@@ -47,7 +47,7 @@ impl Platform {
             shared_bytes: SHARED_BYTES,
             clusters: true,
         };
-        let slot = self.window.start() + (self.job.slot(me) << self.job.slot_shift());
+        let slot = self.job.slot_in(&self.window, me);
         let control = CONTROL_BYTES.next_multiple_of(GRANULE);
         Attached {
             backend: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, queues: 0.into() }),

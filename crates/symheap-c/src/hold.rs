@@ -1,0 +1,88 @@
+//! The blocks of Python's arrays, which each PE lets go of in its own time.
+
+use std::sync::{Arc, Mutex};
+
+use symheap::Result;
+use symheap::device::abi::Call;
+use symheap::internal::{Fill, Heap, Pe, Request, TeamState};
+
+use crate::abi::{Held, Shape, Site, Space, Team};
+use crate::runtime::Runtime;
+use crate::{lock, team};
+
+/// The blocks that the program has dropped. Its streams may still be using them.
+pub type Dropped = Mutex<Vec<(Arc<Heap>, usize)>>;
+
+/// Fields are dropped in this order.
+struct Hold {
+    heap: Arc<Heap>,
+    at: usize,
+    dropped: Arc<Dropped>,
+    _pe: Arc<Pe>,
+}
+
+impl Runtime {
+    /// The team that a call names, or for `SHMEM_TEAM_INVALID` that of `space`.
+    fn holding_team(&self, team: Team, space: Space) -> Result<&Arc<TeamState>> {
+        match team {
+            team::INVALID => self.space_team(space)?.map_or_else(|| self.pe.device_team(), Ok),
+            team => self.team(team),
+        }
+    }
+
+    /// # Safety
+    /// What `fill` copies is readable.
+    unsafe fn hold(
+        &self,
+        team: &TeamState,
+        space: Space,
+        &Shape { count, size, align }: &Shape,
+        fill: Fill,
+    ) -> Result<Held> {
+        let Self { pe, dropped, .. } = self;
+        let done = std::mem::take(&mut *lock(dropped));
+        if !done.is_empty() {
+            pe.wait_for_gpu()?;
+            done.into_iter().for_each(|(heap, at)| heap.retire(at));
+        }
+        let heap = self.heap(team, space)?.into_owned();
+        // SAFETY: the caller's contract.
+        let block = unsafe { pe.allocate(team, &heap, Request { count, size, align }, fill) }?;
+        let (at, on_device) = (block.addresses.start, heap.on_device);
+        let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe: Arc::clone(pe) };
+        Ok(Held { at, hold: Box::into_raw(Box::new(hold)) as usize, on_device })
+    }
+}
+
+/// Collective. Allocates a block that is freed once all members have released it.
+pub extern "C" fn hold(site: &Site, team: Team, space: Space, shape: &Shape, zeroed: bool) -> Held {
+    let fill = if zeroed { Fill::Zeros } else { Fill::Nothing };
+    // SAFETY: nothing is copied.
+    site.run(|runtime| unsafe {
+        runtime.hold(runtime.holding_team(team, space)?, space, shape, fill)
+    })
+}
+
+/// The same in the space of the block at `from`, with its first `bytes` and then zeros.
+pub unsafe extern "C" fn hold_copy(
+    site: &Site,
+    team: Team,
+    from: usize,
+    bytes: usize,
+    shape: &Shape,
+) -> Held {
+    site.run(|runtime| {
+        let (heap, space) = runtime.holder(from)?;
+        let team = runtime.holding_team(team, space)?;
+        runtime.pe.wait_for_gpu()?;
+        runtime.pe.meet_at(team, Call::Realloc, &heap, from, 0)?;
+        // SAFETY: the caller's array has those bytes.
+        unsafe { runtime.hold(team, space, shape, Fill::Copy { from, bytes, zeros: true }) }
+    })
+}
+
+pub unsafe extern "C" fn release(hold: usize) {
+    // SAFETY: `Runtime::hold` made it, and it comes back once.
+    let hold = unsafe { Box::from_raw(hold as *mut Hold) };
+    lock(&hold.dropped).push((Arc::clone(&hold.heap), hold.at));
+}

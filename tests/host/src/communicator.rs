@@ -1,0 +1,22 @@
+//! A job inside a program that has started Open MPI itself.
+
+use symheap::internal::{foreign, mpi};
+use symheap::{Builder, Host, Op, Start};
+
+/// Each process is a job of `MPI_COMM_SELF`, and then all are one of the world.
+pub fn main(pes: usize) -> symheap::Result<()> {
+    let _running = mpi::start()?;
+    for name in [c"ompi_mpi_comm_self", c"ompi_mpi_comm_world"] {
+        let comm = foreign::find(name).expect("it is Open MPI");
+        // SAFETY: Open MPI's handle is that address, and the variable outlives the job.
+        let start = unsafe { Start::communicator((&raw const comm).cast()) };
+        Builder::new().start(start).run(pes, |ctx| {
+            let count = ctx.world().alloc_from::<usize, Host>(&[1])?;
+            ctx.world().reduce(&count, &count, Op::Sum)?;
+            println!("PE {} counts {:?}", ctx.my_pe(), count.to_vec()?);
+            Ok(())
+        })?;
+        assert!(mpi::is_running(), "the job has finalised an MPI that it did not start");
+    }
+    Ok(())
+}
