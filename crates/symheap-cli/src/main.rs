@@ -2,6 +2,7 @@
 
 mod bench;
 mod compiler;
+mod destination;
 mod doctor;
 mod oshrun;
 mod ps;
@@ -22,7 +23,7 @@ enum Command {
     Ps(ps::Options),
     /// Show what was found, what is missing, and how to mend it
     Doctor,
-    /// Time calls from kernels, and check their results
+    /// Time calls, and check their results
     Bench(bench::Options),
     /// Keep an MPS daemon until standard input ends
     #[command(hide = true)]

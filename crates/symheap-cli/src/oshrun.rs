@@ -39,6 +39,9 @@ pub fn translate(args: impl Iterator<Item = OsString>) -> Result<Vec<OsString>> 
             "" => break,
             "n" | "np" | "c" | "N" | "npernode" | "ppn" | "pes" => pes = value()?,
             "x" => ours.extend(["-x".into(), value()?]),
+            "trace" | "nodes" | "node-id" | "server" => {
+                ours.extend([format!("--{flag}").into(), value()?]);
+            }
             "wdir" | "wd" => ours.extend(["--wdir".into(), value()?]),
             "bind-to" => {
                 // What follows a colon only allows more than Open MPI would.

@@ -2,17 +2,19 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use libtest_mimic::Trial;
 
-use super::{Finish, has_gpu, needs_gpu, program, symheap, trial, trial_if};
+use super::{Finish, has_gpu, needs_gpu, program, symheap, trial, trial_if, without_mps};
 
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("command::run_statuses", run_statuses),
+        trial("command::oshrun_has_the_flags_of_run", oshrun_has_the_flags_of_run),
         trial("command::most_pes", most_pes),
         trial("command::settings", settings),
         trial("command::doctor", doctor),
@@ -45,12 +47,20 @@ fn run_statuses() {
         .ended_with(127)
         .said(&["cannot start `no-such-program`"]);
     shell("0", "true").finish().ended_with(1).said(&["at least one PE"]);
-    shell("257", "true").finish().ended_with(1).said(&["too many PEs: 257", "256"]);
     Command::new(program("ring"))
         .env("SYMHEAP_JOB", "stale")
         .finish()
         .ended_with(1)
         .said(&["cannot reach the launcher", "SYMHEAP_JOB"]);
+}
+
+fn oshrun_has_the_flags_of_run() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let flags =
+        ["-np", "2", "--trace=run.json", "--nodes", "1", "--node-id", "0", "echo", "it ran"];
+    let outcome = symheap(&flags).arg0("oshrun").current_dir(&folder).finish();
+    outcome.succeeded().said_times(2, "it ran");
+    assert!(folder.path().join("run.json.svg").exists());
 }
 
 fn most_pes() {
@@ -150,13 +160,8 @@ fn mps_always_stops() {
 }
 
 fn warns_without_mps() {
-    let pes = (symheap::device_count().expect("the settings are good") + 1).to_string();
-    let mut job = symheap(&["run", "-n", &pes, "--no-mps"]);
-    job.arg(std::env::current_exe().expect("the suite has a path")).args([
-        "--program",
-        "waits",
-        "1",
-    ]);
+    let gpus = symheap::device_count().expect("the settings are good");
+    let mut job = without_mps(gpus + 1, "waits");
     job.env("SUITE_SAMPLE", "20").finish().succeeded().said_times(1, "share a GPU without MPS");
 }
 

@@ -1,4 +1,4 @@
-//! `symheap ps`, and `symheap run --trace`.
+//! `symheap ps`, `symheap run --trace` and `symheap bench --plot`.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +9,9 @@ use libtest_mimic::Trial;
 use serde_json::Value;
 
 use super::c::build;
-use super::{Finish, Pes, line_of, needs_prefix, symheap, trial, trial_if};
+use super::{
+    Finish, Outcome, Pes, line_of, needs_prefix, program, suite, symheap, trial, trial_if,
+};
 use crate::programs::faults::MARK;
 use crate::programs::schedules::THREAD;
 
@@ -18,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         trial("tools::ps", ps),
         trial("tools::trace", trace),
         trial_if("tools::trace_of_a_hang", needs_prefix, trace_of_a_hang),
+        trial("tools::plot", plot),
     ]
 }
 
@@ -84,11 +87,10 @@ impl Timeline {
 
 fn trace() {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    let (file, suite) =
-        (folder.path().join("run.json"), std::env::current_exe().expect("the suite has a path"));
+    let file = folder.path().join("run.json");
     let mut job = traced(&file);
     job.args(["env", "NAME=<b>&\"\u{7}"])
-        .arg(&suite)
+        .arg(suite())
         .args(["--program", "traffic", "1"])
         .finish()
         .succeeded();
@@ -148,4 +150,28 @@ fn trace_of_a_hang() {
         [0, 1].map(|pe| [count(pe, "shmem_barrier_all"), count(pe, "shmem_long_wait_until")]),
         [[1, 0], [0, 1]]
     );
+}
+
+fn plot() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let bench = |pes: Pes, file: &[&str]| {
+        let args = [&["bench", "--quick", "--plot"], file, &["-n"]].concat();
+        let mut command = pes.command(program("symheap"), &args);
+        command.current_dir(&folder);
+        command
+    };
+    // Each row is a point of the latency and one of the bandwidth.
+    let check = |outcome: Outcome, file: &str, rows: usize| {
+        outcome.succeeded().said_times(rows, "\tus\n").said(&["alltoall_262144B\t"]);
+        let picture = fs::read_to_string(folder.path().join(file)).expect("it was written");
+        assert_eq!(picture.matches("<circle").count(), 2 * rows, "{picture}");
+        assert!(picture.contains("Latency: 2 PEs, on the host"), "{picture}");
+        picture
+    };
+    let picture = check(bench(Pes::Threads(2), &[]).finish(), "bench.svg", 9 * 8);
+    assert_eq!(picture.matches("reduce_on_stream").count(), 2, "{picture}");
+    let mut no_gpu = bench(Pes::Processes(2), &["host.svg"]);
+    check(no_gpu.env("SYMHEAP_DEVICE", "none").finish(), "host.svg", 4 * 8);
+    let outcome = bench(Pes::Threads(2), &["none/bench.svg"]).finish();
+    outcome.ended_with(1).said(&["PE 0: cannot write none/bench.svg"]).said_times(0, "\tus\n");
 }

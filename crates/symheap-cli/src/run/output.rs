@@ -91,13 +91,15 @@ fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) {
         let mut ready = ready.into_iter();
         sources.retain_mut(|source| {
             let is_ready = ready.next() == Some(true) || is_over;
+            // No line ends in what is left from before.
+            let old = source.unsent.len();
             let is_at_end = is_ready && source.read(is_over);
             let has_ended = is_at_end || is_over;
             let on_terminal = terminals[usize::from(source.is_error)];
             let is_end = |&byte: &u8| byte == b'\n' || on_terminal && byte == b'\r';
             let len = match source.unsent.len() {
                 all if has_ended || all > LONGEST_LINE || is_silent && on_terminal => all,
-                _ => source.unsent.iter().rposition(is_end).map_or(0, |last| last + 1),
+                _ => source.unsent[old..].iter().rposition(is_end).map_or(0, |last| old + last + 1),
             };
             // If our reader has gone, closing tells the PE.
             source.send(len, &mut open_line[usize::from(source.is_error)]).is_ok() && !has_ended
