@@ -9,13 +9,11 @@ use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PySlice, PyTuple};
 
-use crate::abi::{Shape, Space, Team};
 use crate::call::{Call, IS_FORKED, PE, invoke};
 use crate::dtype::DType;
 use crate::export;
 use crate::foreign::helper;
 use crate::library::core;
-use crate::operand::Use;
 
 /// The blocks that are alive.
 pub static BLOCKS: AtomicUsize = AtomicUsize::new(0);
@@ -68,13 +66,13 @@ pub struct Array {
     pub gpu: Option<c_int>,
 }
 
-fn dtype_of(call: &Call, dtype: &Bound<PyAny>) -> PyResult<DType> {
+pub fn dtype_of(call: &Call, dtype: &Bound<PyAny>) -> PyResult<DType> {
     let name: String = helper(call.py, "dtype_name")?.call1((dtype,))?.extract()?;
     DType::named(&name)
         .ok_or_else(|| call.error::<PyTypeError>(format!("`dtype` cannot be {name}")))
 }
 
-fn product(shape: &[usize]) -> usize {
+pub fn product(shape: &[usize]) -> usize {
     shape.iter().fold(1, |product, &side| product.saturating_mul(side))
 }
 
@@ -192,6 +190,9 @@ impl Array {
     /// A copy in a new NumPy array, once this PE's GPU has done all its work.
     fn to_numpy<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         let (py, array) = (this.py(), this.get());
+        if array.gpu.is_none() && !crate::job::is_initialized(py)? {
+            return Self::__array__(this, None, Some(true));
+        }
         let copy = helper(py, "new_numpy")?.call1((array.sides(py)?, array.dtype.name))?;
         crate::job::synchronize(py, None)?;
         crate::transfer::get(&copy, array.own(py)?.as_any(), array.pe, None, None).map(|()| copy)
@@ -273,7 +274,7 @@ impl Array {
         Bound::new(py, Self { at: self.own, ..self.clone() })
     }
 
-    fn new(
+    pub fn new(
         call: &Call,
         at: usize,
         shape: Vec<usize>,
@@ -285,48 +286,3 @@ impl Array {
         Ok(Self { owner: None, at, own: at, pe, shape, len, dtype, on_device, gpu })
     }
 }
-
-#[pyfunction]
-fn allocate(
-    shape: Vec<usize>,
-    dtype: &Bound<PyAny>,
-    space: Space,
-    team: Team,
-    align: usize,
-    zeroed: bool,
-) -> PyResult<Array> {
-    let call = Call::new(dtype.py(), if zeroed { "zeros" } else { "empty" });
-    let dtype = dtype_of(&call, dtype)?;
-    let wanted = Shape { count: product(&shape).max(1), size: dtype.size, align };
-    let held = invoke!(call.slow(), hold(team, space, &wanted, zeroed))?;
-    BLOCKS.fetch_add(1, Relaxed);
-    let owner = Some(Arc::new(Owner::Hold(held.hold)));
-    Ok(Array { owner, ..Array::new(&call, held.at, shape, dtype, held.on_device)? })
-}
-
-/// The elements of another library's view of symmetric memory, in one row.
-#[pyfunction]
-fn adopt(array: &Bound<PyAny>) -> PyResult<Array> {
-    let call = Call::new(array.py(), "asarray");
-    let found = call.operand("array", array, Use::Share)?;
-    found.expect_type(&call, DType::named(found.dtype.name).is_some(), "a number or bool")?;
-    let owner = Some(Arc::new(Owner::Other { _array: array.clone().unbind() }));
-    Ok(Array { owner, ..Array::new(&call, found.at, vec![found.len], found.dtype, found.on_gpu)? })
-}
-
-/// Maps the program's allocation at `at` into the device heap, at `wanted` if that is free.
-#[pyfunction]
-fn register_buffer(py: Python, at: usize, bytes: usize, wanted: usize) -> PyResult<Array> {
-    let call = Call::new(py, "register_external_buffer");
-    let at =
-        invoke!(call.slow(), buffer_register_symmetric_at_preferred_address(at, bytes, wanted, 0))?;
-    Array::new(&call, at, vec![bytes], DType::BYTE, true)
-}
-
-#[pyfunction]
-fn unregister_buffer(py: Python, at: usize, bytes: usize) -> PyResult<()> {
-    let call = Call::new(py, "unregister_external_buffer");
-    invoke!(call.slow(), buffer_unregister_symmetric(at, bytes)).map(drop)
-}
-
-crate::functions!(allocate adopt register_buffer unregister_buffer);

@@ -11,7 +11,7 @@ use pyo3::exceptions::{PySystemExit, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::{PyTypeInfo, import_exception, intern};
 
-use crate::abi::{Core, Site, Trouble};
+use crate::abi::{Core, Site, Text, Trouble};
 use crate::dtype::DType;
 use crate::library::core;
 
@@ -43,10 +43,8 @@ thread_local! {
     static LOOKED: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
 }
 
-unsafe extern "C" fn report(trouble: Trouble, text: *const u8, len: usize) {
-    // SAFETY: the core's message.
-    let text = unsafe { std::slice::from_raw_parts(text, len) };
-    TROUBLE.set(Some((trouble, String::from_utf8_lossy(text).into())));
+extern "C" fn report(trouble: Trouble, text: Text) {
+    TROUBLE.set(Some((trouble, text.string())));
 }
 
 /// Asked by a wait that has gone to sleep. It runs Python's signal handlers.
@@ -209,8 +207,8 @@ impl<'py> Call<'py> {
     fn interrupted(&self, raised: PyErr) -> PyErr {
         if self.is_binding {
             let why = format!("was interrupted in {}", self.name);
-            // SAFETY: passes that text.
-            unsafe { (core().abort)(&self.site, why.as_ptr(), why.len(), 130, false) };
+            // SAFETY: it has no precondition.
+            unsafe { (core().abort)(&self.site, Text::new(&why), 130, false) };
         }
         raised
     }

@@ -6,20 +6,41 @@ use std::sync::atomic::Ordering::Relaxed;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::abi::Id;
+use crate::abi::{Id, Meeting, Text};
 use crate::array::BLOCKS;
 use crate::call::{
     BLOCKED, Call, IS_ENDING, IS_FORKED, IS_SPREAD, PE, Stream, invoke, is_interrupted, locate,
 };
 
-/// Joins the job that has `id`, or the one that this process was started in. `machines` is 0 if that is not known.
+/// Joins the job that this process was started in.
 #[pyfunction]
-fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int, machines: c_int) -> PyResult<()> {
+fn start(py: Python) -> PyResult<()> {
+    join(py, &Meeting::Launcher)
+}
+
+/// Joins the job that has `id`. `machines` is 0 if that is not known.
+#[pyfunction]
+fn start_by_id(py: Python, id: &[u8], pe: c_int, pes: c_int, machines: c_int) -> PyResult<()> {
+    let refuse = |_| Call::new(py, "init").invalid("`unique_id` is not one that symheap made");
+    join(py, &Meeting::Id { id: id.try_into().map_err(refuse)?, pe, pes, machines })
+}
+
+/// Joins over TCP. The environment has the numbers that are negative, and the texts that are empty.
+#[pyfunction]
+fn start_over_tcp(
+    py: Python,
+    nodes: c_int,
+    node_id: c_int,
+    pes_per_node: c_int,
+    server: &str,
+    secret: &[u8],
+) -> PyResult<()> {
+    let (server, secret) = (Text::new(server), Text::new(secret));
+    join(py, &Meeting::Tcp { nodes, node_id, pes_per_node, server, secret })
+}
+
+fn join(py: Python, meeting: &Meeting) -> PyResult<()> {
     let call = Call::new(py, "init");
-    let id = id
-        .map(<&Id>::try_from)
-        .transpose()
-        .map_err(|_| call.invalid("`unique_id` is not one that symheap made"))?;
     if BLOCKS.load(Relaxed) > 0 && !is_initialized(py)? {
         py.import("gc")?.call_method0("collect")?;
         if let alive @ 1.. = BLOCKS.load(Relaxed) {
@@ -28,10 +49,7 @@ fn start(py: Python, id: Option<&[u8]>, pe: c_int, pes: c_int, machines: c_int) 
             )));
         }
     }
-    PE.store(
-        invoke!(call.slow(), embed(id, &[pe, pes, machines], is_interrupted, locate))?,
-        Relaxed,
-    );
+    PE.store(invoke!(call.slow(), embed(meeting, is_interrupted, locate))?, Relaxed);
     IS_SPREAD.store(invoke!(call.quick(), is_spread())?, Relaxed);
     Ok(())
 }
@@ -62,7 +80,7 @@ fn finalize(py: Python) -> PyResult<()> {
 
 /// Whether this process is in a job.
 #[pyfunction]
-fn is_initialized(py: Python) -> PyResult<bool> {
+pub fn is_initialized(py: Python) -> PyResult<bool> {
     let call = Call::new(py, "is_initialized");
     Ok(!IS_FORKED.load(Relaxed) && invoke!(call.quick(), is_running())?)
 }
@@ -85,7 +103,7 @@ fn unique_id(py: Python) -> PyResult<Bound<PyBytes>> {
 fn abort(py: Python, why: &str, status: c_int, on_purpose: bool) -> PyResult<()> {
     let call = Call::new(py, "abort");
     match is_initialized(py)? {
-        true => invoke!(call.quick(), abort(why.as_ptr(), why.len(), status, on_purpose)),
+        true => invoke!(call.quick(), abort(Text::new(why), status, on_purpose)),
         false => Ok(()),
     }
 }
@@ -126,6 +144,12 @@ pub fn synchronize(py: Python, stream: Option<Stream>) -> PyResult<()> {
     invoke!(call.slow(), synchronize(stream.map(Stream::raw).as_ref()))
 }
 
+/// The handle of any library's stream.
+#[pyfunction]
+fn stream_handle(stream: Stream) -> usize {
+    stream.0
+}
+
 /// This PE's part of the `blocks` that its GPU holds at once.
 #[pyfunction]
 fn share_of_gpu(py: Python, blocks: c_int) -> PyResult<c_int> {
@@ -141,6 +165,6 @@ fn agree_launch(py: Python, blocks: usize, most: c_int) -> PyResult<()> {
 }
 
 crate::functions!(
-    start ready finalize is_initialized init_status unique_id abort await_kernels note_fork open_gpu
-    device_count synchronize share_of_gpu agree_launch
+    start start_by_id start_over_tcp ready finalize is_initialized init_status unique_id abort
+    await_kernels note_fork open_gpu device_count synchronize stream_handle share_of_gpu agree_launch
 );

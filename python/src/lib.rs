@@ -13,6 +13,7 @@ mod export;
 mod foreign;
 mod job;
 mod library;
+mod memory;
 mod operand;
 mod team;
 mod transfer;
@@ -37,10 +38,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<array::Array>()?;
     let parts = [
-        array::register,
         collective::register,
         job::register,
         library::register,
+        memory::register,
         team::register,
         transfer::register,
         wait::register,

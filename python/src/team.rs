@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_long};
 
 use pyo3::prelude::*;
 
-use crate::abi::{Ctx, NODE_SHIFT, Space, SpaceConfig, Team};
-use crate::call::{Call, LimitError, invoke};
+use crate::abi::{Ctx, NODE_SHIFT, NUM_CONTEXTS, Space, SpaceConfig, Team, TeamConfig};
+use crate::call::{Call, DEFAULT, LimitError, invoke};
 
 fn valid(handle: c_int) -> Option<c_int> {
     (handle >= 0).then_some(handle)
@@ -48,24 +48,48 @@ fn team_translate_pe(py: Python, src_team: Team, pe: c_int, dst_team: Team) -> P
 
 /// Collective over `parent`. The team of `size` of its members, or None on the others.
 #[pyfunction]
+#[pyo3(signature = (parent, start, stride, size, *, num_contexts = 0))]
 fn team_split_strided(
     py: Python,
     parent: Team,
     start: c_int,
     stride: c_int,
     size: c_int,
+    num_contexts: c_int,
 ) -> PyResult<Option<Team>> {
     let (call, mut team) = (Call::new(py, "team_split_strided"), -1);
-    invoke!(call.slow(), team_split_strided(parent, start, stride, size, None, 0, &mut team))?;
+    let config = Some(&TeamConfig { num_contexts });
+    invoke!(
+        call.slow(),
+        team_split_strided(parent, start, stride, size, config, NUM_CONTEXTS, &mut team)
+    )?;
     Ok(valid(team))
 }
 
 /// Collective over `parent`. This PE's row and column, with the members in rows of `width`.
 #[pyfunction]
-fn team_split_2d(py: Python, parent: Team, width: c_int) -> PyResult<(Team, Team)> {
+#[pyo3(signature = (parent, width, *, num_contexts = (0, 0)))]
+fn team_split_2d(
+    py: Python,
+    parent: Team,
+    width: c_int,
+    num_contexts: (c_int, c_int),
+) -> PyResult<(Team, Team)> {
     let (call, mut row, mut column) = (Call::new(py, "team_split_2d"), -1, -1);
-    invoke!(call.slow(), team_split_2d(parent, width, None, 0, &mut row, None, 0, &mut column))?;
+    let [x, y] = [num_contexts.0, num_contexts.1].map(|num_contexts| TeamConfig { num_contexts });
+    let (x, y, mask) = (Some(&x), Some(&y), NUM_CONTEXTS);
+    invoke!(call.slow(), team_split_2d(parent, width, x, mask, &mut row, y, mask, &mut column))?;
     Ok((row, column))
+}
+
+/// The `num_contexts` that the team was made with. It is no limit.
+#[pyfunction]
+fn team_num_contexts(py: Python, team: Team) -> PyResult<c_int> {
+    let (call, mut config) = (Call::new(py, "team_num_contexts"), TeamConfig { num_contexts: 0 });
+    match invoke!(call.quick(), team_get_config(team, NUM_CONTEXTS, &raw mut config))? {
+        0 => Ok(config.num_contexts),
+        _ => Err(call.invalid("this PE is not in the team")),
+    }
 }
 
 /// Collective over the team, which no other thread is using. Its contexts go with it.
@@ -83,6 +107,20 @@ fn team_create_ctx(py: Python, team: Team) -> PyResult<Ctx> {
         0 => Ok(ctx),
         _ => Err(call.error::<LimitError>("this PE has too many contexts, or is not in the team")),
     }
+}
+
+/// The team that the context was made from.
+#[pyfunction]
+fn ctx_get_team(py: Python, ctx: Ctx) -> PyResult<Team> {
+    let (call, mut team) = (Call::new(py, "ctx_get_team"), -1);
+    invoke!(call.quick(), ctx_get_team(ctx, &mut team)).map(|_| team)
+}
+
+/// Either end of a session.
+#[pyfunction]
+fn mark_session(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
+    let call = Call::new(py, "session");
+    invoke!(call.quick(), session(ctx.unwrap_or(DEFAULT)))
 }
 
 /// Completes the context's transfers, and ends it.
@@ -128,6 +166,7 @@ fn space_get_caps(py: Python, space: Space) -> PyResult<u64> {
 }
 
 crate::functions!(
-    my_pe n_pes team_my_pe team_n_pes team_translate_pe team_split_strided team_split_2d team_destroy
-    team_create_ctx ctx_destroy space_create space_destroy space_get_team space_get_caps
+    my_pe n_pes team_my_pe team_n_pes team_translate_pe team_split_strided team_split_2d
+    team_num_contexts team_destroy team_create_ctx ctx_get_team mark_session ctx_destroy
+    space_create space_destroy space_get_team space_get_caps
 );

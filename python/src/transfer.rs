@@ -226,4 +226,14 @@ fn quiet(py: Python, stream: Option<Stream>, ctx: Option<Ctx>) -> PyResult<()> {
     }
 }
 
-crate::functions!(put put_nbi get get_nbi put_signal put_signal_nbi iput iget p g fence quiet);
+/// Completes at least those to `pes`.
+#[pyfunction]
+#[pyo3(signature = (pes, *, ctx = None))]
+fn pe_quiet(py: Python, pes: Vec<c_int>, ctx: Option<Ctx>) -> PyResult<()> {
+    let call = Call::new(py, "pe_quiet");
+    invoke!(call.slow(), pe_quiet(ctx.unwrap_or(DEFAULT), pes.as_ptr(), pes.len()))
+}
+
+crate::functions!(
+    put put_nbi get get_nbi put_signal put_signal_nbi iput iget p g fence quiet pe_quiet
+);

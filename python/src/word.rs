@@ -8,7 +8,7 @@ use symheap_device::abi::Update;
 use crate::abi::Ctx;
 use crate::call::{Call, DEFAULT, Stream, invoke};
 use crate::dtype::DType;
-use crate::operand::Types;
+use crate::operand::{Types, Use};
 
 const INTEGERS: Types =
     (|dtype| dtype.is_integer() && dtype.size >= 4, "an integer of 32 or 64 bits");
@@ -16,6 +16,14 @@ const NUMBERS: Types = (
     |dtype| dtype.kind.is_some() && (!dtype.is_integer() || dtype.size >= 4),
     "a float, or an integer of 32 or 64 bits",
 );
+
+/// What becomes of the value that an atomic's word held.
+enum Old<'a, 'py> {
+    Dropped,
+    Returned,
+    /// In the first element of this array.
+    Stored(&'a Bound<'py, PyAny>),
+}
 
 /// `operands` is the value, after what a compare-and-swap expects. With none the value is 1.
 #[inline]
@@ -26,53 +34,81 @@ fn atomic<'py>(
     operands: &[&Bound<'py, PyAny>],
     pe: c_int,
     ctx: Option<Ctx>,
-    fetches: bool,
+    old: Old<'_, 'py>,
 ) -> PyResult<Py<PyAny>> {
     let word = call.element(name, target, types)?;
     let bits = |operand: Option<&&Bound<PyAny>>| {
         operand.map_or(Ok(1), |operand| word.dtype.to_bits(operand))
     };
     let (at, value, expected) = (word.at, bits(operands.last())?, bits(operands.first())?);
-    (call.site.op, call.site.blocks) = (op as u32, fetches);
-    let old =
-        invoke!(call.run(!word.on_gpu), atomic(ctx.unwrap_or(DEFAULT), at, value, expected, pe))?;
-    if fetches { word.dtype.number(call.py, old) } else { Ok(call.py.None()) }
+    (call.site.op, call.site.blocks) = (op as u32, !matches!(old, Old::Dropped));
+    let ctx = ctx.unwrap_or(DEFAULT);
+    let update = || invoke!(call.run(!word.on_gpu), atomic(ctx, at, value, expected, pe));
+    match old {
+        Old::Dropped => update().map(|_| call.py.None()),
+        Old::Returned => word.dtype.number(call.py, update()?),
+        Old::Stored(fetch) => {
+            let fetch = call.operand("fetch", fetch, Use::Write)?;
+            let wanted = format_args!("{}, as `{name}` has", word.dtype.name);
+            fetch.expect_type(&call, fetch.dtype == word.dtype, wanted)?;
+            fetch.expect_len(&call, 1)?;
+            fetch.await_producer(&call)?;
+            let (to, old) = (fetch.at, update()?);
+            invoke!(call.run(!fetch.on_gpu), deliver(to, &raw const old as usize))?;
+            Ok(call.py.None())
+        }
+    }
 }
 
+macro_rules! atomic {
+    ($(#[$doc:meta])* $name:ident([$($fetch:ident)?] $target:ident $(, $operand:ident)*): $op:ident $types:ident, $old:expr) => {
+        $(#[$doc])*
+        #[pyfunction]
+        #[pyo3(signature = ($($fetch,)? $target, $($operand,)* pe, *, ctx = None))]
+        fn $name<'py>($($fetch: &Bound<'py, PyAny>,)? $target: &Bound<'py, PyAny>, $($operand: &Bound<'py, PyAny>,)* pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
+            let (call, target) = (Call::new($target.py(), stringify!($name)), (stringify!($target), $target));
+            atomic(call, (Update::$op, $types), target, &[$($operand),*], pe, ctx, $old)
+        }
+    };
+}
+
+/// Those that return the old value also name their `_nbi` form.
 macro_rules! atomics {
-    ($($name:ident($target:ident $(, $operand:ident)*): $op:ident $types:ident $fetches:literal, $doc:literal;)*) => {
-        $(
-            #[doc = $doc]
-            #[pyfunction]
-            #[pyo3(signature = ($target, $($operand,)* pe, *, ctx = None))]
-            fn $name<'py>($target: &Bound<'py, PyAny>, $($operand: &Bound<'py, PyAny>,)* pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
-                let (call, target) = (Call::new($target.py(), stringify!($name)), (stringify!($target), $target));
-                atomic(call, (Update::$op, $types), target, &[$($operand),*], pe, ctx, $fetches)
-            }
-        )*
-        crate::functions!($($name)* signal_op signal_fetch set_lock test_lock clear_lock);
+    (@one $name:ident ($($parameters:tt)*) $op:ident $types:ident $doc:literal) => {
+        atomic!(#[doc = $doc] $name([] $($parameters)*): $op $types, Old::Dropped);
+    };
+    (@one $name:ident $nbi:ident ($($parameters:tt)*) $op:ident $types:ident $doc:literal) => {
+        atomic!(#[doc = $doc] $name([] $($parameters)*): $op $types, Old::Returned);
+        atomic!(
+            /// Starts that atomic. By the next `quiet` its result is the first element of `fetch`.
+            $nbi([fetch] $($parameters)*): $op $types, Old::Stored(fetch)
+        );
+    };
+    ($($name:ident $(| $nbi:ident)? ($($parameters:tt)*): $op:ident $types:ident, $doc:literal;)*) => {
+        $(atomics!(@one $name $($nbi)? ($($parameters)*) $op $types $doc);)*
+        crate::functions!($($name $($nbi)?)* signal_op signal_fetch set_lock test_lock clear_lock);
     };
 }
 
 atomics! {
-    atomic_fetch(src): Fetch NUMBERS true, "Reads the word on PE `pe`.";
-    atomic_set(dst, value): Set NUMBERS false, "Writes the word on PE `pe`.";
-    atomic_swap(dst, value): Swap NUMBERS true, "Writes the word on PE `pe`, and returns what it held.";
-    atomic_compare_swap(dst, cond, value): CompareSwap INTEGERS true, "Writes the word on PE `pe` if it is `cond`, and returns what it held.";
-    atomic_inc(dst): Add INTEGERS false, "Adds 1 to the word on PE `pe`.";
-    atomic_fetch_inc(dst): Add INTEGERS true, "Does `atomic_inc`, and returns what the word held.";
-    atomic_add(dst, value): Add NUMBERS false, "Adds to the word on PE `pe`.";
-    atomic_fetch_add(dst, value): Add NUMBERS true, "Does `atomic_add`, and returns what the word held.";
-    atomic_and(dst, value): And INTEGERS false, "Clears the bits of the word on PE `pe` that `value` lacks.";
-    atomic_fetch_and(dst, value): And INTEGERS true, "Does `atomic_and`, and returns what the word held.";
-    atomic_or(dst, value): Or INTEGERS false, "Sets bits of the word on PE `pe`.";
-    atomic_fetch_or(dst, value): Or INTEGERS true, "Does `atomic_or`, and returns what the word held.";
-    atomic_xor(dst, value): Xor INTEGERS false, "Flips bits of the word on PE `pe`.";
-    atomic_fetch_xor(dst, value): Xor INTEGERS true, "Does `atomic_xor`, and returns what the word held.";
-    atomic_min(dst, value): Min INTEGERS false, "Lowers the word on PE `pe` to `value`.";
-    atomic_fetch_min(dst, value): Min INTEGERS true, "Does `atomic_min`, and returns what the word held.";
-    atomic_max(dst, value): Max INTEGERS false, "Raises the word on PE `pe` to `value`.";
-    atomic_fetch_max(dst, value): Max INTEGERS true, "Does `atomic_max`, and returns what the word held.";
+    atomic_fetch | atomic_fetch_nbi(src): Fetch NUMBERS, "Reads the word on PE `pe`.";
+    atomic_set(dst, value): Set NUMBERS, "Writes the word on PE `pe`.";
+    atomic_swap | atomic_swap_nbi(dst, value): Swap NUMBERS, "Writes the word on PE `pe`, and returns what it held.";
+    atomic_compare_swap | atomic_compare_swap_nbi(dst, cond, value): CompareSwap INTEGERS, "Writes the word on PE `pe` if it is `cond`, and returns what it held.";
+    atomic_inc(dst): Add INTEGERS, "Adds 1 to the word on PE `pe`.";
+    atomic_fetch_inc | atomic_fetch_inc_nbi(dst): Add INTEGERS, "Does `atomic_inc`, and returns what the word held.";
+    atomic_add(dst, value): Add NUMBERS, "Adds to the word on PE `pe`.";
+    atomic_fetch_add | atomic_fetch_add_nbi(dst, value): Add NUMBERS, "Does `atomic_add`, and returns what the word held.";
+    atomic_and(dst, value): And INTEGERS, "Clears the bits of the word on PE `pe` that `value` lacks.";
+    atomic_fetch_and | atomic_fetch_and_nbi(dst, value): And INTEGERS, "Does `atomic_and`, and returns what the word held.";
+    atomic_or(dst, value): Or INTEGERS, "Sets bits of the word on PE `pe`.";
+    atomic_fetch_or | atomic_fetch_or_nbi(dst, value): Or INTEGERS, "Does `atomic_or`, and returns what the word held.";
+    atomic_xor(dst, value): Xor INTEGERS, "Flips bits of the word on PE `pe`.";
+    atomic_fetch_xor | atomic_fetch_xor_nbi(dst, value): Xor INTEGERS, "Does `atomic_xor`, and returns what the word held.";
+    atomic_min(dst, value): Min INTEGERS, "Lowers the word on PE `pe` to `value`.";
+    atomic_fetch_min | atomic_fetch_min_nbi(dst, value): Min INTEGERS, "Does `atomic_min`, and returns what the word held.";
+    atomic_max(dst, value): Max INTEGERS, "Raises the word on PE `pe` to `value`.";
+    atomic_fetch_max | atomic_fetch_max_nbi(dst, value): Max INTEGERS, "Does `atomic_max`, and returns what the word held.";
 }
 
 /// Sets or adds to the signal on PE `pe`.

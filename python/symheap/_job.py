@@ -4,6 +4,9 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -40,6 +43,30 @@ class Context:
             _end_job(error)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tcp:
+    """How a job's nodes meet with no launcher. What is not given comes from the environment."""
+
+    #: How many nodes there are: `SYMHEAP_NODES`.
+    nodes: int | None = None
+    #: Which of them this is, from 0: `SYMHEAP_NODE_ID`.
+    node_id: int | None = None
+    #: This node's processes, if it has several: `SYMHEAP_PES_PER_NODE`.
+    pes_per_node: int | None = None
+    #: The `HOST:PORT` at which node 0 listens: `SYMHEAP_SERVER`.
+    server: str | None = None
+    #: What all nodes have, and nobody else: `SYMHEAP_SECRET`.
+    secret: str | bytes | None = field(default=None, repr=False)
+
+    def _start(self) -> None:
+        numbers = self.nodes, self.node_id, self.pes_per_node
+        if any(number is not None and number < 0 for number in numbers):
+            raise InvalidError(f"init: `tcp` has a negative number: {self}")
+        nodes, node_id, pes = (-1 if number is None else number for number in numbers)
+        secret = os.fsencode(self.secret or "")
+        _native.start_over_tcp(nodes, node_id, pes, self.server or "", secret)
+
+
 def init(
     *,
     comm: Any = None,
@@ -47,35 +74,39 @@ def init(
     unique_id: bytes | None = None,
     pe: int | None = None,
     n_pes: int | None = None,
-    device: int | None = None,
+    tcp: Tcp | None = None,
+    device: int | Callable[[], int | None] | None = None,
 ) -> Context:
     """Collective. Joins a job.
 
-    Its PEs are those of an mpi4py `comm`, of a `torch.distributed` `group`, or the `n_pes` that
-    have one `unique_id`. With none of these they are those of the launcher, or else of the default
-    group or communicator if the program has one. `device` is the CUDA number of this PE's GPU.
+    Its PEs are those of an mpi4py `comm`, of a `torch.distributed` `group`, the `n_pes` that have
+    one `unique_id`, or those that meet over `tcp`. With none of these they are those of the
+    launcher, or else of the default group or communicator if the program has one.
+
+    `device` is the CUDA number of this PE's GPU, or a function that gives it once the PE has its
+    numbers in the predefined teams.
     """
-    if sum(way is not None for way in (comm, group, unique_id)) > 1:
-        raise InvalidError("init: give one of `comm`, `group` and `unique_id`")
+    ways = sum(way is not None for way in (comm, group, unique_id, tcp))
+    if ways > 1:
+        raise InvalidError("init: give one of `comm`, `group`, `unique_id` and `tcp`")
     if not (unique_id is None) == (pe is None) == (n_pes is None):
         raise InvalidError("init: `unique_id`, `pe` and `n_pes` go together")
-    if comm is None and group is None and unique_id is None and not _has_job():
+    if not ways and not _has_job():
         comm, group = _default_peers()
-    # All make an id, and use the first. Its beginning tells machines apart.
-    ids: list[bytes] = []
-    if comm is not None:
-        pe, ids = comm.Get_rank(), comm.allgather(_native.unique_id())
-    elif group is not None:
-        distributed = sys.modules["torch.distributed"]
-        pe, ids = distributed.get_rank(group), [b""] * distributed.get_world_size(group)
-        distributed.all_gather_object(ids, _native.unique_id(), group)
-    machines = len({each[:16] for each in ids})
-    _native.start(ids[0] if ids else unique_id, pe or 0, n_pes or len(ids), machines)
+    if tcp is not None:
+        tcp._start()
+    elif unique_id is not None:
+        _native.start_by_id(unique_id, pe or 0, n_pes or 0, 0)
+    elif comm is not None or group is not None:
+        _start_among(comm, group)
+    else:
+        _native.start()
     _watch_the_exit()
     try:
         has_kernels = "symheap.numba" in sys.modules or "symheap.cute" in sys.modules
-        if device is not None or (has_kernels and _native.device_count()):
-            _native.open_gpu(device)
+        gpu = device() if callable(device) else device
+        if gpu is not None or (has_kernels and _native.device_count()):
+            _native.open_gpu(gpu)
         _native.ready()
     except BaseException as error:
         _end_job(error)
@@ -92,6 +123,27 @@ def global_exit(status: int) -> NoReturn:
     """Ends the whole job with `status`."""
     _native.abort(f"called global_exit({status})", status, True)
     raise SystemExit(status)
+
+
+@contextmanager
+def session(
+    ctx: int | None = None, *, batch: bool = False, total_ops: int | None = None
+) -> Iterator[None]:
+    """A `with` block of a context's operations. Its hints never change results."""
+    _native.mark_session(ctx)
+    yield
+    _native.mark_session(ctx)
+
+
+def _start_among(comm: Any, group: Any) -> None:
+    """All make an id, and use the first. Its beginning tells machines apart."""
+    if comm is not None:
+        pe, ids = comm.Get_rank(), comm.allgather(_native.unique_id())
+    else:
+        distributed = sys.modules["torch.distributed"]
+        pe, ids = distributed.get_rank(group), [b""] * distributed.get_world_size(group)
+        distributed.all_gather_object(ids, _native.unique_id(), group)
+    _native.start_by_id(ids[0], pe, len(ids), len({each[:16] for each in ids}))
 
 
 def _has_job() -> bool:

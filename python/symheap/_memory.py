@@ -20,6 +20,8 @@ class Space:
     handle: int
     #: The team that came with it.
     team: int
+    #: The memory that it was taken from.
+    kind: Literal["host", "device"]
 
 
 Where = Literal["host", "device"] | Space
@@ -33,14 +35,15 @@ def _handle(space: Where) -> int:
     return int(space == "device")
 
 
-def _allocate(
-    shape: Shape, dtype: Any, space: Where, team: int | None, align: int, zeroed: bool
-) -> Array:
+def _sides(shape: Shape) -> list[int]:
     sides = [*map(operator.index, shape if isinstance(shape, Sequence) else [shape])]
     if any(side < 0 for side in sides):
         raise InvalidError(f"`shape` has a negative side: {shape}")
-    owner = Teams.TEAM_INVALID if team is None else team
-    return _native.allocate(sides, dtype, _handle(space), owner, align, zeroed)
+    return sides
+
+
+def _team(team: int | None) -> int:
+    return Teams.TEAM_INVALID if team is None else team
 
 
 def empty(
@@ -55,7 +58,7 @@ def empty(
 
     `dtype` is a name, or a type of NumPy, PyTorch or CuTe.
     """
-    return _allocate(shape, dtype, space, team, align, False)
+    return _native.allocate(_sides(shape), dtype, _handle(space), _team(team), align, False)
 
 
 def zeros(
@@ -67,7 +70,7 @@ def zeros(
     align: int = 256,
 ) -> Array:
     """Like `empty`, with zeros."""
-    return _allocate(shape, dtype, space, team, align, True)
+    return _native.allocate(_sides(shape), dtype, _handle(space), _team(team), align, True)
 
 
 def array(
@@ -79,9 +82,16 @@ def array(
     values = numpy.asarray(values)
     made = empty(values.shape, values.dtype if dtype is None else dtype, space=space, team=team)
     made.copy_from(values)
-    owner = space_get_team(space) if team is None else team
-    _native.barrier(Teams.TEAM_INVALID if owner is None else owner)
+    _native.barrier(_team(space_get_team(space) if team is None else team))
     return made
+
+
+def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int = 256) -> Array:
+    """Collective over the `team` that made `array`. A new one of its type, in its space.
+
+    It begins with the same elements, and any further ones are zero. `array` stays as it is.
+    """
+    return _native.reallocate(array, _sides(shape), _team(team), align)
 
 
 def asarray(array: Any) -> Array:
@@ -102,7 +112,7 @@ def space_create(
 ) -> Space | None:
     """Collective over all PEs. A space of `size` bytes on each, or None on those with no GPU."""
     made = _native.space_create(_handle(kind) == 1, size, numa_node)
-    return made and Space(*made)
+    return made and Space(*made, kind)
 
 
 def space_destroy(space: Space) -> None:

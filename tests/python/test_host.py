@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -61,6 +62,14 @@ def test_unique_id():
     processes = [start(*python("start", "id", name, pe, 3)) for pe in range(3)]
     for pe, process in enumerate(processes):
         finish(process).succeeded().said(f"PE {pe} of 3 has 3")
+
+
+def test_tcp():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        server = f"127.0.0.1:{free.getsockname()[1]}"
+    processes = [start(*python("start", "tcp", server), SYMHEAP_SECRET="s") for _ in range(3)]
+    said = sorted(finish(process).succeeded().output for process in processes)
+    assert said == [f"PE {pe} of 3 has 3\n" for pe in range(3)]
 
 
 @needs_mpirun

@@ -26,10 +26,12 @@ def _sides(dst: Any, src: Any) -> tuple[Any, Any]:
 
 
 def put(dst: Any, src: Any, remote_pe: int = -1, stream: Any = None) -> None:
+    """Copies `src` to the symmetric `dst` on `remote_pe`."""
     _native.put(*_sides(dst, src), remote_pe, stream=stream)
 
 
 def get(dst: Any, src: Any, remote_pe: int = -1, stream: Any = None) -> None:
+    """Copies the symmetric `src` on `remote_pe` to `dst`."""
     _native.get(*_sides(dst, src), remote_pe, stream=stream)
 
 
@@ -42,6 +44,7 @@ def put_signal(
     remote_pe: int = -1,
     stream: Any = None,
 ) -> None:
+    """Does a `put`, and then sets or adds to `signal_var` on the same PE."""
     to, source = _sides(dst, src)
     _native.put_signal(to, source, signal_var, signal_val, signal_op, remote_pe, stream=stream)
 
@@ -49,31 +52,37 @@ def put_signal(
 def signal_op(
     signal_var: Any, signal_val: int, signal_op: int, remote_pe: int = -1, stream: Any = None
 ) -> None:
+    """Sets or adds to the signal on `remote_pe`."""
     _native.signal_op(signal_var, signal_val, signal_op, remote_pe, stream=stream)
 
 
 def signal_wait(signal_var: Any, signal_val: int, signal_op: int, stream: Any = None) -> None:
-    """Here the value comes before the comparison, and in kernels after it."""
+    """Waits for the signal. The value comes before the comparison, and in kernels after it."""
     _native.signal_wait_until(signal_var, signal_op, signal_val, stream=stream)
 
 
 def quiet(stream: Any = None) -> None:
+    """Completes this PE's transfers."""
     _native.quiet(stream=stream)
 
 
 def barrier(team: int, stream: Any = None) -> None:
+    """Completes this PE's transfers, and waits for the team's other members."""
     _native.barrier(team, stream=stream)
 
 
 def sync(team: int, stream: Any = None) -> None:
+    """Waits for the team's other members."""
     _native.sync(team, stream=stream)
 
 
 def barrier_all(stream: Any = None) -> None:
+    """A `barrier` of all PEs."""
     _native.barrier_all(stream=stream)
 
 
 def sync_all(stream: Any = None) -> None:
+    """A `sync` of all PEs."""
     _native.sync_all(stream=stream)
 
 
@@ -104,22 +113,27 @@ def collective_on_buffer(
 
 
 def reduce(team: int, dst_array: Any, src_array: Any, op: str, stream: Any = None) -> None:
+    """Combines the members' `src_array` into each one's `dst_array`."""
     collective_on_buffer("reduce", team, dst_array, src_array, op=op, stream=stream)
 
 
 def reducescatter(team: int, dst_array: Any, src_array: Any, op: str, stream: Any = None) -> None:
+    """Combines the members' `src_array`, and gives each member one part."""
     collective_on_buffer("reducescatter", team, dst_array, src_array, op=op, stream=stream)
 
 
 def alltoall(team: int, dst_array: Any, src_array: Any, stream: Any = None) -> None:
+    """Sends each member an equal part of `src_array`."""
     collective_on_buffer("alltoall", team, dst_array, src_array, stream=stream)
 
 
 def fcollect(team: int, dst_array: Any, src_array: Any, stream: Any = None) -> None:
+    """Joins the members' `src_array` in each one's `dst_array`."""
     collective_on_buffer("fcollect", team, dst_array, src_array, stream=stream)
 
 
 def broadcast(team: int, dst_array: Any, src_array: Any, root: int = 0, stream: Any = None) -> None:
+    """Copies the `src_array` of member `root` to every member's `dst_array`."""
     collective_on_buffer("broadcast", team, dst_array, src_array, root=root, stream=stream)
 
 
@@ -132,6 +146,7 @@ def _atomic(name: str, *operands: str) -> Callable[..., Any]:
         return getattr(_native, name)(_row(target, dtype)[offset:], *values)
 
     atomic.__name__ = atomic.__qualname__ = name
+    atomic.__doc__ = f"`symheap.{name}` on the element of `target` at `offset`."
     return atomic
 
 

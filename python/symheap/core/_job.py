@@ -11,6 +11,8 @@ from . import _memory
 
 
 class InitStatus(IntEnum):
+    """How far `init` has come. The last two are for PEs that share a GPU."""
+
     STATUS_NOT_INITIALIZED = 0
     STATUS_IS_BOOTSTRAPPED = 1
     STATUS_IS_INITIALIZED = 2
@@ -19,6 +21,8 @@ class InitStatus(IntEnum):
 
 
 class ThreadSupport(IntEnum):
+    """OpenSHMEM's thread levels."""
+
     THREAD_SINGLE = 0
     THREAD_FUNNELED = 1
     THREAD_SERIALIZED = 2
@@ -36,6 +40,8 @@ class UniqueID:
 
 @dataclass
 class Version:
+    """The standard's version, and symheap's under both of NVSHMEM's names."""
+
     openshmem_spec_version: str = "1.6"
     nvshmem4py_version: str = _native.__version__
     libnvshmem_version: str = _native.__version__
@@ -43,7 +49,7 @@ class Version:
 
 @dataclass
 class TeamConfig:
-    """Accepted, and of no effect."""
+    """What a team is made with. It is no limit."""
 
     version: int = 0
     num_contexts: int = 0
@@ -57,6 +63,7 @@ class NvshmemKernelObject:
 
     @classmethod
     def from_handle(cls, handle: Any = None) -> Self:
+        """Wraps a module of any kind."""
         return cls(handle)
 
     from_obj = from_obj_bytes = from_cuda_bindings = from_handle
@@ -103,18 +110,22 @@ def finalize() -> None:
 
 
 def get_name() -> str:
+    """The library's name."""
     return "symheap"
 
 
 def get_version() -> Version:
+    """The versions of the standard and of the library."""
     return Version()
 
 
 def init_status() -> int:
+    """An `InitStatus`."""
     return InitStatus(_native.init_status())
 
 
 def query_thread() -> int:
+    """Any thread may make any call."""
     return ThreadSupport.THREAD_MULTIPLE
 
 
@@ -131,6 +142,10 @@ def _named(team: int | None, name: str) -> int | None:
     return team
 
 
+def _num_contexts(config: TeamConfig | None, mask: int) -> int:
+    return config.num_contexts if config and mask & 1 else 0
+
+
 def team_split_strided(
     parent_team: int,
     start: int,
@@ -140,7 +155,9 @@ def team_split_strided(
     config_mask: int = 0,
     new_team_name: str | None = None,
 ) -> int | None:
-    team = _native.team_split_strided(parent_team, start, stride, size)
+    """Collective. The new team, which `Teams` then has by name, or None on the other PEs."""
+    contexts = _num_contexts(config, config_mask)
+    team = _native.team_split_strided(parent_team, start, stride, size, num_contexts=contexts)
     return _named(team, new_team_name or f"TEAM_{team}")
 
 
@@ -153,13 +170,16 @@ def team_split_2d(
     yaxis_mask: int = 0,
     new_team_name: str | None = None,
 ) -> tuple[int, int]:
-    x, y = _native.team_split_2d(parent_team, xrange)
+    """Collective. This PE's row and column, which `Teams` then has by name."""
+    contexts = _num_contexts(xaxis_config, xaxis_mask), _num_contexts(yaxis_config, yaxis_mask)
+    x, y = _native.team_split_2d(parent_team, xrange, num_contexts=contexts)
     for axis, team in ("X", x), ("Y", y):
         _named(team, f"{new_team_name}_{axis}" if new_team_name else f"TEAM_{axis}_{team}")
     return x, y
 
 
 def team_destroy(team: int | str) -> None:
+    """Collective over the team, which may be given by its name."""
     handle = Teams[team] if isinstance(team, str) else team
     _native.team_destroy(handle)
     for name in [name for name, known in NAMED_TEAMS.items() if known == handle]:
@@ -167,8 +187,10 @@ def team_destroy(team: int | str) -> None:
 
 
 def team_translate_pe(src_team: int, src_pe: int, dest_team: int) -> int:
+    """The number in `dest_team` of member `src_pe` of `src_team`, or -1."""
     return _native.team_translate_pe(src_team, src_pe, dest_team)
 
 
 def team_get_config(team: int) -> TeamConfig:
-    return TeamConfig()
+    """What the team was made with."""
+    return TeamConfig(num_contexts=_native.team_num_contexts(team))

@@ -125,14 +125,17 @@ def get_buffer(array: Any) -> tuple[Any, int, str]:
 
 
 def get_peer_buffer(buffer: Any, pe: int) -> Any:
+    """A view of a symmetric buffer on PE `pe`."""
     return _as_buffer(_peer(buffer, pe))
 
 
 def get_peer_array(array: Any, peer_pe: int) -> Any:
+    """A CuPy view of a symmetric array on `peer_pe`."""
     return _as_cupy(_peer(array, peer_pe), _is_column_major(array))
 
 
 def get_peer_tensor(tensor: Any, peer_pe: int) -> Any:
+    """A PyTorch view of a symmetric tensor on `peer_pe`."""
     return _as_torch(_peer(tensor, peer_pe), _is_column_major(tensor))
 
 
@@ -152,10 +155,12 @@ def register_external_buffer(buffer: Any, preferred_address: Any = None) -> Any:
 
 
 def register_external_array(array: Any) -> Any:
+    """Like `register_external_buffer`, for CuPy."""
     return _as_cupy(_register(array))
 
 
 def register_external_tensor(tensor: Any) -> Any:
+    """Like `register_external_buffer`, for PyTorch."""
     return _as_torch(_register(tensor))
 
 

@@ -1,4 +1,4 @@
-"""The calls for CuTe DSL kernels, and symmetric tensors for their hosts."""
+"""The calls for CuTe DSL kernels, and their hosts' symmetric tensors and launches."""
 
 from typing import Any
 
@@ -11,8 +11,10 @@ from .._device import CALLS
 from ..core import NvshmemKernelObject, library_finalize
 from ..core._memory import allocate, free, get_buffer
 from . import _calls
+from ._launch import CollectiveKernel
 
 __all__ = [
+    "CollectiveKernel",
     "ComparisonType",
     "SignalOp",
     "Teams",

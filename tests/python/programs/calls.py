@@ -6,6 +6,7 @@ import threading
 
 import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import symheap as s
@@ -75,6 +76,19 @@ def atomics(dtype):
     for name, *operands, result in [*steps, ("set", 4, None)]:
         assert getattr(s, f"atomic_{name}")(word, *operands, after) == result, name
     holds(word, [4, 99])
+    word.copy_from([12, 99])
+    s.barrier_all()
+    for name, *operands, result in steps:
+        if result is None:
+            getattr(s, f"atomic_{name}")(word, *operands, after)
+            continue
+        for_one = total if name == "swap" else np.full(2, 77, dtype)
+        getattr(s, f"atomic_{name}_nbi")(for_one, word, *operands, after)
+        s.pe_quiet([after])
+        got = for_one.to_numpy().tolist() if for_one is total else for_one.tolist()
+        assert got == [result, 77][: len(got)], name
+    total.copy_from(0)
+    s.barrier_all()
     for _ in range(10):
         s.atomic_add(total, 1, 0)
     holds(total, [10 * pes * (me == 0)])
@@ -160,28 +174,49 @@ def collectives(team, dtype, count, on):
 
 
 def teams_and_spaces():
-    team = s.team_split_strided(WORLD, pes - 1, -2, (pes + 1) // 2)
+    team = s.team_split_strided(WORLD, pes - 1, -2, (pes + 1) // 2, num_contexts=3)
     assert (team is None) == ((pes - 1 - me) % 2 == 1)
     word = zeros(1, "int32")
     if team is not None:
         assert s.team_translate_pe(team, s.team_my_pe(team), WORLD) == me
         collectives(team, "int32", 6, {})
         ctx = s.team_create_ctx(team)
-        s.atomic_inc(word, 0, ctx=ctx)
+        assert (s.ctx_get_team(ctx), s.team_num_contexts(team)) == (team, 3)
+        assert s.team_ptr(team, word, 0) == s.ptr(word, pes - 1) == word.peer(pes - 1).address
+        with s.session(ctx, batch=True, total_ops=1):
+            s.atomic_inc(word, 0, ctx=ctx)
+        s.pe_quiet([0], ctx=ctx)
         s.quiet(ctx=ctx)
+        own = array([me], team=team)
+        assert s.realloc(own, 2, team=team).to_numpy().tolist() == [me, 0]
+        assert [s.ptr(own, pe) != 0 for pe in range(pes)[::-1]] == [i % 2 == 0 for i in range(pes)]
         s.ctx_destroy(ctx)
         s.team_destroy(team)
     holds(word, [(pes + 1) // 2 * (me == pes - 1)])
-    row, column = s.team_split_2d(WORLD, 2)
+    row, column = s.team_split_2d(WORLD, 2, num_contexts=(1, 2))
+    assert [*map(s.team_num_contexts, (WORLD, row, column))] == [0, 1, 2]
     assert (s.team_my_pe(row), s.team_my_pe(column)) == (me % 2, me // 2)
 
     space = s.space_create(SPACE, 1 << 20)
     assert s.space_get_team(space) == space.team
     assert (s.Capabilities.DIRECT_ACCESS in s.space_get_caps(space)) == (SPACE == "host")
     inside = s.array([me], space=space)
-    assert inside.space == SPACE and s.g(inside, after) == after
+    assert inside.space == space.kind == SPACE and s.g(inside, after) == after
+    assert s.g(s.realloc(inside, 9), after) == after
+    with pytest.raises(MemoryError):
+        s.realloc(inside, 1 << 20)
     s.team_destroy(space.team)
     s.space_destroy(space)
+
+
+def resizing():
+    old = zeros(3, "int16")
+    s.put_nbi(old, array([me, 1, 2], "int16"), after)
+    grown = s.realloc(old, (2, 40_000))
+    assert (grown.shape, grown.dtype, grown.space) == ((2, 40_000), "int16", SPACE)
+    holds(grown.reshape(-1), np.pad([before, 1, 2], (0, 79_997)))
+    holds(s.realloc(grown, 2), [before, 1])
+    holds(old, [before, 1, 2])
 
 
 def views():
@@ -215,6 +250,7 @@ with s.init() as context:
     me, pes = context.my_pe, context.n_pes
     after, before = (me + 1) % pes, (me - 1) % pes
     views()
+    resizing()
     teams_and_spaces()
     for dtype in INTEGERS[2:]:
         waits(dtype)

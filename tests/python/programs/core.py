@@ -34,6 +34,8 @@ def holds(array, expected):
 
 
 nvshmem.init(device=device)
+module = nvshmem.NvshmemKernelObject.from_handle(0)
+nvshmem.module_init(module)
 me, pes = nvshmem.my_pe(), nvshmem.n_pes()
 after, before = (me + 1) % pes, (me - 1) % pes
 src, dst, signal = make(pes, "int32"), make(pes, "int32"), nvshmem.buffer(8)
@@ -67,12 +69,14 @@ assert nvshmem.atomic_fetch_add(dst, 100, remote_pe=after, offset=1, dtype="int3
 nvshmem.barrier_all()
 holds(dst, 10 * np.arange(pes) + me + 100 * (np.arange(pes) == 1))
 
-team = nvshmem.team_split_strided(WORLD, 0, 1, pes, nvshmem.TeamConfig(), 0, "ALL")
+team = nvshmem.team_split_strided(WORLD, 0, 1, pes, nvshmem.TeamConfig(num_contexts=2), 1, "ALL")
+assert nvshmem.team_get_config(team).num_contexts == 2
 assert nvshmem.Teams.ALL == nvshmem.Teams["ALL"] == team and nvshmem.team_my_pe(team) == me
 nvshmem.team_destroy("ALL")
 assert "ALL" not in nvshmem.Teams and WORLD in nvshmem.Teams
 with pytest.raises(nvshmem.NvshmemInvalid, match="out of range"):
     nvshmem.put(dst, src, stream=stream)
 free(src)
+nvshmem.module_finalize(module)
 nvshmem.finalize()
 print(f"PE {me} is done")

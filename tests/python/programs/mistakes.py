@@ -18,8 +18,15 @@ def refuses(kind, words, call, *args, **kwargs):
 refuses(s.InvalidError, "call `symheap.init` first", s.barrier_all)
 refuses(ValueError, "go together", s.init, pe=0)
 refuses(ValueError, "`unique_id` is not", s.init, unique_id=b"short", pe=0, n_pes=1)
-with s.init() as context:
+refuses(ValueError, "give one of", s.init, tcp=s.Tcp(), comm=0)
+refuses(ValueError, "negative number", s.init, tcp=s.Tcp(node_id=-1))
+refuses(ValueError, "node 2 is out of range", s.init, tcp=s.Tcp(nodes=2, node_id=2))
+refuses(ValueError, "SYMHEAP_SERVER", s.init, tcp=s.Tcp(nodes=2, node_id=1, secret="s"))
+refuses(ValueError, "SYMHEAP_SECRET", s.init, tcp=s.Tcp(nodes=2, node_id=1, server="127.0.0.1:1"))
+asked = []
+with s.init(device=lambda: asked.append(s.team_my_pe(s.Teams.TEAM_NODE))) as context:
     me, pes = context.my_pe, context.n_pes
+    assert asked == [me]
     a, b, ints, small = s.zeros(8), s.zeros(8), s.zeros(8, "int64"), s.zeros(8, "int8")
     plain, view = np.zeros(8, "float32"), np.asarray(a)
     frozen = np.broadcast_to(plain, 8)
@@ -60,6 +67,12 @@ with s.init() as context:
 
     refuses(ValueError, "`op` is .mean.", s.reduce, WORLD, a, b, "mean")
     refuses(ValueError, "PE 2 is out of range", s.put, a, b, pes)
+    refuses(ValueError, "PE 2 is out of range", s.pe_quiet, [0, pes])
+    refuses(ValueError, "is not a context", s.session(12345).__enter__)
+    refuses(ValueError, "not the start of a block", s.realloc, a[1:], 9)
+    refuses(ValueError, "PE 0 asks for 9 .* PE 1 asks for 10", s.realloc, a, 9 + me)
+    refuses(TypeError, "`fetch` has the type int64", s.atomic_fetch_add_nbi, ints, a, 1, 0)
+    refuses(ValueError, "`fetch` is too short", s.atomic_swap_nbi, plain[:0], a, 1, 0)
     refuses(ValueError, "PE -1 is out of range", s.g, a, -1)
     refuses(ValueError, "root 2 is out of range", s.broadcast, WORLD, a, b, pes)
     refuses(ValueError, "is not a team", s.barrier, 12345)
@@ -83,7 +96,7 @@ with s.init() as context:
     s.reduce(WORLD, b, a, "sum")
 
 refuses(s.InvalidError, "no job", s.put, a, b, 0)
-assert (np.asarray(b) == pes).all()
+assert (np.asarray(b) == pes).all() and (b.to_numpy() == pes).all()
 refuses(s.InvalidError, "arrays of the last job are alive", s.init)
 del a, b, ints, small, view
 with s.init():

@@ -11,6 +11,10 @@ match sys.argv[1:]:
         context = symheap.init()
     case ["id", name, pe, pes]:
         context = symheap.init(unique_id=bytes.fromhex(name), pe=int(pe), n_pes=int(pes))
+    case ["tcp", server]:
+        # The secret comes from the environment.
+        tcp = symheap.Tcp(nodes=1, pes_per_node=3, server=server)
+        context = symheap.init(tcp=tcp)
     case ["mpi4py"]:
         from mpi4py import MPI
 

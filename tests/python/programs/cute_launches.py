@@ -1,0 +1,46 @@
+"""CuTe DSL's collective launch. With the argument `compile` it needs no GPU."""
+
+import functools
+import sys
+import tempfile
+
+import cutlass
+import pytest
+from cutlass import cute
+
+import symheap
+import symheap.cute as s
+
+
+@cute.kernel
+def count_blocks(total: cute.Tensor, step: cutlass.Int32, rounds: cutlass.Constexpr):
+    """Every block of every PE must be running for this to end."""
+    if cute.arch.thread_idx()[0] == 0:
+        for pe in range(s.n_pes()):
+            s.atomic_add(total, step * rounds, pe)
+        arrivals = cute.arch.grid_dim()[0] * s.n_pes() * step * rounds
+        s.wait_until(total, s.ComparisonType.CMP_EQ, arrivals)
+
+
+thrice = functools.partial(count_blocks, rounds=3)
+
+if sys.argv[1] == "compile":
+    total = cute.runtime.make_fake_compact_tensor(cutlass.Int32, (1,))
+    with tempfile.TemporaryDirectory() as folder:
+        options = f"--gpu-arch sm_90a --keep-ptx --dump-dir {folder}"
+        ptx = s.CollectiveKernel(thrice, (64, 4), total, 2, options=options).compiled.__ptx__
+    assert "count_blocks" in ptx and ".reqntid 64, 4, 1" in ptx
+    with pytest.raises(symheap.InvalidError, match="`block` is 0"):
+        s.CollectiveKernel(thrice, 0, total, 2)
+    print("it is done")
+else:
+    with symheap.init() as context:
+        total = symheap.zeros(1, "int32", space="device")
+        tensor = cute.runtime.from_dlpack(total)
+        kernel = s.CollectiveKernel(thrice, 256, tensor, 1)
+        most = kernel.max_collective_blocks()
+        with pytest.raises(symheap.LimitError, match=f"the largest that fits is {most}"):
+            kernel.collective_launch(most + (context.my_pe == 1), tensor, 2)
+        kernel.collective_launch(most, tensor, 2)
+        assert total.to_numpy()[0] == 6 * most * context.n_pes > 6 * context.n_pes
+    print(f"PE {context.my_pe} is done")
