@@ -8,6 +8,7 @@ pub mod faults;
 mod hangs;
 pub mod heaps;
 pub mod interop;
+pub mod limits;
 pub mod schedules;
 mod soak;
 pub mod teams;
@@ -46,6 +47,9 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     }
     if let Some(case) = name.strip_prefix("hang:") {
         return symheap::run(pes, |ctx| hangs::run(ctx, case)).map(drop);
+    }
+    if let Some(case) = name.strip_prefix("limit:") {
+        return limits::main(case.parse().expect("a number"), pes);
     }
     if name == "compile" {
         let kernel = calls::TYPES[pes].0;

@@ -49,6 +49,7 @@ const MISTAKES: &[(i32, &[&str])] = &[
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         trial_if("cuda::compile", needs_nvcc, || drop(built(""))),
+        trial_if("cuda::twins::compile", needs_nvcc, || drop(twins())),
         trial_if("cuda::missing_calls", needs_nvcc, missing_calls),
         trial_if("cuda::nvrtc", needs_nvcc, || drop(nvrtc(&mut oshrun(1), "compile"))),
         trial_if("cuda::nvrtc_runs", needs_both, || drop(nvrtc(&mut oshrun(3), "run"))),
@@ -69,12 +70,12 @@ pub fn trials() -> Vec<Trial> {
         }));
     }
     // Each device test that makes calls, and how many of its kernels have twins.
-    for (name, twins) in [("basics", 4), ("teams", 2), ("atomics", 9), ("waits", 6), ("calls", 14)]
+    for (name, count) in [("basics", 4), ("teams", 2), ("atomics", 9), ("waits", 6), ("calls", 14)]
     {
         for pes in [1, 2, 3, 8] {
             trials.push(trial_if(format!("cuda::twins::{name}::{pes}"), needs_both, move || {
-                let outcome = Pes::Processes(pes).job(name).env("SUITE_TWINS", built("")).finish();
-                outcome.succeeded().said_times(twins * pes, "is in C++");
+                let outcome = Pes::Processes(pes).job(name).env("SUITE_TWINS", twins()).finish();
+                outcome.succeeded().said_times(count * pes, "is in C++");
             }));
         }
     }
@@ -106,7 +107,9 @@ fn flag(name: &str, folder: PathBuf) -> String {
 }
 
 fn folder() -> PathBuf {
-    prefix().with_file_name("cuda-programs")
+    let folder = prefix().with_file_name("cuda-programs");
+    std::fs::create_dir_all(&folder).expect("the folder is made");
+    folder
 }
 
 /// `arguments` has the tests' files by their names.
@@ -143,27 +146,37 @@ fn side_by_side(lists: Vec<Vec<Command>>) {
     });
 }
 
-/// A file that nvcc has made. The first call makes them all.
-fn built(name: &str) -> PathBuf {
+fn arch() -> &'static str {
+    if has_gpu() { "-arch=native" } else { "-arch=sm_90" }
+}
+
+/// The folder that has the twins. The first call makes them all.
+fn twins() -> PathBuf {
     static ALL: LazyLock<()> = LazyLock::new(|| {
-        std::fs::create_dir_all(folder()).expect("the folder is made");
-        let arch = if has_gpu() { "-arch=native" } else { "-arch=sm_90" };
-        let program = |path: &str| {
-            let name = Path::new(path).file_stem().unwrap_or_default().display();
-            vec![nvcc(&format!("{arch} {path} -lsymheap -o {name}"))]
-        };
         // Linking keeps the assembler from merging a twin's functions, which would take it minutes.
         let twins = |name: &str, source: &str| {
-            let form = "-rdc=true -dlink -cubin -maxrregcount=64";
+            let (arch, form) = (arch(), "-rdc=true -dlink -cubin -maxrregcount=64");
             vec![nvcc(&format!("{arch} {form} tests/cuda/twins/{source} -o {name}.cubin"))]
         };
         // They are one template, so with no GPU to run them one type will do.
         let names = TYPES.map(|(kernel, _)| kernel().name());
         let calls = names.into_iter().filter(|&name| has_gpu() || name == "calls_bf16");
-        let mut lists: Vec<_> =
-            calls.map(|name| twins(name, &format!("calls.cu -DKERNEL={name}"))).collect();
-        lists.extend([
-            twins("others", "others.cu"),
+        let calls = calls.map(|name| twins(name, &format!("calls.cu -DKERNEL={name}")));
+        side_by_side(calls.chain([twins("others", "others.cu")]).collect());
+    });
+    LazyLock::force(&ALL);
+    folder()
+}
+
+/// A program that nvcc has made. The first call makes them all.
+fn built(name: &str) -> PathBuf {
+    static ALL: LazyLock<()> = LazyLock::new(|| {
+        let arch = arch();
+        let program = |path: &str| {
+            let name = Path::new(path).file_stem().unwrap_or_default().display();
+            vec![nvcc(&format!("{arch} {path} -lsymheap -o {name}"))]
+        };
+        side_by_side(vec![
             // As builds for NVSHMEM do it. A part with no `-arch` is for the oldest GPUs.
             [
                 "tests/cuda/project/part.cu -DPART=in_library -shared -Xcompiler=-fPIC -lnvshmem_host -o libpart.so".into(),
@@ -176,14 +189,13 @@ fn built(name: &str) -> PathBuf {
             program("examples/cuda/ring.cu"),
             vec![nvcc("tests/cuda/nvrtc.cpp -lsymheap -lnvrtc -o nvrtc")],
         ]);
-        side_by_side(lists);
     });
     LazyLock::force(&ALL);
     folder().join(name)
 }
 
 fn missing_calls() {
-    let file = built("missing.cu");
+    let file = folder().join("missing.cu");
     let text = "#include <nvshmem.h>\n__global__ void k() { nvshmemx_tile_sum_reduce(); nvshmemx_qp_quiet(); }";
     std::fs::write(&file, text).expect("the file is written");
     let outcome = nvcc("-ptx").arg(file).finish();

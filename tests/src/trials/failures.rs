@@ -4,7 +4,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, Pes, has_gpu, line_of, program, symheap, trial};
+use super::{Finish, Pes, has_gpu, line_of, program, trial, without_mps};
 use crate::programs::faults::RESULT;
 
 /// Faults that one PE finds on a line of the kernel, and what it says.
@@ -137,12 +137,7 @@ pub fn trials() -> Vec<Trial> {
     }
     // Under MPS, killing a process whose kernel runs is not safe for the others.
     trials.push(trial("failures::kill_with_a_running_kernel", || {
-        let mut job = symheap(&["run", "-n", "3", "--no-mps"]);
-        job.arg(std::env::current_exe().expect("the suite has a path")).args([
-            "--program",
-            "fault:kill/all_running",
-            "1",
-        ]);
+        let mut job = without_mps(3, "fault:kill/all_running");
         check(&mut job, 137, &["PE 1: was killed by SIGKILL"]);
     }));
     trials

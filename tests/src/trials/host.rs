@@ -4,7 +4,8 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, Pes, program, trial};
+use super::start::{mpirun, needs_open_mpi};
+use super::{Finish, Pes, program, trial, trial_if};
 
 const FAULTS: [(&str, &str); 4] = [
     ("no_gpu", "PE 2 has no GPU"),
@@ -18,7 +19,10 @@ fn job(name: &str, pes: Pes) -> Command {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
+    let mut trials = vec![trial_if("host::communicator", needs_open_mpi, || {
+        let outcome = mpirun(2).arg(program("host-tests")).args(["communicator", "2"]).finish();
+        outcome.succeeded().said_times(4, "counts [2]").said_times(4, "counts [4]");
+    })];
     let sizes: [(_, &[_]); 4] =
         [("host_only", &[2]), ("again", &[3]), ("calls", &[1, 2, 3, 8]), ("mixed", &[5])];
     for (name, sizes) in sizes {

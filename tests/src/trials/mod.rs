@@ -12,6 +12,8 @@ mod hangs;
 mod host;
 mod hosts;
 mod installed;
+mod limits;
+mod manual;
 mod outages;
 mod outside;
 mod running;
@@ -32,6 +34,7 @@ pub fn all() -> Vec<Trial> {
     [
         code::trials(),
         command::trials(),
+        limits::trials(),
         failures::trials(),
         hangs::trials(),
         soak::trials(),
@@ -46,6 +49,7 @@ pub fn all() -> Vec<Trial> {
         outages::trials(),
         cuda::trials(),
         installed::trials(),
+        manual::trials(),
         outside::trials(),
     ]
     .into_iter()
@@ -88,9 +92,13 @@ fn line_of(source: &str, name: &str) -> usize {
     1 + source.lines().position(is_it).unwrap_or_else(|| panic!("no comment names a line {name}"))
 }
 
+fn suite() -> PathBuf {
+    std::env::current_exe().expect("the suite has a path")
+}
+
 /// A program of the workspace. It lies beside the suite in a bundle, and is built here under cargo.
 fn program(name: &str) -> PathBuf {
-    let suite = std::env::current_exe().expect("the suite has a path");
+    let suite = suite();
     let Some(cargo) = std::env::var_os("CARGO") else { return suite.with_file_name(name) };
     let folder = suite.ancestors().nth(2).expect("cargo puts tests in PROFILE/deps");
     static BUILD: Once = Once::new();
@@ -162,12 +170,19 @@ impl Pes {
 
     /// Runs one of the suite's own programs.
     fn job(self, name: &str) -> Command {
-        self.command(std::env::current_exe().expect("the suite has a path"), &["--program", name])
+        self.command(suite(), &["--program", name])
     }
 }
 
 fn symheap(args: &[&str]) -> Command {
     let mut command = Command::new(program("symheap"));
     command.args(args);
+    command
+}
+
+/// Runs one of the suite's own programs as processes that take turns on a GPU.
+fn without_mps(pes: usize, name: &str) -> Command {
+    let mut command = symheap(&["run", "--no-mps", "-n", &pes.to_string()]);
+    command.arg(suite()).args(["--program", name, "1"]);
     command
 }

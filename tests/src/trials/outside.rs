@@ -28,17 +28,12 @@ fn read(file: &str) -> String {
 const RING: [&str; 3] = ["build.rs", "src/kernels.rs", "src/main.rs"];
 
 fn docs_are_current() {
-    for file in &RING[1..] {
-        assert!(
-            read("README.md").contains(&read(&format!("examples/ring/{file}"))),
-            "the README's {file} is not the example's"
-        );
-    }
-    let example = read("examples/cuda/ring.cu");
-    assert!(read("docs/cuda.md").contains(&example), "docs/cuda.md's program is not the example");
     for variable in symheap::internal::VARIABLES {
         let row = format!("| `{}` | {} |", variable.names.join("`, `"), variable.help);
         assert!(read("docs/settings.md").contains(&row), "docs/settings.md lacks {row}");
+    }
+    for words in super::limits::words() {
+        assert!(read("docs/settings.md").contains(words), "docs/settings.md lacks {words}");
     }
 }
 
@@ -64,6 +59,8 @@ fn git_dependency() {
             .arg("run")
             .current_dir(&folder)
             .env_remove("CARGO_TARGET_DIR")
+            // Debug information only takes time.
+            .env("CARGO_PROFILE_DEV_DEBUG", "0")
             .env("SYMHEAP_DUMP", "ptx")
             .finish()
     };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use libtest_mimic::Trial;
 
 use super::running::DEADLINE;
-use super::{Finish, Pes, symheap, trial};
+use super::{Finish, Pes, trial, without_mps};
 
 pub fn trials() -> Vec<Trial> {
     vec![trial("soak::no_false_alarm", no_false_alarm), trial("soak::kills", kills)]
@@ -59,13 +59,7 @@ fn kills() {
         (fastrand::Rng::with_seed(1), tempfile::tempdir().expect("a temporary folder"));
     let (mut slowest, mut early) = (Duration::ZERO, 0);
     for seed in 0..setting("SUITE_KILLS", 16) {
-        let mut job = symheap(&["run", "--no-mps", "-n", &random.usize(2..=6).to_string()]);
-        job.arg(std::env::current_exe().expect("the suite has a path")).args([
-            "--program",
-            "soak",
-            "1",
-        ]);
-        let job = job
+        let job = without_mps(random.usize(2..=6), "soak")
             .env("SUITE_SOAK", format!("{seed} 600"))
             .env("TMPDIR", folder.path())
             .current_dir(&folder)

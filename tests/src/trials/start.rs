@@ -34,7 +34,7 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-fn needs_open_mpi() -> Result<(), &'static str> {
+pub fn needs_open_mpi() -> Result<(), &'static str> {
     needs_prefix()?;
     find_tool("ompi_info").and(find_tool("mpicxx")).map(drop).ok_or("skipped: needs Open MPI")
 }
@@ -58,7 +58,7 @@ fn unique_id() {
     forks("dies").ended_with(1).said(&["symheap: PE 1"]);
 }
 
-fn mpirun(pes: usize) -> Command {
+pub fn mpirun(pes: usize) -> Command {
     let mut command = Command::new("mpirun");
     command.args(["--oversubscribe", "--allow-run-as-root", "--mca", "btl", "self,vader"]);
     command.args(["--mca", "oob_tcp_if_include", "lo", "-np", &pes.to_string()]);
