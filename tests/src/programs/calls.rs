@@ -163,12 +163,16 @@ impl<T: Value> Plan<T> {
 
     fn around_changes_of_algorithm(&mut self) {
         let packets = PACKET_LIMIT / self.members / 8 * 8 / size_of::<T>();
-        let one_warp = (1 << (32 / self.members).max(1).ilog2()) * 8 / size_of::<T>();
+        // The most that the lanes of a warp or of the small block take, and the range of a relay.
+        let lanes = 32 / size_of::<T>();
+        let least_relayed = (PACKET_LIMIT / 2).div_ceil(self.members).div_ceil(size_of::<T>());
+        let most_relayed =
+            PACKET_LIMIT / 2 / size_of::<T>() >> usize::from(!self.members.is_power_of_two());
         for call in Self::calls() {
             let beyond = packets + 1 + self.random.usize(..67);
             for (len, source) in [
-                (one_warp, 0),
-                (one_warp + 1, 0),
+                (lanes, 0),
+                (lanes + 1, 0),
                 (packets, 0),
                 (packets, 1),
                 (packets + 1, 0),
@@ -187,14 +191,22 @@ impl<T: Value> Plan<T> {
                 );
             }
         }
+        for call in Self::calls().filter(|call| matches!(call, Call::Reduce | Call::Broadcast)) {
+            for len in [least_relayed - 1, least_relayed, most_relayed, most_relayed + 1] {
+                let shift = self.random.usize(..Self::ALIGNMENTS);
+                let source = self.any_source(shift);
+                self.add(call, len, shift, source);
+            }
+        }
         // Every operator on the path for large sizes, which the lines above leave to chance.
         for (op, call) in
             (0..T::OPERATORS).flat_map(|op| [(op, Call::Reduce), (op, Call::ReduceScatter)])
         {
             let before = self.cases.len();
+            let small = if call == Call::Reduce { packets.max(most_relayed) } else { packets };
             self.add(
                 call,
-                packets + 9 + op,
+                small + 9 + op,
                 1 % Self::ALIGNMENTS,
                 Source::Apart(1 % Self::ALIGNMENTS),
             );
@@ -207,10 +219,11 @@ impl<T: Value> Plan<T> {
             let call = Self::calls()
                 .nth(self.random.usize(..Self::calls().count()))
                 .expect("the number is in range");
-            let most = if self.random.usize(..12) == 0 {
-                2 * PACKET_LIMIT / self.members / size_of::<T>()
-            } else {
-                40
+            let most = match self.random.usize(..12) {
+                0 => 2 * PACKET_LIMIT / self.members / size_of::<T>(),
+                // What the largest block has lanes for.
+                1 => 1100 / size_of::<T>(),
+                _ => 40,
             };
             let (len, shift) = (self.random.usize(..most), self.random.usize(..Self::ALIGNMENTS));
             let source = self.any_source(shift);

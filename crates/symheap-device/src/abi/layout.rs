@@ -235,11 +235,23 @@ impl Handle {
         ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
-    /// Whether there is a PE `pe`, in a job of one machine where all have a GPU and that is neither
-    /// checked nor traced. It is one comparison, so those cost other jobs nothing.
+    /// Whether the job is on one machine, has a GPU for each PE, and is neither checked nor traced.
+    #[inline(always)]
+    pub(crate) fn is_usual(self) -> bool {
+        self.field((Self::MIXED, 4)) == 0
+    }
+
+    /// A handle that [is usual](Self::is_usual), such that the compiler sees it.
+    #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+    #[inline(always)]
+    pub(crate) fn as_usual(self) -> Self {
+        Self(self.0 & !(0xf << Self::MIXED))
+    }
+
+    /// Whether there is a PE `pe`, in a usual job. It is one comparison, so other jobs cost those nothing.
     #[inline(always)]
     pub(crate) fn is_plain(self, pe: usize) -> bool {
-        pe < if self.field((Self::MIXED, 4)) != 0 { 0 } else { self.pes() } as usize
+        pe < if self.is_usual() { self.pes() } else { 0 } as usize
     }
 
     /// The entry of [`PEERS`] for `pe`, if it is a PE with the space of this PE's address `at`.

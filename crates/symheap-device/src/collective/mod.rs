@@ -4,9 +4,11 @@
 //! data straight between the users' buffers, between two steps that order it. That of a team on several
 //! machines is made by the members' hosts.
 
+mod lanes;
 mod members;
 mod movement;
 mod packets;
+mod piece;
 mod reduce;
 mod round;
 

@@ -4,8 +4,8 @@ use core::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::members::BATCH;
-use super::packets::{self, Incoming, Parts, Receiver};
+use super::packets::{self, Incoming, Receiver, Relay};
+use super::piece::{Parts, Piece};
 use super::{Digest, Round, in_place, require_len};
 use crate::abi::{Call, Fault, PACKETS, PAYLOAD, Terms};
 use crate::arch::{self, Global, Streamed};
@@ -27,33 +27,28 @@ impl Group {
         let (bytes, is_root) = (src.len() * size_of::<T>(), team.my_pe() == root);
         let same = in_place(dst.at, 1, src.at, 0, bytes);
         let digest = digest(Call::Broadcast, src, bytes, root).with(root);
-        if self.by_hosts(team, digest, [dst.at, src.at], []) {
-            return;
-        }
-        let mut round = Round::open(self, team, digest);
-        round.count(if is_root { bytes } else { 0 });
+        let outgoing = is_root.then_some(Parts::one(src.at));
+        let copy = FromRoot::<T>(root as u32, dst.at, PhantomData);
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {
-            if packets::fit(bytes, team.n_pes()) {
-                let receiver = Place::<T> {
-                    parts: Parts::one(dst.at),
-                    root: Some(root as u32),
-                    marker: PhantomData,
-                };
-                return round.exchange::<T>(bytes, is_root.then_some(Parts::one(src.at)), receiver);
+            if self.by_lanes::<T>(team, digest, outgoing, &copy)
+                || self.by_hosts(team, digest, [dst.at, src.at], [])
+            {
+                return;
             }
-            round.meet();
+            let mut round = Round::open(self, team, digest);
+            round.count(if is_root { bytes } else { 0 });
+            let relay = Relay::to(dst.at, bytes, team.n_pes());
+            if relay.is_some() || packets::fit(bytes, team.n_pes()) {
+                return round.exchange::<T>(bytes, outgoing, relay, copy);
+            }
+            round.meet_givers(is_root);
             if !(is_root && same) {
-                self.copy::<T, Streamed>(
-                    HERE,
-                    dst.at,
-                    round.members.on(root as u32, src.at),
-                    bytes,
-                );
+                let from = round.members.on(root as u32, src.at);
+                self.copy::<T, Streamed>(HERE, dst.at, from, bytes);
             }
+            round.part();
         }
-        self.join();
-        round.meet();
     }
 
     /// Puts the members' `src` one after another in every member's `dst`: `shmem_fcollect`.
@@ -68,19 +63,18 @@ impl Group {
         let from =
             if in_place(dst.at, team.n_pes(), src.at, team.my_pe(), bytes) { own } else { src.at };
         let digest = digest(Call::Fcollect, dst, bytes, 0);
-        if self.by_hosts(team, digest, [dst.at, src.at], []) {
-            return;
-        }
-        let mut round = Round::open(self, team, digest);
-        round.count(bytes);
+        let (outgoing, place) = (Some(Parts::one(src.at)), Place::<T>::new(dst.at, bytes));
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
+            if self.by_lanes::<T>(team, digest, outgoing, &place)
+                || self.by_hosts(team, digest, [dst.at, src.at], [])
+            {
+                return;
+            }
+            let mut round = Round::open(self, team, digest);
+            round.count(bytes);
             if packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(
-                    bytes,
-                    Some(Parts::one(src.at)),
-                    Place::<T>::of_all(dst.at, bytes),
-                );
+                return round.exchange::<T>(bytes, outgoing, None, place);
             }
             if from != src.at {
                 self.copy::<T, Streamed>(HERE, from, src.at, bytes);
@@ -88,9 +82,9 @@ impl Group {
             }
             round.meet();
             self.copy::<T, Streamed>(round.members, own, from, bytes);
+            self.join();
+            round.meet();
         }
-        self.join();
-        round.meet();
     }
 
     /// Sends part `j` of member `i`'s `src` to part `i` of member `j`'s `dst`: `shmem_alltoall`.
@@ -117,25 +111,24 @@ impl Group {
         let bytes = part * size_of::<T>();
         let same = in_place(dst.at, 1, src.at, 0, members * bytes);
         let digest = digest(Call::Alltoall, dst, bytes, 0).with(same.into());
-        if self.by_hosts(team, digest, [dst.at, src.at], []) {
-            return;
-        }
-        let mut round = Round::open(self, team, digest);
-        round.count(bytes);
+        let outgoing = |done| Some(Parts { at: src.at + done, apart: bytes });
+        let place = |done| Place::<T>::new(dst.at + done, bytes);
         // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
         unsafe {
+            if self.by_lanes::<T>(team, digest, outgoing(0), &place(0))
+                || self.by_hosts(team, digest, [dst.at, src.at], [])
+            {
+                return;
+            }
+            let mut round = Round::open(self, team, digest);
+            round.count(bytes);
             let small = packets::fit(bytes, members);
             if small || same {
                 let most = if small { bytes } else { PACKETS / members * PAYLOAD };
                 let mut done = 0;
                 loop {
-                    let (outgoing, len) =
-                        (Parts { at: src.at + done, apart: bytes }, most.min(bytes - done));
-                    round.exchange::<T>(
-                        len,
-                        Some(outgoing),
-                        Place::<T>::of_all(dst.at + done, bytes),
-                    );
+                    let len = most.min(bytes - done);
+                    round.exchange::<T>(len, outgoing(done), None, place(done));
                     done += len;
                     if done == bytes {
                         return;
@@ -147,9 +140,9 @@ impl Group {
                 let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
                 self.copy::<T, Streamed>(HERE, to, src.at + rank as usize * bytes, bytes);
             });
+            self.join();
+            round.meet();
         }
-        self.join();
-        round.meet();
     }
 
     /// An all-to-all of parts whose lengths only the sender knows.
@@ -223,55 +216,53 @@ fn digest<T: Pod>(call: Call, reached: View<T>, bytes: usize, root: usize) -> Di
     Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
-/// Puts what each member sends, or only what `root` sends, in its part.
-struct Place<T> {
-    parts: Parts,
-    root: Option<u32>,
-    marker: PhantomData<T>,
-}
+/// Puts what each member sends in its part.
+struct Place<T>(Parts, PhantomData<T>);
 
 impl<T> Place<T> {
     #[inline(always)]
-    fn of_all(at: usize, apart: usize) -> Self {
-        Self { parts: Parts { at, apart }, root: None, marker: PhantomData }
-    }
-
-    /// # Safety
-    /// The batch is of members that send, and their parts are in a heap.
-    #[inline(always)]
-    unsafe fn batch(&self, incoming: &Incoming<'_>, first: u32, count: u32) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            incoming.piece.store::<T>(self.parts.from(first), count, incoming.batch(first, count))
-        }
+    fn new(at: usize, apart: usize) -> Self {
+        Self(Parts { at, apart }, PhantomData)
     }
 }
 
 impl<T> Receiver for Place<T> {
     #[inline(always)]
     unsafe fn all(&self, incoming: Incoming<'_>) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            match self.root {
-                Some(root) => self.batch(&incoming, root, 1),
-                None => incoming
-                    .round
-                    .members
-                    .batches(|first, count| self.batch(&incoming, first, count)),
-            }
-        }
+        // SAFETY: the caller's contract; the batches are of members.
+        incoming.round.members.batches(|first, count| unsafe {
+            incoming.piece.store::<T>(self.0.from(first), count, incoming.batch(first, count))
+        });
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, _: u32) {
-        let sender = rank.filter(|&rank| self.root.is_none_or(|root| root == rank));
-        // SAFETY: the caller's contract.
-        unsafe {
-            let word = incoming.in_warp(sender).into();
-            if let Some(rank) = sender {
-                incoming.piece.store::<T>(Parts::one(self.parts.from(rank).at), 1, [word; BATCH]);
-            }
+    unsafe fn lane(&self, _: &Round, piece: Piece, sender: Option<u32>, word: u64) {
+        if let Some(rank) = sender {
+            // SAFETY: the caller's contract.
+            unsafe { piece.store_in::<T>(self.0.from(rank).at, word.into()) }
         }
+    }
+}
+
+/// Puts what the member of a rank sends in the part at an address.
+struct FromRoot<T>(u32, usize, PhantomData<T>);
+
+impl<T> Receiver for FromRoot<T> {
+    #[inline(always)]
+    fn hears(&self, rank: u32) -> bool {
+        rank == self.0
+    }
+
+    #[inline(always)]
+    unsafe fn all(&self, incoming: Incoming<'_>) {
+        // SAFETY: the caller's contract; the root is a member.
+        unsafe { incoming.deliver::<T>(self.1, incoming.batch(self.0, 1)[0]) }
+    }
+
+    #[inline(always)]
+    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64) {
+        // SAFETY: the caller's contract.
+        unsafe { Place::<T>::new(self.1, 0).lane(round, piece, sender, word) }
     }
 }
 

@@ -4,128 +4,121 @@
 //! is what lets source and destination be the same buffer.
 
 use super::members::{BATCH, each};
+use super::piece::{Parts, Piece};
 use super::round::Round;
 use crate::abi::{PACKET_BYTES, PACKETS, PAYLOAD};
-use crate::arch::{self, Bits, Global, Load, Relaxed, Store, WARP, unit};
-use crate::{Scope, thread, warp};
+use crate::arch::{self, Bits, Relaxed, Store};
+
+/// Bytes of packets for each byte of data.
+const GROWTH: u32 = (PACKET_BYTES / PAYLOAD) as u32;
 
 /// Whether each of `members` can send `bytes` to each in one step.
 #[inline(always)]
 pub fn fit(bytes: usize, members: usize) -> bool {
-    bytes.div_ceil(PAYLOAD) * members <= PACKETS
+    bytes <= PACKETS * PAYLOAD
+        && (bytes as u32).div_ceil(PAYLOAD as u32) * members as u32 <= PACKETS as u32
 }
 
-/// A part for each member: that of rank `r` is at `at + r * apart`.
+/// A way in two hops, for a result that is the same on all members. Each works out one slice of it
+/// and hands that to all, so it sends twice the bytes of a part, however many members there are.
 #[derive(Clone, Copy)]
-pub struct Parts {
-    pub at: usize,
-    pub apart: usize,
+pub struct Relay {
+    /// A slice has `1 << shift` bytes. The last members may have none.
+    shift: u32,
+    dst: usize,
 }
 
-impl Parts {
-    /// One part that stands for all.
-    #[inline(always)]
-    pub fn one(at: usize) -> Self {
-        Self { at, apart: 0 }
-    }
+impl Relay {
+    /// Bytes of data that a hop has room for. It is also what a member would have to send in one
+    /// hop for that to take as long as two.
+    pub const BYTES: u32 = (PACKETS * PAYLOAD / 2) as u32;
 
+    /// That for `bytes` at `dst`, if they fit and it is faster.
     #[inline(always)]
-    pub fn from(self, rank: u32) -> Self {
-        Self { at: self.at + rank as usize * self.apart, ..self }
-    }
-}
-
-/// The bytes of a part that one packet carries.
-#[derive(Clone, Copy)]
-pub struct Piece {
-    offset: u32,
-    len: u32,
-}
-
-impl Piece {
-    /// Calls `access` with `k` and the address of this piece in each of a batch of `count` parts.
-    /// If it is not an aligned word, the calls are for each `T`, with the bit where that starts.
-    #[inline(always)]
-    fn visit<T>(self, parts: Parts, count: u32, mut access: impl FnMut(usize, usize, Option<u32>)) {
-        let mut batch = |offset: u32, bit| {
-            let at = arch::moved(parts.at + offset as usize, 0);
-            each(count, |k| access(k, at + k * parts.apart, bit));
-        };
-        let aligned = ((parts.at | parts.apart) as u32).is_multiple_of(PAYLOAD as u32);
-        if unit::<T>() >= PAYLOAD || self.len == PAYLOAD as u32 && aligned {
-            return batch(self.offset, None);
+    pub fn to(dst: usize, bytes: usize, members: usize) -> Option<Self> {
+        let (len, members) = (bytes as u32, members as u32);
+        if bytes > Self::BYTES as usize || members <= 2 || len * members < Self::BYTES {
+            return None;
         }
-        let mut done = 0;
-        while done < self.len {
-            batch(self.offset + done, Some(8 * done));
-            done += unit::<T>() as u32;
-        }
-    }
-
-    /// Reads this piece of each of a batch of `count` parts of `T`s.
-    ///
-    /// # Safety
-    /// The parts are in a heap.
-    #[inline(always)]
-    unsafe fn load<T>(self, parts: Parts, count: u32) -> [u64; BATCH] {
-        let mut words = [0; BATCH];
-        // SAFETY: the caller's contract; each access is aligned and within the piece.
-        self.visit::<T>(parts, count, |k, at, bit| unsafe {
-            words[k] |= match bit {
-                None => Global::load::<u64>(at).0[0],
-                Some(bit) => Global::load::<T>(at).0[0] << bit,
-            };
-        });
-        words
-    }
-
-    /// Writes this piece of each of a batch of `count` parts of `T`s.
-    ///
-    /// # Safety
-    /// The parts are in a heap.
-    #[inline(always)]
-    pub unsafe fn store<T>(self, parts: Parts, count: u32, words: [Bits; BATCH]) {
-        // SAFETY: the caller's contract; each access is aligned and within the piece.
-        self.visit::<T>(parts, count, |k, at, bit| unsafe {
-            match bit {
-                None => Global::store::<u64>(at, words[k]),
-                Some(bit) => Global::store::<T>(at, (words[k].0[0] >> bit).into()),
-            }
-        });
+        // The length is rounded up to a power of two, and the members down.
+        let shift = (members.leading_zeros() + 1).saturating_sub((len - 1).leading_zeros());
+        let shift = shift.max(PAYLOAD.trailing_zeros());
+        (members << shift <= Self::BYTES).then_some(Self { shift, dst })
     }
 }
 
 /// What a member does with the packets that it is sent.
 pub trait Receiver {
+    /// Whether member `rank` sends any.
+    #[inline(always)]
+    fn hears(&self, _rank: u32) -> bool {
+        true
+    }
+
     /// For a thread that has one piece from all members.
     ///
     /// # Safety
     /// The parts that the receiver writes are in a heap.
     unsafe fn all(&self, incoming: Incoming<'_>);
 
-    /// For each lane of a warp that has a lane for each piece from each member: this one has
-    /// `incoming` from member `rank`, if any. The next member's is `lanes_apart` on.
+    /// For each lane of a warp in which a [`BATCH`] of neighbours has one `piece` from all members.
+    /// This one has the `word` of the member `sender`, if any.
     ///
     /// # Safety
     /// As for [`all`](Self::all).
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, lanes_apart: u32);
+    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64);
 }
 
 /// The packets of one [`Piece`] that this PE is sent.
+#[derive(Clone, Copy)]
 pub struct Incoming<'a> {
     pub round: &'a Round,
     pub piece: Piece,
+    /// The place of the first member's.
+    first: u32,
     /// From one member's packets to the next.
     step: u32,
+    /// Whether they are of a [`Relay`]'s first hop.
+    is_relayed: bool,
 }
 
-impl Incoming<'_> {
+impl<'a> Incoming<'a> {
+    /// Those of `piece`, in a step in which the members send `bytes` straight to each other.
+    #[inline(always)]
+    pub fn direct(round: &'a Round, piece: Piece, bytes: u32) -> Self {
+        let step = bytes.div_ceil(PAYLOAD as u32) * PACKET_BYTES as u32;
+        Self {
+            round,
+            piece,
+            first: round.scratch() + piece.offset * GROWTH,
+            step,
+            is_relayed: false,
+        }
+    }
+
+    /// Those for the member that has `piece` in its slice. They lie behind those of the second hop.
+    #[inline(always)]
+    fn relayed(round: &'a Round, piece: Piece, Relay { shift, .. }: Relay) -> Self {
+        let first = round.scratch() + (Relay::BYTES + piece.offset % (1 << shift)) * GROWTH;
+        Self { round, piece, first, step: GROWTH << shift, is_relayed: true }
+    }
+
     /// The place of member `rank`'s packet, in its target's control block.
     #[inline(always)]
-    fn place(&self, rank: u32) -> u32 {
-        self.round.scratch()
-            + rank * self.step
-            + self.piece.offset * (PACKET_BYTES / PAYLOAD) as u32
+    pub fn place(&self, rank: u32) -> u32 {
+        self.first + rank * self.step
+    }
+
+    /// Sends this PE's `word` to member `rank`.
+    ///
+    /// # Safety
+    /// The piece is one that it awaits.
+    #[inline(always)]
+    pub unsafe fn send(&self, rank: u32, word: u64) {
+        let round = self.round;
+        let at = round.members.on(rank, round.address(self.place(round.rank)));
+        // SAFETY: the caller's contract; every member has the scratch at the same place.
+        unsafe { Relaxed::store::<Bits>(at, round.packet(word)) }
     }
 
     /// Awaits the pieces of a batch of `count` members from rank `first`.
@@ -141,93 +134,86 @@ impl Incoming<'_> {
         packets
     }
 
-    /// Awaits the piece of member `rank` in each lane that has one. The whole warp calls this.
+    /// Writes the piece's result in the part at `dst`, or in a relay hands it to all.
     ///
     /// # Safety
-    /// As for [`batch`](Self::batch).
+    /// The part is in a heap.
     #[inline(always)]
-    pub unsafe fn in_warp(&self, rank: Option<u32>) -> u64 {
-        // SAFETY: the caller's contract.
-        payload(unsafe {
-            self.round.poll_in_warp::<Relaxed, Bits, false>(rank.map(|rank| self.place(rank)))
-        })
+    pub unsafe fn deliver<T>(&self, dst: usize, result: Bits) {
+        let Self { round, piece, .. } = *self;
+        // SAFETY: the caller's contract; every member has the scratch at the same place.
+        unsafe {
+            if !self.is_relayed {
+                return piece.store_in::<T>(dst, result);
+            }
+            let at = round.address(Self::direct(round, piece, 0).first);
+            round.members.store_all::<Relaxed, Bits>(at, round.packet(result.0[0]));
+        }
     }
 }
 
 #[inline(always)]
-fn payload(Bits([low, high]): Bits) -> u64 {
+pub fn payload(Bits([low, high]): Bits) -> u64 {
     u64::from(low as u32) | high << 32
 }
 
 impl Round {
+    #[inline(always)]
+    fn packet(&self, word: u64) -> Bits {
+        Bits([self.flagged(word as u32), self.flagged((word >> 32) as u32)])
+    }
+
     /// A step in which this PE sends each member `bytes` of `T`s from `outgoing`, if it has any.
     ///
     /// # Safety
-    /// The parts are in a heap, and they [`fit`].
+    /// The parts are in a heap. They [`fit`], or else are one part and have a `relay`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn exchange<T>(
         &mut self,
         bytes: usize,
         outgoing: Option<Parts>,
+        relay: Option<Relay>,
         receiver: impl Receiver,
     ) {
         let (group, members, bytes) = (self.group, self.members, arch::here(bytes as u32));
-        let pieces = bytes.div_ceil(PAYLOAD as u32);
-        let incoming = |offset: u32| {
-            let piece = Piece { offset, len: bytes.wrapping_sub(offset).min(PAYLOAD as u32) };
-            Incoming { round: self, piece, step: pieces * PACKET_BYTES as u32 }
+        let incoming = |offset: u32| match relay {
+            Some(relay) => Incoming::relayed(self, Piece::at(offset, bytes), relay),
+            None => Incoming::direct(self, Piece::at(offset, bytes), bytes),
         };
-        let packet =
-            |word: u64| Bits([self.flagged(word as u32), self.flagged((word >> 32) as u32)]);
-        // With a lane for each packet, the warp has an eighth of the instructions to get through.
-        let shift = u32::BITS - pieces.saturating_sub(1).leading_zeros();
-        let first_warp =
-            if group.scope == Scope::Grid { thread::block_size() as u32 } else { group.size }
-                .min(WARP);
-        let in_one_warp = group.scope != Scope::Thread && members.count << shift <= first_warp;
-        let (rank, offset) =
-            (group.rank >> shift, (group.rank & ((1 << shift) - 1)) * PAYLOAD as u32);
-        let idle = rank >= members.count || offset >= bytes;
-
-        self.announce::<false>();
+        self.announce(false);
         // SAFETY: the caller's contract; every member has the scratch at the same place.
         unsafe {
-            match outgoing {
-                None => {}
-                Some(_) if in_one_warp && idle => {}
-                Some(parts) if in_one_warp => {
-                    let ours = incoming(offset);
-                    let word = ours.piece.load::<T>(Parts::one(parts.from(rank).at), 1)[0];
-                    Relaxed::store::<Bits>(
-                        members.on(rank, self.address(ours.place(self.rank))),
-                        packet(word),
-                    );
-                }
-                Some(parts) => group.share(bytes, PAYLOAD as u32, |offset| {
+            if let Some(parts) = outgoing {
+                group.share(bytes, PAYLOAD as u32, |offset| {
                     let ours = incoming(offset);
                     let at = self.address(ours.place(self.rank));
                     if parts.apart == 0 {
-                        return members.store_all::<Relaxed, Bits>(
-                            at,
-                            packet(ours.piece.load::<T>(parts, 1)[0]),
-                        );
+                        let word = ours.piece.load::<T>(parts, 1)[0];
+                        return match relay {
+                            Some(relay) => ours.send(offset >> relay.shift, word),
+                            None => members.store_all::<Relaxed, Bits>(at, self.packet(word)),
+                        };
                     }
                     members.batches(|first, count| {
                         let words = ours.piece.load::<T>(parts.from(first), count);
                         members.each_on(first, at, |k, at| {
-                            Relaxed::store::<Bits>(at, packet(words[k]))
+                            Relaxed::store::<Bits>(at, self.packet(words[k]))
                         });
                     });
-                }),
+                });
             }
             let claimed = self.claim();
             // Headers first: a member that disagrees may never send the packets.
             self.await_headers::<false>();
-            if !in_one_warp {
-                group.share(bytes, PAYLOAD as u32, |offset| receiver.all(incoming(offset)));
-            } else if group.rank < first_warp {
-                warp::sync();
-                receiver.lane(incoming(offset), (!idle).then_some(rank), 1 << shift);
+            let (start, len) = relay.map_or((0, bytes), |Relay { shift, .. }| {
+                (self.rank << shift, bytes.saturating_sub(self.rank << shift).min(1 << shift))
+            });
+            group.share(len, PAYLOAD as u32, |offset| receiver.all(incoming(start + offset)));
+            if let Some(Relay { dst, .. }) = relay {
+                group.share(bytes, PAYLOAD as u32, |offset| {
+                    let result = Incoming::direct(self, Piece::at(offset, bytes), 0);
+                    result.piece.store_in::<T>(dst, result.batch(0, 1)[0]);
+                });
             }
             self.finish(claimed);
         }

@@ -3,7 +3,8 @@
 use core::marker::PhantomData;
 
 use super::members::{BATCH, each};
-use super::packets::{self, Incoming, Parts, Receiver};
+use super::packets::{self, Incoming, Receiver, Relay};
+use super::piece::{Parts, Piece};
 use super::{Digest, Round, in_place, require_len};
 use crate::abi::{Call, Terms};
 use crate::arch::{self, Bits, Global, Load, Streamed, unit};
@@ -21,19 +22,19 @@ impl Group {
         let (op, bytes) = (op.code(), src.len() * size_of::<T>());
         in_place(dst.at, 1, src.at, 0, bytes);
         let digest = digest::<T>(Call::Reduce, op, src, bytes).with(dst.at);
-        if self.by_hosts(team, digest, [dst.at, src.at], []) {
-            return;
-        }
-        let mut round = Round::open(self, team, digest);
-        round.count(bytes);
+        let (outgoing, fold) = (Some(Parts::one(src.at)), Fold::<T>(op, dst.at, PhantomData));
         // SAFETY: the members agree on the digest, so all have both ranges.
         unsafe {
-            if packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(
-                    bytes,
-                    Some(Parts::one(src.at)),
-                    Fold::<T>(op, dst.at, PhantomData),
-                );
+            if self.by_lanes::<T>(team, digest, outgoing, &fold)
+                || self.by_hosts(team, digest, [dst.at, src.at], [])
+            {
+                return;
+            }
+            let mut round = Round::open(self, team, digest);
+            round.count(bytes);
+            let relay = Relay::to(dst.at, bytes, team.n_pes());
+            if relay.is_some() || packets::fit(bytes, team.n_pes()) {
+                return round.exchange::<T>(bytes, outgoing, relay, fold);
             }
             // Each member reduces one slice and hands it to all. No other member touches that
             // slice anywhere, which makes it right in place too.
@@ -42,9 +43,9 @@ impl Group {
             let len = slice.min(bytes - start);
             round.meet();
             round.pull::<T>(op, round.members, dst.at + start, src.at + start, len);
+            self.join();
+            round.meet();
         }
-        self.join();
-        round.meet();
     }
 
     /// Reduces `src`, which has a part of `dst`'s length for each member, and gives each member
@@ -68,24 +69,23 @@ impl Group {
         let result =
             if in_place(src.at, team.n_pes(), dst.at, team.my_pe(), bytes) { own } else { dst.at };
         let digest = digest::<T>(Call::ReduceScatter, op, src, bytes);
-        if self.by_hosts(team, digest, [dst.at, src.at], []) {
-            return;
-        }
-        let mut round = Round::open(self, team, digest);
-        round.count(bytes);
+        let outgoing = Some(Parts { at: src.at, apart: bytes });
+        let fold = Fold::<T>(op, dst.at, PhantomData);
         // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
         unsafe {
+            if self.by_lanes::<T>(team, digest, outgoing, &fold)
+                || self.by_hosts(team, digest, [dst.at, src.at], [])
+            {
+                return;
+            }
+            let mut round = Round::open(self, team, digest);
+            round.count(bytes);
             if packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(
-                    bytes,
-                    Some(Parts { at: src.at, apart: bytes }),
-                    Fold::<T>(op, dst.at, PhantomData),
-                );
+                return round.exchange::<T>(bytes, outgoing, None, fold);
             }
             round.meet();
             round.pull::<T>(op, One::<Global>::TARGET, result, own, bytes);
-            self.join();
-            round.meet();
+            round.part();
             if result != dst.at {
                 self.copy::<T, Global>(One::<Global>::TARGET, dst.at, result, bytes);
                 self.join();
@@ -112,29 +112,23 @@ impl<T: Number> Receiver for Fold<T> {
             incoming.round.members.batches(|first, count| {
                 sums.add(incoming.batch(first, count), count);
             });
-            incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]);
+            incoming.deliver::<T>(self.1, sums.result());
         }
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, incoming: Incoming<'_>, rank: Option<u32>, lanes_apart: u32) {
-        // SAFETY: the caller's contract.
-        let (word, lane) = (unsafe { incoming.in_warp(rank) }, incoming.round.group.rank);
-        // Only the lanes of rank 0 get a meaningful result.
-        let mut sums = Sums::<T, u64>::new(self.0);
-        incoming.round.members.batches(|first, count| {
-            let mut words = [Bits::default(); BATCH];
-            each(BATCH as u32, |k| {
-                let from = lane + (first + k as u32) * lanes_apart;
-                let [low, high] =
-                    [0, 32].map(|bit| u64::from(arch::shuffle((word >> bit) as u32, from)));
-                words[k] = (low | high << 32).into();
-            });
-            sums.add(words, count);
+    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64) {
+        let (mut words, mut sums) = ([Bits::default(); BATCH], Sums::<T, u64>::new(self.0));
+        each(BATCH as u32, |k| {
+            // A piece's offset is also the rank of its first lane.
+            let half =
+                |bit| u64::from(arch::shuffle((word >> bit) as u32, piece.offset | k as u32));
+            words[k] = (half(0) | half(32) << 32).into();
         });
-        if rank == Some(0) {
+        sums.add(words, round.members.count);
+        if sender == Some(0) {
             // SAFETY: the caller's contract.
-            unsafe { incoming.piece.store::<T>(Parts::one(self.1), 1, [sums.result(); BATCH]) };
+            unsafe { piece.store_in::<T>(self.1, sums.result()) };
         }
     }
 }

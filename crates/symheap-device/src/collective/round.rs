@@ -113,7 +113,7 @@ impl Round {
     /// A step after which each member sees all that the others' groups did before it.
     #[inline(always)]
     pub fn meet(&mut self) {
-        self.meet_if(true, true);
+        self.step::<true>(true);
     }
 
     /// The same for one of several groups of a PE, of which one `leads` and the others listen.
@@ -122,7 +122,7 @@ impl Round {
     pub fn meet_if(&mut self, leads: bool, recorded: bool) {
         let mut claimed = self.epoch;
         if leads {
-            self.announce::<true>();
+            self.announce(true);
             claimed = self.claim();
         }
         self.await_headers::<true>();
@@ -131,6 +131,28 @@ impl Round {
         }
         self.check_claim(claimed);
         self.epoch = self.next_epoch();
+    }
+
+    /// A step after which each member sees all that was done before it by the groups that `give`.
+    #[inline(always)]
+    pub fn meet_givers(&mut self, gives: bool) {
+        self.step::<true>(gives);
+    }
+
+    /// Joins the group, for the last step of a call in which it has written no other member's
+    /// memory. What it read there it has stored, so it has no access left that a fence would await.
+    #[inline(always)]
+    pub fn part(&mut self) {
+        self.group.join_at(self.site);
+        self.step::<false>(false);
+    }
+
+    #[inline(always)]
+    fn step<const ACQUIRES: bool>(&mut self, releases: bool) {
+        self.announce(releases);
+        let claimed = self.claim();
+        self.await_headers::<ACQUIRES>();
+        self.finish(claimed);
     }
 
     #[inline(always)]
@@ -165,15 +187,17 @@ impl Round {
         self.group.size - 1 - self.group.rank
     }
 
-    /// Sends this PE's header, after all that its group did if `ORDERED`.
+    /// Sends this PE's header, after all that its group did if it `releases`.
     #[inline(always)]
-    pub fn announce<const ORDERED: bool>(&self) {
+    pub fn announce(&self, releases: bool) {
         let mut rank = self.partner();
         if rank >= self.members.count {
             return;
         }
-        if ORDERED {
+        if releases {
             arch::fence(Fence::Release);
+        } else {
+            arch::after_used_loads();
         }
         let (at, header) =
             (self.address(self.header_of(self.rank)), self.flagged(self.digest).into());

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::{group, private, shared, team};
 use crate::abi::{Code, Handle};
 use crate::sealed::Sealed;
-use crate::{Number, Operator, bf16, f16};
+use crate::{Number, Operator, Team, View, bf16, f16};
 
 /// An operator that the table of calls has matched with its type.
 #[derive(Clone, Copy)]
@@ -17,6 +17,73 @@ impl<T: Number> Operator<T> for Checked {
     fn code(self) -> Code {
         // SAFETY: the table passes the number of a code.
         unsafe { Code::from_code(self.0).unwrap_unchecked() }
+    }
+}
+
+/// A buffer of a collective.
+#[derive(Clone, Copy)]
+struct Side {
+    at: usize,
+    /// Whether peers reach it.
+    is_shared: bool,
+    /// Whether it has a part for each member.
+    has_parts: bool,
+}
+
+impl Side {
+    #[inline(always)]
+    fn shared(at: usize) -> Self {
+        Self { at, is_shared: true, has_parts: false }
+    }
+
+    #[inline(always)]
+    fn private(at: usize) -> Self {
+        Self { is_shared: false, ..Self::shared(at) }
+    }
+
+    #[inline(always)]
+    fn in_parts(self) -> Self {
+        Self { has_parts: true, ..self }
+    }
+
+    /// # Safety
+    /// As for [`shared`] or [`private`].
+    #[inline(always)]
+    unsafe fn locate<T: Pod>(self, handle: Handle, len: usize) -> View<T> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            if self.is_shared {
+                shared(handle, self.at, len)
+            } else {
+                private(handle, self.at, len)
+            }
+        }
+    }
+}
+
+/// A call's team, destination and source, in whose parts there are `len` elements. All that is
+/// unusual about them is behind one branch.
+///
+/// # Safety
+/// The contract of the C call.
+#[inline(always)]
+unsafe fn operands<T: Pod>(
+    handle: Handle,
+    which: i32,
+    [dst, src]: [Side; 2],
+    len: usize,
+) -> (Team, View<T>, View<T>) {
+    let len = |side: Side, team: Team| if side.has_parts { team.n_pes() * len } else { len };
+    // SAFETY: the caller's contract.
+    unsafe {
+        if handle.is_usual() & !handle.is_host(dst.at) & !handle.is_host(src.at) {
+            let team = team(handle.as_usual(), which);
+            let view = |side: Side| View::unchecked(side.at, len(side, team));
+            return (team, view(dst), view(src));
+        }
+        core::hint::cold_path();
+        let team = team(handle, which);
+        (team, dst.locate(handle, len(dst, team)), src.locate(handle, len(src, team)))
     }
 }
 
@@ -34,23 +101,23 @@ leaves! {
     for<T: Pod> in [1 u8, 2 u16, 4 u32, 8 u64]
 
     fn broadcast(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize, root: i32) {
+        let sides = [Side::private(dst), Side::shared(src)];
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (private::<T>(handle, dst, len), shared(handle, src, len)) };
-        group(handle, scope).broadcast(team(handle, which), dst, src, root as usize);
+        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
+        group(handle, scope).broadcast(team, dst, src, root as usize);
     }
 
     fn fcollect(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize) {
-        let team = team(handle, which);
+        let sides = [Side::shared(dst).in_parts(), Side::private(src)];
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (shared::<T>(handle, dst, team.n_pes() * len), private(handle, src, len)) };
+        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
         group(handle, scope).fcollect(team, dst, src);
     }
 
     fn alltoall(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize) {
-        let team = team(handle, which);
-        let all = team.n_pes() * len;
+        let sides = [Side::shared(dst).in_parts(), Side::private(src).in_parts()];
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (shared::<T>(handle, dst, all), private(handle, src, all)) };
+        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
         group(handle, scope).alltoall_parts(team, dst, src, len);
     }
 
@@ -73,15 +140,16 @@ leaves! {
     ]
 
     fn reduce(handle: Handle, scope: u32, op: u32, which: i32, dst: usize, src: usize, len: usize) {
+        let sides = [Side::shared(dst), Side::shared(src)];
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (shared::<T>(handle, dst, len), shared(handle, src, len)) };
-        group(handle, scope).reduce(team(handle, which), dst, src, Checked(op));
+        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
+        group(handle, scope).reduce(team, dst, src, Checked(op));
     }
 
     fn reducescatter(handle: Handle, scope: u32, op: u32, which: i32, dst: usize, src: usize, len: usize) {
-        let team = team(handle, which);
+        let sides = [Side::private(dst), Side::shared(src).in_parts()];
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (private::<T>(handle, dst, len), shared(handle, src, team.n_pes() * len)) };
+        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
         group(handle, scope).reducescatter(team, dst, src, Checked(op));
     }
 }

@@ -90,6 +90,11 @@ pub fn fence(kind: Fence) {
     });
 }
 
+#[inline]
+pub fn after_used_loads() {
+    core::sync::atomic::fence(Acquire);
+}
+
 /// Does `op` in one instruction, or returns `None` and leaves it to the caller's loop.
 ///
 /// # Safety

@@ -94,6 +94,11 @@ pub fn fence(kind: Fence) {
     }
 }
 
+/// Keeps later stores behind the loads whose values have been used. A GPU issues a thread's
+/// instructions in order, and guesses no value, so that takes no doing.
+#[inline(always)]
+pub fn after_used_loads() {}
+
 /// The word at `at` if `wanted`, and otherwise 0. There is no branch.
 ///
 /// # Safety
