@@ -175,7 +175,10 @@ impl Array {
     fn peer(&self, py: Python, pe: c_int) -> PyResult<Self> {
         let call = Call::new(py, "peer");
         match invoke!(call.quick(), team_ptr(0, self.own, pe))? {
-            0 if self.len > 0 => Err(call.invalid(format!("PE {pe} does not have the array"))),
+            0 if self.len > 0 => {
+                Err(call
+                    .invalid(format!("PE {pe} does not have the array, or is on another machine")))
+            }
             at => Ok(Self { at, pe, ..self.clone() }),
         }
     }

@@ -4,7 +4,7 @@
 
 #include "check.h"
 
-static long inbox[4], counter;
+static long inbox[5], counter;
 
 __global__ void on_host_memory(long *global, long *count, long *heap, long *device) {
   int me = nvshmem_my_pe(), next = (me + 1) % nvshmem_n_pes();
@@ -17,15 +17,20 @@ __global__ void on_host_memory(long *global, long *count, long *heap, long *devi
   device[1] = *(long *)nvshmem_ptr(global + 1, next);
   device[2] = !nvshmem_ptr(own, next) + !nvshmemx_mc_ptr(NVSHMEM_TEAM_WORLD, device);
   nvshmem_long_atomic_add(count, 1 + me, 0);
+  // A variable as the local side, and a collective of nothing at any address.
+  nvshmem_long_put(device + 3, global + 1, 1, next);
+  nvshmem_long_sum_reduce(NVSHMEM_TEAM_WORLD, me ? global : nullptr, me ? nullptr : heap, 0);
+  nvshmem_barrier_all();
+  nvshmem_long_get(global + 4, device + 3, 1, next);
 }
 
 void globals() {
-  long *device = make<long>(3), *heap = (long *)shmem_calloc(1, sizeof(long)), sum = pes * (pes - 1) / 2;
+  long *device = make<long>(4), *heap = (long *)shmem_calloc(1, sizeof(long)), sum = pes * (pes - 1) / 2;
   on_host_memory<<<1, 1, 0, stream>>>(inbox, &counter, heap, device);
   settle();
   CHECK(inbox[0] == previous && inbox[2] == sum && inbox[3] == sum + 10 * pes && *heap == 20 + previous);
   CHECK(read(device, 3) == std::vector<long>({20 + me, 10 + me, 2}));
-  CHECK(counter == (me ? 0 : sum + pes));
+  CHECK(counter == (me ? 0 : sum + pes) && inbox[4] == 10 + previous);
 }
 
 // The context's team has the PEs backwards.

@@ -149,6 +149,7 @@ pub use symheap_device as device;
     if let Some(lock) =
         root.ancestors().map(|dir| dir.join("Cargo.lock")).find(|lock| lock.exists())
     {
+        println!("cargo::rerun-if-changed={}", lock.display());
         fs::write(package.join("Cargo.lock"), fs::read(lock)?)?;
     }
     Ok(())

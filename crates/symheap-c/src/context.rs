@@ -107,14 +107,12 @@ pub extern "C" fn symheap_team_create_ctx(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn symheap_ctx_destroy(site: &Site, ctx: Ctx) {
-    symheap_quiet(site, ctx);
-    site.run(|runtime| {
-        match ctx {
-            DEFAULT => return Err(invalid("SHMEM_CTX_DEFAULT cannot be destroyed")),
-            INVALID => {}
-            _ => runtime.contexts.place(ctx).store(INVALID, Ordering::Relaxed),
+    if_valid(site, ctx, |runtime| {
+        if ctx == DEFAULT {
+            return Err(invalid("SHMEM_CTX_DEFAULT cannot be destroyed"));
         }
-        Ok(())
+        runtime.contexts.place(ctx).store(INVALID, Ordering::Relaxed);
+        runtime.pe.quiet()
     })
 }
 

@@ -134,17 +134,11 @@ impl Site {
 
 #[inline]
 pub fn comparison(cmp: c_int) -> Result<Cmp> {
-    let all = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Le, Cmp::Lt, Cmp::Ge];
-    all.get(cmp as usize)
-        .copied()
-        .ok_or_else(|| invalid(format!("{cmp} is not a SHMEM_CMP_ constant")))
+    Cmp::from_code(cmp as u32).ok_or_else(|| invalid(format!("{cmp} is not a SHMEM_CMP_ constant")))
 }
 
 #[inline]
 pub fn signal(op: c_int, value: u64) -> Result<Signal> {
-    match op {
-        9 => Ok(Signal::Set(value)),
-        10 => Ok(Signal::Add(value)),
-        _ => Err(invalid(format!("{op} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD"))),
-    }
+    Signal::from_code(op, value)
+        .ok_or_else(|| invalid(format!("{op} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD")))
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_long};
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
 
 use symheap::device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};
 use symheap::internal::TeamState;
@@ -14,7 +14,7 @@ use crate::abi::{NUM_CONTEXTS, TeamConfig as Config};
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
-use crate::{exit, invalid};
+use crate::{exit, invalid, lock};
 
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;
@@ -32,11 +32,17 @@ pub struct Entry {
 pub struct Teams {
     entries: [AtomicPtr<Entry>; MAX_TEAMS],
     serial: AtomicI32,
+    /// Held to free an entry, and to look at those of teams that the caller does not use.
+    removal: Mutex<()>,
 }
 
 impl Default for Teams {
     fn default() -> Self {
-        Self { entries: [const { AtomicPtr::new(null_mut()) }; _], serial: 0.into() }
+        Self {
+            entries: [const { AtomicPtr::new(null_mut()) }; _],
+            serial: 0.into(),
+            removal: Mutex::default(),
+        }
     }
 }
 
@@ -53,7 +59,12 @@ impl Teams {
     }
 
     pub fn any_in(&self, space: Space) -> bool {
-        (0..MAX_TEAMS).filter_map(|index| self.at(index)).any(|entry| entry.space == Some(space))
+        self.all(|entry| entry.space).contains(&Some(space))
+    }
+
+    fn all<T>(&self, copy: impl Fn(&Entry) -> T) -> Vec<T> {
+        let _removal = lock(&self.removal);
+        (0..MAX_TEAMS).filter_map(|index| self.at(index)).map(copy).collect()
     }
 
     fn insert(&self, state: Arc<TeamState>, num_contexts: c_int, space: Option<Space>) -> Team {
@@ -66,6 +77,7 @@ impl Teams {
     }
 
     fn remove(&self, index: usize) {
+        let _removal = lock(&self.removal);
         let entry = self.entries[index].swap(null_mut(), Ordering::AcqRel);
         if !entry.is_null() {
             // SAFETY: it came from a box, and see `at`.
@@ -112,9 +124,10 @@ impl Runtime {
     /// Tells the program's kernels who this PE is, and all its teams.
     pub fn publish(&self) -> Result<()> {
         self.pe.publish()?;
-        let made = (0..MAX_TEAMS).filter_map(|index| Some(self.teams.at(index)?.handle));
-        let handles = (0..2 * GPU).filter(|&team| predefined(team).is_some()).chain(made);
-        handles.into_iter().try_for_each(|team| self.publish_team(team))
+        let mut ours = (0..2 * GPU).filter(|&team| predefined(team).is_some());
+        ours.try_for_each(|team| self.publish_team(team))?;
+        let made = self.teams.all(|entry| (entry.handle, Arc::clone(&entry.state)));
+        made.iter().try_for_each(|(team, state)| self.pe.publish_team(*team, Some(state)))
     }
 
     fn publish_team(&self, team: Team) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::arch::{self, Bits, Load, Store};
 use crate::element::Element;
 use crate::fault::require;
 use crate::observe::audit;
-use crate::sealed::Sealed;
+use crate::sealed::{Sealed, Writable};
 
 /// Where an [`Array`] lies: [`Symmetric`] or [`Anywhere`].
 pub trait Memory: Sealed + 'static {
@@ -277,9 +277,10 @@ pub trait Source<T>: Sealed {
 }
 
 /// The local side of a call, to be written: an [`Array`], or at thread scope a mutable slice or array.
-pub trait Sink<T>: Source<T> {}
+pub trait Sink<T>: Source<T> + Writable {}
 
 impl<T, M> Sealed for Array<T, M> {}
+impl<T, M> Writable for Array<T, M> {}
 impl<T: Pod, M: Memory> Sink<T> for Array<T, M> {}
 impl<T: Pod, M: Memory> Source<T> for Array<T, M> {
     type Access = M::Access;
@@ -313,5 +314,6 @@ references! {
     [N] &mut [T; N], as_mut_ptr;
 }
 
+impl<T: ?Sized> Writable for &mut T {}
 impl<T: Pod> Sink<T> for &mut [T] {}
 impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}

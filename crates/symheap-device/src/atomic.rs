@@ -19,6 +19,17 @@ pub enum Signal {
 }
 
 impl Signal {
+    /// That of C's constant.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn from_code(code: i32, value: u64) -> Option<Self> {
+        match code {
+            9 => Some(Self::Set(value)),
+            10 => Some(Self::Add(value)),
+            _ => None,
+        }
+    }
+
     #[doc(hidden)]
     #[inline(always)]
     pub fn parts(self) -> (Update, u64) {
@@ -95,7 +106,6 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_swap<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
-        poll::checkpoint(self.handle);
         self.update(Update::Swap, true, word.at, [value; 2], pe)
     }
 
@@ -109,7 +119,6 @@ impl<R: Route> Pe<R> {
         value: T,
         pe: usize,
     ) -> T {
-        poll::checkpoint(self.handle);
         self.update(Update::CompareSwap, true, word.at, [value, expected], pe)
     }
 
@@ -179,7 +188,10 @@ impl<R: Route> Pe<R> {
         pe: usize,
     ) -> T {
         let (value, expected) = (value.to_word(), expected.to_word());
-        if fetch {
+        // A program may loop until another PE changes the word, unless each call changes it too.
+        if fetch && (op != Update::Add || value == 0) {
+            poll::checkpoint(self.handle);
+        } else if fetch {
             arch::pause(false);
         }
         // SAFETY: the word is a `T` on every PE.

@@ -33,7 +33,8 @@ macro_rules! coded {
 
         impl $name {
             /// The variant whose number is `code`.
-            #[inline]
+            #[doc(hidden)]
+            #[inline(always)]
             pub fn from_code(code: u32) -> Option<Self> {
                 let count = [$(Self::$item),*].len() as u32;
                 // SAFETY: the variants are numbered from 0. A table would be a load on a GPU.
@@ -90,4 +91,6 @@ pub use wait::{Cmp, Condition};
 
 mod sealed {
     pub trait Sealed {}
+    /// Or another crate could make a `Sink` of a shared slice of its own type.
+    pub trait Writable {}
 }

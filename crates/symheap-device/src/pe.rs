@@ -9,7 +9,7 @@ use crate::abi::{Fault, Handle};
 use crate::arch::{self, Posted, Relaxed};
 use crate::observe::Traffic;
 use crate::route::Peer;
-use crate::{Route, Slot, Span, Team, View, World, errand, fault};
+use crate::{Route, Slot, Span, Team, View, World, errand, fault, poll};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
 ///
@@ -78,7 +78,7 @@ impl<R: Route> Pe<R> {
     #[track_caller]
     pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
         let Peer { at, is_far } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
-        arch::pause(false);
+        poll::checkpoint(self.handle);
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
             if is_far { errand::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) }

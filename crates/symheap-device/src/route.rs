@@ -44,8 +44,8 @@ pub trait Route: Copy + Sealed {
     #[track_caller]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer;
 
-    /// Whether the address is in the device space. It may also say no if `peer` has more to check,
-    /// which leaves the usual case one branch: each is ten nanoseconds of an atomic.
+    /// Whether the address is in the device space, and the PE on this machine. It may also say no if
+    /// `peer` has more to check, which leaves the usual case one branch: each is ten nanoseconds of an atomic.
     #[doc(hidden)]
     #[inline(always)]
     fn is_direct(self, handle: Handle, at: usize, _pe: usize) -> bool {
@@ -126,6 +126,11 @@ impl Route for Ctx {
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
         World.peer(handle, at, self.world_number(handle, pe), traffic)
+    }
+
+    #[inline(always)]
+    fn is_direct(self, handle: Handle, at: usize, _: usize) -> bool {
+        !handle.is_host(at) & handle.is_usual()
     }
 }
 

@@ -9,17 +9,9 @@ use crate::fault::require;
 use crate::poll::{self, Subject};
 use crate::{Atomic, AtomicInteger, Integer, Pe, Route, Sink, Slot, Source, View};
 
-/// How a word is compared with a value. The word is on the left.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-#[allow(missing_docs)]
-pub enum Cmp {
-    Eq = 0,
-    Ne = 1,
-    Gt = 2,
-    Le = 3,
-    Lt = 4,
-    Ge = 5,
+coded! {
+    /// How a word is compared with a value. The word is on the left.
+    Cmp { Eq, Ne, Gt, Le, Lt, Ge, }
 }
 
 impl Cmp {

@@ -94,12 +94,12 @@ pub mod internal {
     pub use crate::gpu::cuda::code::portable_ptx;
     pub use crate::gpu::cuda::{Survey, choose_gpu, survey};
     pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
-    pub use crate::heap::{Block, Heap, Ledger, Request};
+    pub use crate::heap::{Block, Heap, Request};
     pub use crate::job::{Failure, INTERRUPT, Job, State};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
     pub use crate::net::Place;
-    pub use crate::ops::{Collective, Combine, Folder, Lane, Pattern, Via, Word, host_copy};
+    pub use crate::ops::{Collective, Folder, Lane, Pattern, Via, Word, host_copy};
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
     pub use crate::teams::TeamState;
@@ -146,4 +146,7 @@ mod manual {
 
 mod sealed {
     pub trait Sealed {}
+    /// Without these, another crate could make a `Sink` or a `Lasting` of any slice of its own type.
+    pub trait Writable {}
+    pub trait Mapped {}
 }

@@ -240,7 +240,7 @@ impl Pe {
         Ok(on_device? + on_host?)
     }
 
-    fn forget_regions(&self) {
+    pub(crate) fn forget_regions(&self) {
         self.net.iter().for_each(|net| net.forget_regions());
     }
 

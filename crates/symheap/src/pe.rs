@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use symheap_device::abi::Call;
@@ -25,12 +25,14 @@ use crate::{Error, Result, settings, slot, stage};
 /// Fields are dropped in this order: work first, then what it used.
 pub struct Pe {
     pub(crate) gpu: OnceLock<GpuSide>,
-    /// Called before that.
+    /// Called before the GPU is opened.
     pub before_gpu: OnceLock<fn()>,
     /// Called after that, and again when more is known of the other PEs' GPUs.
     pub after_gpu: OnceLock<fn() -> Result<()>>,
     /// Held while the GPU is being opened.
     pub(crate) opening: Mutex<()>,
+    /// The thread that holds it, or 0.
+    pub(crate) opener: AtomicU32,
     /// The default host space.
     pub host: Arc<Heap>,
     /// The addresses in this PE's slot where its global variables are too.
@@ -45,7 +47,7 @@ pub struct Pe {
     pub teams: Teams,
     pub(crate) layout: Layout,
     left: AtomicBool,
-    /// Which are taken.
+    /// Which of its stages are taken.
     pub(crate) stages: Mutex<Vec<bool>>,
     /// If the job is on several machines.
     pub(crate) net: Option<Arc<Net>>,
@@ -126,6 +128,7 @@ impl Pe {
             before_gpu: OnceLock::new(),
             after_gpu: OnceLock::new(),
             opening: Mutex::default(),
+            opener: 0.into(),
             host: Arc::new(
                 Heap::new("host", false, own, offsets, Box::new(backing)).checked_by(&ledger),
             ),
@@ -289,6 +292,7 @@ impl Pe {
                 crate::job::check_interrupt()?;
             }
         }
+        self.forget_regions();
         Ok(())
     }
 
@@ -323,7 +327,7 @@ impl Pe {
         self.stop_observing();
         self.debug(format_args!("left the job"));
         self.left.store(true, Ordering::Relaxed);
-        self.gpu_if_open().into_iter().for_each(GpuSide::stop_proxy);
+        self.gpu_if_open().into_iter().for_each(GpuSide::retire);
         let departed = self.depart();
         finished.and(departed)
     }

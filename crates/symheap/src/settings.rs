@@ -60,9 +60,10 @@ variables! {
 }
 
 impl Variable {
-    /// The name that is set, and its value.
+    /// The first name that is set, and its value. One that is empty comes last.
     pub fn get(&self) -> Option<(&'static str, OsString)> {
-        self.names.iter().find_map(|&name| Some((name, env::var_os(name)?)))
+        let set = self.names.iter().filter_map(|&name| Some((name, env::var_os(name)?)));
+        set.min_by_key(|(_, value)| value.is_empty())
     }
 
     /// Its value as it may be printed.

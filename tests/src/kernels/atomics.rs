@@ -1,7 +1,7 @@
 //! Atomics: scripts that one thread runs, and words that all threads fight over.
 
 use symheap::device::{
-    Atomic, AtomicInteger, AtomicNumber, Pe, Slot, View, bf16, f16, kernel, thread,
+    Atomic, AtomicInteger, AtomicNumber, Ctx, Pe, Slot, View, bf16, f16, kernel, thread,
 };
 
 /// The operations of all types, then those of integers. A script has their positions here.
@@ -121,4 +121,11 @@ pub fn locked_count(pe: Pe, lock: Slot<Atomic<u32>>, counter: Slot<u64>, rounds:
         pe.thread().fence();
         pe.atomic_set(lock, 0, 0);
     }
+}
+
+/// Adds to the word of each PE of a context, by that PE's number in it.
+#[kernel]
+pub fn add_in_context(pe: Pe, ctx: Ctx, word: Slot<Atomic<u64>>) {
+    let pe = pe.with(ctx);
+    (0..pe.n_pes()).for_each(|to| pe.atomic_add(word, 1 + to as u64, to));
 }

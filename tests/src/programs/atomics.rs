@@ -27,6 +27,16 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
         .launch_collective(Launch::new(4, 1), (lock.at(0), counter.at(0), rounds as u32))?;
     ctx.barrier_all()?;
     assert_eq!(ctx.g(counter.at(0), 0)?, (4 * rounds * ctx.n_pes()) as u64);
+    in_context(ctx)
+}
+
+fn in_context(ctx: &Context) -> ProgramResult<()> {
+    let (pes, word) = (ctx.n_pes(), ctx.alloc(1)?);
+    let backwards = ctx.world().split_strided(pes - 1, -1, pes)?.expect("all are members");
+    ctx.load(kernels::add_in_context)?
+        .launch(Launch::new(1, 1), (&backwards.create_ctx(), word.at(0)))?;
+    ctx.barrier_all()?;
+    assert_eq!(ctx.atomic_fetch(word.at(0), ctx.my_pe())?, (pes * (1 + backwards.my_pe())) as u64);
     Ok(())
 }
 

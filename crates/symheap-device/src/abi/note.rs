@@ -49,8 +49,7 @@ impl Topic {
 
     /// Of a wait for a word.
     pub fn comparison(self) -> Option<(Cmp, Kind)> {
-        let all = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Le, Cmp::Lt, Cmp::Ge];
-        all.get(self.0 as usize >> 4 & 0xf).copied().zip(Kind::from_code(self.0 >> 8))
+        Cmp::from_code(self.0 >> 4 & 0xf).zip(Kind::from_code(self.0 >> 8))
     }
 
     /// Of a wait for a team: the call, and the number of the team's state.

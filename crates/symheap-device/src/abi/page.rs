@@ -4,10 +4,11 @@ use crate::Team;
 
 /// Goes up with any change that code compiled from the headers would notice: to this page, to the
 /// control block, or to the steps of a collective.
-pub const LAYOUT_VERSION: u32 = 3;
+pub const LAYOUT_VERSION: u32 = 4;
 
-/// Far from where Linux, the driver and the sanitizers put things.
-pub const PAGE: usize = 0x2000_0000_0000;
+/// Far from where Linux, the driver and the sanitizers put things. Each layout has its own, so that
+/// a kernel built for another faults at once.
+pub const PAGE: usize = 0x2000_0000_0000 + ((LAYOUT_VERSION as usize) << 32);
 
 /// The start of the page.
 #[derive(Clone, Copy)]

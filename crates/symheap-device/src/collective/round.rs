@@ -45,6 +45,12 @@ impl Digest {
         Self { hash: (self.hash.rotate_left(15) ^ value as u32).wrapping_mul(0x9e37_79b1), ..self }
     }
 
+    /// Mixes in the address of a buffer. An empty one may be anywhere.
+    #[inline(always)]
+    pub fn at(self, address: usize) -> Self {
+        self.with(if self.terms.bytes == 0 { 0 } else { address })
+    }
+
     #[inline(always)]
     fn finish(self) -> u32 {
         self.hash & !Self::CALL_BITS | self.call as u32
@@ -113,7 +119,7 @@ impl Round {
     /// A step after which each member sees all that the others' groups did before it.
     #[inline(always)]
     pub fn meet(&mut self) {
-        self.step::<true>(true);
+        self.meet_givers(true);
     }
 
     /// The same for one of several groups of a PE, of which one `leads` and the others listen.
@@ -136,22 +142,9 @@ impl Round {
     /// A step after which each member sees all that was done before it by the groups that `give`.
     #[inline(always)]
     pub fn meet_givers(&mut self, gives: bool) {
-        self.step::<true>(gives);
-    }
-
-    /// Joins the group, for the last step of a call in which it has written no other member's
-    /// memory. What it read there it has stored, so it has no access left that a fence would await.
-    #[inline(always)]
-    pub fn part(&mut self) {
-        self.group.join_at(self.site);
-        self.step::<false>(false);
-    }
-
-    #[inline(always)]
-    fn step<const ACQUIRES: bool>(&mut self, releases: bool) {
-        self.announce(releases);
+        self.announce(gives);
         let claimed = self.claim();
-        self.await_headers::<ACQUIRES>();
+        self.await_headers::<true>();
         self.finish(claimed);
     }
 

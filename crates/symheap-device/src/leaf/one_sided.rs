@@ -8,9 +8,7 @@ use crate::fault::require;
 use crate::observe::{Traffic, audit};
 use crate::route::Peer;
 use crate::sealed::Sealed;
-use crate::{
-    Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16, poll,
-};
+use crate::{Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16};
 
 /// The world, for addresses as a C program has them.
 #[derive(Clone, Copy)]
@@ -70,11 +68,21 @@ fn thread<T>(handle: Handle) -> Pe<Program<0>> {
     this(handle).with(Program::new(size_of::<T>(), []))
 }
 
-/// For a transfer that spans `far` and `near` `T`s, the latter at `local`.
+/// For a transfer between `far` `T`s of a peer and `local`.
 #[inline(always)]
-fn moving<T>(far: usize, local: *mut (), near: usize) -> Program<1> {
+fn moving<T: Pod>(far: usize, local: Span<T>) -> Program<1> {
     let bytes = |len: usize| len.saturating_mul(size_of::<T>());
-    Program::new(bytes(far), [(local as usize, bytes(near))])
+    Program::new(bytes(far), [(local.at, bytes(local.len()))])
+}
+
+/// The local side of a transfer, which may be a global variable.
+///
+/// # Safety
+/// The program has `len` `T`s at `at`.
+#[inline(always)]
+unsafe fn local<T: Pod>(handle: Handle, at: usize, len: usize) -> Span<T> {
+    // SAFETY: the caller's contract.
+    unsafe { Span::unchecked(locate(handle, at).0, len) }
 }
 
 /// # Safety
@@ -95,8 +103,9 @@ unsafe fn slot<T: Element>(at: usize) -> Slot<T> {
 
 #[inline(always)]
 fn signal(op: i32, value: u64) -> Signal {
-    require(op == 9 || op == 10, Fault::NoSuchSignalOp, op as usize, 0);
-    if op == 9 { Signal::Set(value) } else { Signal::Add(value) }
+    let signal = Signal::from_code(op, value);
+    require(signal.is_some(), Fault::NoSuchSignalOp, op as usize, 0);
+    signal.unwrap_or(Signal::Add(value))
 }
 
 /// The elements that `count` of them span at `stride`.
@@ -115,32 +124,26 @@ leaves! {
     }
 
     fn g(handle: Handle, src: usize, pe: i32) -> u64 {
-        // C programs loop on this.
-        poll::checkpoint(handle);
         // SAFETY: the contract of the C call.
         thread::<T>(handle).g::<T>(unsafe { slot(src) }, pe as usize).to_word()
     }
 
-    fn put(handle: Handle, scope: u32, dst: usize, src: *mut (), len: usize, pe: i32) {
-        let movers = moving::<T>(len, src, len).group(handle, scope);
+    fn put(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (view::<T>(dst, len), Span::from_raw_parts(src.cast(), len)) };
-        movers.put_nbi(dst, src, pe as usize);
+        let (dst, src) = unsafe { (view::<T>(dst, len), local(handle, src, len)) };
+        moving(len, src).group(handle, scope).put_nbi(dst, src, pe as usize);
     }
 
-    fn get(handle: Handle, scope: u32, dst: *mut (), src: usize, len: usize, pe: i32) {
-        let movers = moving::<T>(len, dst, len).group(handle, scope);
+    fn get(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (Span::from_raw_parts(dst.cast(), len), view::<T>(src, len)) };
-        movers.get_nbi(dst, src, pe as usize);
+        let (dst, src) = unsafe { (local(handle, dst, len), view::<T>(src, len)) };
+        moving(len, dst).group(handle, scope).get_nbi(dst, src, pe as usize);
     }
 
-    fn put_signal(handle: Handle, scope: u32, dst: usize, src: *mut (), len: usize, word: usize, value: u64, op: i32, pe: i32) {
-        let movers = Program { signal: word, ..moving::<T>(len, src, len) }.group(handle, scope);
+    fn put_signal(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, word: usize, value: u64, op: i32, pe: i32) {
         // SAFETY: the contract of the C call.
-        let (dst, src, word) = unsafe {
-            (view::<T>(dst, len), Span::from_raw_parts(src.cast(), len), slot(word))
-        };
+        let (dst, src, word) = unsafe { (view::<T>(dst, len), local(handle, src, len), slot(word)) };
+        let movers = Program { signal: word.at, ..moving(len, src) }.group(handle, scope);
         movers.put_signal_nbi(dst, src, word, signal(op, value), pe as usize);
     }
 }
@@ -148,19 +151,19 @@ leaves! {
 leaves! {
     for<T: Pod> in [1 u8, 2 u16, 4 u32, 8 u64, 16 [u64; 2]]
 
-    fn iput(handle: Handle, scope: u32, dst: usize, src: *mut (), dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
+    fn iput(handle: Handle, scope: u32, dst: usize, src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
         let (far, near) = (span(count, dst_stride), span(count, src_stride));
-        let movers = moving::<T>(far, src, near).group(handle, scope);
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (view::<T>(dst, far), Span::<T>::from_raw_parts(src.cast(), near)) };
+        let (dst, src) = unsafe { (view::<T>(dst, far), local::<T>(handle, src, near)) };
+        let movers = moving(far, src).group(handle, scope);
         movers.iput(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 
-    fn iget(handle: Handle, scope: u32, dst: *mut (), src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
+    fn iget(handle: Handle, scope: u32, dst: usize, src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
         let (near, far) = (span(count, dst_stride), span(count, src_stride));
-        let movers = moving::<T>(far, dst, near).group(handle, scope);
         // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (Span::<T>::from_raw_parts(dst.cast(), near), view::<T>(src, far)) };
+        let (dst, src) = unsafe { (local::<T>(handle, dst, near), view::<T>(src, far)) };
+        let movers = moving(far, dst).group(handle, scope);
         movers.iget(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 }
@@ -172,9 +175,6 @@ leaves! {
     fn atomic(handle: Handle, op: u32, fetch: u32, at: usize, value: u64, expected: u64, pe: i32) -> u64 {
         // SAFETY: the contract of the C call.
         let (op, word) = unsafe { (Update::from_code(op).unwrap_unchecked(), slot::<T>(at)) };
-        if matches!(op, Update::Fetch | Update::Swap | Update::CompareSwap) {
-            poll::checkpoint(handle);
-        }
         let operands = [T::from_word(value), T::from_word(expected)];
         thread::<T>(handle).update(op, fetch != 0, word.at, operands, pe as usize).to_word()
     }

@@ -7,9 +7,9 @@ use crate::{Cmp, Condition, Integer, Span};
 
 #[inline(always)]
 fn comparison(code: u32) -> Cmp {
-    require(code <= Cmp::Ge as u32, Fault::NoSuchComparison, code as usize, 0);
-    // SAFETY: the comparisons are numbered from 0 to that one.
-    unsafe { core::mem::transmute::<u32, Cmp>(code) }
+    let cmp = Cmp::from_code(code);
+    require(cmp.is_some(), Fault::NoSuchComparison, code as usize, 0);
+    cmp.unwrap_or(Cmp::Eq)
 }
 
 /// The address of `len` words. NVSHMEM waits on any memory, so only a checked job refuses that.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -123,7 +124,7 @@ impl Team {
     }
 
     /// Lends each member its own part of a buffer of this team as a slice, with no copy. No peer
-    /// can write it meanwhile, since they are all in this call too.
+    /// can write it meanwhile, since they are all in this call too. A panic in `compute` ends the job.
     #[track_caller]
     pub fn with_local<T: Pod, R>(
         &self,
@@ -133,8 +134,12 @@ impl Team {
         self.meet_at(Call::Borrow, buffer)?;
         // SAFETY: every PE that has the buffer has finished its streams and holds it mutably, until
         // the second meeting or the end of the job, after which no call does anything.
-        let result =
-            compute(unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) });
+        let part = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) };
+        // A PE that caught the panic could write the parts that its peers still hold.
+        let result = catch_unwind(AssertUnwindSafe(|| compute(part))).unwrap_or_else(|payload| {
+            self.pe.job.abort(crate::panic::latest().failure(self.pe.me));
+            resume_unwind(payload)
+        });
         self.meet_at(Call::Return, buffer).map(|()| result)
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::pe::Pe;
-use crate::sealed::Sealed;
+use crate::sealed::{Mapped, Sealed, Writable};
 use crate::{Foreign, Result, Space, Sym, View};
 
 /// Elements that the calling PE reaches.
@@ -21,10 +21,10 @@ pub trait Source<T>: Sealed {
 }
 
 /// The local side of a transfer, to be written.
-pub trait Sink<T>: Source<T> {}
+pub trait Sink<T>: Source<T> + Writable {}
 
 /// A local side that lasts for as long as a stream needs it: a buffer, or [`Foreign`] memory.
-pub trait Lasting<T>: Sink<T> {}
+pub trait Lasting<T>: Sink<T> + Mapped {}
 
 macro_rules! references {
     ($([$($n:ident)?] $ty:ty, $as_ptr:ident;)*) => {$(
@@ -47,11 +47,16 @@ references! {
     [] &mut Vec<T>, as_mut_ptr;
 }
 
+impl<T> Writable for &mut [T] {}
+impl<T, const N: usize> Writable for &mut [T; N] {}
+impl<T> Writable for &mut Vec<T> {}
 impl<T: Pod> Sink<T> for &mut [T] {}
 impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}
 impl<T: Pod> Sink<T> for &mut Vec<T> {}
 
 impl<T, S: Space> Sealed for View<'_, T, S> {}
+impl<T, S: Space> Writable for View<'_, T, S> {}
+impl<T, S: Space> Mapped for View<'_, T, S> {}
 impl<T: Pod, S: Space> Sink<T> for View<'_, T, S> {}
 impl<T: Pod, S: Space> Lasting<T> for View<'_, T, S> {}
 impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
@@ -62,6 +67,8 @@ impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
 }
 
 impl<T, S: Space> Sealed for &Sym<T, S> {}
+impl<T, S: Space> Writable for &Sym<T, S> {}
+impl<T, S: Space> Mapped for &Sym<T, S> {}
 impl<T: Pod, S: Space> Sink<T> for &Sym<T, S> {}
 impl<T: Pod, S: Space> Lasting<T> for &Sym<T, S> {}
 impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
@@ -72,6 +79,8 @@ impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
 }
 
 impl<T> Sealed for Foreign<T> {}
+impl<T> Writable for Foreign<T> {}
+impl<T> Mapped for Foreign<T> {}
 impl<T: Pod> Sink<T> for Foreign<T> {}
 impl<T: Pod> Lasting<T> for Foreign<T> {}
 impl<T: Pod> Source<T> for Foreign<T> {

@@ -74,7 +74,9 @@ impl Plan {
             gpus => Ok(gpus),
         };
         if let Ok(names) = &mut gpus {
-            cuda::ask_for_connections(membership.pes.len());
+            // With no link, the PEs of other pretend machines are threads here too.
+            let Membership { job, pes, link, .. } = membership;
+            cuda::ask_for_connections(if link.is_none() { job.pes() } else { pes.len() });
             // A program that chooses is not host-only, and is owed the true count.
             if matches!(choice, Choice::By(_)) {
                 match cuda::find() {

@@ -16,6 +16,7 @@ use crate::heap::{Heap, reserve};
 use crate::members::Members;
 use crate::pe::Pe;
 use crate::teams::TeamState;
+use crate::watch::thread_id;
 use crate::{Error, Result, device, lock, slot};
 
 /// Fields are dropped in this order: work first, then what it used.
@@ -59,24 +60,35 @@ impl Pe {
 
     /// This PE's GPU, which is opened when it is first needed.
     pub fn gpu(&self) -> Result<&GpuSide> {
-        if let Some(gpu) = self.gpu.get() {
+        // Its opener uses it before it is ready for other threads.
+        let opener = || self.opener.load(Ordering::Acquire);
+        if let Some(gpu) = self.gpu.get().filter(|_| opener() == 0 || opener() == thread_id()) {
             return Ok(gpu);
         }
         let _opening = lock(&self.opening);
         if self.gpu.get().is_none() {
-            self.before_gpu.get().into_iter().for_each(|hook| hook());
-            let gpu = GpuSide::open(self)?;
-            self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
-            let _ = self.gpu.set(gpu);
-            self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
-            self.expose_range(self.teams.world.members().set(), self.globals.clone())?;
-            if self.job.is_spread() {
-                self.start_proxy(self.gpu.wait())?;
-            }
-            self.publish_ledger()?;
-            self.after_gpu.get().map_or(Ok(()), |hook| hook())?;
+            self.opener.store(thread_id(), Ordering::Relaxed);
+            let opened = self.open_gpu();
+            self.opener.store(0, Ordering::Release);
+            opened?;
         }
         Ok(self.gpu.wait())
+    }
+
+    fn open_gpu(&self) -> Result<()> {
+        self.before_gpu.get().into_iter().for_each(|hook| hook());
+        let gpu = GpuSide::open(self)?;
+        self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
+        let gpu = self.gpu.get_or_init(|| gpu);
+        self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
+        self.expose_range(self.teams.world.members().set(), self.globals.clone())?;
+        if self.job.is_spread() {
+            // Peers need it once kernels wait, when making it might wait too.
+            gpu.streams.transfers(&*gpu.backend)?;
+            self.start_proxy(gpu)?;
+        }
+        self.publish_ledger()?;
+        self.after_gpu.get().map_or(Ok(()), |hook| hook())
     }
 
     /// In a checked job, tells this PE's kernels which blocks are live now.
@@ -223,10 +235,11 @@ impl GpuSide {
         gpu.reset_states(0, 2 * MAX_TEAMS).map(|()| gpu)
     }
 
-    /// It keeps the PE. No kernel is running.
-    pub(crate) fn stop_proxy(&self) {
+    /// Stops the proxy, which keeps the PE, and frees the page for the next job. No kernel is running.
+    pub(crate) fn retire(&self) {
         let proxy = lock(&self.proxy).take();
         drop(proxy);
+        lock(&self.page).take();
     }
 
     /// The queue of the PE's default stream.

@@ -42,20 +42,20 @@ impl Timeline {
         Ok(Self { tracer: Arc::clone(tracer), origin: (mark, now()), state })
     }
 
-    /// Moves the launches that have finished to the trace.
-    pub fn collect(&self) -> Result<()> {
+    /// Moves the launches that have finished to the trace. One with no time is not worth an error.
+    pub fn collect(&self) {
         let (pending, (origin, time)) = (&mut lock(&self.state).pending, &self.origin);
         for launch in std::mem::take(pending) {
             let (stream, name, [start, end]) = &launch;
-            match end.since(&**start)?.zip(start.since(&**origin)?) {
-                Some((taken, began)) => {
+            match (end.since(&**start), start.since(&**origin)) {
+                (Ok(Some(taken)), Ok(Some(began))) => {
                     let began = time + began.as_nanos() as u64;
                     self.tracer.record(*stream, name, [began, began + taken.as_nanos() as u64]);
                 }
-                None => pending.push(launch),
+                (Ok(_), Ok(_)) => pending.push(launch),
+                _ => {}
             }
         }
-        Ok(())
     }
 }
 
@@ -85,13 +85,16 @@ impl GpuSide {
         state.pending.push((stream as u32, name(), marks));
         let is_full = state.pending.len() % MOST_PENDING == 0;
         drop(state);
-        if is_full { timeline.collect() } else { Ok(()) }
+        if is_full {
+            timeline.collect();
+        }
+        Ok(())
     }
 
     /// Completes this GPU's part of the trace. Its streams are idle, and `here` has each slot's PE.
     pub(crate) fn finish_trace(&self, here: &[usize]) -> Result<()> {
         let Some(timeline) = &self.timeline else { return Ok(()) };
-        timeline.collect()?;
+        timeline.collect();
         let (mut counts, queue) = ([[0u64; MAX_PES]; 2], self.streams.main());
         // SAFETY: the control block has these counters, and the copy is waited for.
         unsafe {

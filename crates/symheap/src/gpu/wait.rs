@@ -8,7 +8,7 @@ use super::timeline::Timeline;
 use crate::Result;
 use crate::bootstrap::{GRACE, abandon};
 use crate::pe::Pe;
-use crate::watch::{Needs, Wait};
+use crate::watch::{Needs, Role, Wait, spawn};
 
 impl Pe {
     /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
@@ -16,7 +16,11 @@ impl Pe {
         let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
         self.wait_on_gpu("a stream", || Ok(idle()?.then_some(())))?;
         self.job.check()?;
-        self.gpu_if_open().and_then(|gpu| gpu.timeline.as_ref()).map_or(Ok(()), Timeline::collect)
+        self.gpu_if_open()
+            .and_then(|gpu| gpu.timeline.as_ref())
+            .into_iter()
+            .for_each(Timeline::collect);
+        Ok(())
     }
 
     /// Polls for `what` of this PE's GPU.
@@ -35,7 +39,7 @@ impl Pe {
         };
         // The driver's wait has no way out, so another thread makes it.
         let backend = Arc::clone(&gpu.backend);
-        let waiter = std::thread::spawn(move || backend.finish_all());
+        let waiter = spawn("symheap waiter", Role::Helper, move || backend.finish_all())?;
         self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
         let finished = waiter.join().expect("the driver's calls do not panic");
         finished.map_err(|error| self.job.abort_for(&error.on(self.me))).and(self.job.check())

@@ -33,16 +33,16 @@ impl Heap {
                 "the PEs register buffers of different sizes or places: {first} and {other}"
             );
         }
-        let mapped = exchange
+        exchange
             .agree(Call::Borrow, self.backing.borrow(from, offsets.clone()))
             .and_then(|()| self.backing.share_borrowed(members, offsets.start))
-            .and_then(|()| exchange.barrier(Call::Borrow));
-        mapped.inspect_err(|_| self.backing.give_back(offsets.start))?;
+            .inspect_err(|_| self.backing.give_back(offsets.start))?;
+        // Before the barrier, after which a peer on another machine may ask for it.
         let addresses = self.slot + offsets.start..self.slot + offsets.end;
         self.ledger.iter().for_each(|ledger| ledger.add(addresses.clone()));
         let block = Block { is_borrowed: true, ..Block::new(addresses, members.set().clone()) };
         lock(&self.state).blocks.insert(offsets.start, block);
-        Ok(self.slot + offsets.start)
+        exchange.barrier(Call::Borrow).map(|()| self.slot + offsets.start)
     }
 
     /// The offsets from `wanted` if they are free, and otherwise the highest that are.

@@ -16,7 +16,7 @@ use crate::pe::Pe;
 pub enum Lane<'a> {
     /// By the calling thread.
     Cpu,
-    /// In the PE's queue for transfers, which waits for no kernel.
+    /// In the PE's queue for transfers. Its copies wait for no kernel, and its atomics need room for a block.
     Transfers(&'a GpuSide, Arc<dyn Queue>),
     /// In one of the program's streams, by a kernel, which must reach both sides. The driver would
     /// make the host wait for a copy from host memory to host memory.

@@ -14,7 +14,7 @@ mod word;
 
 pub use collective::{Collective, Pattern, Via, for_kernel};
 pub use copy::{host_copy, host_zero};
-pub use fold::{Combine, Folder};
+pub use fold::Folder;
 pub use lane::Lane;
 pub use signature::{Signature, mix};
 pub use word::Word;

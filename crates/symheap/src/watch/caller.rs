@@ -25,7 +25,7 @@ impl Caller for Rust {
     }
 }
 
-/// What a PE does by itself at its end.
+/// What a PE does with no call of the program.
 pub struct Implicit(pub &'static str);
 
 impl Caller for Implicit {

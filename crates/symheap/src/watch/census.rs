@@ -1,5 +1,6 @@
 //! Which threads of this process may yet act, as `/proc` shows them. What is not known counts as busy.
 
+use std::cell::Cell;
 use std::fs;
 use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
@@ -53,6 +54,13 @@ pub fn is_stream(thread: u32) -> bool {
     lock(&ROLES).contains(&(thread, Role::Stream))
 }
 
+thread_local!(static IS_OURS: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the calling thread came from [`spawn`].
+pub fn is_library_thread() -> bool {
+    IS_OURS.get()
+}
+
 /// Starts a thread of the library.
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
@@ -60,7 +68,11 @@ pub fn spawn<T: Send + 'static>(
     main: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
     let thread = thread::Builder::new().name(name.into());
-    thread.spawn(move || role.play(main)).map_err(Error::system("start a thread"))
+    let main = move || {
+        IS_OURS.set(true);
+        role.play(main)
+    };
+    thread.spawn(main).map_err(Error::system("start a thread"))
 }
 
 /// What a thread is doing.
@@ -112,13 +124,19 @@ fn doing(id: u32, all: &[u32]) -> Option<Doing> {
     let read = |file| fs::read_to_string(format!("/proc/self/task/{id}/{file}")).ok();
     // The status comes second: with the same count of switches as last time, it dates the call.
     let (call, status) = (read("syscall"), read("status")?);
-    if field(&status, "Name")?.starts_with("cuda") {
+    if is_drivers(field(&status, "Name")?) {
         return Some(Doing::Driving);
     }
     let switches = |kind| field(&status, kind)?.parse::<u64>().ok();
     let switches = switches("voluntary_ctxt_switches")? + switches("nonvoluntary_ctxt_switches")?;
     (field(&status, "State")?.starts_with('S') && is_parking(&call?, all)?)
         .then_some(Doing::Parked(switches))
+}
+
+/// A program's threads have its name, which may well begin with `cuda` too.
+fn is_drivers(name: &str) -> bool {
+    let is_number = |rest: &str| rest.len() >= 8 && rest.bytes().all(|c| c.is_ascii_hexdigit());
+    name.strip_prefix("cuda").is_some_and(|rest| rest == "-EvtHandlr" || is_number(rest))
 }
 
 /// Whether the system call is a wait with no time limit that only this process can end.
@@ -145,4 +163,10 @@ fn has_alarm() -> bool {
         is_set && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
             || fs::read("/proc/self/timers").is_ok_and(|timers| !timers.is_empty())
     }
+}
+
+#[test]
+fn only_the_drivers_names_are_the_drivers() {
+    assert!(["cuda-EvtHandlr", "cuda00001400006"].into_iter().all(is_drivers));
+    assert!(!["cuda", "cuda_solver", "cudafeed", "app"].into_iter().any(is_drivers));
 }

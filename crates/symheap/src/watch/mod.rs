@@ -16,7 +16,7 @@ mod watcher;
 
 pub use board::{Board, Desk, Needs};
 pub use caller::Caller;
-pub use census::{Role, spawn};
+pub use census::{Role, is_library_thread, spawn};
 pub use judge::{Awake, Judge, SUSPICIOUS, Verdict};
 pub use report::{Group, activities, groups, name_all, name_pes, name_team, render, whereabouts};
 pub use verdict::Snapshot;

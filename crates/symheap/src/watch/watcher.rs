@@ -32,6 +32,7 @@ impl Watcher {
             judge: Judge::new(patience),
             gpus: Vec::new(),
             probe: None,
+            idle_at: 0,
             awake: Awake::new(),
         };
         let main = move || {
@@ -61,7 +62,9 @@ struct Watch {
     listeners: Vec<Listener>,
     gpus: Vec<Weak<dyn Backend>>,
     /// A thread that waits for the GPUs, and the mark of the census that it was started in.
-    probe: Option<(u64, JoinHandle<()>)>,
+    probe: Option<(u64, JoinHandle<bool>)>,
+    /// The mark of the last census whose probe found them idle.
+    idle_at: u64,
     awake: Awake,
 }
 
@@ -128,10 +131,13 @@ impl Watch {
             // Another library's GPU may be about to copy into the host heap.
             return threads.iter().all(|thread| thread.doing != Doing::Driving);
         }
-        match &self.probe {
-            Some((_, probe)) if !probe.is_finished() => return false,
-            Some((probed, _)) if *probed == mark => return true,
-            _ => {}
+        if let Some((probed, probe)) = self.probe.take_if(|(_, probe)| probe.is_finished())
+            && probe.join().unwrap_or(false)
+        {
+            self.idle_at = probed;
+        }
+        if self.probe.is_some() || self.idle_at == mark {
+            return self.probe.is_none();
         }
         // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
         let job = &self.job;
@@ -141,7 +147,7 @@ impl Watch {
             .all(|&pe| job.state(pe) != State::Joined || job.desk(pe).is_blocked.load(Relaxed))
         {
             let gpus: Vec<_> = self.gpus.iter().filter_map(Weak::upgrade).collect();
-            let wait = move || gpus.iter().for_each(|gpu| _ = gpu.finish_all());
+            let wait = move || gpus.iter().all(|gpu| gpu.finish_all().is_ok());
             self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (mark, probe));
         }
         false

@@ -3,21 +3,25 @@
 //! Streams beyond the number of connections share one, and a kernel then waits behind another
 //! stream's. If that one waits for it, they hang. So we never make more streams than that.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{c_int, c_uint};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use super::driver::{self as cu, Driver, Object, output};
 use super::survey::Found;
 use crate::error::ensure;
-use crate::{Gpu, Result};
+use crate::watch::is_library_thread;
+use crate::{Gpu, Result, lock};
 
 const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 const MOST_CONNECTIONS: usize = 32;
 
 /// The variable as the driver read it when it started.
 static ASKED: OnceLock<Option<usize>> = OnceLock::new();
+
+/// Our streams in each context, which pretend machines and several jobs may share.
+static STREAMS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 /// Asks for all connections if several PEs are threads here and the driver has not started.
 pub fn ask_for_connections(pes: usize) {
@@ -28,7 +32,8 @@ pub fn ask_for_connections(pes: usize) {
         let started = Driver::is_loaded() && Driver::get().is_ok_and(answers);
         if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
             // SAFETY: the driver can be told in no other way. Rust's own readers of the
-            // environment take a lock, and this happens once, before any PE's thread starts.
+            // environment take a lock, and this happens once, before any PE's thread starts. A
+            // program with C threads that read it meanwhile is told to set the variable itself.
             unsafe { env::set_var(CONNECTIONS, MOST_CONNECTIONS.to_string()) };
         }
         env::var(CONNECTIONS).ok()?.parse().ok()
@@ -64,7 +69,6 @@ pub struct Context {
     pub uuid: [u64; 2],
     pub under_mps: bool,
     connections: usize,
-    streams: AtomicUsize,
 }
 
 impl Context {
@@ -89,7 +93,6 @@ impl Context {
             uuid: found.uuid,
             under_mps,
             connections,
-            streams: 0.into(),
         })
     }
 
@@ -97,6 +100,12 @@ impl Context {
     pub fn enter(&self) -> Result<&'static Driver> {
         // SAFETY: the context is alive.
         unsafe { self.driver.cuCtxSetCurrent(self.raw) }?;
+        // Serving a peer must not spoil a graph that the program is capturing.
+        if is_library_thread() {
+            let mut mode = cu::CAPTURE_RELAXED;
+            // SAFETY: reads and writes one integer.
+            unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }?;
+        }
         Ok(self.driver)
     }
 
@@ -126,11 +135,12 @@ impl Context {
     }
 
     pub fn take_connection(&self) -> Result<()> {
-        let streams = self.streams.fetch_add(1, Ordering::Relaxed) + 1;
-        self.has_room(streams, "streams").inspect_err(|_| self.return_connection())
+        let mut all = lock(&STREAMS);
+        let streams = all.entry(self.raw.0).or_default();
+        self.has_room(*streams + 1, "streams").map(|()| *streams += 1)
     }
 
     pub fn return_connection(&self) {
-        self.streams.fetch_sub(1, Ordering::Relaxed);
+        lock(&STREAMS).entry(self.raw.0).and_modify(|streams| *streams -= 1);
     }
 }

@@ -58,6 +58,7 @@ pub const JIT_ERROR_LOG: c_int = 5;
 pub const JIT_ERROR_LOG_BYTES: c_int = 6;
 pub const LIMIT_STACK: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_RELAXED: c_int = 2;
 pub const REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const HANDLE_FILE_DESCRIPTOR: c_int = 1;
@@ -237,6 +238,7 @@ calls! {
     cuStreamDestroy_v2(stream: Object);
     cuStreamGetCtx(stream: Object, context: *mut Object);
     cuStreamIsCapturing(stream: Object, status: *mut c_int);
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
     cuStreamQuery(stream: Object);
     cuStreamSynchronize(stream: Object);
     cuEventCreate(event: *mut Object, flags: c_uint);

@@ -25,7 +25,7 @@ fn c_string(text: String) -> Result<CString> {
     CString::new(text).map_err(Error::system("pass text to the driver"))
 }
 
-/// Writes the module's variable `name`, if it has one of that size.
+/// Writes the module's variable `name`, if it has one.
 ///
 /// # Safety
 /// The module is loaded in `context`, and `queue` is idle.
