@@ -214,7 +214,7 @@ impl Group {
 #[inline(always)]
 fn digest<T: Pod>(call: Call, reached: View<T>, bytes: usize, root: usize) -> Digest {
     let terms = Terms::moving(bytes, size_of::<T>(), root);
-    Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).at(reached.at)
+    Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
 /// Puts what each member sends in its part.

@@ -21,7 +21,7 @@ impl Group {
         require_len(team, dst.len(), 1, src.len());
         let (op, bytes) = (op.code(), src.len() * size_of::<T>());
         in_place(dst.at, 1, src.at, 0, bytes);
-        let digest = digest::<T>(Call::Reduce, op, src, bytes).at(dst.at);
+        let digest = digest::<T>(Call::Reduce, op, src, bytes).with(dst.at);
         let (outgoing, fold) = (Some(Parts::one(src.at)), Fold::<T>(op, dst.at, PhantomData));
         // SAFETY: the members agree on the digest, so all have both ranges.
         unsafe {
@@ -98,7 +98,7 @@ impl Group {
 #[inline(always)]
 fn digest<T: Number>(call: Call, op: Code, src: View<T>, bytes: usize) -> Digest {
     let detail = (T::KIND as u32) << 8 | op as u32;
-    Digest::of(call).on(Terms { bytes, detail }).with(detail as usize).with(src.len()).at(src.at)
+    Digest::of(call).on(Terms { bytes, detail }).with(detail as usize).with(src.len()).with(src.at)
 }
 
 /// Reduces what the members send into the part at an address.

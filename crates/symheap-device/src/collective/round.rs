@@ -45,12 +45,6 @@ impl Digest {
         Self { hash: (self.hash.rotate_left(15) ^ value as u32).wrapping_mul(0x9e37_79b1), ..self }
     }
 
-    /// Mixes in the address of a buffer. An empty one may be anywhere.
-    #[inline(always)]
-    pub fn at(self, address: usize) -> Self {
-        self.with(if self.terms.bytes == 0 { 0 } else { address })
-    }
-
     #[inline(always)]
     fn finish(self) -> u32 {
         self.hash & !Self::CALL_BITS | self.call as u32
@@ -338,8 +332,13 @@ impl Round {
     #[inline(always)]
     fn check(&self, rank: u32, header: u64) {
         if header as u32 != self.digest {
+            core::hint::cold_path();
             let [theirs, ours] =
                 [header as u32, self.digest].map(|digest| digest & Digest::CALL_BITS);
+            // Empty buffers may be anywhere. A member whose buffers are not empty objects by itself.
+            if theirs == ours && self.terms.bytes == 0 {
+                return;
+            }
             let who = self.members.slot(arch::here(rank)) | theirs << 16 | ours << 24;
             let detail = (self.terms.detail as usize) << 32;
             fault::raise(Fault::Mismatch, who as usize | detail, self.terms.bytes, self.site);
