@@ -189,7 +189,8 @@ impl<R: Route> Pe<R> {
     ) -> T {
         let (value, expected) = (value.to_word(), expected.to_word());
         // A program may loop until another PE changes the word, unless each call changes it too.
-        if fetch && (op != Update::Add || value == 0) {
+        let adds_nothing = fetch & (op == Update::Add) & (value == 0);
+        if fetch && op != Update::Add {
             poll::checkpoint(self.handle);
         } else if fetch {
             arch::pause(false);
@@ -197,10 +198,13 @@ impl<R: Route> Pe<R> {
         // SAFETY: the word is a `T` on every PE.
         T::from_word(unsafe {
             let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
-            if self.route.is_direct(self.handle, word, pe) & self.handle.has_peer_atomics() {
+            if self.route.updates_directly(self.handle, word, pe) & !adds_nothing {
                 perform(self.peer(word, pe, Traffic::NONE).at)
             } else {
                 core::hint::cold_path();
+                if adds_nothing {
+                    poll::checkpoint(self.handle);
+                }
                 self.route_update(T::KIND, op, word, [value, expected], pe, perform)
             }
         })

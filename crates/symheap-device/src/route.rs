@@ -44,12 +44,12 @@ pub trait Route: Copy + Sealed {
     #[track_caller]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer;
 
-    /// Whether the address is in the device space, and the PE on this machine. It may also say no if
+    /// Whether this GPU's atomics can update the address on that PE. It may also say no if
     /// `peer` has more to check, which leaves the usual case one branch: each is ten nanoseconds of an atomic.
     #[doc(hidden)]
     #[inline(always)]
-    fn is_direct(self, handle: Handle, at: usize, _pe: usize) -> bool {
-        !handle.is_host(at)
+    fn updates_directly(self, handle: Handle, at: usize, _pe: usize) -> bool {
+        !handle.is_host(at) & handle.has_peer_atomics()
     }
 }
 
@@ -111,8 +111,8 @@ impl Route for World {
     }
 
     #[inline(always)]
-    fn is_direct(self, handle: Handle, at: usize, pe: usize) -> bool {
-        !handle.is_host(at) & handle.is_plain(pe)
+    fn updates_directly(self, handle: Handle, at: usize, pe: usize) -> bool {
+        !handle.is_host(at) & handle.is_usual_with_atomics() & (pe < handle.pes() as usize)
     }
 }
 
@@ -129,8 +129,8 @@ impl Route for Ctx {
     }
 
     #[inline(always)]
-    fn is_direct(self, handle: Handle, at: usize, _: usize) -> bool {
-        !handle.is_host(at) & handle.is_usual()
+    fn updates_directly(self, handle: Handle, at: usize, _: usize) -> bool {
+        !handle.is_host(at) & handle.is_usual_with_atomics()
     }
 }
 

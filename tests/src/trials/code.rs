@@ -72,12 +72,12 @@ fn probes() -> Vec<((&'static str, Lister), usize, &'static [&'static str])> {
             40,
             &["atom.release.gpu", "ld.acquire.gpu", "fence.release.sys", "ld.acquire.sys"],
         ),
-        (lister(probes::reduce), 80, FENCED),
+        (lister(probes::reduce), 96, FENCED),
         (lister(probes::reduce_bf16), 96, FENCED),
         (lister(probes::reducescatter), 96, FENCED),
         (lister(probes::broadcast), 64, FENCED),
         (lister(probes::fcollect), 80, FENCED),
-        (lister(probes::alltoall), 88, FENCED),
+        (lister(probes::alltoall), 96, FENCED),
     ]
 }
 

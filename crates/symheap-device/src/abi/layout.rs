@@ -241,6 +241,13 @@ impl Handle {
         self.field((Self::MIXED, 4)) == 0
     }
 
+    /// Whether it [is usual](Self::is_usual) and has peer atomics, in one comparison.
+    #[inline(always)]
+    pub(crate) fn is_usual_with_atomics(self) -> bool {
+        const { assert!(Self::MIXED == Self::PEER_ATOMICS + 1) };
+        self.field((Self::PEER_ATOMICS, 5)) == 1
+    }
+
     /// A handle that [is usual](Self::is_usual), such that the compiler sees it.
     #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
     #[inline(always)]

@@ -42,7 +42,7 @@ impl<const N: usize> Route for Program<N> {
 
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
-        if self.is_direct(handle, at, pe) {
+        if !handle.is_host(at) & handle.is_plain(pe) {
             return Peer::in_slot(handle, at, pe as u32);
         }
         core::hint::cold_path();
@@ -57,8 +57,8 @@ impl<const N: usize> Route for Program<N> {
     }
 
     #[inline(always)]
-    fn is_direct(self, handle: Handle, at: usize, pe: usize) -> bool {
-        World.is_direct(handle, at, pe)
+    fn updates_directly(self, handle: Handle, at: usize, pe: usize) -> bool {
+        World.updates_directly(handle, at, pe)
     }
 }
 
