@@ -189,7 +189,7 @@ impl<R: Route> Pe<R> {
     ) -> T {
         let (value, expected) = (value.to_word(), expected.to_word());
         // A program may loop until another PE changes the word, unless each call changes it too.
-        let adds_nothing = fetch & (op == Update::Add) & (value == 0);
+        let may_add_nothing = fetch & (op == Update::Add) & (value as u32 == 0);
         if fetch && op != Update::Add {
             poll::checkpoint(self.handle);
         } else if fetch {
@@ -198,11 +198,12 @@ impl<R: Route> Pe<R> {
         // SAFETY: the word is a `T` on every PE.
         T::from_word(unsafe {
             let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
-            if self.route.updates_directly(self.handle, word, pe) & !adds_nothing {
-                perform(self.peer(word, pe, Traffic::NONE).at)
+            if let Some(at) = self.route.direct(self.handle, word, pe).filter(|_| !may_add_nothing)
+            {
+                perform(at)
             } else {
                 core::hint::cold_path();
-                if adds_nothing {
+                if may_add_nothing {
                     poll::checkpoint(self.handle);
                 }
                 self.route_update(T::KIND, op, word, [value, expected], pe, perform)

@@ -44,12 +44,14 @@ pub trait Route: Copy + Sealed {
     #[track_caller]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer;
 
-    /// Whether this GPU's atomics can update the address on that PE. It may also say no if
-    /// `peer` has more to check, which leaves the usual case one branch: each is ten nanoseconds of an atomic.
+    /// The [`peer`](Self::peer)'s address, if this GPU's atomics can update it. It may also say no if
+    /// there is more to check, which leaves the usual case one branch: each is ten nanoseconds of an atomic.
     #[doc(hidden)]
+    #[track_caller]
     #[inline(always)]
-    fn updates_directly(self, handle: Handle, at: usize, _pe: usize) -> bool {
-        !handle.is_host(at) & handle.has_peer_atomics()
+    fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
+        let is_direct = !handle.is_host(at) & handle.has_peer_atomics();
+        is_direct.then_some(self.peer(handle, at, pe, Traffic::NONE).at)
     }
 }
 
@@ -111,8 +113,11 @@ impl Route for World {
     }
 
     #[inline(always)]
-    fn updates_directly(self, handle: Handle, at: usize, pe: usize) -> bool {
-        !handle.is_host(at) & handle.is_usual_with_atomics() & (pe < handle.pes() as usize)
+    fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
+        let is_usual =
+            handle.is_usual_with_atomics() & (pe >> 32 == 0) & ((pe as u32) < handle.pes());
+        // The address is worked out while the branch waits for its condition.
+        (!handle.is_host(at) & is_usual).then_some(handle.on(pe as u32, at))
     }
 }
 
@@ -129,8 +134,8 @@ impl Route for Ctx {
     }
 
     #[inline(always)]
-    fn updates_directly(self, handle: Handle, at: usize, _: usize) -> bool {
-        !handle.is_host(at) & handle.is_usual_with_atomics()
+    fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
+        World.direct(handle, at, self.world_number(handle, pe))
     }
 }
 

@@ -1,5 +1,7 @@
 """Emitting the calls while CuTe DSL traces a kernel."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import cutlass
@@ -14,6 +16,8 @@ from .._device.table import Call
 from .._foreign import dtype_name
 
 TYPES = {name: getattr(cutlass, name.title().replace("Bf", "BF")) for name in NUMBERS}
+#: Characters of assembly that only collectives exceed.
+LONG = 30_000
 
 
 def _integer(bits: int) -> Any:
@@ -24,17 +28,30 @@ def _word(integer: Any) -> Word:
     return integer if isinstance(integer, int) else cutlass.Int64(integer).ir_value()
 
 
-def _kernel_body() -> Any:
-    """The first block of the kernel that is being traced, or None."""
+def _surroundings() -> Iterator[Any]:
+    """The operations around the one that is being traced, from the inside out."""
     try:
         operation = ir.InsertionPoint.current.block.owner.operation
     except (ValueError, AttributeError):
-        return None
-    while operation.parent is not None:
-        if operation.parent.operation.name == "gpu.module":
-            return operation.regions[0].blocks[0]
-        operation = operation.parent.operation
-    return None
+        return
+    while operation is not None:
+        yield operation
+        operation = operation.parent
+
+
+def _kernel_body() -> Any:
+    """The first block of the kernel that is being traced, or None."""
+    pairs = itertools.pairwise(_surroundings())
+    kernels = (inner for inner, outer in pairs if outer.operation.name == "gpu.module")
+    return next((kernel.regions[0].blocks[0] for kernel in kernels), None)
+
+
+def _keep_loops_rolled() -> None:
+    """LLVM takes assembly to be tiny, and would unroll until the instruction cache overflows."""
+    rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    for around in _surroundings():
+        if around.operation.name == "scf.for" and "loop_annotation" not in around.attributes:
+            around.attributes["loop_annotation"] = rolled
 
 
 def is_in_kernel() -> bool:
@@ -47,6 +64,8 @@ class _Tracer:
 
     def assemble(self, assembly: Assembly, *operands: Word) -> Word:
         values = [arith.constant(_integer(64), w) if isinstance(w, int) else w for w in operands]
+        if len(assembly.text) > LONG:
+            _keep_loops_rolled()
         return llvm.inline_asm(
             _integer(64) if assembly.returns else None,
             values,

@@ -22,13 +22,28 @@ def count_blocks(total: cute.Tensor, step: cutlass.Int32, rounds: cutlass.Conste
         s.wait_until(total, s.ComparisonType.CMP_EQ, arrivals)
 
 
+@cute.kernel
+def meet_often(total: cute.Tensor, times: cutlass.Int32):
+    for _ in range(times):
+        s.barrier_all_block()
+
+
+@cute.kernel
+def meet_once(total: cute.Tensor, times: cutlass.Int32):
+    s.barrier_all_block()
+
+
 thrice = functools.partial(count_blocks, rounds=3)
 
 if sys.argv[1] == "compile":
     total = cute.runtime.make_fake_compact_tensor(cutlass.Int32, (1,))
     with tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch sm_90a --keep-ptx --dump-dir {folder}"
-        ptx = s.CollectiveKernel(thrice, (64, 4), total, 2, options=options).compiled.__ptx__
+        ptx, often, once = (
+            s.CollectiveKernel(kernel, (64, 4), total, 2, options=options).compiled.__ptx__
+            for kernel in (thrice, meet_often, meet_once)
+        )
+    assert often.count("fence.") == once.count("fence.") > 0, "the loop is unrolled"
     assert "count_blocks" in ptx and ".reqntid 64, 4, 1" in ptx
     with pytest.raises(symheap.InvalidError, match="`block` is 0"):
         s.CollectiveKernel(thrice, 0, total, 2)

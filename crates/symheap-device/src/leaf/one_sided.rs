@@ -57,8 +57,8 @@ impl<const N: usize> Route for Program<N> {
     }
 
     #[inline(always)]
-    fn updates_directly(self, handle: Handle, at: usize, pe: usize) -> bool {
-        World.updates_directly(handle, at, pe)
+    fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
+        World.direct(handle, at, pe)
     }
 }
 
