@@ -93,4 +93,14 @@ fn team_ptr(team: Team, array: &Bound<PyAny>, pe: c_int) -> PyResult<usize> {
     address(&Call::new(array.py(), "team_ptr"), team, array, pe)
 }
 
-crate::functions!(allocate reallocate adopt register_buffer unregister_buffer ptr team_ptr);
+/// Whether PE `pe` has this symmetric array, be it on another machine.
+#[pyfunction]
+fn addr_accessible(array: &Bound<PyAny>, pe: c_int) -> PyResult<bool> {
+    let call = Call::new(array.py(), "addr_accessible");
+    let at = call.operand("array", array, Use::Share)?.at;
+    Ok(invoke!(call.quick(), addr_accessible(at, pe))? != 0)
+}
+
+crate::functions!(
+    allocate reallocate adopt register_buffer unregister_buffer ptr team_ptr addr_accessible
+);

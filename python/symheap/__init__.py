@@ -23,12 +23,14 @@ from ._memory import (
     space_create,
     space_destroy,
     space_get_caps,
+    space_get_device_type,
     space_get_team,
     zeros,
 )
 from ._native import (
     Array,
     __version__,
+    addr_accessible,
     alltoall,
     alltoalls,
     atomic_add,
@@ -118,6 +120,7 @@ from ._native import (
     wait_until_some,
 )
 from ._prefix import get_prefix
+from ._shorthands import ctx_create, pe_accessible, signal_add, signal_set
 
 __all__ = [
     "AbortedError",
@@ -135,6 +138,7 @@ __all__ = [
     "Teams",
     "UnavailableError",
     "__version__",
+    "addr_accessible",
     "alltoall",
     "alltoalls",
     "array",
@@ -172,6 +176,7 @@ __all__ = [
     "broadcast",
     "clear_lock",
     "collect",
+    "ctx_create",
     "ctx_destroy",
     "ctx_get_team",
     "device",
@@ -195,6 +200,7 @@ __all__ = [
     "my_pe",
     "n_pes",
     "p",
+    "pe_accessible",
     "pe_quiet",
     "ptr",
     "put",
@@ -207,12 +213,15 @@ __all__ = [
     "reducescatter",
     "session",
     "set_lock",
+    "signal_add",
     "signal_fetch",
     "signal_op",
+    "signal_set",
     "signal_wait_until",
     "space_create",
     "space_destroy",
     "space_get_caps",
+    "space_get_device_type",
     "space_get_team",
     "sync",
     "sync_all",

@@ -11,6 +11,7 @@ from ._errors import InvalidError
 from ._native import Array
 
 Shape = int | Sequence[int]
+SPACE_INVALID = -1
 
 
 @dataclass(frozen=True)
@@ -46,43 +47,56 @@ def _team(team: int | None) -> int:
     return Teams.TEAM_INVALID if team is None else team
 
 
+def _owner(space: Where | None, team: int | None) -> tuple[int, int]:
+    if space is None and _team(team) != Teams.TEAM_INVALID:
+        return SPACE_INVALID, _team(team)
+    return _handle("host" if space is None else space), _team(team)
+
+
 def empty(
     shape: Shape,
     dtype: Any = "float32",
     *,
-    space: Where = "host",
+    space: Where | None = None,
     team: int | None = None,
     align: int = 256,
 ) -> Array:
     """Collective over `team`, or over all PEs that have the space. An array of unknown values.
 
-    `dtype` is a name, or a type of NumPy, PyTorch or CuTe.
+    `dtype` is a name, or a type of NumPy, PyTorch or CuTe. With no `space` it is in the team's own,
+    and with neither on the host.
     """
-    return _native.allocate(_sides(shape), dtype, _handle(space), _team(team), align, False)
+    return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, False)
 
 
 def zeros(
     shape: Shape,
     dtype: Any = "float32",
     *,
-    space: Where = "host",
+    space: Where | None = None,
     team: int | None = None,
     align: int = 256,
 ) -> Array:
     """Like `empty`, with zeros."""
-    return _native.allocate(_sides(shape), dtype, _handle(space), _team(team), align, True)
+    return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, True)
 
 
 def array(
-    values: Any, dtype: Any = None, *, space: Where = "host", team: int | None = None
+    values: Any,
+    dtype: Any = None,
+    *,
+    space: Where | None = None,
+    team: int | None = None,
+    align: int = 256,
 ) -> Array:
     """Like `empty`, with each PE's own `values`, which NumPy can read. All have them on return."""
     import numpy
 
     values = numpy.asarray(values)
-    made = empty(values.shape, values.dtype if dtype is None else dtype, space=space, team=team)
+    dtype = values.dtype if dtype is None else dtype
+    made = empty(values.shape, dtype, space=space, team=team, align=align)
     made.copy_from(values)
-    _native.barrier(_team(space_get_team(space) if team is None else team))
+    _native.barrier(_team(space_get_team(space or "host") if team is None else team))
     return made
 
 
@@ -128,3 +142,9 @@ def space_get_team(space: Where) -> int | None:
 def space_get_caps(space: Where) -> Capabilities:
     """What the space offers this PE."""
     return Capabilities(_native.space_get_caps(_handle(space)))
+
+
+def space_get_device_type(space: Where) -> Literal["host", "device"]:
+    """Whose memory the space is."""
+    _handle(space)
+    return space.kind if isinstance(space, Space) else space

@@ -172,6 +172,7 @@ table! {
     buffer_register_symmetric_at_preferred_address(usize, usize, usize, c_int) -> usize;
     buffer_unregister_symmetric(usize, usize) -> c_int;
     is_symmetric(usize, usize) -> bool;
+    addr_accessible(usize, c_int) -> c_int;
     team_ptr(Team, usize, c_int) -> usize;
     space_create(&SpaceConfig, &mut Space, &mut Team) -> c_int;
     space_destroy(Space) -> c_int;

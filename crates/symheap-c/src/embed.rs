@@ -39,6 +39,7 @@ extern "C" fn symheap_core() -> &'static Core {
             nvshmem::symheap_buffer_register_symmetric_at_preferred_address,
         buffer_unregister_symmetric: nvshmem::symheap_buffer_unregister_symmetric,
         is_symmetric,
+        addr_accessible: memory::symheap_addr_accessible,
         team_ptr: memory::symheap_team_ptr,
         space_create: space::symheap_space_create,
         space_destroy: space::symheap_space_destroy,

@@ -8,7 +8,7 @@ use symheap::internal::{Fill, Heap, Pe, Request, TeamState};
 
 use crate::abi::{Held, Shape, Site, Space, Team};
 use crate::runtime::Runtime;
-use crate::{lock, team};
+use crate::{lock, space, team};
 
 /// The blocks that the program has dropped. Its streams may still be using them.
 pub type Dropped = Mutex<Vec<(Arc<Heap>, usize)>>;
@@ -54,12 +54,15 @@ impl Runtime {
     }
 }
 
-/// Collective. Allocates a block that is freed once all members have released it.
+/// Collective. Allocates a block that is freed once all members have released it. With
+/// `SHMEM_SPACE_INVALID` it is in the team's own space.
 pub extern "C" fn hold(site: &Site, team: Team, space: Space, shape: &Shape, zeroed: bool) -> Held {
     let fill = if zeroed { Fill::Zeros } else { Fill::Nothing };
-    // SAFETY: nothing is copied.
-    site.run(|runtime| unsafe {
-        runtime.hold(runtime.holding_team(team, space)?, space, shape, fill)
+    site.run(|runtime| {
+        let state = runtime.holding_team(team, space)?;
+        let space = if space == space::INVALID { runtime.space_of(team, state) } else { space };
+        // SAFETY: nothing is copied.
+        unsafe { runtime.hold(state, space, shape, fill) }
     })
 }
 

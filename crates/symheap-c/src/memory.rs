@@ -43,6 +43,12 @@ impl Runtime {
         }
     }
 
+    /// The space in which `team` allocates when the call names none.
+    pub fn space_of(&self, team: Team, state: &TeamState) -> Space {
+        let default = if state.on_device { space::DEVICE } else { space::DEFAULT };
+        self.teams.get(team).and_then(|entry| entry.space).unwrap_or(default)
+    }
+
     /// The team and the space of a call that names one of them. `None` if this PE is not in it.
     fn owner(
         &self,
@@ -51,10 +57,7 @@ impl Runtime {
         space: Space,
     ) -> Result<Option<(&Arc<TeamState>, Space)>> {
         let owner = if space == space::INVALID {
-            let further = self.teams.get(team).and_then(|entry| entry.space);
-            let default =
-                |state: &TeamState| if state.on_device { space::DEVICE } else { space::DEFAULT };
-            self.try_team(team)?.map(|state| (state, further.unwrap_or(default(state))))
+            self.try_team(team)?.map(|state| (state, self.space_of(team, state)))
         } else {
             self.space_team(space)?.map(|state| (state, space))
         };
@@ -176,7 +179,7 @@ pub extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn symheap_addr_accessible(site: &Site, at: usize, pe: c_int) -> c_int {
+pub extern "C" fn symheap_addr_accessible(site: &Site, at: usize, pe: c_int) -> c_int {
     (peer_address(site, crate::team::WORLD, at, pe) != 0).into()
 }
 

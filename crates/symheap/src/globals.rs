@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use symheap_device::abi::Call;
 
-use crate::bootstrap::local::Parcel;
+use crate::bootstrap::unix::Parcel;
 use crate::channel::Exchange;
 use crate::error::{Bytes, ensure};
 use crate::process::Process;

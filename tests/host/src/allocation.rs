@@ -86,7 +86,7 @@ fn pools<S: Space>(ctx: &Context) -> ProgramResult<()> {
     }
     assert_eq!(places[1], places[2]);
     assert_error(ctx.create_pool::<S>(400 << 30), ErrorKind::OutOfMemory, &["400.0 GiB"]);
-    assert_error(ctx.create_pool_on_node(900, 1), ErrorKind::System, &["NUMA node 900"]);
+    assert_error(ctx.create_pool_on_numa_node(900, 1), ErrorKind::System, &["NUMA node 900"]);
     Ok(())
 }
 

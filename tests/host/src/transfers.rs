@@ -94,7 +94,7 @@ fn signalled<S: Space>(ctx: &Context) -> ProgramResult<()> {
                 ctx.signal_op(words.at(0), Signal::Add(1), next)
             })?,
         }
-        assert_eq!(ctx.wait_until(words.at(0), Cmp::Ge, round)?, round);
+        assert_eq!(ctx.signal_wait_until(words.at(0), Cmp::Ge, round)?, round);
         ctx.get(&mut seen, &inbox, ctx.my_pe())?;
         assert_eq!(
             (seen, ctx.signal_fetch(words.at(0))?),

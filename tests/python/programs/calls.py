@@ -117,6 +117,12 @@ def signals_and_locks(on):
     s.wait_until(signal, Cmp.CMP_GT, 2**63, **on)
     s.synchronize()
     assert s.signal_fetch(signal) == 2**63 + 1
+    s.barrier_all()
+    s.signal_set(signal, 4, after, **on)
+    s.quiet(**on)
+    s.signal_add(signal, 3, after, **on)
+    s.signal_wait_until(signal, Cmp.CMP_EQ, 7, **on)
+    holds(signal, [7])
     for _ in range(5):
         s.set_lock(lock)
         assert s.test_lock(lock)
@@ -190,6 +196,8 @@ def teams_and_spaces():
         own = array([me], team=team)
         assert s.realloc(own, 2, team=team).to_numpy().tolist() == [me, 0]
         assert [s.ptr(own, pe) != 0 for pe in range(pes)[::-1]] == [i % 2 == 0 for i in range(pes)]
+        having = [pe for pe in range(-1, pes + 1) if s.addr_accessible(own, pe)]
+        assert having[::-1] == [*range(pes - 1, -1, -2)]
         s.ctx_destroy(ctx)
         s.team_destroy(team)
     holds(word, [(pes + 1) // 2 * (me == pes - 1)])
@@ -197,7 +205,15 @@ def teams_and_spaces():
     assert [*map(s.team_num_contexts, (WORLD, row, column))] == [0, 1, 2]
     assert (s.team_my_pe(row), s.team_my_pe(column)) == (me % 2, me // 2)
 
+    assert [*filter(s.pe_accessible, range(-1, pes + 1))] == [*range(pes)]
+    assert s.ctx_get_team(s.ctx_create()) == WORLD
+    assert array([1], align=1 << 16).address % (1 << 16) == 0
+    assert s.zeros(1, team=s.space_get_team(SPACE)).space == SPACE
+
     space = s.space_create(SPACE, 1 << 20)
+    assert s.space_get_device_type(space) == s.space_get_device_type(SPACE) == SPACE
+    with pytest.raises(MemoryError):
+        s.zeros(1 << 20, team=space.team)
     assert s.space_get_team(space) == space.team
     assert (s.Capabilities.DIRECT_ACCESS in s.space_get_caps(space)) == (SPACE == "host")
     inside = s.array([me], space=space)

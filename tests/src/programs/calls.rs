@@ -167,7 +167,7 @@ impl<T: Value> Plan<T> {
         let lanes = 32 / size_of::<T>();
         let least_relayed = (PACKET_LIMIT / 2).div_ceil(self.members).div_ceil(size_of::<T>());
         let most_relayed =
-            PACKET_LIMIT / 2 / size_of::<T>() >> usize::from(!self.members.is_power_of_two());
+            (PACKET_LIMIT / 2 / size_of::<T>()) >> usize::from(!self.members.is_power_of_two());
         for call in Self::calls() {
             let beyond = packets + 1 + self.random.usize(..67);
             for (len, source) in [

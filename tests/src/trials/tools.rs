@@ -169,7 +169,7 @@ fn plot() {
         picture
     };
     let picture = check(bench(Pes::Threads(2), &[]).finish(), "bench.svg", 9 * 8);
-    assert_eq!(picture.matches("reduce_on_stream").count(), 2, "{picture}");
+    assert_eq!(picture.matches("reduce_on_stream").count(), 1, "{picture}");
     let mut no_gpu = bench(Pes::Processes(2), &["host.svg"]);
     check(no_gpu.env("SYMHEAP_DEVICE", "none").finish(), "host.svg", 4 * 8);
     let outcome = bench(Pes::Threads(2), &["none/bench.svg"]).finish();

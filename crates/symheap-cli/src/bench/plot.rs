@@ -36,8 +36,8 @@ struct Measure {
     unit: &'static str,
     /// From bytes and microseconds.
     value: fn(f64, f64) -> f64,
-    /// The corner that rising curves leave free.
-    legend: SeriesLabelPosition,
+    /// Only bandwidths are sure to rise, and leave a corner free.
+    has_legend: bool,
 }
 
 const MEASURES: [Measure; 2] = [
@@ -45,13 +45,13 @@ const MEASURES: [Measure; 2] = [
         name: "Latency",
         unit: "microseconds",
         value: |_, microseconds| microseconds,
-        legend: SeriesLabelPosition::UpperLeft,
+        has_legend: false,
     },
     Measure {
         name: "Bandwidth",
         unit: "GB/s",
         value: |bytes, microseconds| bytes / microseconds / 1e3,
-        legend: SeriesLabelPosition::LowerRight,
+        has_legend: true,
     },
 ];
 
@@ -119,9 +119,12 @@ fn chart(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel, measure: Measure)
             .label(&curve.name)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
+    if !measure.has_legend {
+        return Ok(());
+    }
     chart
         .configure_series_labels()
-        .position(measure.legend)
+        .position(SeriesLabelPosition::LowerRight)
         .label_font((FONT, 15))
         .background_style(WHITE.mix(0.8))
         .draw()

@@ -60,7 +60,7 @@ impl Context {
 
     /// A further host space whose memory is on a NUMA node, which each PE picks for itself.
     #[track_caller]
-    pub fn create_pool_on_node(&self, node: usize, bytes: usize) -> Result<Pool<Host>> {
+    pub fn create_pool_on_numa_node(&self, node: usize, bytes: usize) -> Result<Pool<Host>> {
         self.pool(Location::Host { numa_node: Some(node) }, bytes)
     }
 

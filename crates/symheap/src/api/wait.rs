@@ -127,8 +127,7 @@ impl Ctx {
         Ok(found)
     }
 
-    /// Waits until `word` compares so with `value`, and returns what it saw: `shmem_wait_until`,
-    /// `shmem_signal_wait_until`.
+    /// Waits until `word` compares so with `value`, and returns what it saw: `shmem_wait_until`.
     #[inline]
     #[track_caller]
     pub fn wait_until<T: AtomicInteger, S: Space>(
@@ -204,6 +203,18 @@ impl Ctx {
         condition: Condition<'_, T, S>,
     ) -> Result<Vec<usize>> {
         self.some(condition, false)
+    }
+
+    /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
+    #[inline]
+    #[track_caller]
+    pub fn signal_wait_until<S: Space>(
+        &self,
+        word: Slot<'_, Atomic<u64>, S>,
+        cmp: Cmp,
+        value: u64,
+    ) -> Result<u64> {
+        self.wait_until(word, cmp, value)
     }
 
     /// Reads this PE's signal `word`.

@@ -9,6 +9,7 @@ mod hub;
 pub mod id;
 pub mod interfaces;
 mod launchers;
+mod link;
 pub mod local;
 mod message;
 pub mod mpi;
@@ -20,6 +21,7 @@ pub mod rendezvous;
 pub mod secret;
 pub mod tcp;
 pub mod threads;
+pub mod unix;
 mod wire;
 
 use std::ops::Range;
@@ -43,7 +45,7 @@ pub struct Membership {
     /// The PEs that are in this process.
     pub pes: Range<usize>,
     /// The way to the other processes, if the job may have any.
-    pub link: Option<local::Link>,
+    pub link: Option<link::Link>,
     /// Where those met, if our launcher did not start them.
     pub rendezvous: Option<Rendezvous>,
     /// Started with the first PE.
@@ -67,7 +69,7 @@ impl Membership {
     fn of(
         job: Arc<Job>,
         pes: Range<usize>,
-        link: Option<local::Link>,
+        link: Option<link::Link>,
         rendezvous: Option<Rendezvous>,
     ) -> Self {
         Self { job, pes, link, rendezvous, watcher: OnceLock::new(), net: OnceLock::new() }

@@ -14,8 +14,9 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, SocketType};
 
-use super::local::{self, Link};
+use super::link::Link;
 use super::rendezvous::Rendezvous;
+use super::unix;
 use super::{GRACE, Membership, abandon, wire};
 use crate::job::{Failure, Job, State, check_interrupt};
 use crate::members::PeSet;
@@ -63,7 +64,7 @@ fn serve(
     (own, followers): (&Range<usize>, usize),
     deadline: Instant,
 ) -> Result<Peers> {
-    let listener = local::listen(name, SocketType::SEQPACKET)
+    let listener = unix::listen(name, SocketType::SEQPACKET)
         .map_err(Error::system("listen for the other PEs"))?;
     let mut peers = Peers::new();
     while peers.len() < followers {
@@ -75,13 +76,13 @@ fn serve(
         }
         let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };
         let mut words = [0usize; 2];
-        if local::is_ours(&connection)
+        if unix::is_ours(&connection)
             && is_readable(&connection, deadline)?
             && rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
                 == Ok(size_of_val(&words))
         {
             // If it has gone, the watch finds out.
-            let _ = local::send(&connection, None, [own.start, own.end, 0], job.file());
+            let _ = unix::send(&connection, None, [own.start, own.end, 0], job.file());
             peers.push((words[0]..words[1], connection));
         }
     }
@@ -90,7 +91,7 @@ fn serve(
 
 fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
     let connection = loop {
-        match local::connect(name, SocketType::SEQPACKET) {
+        match unix::connect(name, SocketType::SEQPACKET) {
             Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
                 check_interrupt()?;
                 thread::sleep(Duration::from_millis(1));
@@ -104,7 +105,7 @@ fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>,
             bytemuck::bytes_of(&[own.start, own.end]),
             net::SendFlags::NOSIGNAL,
         )?;
-        Ok((local::receive_job(&connection)?, connection))
+        Ok((unix::receive_job(&connection)?, connection))
     };
     let (parcel, connection) = connection
         .and_then(ask)

@@ -10,9 +10,9 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::guests::Guests;
 use super::hub::Machine;
-use super::local;
 use super::message::{LIMIT, Message, VERSION};
 use super::secret::{Nonce, Secret, random};
+use super::unix;
 use super::wire::{self, Wire};
 use crate::error::bail;
 use crate::{Error, ErrorKind, Result};
@@ -140,7 +140,7 @@ impl Reception {
             std::iter::from_fn(move || net::accept_with(listener, SocketFlags::CLOEXEC).ok())
                 .take(64)
         };
-        let near = all(&self.local).filter(local::is_ours).map(Wire::local);
+        let near = all(&self.local).filter(unix::is_ours).map(Wire::local);
         let far = self
             .network
             .iter()

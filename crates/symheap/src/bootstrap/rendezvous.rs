@@ -19,7 +19,7 @@ use super::message::{Charge, Hello, LIMIT, Message, Seat, VERSION};
 use super::reception::{Reception, listen};
 use super::secret::{Secret, random};
 use super::wire::{self, Wire};
-use super::{delegate, hub, local};
+use super::{delegate, hub, unix};
 use crate::error::{bail, ensure};
 use crate::job::{Job, Roster, check_interrupt};
 use crate::settings::Settings;
@@ -217,7 +217,7 @@ impl Rendezvous {
         hello: &Hello,
         settings: &Settings,
     ) -> Result<Option<JoinHandle<()>>> {
-        let local = match (local::listen(name, SocketType::STREAM), &self.venue) {
+        let local = match (unix::listen(name, SocketType::STREAM), &self.venue) {
             (Ok(listener), _) => listener,
             (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(None),
             (Err(Errno::ADDRINUSE), Venue::Server(server)) => {
@@ -278,7 +278,7 @@ impl Rendezvous {
                 Some(address) => {
                     TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp)
                 }
-                None => local::connect(name, SocketType::STREAM)
+                None => unix::connect(name, SocketType::STREAM)
                     .map(Wire::local)
                     .map_err(io::Error::from),
             };

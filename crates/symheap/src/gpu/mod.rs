@@ -1,5 +1,6 @@
 //! What the runtime needs of a GPU, and the choice between a real one and the emulator.
 
+mod borrow;
 pub mod cuda;
 mod emulator;
 mod expose;

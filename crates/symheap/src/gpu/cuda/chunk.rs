@@ -9,7 +9,7 @@ use symheap_device::abi::SLOT_ALIGN;
 
 use super::context::Context;
 use super::driver::{self as cu, Allocation, output};
-use crate::bootstrap::local::Parcel;
+use crate::bootstrap::unix::Parcel;
 use crate::error::{Bytes, bail, ensure};
 use crate::heap::GRANULE;
 use crate::{Error, Result};

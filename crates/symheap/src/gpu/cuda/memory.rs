@@ -10,7 +10,7 @@ use super::chunk::{Chunk, Window};
 use super::context::Context;
 use super::driver as cu;
 use crate::bootstrap::Membership;
-use crate::bootstrap::local::Parcel;
+use crate::bootstrap::unix::Parcel;
 use crate::heap::Backing;
 use crate::members::Members;
 use crate::{Result, lock};
