@@ -61,7 +61,8 @@ impl Heap {
             let block = range.as_ref().map(|range| {
                 let addresses = self.slot + range.start..self.slot + range.end;
                 let block = Block::new(addresses, members.set().clone());
-                state.blocks.entry(range.start).or_insert(block).clone()
+                state.blocks.insert(range.start, block.clone());
+                block
             });
             let serial = state.serial;
             drop(state);
@@ -83,9 +84,10 @@ impl Heap {
                 Some(message) => Some(exchange.all_gather(Call::Alloc, message)?),
                 None => exchange.compare(Call::Alloc, &proposal)?,
             };
-            if let (None, Some(block), true) = (&all, &block, ready) {
-                return Ok(self.confirm(block.clone(), serial));
-            }
+            let block = match block {
+                Some(block) if all.is_none() && ready => return Ok(self.confirm(block, serial)),
+                other => other,
+            };
             let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
             if let Some(rank) = all.iter().position(|theirs| theirs.len() < WORDS) {
                 // Its own step has failed, which ends the job.
@@ -125,7 +127,8 @@ impl Heap {
     fn confirm(&self, block: Block, latest: u64) -> Block {
         let (mut state, block) = (lock(&self.state), Block { serial: latest + 1, ..block });
         state.serial = state.serial.max(block.serial);
-        state.blocks.insert(block.addresses.start - self.slot, block.clone());
+        let kept = state.blocks.get_mut(&(block.addresses.start - self.slot));
+        kept.expect("it was proposed").serial = block.serial;
         block
     }
 

@@ -183,6 +183,9 @@ impl Heap {
     /// The retired blocks to tell `members` of.
     pub fn take_retired(&self, members: &Members) -> Vec<u64> {
         let retiring = &mut lock(&self.state).retiring;
+        if retiring.is_empty() {
+            return Vec::new();
+        }
         let told = retiring.extract_if(.., |owners, _| members.set().covers(owners));
         told.flat_map(|(_, blocks)| blocks).collect()
     }
