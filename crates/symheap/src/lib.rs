@@ -44,6 +44,7 @@ mod gpu;
 #[allow(missing_docs)]
 mod heap;
 mod job;
+mod joining;
 mod kernel;
 mod members;
 #[allow(missing_docs)]

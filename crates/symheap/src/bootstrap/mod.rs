@@ -2,6 +2,7 @@
 //!
 //! Every way comes down to a [`Rendezvous`]: a secret, where the hub is, and a rank.
 
+mod admission;
 mod delegate;
 pub mod foreign;
 mod guests;
