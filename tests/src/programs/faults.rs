@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use symheap::{Context, Launch, Op, ProgramResult};
+use symheap::{Cmp, Context, Launch, Op, ProgramResult};
 
 use crate::kernels::faults::{self as kernels, CULPRIT, FAULTS};
 
@@ -73,6 +73,23 @@ fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
             launch!(raw_view, launch_collective, block, (stale, 1))
         }
         ("not_collective", _) => launch!(join_grid, launch, block, ()),
+        ("after_the_first", _) => {
+            data.slice(..1).copy_from(&[std::process::id()])?;
+            ctx.barrier_all()?;
+            let first = format!("/proc/{}/cmdline", ctx.g(data.at(0), 0)?);
+            match ctx.my_pe() {
+                0 => return Ok(()),
+                CULPRIT => {
+                    // That of a process that has ended is empty.
+                    while std::fs::read(&first).is_ok_and(|line| !line.is_empty()) {
+                        std::thread::sleep(Duration::from_millis(5));
+                    }
+                    mark();
+                    return on_host(ctx, "kill");
+                }
+                _ => _ = ctx.wait_until(word.at(0), Cmp::Ne, 0)?,
+            }
+        }
         _ => {
             let (wait, ignore) =
                 (ctx.load(kernels::wait_forever)?, ctx.load(kernels::ignore_everything)?);

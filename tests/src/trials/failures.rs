@@ -4,7 +4,8 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, Pes, has_gpu, line_of, program, trial, without_mps};
+use super::running::Running;
+use super::{Finish, Outcome, Pes, has_gpu, line_of, program, trial, without_mps};
 use crate::programs::faults::RESULT;
 
 /// Faults that one PE finds on a line of the kernel, and what it says.
@@ -140,7 +141,25 @@ pub fn trials() -> Vec<Trial> {
         let mut job = without_mps(3, "fault:kill/all_running");
         check(&mut job, 137, &["PE 1: was killed by SIGKILL"]);
     }));
+    trials.push(trial("failures::after_the_first_has_left", after_the_first_has_left));
     trials
+}
+
+/// With no launcher, and the process that handed out the job gone, a PE still notices another's death.
+fn after_the_first_has_left() {
+    let start = |_| {
+        let mut job = Pes::Threads(1).job("fault:after_the_first");
+        job.env("SYMHEAP_NODES", "1").env("SYMHEAP_PES_PER_NODE", "3");
+        // One node opens no port.
+        job.env("SYMHEAP_SERVER", "localhost:0");
+        job.env("SYMHEAP_SECRET", format!("of suite {}", std::process::id()));
+        job.env("SYMHEAP_DEVICE", "cpu").env("SYMHEAP_TIMEOUT", "10").start()
+    };
+    let mut outcomes = [0, 1, 2].map(start).map(Running::finish);
+    outcomes.sort_by_key(|outcome| outcome.status);
+    let output = outcomes.iter().map(|outcome| &*outcome.output).collect::<String>();
+    assert_eq!(outcomes.map(|outcome| outcome.status), [0, 1, 137], "{output}");
+    Outcome { status: 1, output }.in_time().said(&["PE 1: its process ended without finalising"]);
 }
 
 fn check(job: &mut Command, status: i32, words: &[&str]) {

@@ -1,10 +1,12 @@
 //! The processes of one machine that our launcher did not start.
 //!
-//! The first hands out the job's memory, as a launcher would, and they watch each other through the
-//! same connections.
+//! The first hands out the job's memory, as a launcher would. It and the others watch each other through
+//! the same connections. It may leave before them, so each also looks at the others' locks on the file.
 
+use std::ffi::c_int;
+use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
@@ -16,8 +18,8 @@ use rustix::net::{self, SocketFlags, SocketType};
 
 use super::link::Link;
 use super::rendezvous::Rendezvous;
-use super::unix;
-use super::{GRACE, Membership, abandon, wire};
+use super::{GRACE, Membership, abandon, unix, wire};
+use crate::error::{bail, ensure};
 use crate::job::{Failure, Job, State, check_interrupt};
 use crate::members::PeSet;
 use crate::watch::{Role, name_pes, spawn, whereabouts};
@@ -50,11 +52,15 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
             }
             None => visit(&name, &pes, deadline)?,
         };
+        lock(&job, libc::F_SETLK, &pes).map_err(Error::system("lock the job's memory"))?;
         Ok((link, job, peers))
     };
     let (link, job, peers) = meet().map_err(|error: Error| error.on(pes.start))?;
     let (watched, own) = (Arc::downgrade(&job), pes.clone());
-    spawn("symheap link", Role::Helper, move || watch(&watched, own, peers))?;
+    // Each begins behind itself, so that all are looked at in every tick.
+    let here = job.here();
+    let others = [&here[job.slot(own.end - 1) + 1..], &here[..job.slot(own.start)]].concat();
+    spawn("symheap link", Role::Helper, move || watch(&watched, own, peers, &others))?;
     Ok(Membership::of(job, pes, Some(link), Some(rendezvous.clone())))
 }
 
@@ -72,7 +78,7 @@ fn serve(
             let has_come =
                 |pe: &usize| own.contains(pe) || peers.iter().any(|(pes, _)| pes.contains(pe));
             let missing: PeSet = job.here().iter().copied().filter(|pe| !has_come(pe)).collect();
-            crate::error::bail!(Unavailable, "{} went away as the job started", name_pes(&missing));
+            bail!(Unavailable, "{} went away as the job started", name_pes(&missing));
         }
         let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };
         let mut words = [0usize; 2];
@@ -99,17 +105,16 @@ fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>,
             connected => break connected,
         }
     };
-    let ask = |connection| {
-        net::send(
-            &connection,
-            bytemuck::bytes_of(&[own.start, own.end]),
-            net::SendFlags::NOSIGNAL,
-        )?;
-        Ok((unix::receive_job(&connection)?, connection))
-    };
-    let (parcel, connection) = connection
-        .and_then(ask)
-        .map_err(Error::system("get the job from the first PE of its machine"))?;
+    let failed = |cause| Error::system("get the job from the first PE of its machine")(cause);
+    let connection = connection.map_err(failed)?;
+    net::send(&connection, bytemuck::bytes_of(&[own.start, own.end]), net::SendFlags::NOSIGNAL)
+        .map_err(failed)?;
+    ensure!(
+        is_readable(&connection, deadline)?,
+        Unavailable,
+        "the first PE of its machine does not hand out the job"
+    );
+    let parcel = unix::receive_job(&connection).map_err(failed)?;
     let job = Arc::new(Job::open(parcel.file)?);
     job.check()?;
     Ok((job, vec![(parcel.pe..parcel.offsets.start, connection)]))
@@ -123,6 +128,23 @@ fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
         check_interrupt()?;
     }
     Ok(false)
+}
+
+/// Takes or tests a lock on a byte of the job's file for each of `pes`, and says whether one is held.
+/// It lasts as long as the process does. Unlike a connection, a forked child does not keep it.
+fn lock(job: &Job, command: c_int, pes: &Range<usize>) -> io::Result<bool> {
+    let mut range = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: pes.start as _,
+        l_len: pes.len() as _,
+        l_pid: 0,
+    };
+    // SAFETY: both commands take this structure.
+    match unsafe { libc::fcntl(job.file().as_raw_fd(), command, &raw mut range) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(c_int::from(range.l_type) != libc::F_UNLCK),
+    }
 }
 
 /// How `pe` has ended. Its status can be read only until its parent has taken it.
@@ -143,17 +165,22 @@ fn death(job: &Job, pe: usize) -> Failure {
     Failure::new(pe, format!("its process ended without finalising{how}{place}"))
 }
 
-/// Ends the job when one of `peers` dies, and this process when the job has failed.
-fn watch(job: &std::sync::Weak<Job>, own: Range<usize>, mut peers: Peers) {
+/// Ends the job when one of the machine's `others` dies, and this process when the job has failed.
+fn watch(job: &std::sync::Weak<Job>, own: Range<usize>, mut peers: Peers, others: &[usize]) {
+    let mut in_turn = others.iter().copied().cycle();
     let job = loop {
         let ended =
             wire::wait(peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)), TICK);
         // The process may have moved on to another job.
         let Some(job) = job.upgrade() else { return };
-        for pe in
-            ended.iter().position(|&ended| ended).map_or(0..0, |ended| peers.swap_remove(ended).0)
-        {
-            if !job.advance(pe, State::Left, State::Gone) {
+        let hung_up =
+            ended.iter().position(|&ended| ended).map_or(0..0, |ended| peers.swap_remove(ended).0);
+        // A PE has taken its lock before it joins.
+        let has_lock = |&pe: &usize| matches!(job.state(pe), State::Joined | State::Left);
+        let next = in_turn.by_ref().take(others.len()).find(has_lock);
+        let is_gone = |&pe: &usize| matches!(lock(&job, libc::F_GETLK, &(pe..pe + 1)), Ok(false));
+        for pe in hung_up.chain(next.filter(is_gone)) {
+            if !job.advance(pe, State::Left, State::Gone) && job.state(pe) != State::Gone {
                 job.abort(death(&job, pe));
             }
         }
