@@ -1,6 +1,7 @@
 //! A GPU's part of a trace: when its streams ran what symheap gave them, and its kernels' traffic.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use symheap_device::abi::{self, MAX_PES};
 
@@ -14,16 +15,33 @@ const MOST_PENDING: usize = 256;
 
 pub struct Timeline {
     tracer: Arc<Tracer>,
-    /// One moment on the GPU's clock and on the host's.
-    origin: (Box<dyn Mark>, u64),
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
+    origin: Origin,
     /// What tells the queues apart, in the order of their first use.
     queues: Vec<usize>,
     pending: Vec<Launch>,
+}
+
+/// One moment on the GPU's clock and on the host's. A GPU gives the time between two marks as an `f32`,
+/// which after an hour counts in quarters of a millisecond, so this moves on as the job does.
+struct Origin(Box<dyn Mark>, u64);
+
+impl Origin {
+    /// Within this, an `f32` is finer than the GPU's clock.
+    const REACH: Duration = Duration::from_millis(250);
+
+    /// The host's time of `mark`, which has passed. On another stream that may have been earlier.
+    fn time_of(&mut self, mark: Box<dyn Mark>) -> Option<u64> {
+        let (after, before) = (mark.since(&*self.0).ok()??, self.0.since(&*mark).ok()??);
+        let time = (self.1 + after.as_nanos() as u64).saturating_sub(before.as_nanos() as u64);
+        if after.max(before) > Self::REACH {
+            *self = Self(mark, time);
+        }
+        Some(time)
+    }
 }
 
 /// Its stream's number, its name, and its start and end.
@@ -38,22 +56,23 @@ impl Timeline {
     pub fn new(tracer: &Arc<Tracer>, main: &dyn Queue) -> Result<Self> {
         let mark = main.mark()?;
         main.finish()?;
-        let state = Mutex::new(State { queues: vec![identity(main)], ..State::default() });
-        Ok(Self { tracer: Arc::clone(tracer), origin: (mark, now()), state })
+        let (origin, queues) = (Origin(mark, now()), vec![identity(main)]);
+        let state = Mutex::new(State { origin, queues, pending: Vec::new() });
+        Ok(Self { tracer: Arc::clone(tracer), state })
     }
 
     /// Moves the launches that have finished to the trace. One with no time is not worth an error.
     pub fn collect(&self) {
-        let (pending, (origin, time)) = (&mut lock(&self.state).pending, &self.origin);
-        for launch in std::mem::take(pending) {
-            let (stream, name, [start, end]) = &launch;
-            match (end.since(&**start), start.since(&**origin)) {
-                (Ok(Some(taken)), Ok(Some(began))) => {
-                    let began = time + began.as_nanos() as u64;
-                    self.tracer.record(*stream, name, [began, began + taken.as_nanos() as u64]);
+        let State { origin, pending, .. } = &mut *lock(&self.state);
+        for (stream, name, [start, end]) in std::mem::take(pending) {
+            match end.since(&*start) {
+                Ok(Some(taken)) => {
+                    if let Some(began) = origin.time_of(start) {
+                        self.tracer.record(stream, &name, [began, began + taken.as_nanos() as u64]);
+                    }
                 }
-                (Ok(_), Ok(_)) => pending.push(launch),
-                _ => {}
+                Ok(None) => pending.push((stream, name, [start, end])),
+                Err(_) => {}
             }
         }
     }
@@ -111,5 +130,33 @@ impl GpuSide {
                 .for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::own;
+
+    /// Nanoseconds, whose differences are rounded as the driver's are.
+    struct Rounded(u64);
+
+    impl Mark for Rounded {
+        fn since(&self, earlier: &dyn Mark) -> Result<Option<Duration>> {
+            let milliseconds = (self.0.saturating_sub(own::<Self>(earlier).0) as f64 / 1e6) as f32;
+            Ok(Some(Duration::from_secs_f64(f64::from(milliseconds) / 1e3)))
+        }
+    }
+
+    #[test]
+    fn launches_stay_apart_after_a_day() {
+        const DAY: u64 = 86_400_000_000_000;
+        let mut origin = Origin(Box::new(Rounded(0)), 7);
+        let first = origin.time_of(Box::new(Rounded(DAY))).unwrap();
+        assert!(first.abs_diff(DAY) < 10_000_000);
+        for later in [3_000, -5_000, 200_000_000, 400_001_000, 400_002_000] {
+            let time = origin.time_of(Box::new(Rounded(DAY.strict_add_signed(later)))).unwrap();
+            assert!(time.abs_diff(first.strict_add_signed(later)) < 50, "{later}");
+        }
     }
 }
