@@ -4,9 +4,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fs};
 
 use symheap::{
-    Atomic, Builder, Cmp, Context, Host, Op, Predefined, ProgramResult, Signal, Space, Start, Tcp,
-    UniqueId, bf16,
+    Atomic, Builder, Cmp, Context, ErrorKind, Host, Op, Predefined, ProgramResult, Signal, Space,
+    Start, Tcp, UniqueId, bf16,
 };
+
+use crate::checks::assert_error;
 
 /// From `SUITE_LAYOUT`, which has a digit for each PE.
 pub fn machine_of(pe: usize) -> u8 {
@@ -115,6 +117,7 @@ pub fn unattended(ctx: &Context) -> ProgramResult<()> {
 }
 
 /// Joins in the `way` of that name with `pes` threads. For an id, `SUITE_ID` has a file, a rank and a size.
+/// For TCP it may have a server, one of two nodes, and that node's PEs.
 pub fn start(way: &str, pes: usize) -> symheap::Result<()> {
     let start =
         match (way, &Vec::from_iter(env::var("SUITE_ID").unwrap_or_default().split(' '))[..]) {
@@ -127,6 +130,14 @@ pub fn start(way: &str, pes: usize) -> symheap::Result<()> {
                 let id = std::iter::repeat_with(read).flatten().next().expect("it never ends");
                 Start::unique_id(id, rank.parse().expect("a rank"), size.parse().expect("a size"))
             }
+            ("tcp", &[server, node, pes]) => Start::tcp(
+                Tcp::new()
+                    .nodes(2)
+                    .node_id(node.parse().expect("a node"))
+                    .pes_per_node(pes.parse().expect("a count"))
+                    .server(server)
+                    .secret(b"given in the program"),
+            ),
             _ => Start::tcp(Tcp::new()),
         };
     let program = |ctx: &Context| {
@@ -136,5 +147,10 @@ pub fn start(way: &str, pes: usize) -> symheap::Result<()> {
         println!("PE {} of {} is done", ctx.my_pe(), ctx.n_pes());
         Ok(())
     };
-    Builder::new().start(start).run(pes, program).map(drop)
+    Builder::new().start(start).run(pes, program)?;
+    if way == "mpi" {
+        let again = Builder::new().start(Start::mpi()).run(pes, program);
+        assert_error(again, ErrorKind::Invalid, &["MPI has been finalised"]);
+    }
+    Ok(())
 }

@@ -142,7 +142,8 @@ fn examples() {
         .said(&["checked: every value"]);
 }
 
-/// Two processes of two threads: on two nodes, and then both on the first of two.
+/// Processes of two threads: one on each of two nodes, and then two on the first. The second job sets
+/// all in its program, which counts for more than the variables.
 fn threads_over_tcp() {
     let hosts = Hosts::new(2);
     for (nodes, layout) in [(&[(1, 2), (0, 2)][..], "0011"), (&[(0, 4), (1, 2), (0, 4)], "000011")]
@@ -150,10 +151,15 @@ fn threads_over_tcp() {
         let server = hosts.server();
         let start = |&(node, quota): &(usize, usize)| {
             let mut job = in_rust("tcp", 2);
-            job.env("SYMHEAP_NODES", "2")
-                .env("SYMHEAP_NODE_ID", node.to_string())
-                .env("SYMHEAP_SERVER", &server);
-            job.env("SYMHEAP_PES_PER_NODE", quota.to_string()).env("SUITE_LAYOUT", layout);
+            let (mut numbers, mut address) = ([2, node, quota], &*server);
+            if nodes.len() > 2 {
+                job.env("SUITE_ID", format!("{server} {node} {quota}"));
+                job.env("SYMHEAP_SECRET", format!("node {node}'s own"));
+                (numbers, address) = ([5, 4, 1], "localhost:0");
+            }
+            let names = ["SYMHEAP_NODES", "SYMHEAP_NODE_ID", "SYMHEAP_PES_PER_NODE"];
+            job.envs(names.into_iter().zip(numbers.map(|number| number.to_string())));
+            job.env("SYMHEAP_SERVER", address).env("SUITE_LAYOUT", layout);
             hosts.command(node, words_of(&job), &job).start()
         };
         finish_all(nodes.iter().map(start).collect())

@@ -21,7 +21,7 @@ enum Way {
 
 impl Start {
     /// They are those of `MPI_COMM_WORLD`. If the program has not started MPI, the job does, and
-    /// finalises it at its end.
+    /// finalises it at its end. MPI starts only once, so a program with several such jobs starts it itself.
     pub fn mpi() -> Self {
         Self(Way::Mpi)
     }

@@ -98,6 +98,12 @@ pub unsafe fn of_communicator(comm: *const c_void) -> Result<Rendezvous> {
 /// `comm` is an `MPI_Comm`.
 unsafe fn of_handle(comm: usize) -> Result<Rendezvous> {
     ensure!(has_started() || !is_loaded(), Invalid, "MPI has not been initialised");
+    // It would end the process.
+    ensure!(
+        is_running() || !is_loaded(),
+        Invalid,
+        "MPI has been finalised, and cannot start again"
+    );
     let (own, byte) = (machine(), handle(c"ompi_mpi_byte", 0x4c00_010d));
     // SAFETY: the caller's contract, and MPI's signatures.
     unsafe {

@@ -112,6 +112,7 @@ impl fmt::Debug for Tcp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Tcp");
         fields.field("nodes", &self.nodes).field("node_id", &self.node_id);
+        fields.field("pes_per_node", &self.pes_per_node);
         fields.field("server", &self.server).finish_non_exhaustive()
     }
 }
