@@ -48,7 +48,7 @@ variables! {
         default all do",
     START_TIMEOUT "SYMHEAP_START_TIMEOUT" => "seconds that a job waits for all its processes to start; \
         120 by default, and 0 is for ever",
-    DUMP "SYMHEAP_DUMP" => "what to dump of each kernel as it is loaded: any of `ptx,llvm,sass,registers`",
+    DUMP "SYMHEAP_DUMP" => "what to dump of each Rust kernel as it is loaded: any of `ptx,llvm,sass,registers`",
     DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
     SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
         bytes, or a number with k, m, g or t, such as `1.5g`; heaps grow beyond it on demand",

@@ -174,4 +174,6 @@ fn plot() {
     check(no_gpu.env("SYMHEAP_DEVICE", "none").finish(), "host.svg", 4 * 8);
     let outcome = bench(Pes::Threads(2), &["none/bench.svg"]).finish();
     outcome.ended_with(1).said(&["PE 0: cannot write none/bench.svg"]).said_times(0, "\tus\n");
+    bench(Pes::Threads(2), &["x.png"]).finish().ended_with(1).said(&["SVG only", "x.svg"]);
+    assert!(!folder.path().join("x.png").exists());
 }

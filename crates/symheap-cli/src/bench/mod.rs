@@ -32,6 +32,13 @@ pub struct Options {
 }
 
 pub fn main(options: &Options) -> anyhow::Result<()> {
+    if let Some(file) = &options.plot {
+        anyhow::ensure!(
+            file.extension().is_none_or(|ending| ending.eq_ignore_ascii_case("svg")),
+            "--plot draws in SVG only, so name the file {}",
+            file.with_extension("svg").display()
+        );
+    }
     let began = Instant::now();
     symheap::run(options.pes, |ctx| {
         if ctx.n_pes() < 2 {

@@ -63,7 +63,7 @@ impl Ctx {
     }
 
     /// Runs `operations` as a session: `shmem_ctx_session_start` and `_stop`. The hints never
-    /// change results, and loads and stores have no use for them.
+    /// change results. Small transfers to other machines are sent together with or without them.
     pub fn session<R>(&self, _hints: Session, operations: impl FnOnce(&Self) -> R) -> R {
         operations(self)
     }

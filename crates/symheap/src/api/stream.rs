@@ -111,7 +111,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// Waits for both events, and returns the time from `earlier` to this one.
+    /// Waits for both events, and returns the time from `earlier` to this one, or zero if it is later.
     #[track_caller]
     pub fn since(&self, earlier: &Event) -> Result<Duration> {
         self.pe.call("since", || {
