@@ -87,6 +87,18 @@ fn pools<S: Space>(ctx: &Context) -> ProgramResult<()> {
     assert_eq!(places[1], places[2]);
     assert_error(ctx.create_pool::<S>(400 << 30), ErrorKind::OutOfMemory, &["400.0 GiB"]);
     assert_error(ctx.create_pool_on_numa_node(900, 1), ErrorKind::System, &["NUMA node 900"]);
+    if std::path::Path::new("/sys/devices/system/node/node0").exists() {
+        // A container may forbid the call.
+        match ctx.create_pool_on_numa_node(0, 1) {
+            Ok(pool) => {
+                let data = pool.alloc::<usize>(1)?;
+                ctx.p(data.at(0), 6, (ctx.my_pe() + 1) % ctx.n_pes())?;
+                ctx.barrier_all()?;
+                assert_eq!(data.to_vec()?, [6]);
+            }
+            refused => assert_error(refused, ErrorKind::System, &["NUMA node 0", "not permitted"]),
+        }
+    }
     Ok(())
 }
 

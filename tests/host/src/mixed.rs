@@ -9,7 +9,11 @@ use crate::{collectives, kernels, together};
 const WITH_GPU: [usize; 3] = [0, 1, 3];
 
 pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
-    let builder = Builder::new().choose_gpu(|place| WITH_GPU.contains(&place.pe).then_some(0));
+    let builder = Builder::new().choose_gpu(|place| {
+        let before = (0..place.pe).filter(|&pe| machine_of(pe) == machine_of(place.pe));
+        assert_eq!(place.node_pe, before.count());
+        WITH_GPU.contains(&place.pe).then_some(0)
+    });
     builder.run(pes, |ctx| if name == "mixed" { run(ctx) } else { fault(ctx, name) }).map(drop)
 }
 

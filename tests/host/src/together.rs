@@ -1,7 +1,7 @@
 //! Hosts, streams and kernels on the same memory at once.
 
 use symheap::{
-    Cmp, Context, Device, Host, Launch, Op, Predefined, ProgramResult, Signal, Space, Team,
+    Cmp, Context, Device, Foreign, Host, Launch, Op, Predefined, ProgramResult, Signal, Space, Team,
 };
 
 use crate::kernels;
@@ -13,6 +13,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     relayed::<Device, Host>(ctx)?;
     in_stream_order::<Host>(ctx)?;
     in_stream_order::<Device>(ctx)?;
+    foreign(ctx)?;
     side_by_side(ctx)?;
     contexts(ctx)
 }
@@ -108,6 +109,23 @@ fn in_stream_order<S: Space>(ctx: &Context) -> ProgramResult<()> {
     }
     ctx.wait_until(words.at(1), Cmp::Eq, 9)?;
     assert_eq!(copy.to_vec()?, [42]);
+    Ok(ctx.barrier_all()?)
+}
+
+/// Device memory that the calls know by its address alone, as the local side of hosts and streams.
+fn foreign(ctx: &Context) -> ProgramResult<()> {
+    let (me, pes, stream) = (ctx.my_pe(), ctx.n_pes(), ctx.stream()?);
+    let (next, previous) = ((me + 1) % pes, (me + pes - 1) % pes);
+    let (own, inbox) = (ctx.alloc_from(&[me, me + 10, 0, 0])?, ctx.alloc::<usize>(2)?);
+    // SAFETY: kernels reach the buffer, and it outlasts the calls.
+    let element = |i| unsafe { Foreign::new(own.at(i).view().as_ptr(), 1) };
+    ctx.put(inbox.slice(..1), element(0), next)?;
+    stream.put(inbox.slice(1..), element(1), next)?;
+    ctx.barrier_all()?;
+    ctx.get(element(2), inbox.slice(1..), next)?;
+    stream.get(element(3), inbox.slice(..1), next)?;
+    assert_eq!(inbox.to_vec()?, [previous, previous + 10]);
+    assert_eq!(own.to_vec()?, [me, me + 10, me + 10, me]);
     Ok(ctx.barrier_all()?)
 }
 

@@ -7,6 +7,7 @@ use crate::checks::assert_error;
 pub fn run<S: Space>(ctx: &Context) -> ProgramResult<()> {
     lengths::<S>(ctx)?;
     strided::<S>(ctx)?;
+    started::<S>(ctx)?;
     signalled::<S>(ctx)?;
     contexts::<S>(ctx)
 }
@@ -77,6 +78,22 @@ fn strided<S: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
+/// A scope completes all its gets, even if it ends in an error.
+fn started<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let ((next, _), len) = (neighbours(ctx), 5000);
+    let values = |pe: usize| Vec::from_iter(pe * len..(pe + 1) * len);
+    let buffer = ctx.world().alloc_from::<_, S>(&values(ctx.my_pe()))?;
+    let (mut short, mut long) = ([0; 2], vec![0; len]);
+    let ended = ctx.scope(|scope| {
+        scope.get(&mut short, buffer.slice(3..5), next)?;
+        scope.get(&mut long, &buffer, next)?;
+        scope.put(&buffer, &[0], next)
+    });
+    assert_error(ended, ErrorKind::Invalid, &["the source has 1 elements"]);
+    assert!(short == values(next)[3..5] && long == values(next));
+    Ok(ctx.barrier_all()?)
+}
+
 /// The data changes each round, and is read as soon as its signal is seen.
 fn signalled<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (next, previous) = neighbours(ctx);
@@ -111,7 +128,9 @@ fn contexts<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let backwards =
         ctx.world().split_strided(pes - 1, -1, pes)?.expect("all are in it").create_ctx();
     assert_eq!(backwards.team().my_pe(), pes - 1 - me);
-    backwards.session(Session::default(), |backwards| backwards.p(buffer.at(0), me + 1, me))?;
+    let mut hints = Session::default();
+    (hints.batch, hints.total_ops) = (true, Some(1));
+    backwards.session(hints, |backwards| backwards.p(buffer.at(0), me + 1, me))?;
     backwards.pe_quiet(&[me])?;
     ctx.world().sync()?;
     assert_eq!((buffer.to_vec()?[0], backwards.g(buffer.at(0), 0)?), (pes - me, 1));

@@ -3,7 +3,9 @@
 use std::fmt::Debug;
 
 use symheap::device::{AtomicInteger, AtomicNumber};
-use symheap::{Atomic, Cmp, Condition, Context, ErrorKind, ProgramResult, Space, bf16, f16};
+use symheap::{
+    Atomic, Cmp, Condition, Context, ErrorKind, Op, ProgramResult, Space, Sym, Team, bf16, f16,
+};
 
 use crate::checks::assert_error;
 
@@ -12,12 +14,14 @@ pub fn run<S: Space>(ctx: &Context) -> ProgramResult<()> {
     integers::<i32, S>(ctx, |n| n as i32)?;
     integers::<u64, S>(ctx, |n| (n << 32) as u64 | n as u32 as u64)?;
     integers::<i64, S>(ctx, |n| n)?;
+    other_forms::<S>(ctx)?;
     floats::<f16, S>(ctx, f16::from_f64)?;
     floats::<bf16, S>(ctx, bf16::from_f64)?;
     floats::<f32, S>(ctx, |x| x as f32)?;
     floats::<f64, S>(ctx, |x| x)?;
     waits::<S>(ctx)?;
-    lock::<S>(ctx)
+    lock::<S>(ctx)?;
+    in_threads::<S>(ctx)
 }
 
 /// Each PE works on its neighbour's middle word. `of` keeps the bitwise operations of small numbers.
@@ -44,6 +48,35 @@ fn integers<T: AtomicInteger + Debug, S: Space>(
     assert_eq!((swapped, counted), (of(5).min(of(-1)).max(of(3)), of(0)));
     ctx.barrier_all()?;
     assert_eq!(words.to_vec()?.into_iter().map(T::to_word).collect::<Vec<_>>(), [0, 2, 0]);
+    Ok(())
+}
+
+/// The forms that return nothing and those of a scope, each on a word of its own that holds 12.
+fn other_forms<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let (words, pe) = (ctx.alloc_in::<Atomic<i64>, S>(14)?, (ctx.my_pe() + 1) % ctx.n_pes());
+    words.copy_from(&[12; 14])?;
+    ctx.barrier_all()?;
+    ctx.atomic_add(words.at(0), 10, pe)?;
+    ctx.atomic_and(words.at(1), 10, pe)?;
+    ctx.atomic_or(words.at(2), 10, pe)?;
+    ctx.atomic_xor(words.at(3), 10, pe)?;
+    ctx.atomic_min(words.at(4), 10, pe)?;
+    ctx.atomic_max(words.at(5), 17, pe)?;
+    let mut fetched = [0; 8];
+    let [add, and, or, xor, min, max, swapped, read] = &mut fetched;
+    ctx.scope(|scope| {
+        scope.atomic_fetch_add(add, words.at(6), 10, pe)?;
+        scope.atomic_fetch_and(and, words.at(7), 10, pe)?;
+        scope.atomic_fetch_or(or, words.at(8), 10, pe)?;
+        scope.atomic_fetch_xor(xor, words.at(9), 10, pe)?;
+        scope.atomic_fetch_min(min, words.at(10), 10, pe)?;
+        scope.atomic_fetch_max(max, words.at(11), 17, pe)?;
+        scope.atomic_compare_swap(swapped, words.at(12), 12, 3, pe)?;
+        scope.atomic_fetch(read, words.at(13), pe)
+    })?;
+    ctx.barrier_all()?;
+    let changed = [22, 8, 14, 6, 10, 17];
+    assert_eq!((fetched, words.to_vec()?), ([12; 8], [&changed[..], &changed, &[3, 12]].concat()));
     Ok(())
 }
 
@@ -119,5 +152,27 @@ fn lock<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let held = (ctx.my_pe() == 0).then(|| ctx.try_lock(word.at(0))).transpose()?;
     ctx.barrier_all()?;
     assert!(held.as_ref().map_or(ctx.try_lock(word.at(0))?.is_none(), Option::is_some));
+    Ok(ctx.barrier_all()?)
+}
+
+/// Two threads of each PE share its context, and each has a team for its collectives.
+fn in_threads<S: Space>(ctx: &Context) -> ProgramResult<()> {
+    let (pes, count) = (ctx.n_pes(), ctx.alloc_in::<Atomic<u64>, S>(1)?);
+    let prepare = |value: usize| {
+        let team = ctx.world().split_strided(0, 1, pes)?.expect("all are in it");
+        team.alloc_from::<_, S>(&[value]).map(|data| (team, data))
+    };
+    let parts = [prepare(1)?, prepare(5)?];
+    let work = |(team, data): &(Team, Sym<usize, S>)| {
+        (0..10).try_for_each(|_| ctx.atomic_inc(count.at(0), 0))?;
+        team.reduce(data, data, Op::Sum)
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| work(&parts[1]));
+        work(&parts[0]).and(other.join().expect("no panic"))
+    })?;
+    ctx.barrier_all()?;
+    assert_eq!([parts[0].1.to_vec()?, parts[1].1.to_vec()?], [[pes], [5 * pes]]);
+    assert_eq!(ctx.atomic_fetch(count.at(0), 0)?, 20 * pes as u64);
     Ok(ctx.barrier_all()?)
 }

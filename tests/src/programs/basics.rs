@@ -50,8 +50,9 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
     }
     if ctx.gpu()?.clusters {
         let (cells, log) = (ctx.alloc(8)?, ctx.alloc(8)?);
-        twins::load(ctx, kernels::swap_in_cluster)?
-            .launch_collective(Launch::new(8, 1).cluster(4), (&cells, &log))?;
+        let kernel = twins::load(ctx, kernels::swap_in_cluster)?;
+        kernel.set_attribute(FunctionAttribute::NonPortableClusterSize(true))?;
+        kernel.launch_collective(Launch::new(8, 1).cluster(4), (&cells, &log))?;
         assert_eq!(log.to_vec()?, [101, 102, 103, 100, 105, 106, 107, 104]);
     }
     Ok(())
@@ -65,7 +66,10 @@ fn shared_memory(ctx: &Context) -> ProgramResult<()> {
         ctx.alloc_from(&(0..3 * 96).map(|i| 1000 * me + i).collect::<Vec<_>>())?,
     );
     let kernel = twins::load(ctx, kernels::through_shared)?;
-    kernel.set_attribute(FunctionAttribute::SharedMemoryCarveout(100))?;
+    let carve_out =
+        |percent| kernel.set_attribute(FunctionAttribute::SharedMemoryCarveout(percent));
+    assert_error(carve_out(101), ErrorKind::Invalid, &["101%"]);
+    carve_out(100)?;
     // More than a kernel may have without asking.
     kernel.launch(Launch::new(3, 96).shared_bytes(80_000), (&dst, &src))?;
     ctx.barrier_all()?;
