@@ -18,8 +18,5 @@ fn main() -> ExitCode {
             .inspect_err(|error| eprintln!("Error: {error}"))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    let mut arguments = libtest_mimic::Arguments::from_args();
-    // Jobs that share the cores, or a GPU, only slow each other down.
-    arguments.test_threads.get_or_insert(1);
-    libtest_mimic::run(&arguments, trials::all()).exit_code()
+    trials::run(libtest_mimic::Arguments::from_args())
 }

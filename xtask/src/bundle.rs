@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
+    let _all = sh.push_env("SUITE_ALL_KERNELS", "1");
     cmd!(sh, "cargo build --release").run()?;
     let format = "--message-format=json-render-diagnostics";
     let messages = cmd!(sh, "cargo test --release --test suite --no-run {format}").read()?;

@@ -90,9 +90,10 @@ fn main() -> Result<()> {
             python::lint(&sh)?;
             cmd!(sh, "cargo fmt --all --check").run()?;
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
-            let for_gpu = ["--target=nvptx64-nvidia-cuda", "-Zbuild-std=core"];
+            let (target, core) =
+                (setup::GPU_TARGET, (!setup::has_gpu_target(&sh)?).then_some("-Zbuild-std=core"));
             for features in ["--features=", "--features=_leaves"] {
-                cmd!(sh, "cargo clippy --release -p symheap-device {features} {for_gpu...} -- -D warnings")
+                cmd!(sh, "cargo clippy --release -p symheap-device {features} --target={target} {core...} -- -D warnings")
                     .env("RUSTC_BOOTSTRAP", "1")
                     .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))
                     .run()?;

@@ -1,11 +1,13 @@
 //! Fetching what a fresh machine lacks. Nothing is done where it is there already.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::target_dir;
+
+pub const GPU_TARGET: &str = "nvptx64-nvidia-cuda";
 
 /// Pinned, since the tests hold register counts to limits.
 const CUDA_WHEELS: [&str; 7] = [
@@ -18,10 +20,20 @@ const CUDA_WHEELS: [&str; 7] = [
     "nvidia-cuda-nvdisasm==13.2.86",
 ];
 
-/// The source of `core`, which is compiled for the GPU: from rustup, or else from conda-forge.
+fn rustlib(sh: &Shell) -> Result<PathBuf> {
+    Ok(Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join("lib/rustlib"))
+}
+
+/// Whether the toolchain has `core` compiled for the GPU.
+pub fn has_gpu_target(sh: &Shell) -> Result<bool> {
+    Ok(rustlib(sh)?.join(GPU_TARGET).exists())
+}
+
+/// That, or the source of `core`: from rustup, or else from conda-forge.
 pub fn gpu_core(sh: &Shell) -> Result<()> {
-    let rustlib = Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join("lib/rustlib");
-    if rustlib.join("src/rust/library/core").exists()
+    let rustlib = rustlib(sh)?;
+    if has_gpu_target(sh)?
+        || rustlib.join("src/rust/library/core").exists()
         || cmd!(sh, "rustup component add rust-src").run().is_ok()
     {
         return Ok(());

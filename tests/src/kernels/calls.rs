@@ -9,43 +9,19 @@ use super::lag;
 
 pub const SCOPES: [Scope; 4] = [Scope::Thread, Scope::Warp, Scope::Block, Scope::Grid];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Call {
-    Put,
-    PutNbi,
-    PutSignal,
-    PutSignalNbi,
-    Iput,
-    Get,
-    GetNbi,
-    Iget,
-    Broadcast,
-    Fcollect,
-    Alltoall,
-    Alltoallv,
-    Reduce,
-    ReduceScatter,
+macro_rules! calls {
+    ($($call:ident)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Call { $($call),* }
+
+        pub const CALLS: [Call; 14] = [$(Call::$call),*];
+    };
 }
 
-pub const CALLS: [Call; 14] = {
-    use Call::*;
-    [
-        Put,
-        PutNbi,
-        PutSignal,
-        PutSignalNbi,
-        Iput,
-        Get,
-        GetNbi,
-        Iget,
-        Broadcast,
-        Fcollect,
-        Alltoall,
-        Alltoallv,
-        Reduce,
-        ReduceScatter,
-    ]
-};
+calls! {
+    Put PutNbi PutSignal PutSignalNbi Iput Get GetNbi Iget
+    Broadcast Fcollect Alltoall Alltoallv Reduce ReduceScatter
+}
 
 /// One call on a freshly filled region, which is then logged whole.
 #[derive(Clone, Copy, Debug, Default)]
@@ -104,16 +80,64 @@ fn copy(crew: Group, dst: View<u8>, src: View<u8>) {
     }
 }
 
-/// `reduce` makes the reductions, which not every type has.
+/// The destination and the source.
 #[inline(always)]
-fn run<T: Pod>(
+fn sides<T: Pod>(work: View<u8>, case: Case) -> [View<T>; 2] {
+    let side = |[start, len]: [usize; 2]| work.cast::<T>().slice(start..start + len);
+    [side(case.dst), side(case.src)]
+}
+
+#[inline(always)]
+fn move_data<T: Pod>(job: Job, group: Group, case: Case, round: usize, work: View<u8>) {
+    let Job { pe, team, signal, offsets, .. } = job;
+    let ([dst, src], call, members) = (sides::<T>(work, case), CALLS[case.call], team.n_pes());
+    let peer =
+        team.translate_pe((team.my_pe() + case.choice) % members, pe.world()).unwrap_or(usize::MAX);
+    let [dst_stride, src_stride, count] = case.strided;
+    match call {
+        Call::Put => apart(|| group.put(dst, src, peer)),
+        Call::PutNbi => apart(|| group.put_nbi(dst, src, peer)),
+        Call::PutSignal => apart(|| group.put_signal(dst, src, signal, Signal::Set(1), peer)),
+        Call::PutSignalNbi => {
+            apart(|| group.put_signal_nbi(dst, src, signal, Signal::Add(1), peer))
+        }
+        Call::Iput => apart(|| group.iput(dst, src, dst_stride, src_stride, count, peer)),
+        Call::Get => apart(|| group.get(dst, src, peer)),
+        Call::GetNbi => apart(|| group.get_nbi(dst, src, peer)),
+        Call::Iget => apart(|| group.iget(dst, src, dst_stride, src_stride, count, peer)),
+        Call::Broadcast => apart(|| group.broadcast(team, dst, src, case.choice)),
+        Call::Fcollect => apart(|| group.fcollect(team, dst, src)),
+        Call::Alltoall => apart(|| group.alltoall(team, dst, src)),
+        Call::Alltoallv => {
+            let (sent, received) = (offsets.row(0, members + 1), offsets.row(1, members + 1));
+            for to in (group.rank()..=members).step_by(group.size()) {
+                sent.set(to, uneven_offset(src.len(), round, team.my_pe(), to, members));
+            }
+            apart(|| group.alltoallv(team, dst, received, src, sent));
+            let part = |from| {
+                [1, 0].map(|end| uneven_offset(src.len(), round, from, team.my_pe() + end, members))
+            };
+            let from = group.rank() % members;
+            assert!(
+                received.get(0) == 0
+                    && received.get(from + 1) - received.get(from) == part(from)[0] - part(from)[1]
+            );
+        }
+        Call::Reduce | Call::ReduceScatter => unreachable!(),
+    }
+}
+
+/// `reduce` makes the reductions, which not every type has. The other calls know only an element's size
+/// and alignment, so the types that have the same `Bits` share their code.
+#[inline(always)]
+fn run<T: Pod, Bits: Pod>(
     job: Job,
     scope: Scope,
     cases: View<Case>,
     [work, pool, log]: [View<u8>; 3],
     reduce: impl Fn(Group, Case, View<T>, View<T>),
 ) {
-    let Job { pe, team, crew, signal, offsets } = job;
+    let Job { pe, team, crew, signal, .. } = job;
     let (group, members) = (pe.group(scope), team.n_pes());
     for round in (0..cases.len()).filter(|_| team.is_member()) {
         let case = cases.get(round);
@@ -127,8 +151,6 @@ fn run<T: Pod>(
         };
         dawdle(3);
         copy(crew, work, pool.slice(16 * case.pool..).slice(..bytes));
-        let side = |[start, len]: [usize; 2]| work.cast::<T>().slice(start..start + len);
-        let (dst, src) = (side(case.dst), side(case.src));
         let is_transfer = case.call < Call::Broadcast as usize;
         if is_transfer {
             crew.sync(team);
@@ -142,46 +164,11 @@ fn run<T: Pod>(
             _ => true,
         };
         if acts {
-            let peer = team
-                .translate_pe((team.my_pe() + case.choice) % members, pe.world())
-                .unwrap_or(usize::MAX);
-            let [dst_stride, src_stride, count] = case.strided;
-            match call {
-                Call::Put => apart(|| group.put(dst, src, peer)),
-                Call::PutNbi => apart(|| group.put_nbi(dst, src, peer)),
-                Call::PutSignal => {
-                    apart(|| group.put_signal(dst, src, signal, Signal::Set(1), peer))
-                }
-                Call::PutSignalNbi => {
-                    apart(|| group.put_signal_nbi(dst, src, signal, Signal::Add(1), peer))
-                }
-                Call::Iput => apart(|| group.iput(dst, src, dst_stride, src_stride, count, peer)),
-                Call::Get => apart(|| group.get(dst, src, peer)),
-                Call::GetNbi => apart(|| group.get_nbi(dst, src, peer)),
-                Call::Iget => apart(|| group.iget(dst, src, dst_stride, src_stride, count, peer)),
-                Call::Broadcast => apart(|| group.broadcast(team, dst, src, case.choice)),
-                Call::Fcollect => apart(|| group.fcollect(team, dst, src)),
-                Call::Alltoall => apart(|| group.alltoall(team, dst, src)),
-                Call::Alltoallv => {
-                    let (sent, received) =
-                        (offsets.row(0, members + 1), offsets.row(1, members + 1));
-                    for to in (group.rank()..=members).step_by(group.size()) {
-                        sent.set(to, uneven_offset(src.len(), round, team.my_pe(), to, members));
-                    }
-                    apart(|| group.alltoallv(team, dst, received, src, sent));
-                    let part = |from| {
-                        [1, 0].map(|end| {
-                            uneven_offset(src.len(), round, from, team.my_pe() + end, members)
-                        })
-                    };
-                    let from = group.rank() % members;
-                    assert!(
-                        received.get(0) == 0
-                            && received.get(from + 1) - received.get(from)
-                                == part(from)[0] - part(from)[1]
-                    );
-                }
-                Call::Reduce | Call::ReduceScatter => reduce(group, case, dst, src),
+            if matches!(call, Call::Reduce | Call::ReduceScatter) {
+                let [dst, src] = sides(work, case);
+                reduce(group, case, dst, src);
+            } else {
+                move_data::<Bits>(job, group, case, round, work);
             }
             if matches!(call, Call::PutSignal | Call::PutSignalNbi) {
                 // The signal alone says that the data has come.
@@ -219,7 +206,7 @@ const OPS: [Op; 4] = [Op::Sum, Op::Prod, Op::Min, Op::Max];
 const BIT_OPS: [BitOp; 3] = [BitOp::And, BitOp::Or, BitOp::Xor];
 
 macro_rules! kernels {
-    ($($name:ident: $ty:ty => $kind:ident,)*) => {$(
+    ($($name:ident: $ty:ty as $bits:ty => $kind:ident,)*) => {$(
         #[kernel(max_threads = 1024)]
         pub fn $name(
             pe: Pe,
@@ -233,7 +220,7 @@ macro_rules! kernels {
             offsets: View<usize>,
         ) {
             let job = Job { pe, team, crew: pe.grid(), signal, offsets };
-            run::<$ty>(job, SCOPES[scope], cases, [work, pool, log], kernels!(@$kind team));
+            run::<$ty, $bits>(job, SCOPES[scope], cases, [work, pool, log], kernels!(@$kind team));
         }
     )*};
     (@plain $team:ident) => { |_, _, _, _| unreachable!() };
@@ -248,19 +235,25 @@ macro_rules! kernels {
     };
 }
 
+// Between them these have every instruction that depends on a type.
 kernels! {
-    calls_u8: u8 => integer,
-    calls_i8: i8 => integer,
-    calls_u16: u16 => integer,
-    calls_i16: i16 => integer,
-    calls_u32: u32 => integer,
-    calls_i32: i32 => integer,
-    calls_u64: u64 => integer,
-    calls_i64: i64 => integer,
-    calls_f16: f16 => float,
-    calls_bf16: bf16 => float,
-    calls_f32: f32 => float,
-    calls_f64: f64 => float,
-    calls_rgb: [u8; 3] => plain,
-    calls_u128: u128 => plain,
+    calls_i16: i16 as u16 => integer,
+    calls_u64: u64 as u64 => integer,
+    calls_f16: f16 as u16 => float,
+    calls_bf16: bf16 as u16 => float,
+    calls_f32: f32 as u32 => float,
+    calls_f64: f64 as u64 => float,
+    calls_u128: u128 as u128 => plain,
+}
+
+// These take minutes to compile for a GPU, so `build.rs` asks for that only where one may run them.
+#[cfg(any(not(target_arch = "nvptx64"), all_kernels))]
+kernels! {
+    calls_u8: u8 as u8 => integer,
+    calls_i8: i8 as u8 => integer,
+    calls_u16: u16 as u16 => integer,
+    calls_u32: u32 as u32 => integer,
+    calls_i32: i32 as u32 => integer,
+    calls_i64: i64 as u64 => integer,
+    calls_rgb: [u8; 3] as [u8; 3] => plain,
 }

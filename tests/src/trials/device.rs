@@ -53,6 +53,9 @@ pub fn trials() -> Vec<Trial> {
 
 /// Has the driver compile the largest kernels side by side. The later tests find them in its cache.
 fn compile() {
+    if cfg!(not(all_kernels)) {
+        panic!("the suite was built where there is no GPU: build it with SUITE_ALL_KERNELS=1");
+    }
     std::thread::scope(|scope| {
         for kernel in 0..TYPES.len() {
             scope.spawn(move || Pes::Threads(kernel).job("compile").finish().succeeded());

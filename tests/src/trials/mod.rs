@@ -12,8 +12,10 @@ mod hangs;
 mod host;
 mod hosts;
 mod installed;
+mod lanes;
 mod limits;
 mod manual;
+mod misuse;
 mod outages;
 mod outside;
 mod running;
@@ -27,16 +29,19 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Once};
 
+pub use lanes::run;
 use libtest_mimic::{Completion, Trial};
 use running::{Finish, Outcome};
 
-pub fn all() -> Vec<Trial> {
+/// Those that mostly sleep come first, since the compilers run beside them.
+fn all() -> Vec<Trial> {
     [
         code::trials(),
         command::trials(),
         limits::trials(),
         failures::trials(),
         hangs::trials(),
+        outages::trials(),
         soak::trials(),
         tools::trials(),
         schedules::trials(),
@@ -46,10 +51,10 @@ pub fn all() -> Vec<Trial> {
         c::trials(),
         start::trials(),
         cluster::trials(),
-        outages::trials(),
         cuda::trials(),
         installed::trials(),
         manual::trials(),
+        misuse::trials(),
         outside::trials(),
     ]
     .into_iter()

@@ -1,0 +1,37 @@
+//! Misuses of the safe interface, which must not compile. In `tests/misuse`, each line that is refused
+//! ends in a comment with words of its error.
+
+use std::fs;
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::{Finish, program, source_root, trial_if};
+
+const MARK: &str = " // error: ";
+
+pub fn trials() -> Vec<Trial> {
+    let needs_cargo = || std::env::var_os("CARGO").map(drop).ok_or("skipped: needs cargo");
+    vec![trial_if("misuse::does_not_compile", needs_cargo, does_not_compile)]
+}
+
+fn does_not_compile() {
+    let (library, output) = (program("libsymheap.rlib"), tempfile::tempdir().expect("a folder"));
+    for file in fs::read_dir(source_root().join("tests/misuse")).expect("it is a folder").flatten()
+    {
+        let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
+        rustc.args(["--edition=2024", "--emit=metadata", "--error-format=short", "-Awarnings"]);
+        rustc.arg(format!("--extern=symheap={}", library.display()));
+        rustc.arg(format!("-Ldependency={}", library.with_file_name("deps").display()));
+        let mut outcome = rustc.arg("--out-dir").arg(output.path()).arg(file.path()).finish();
+        outcome = outcome.ended_with(1);
+        for (number, line) in (1..).zip(fs::read_to_string(file.path()).expect("text").lines()) {
+            let place = format!("{}:{number}:", file.file_name().display());
+            outcome = match line.split_once(MARK) {
+                Some((_, words)) => outcome.said(&[&place, words]),
+                None => outcome.said_times(0, &place),
+            };
+        }
+        outcome.said(&[&file.file_name().to_string_lossy(), "error"]);
+    }
+}
