@@ -1,4 +1,4 @@
-//! Compiles the tests' kernels for the GPU: all where there is one, and else those whose code is read.
+//! Compiles the tests' kernels for the GPU: whole where there is one, and else the widest in excerpts.
 
 use std::path::Path;
 

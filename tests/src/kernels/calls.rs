@@ -1,8 +1,8 @@
 //! Transfers and collectives, many cases to a launch.
 
 use symheap::device::{
-    Atomic, BitOp, Cmp, Group, Number, Op, Pe, Pod, Scope, Signal, Slot, Team, View, Zeroable,
-    bf16, f16, kernel, thread, warp,
+    Atomic, BitOp, Cmp, Group, Number, Op, Operator, Pe, Pod, Scope, Signal, Slot, Team, View,
+    Zeroable, bf16, f16, kernel, thread, warp,
 };
 
 use super::lag;
@@ -193,7 +193,7 @@ fn reduce_with<T: Number>(
     case: Case,
     dst: View<T>,
     src: View<T>,
-    op: impl symheap::device::Operator<T>,
+    op: impl Operator<T>,
 ) {
     if case.call == Call::Reduce as usize {
         apart(|| group.reduce(team, dst, src, op));
@@ -202,11 +202,39 @@ fn reduce_with<T: Number>(
     }
 }
 
+#[inline(always)]
+fn reduce_only<T: Number>(
+    group: Group,
+    team: Team,
+    _: Case,
+    dst: View<T>,
+    src: View<T>,
+    op: impl Operator<T>,
+) {
+    group.reduce(team, dst, src, op);
+}
+
+/// The instructions that depend on the type, for a kernel that is only read and assembled.
+#[inline(always)]
+fn excerpt<T: Pod>(
+    pe: Pe,
+    case: Case,
+    work: View<u8>,
+    reduce: impl Fn(Group, Case, View<T>, View<T>),
+) {
+    let [dst, src] = sides(work, case);
+    if case.call == Call::Reduce as usize {
+        reduce(pe.block(), case, dst, src);
+    } else {
+        pe.block().put(dst, src, case.choice);
+    }
+}
+
 const OPS: [Op; 4] = [Op::Sum, Op::Prod, Op::Min, Op::Max];
 const BIT_OPS: [BitOp; 3] = [BitOp::And, BitOp::Or, BitOp::Xor];
 
 macro_rules! kernels {
-    ($($name:ident: $ty:ty as $bits:ty => $kind:ident,)*) => {$(
+    (if $is_whole:expr, $($name:ident: $ty:ty as $bits:ty => $kind:ident,)*) => {$(
         #[kernel(max_threads = 1024)]
         pub fn $name(
             pe: Pe,
@@ -219,41 +247,46 @@ macro_rules! kernels {
             signal: Slot<Atomic<u64>>,
             offsets: View<usize>,
         ) {
-            let job = Job { pe, team, crew: pe.grid(), signal, offsets };
-            run::<$ty, $bits>(job, SCOPES[scope], cases, [work, pool, log], kernels!(@$kind team));
+            if const { $is_whole } {
+                let job = Job { pe, team, crew: pe.grid(), signal, offsets };
+                let reduce = kernels!(@$kind reduce_with team);
+                run::<$ty, $bits>(job, SCOPES[scope], cases, [work, pool, log], reduce);
+            } else {
+                excerpt::<$ty>(pe, cases.get(0), work, kernels!(@$kind reduce_only team));
+            }
         }
     )*};
-    (@plain $team:ident) => { |_, _, _, _| unreachable!() };
-    (@float $team:ident) => {
-        |group, case, dst, src| reduce_with(group, $team, case, dst, src, OPS[case.choice])
+    (@plain $how:ident $team:ident) => { |_, _, _, _| unreachable!() };
+    (@float $how:ident $team:ident) => {
+        |group, case: Case, dst, src| $how(group, $team, case, dst, src, OPS[case.choice])
     };
-    (@integer $team:ident) => {
-        |group, case, dst, src| match case.choice.checked_sub(OPS.len()) {
-            None => reduce_with(group, $team, case, dst, src, OPS[case.choice]),
-            Some(choice) => reduce_with(group, $team, case, dst, src, BIT_OPS[choice]),
+    (@integer $how:ident $team:ident) => {
+        |group, case: Case, dst, src| match case.choice.checked_sub(OPS.len()) {
+            None => $how(group, $team, case, dst, src, OPS[case.choice]),
+            Some(choice) => $how(group, $team, case, dst, src, BIT_OPS[choice]),
         }
     };
 }
 
-// Between them these have every instruction that depends on a type.
 kernels! {
+    if true,
     calls_i16: i16 as u16 => integer,
-    calls_u64: u64 as u64 => integer,
-    calls_f16: f16 as u16 => float,
-    calls_bf16: bf16 as u16 => float,
-    calls_f32: f32 as u32 => float,
-    calls_f64: f64 as u64 => float,
-    calls_u128: u128 as u128 => plain,
 }
 
-// These take minutes to compile for a GPU, so `build.rs` asks for that only where one may run them.
-#[cfg(any(not(target_arch = "nvptx64"), all_kernels))]
+// Whole, each takes a minute to compile and assemble, so `build.rs` asks for that only for a GPU's sake.
 kernels! {
+    if cfg!(any(not(target_arch = "nvptx64"), all_kernels)),
     calls_u8: u8 as u8 => integer,
     calls_i8: i8 as u8 => integer,
     calls_u16: u16 as u16 => integer,
     calls_u32: u32 as u32 => integer,
     calls_i32: i32 as u32 => integer,
+    calls_u64: u64 as u64 => integer,
     calls_i64: i64 as u64 => integer,
+    calls_f16: f16 as u16 => float,
+    calls_bf16: bf16 as u16 => float,
+    calls_f32: f32 as u32 => float,
+    calls_f64: f64 as u64 => float,
     calls_rgb: [u8; 3] as [u8; 3] => plain,
+    calls_u128: u128 as u128 => plain,
 }

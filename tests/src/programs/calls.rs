@@ -21,6 +21,9 @@ const GRAIN: usize = 48;
 const POOL_BYTES: usize = GRAIN << 13;
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
+    if cfg!(not(all_kernels)) && !ctx.gpu()?.is_emulated() {
+        return Err("the suite was built with no GPU: build it with SUITE_ALL_KERNELS=1".into());
+    }
     let pes = ctx.n_pes();
     // Backwards, and with gaps from 4 PEs on.
     let subteam = if pes < 4 {

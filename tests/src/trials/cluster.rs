@@ -6,7 +6,7 @@ use libtest_mimic::Trial;
 
 use super::c::{build, with_device};
 use super::hosts::{Hosts, Launcher, finish_all, needs_fabric, needs_namespaces, words_of};
-use super::{Finish, Pes, program, trial_if};
+use super::{Finish, Pes, program, sample, trial_if};
 use crate::programs::DEVICE_TESTS;
 
 /// A job as one process of a launcher, with its name and its PEs.
@@ -24,9 +24,7 @@ fn suites() -> Vec<Job> {
     for (name, _) in DEVICE_TESTS {
         let job = move || {
             let mut job = Pes::Threads(1).job(name);
-            if std::env::var_os("SUITE_SAMPLE").is_none() {
-                job.env("SUITE_SAMPLE", if name == "calls" { "40" } else { "8" });
-            }
+            sample(&mut job, if name == "calls" { "40" } else { "8" });
             job
         };
         jobs.push((format!("device::{name}"), 4, Box::new(job)));

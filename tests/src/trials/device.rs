@@ -2,7 +2,7 @@
 
 use libtest_mimic::Trial;
 
-use super::{Finish, Pes, has_gpu, needs_gpu, trial, trial_if};
+use super::{Finish, Pes, has_gpu, needs_gpu, sample, trial, trial_if};
 use crate::programs::DEVICE_TESTS;
 use crate::programs::calls::TYPES;
 
@@ -21,17 +21,17 @@ pub fn trials() -> Vec<Trial> {
         }),
         // More members than a thread has in flight, and than a short warp has lanes.
         trial("device::calls::19_threads_sampled", || {
-            drop(Pes::Threads(19).job("calls").env("SUITE_SAMPLE", "40").finish().succeeded())
+            drop(sample(&mut Pes::Threads(19).job("calls"), "40").finish().succeeded())
         }),
     ];
     for (name, _) in DEVICE_TESTS {
         for (seed, pes) in [1, 2, 3, 8].into_iter().flat_map(Pes::both).enumerate() {
             trials.push(trial(format!("device::{name}::{}", pes.label()), move || {
                 let mut job = pes.job(name);
-                // Emulating every case again, after 1, 3 and 8 threads have, would take minutes.
-                let is_again = matches!(pes, Pes::Processes(2..) | Pes::Threads(2));
+                // Emulating every case again, after 1 and 3 threads have, would take minutes.
+                let is_again = !matches!(pes, Pes::Threads(1 | 3));
                 if name == "calls" && is_again && !has_gpu() {
-                    job.env("SUITE_SAMPLE", "7");
+                    sample(&mut job, "7");
                 }
                 // Some jobs take turns, some have their puts delivered late, and the rest run freely.
                 match pes {
@@ -53,9 +53,6 @@ pub fn trials() -> Vec<Trial> {
 
 /// Has the driver compile the largest kernels side by side. The later tests find them in its cache.
 fn compile() {
-    if cfg!(not(all_kernels)) {
-        panic!("the suite was built where there is no GPU: build it with SUITE_ALL_KERNELS=1");
-    }
     std::thread::scope(|scope| {
         for kernel in 0..TYPES.len() {
             scope.spawn(move || Pes::Threads(kernel).job("compile").finish().succeeded());

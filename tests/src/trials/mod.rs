@@ -89,6 +89,11 @@ fn needs_gpu() -> Result<(), &'static str> {
     has_gpu().then_some(()).ok_or("skipped: needs a GPU")
 }
 
+/// Has `job` run one case in so many, unless `SUITE_SAMPLE` says otherwise.
+fn sample<'a>(job: &'a mut Command, one_in: &str) -> &'a mut Command {
+    job.env("SUITE_SAMPLE", std::env::var_os("SUITE_SAMPLE").unwrap_or(one_in.into()))
+}
+
 /// The number of the line of `source` that ends with the comment `name`.
 fn line_of(source: &str, name: &str) -> usize {
     let is_it = |line: &str| {

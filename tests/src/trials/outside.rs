@@ -1,11 +1,11 @@
-//! The README's first program, as a package outside the repository that depends on it by a git URL.
+//! The README's first program, as a package outside the repository that depends on it.
 
 use std::fs;
 use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{Finish, source_root as root, trial_if};
+use super::{Finish, program, source_root as root, trial_if};
 
 fn needs_checkout() -> Result<(), &'static str> {
     std::env::var_os("CARGO")
@@ -17,7 +17,7 @@ fn needs_checkout() -> Result<(), &'static str> {
 pub fn trials() -> Vec<Trial> {
     vec![
         trial_if("outside::docs_are_current", needs_checkout, docs_are_current),
-        trial_if("outside::git_dependency", needs_checkout, git_dependency),
+        trial_if("outside::package", needs_checkout, package),
     ]
 }
 
@@ -37,11 +37,16 @@ fn docs_are_current() {
     }
 }
 
-/// It depends on the last commit, and its folder's name has a space.
-fn git_dependency() {
+/// Its folder's name has a space. With `SUITE_FRESH` it depends on the last commit by a git URL, and
+/// builds all from nothing. Otherwise it has our versions of crates, and our `core` for the GPU.
+fn package() {
+    let is_fresh = std::env::var_os("SUITE_FRESH").is_some();
     let folder =
         tempfile::Builder::new().prefix("my solver").tempdir().expect("a temporary folder");
-    let dependency = |name| format!("{name}.git = \"file://{}\"\n", root().display());
+    let dependency = |name| match is_fresh {
+        true => format!("{name}.git = \"file://{}\"\n", root().display()),
+        false => format!("{name}.path = \"{}/crates/{name}\"\n", root().display()),
+    };
     let manifest = format!(
         "[package]\nname = \"outside\"\nedition = \
              \"2024\"\n[dependencies]\n{}[build-dependencies]\n{}",
@@ -54,11 +59,17 @@ fn git_dependency() {
     fs::create_dir(folder.path().join("src")).expect("the folder is made");
     write("Cargo.toml", &manifest);
     RING.iter().for_each(|file| write(file, &read(&format!("examples/ring/{file}"))));
+    let target = if is_fresh {
+        folder.path().join("target")
+    } else {
+        write("Cargo.lock", &read("Cargo.lock"));
+        program("symheap").ancestors().nth(2).expect("it is in TARGET/PROFILE").into()
+    };
     let run = || {
         Command::new("cargo")
             .arg("run")
             .current_dir(&folder)
-            .env_remove("CARGO_TARGET_DIR")
+            .env("CARGO_TARGET_DIR", &target)
             // Debug information only takes time.
             .env("CARGO_PROFILE_DEV_DEBUG", "0")
             .env("SYMHEAP_DUMP", "ptx")
