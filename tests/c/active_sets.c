@@ -24,6 +24,15 @@ static void on_set(int first, int log_stride, int size, int n) {
   shmem_long_max_to_all(src, src, n, SET, work, sync);
   EACH(i, n) CHECK(src[i] == FROM(size - 1, i));
 
+  static long bit, found[5];
+  bit = 2L << rank | 1;
+  shmem_long_and_to_all(found, &bit, 1, SET, work, sync), shmem_long_or_to_all(found + 1, &bit, 1, SET, work, sync);
+  shmem_long_xor_to_all(found + 2, &bit, 1, SET, work, sync), shmem_long_min_to_all(found + 3, &bit, 1, SET, work, sync);
+  shmem_long_prod_to_all(found + 4, &bit, 1, SET, work, sync);
+  long all = (2L << size) - 1, product = 1;
+  EACH(k, size) product *= 2L << k | 1;
+  CHECK(found[0] == (size > 1 ? 1 : 3) && found[1] == all && found[2] == all - 1 + size % 2 && found[3] == 3 && found[4] == product);
+
   static int token;
   shmem_int_p(&token, salt, first + (((rank + 1) % size) << log_stride));
   shmem_barrier(SET, sync);

@@ -1,24 +1,14 @@
 /* What the C tests share. With the argument `device` their buffers are in the device space, so they
    read and write those through the library. */
 #include <shmemx.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/time.h>
+
+#include "common.h"
 
 /* The status of a test that this machine cannot run. */
 #define SKIPPED 77
 
-static int me, pes, next, previous;
 static shmem_space_t space;
-
-#define CHECK(holds) \
-  do { \
-    if (!(holds)) { \
-      fprintf(stderr, "PE %d: %s:%d in %s: %s\n", me, __FILE__, __LINE__, __func__, #holds); \
-      exit(1); \
-    } \
-  } while (0)
 
 #define EACH(i, count) for (int i = 0; i < (int)(count); i++)
 #define NEW(T, count) ((T *)shmem_space_calloc(space, count, sizeof(T)))
@@ -27,17 +17,8 @@ static shmem_space_t space;
 
 static inline void start(int argc, char **argv) {
   shmem_init();
-  me = shmem_my_pe(), pes = shmem_n_pes();
-  next = (me + 1) % pes, previous = (me + pes - 1) % pes;
+  join_ring(shmem_my_pe(), shmem_n_pes());
   space = argc > 1 && !strcmp(argv[1], "device") ? SHMEM_SPACE_DEVICE : SHMEM_SPACE_DEFAULT;
-}
-
-/* Says when the program came to its fault, from which the job has five seconds. */
-static inline void mark(void) {
-  struct timeval now;
-  gettimeofday(&now, NULL);
-  printf("fault at %lld\n", now.tv_sec * 1000LL + now.tv_usec / 1000);
-  fflush(stdout);
 }
 
 /* A figure of /proc/self/status. */

@@ -100,6 +100,28 @@ static void particular(void) {
   }
 }
 
+/* From 256 on bfloat16 has no odd numbers, nor half from 2048, so only a wider sum keeps the ones. */
+#define HALVES(name, ONE, LARGE) \
+  static void reductions_##name(void) { \
+    shmemx_##name##_t *src = NEW(shmemx_##name##_t, 2), *dst = NEW(shmemx_##name##_t, 2), seen[2]; \
+    shmemx_##name##_t own[2] = {{rank == 0 ? LARGE : rank <= (size - 1) / 2 * 2 ? ONE : 0}, {ONE + rank}}; \
+    STORE(src, own); \
+    CHECK(!shmemx_sum_reduce(team, dst, src, 1) && !shmemx_##name##_max_reduce(team, dst + 1, src + 1, 1)); \
+    LOAD(seen, dst); \
+    CHECK(seen[0].bits == LARGE + (size - 1) / 2 && seen[1].bits == ONE + size - 1); \
+  }
+HALVES(half, 0x3c00, 0x6800)
+HALVES(bfloat16, 0x3f80, 0x4380)
+
+/* Unlike a sync, it completes the puts. */
+static void barrier(void) {
+  int *word = NEW(int, 1);
+  shmem_put_nbi(word, &me, 1, next);
+  CHECK(!shmemx_barrier(team) && shmem_g(word, me) == previous);
+  shmem_put_nbi(word, &pes, 1, me), shmem_quiet(), shmem_sync_all();
+  CHECK(shmem_g(word, next) == pes);
+}
+
 /* The result spills into the source, which a small call survives. */
 static void overlapping(void) {
   static long both[65];
@@ -116,6 +138,7 @@ int main(int argc, char **argv) {
   rank = shmem_team_my_pe(team), size = shmem_team_n_pes(team);
 #define RUN(name, T) reductions_##name();
   REAL_TYPES(RUN)
-  reductions_complexf(), reductions_complexd(), movement(), particular(), overlapping();
+  reductions_complexf(), reductions_complexd(), reductions_half(), reductions_bfloat16();
+  movement(), particular(), barrier(), overlapping();
   shmem_finalize();
 }

@@ -16,6 +16,39 @@ static void uses(shmem_team_t team, int *data, int on_device) {
   CHECK(on_device || *data == size * (size + 1) / 2);
 }
 
+/* The other ways to allocate, in a space and in its team. */
+static void aligned_and_zeroed(shmem_space_t in, shmem_team_t team, int on_device) {
+  int *blocks[] = {shmem_space_align(in, 1 << 14, sizeof(int)), shmem_team_align(team, 1 << 15, sizeof(int))};
+  EACH(i, 2) {
+    CHECK((uintptr_t)blocks[i] % (1 << (14 + i)) == 0);
+    uses(team, blocks[i], on_device);
+  }
+  int *used = shmem_team_malloc(team, sizeof(int));
+  uses(team, used, on_device);
+  shmem_team_free(team, used);
+  int *zeroed = shmem_team_calloc(team, 1, sizeof(int));
+  CHECK(shmem_g(zeroed, me) == 0);
+  shmem_team_free(team, zeroed), shmem_team_free(team, blocks[1]), shmem_space_free(in, blocks[0]);
+}
+
+/* The draft specification's handles and hints. `block` is on the device. */
+static void draft_names(int *block) {
+  shmem_ctx_t ctx;
+  shmem_team_t team;
+  CHECK(shmem_team_n_pes(SHMEM_DEVICE_TEAM_WORLD) == gpus && shmem_team_n_pes(SHMEM_DEVICE_TEAM_SHARED) == near_gpus);
+  CHECK(!shmem_ctx_get_team(SHMEM_DEVICE_CTX_DEFAULT, &team) && team == SHMEM_TEAM_WORLD);
+  CHECK(!shmem_team_create_ctx(SHMEM_DEVICE_TEAM_WORLD, SHMEM_DEVICE_CTX, &ctx));
+  EACH(i, 2) {
+    int *hinted = shmem_malloc_with_hints(sizeof(int), i ? SHMEM_DEVICE_MALLOC_KERNEL_INIT : SHMEM_DEVICE_MALLOC_HOST_INIT);
+    CHECK(labs(hinted - block) < 1 << 20);
+    shmem_p(ctx, hinted, 10 * i + gpu_rank, (gpu_rank + 1) % gpus);
+    shmem_ctx_quiet(ctx), shmem_sync(SHMEM_DEVICE_TEAM_WORLD);
+    CHECK(shmem_g(hinted, me) == 10 * i + (gpu_rank + gpus - 1) % gpus);
+    shmem_free(hinted);
+  }
+  shmem_ctx_destroy(ctx);
+}
+
 static void device_space(void) {
   shmem_team_t team, backwards;
   shmem_device_type_t type;
@@ -41,6 +74,7 @@ static void device_space(void) {
   draft = shmemg_malloc(sizeof(int)), data = shmemg_align(1 << 16, sizeof(int));
   uses(team, draft, 1), uses(team, data, 1);
   CHECK((uintptr_t)data % (1 << 16) == 0);
+  aligned_and_zeroed(SHMEM_SPACE_DEVICE, team, 1), draft_names(data);
 }
 
 static void further(shmem_device_type_t type, long flags) {
@@ -53,7 +87,7 @@ static void further(shmem_device_type_t type, long flags) {
   if (made == SHMEM_SPACE_INVALID) return;
   int *data = shmem_space_calloc(made, 1 << 17, sizeof(int)), *by_team = shmem_team_malloc(team, sizeof(int));
   CHECK(!shmem_space_get_team(made, &found) && found == team && labs(by_team - data) < 1 << 20 && !shmem_space_malloc(made, 4 << 20));
-  uses(team, data, on_device), uses(team, by_team, on_device);
+  uses(team, data, on_device), uses(team, by_team, on_device), aligned_and_zeroed(made, team, on_device);
   /* MPOL_F_ADDR, and with MPOL_F_NODE; the policy is MPOL_BIND. */
   if (flags) CHECK(!syscall(SYS_get_mempolicy, &mode, 0, 0, data, 2) && !syscall(SYS_get_mempolicy, &node, 0, 0, data, 3) && mode == 2 && node == 0);
   shmem_space_free(made, data), shmem_free(by_team);
@@ -78,7 +112,7 @@ int main(int argc, char **argv) {
     CHECK(!data == (pair == SHMEM_TEAM_INVALID));
     if (data) uses(pair, data, 0);
   }
-  uses(SHMEM_TEAM_WORLD, shmem_malloc(900), 0);
+  uses(SHMEM_TEAM_WORLD, shmem_malloc(900), 0), aligned_and_zeroed(SHMEM_SPACE_DEFAULT, SHMEM_TEAM_WORLD, 0);
 
   device_space();
   further(SHMEM_DEVICE_CPU, SHMEM_SPACE_FLAG_DEFAULT), further(SHMEM_DEVICE_GPU, SHMEM_SPACE_FLAG_DEFAULT);
@@ -87,8 +121,10 @@ int main(int argc, char **argv) {
   else puts("skipped: this machine has no NUMA policies");
   shmem_finalize();
 
-  CHECK(!shmem_init_thread(SHMEM_THREAD_SINGLE | SHMEM_DEVICE_HOST_INIT, &provided));
-  CHECK(!(provided & SHMEM_DEVICE_HOST_INIT) == !has_gpu && !(provided & SHMEM_DEVICE_KERNEL_INIT));
-  device_space();
-  shmem_finalize();
+  EACH(i, 2) {
+    int flag = i ? SHMEM_DEVICE_KERNEL_INIT : SHMEM_DEVICE_HOST_INIT;
+    CHECK(!shmem_init_thread(SHMEM_THREAD_SINGLE | flag, &provided) && provided == (SHMEM_THREAD_MULTIPLE | has_gpu * flag));
+    device_space();
+    shmem_finalize();
+  }
 }

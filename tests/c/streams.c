@@ -34,6 +34,38 @@ static void enqueue(void) {
   shmemx_barrier_all_on_stream(stream);
 }
 
+/* The calls that `enqueue` does not make. */
+static void others(void) {
+  int *src = NEW(int, pes + 2), *dst = NEW(int, 2 * pes + 9), *rest = dst + 2 * pes, own[pes + 2], seen[2 * pes + 9];
+  shmemx_half_t *half = NEW(shmemx_half_t, 1);
+  uint64_t *signal = NEW(uint64_t, 1);
+  EACH(i, pes + 2) own[i] = 10 * me + i + 1;
+  STORE(src, own);
+  shmem_barrier_all();
+  shmemx_alltoall_on_stream(SHMEM_TEAM_WORLD, dst, src, 1, stream);
+  shmemx_fcollect_on_stream(SHMEM_TEAM_WORLD, dst + pes, src, 1, stream);
+  shmemx_sum_exscan_on_stream(SHMEM_TEAM_WORLD, rest, src, 1, stream);
+  shmemx_min_reducescatter_on_stream(SHMEM_TEAM_WORLD, rest + 1, src, 1, stream);
+  shmemx_get_nbi_on_stream(rest + 2, src, 1, next, stream);
+  shmemx_iget_on_stream(rest + 3, src, 2, 1, 2, next, stream);
+  shmemx_iput_on_stream(rest + 4, src, 2, 2, 2, next, stream);
+  shmemx_put_nbi_on_stream(rest + 7, src + 1, 1, next, stream);
+  shmemx_put_signal_nbi_on_stream(rest + 8, src + 2, 1, signal, 5, SHMEM_SIGNAL_ADD, next, stream);
+  shmemx_wait_until_on_stream(signal, SHMEM_CMP_EQ, 5, stream);
+  shmemx_wait_until_all_on_stream(rest + 7, 2, NULL, SHMEM_CMP_GT, 0, stream);
+  shmemx_wait_until_all_vector_on_stream(rest + 8, 1, NULL, SHMEM_CMP_GT, rest + 7, stream);
+  shmemx_p_on_stream(half, (shmemx_half_t){0x3c00 + me}, next, stream);
+  shmemx_barrier_on_stream(SHMEM_TEAM_WORLD, stream);
+  shmemx_max_reduce_on_stream(SHMEM_TEAM_WORLD, half, half, 1, stream);
+  shmemx_team_sync_on_stream(SHMEM_TEAM_WORLD, stream);
+  CHECK(shmemx_g_on_stream(half, next, stream).bits == 0x3c00 + pes - 1);
+  LOAD(seen, dst);
+  EACH(k, pes) CHECK(seen[k] == 10 * k + me + 1 && seen[pes + k] == 10 * k + 1);
+  int ahead = 10 * next, behind = 10 * previous;
+  const int expected[] = {5 * me * (me - 1) + me, me + 1, ahead + 1, ahead + 1, behind + 1, ahead + 2, behind + 3, behind + 2, behind + 3};
+  CHECK(!memcmp(seen + 2 * pes, expected, sizeof expected));
+}
+
 int main(int argc, char **argv) {
   start(argc, argv);
   shmem_free(shmem_space_malloc(SHMEM_SPACE_DEVICE, 1));
@@ -71,5 +103,6 @@ int main(int argc, char **argv) {
     EACH(i, 5 * pes) CHECK(seen[i] == FROM(i / 5, 2 * (5 * me + i % 5)));
   }
   CHECK(shmem_g(arrived + 1, 0) == 2u * rounds * pes);
+  others();
   shmem_finalize();
 }

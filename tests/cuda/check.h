@@ -1,20 +1,13 @@
 // What the CUDA C++ tests share. A program has several cases, and its argument picks one.
 #include <nvshmem.h>
 
-#include <chrono>
 #include <initializer_list>
 #include <vector>
 
-static int me, pes, next, previous;
+#include "../c/common.h"
+
 static cudaStream_t stream;
 
-#define CHECK(holds) \
-  do { \
-    if (!(holds)) { \
-      fprintf(stderr, "PE %d: %s:%d in %s: %s\n", me, __FILE__, __LINE__, __func__, #holds); \
-      exit(1); \
-    } \
-  } while (0)
 #define CUDA(call) CHECK((call) == cudaSuccess)
 #define EACH(i, count) for (size_t i = 0; i < size_t(count); i++)
 // Shares the numbers below `count` among the grid's threads.
@@ -45,8 +38,7 @@ struct Case {
 inline int run_case(char **argv, std::initializer_list<Case> cases) {
   CHECK(nvshmemx_init_status() == NVSHMEM_STATUS_NOT_INITIALIZED);
   nvshmem_init();
-  me = nvshmem_my_pe(), pes = nvshmem_n_pes();
-  next = (me + 1) % pes, previous = (me + pes - 1) % pes;
+  join_ring(nvshmem_my_pe(), nvshmem_n_pes());
   int gpus;
   CUDA(cudaGetDeviceCount(&gpus));
   CUDA(cudaSetDevice(nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE) % gpus));

@@ -133,6 +133,9 @@ void buffers() {
     CHECK(!nvshmemx_buffer_unregister_symmetric(symmetric, bytes));
   }
   CHECK(!nvshmemx_buffer_unregister(local.data()) && nvshmemx_buffer_unregister(local.data()) == NVSHMEMX_ERROR_INVALID_VALUE);
+  CHECK(!nvshmemx_buffer_register(local.data(), 400));
+  nvshmemx_buffer_unregister_all();
+  CHECK(nvshmemx_buffer_unregister(local.data()) == NVSHMEMX_ERROR_INVALID_VALUE);
   CUDA(cudaMalloc(&plain, bytes));
   CHECK(!nvshmemx_buffer_register_symmetric(me == 1 ? plain : own, bytes, 0) && !nvshmemx_buffer_register_symmetric(own, 1000, 0));
   CHECK(read(own + bytes / 4 - 100, 100) == local);
@@ -164,9 +167,7 @@ void mistake() {
   CUDA(cudaMalloc(&plain, 16));
   CHECK(!nvshmem_team_split_strided(NVSHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &team));
   nvshmem_team_destroy(team);
-  auto now = std::chrono::system_clock::now().time_since_epoch();
-  printf("fault at %lld\n", (long long)std::chrono::duration_cast<std::chrono::milliseconds>(now).count());
-  fflush(stdout);
+  mark();
   int which = atoi(getenv("MISTAKE"));
   err<<<1, 1, 0, stream>>>(which, data, plain, freed, team);
   if (which == 7) nvshmem_finalize();
