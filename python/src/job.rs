@@ -144,10 +144,11 @@ pub fn synchronize(py: Python, stream: Option<Stream>) -> PyResult<()> {
     invoke!(call.slow(), synchronize(stream.map(Stream::raw).as_ref()))
 }
 
-/// The handle of any library's stream.
+/// The handle of any library's stream, or of CUDA's default one.
 #[pyfunction]
-fn stream_handle(stream: Stream) -> usize {
-    stream.0
+#[pyo3(signature = (stream))]
+fn stream_handle(stream: Option<Stream>) -> usize {
+    stream.map_or(0, |stream| stream.0)
 }
 
 /// This PE's part of the `blocks` that its GPU holds at once.

@@ -120,7 +120,18 @@ from ._native import (
     wait_until_some,
 )
 from ._prefix import get_prefix
-from ._shorthands import ctx_create, pe_accessible, signal_add, signal_set
+from ._shorthands import (
+    ctx_create,
+    pe_accessible,
+    signal_add,
+    signal_set,
+    test_all_vector,
+    test_any_vector,
+    test_some_vector,
+    wait_until_all_vector,
+    wait_until_any_vector,
+    wait_until_some_vector,
+)
 
 __all__ = [
     "AbortedError",
@@ -237,14 +248,20 @@ __all__ = [
     "team_translate_pe",
     "test",
     "test_all",
+    "test_all_vector",
     "test_any",
+    "test_any_vector",
     "test_lock",
     "test_some",
+    "test_some_vector",
     "unique_id",
     "wait_until",
     "wait_until_all",
+    "wait_until_all_vector",
     "wait_until_any",
+    "wait_until_any_vector",
     "wait_until_some",
+    "wait_until_some_vector",
     "zeros",
 ]
 

@@ -28,3 +28,9 @@ def ctx_create() -> int:
 def pe_accessible(pe: int) -> bool:
     """Whether the job has a PE `pe`."""
     return 0 <= pe < _native.n_pes()
+
+
+# Each takes a value for every word as it is.
+wait_until_all_vector, test_all_vector = _native.wait_until_all, _native.test_all
+wait_until_any_vector, test_any_vector = _native.wait_until_any, _native.test_any
+wait_until_some_vector, test_some_vector = _native.wait_until_some, _native.test_some

@@ -161,24 +161,28 @@ def _argument(kind: Any, value: Any = None) -> Any:
 
 
 def _intrinsic(call: Call) -> Any:
+    parameters = call.signature.parameters
+
+    def emit(compiler: _Typer, *kinds_and_values: Any) -> Any:
+        arguments = zip(parameters, map(_argument, *kinds_and_values), strict=True)
+        return call.emit(compiler, dict(arguments))
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = call.emit(_Builder(context, builder), *map(_argument, signature.args, values))
+        result = emit(_Builder(context, builder), signature.args, values)
         return context.get_dummy_value() if result is None else result.value
 
     def infer(context: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            given = call.signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"symheap: {call.name}: {error}") from None
-        parameters = call.signature.parameters
+        given = call.bind(*args, **kwargs)
         kinds = [given.get(name, types.Omitted(p.default)) for name, p in parameters.items()]
         # Only an operator's value matters.
         kinds = [k if isinstance(k, types.StringLiteral) else types.unliteral(k) for k in kinds]
-        result = call.emit(_Typer(), *map(_argument, kinds))
+        result = emit(_Typer(), kinds)
         return (types.none if result is None else result.type)(*kinds), generate
 
+    # Numba cannot lower keyword-only parameters, so only `bind` knows of them.
     first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    vars(infer)["__signature__"] = inspect.Signature([first, *call.signature.parameters.values()])
+    others = [p.replace(kind=first.kind) for p in parameters.values()]
+    vars(infer)["__signature__"] = inspect.Signature([first, *others])
     intrinsic = _Intrinsic(
         call.name, call.label(infer, __name__), prefer_literal=True, target="cuda"
     )
@@ -218,9 +222,11 @@ def collective_launch(
 ) -> None:
     """Collective. Launches so that all blocks of all PEs are resident together.
 
-    If one PE's grid is too large, all get a `LimitError` with the largest that fits.
+    The stream is any library's. If one PE's grid is too large, all get a `LimitError` with the
+    largest that fits.
     """
+    handle = _native.stream_handle(stream)
     most = max_collective_blocks(kernel, block, *args, shared_bytes=shared_bytes)
     _native.agree_launch(math.prod(grid) if isinstance(grid, tuple) else grid, most)
     copy, _ = _cooperative(kernel, tuple(map(kernel.typeof_pyval, args)))
-    copy[grid, block, cuda.default_stream() if stream is None else stream, shared_bytes](*args)
+    copy[grid, block, cuda.external_stream(handle), shared_bytes](*args)

@@ -1,12 +1,14 @@
-"""Kernels in Numba and CuTe DSL. They are compiled everywhere, and run where there is a GPU."""
+"""Kernels in Numba and CuTe DSL. A sample is compiled everywhere, and run where there is a GPU."""
 
+import inspect
 import os
 import re
 
 import pytest
-from jobs import finish, job, needs, needs_gpu, python, run, start
+from jobs import HAS_GPU, finish, job, needs, needs_gpu, python, run, start
 from programs import cases
 
+import symheap
 from symheap._device import CALLS
 
 LANGUAGES = pytest.mark.parametrize(
@@ -18,20 +20,33 @@ LANGUAGES = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("sample", [None, 2, 4])
-def test_the_cases_have_every_call(sample):
-    made = {name for case in cases.every(sample) for name in re.findall(r"s\.(\w+)\(", case.body)}
-    assert made == set(CALLS)
+@pytest.mark.parametrize("sample", cases.SAMPLES)
+def test_a_sample_has_every_call(sample):
+    bodies = "\n".join(case.body for case in cases.every(sample))
+    assert set(re.findall(r"s\.(\w+)\(", bodies)) == set(CALLS)
+
+
+def test_the_host_has_the_same_parameters():
+    def of(signature):
+        # Only the host has the first two, and it returns the last.
+        others = "stream", "block", "indices"
+        return [p for p in signature.parameters.values() if p.name not in others]
+
+    own = {"alltoallv", "get_peer_tensor", "signal_wait"}
+    for name in {name for name, call in CALLS.items() if call.scope == 0} - own:
+        host, kernel = of(inspect.signature(getattr(symheap, name))), of(CALLS[name].signature)
+        assert [p.replace(annotation=p.empty) for p in host] == kernel, name
 
 
 @LANGUAGES
 def test_compile(language):
     parts = len(os.sched_getaffinity(0))
+    sample = "all" if HAS_GPU or os.environ.get("SUITE_ALL_KERNELS") else language
     compilers = [
-        start(*python("kernels", "compile", language, part, parts)) for part in range(parts)
+        start(*python("kernels", "compile", language, sample, part, parts)) for part in range(parts)
     ]
     output = "".join(finish(compiler).succeeded().output for compiler in compilers)
-    assert output.count("compiled") == len(cases.every())
+    assert output.count("compiled") == len(cases.every(sample))
 
 
 @LANGUAGES
@@ -44,7 +59,7 @@ def test_refuse(language):
 @pytest.mark.parametrize("pes", [2, 4])
 def test_run(language, pes):
     job(pes, "kernels", "run", language).succeeded().said_times(
-        pes * len(cases.every(pes)), "checked"
+        pes * len(cases.every(str(pes))), "checked"
     )
 
 

@@ -1,5 +1,6 @@
 """Collectives. Counts come from the arrays."""
 
+import functools
 from typing import Any
 
 from . import leaves
@@ -9,14 +10,16 @@ from .table import call
 OPERATORS = "sum", "prod", "min", "max"
 BITWISE = "and", "or", "xor"
 
+collective = functools.partial(call, scoped=True, is_collective=True)
 
-@call("sync", "barrier", scoped=True)
+
+@collective("sync", "barrier")
 def meet(k: Kernel, team: Any) -> None:
     """Waits for the team's other members. A barrier completes this PE's transfers first."""
     k.leaf(k.name, k.scope, k.scalar("team", team))
 
 
-@call("sync_all", "barrier_all", scoped=True)
+@collective("sync_all", "barrier_all")
 def meet_all(k: Kernel) -> None:
     """Waits for all other PEs. A barrier completes this PE's transfers first."""
     k.leaf(k.name.removesuffix("_all"), k.scope, 0)
@@ -44,14 +47,14 @@ def _move(k: Kernel, team: Word, dst: View, src: View, count: Word, *more: Word)
     k.leaf(f"{k.name}_{unit}", k.scope, team, dst.address, src.address, units, *more)
 
 
-@call(scoped=True)
+@collective()
 def reduce(k: Kernel, team: Any, dst: Any, src: Any, op: Any) -> None:
     """Combines the members' `src` into each one's `dst`, as many elements as the shorter has."""
     to, source = k.pair(dst, src, NUMBERS)
     _fold(k, k.scalar("team", team), to, source, k.compute("min", to.size, source.size), op)
 
 
-@call(scoped=True)
+@collective()
 def reducescatter(k: Kernel, team: Any, dst: Any, src: Any, op: Any) -> None:
     """Combines the members' `src`, and gives each member one part of the size of `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src, NUMBERS)
@@ -60,7 +63,7 @@ def reducescatter(k: Kernel, team: Any, dst: Any, src: Any, op: Any) -> None:
     _fold(k, team, to, source, to.size, op)
 
 
-@call(scoped=True)
+@collective()
 def broadcast(k: Kernel, team: Any, dst: Any, src: Any, root: Any = 0) -> None:
     """Copies the `src` of member `root` to every member's `dst`, which may be the same array."""
     to, source = k.pair(dst, src)
@@ -69,7 +72,7 @@ def broadcast(k: Kernel, team: Any, dst: Any, src: Any, root: Any = 0) -> None:
     _move(k, k.scalar("team", team), to, source, count, k.scalar("root", root))
 
 
-@call(scoped=True)
+@collective()
 def fcollect(k: Kernel, team: Any, dst: Any, src: Any) -> None:
     """Joins the members' `src` in each one's `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src)
@@ -78,7 +81,7 @@ def fcollect(k: Kernel, team: Any, dst: Any, src: Any) -> None:
     _move(k, team, to, source, source.size)
 
 
-@call(scoped=True)
+@collective()
 def alltoall(k: Kernel, team: Any, dst: Any, src: Any) -> None:
     """Sends each member an equal part of `src`, and joins those that arrive in `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src)
@@ -88,7 +91,7 @@ def alltoall(k: Kernel, team: Any, dst: Any, src: Any) -> None:
     _move(k, team, to, source, count)
 
 
-@call(scoped=True)
+@collective()
 def alltoallv(k: Kernel, team: Any, dst: Any, dst_offsets: Any, src: Any, src_offsets: Any) -> None:
     """Sends member i `src[src_offsets[i]:src_offsets[i + 1]]`, and fills in `dst_offsets` alike."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src, NUMBERS)

@@ -49,14 +49,14 @@ def global_exit(k: Kernel, status: Any) -> None:
 
 
 @call()
-def p(k: Kernel, dst: Any, value: Any, pe: Any, ctx: Any = None) -> None:
+def p(k: Kernel, dst: Any, value: Any, pe: Any, *, ctx: Any = None) -> None:
     """Stores `value` in the first element of the symmetric `dst` on PE `pe`."""
     to = k.element("dst", dst, NUMBERS)
     k.leaf(f"p_{to.itemsize}", to.address, k.scalar("value", value, to.dtype), k.pe(pe, ctx))
 
 
 @call()
-def g(k: Kernel, src: Any, pe: Any, ctx: Any = None) -> Any:
+def g(k: Kernel, src: Any, pe: Any, *, ctx: Any = None) -> Any:
     """The first element of the symmetric `src` on PE `pe`."""
     word = k.element("src", src, NUMBERS)
     return k.compiler.number(k.leaf(f"g_{word.itemsize}", word.address, k.pe(pe, ctx)), word.dtype)
@@ -70,7 +70,7 @@ def _transfer(k: Kernel, dst: Any, src: Any, *rest: Any) -> None:
 
 
 @call("put", "put_nbi", "get", "get_nbi", scoped=True)
-def transfer(k: Kernel, dst: Any, src: Any, pe: Any, ctx: Any = None) -> None:
+def transfer(k: Kernel, dst: Any, src: Any, pe: Any, *, ctx: Any = None) -> None:
     """Copies to or from a symmetric array on PE `pe`, as many elements as the shorter one has."""
     _transfer(k, dst, src, k.pe(pe, ctx))
 
@@ -84,6 +84,7 @@ def put_signal(
     signal_val: Any,
     signal_op: Any,
     pe: Any,
+    *,
     ctx: Any = None,
 ) -> None:
     """Does a `put`, and then sets or adds to `signal_var` on the same PE."""
@@ -99,6 +100,7 @@ def strided(
     src_stride: Any,
     count: Any,
     pe: Any,
+    *,
     ctx: Any = None,
 ) -> None:
     """Puts or gets `count` elements: `src[i * src_stride]` goes to `dst[i * dst_stride]`."""
@@ -121,7 +123,7 @@ def _signal(k: Kernel, signal_var: Any, signal_val: Any, signal_op: Any) -> tupl
 
 @call()
 def signal_op(
-    k: Kernel, signal_var: Any, signal_val: Any, signal_op: Any, pe: Any, ctx: Any = None
+    k: Kernel, signal_var: Any, signal_val: Any, signal_op: Any, pe: Any, *, ctx: Any = None
 ) -> None:
     """Sets or adds to the signal on PE `pe`."""
     k.leaf(k.name, *_signal(k, signal_var, signal_val, signal_op), k.pe(pe, ctx))
@@ -135,11 +137,13 @@ def signal_fetch(k: Kernel, signal_var: Any) -> Any:
 
 
 @call("fence", "quiet", scoped=True)
-def order(k: Kernel) -> None:
+def order(k: Kernel, *, ctx: Any = None) -> None:
     """A fence delivers earlier puts, signals and atomics before later ones.
 
-    A quiet completes them.
+    A quiet completes them. Either covers the other contexts too.
     """
+    if ctx is not None:
+        k.scalar("ctx", ctx)
     k.leaf(k.name, k.scope)
 
 
@@ -156,13 +160,13 @@ def _atomic(k: Kernel, name: str, array: Any, cond: Any, value: Any, pe: Any, ct
 
 
 @call()
-def atomic_fetch(k: Kernel, src: Any, pe: Any, ctx: Any = None) -> Any:
+def atomic_fetch(k: Kernel, src: Any, pe: Any, *, ctx: Any = None) -> Any:
     """Reads the first element of the symmetric `src` on PE `pe`."""
     return _atomic(k, "src", src, 0, 0, pe, ctx)
 
 
 @call("atomic_inc", "atomic_fetch_inc")
-def atomic_inc(k: Kernel, dst: Any, pe: Any, ctx: Any = None) -> Any:
+def atomic_inc(k: Kernel, dst: Any, pe: Any, *, ctx: Any = None) -> Any:
     """Adds 1 to the first element of `dst` on PE `pe`. A fetch returns the old one."""
     return _atomic(k, "dst", dst, 0, 1, pe, ctx)
 
@@ -171,14 +175,14 @@ def atomic_inc(k: Kernel, dst: Any, pe: Any, ctx: Any = None) -> Any:
 @call(
     *(f"atomic_{f}{op}" for op in ("add", "and", "or", "xor", "min", "max") for f in ("", "fetch_"))
 )
-def atomic_update(k: Kernel, dst: Any, value: Any, pe: Any, ctx: Any = None) -> Any:
+def atomic_update(k: Kernel, dst: Any, value: Any, pe: Any, *, ctx: Any = None) -> Any:
     """Updates the first element of `dst` on PE `pe`. A fetch or a swap returns the old one."""
     return _atomic(k, "dst", dst, 0, value, pe, ctx)
 
 
 @call()
 def atomic_compare_swap(
-    k: Kernel, dst: Any, cond: Any, value: Any, pe: Any, ctx: Any = None
+    k: Kernel, dst: Any, cond: Any, value: Any, pe: Any, *, ctx: Any = None
 ) -> Any:
     """Writes the first element of `dst` on PE `pe` if it is `cond`, and returns the old one."""
     return _atomic(k, "dst", dst, cond, value, pe, ctx)

@@ -18,15 +18,23 @@ class Call:
     #: It takes a `Kernel`, and then the call's arguments.
     body: Callable[..., Any]
     scope: int
+    is_collective: bool
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         parameters = [*inspect.signature(self.body).parameters.values()][1:]
         return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
 
-    def emit(self, compiler: Compiler, *args: Any, **kwargs: Any) -> Any:
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The arguments that were given, by name."""
+        try:
+            return self.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"symheap: {self.name}: {error}") from None
+
+    def emit(self, compiler: Compiler, arguments: dict[str, Any]) -> Any:
         stem = self.name.removesuffix(SCOPES[self.scope])
-        return self.body(Kernel(compiler, stem, self.scope), *args, **kwargs)
+        return self.body(Kernel(compiler, stem, self.scope), **arguments)
 
     def label(self, function: Any, module: str) -> Any:
         """Gives `function` this call's name and description."""
@@ -39,13 +47,13 @@ class Call:
 CALLS: dict[str, Call] = {}
 
 
-def call(*names: str, scoped: bool = False) -> Callable[[Body], Body]:
+def call(*names: str, scoped: bool = False, is_collective: bool = False) -> Callable[[Body], Body]:
     """Adds calls for a thread, and if `scoped` for a warp and a block."""
 
     def add(body: Body) -> Body:
         for name in names or [body.__name__]:
             for scope, suffix in enumerate(SCOPES if scoped else SCOPES[:1]):
-                CALLS[name + suffix] = Call(name + suffix, body, scope)
+                CALLS[name + suffix] = Call(name + suffix, body, scope, is_collective)
         return body
 
     return add

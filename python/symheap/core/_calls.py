@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _memory, _native
+from .._errors import InvalidError
 from .._native import Array
 from ._memory import in_memory_order
 
@@ -105,7 +106,7 @@ def collective_on_buffer(
         "fcollect": [],
     }
     if coll not in more:
-        raise ValueError(f"`coll` is {coll!r}, and not one of {', '.join(more)}")
+        raise InvalidError(f"`coll` is {coll!r}, and not one of {', '.join(more)}")
     if dtype is not None or getattr(dest, "dtype", 0) != getattr(src, "dtype", 1):
         dest, src = _row(dest, dtype), _row(src, dtype)
     arrays = in_memory_order(dest), in_memory_order(src)

@@ -8,6 +8,7 @@ from cutlass.cute.runtime import from_dlpack
 from .. import _memory, _native
 from .._constants import ComparisonType, SignalOp, Teams
 from .._device import CALLS
+from .._errors import InvalidError
 from ..core import NvshmemKernelObject, library_finalize
 from ..core._memory import allocate, free, get_buffer
 from . import _calls
@@ -48,10 +49,10 @@ def tensor(
 ) -> Any:
     """Collective. A tensor on the device, which stays until `free_tensor` unless `release`."""
     if morder != "C":
-        raise ValueError(
+        raise InvalidError(
             "a CuTe tensor is made in row-major order; give it another layout in `jit` code"
         )
-    return from_dlpack(allocate(shape, dtype, release), assumed_align=16)
+    return from_dlpack(allocate(shape, dtype or "float32", release), assumed_align=16)
 
 
 def bytetensor(

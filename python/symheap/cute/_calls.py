@@ -16,8 +16,6 @@ from .._device.table import Call
 from .._foreign import dtype_name
 
 TYPES = {name: getattr(cutlass, name.title().replace("Bf", "BF")) for name in NUMBERS}
-#: Characters of assembly that only collectives exceed.
-LONG = 30_000
 
 
 def _integer(bits: int) -> Any:
@@ -64,8 +62,6 @@ class _Tracer:
 
     def assemble(self, assembly: Assembly, *operands: Word) -> Word:
         values = [arith.constant(_integer(64), w) if isinstance(w, int) else w for w in operands]
-        if len(assembly.text) > LONG:
-            _keep_loops_rolled()
         return llvm.inline_asm(
             _integer(64) if assembly.returns else None,
             values,
@@ -137,7 +133,9 @@ def function(call: Call) -> Any:
             raise RuntimeError(
                 f"symheap: {call.name} is for kernels; the host's calls are in `symheap`"
             )
-        return call.emit(_Tracer(), *args, **kwargs)
+        if call.is_collective:
+            _keep_loops_rolled()
+        return call.emit(_Tracer(), call.bind(*args, **kwargs))
 
     vars(traced)["__signature__"] = call.signature
     return call.label(traced, "symheap.cute")

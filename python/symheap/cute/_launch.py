@@ -63,7 +63,7 @@ class CollectiveKernel:
         """The largest grid that `collective_launch` takes. The first call loads the kernel."""
         return _native.share_of_gpu(self._resident_blocks)
 
-    def collective_launch(self, grid: Sides, *args: Any, stream: Any = 0) -> None:
+    def collective_launch(self, grid: Sides, *args: Any, stream: Any = None) -> None:
         """Collective. Launches on a stream of any library.
 
         If one PE's grid is too large, all get a `LimitError` with the largest that fits.

@@ -8,6 +8,7 @@ import numpy as np
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
+NUMBERS = INTEGERS + FLOATS
 SCOPES = {"": 1, "_warp": 32, "_block": 96}
 OPERATORS = {
     "sum": np.add,
@@ -30,30 +31,37 @@ class Case:
     threads: int = 1
 
 
-def movement(dtype, scope):
-    names = [*OPERATORS][: 7 if dtype in INTEGERS else 4]
-    turn = 2 * (INTEGERS + FLOATS).index(dtype) + [*SCOPES].index(scope)
-    first, second = (names[(turn + step) % len(names)] for step in (0, 3))
-    body = f"""
-        s.put{scope}(put, src, after)
-        s.put_nbi{scope}(put_nbi, src, after)
-        s.get{scope}(get, src, after)
-        s.get_nbi{scope}(get_nbi, src, after)
-        s.fence{scope}()
-        s.put_signal{scope}(signalled, src, set_signal, 7, SIGNAL_SET, after)
-        s.put_signal_nbi{scope}(signalled_nbi, src, add_signal, 3, SIGNAL_ADD, after)
-        s.iput{scope}(iput, src, 2, 3, 5, after)
-        s.iget{scope}(iget, src, 3, 2, 5, after)
-        s.p(p, me + 5, after)
-        g[0] = s.g(src, after)
-        s.quiet{scope}()
-        s.reduce{scope}(WORLD, reduce, small, "{first}")
-        s.reducescatter{scope}(WORLD, scatter, small, "{second}")
-        s.broadcast{scope}(WORLD, broadcast, src, root=pes - 1)
-        s.fcollect{scope}(WORLD, fcollect, part)
-        s.alltoall{scope}(WORLD, alltoall, src)
-        s.alltoallv{scope}(WORLD, uneven, received, src, sent)
-    """
+def movement(turn, scope):
+    """Each call has a type of its own, and in twelve turns it has had them all."""
+    calls = {
+        "reduce": "s.reduce{scope}(WORLD, {arrays}, '{first}')",
+        "scatter": "s.reducescatter{scope}(WORLD, {arrays}, '{second}')",
+        "put": "s.put{scope}({arrays}, after)",
+        "put_nbi": "s.put_nbi{scope}({arrays}, after)",
+        "get": "s.get{scope}({arrays}, after)",
+        "get_nbi": "s.get_nbi{scope}({arrays}, after)\ns.fence{scope}()",
+        "signalled": "s.put_signal{scope}({arrays}, set_signal, 7, SIGNAL_SET, after)",
+        "signalled_nbi": "s.put_signal_nbi{scope}({arrays}, add_signal, 3, SIGNAL_ADD, after)",
+        "iput": "s.iput{scope}({arrays}, 2, 3, 5, after)",
+        "iget": "s.iget{scope}({arrays}, dst_stride=3, src_stride=2, count=5, pe=after)",
+        "p": "s.p(p, me + 5, after)",
+        "g": "g[0] = s.g(g_src, after)\ns.quiet{scope}()",
+        "broadcast": "s.broadcast{scope}(WORLD, {arrays}, root=pes - 1)",
+        "fcollect": "s.fcollect{scope}(WORLD, {arrays})",
+        "alltoall": "s.alltoall{scope}(WORLD, {arrays})",
+        "uneven": "s.alltoallv{scope}(WORLD, uneven, received, uneven_src, sent)",
+    }
+    types = {name: NUMBERS[(turn + i) % len(NUMBERS)] for i, name in enumerate(calls)}
+
+    def operator(name, step):
+        known = [*OPERATORS][: 7 if types[name] in INTEGERS else 4]
+        return known[(2 * turn + [*SCOPES].index(scope) + step) % len(known)]
+
+    first, second = operator("reduce", 0), operator("scatter", 3)
+    body = "\n".join(
+        text.format(scope=scope, arrays=f"{name}, {name}_src", first=first, second=second)
+        for name, text in calls.items()
+    )
 
     def arrays(me, pes, round, n=37):
         rows = (np.arange(n * pes) * 7 + np.arange(pes)[:, None] * 13 + round) % 101 + 1
@@ -79,9 +87,12 @@ def movement(dtype, scope):
             "alltoall": rows[:, own].ravel(),
             "uneven": [*rows[:, sent[me] : sent[me + 1]].ravel(), *[0] * pes * (pes - 1 - me)],
         }
-        inputs = {"src": rows[me], "small": small[me], "part": rows[me, :n]}
-        typed = {name: (np.zeros(len(end), dtype), end) for name, end in results.items()}
-        typed |= {name: (values.astype(dtype), values) for name, values in inputs.items()}
+        sources = {"reduce": small[me], "scatter": small[me], "fcollect": rows[me, :n]}
+        typed = {}
+        for name, end in results.items():
+            source = sources.get(name, rows[me])
+            typed[name] = np.zeros(len(end), types[name]), end
+            typed[f"{name}_src"] = source.astype(types[name]), source
         return typed | {
             "set_signal": (np.array([2], "uint64"), [7]),
             "add_signal": (np.array([2], "uint64"), [5]),
@@ -89,7 +100,7 @@ def movement(dtype, scope):
             "received": (np.full(pes + 1, -1), np.arange(pes + 1) * (me + 1)),
         }
 
-    return Case(f"movement_{dtype}{scope}", body, arrays, SCOPES[scope])
+    return Case(f"movement_{turn}{scope}", body, arrays, SCOPES[scope])
 
 
 def logged(steps):
@@ -199,6 +210,9 @@ def others():
         log[7] = s.get_peer_array(grid, after)[1, 2]
         s.get_peer_tensor(grid, after)[0, 1] = me
         s.atomic_inc(counter, 0, ctx=handles[1])
+        s.fence(ctx=handles[1])
+        s.put(backwards, own, (me + 1) % pes, ctx=handles[1])
+        s.quiet(ctx=handles[1])
         s.signal_op(signal, 4, SIGNAL_ADD, after)
         log[8] = s.signal_wait_until(signal, CMP_GT, 1)
         log[9] = s.signal_wait(signal, CMP_NE, 1)
@@ -218,6 +232,8 @@ def others():
             "log": (np.zeros(len(log), "int64"), log),
             "grid": (grid, changed),
             "counter": (np.array([0]), [pes * (me == pes - 1)]),
+            "own": (np.array([me]), [me]),
+            "backwards": (np.array([-1]), [(pes - 2 - me) % pes]),
             "signal": (np.array([1], "uint64"), [5]),
             "shared": (np.full(9000, me + round, "float32"), [pes - 1 + round] * 9000),
             "sums": (
@@ -229,15 +245,27 @@ def others():
     return Case("others", body, arrays)
 
 
-def every(pes=None):
-    """All, or the sample for a job: data of every second type moves, each at one scope."""
-    cases = [others(), *map(meetings, SCOPES)]
-    cases += [*map(atomics, INTEGERS[4:] + FLOATS), *map(waits, INTEGERS[2:])]
+#: What is compiled in each language with no GPU, and what is run at each number of PEs: the turns
+#: in which data moves, and the integers of the atomics and waits.
+SAMPLES = {
+    "numba": ([0, 2, 4], ["int16", "uint32", "int64"]),
+    "cute": ([6, 8, 10], ["uint16", "int32", "uint64"]),
+    "2": (range(0, 12, 2), INTEGERS),
+    "4": (range(1, 12, 2), INTEGERS),
+}
+
+
+def every(sample):
+    """The cases of a sample, which has each turn at one scope, or of "all"."""
+    turns, integers = (range(12), INTEGERS) if sample == "all" else SAMPLES[sample]
+    cases = [others(), *map(meetings, SCOPES), *map(atomics, FLOATS)]
+    cases += [atomics(dtype) for dtype in INTEGERS[4:] if dtype in integers]
+    cases += [waits(dtype) for dtype in INTEGERS[2:] if dtype in integers]
     return cases + [
-        movement(dtype, scope)
-        for i, dtype in enumerate(INTEGERS + FLOATS)
-        for j, scope in enumerate(SCOPES)
-        if pes is None or ((i + pes // 2) % 2 == 0 and i % 3 == j)
+        movement(turn, scope)
+        for turn in turns
+        for i, scope in enumerate(SCOPES)
+        if sample == "all" or turn // 2 % 3 == i
     ]
 
 

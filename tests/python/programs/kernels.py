@@ -26,6 +26,7 @@ REFUSED = [
     ("`op` is not a constant string", "s.reduce(WORLD, a, a, 0)", {"a": "int32"}),
     ("`src` is not an array", "s.put(a, 1, 0)", {"a": "int32"}),
     ("`pe` is not a number", "s.g(a, a)", {"a": "int32"}),
+    ("`ctx` is not a number", "s.fence_block(ctx=a)", {"a": "int32"}),
 ]
 
 
@@ -52,8 +53,8 @@ def run(case, handles):
 
 match ACTION:
     case "compile":
-        part, parts = map(int, sys.argv[3:])
-        for case in cases.every()[part::parts]:
+        sample, part, parts = sys.argv[3:]
+        for case in cases.every(sample)[int(part) :: int(parts)]:
             code = cubin(case)
             assert code.startswith(b"\x7fELF") and case.name.encode() in code
             print("compiled", case.name)
@@ -61,13 +62,15 @@ match ACTION:
         for words, call, arrays in REFUSED:
             with pytest.raises(RuntimeError, match=words):
                 cubin(cases.one_call(call, **arrays))
+        with pytest.raises(TypeError, match="symheap: quiet: too many positional arguments"):
+            cubin(cases.one_call("s.quiet(1)", a="int32"))
         print("refused", len(REFUSED))
     case "run":
         with symheap.init() as context:
             me, pes = context.my_pe, context.n_pes
             team = symheap.team_split_strided(symheap.Teams.TEAM_WORLD, pes - 1, -1, pes)
             handles = np.array([team, symheap.team_create_ctx(team)])
-            for case in cases.every(pes):
+            for case in cases.every(str(pes)):
                 run(case, handles)
                 print("checked", case.name, flush=True)
     case "fail":
