@@ -12,11 +12,13 @@ THREADS, LAPS = 128, 10
 @cute.kernel
 def ring(counter: cute.Tensor) -> None:
     me = shmem.my_pe()
+    # CuTe DSL warns of `%` on signed numbers.
+    after = cutlass.Uint32(me + 1) % cutlass.Uint32(shmem.n_pes())
     for lap in range(LAPS):
         # PE 0 starts each lap, and the others wait for all adds of this one.
         arrivals = THREADS * (lap + cutlass.Int32(me != 0))
         shmem.wait_until(counter, shmem.ComparisonType.CMP_GE, arrivals)
-        shmem.atomic_add(counter, 1, (me + 1) % shmem.n_pes())
+        shmem.atomic_add(counter, 1, after)
     shmem.barrier_all_block()
 
 

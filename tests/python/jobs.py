@@ -55,6 +55,8 @@ class Outcome:
 def start(*command, **variables):
     """With no GPU, the device space is emulated."""
     env = os.environ | {"SYMHEAP_DEVICE": "cuda" if HAS_GPU else "pretend"} | variables
+    # Or each of some 200 processes would compile NumPy's source again.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen([*map(str, command)], env=env, text=True, process_group=0, **pipes)
 

@@ -19,7 +19,8 @@ def test_ring():
 
 @KERNELS
 def test_kernels_compile(name):
-    run(*python("examples", EXAMPLES / f"{name}.py")).succeeded().said("compiled")
+    outcome = run(*python("examples", EXAMPLES / f"{name}.py"))
+    outcome.succeeded().said("compiled").said_times(0, "warning")
 
 
 @needs_gpu

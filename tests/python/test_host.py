@@ -13,6 +13,7 @@ import pytest
 from jobs import PROGRAMS, ROOT, finish, job, needs, needs_gpu, needs_mpirun, python, run, start
 
 import symheap
+import symheap.core
 
 SPACES = pytest.mark.parametrize("space", ["host", "device"])
 STYLES = pytest.mark.parametrize("style", [{}, {"WITH": "1"}], ids=["init", "with"])
@@ -47,6 +48,8 @@ def test_mistakes():
 def test_endings(case, status, words, space, style):
     outcome = job(3, "endings", case, space, **style).ended_with(status)
     assert outcome.said(*words) if words else outcome.said_times(0, "Error")
+    if case == "raises":
+        outcome.said_times(2, "caught the job has ended: PE 1: raised KeyError")
 
 
 def of_three(outcome):
@@ -58,8 +61,9 @@ def test_alone():
 
 
 def test_unique_id():
-    name = symheap.unique_id().hex()
-    processes = [start(*python("start", "id", name, pe, 3)) for pe in range(3)]
+    name = symheap.core.get_unique_id()._data.tobytes().hex()
+    ways = "id", "uid", "id"
+    processes = [start(*python("start", way, name, pe, 3)) for pe, way in enumerate(ways)]
     for pe, process in enumerate(processes):
         finish(process).succeeded().said(f"PE {pe} of 3 has 3")
 

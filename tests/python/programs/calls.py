@@ -53,6 +53,11 @@ def transfers(dtype, count, on):
     s.iget(wide[1:], src, 4, 1, 3, after, **on)
     expected[::4], expected[1:10:4] = sent[:9:2], theirs[:3]
     holds(wide, expected)
+    if not on:
+        s.iput(wide, src, 5, 3, 2, after, block=2)
+        s.iget(wide[10:], src, 3, 4, 2, after, block=3)
+        expected[[0, 1, 5, 6]], expected[10:16] = sent[[0, 1, 3, 4]], theirs[[0, 1, 2, 4, 5, 6]]
+        holds(wide, expected)
 
 
 def elements(dtype, on):
@@ -109,6 +114,13 @@ def waits(dtype):
     assert s.wait_until_any(words, Cmp.CMP_GE, 6, [1] * 4) is None
     assert s.wait_until_some(words, Cmp.CMP_LE, np.array([0, 4, 6, 6])) == [0, 2]
     assert s.test_some(words, Cmp.CMP_NE, 5, status=[1, 0, 0, 0]) == [2, 3]
+    others = [0, 9, 6, 9]
+    s.wait_until_all_vector(words, Cmp.CMP_LE, others)
+    assert not s.test_all_vector(words, Cmp.CMP_EQ, others)
+    for one in s.wait_until_any_vector, s.test_any_vector:
+        assert one(words, Cmp.CMP_EQ, others, [1, 0, 0, 0]) == 2
+    for some in s.wait_until_some_vector, s.test_some_vector:
+        assert some(words, Cmp.CMP_LT, others) == [1, 3]
 
 
 def signals_and_locks(on):

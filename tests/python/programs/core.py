@@ -40,6 +40,8 @@ me, pes = nvshmem.my_pe(), nvshmem.n_pes()
 after, before = (me + 1) % pes, (me - 1) % pes
 src, dst, signal = make(pes, "int32"), make(pes, "int32"), nvshmem.buffer(8)
 assert nvshmem.init_status() >= nvshmem.InitStatus.STATUS_IS_INITIALIZED
+assert (nvshmem.get_name(), nvshmem.get_version().openshmem_spec_version) == ("symheap", "1.6")
+assert nvshmem.query_thread() == nvshmem.ThreadSupport.THREAD_MULTIPLE
 ours(src).copy_from(np.arange(pes) + 10 * me)
 ours(signal).copy_from(0)
 nvshmem.barrier(WORLD, stream=stream)
@@ -68,10 +70,16 @@ holds(dst, 10 * np.arange(pes) + me)
 assert nvshmem.atomic_fetch_add(dst, 100, remote_pe=after, offset=1, dtype="int32") == 10 + after
 nvshmem.barrier_all()
 holds(dst, 10 * np.arange(pes) + me + 100 * (np.arange(pes) == 1))
+nvshmem.atomic_set(dst, 12, after, dtype="int")
+nvshmem.quiet()
+assert nvshmem.atomic_fetch_xor(dst, value=6, remote_pe=after, dtype="int") == 12
+assert nvshmem.atomic_compare_swap(dst, 10, 3, after, dtype="int") == 10
+assert nvshmem.atomic_fetch(dst, after, dtype="int") == 3
 
 team = nvshmem.team_split_strided(WORLD, 0, 1, pes, nvshmem.TeamConfig(num_contexts=2), 1, "ALL")
 assert nvshmem.team_get_config(team).num_contexts == 2
 assert nvshmem.Teams.ALL == nvshmem.Teams["ALL"] == team and nvshmem.team_my_pe(team) == me
+assert nvshmem.Teams.TEAMS_MIN == 7 <= team < nvshmem.Teams.TEAM_INDEX_MAX == 2**31 - 1
 nvshmem.team_destroy("ALL")
 assert "ALL" not in nvshmem.Teams and WORLD in nvshmem.Teams
 with pytest.raises(nvshmem.NvshmemInvalid, match="out of range"):
@@ -79,4 +87,5 @@ with pytest.raises(nvshmem.NvshmemInvalid, match="out of range"):
 free(src)
 nvshmem.module_finalize(module)
 nvshmem.finalize()
+assert not symheap.is_initialized()
 print(f"PE {me} is done")

@@ -43,7 +43,11 @@ def fails(error):
     word = s.zeros(1, "int64", space=SPACE)
     if me == 1:
         raise error
-    s.wait_until(word, s.ComparisonType.CMP_NE, 0) if me else s.barrier_all()
+    try:
+        s.wait_until(word, s.ComparisonType.CMP_NE, 0) if me else s.barrier_all()
+    except s.AbortedError as aborted:
+        sys.stdout.write(f"caught {aborted}\n")
+        raise
 
 
 def interrupted(call):

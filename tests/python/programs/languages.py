@@ -76,7 +76,11 @@ class Cute:
 
         import symheap.cute
 
-        compiled, _ = symheap.cute.cute_compile_helper(self.function, *map(from_dlpack, arrays))
+        tensors = map(from_dlpack, arrays)
+        compiled, library = symheap.cute.cute_compile_helper(self.function, *tensors)
+        # Neither takes the kernel away.
+        symheap.cute.library_finalize(library)
+        symheap.cute.cleanup_cute()
         return lambda *arrays: compiled(*map(from_dlpack, arrays))
 
 

@@ -34,6 +34,11 @@ with symheap.init() as context:
         s.collective_launch(count_blocks, most + (me == 1), 256, total)
     s.collective_launch(count_blocks, most, 256, total)
     assert total.to_numpy()[0] == most * pes > pes
+    own = cuda.stream()
+    for stream in own, int(own):
+        again = symheap.zeros(1, "int32", space="device")
+        s.collective_launch(count_blocks, 3, 256, again, stream=stream)
+        assert again.to_numpy()[0] == 3 * pes
 
     through_shared[1, 64](on_host.for_kernels(), int(sys.argv[1]))
     symheap.synchronize()

@@ -65,6 +65,8 @@ with s.init(device=lambda: asked.append(s.team_my_pe(s.Teams.TEAM_NODE))) as con
     refuses(ValueError, "`dst` is too short", s.atomic_inc, ints[8:], 0)
     refuses(ValueError, "`status` is too short", s.test_all, ints, 0, 0, [0])
 
+    refuses(ValueError, "a `stream` or a `ctx`, not both", s.put, a, b, 0, stream=0, ctx=1)
+    refuses(ValueError, "on a stream, `block` is 1", s.iput, a, b, 2, 2, 2, 0, block=2, stream=0)
     refuses(ValueError, "`op` is .mean.", s.reduce, WORLD, a, b, "mean")
     refuses(ValueError, "PE 2 is out of range", s.put, a, b, pes)
     refuses(ValueError, "PE 2 is out of range", s.pe_quiet, [0, pes])
@@ -82,7 +84,7 @@ with s.init(device=lambda: asked.append(s.team_my_pe(s.Teams.TEAM_NODE))) as con
     refuses(ValueError, "`shape`", s.zeros, (2, -1))
     refuses(ValueError, "cannot have the shape", a.reshape, 3, -1)
     refuses(IndexError, "out of range", a.__getitem__, 8)
-    refuses(MemoryError, "cannot grow", s.empty, 1 << 50)
+    refuses(s.OutOfMemoryError, "cannot grow", s.empty, 1 << 50)
     refuses(s.Error, ".", s.team_split_strided, WORLD, 0, 1, pes + 1)
     refuses(s.UnavailableError, "no GPU", s.zeros, 1, space="device")
 

@@ -11,6 +11,13 @@ match sys.argv[1:]:
         context = symheap.init()
     case ["id", name, pe, pes]:
         context = symheap.init(unique_id=bytes.fromhex(name), pe=int(pe), n_pes=int(pes))
+    case ["uid", name, pe, pes]:
+        import symheap.core as nvshmem
+
+        uid = nvshmem.get_unique_id(empty=True)
+        uid._data[:] = [*bytes.fromhex(name)]
+        nvshmem.init(uid=uid, rank=int(pe), nranks=int(pes), initializer_method="uid")
+        context = symheap.Context()
     case ["tcp", server]:
         # The secret comes from the environment.
         tcp = symheap.Tcp(nodes=1, pes_per_node=3, server=server)
