@@ -56,7 +56,11 @@ template <class F> __device__ __noinline__ void apart(F call) { call(); }
 #define OPERATOR(T, name, choice) \
   case Reduce + 2 * choice: MAKE(name##_reduce, o.team, (T *)o.dst, (T *)o.src, o.len); \
   case ReduceScatter + 2 * choice: MAKE(name##_reducescatter, o.team, (T *)o.dst, (T *)o.src, o.len);
+#ifdef SUMS_ONLY
+#define FLOAT(T, name) OPERATOR(T, name##_sum, 0)
+#else
 #define FLOAT(T, name) OPERATOR(T, name##_sum, 0) OPERATOR(T, name##_prod, 1) OPERATOR(T, name##_min, 2) OPERATOR(T, name##_max, 3)
+#endif
 #define INTEGER(T, name) FLOAT(T, name) OPERATOR(T, name##_and, 4) OPERATOR(T, name##_or, 5) OPERATOR(T, name##_xor, 6)
 
 // Each type's calls. `unit` is the size of the elements in which `call` counts.

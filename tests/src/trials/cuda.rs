@@ -158,10 +158,11 @@ fn twins() -> PathBuf {
             let (arch, form) = (arch(), "-rdc=true -dlink -cubin -maxrregcount=64");
             vec![nvcc(&format!("{arch} {form} tests/cuda/twins/{source} -o {name}.cubin"))]
         };
-        // They are one template, so with no GPU to run them one type will do.
+        // They are one template, so with no GPU to run them one type and operator will do.
         let names = TYPES.map(|(kernel, _)| kernel().name());
         let calls = names.into_iter().filter(|&name| has_gpu() || name == "calls_bf16");
-        let calls = calls.map(|name| twins(name, &format!("calls.cu -DKERNEL={name}")));
+        let fewer = if has_gpu() { "" } else { " -DSUMS_ONLY" };
+        let calls = calls.map(|name| twins(name, &format!("calls.cu -DKERNEL={name}{fewer}")));
         side_by_side(calls.chain([twins("others", "others.cu")]).collect());
     });
     LazyLock::force(&ALL);
