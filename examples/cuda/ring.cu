@@ -19,6 +19,10 @@ int main() {
   uint64_t *arrived = (uint64_t *)nvshmem_calloc(1, sizeof *arrived);
   ring<<<1, 64>>>(data, data + 1, arrived);
   cudaMemcpy(got, data, sizeof got, cudaMemcpyDeviceToHost);
+  if (cudaError_t error = cudaGetLastError()) {
+    fprintf(stderr, "PE %d: %s\n", nvshmem_my_pe(), cudaGetErrorString(error));
+    nvshmem_global_exit(1);
+  }
   printf("PE %d got %d, and the total is %d\n", nvshmem_my_pe(), got[0], got[1]);
   nvshmem_finalize();
 }
