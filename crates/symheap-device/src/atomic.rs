@@ -189,7 +189,9 @@ impl<R: Route> Pe<R> {
     ) -> T {
         let (value, expected) = (value.to_word(), expected.to_word());
         // A program may loop until another PE changes the word, unless each call changes it too.
-        let may_add_nothing = fetch & (op == Update::Add) & (value as u32 == 0);
+        // Half of the bits are enough to tell most operands from zero, and a float's high ones.
+        let half = if matches!(T::KIND, Kind::F64) { value >> 32 << 1 } else { value };
+        let may_add_nothing = fetch & (op == Update::Add) & (half as u32 == 0);
         if fetch && op != Update::Add {
             poll::checkpoint(self.handle);
         } else if fetch {

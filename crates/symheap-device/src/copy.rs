@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use crate::arch::{self, Bits, Load, Store, WARP, unit};
+use crate::arch::{self, Bits, Global, Load, Store, Streamed, WARP, unit};
 use crate::{Group, Route, Scope};
 
 /// This many loads in flight fill a multiprocessor's path to the cache.
@@ -147,6 +147,34 @@ impl<R: Route> Group<R> {
                 self.copy_units::<T, L>(depth, to, body_dst, body_src, cut.body);
             }
         }
+    }
+
+    /// Exchanges the calling thread's share of `bytes` of `T`s in two heaps.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy), in both directions.
+    #[inline(always)]
+    pub(crate) unsafe fn swap<T>(self, a: usize, b: usize, bytes: usize) {
+        // SAFETY: the caller's contract, and wide units are aligned.
+        unsafe {
+            if (a | b | bytes).is_multiple_of(size_of::<Bits>()) {
+                self.swap_units::<Bits>(a, b, bytes);
+            } else {
+                self.swap_units::<T>(a, b, bytes);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`swap`](Self::swap), with `U` for `T`.
+    #[inline(always)]
+    unsafe fn swap_units<U>(self, a: usize, b: usize, bytes: usize) {
+        // SAFETY: the caller's contract.
+        self.share_runs(bytes, unit::<U>() as u32, 1, |i, _| unsafe {
+            let (from_a, from_b) = (Streamed::load::<U>(a + i), Streamed::load::<U>(b + i));
+            Global::store::<U>(a + i, from_b);
+            Global::store::<U>(b + i, from_a);
+        });
     }
 
     /// # Safety

@@ -31,6 +31,8 @@ pub struct Members {
     step: u32,
     /// Never zero.
     pub count: u32,
+    /// Whether the compiler is to know that they are one batch.
+    are_few: bool,
     team: Team,
     handle: Handle,
 }
@@ -43,9 +45,17 @@ impl Members {
             first: step.wrapping_mul(team.rank).wrapping_neg(),
             step,
             count: arch::here(team.size),
+            are_few: false,
             team,
             handle,
         }
+    }
+
+    /// The same, for a caller that knows that there are `fewest` to `most`, which is at most a
+    /// [`BATCH`]. The compiler then drops the loop over batches, and the tests whose answer it knows.
+    #[inline(always)]
+    pub fn between(self, fewest: u32, most: u32) -> Self {
+        Self { count: self.count.max(fewest).min(most), are_few: true, ..self }
     }
 
     /// From this PE to member `rank` of a team that is listed, for which `step` is 0. Otherwise 0.
@@ -78,12 +88,19 @@ impl Members {
 
     /// Calls `f` with the first rank of each batch, and how many members there are from that on.
     #[inline(always)]
-    pub fn batches(self, mut f: impl FnMut(u32, u32)) {
+    pub fn batches(self, f: impl FnMut(u32, u32)) {
+        self.batches_of(BATCH as u32, f)
+    }
+
+    /// The same with batches of `width`, unless the members are known to be one.
+    #[inline(always)]
+    pub fn batches_of(self, width: u32, mut f: impl FnMut(u32, u32)) {
+        let most = if self.are_few || width == BATCH as u32 { u32::MAX } else { width };
         let mut first = 0;
         loop {
-            f(first, self.count - first);
-            first += BATCH as u32;
-            if first >= self.count {
+            f(first, (self.count - first).min(most));
+            first += width;
+            if self.are_few || first >= self.count {
                 return;
             }
         }

@@ -4,16 +4,19 @@
 //! data straight between the users' buffers, between two steps that order it. That of a team on several
 //! machines is made by the members' hosts.
 
-mod lanes;
+mod digest;
 mod members;
-mod movement;
+pub(crate) mod movement;
 mod packets;
+pub(crate) mod pattern;
 mod piece;
-mod reduce;
+mod quick;
+pub(crate) mod reduce;
 mod round;
 
+pub(crate) use digest::Digest;
 pub(crate) use members::Members;
-pub(crate) use round::{Digest, Round};
+pub(crate) use round::Round;
 
 use crate::abi::{Asked, Call, Errand, Fault, Terms};
 use crate::fault::require;
@@ -96,22 +99,4 @@ impl Group {
         self.join();
         true
     }
-}
-
-/// Checks that `whole` has `parts` times the length of `part`.
-#[inline(always)]
-#[track_caller]
-fn require_len(team: Team, whole: usize, parts: usize, part: usize) {
-    require(team.is_member(), Fault::NotMember, 0, 0);
-    require(whole == parts * part, Fault::Length, whole, parts * part);
-}
-
-/// Whether the `bytes` at `part` lie in the `parts * bytes` at `whole`. If so they must be its
-/// first part or part number `own`.
-#[inline(always)]
-#[track_caller]
-fn in_place(whole: usize, parts: usize, part: usize, own: usize, bytes: usize) -> bool {
-    let overlaps = part < whole + parts * bytes && whole < part + bytes;
-    require(!overlaps || part == whole || part == whole + own * bytes, Fault::Overlap, 0, 0);
-    overlaps
 }

@@ -1,14 +1,13 @@
 //! Collectives that only move data.
 
-use core::marker::PhantomData;
-
 use bytemuck::Pod;
 
-use super::packets::{self, Incoming, Receiver, Relay};
-use super::piece::{Parts, Piece};
-use super::{Digest, Round, in_place, require_len};
-use crate::abi::{Call, Fault, PACKETS, PAYLOAD, Terms};
-use crate::arch::{self, Global, Streamed};
+use super::packets::{Incoming, Receiver};
+use super::pattern::{Operands, Pattern, Plan, in_place};
+use super::piece::Parts;
+use super::{Digest, Round};
+use crate::abi::{Call, Fault, Terms};
+use crate::arch::{self, Bits, Global, Streamed};
 use crate::copy::One;
 use crate::fault::require;
 use crate::observe::Traffic;
@@ -22,34 +21,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn broadcast<T: Pod>(self, team: Team, dst: View<T>, src: View<T>, root: usize) {
-        require_len(team, dst.len(), 1, src.len());
-        require(root < team.n_pes(), Fault::NoSuchRoot, root, team.n_pes());
-        let (bytes, is_root) = (src.len() * size_of::<T>(), team.my_pe() == root);
-        let same = in_place(dst.at, 1, src.at, 0, bytes);
-        let digest = digest(Call::Broadcast, src, bytes, root).with(root);
-        let outgoing = is_root.then_some(Parts::one(src.at));
-        let copy = FromRoot::<T>(root as u32, dst.at, PhantomData);
-        // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
-        unsafe {
-            if self.by_lanes::<T>(team, digest, outgoing, &copy)
-                || self.by_hosts(team, digest, [dst.at, src.at], [])
-            {
-                return;
-            }
-            let mut round = Round::open(self, team, digest);
-            round.count(if is_root { bytes } else { 0 });
-            let relay = Relay::to(dst.at, bytes, team.n_pes());
-            if relay.is_some() || packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(bytes, outgoing, relay, copy);
-            }
-            round.meet_givers(is_root);
-            if !(is_root && same) {
-                let from = round.members.on(root as u32, src.at);
-                self.copy::<T, Streamed>(HERE, dst.at, from, bytes);
-            }
-            self.join();
-            round.meet();
-        }
+        self.collective(Broadcast(root), Operands { team, dst, src });
     }
 
     /// Puts the members' `src` one after another in every member's `dst`: `shmem_fcollect`.
@@ -57,93 +29,16 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn fcollect<T: Pod>(self, team: Team, dst: View<T>, src: View<T>) {
-        require_len(team, dst.len(), team.n_pes(), src.len());
-        let bytes = src.len() * size_of::<T>();
-        let own = dst.at + team.my_pe() * bytes;
-        // Peers write the other parts once the call has begun.
-        let from =
-            if in_place(dst.at, team.n_pes(), src.at, team.my_pe(), bytes) { own } else { src.at };
-        let digest = digest(Call::Fcollect, dst, bytes, 0);
-        let (outgoing, place) = (Some(Parts::one(src.at)), Place::<T>::new(dst.at, bytes));
-        // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
-        unsafe {
-            if self.by_lanes::<T>(team, digest, outgoing, &place)
-                || self.by_hosts(team, digest, [dst.at, src.at], [])
-            {
-                return;
-            }
-            let mut round = Round::open(self, team, digest);
-            round.count(bytes);
-            if packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(bytes, outgoing, None, place);
-            }
-            if from != src.at {
-                self.copy::<T, Streamed>(HERE, from, src.at, bytes);
-                self.join();
-            }
-            round.meet();
-            self.copy::<T, Streamed>(round.members, own, from, bytes);
-            self.join();
-            round.meet();
-        }
+        self.collective(Fcollect, Operands { team, dst, src });
     }
 
     /// Sends part `j` of member `i`'s `src` to part `i` of member `j`'s `dst`: `shmem_alltoall`.
-    /// Both have an equal part for each member. They may be the same buffer, which is slower.
+    /// Both have an equal part for each member. They may be the same buffer.
     #[inline(always)]
     #[track_caller]
     pub fn alltoall<T: Pod>(self, team: Team, dst: View<T>, src: View<T>) {
-        self.alltoall_parts(team, dst, src, src.len().checked_div(team.n_pes()).unwrap_or(0));
-    }
-
-    /// The same for a caller that knows the length of a `part`.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn alltoall_parts<T: Pod>(
-        self,
-        team: Team,
-        dst: View<T>,
-        src: View<T>,
-        part: usize,
-    ) {
-        let members = team.n_pes();
-        require_len(team, src.len(), members, part);
-        require_len(team, dst.len(), members, part);
-        let bytes = part * size_of::<T>();
-        let same = in_place(dst.at, 1, src.at, 0, members * bytes);
-        let digest = digest(Call::Alltoall, dst, bytes, 0).with(same.into());
-        let outgoing = |done| Some(Parts { at: src.at + done, apart: bytes });
-        let place = |done| Place::<T>::new(dst.at + done, bytes);
-        // SAFETY: the members agree on the digest, so all have `dst`; `src` is used here only.
-        unsafe {
-            if self.by_lanes::<T>(team, digest, outgoing(0), &place(0))
-                || self.by_hosts(team, digest, [dst.at, src.at], [])
-            {
-                return;
-            }
-            let mut round = Round::open(self, team, digest);
-            round.count(bytes);
-            let small = packets::fit(bytes, members);
-            if small || same {
-                let most = if small { bytes } else { PACKETS / members * PAYLOAD };
-                let mut done = 0;
-                loop {
-                    let len = most.min(bytes - done);
-                    round.exchange::<T>(len, outgoing(done), None, place(done));
-                    done += len;
-                    if done == bytes {
-                        return;
-                    }
-                }
-            }
-            round.meet();
-            round.each_in_turn(|rank| {
-                let to = round.members.on(rank, dst.at + team.my_pe() * bytes);
-                self.copy::<T, Streamed>(HERE, to, src.at + rank as usize * bytes, bytes);
-            });
-            self.join();
-            round.meet();
-        }
+        let part = src.len().checked_div(team.n_pes()).unwrap_or(0);
+        self.collective(Alltoall(part), Operands { team, dst, src });
     }
 
     /// An all-to-all of parts whose lengths only the sender knows.
@@ -161,8 +56,9 @@ impl Group {
         src: View<T>,
         src_offsets: View<usize>,
     ) {
-        require_len(team, src_offsets.len(), 1, team.n_pes() + 1);
-        require_len(team, dst_offsets.len(), 1, team.n_pes() + 1);
+        let call = Operands { team, dst, src };
+        call.require_len(src_offsets.len(), 1, team.n_pes() + 1);
+        call.require_len(dst_offsets.len(), 1, team.n_pes() + 1);
         let (sent, received) =
             ([src.cast::<u8>(), src_offsets.cast()], [dst.cast::<u8>(), dst_offsets.cast()]);
         let apart =
@@ -206,7 +102,7 @@ impl Group {
             filled += to.len();
         }
         self.join();
-        round.meet();
+        round.part();
     }
 }
 
@@ -217,53 +113,149 @@ fn digest<T: Pod>(call: Call, reached: View<T>, bytes: usize, root: usize) -> Di
     Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
-/// Puts what each member sends in its part.
-struct Place<T>(Parts, PhantomData<T>);
+/// From the member of this rank.
+#[derive(Clone, Copy)]
+pub struct Broadcast(pub usize);
 
-impl<T> Place<T> {
-    #[inline(always)]
-    fn new(at: usize, apart: usize) -> Self {
-        Self(Parts { at, apart }, PhantomData)
-    }
-}
-
-impl<T> Receiver for Place<T> {
-    #[inline(always)]
-    unsafe fn all(&self, incoming: Incoming<'_>) {
-        // SAFETY: the caller's contract; the batches are of members.
-        incoming.round.members.batches(|first, count| unsafe {
-            incoming.piece.store::<T>(self.0.from(first), count, incoming.batch(first, count))
-        });
-    }
+impl<T: Pod> Pattern<T> for Broadcast {
+    const IS_ALIKE: bool = true;
 
     #[inline(always)]
-    unsafe fn lane(&self, _: &Round, piece: Piece, sender: Option<u32>, word: u64) {
-        if let Some(rank) = sender {
-            // SAFETY: the caller's contract.
-            unsafe { piece.store_in::<T>(self.0.from(rank).at, word.into()) }
+    fn plan(self, call: Operands<T>) -> Plan {
+        let (Operands { team, dst, src }, root) = (call, self.0);
+        call.require_len(dst.len(), 1, src.len());
+        call.require(root < team.n_pes(), Fault::NoSuchRoot, root, team.n_pes());
+        Plan {
+            digest: digest(Call::Broadcast, src, src.len() * size_of::<T>(), root).with(root),
+            outgoing: (team.my_pe() == root).then_some(Parts::one(src.at)),
+            results: Parts::one(dst.at),
         }
     }
+
+    #[inline(always)]
+    fn in_place(self, Operands { dst, src, .. }: Operands<T>) -> bool {
+        in_place(dst.at, 1, src.at, 0, src.len() * size_of::<T>())
+    }
+
+    #[inline(always)]
+    unsafe fn large(self, mut round: Round, call: Operands<T>, in_place: bool) {
+        let (Operands { team, dst, src }, group) = (call, round.group);
+        let is_root = team.my_pe() == self.0;
+        round.meet_givers(is_root);
+        if !(is_root && in_place) {
+            let from = round.members.on(self.0 as u32, src.at);
+            // SAFETY: the members agree on the digest, so all have `src`.
+            unsafe { group.copy::<T, Streamed>(HERE, dst.at, from, src.len() * size_of::<T>()) };
+        }
+        group.join();
+        round.part();
+    }
 }
 
-/// Puts what the member of a rank sends in the part at an address.
-struct FromRoot<T>(u32, usize, PhantomData<T>);
-
-impl<T> Receiver for FromRoot<T> {
+impl<T> Receiver<T> for Broadcast {
     #[inline(always)]
-    fn hears(&self, rank: u32) -> bool {
-        rank == self.0
+    fn hears(self, rank: u32) -> bool {
+        rank == self.0 as u32
     }
 
     #[inline(always)]
-    unsafe fn all(&self, incoming: Incoming<'_>) {
+    unsafe fn all(self, incoming: Incoming<'_>, results: Parts) {
         // SAFETY: the caller's contract; the root is a member.
-        unsafe { incoming.deliver::<T>(self.1, incoming.batch(self.0, 1)[0]) }
+        unsafe { incoming.deliver::<T>(results.at, incoming.batch(self.0 as u32, 1)[0]) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Fcollect;
+
+impl<T> Receiver<T> for Fcollect {}
+impl<T: Pod> Pattern<T> for Fcollect {
+    #[inline(always)]
+    fn plan(self, call: Operands<T>) -> Plan {
+        let Operands { team, dst, src } = call;
+        call.require_len(dst.len(), team.n_pes(), src.len());
+        let bytes = src.len() * size_of::<T>();
+        Plan {
+            digest: digest(Call::Fcollect, dst, bytes, 0),
+            outgoing: Some(Parts::one(src.at)),
+            results: Parts::each(dst.at, bytes),
+        }
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64) {
-        // SAFETY: the caller's contract.
-        unsafe { Place::<T>::new(self.1, 0).lane(round, piece, sender, word) }
+    fn in_place(self, Operands { team, dst, src }: Operands<T>) -> bool {
+        in_place(dst.at, team.n_pes(), src.at, team.my_pe(), src.len() * size_of::<T>())
+    }
+
+    #[inline(always)]
+    unsafe fn large(self, mut round: Round, call: Operands<T>, in_place: bool) {
+        let (Operands { team, dst, src }, group) = (call, round.group);
+        let bytes = src.len() * size_of::<T>();
+        let own = dst.at + team.my_pe() * bytes;
+        // Peers write the other parts once the call has begun.
+        let from = if in_place { own } else { src.at };
+        // SAFETY: the members agree on the digest, so all have `dst`.
+        unsafe {
+            if from != src.at {
+                group.copy::<T, Streamed>(HERE, from, src.at, bytes);
+                group.join();
+            }
+            round.meet();
+            group.copy::<T, Streamed>(round.members, own, from, bytes);
+        }
+        group.join();
+        round.meet();
+    }
+}
+
+/// Of parts with this many elements.
+#[derive(Clone, Copy)]
+pub struct Alltoall(pub usize);
+
+impl<T> Receiver<T> for Alltoall {}
+impl<T: Pod> Pattern<T> for Alltoall {
+    #[inline(always)]
+    fn plan(self, call: Operands<T>) -> Plan {
+        let Operands { team, dst, src } = call;
+        call.require_len(src.len(), team.n_pes(), self.0);
+        call.require_len(dst.len(), team.n_pes(), self.0);
+        let bytes = self.0 * size_of::<T>();
+        Plan {
+            digest: digest(Call::Alltoall, dst, bytes, 0).with((dst.at == src.at).into()),
+            outgoing: Some(Parts::each(src.at, bytes)),
+            results: Parts::each(dst.at, bytes),
+        }
+    }
+
+    #[inline(always)]
+    fn in_place(self, Operands { dst, src, .. }: Operands<T>) -> bool {
+        in_place(dst.at, 1, src.at, 0, src.len() * size_of::<T>())
+    }
+
+    #[inline(always)]
+    unsafe fn large(self, mut round: Round, call: Operands<T>, in_place: bool) {
+        let (Operands { team, dst, src }, group) = (call, round.group);
+        let bytes = self.0 * size_of::<T>();
+        round.meet();
+        // SAFETY: the members agree on the digest, so all have `dst`, and all or none work in place.
+        round.each_in_turn(
+            #[inline(always)]
+            |rank| unsafe {
+                let theirs = round.members.on(rank, dst.at + team.my_pe() * bytes);
+                let ours = src.at + rank as usize * bytes;
+                if !in_place {
+                    return group.copy::<T, Streamed>(HERE, theirs, ours, bytes);
+                }
+                // Two members trade these parts, and each does that for one half of them.
+                let half = (bytes / 2).next_multiple_of(size_of::<Bits>()).min(bytes);
+                let (start, len) = if round.rank < rank { (0, half) } else { (half, bytes - half) };
+                if round.rank != rank {
+                    group.swap::<T>(ours + start, theirs + start, len);
+                }
+            },
+        );
+        group.join();
+        round.meet();
     }
 }
 

@@ -4,7 +4,7 @@
 //! is what lets source and destination be the same buffer.
 
 use super::members::{BATCH, each};
-use super::piece::{Parts, Piece};
+use super::piece::{Grain, Parts, Piece};
 use super::round::Round;
 use crate::abi::{PACKET_BYTES, PACKETS, PAYLOAD};
 use crate::arch::{self, Bits, Relaxed, Store};
@@ -12,11 +12,19 @@ use crate::arch::{self, Bits, Relaxed, Store};
 /// Bytes of packets for each byte of data.
 const GROWTH: u32 = (PACKET_BYTES / PAYLOAD) as u32;
 
+/// Parts of this size are too large for any step. Below it, 32 bits are enough for all sums.
+pub const TOO_LARGE: usize = 1 << 16;
+
 /// Whether each of `members` can send `bytes` to each in one step.
 #[inline(always)]
-pub fn fit(bytes: usize, members: usize) -> bool {
-    bytes <= PACKETS * PAYLOAD
-        && (bytes as u32).div_ceil(PAYLOAD as u32) * members as u32 <= PACKETS as u32
+pub fn fit(bytes: u32, members: u32) -> bool {
+    pieces(bytes).wrapping_mul(members) <= PACKETS as u32
+}
+
+/// In a few `bytes`. `div_ceil` would take twice the instructions, to allow for overflow.
+#[inline(always)]
+fn pieces(bytes: u32) -> u32 {
+    bytes.wrapping_add(PAYLOAD as u32 - 1) / PAYLOAD as u32
 }
 
 /// A way in two hops, for a result that is the same on all members. Each works out one slice of it
@@ -25,7 +33,6 @@ pub fn fit(bytes: usize, members: usize) -> bool {
 pub struct Relay {
     /// A slice has `1 << shift` bytes. The last members may have none.
     shift: u32,
-    dst: usize,
 }
 
 impl Relay {
@@ -33,40 +40,56 @@ impl Relay {
     /// hop for that to take as long as two.
     pub const BYTES: u32 = (PACKETS * PAYLOAD / 2) as u32;
 
-    /// That for `bytes` at `dst`, if they fit and it is faster.
+    /// That for `bytes`, if they fit and it is faster.
     #[inline(always)]
-    pub fn to(dst: usize, bytes: usize, members: usize) -> Option<Self> {
-        let (len, members) = (bytes as u32, members as u32);
-        if bytes > Self::BYTES as usize || members <= 2 || len * members < Self::BYTES {
+    pub fn of(bytes: u32, members: u32) -> Option<Self> {
+        if (bytes > Self::BYTES) | (members <= 2) | (bytes.wrapping_mul(members) < Self::BYTES) {
             return None;
         }
         // The length is rounded up to a power of two, and the members down.
-        let shift = (members.leading_zeros() + 1).saturating_sub((len - 1).leading_zeros());
+        let shift = (members.leading_zeros() + 1).saturating_sub((bytes - 1).leading_zeros());
         let shift = shift.max(PAYLOAD.trailing_zeros());
-        (members << shift <= Self::BYTES).then_some(Self { shift, dst })
+        (members << shift <= Self::BYTES).then_some(Self { shift })
     }
 }
 
-/// What a member does with the packets that it is sent.
-pub trait Receiver {
+/// What a member does with the packets of `T`s that it is sent. Unless it says otherwise, it puts
+/// each sender's in that one's part of the results.
+pub trait Receiver<T>: Copy {
     /// Whether member `rank` sends any.
     #[inline(always)]
-    fn hears(&self, _rank: u32) -> bool {
+    fn hears(self, _rank: u32) -> bool {
         true
     }
 
     /// For a thread that has one piece from all members.
     ///
     /// # Safety
-    /// The parts that the receiver writes are in a heap.
-    unsafe fn all(&self, incoming: Incoming<'_>);
+    /// The `results` are in a heap.
+    #[inline(always)]
+    unsafe fn all(self, incoming: Incoming<'_>, results: Parts) {
+        // A whole batch would need just over 64 registers, and `ptxas` spills to get down to those.
+        const WIDTH: u32 = 6;
+        // SAFETY: the caller's contract; the batches are of members.
+        incoming.round.members.batches_of(WIDTH, |first, count| unsafe {
+            let words = incoming.batch(first, count);
+            // `here` keeps the addresses out of the wait, which needs all the registers.
+            incoming.piece.store::<T>(results.from(arch::here(first)), count, words)
+        });
+    }
 
-    /// For each lane of a warp in which a [`BATCH`] of neighbours has one `piece` from all members.
+    /// For each lane of a warp in which a [`BATCH`] of neighbours has one piece from all members.
     /// This one has the `word` of the member `sender`, if any.
     ///
     /// # Safety
     /// As for [`all`](Self::all).
-    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64);
+    #[inline(always)]
+    unsafe fn lane(self, incoming: Incoming<'_>, results: Parts, sender: Option<u32>, word: u64) {
+        if let Some(rank) = sender {
+            // SAFETY: the caller's contract.
+            unsafe { incoming.piece.store_in::<T>(results.from(rank).at, word.into()) }
+        }
+    }
 }
 
 /// The packets of one [`Piece`] that this PE is sent.
@@ -86,7 +109,7 @@ impl<'a> Incoming<'a> {
     /// Those of `piece`, in a step in which the members send `bytes` straight to each other.
     #[inline(always)]
     pub fn direct(round: &'a Round, piece: Piece, bytes: u32) -> Self {
-        let step = bytes.div_ceil(PAYLOAD as u32) * PACKET_BYTES as u32;
+        let step = pieces(bytes) * PACKET_BYTES as u32;
         Self {
             round,
             piece,
@@ -98,7 +121,7 @@ impl<'a> Incoming<'a> {
 
     /// Those for the member that has `piece` in its slice. They lie behind those of the second hop.
     #[inline(always)]
-    fn relayed(round: &'a Round, piece: Piece, Relay { shift, .. }: Relay) -> Self {
+    fn relayed(round: &'a Round, piece: Piece, Relay { shift }: Relay) -> Self {
         let first = round.scratch() + (Relay::BYTES + piece.offset % (1 << shift)) * GROWTH;
         Self { round, piece, first, step: GROWTH << shift, is_relayed: true }
     }
@@ -162,60 +185,83 @@ impl Round {
     fn packet(&self, word: u64) -> Bits {
         Bits([self.flagged(word as u32), self.flagged((word >> 32) as u32)])
     }
+}
 
-    /// A step in which this PE sends each member `bytes` of `T`s from `outgoing`, if it has any.
+/// The packets of a step in which the members send each other `bytes`.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub round: Round,
+    pub bytes: u32,
+    pub relay: Option<Relay>,
+    pub grain: Grain,
+}
+
+impl Step {
+    #[inline(always)]
+    fn incoming(&self, offset: u32, bytes: u32) -> Incoming<'_> {
+        let piece = Piece::at(offset, bytes, self.grain);
+        match self.relay {
+            Some(relay) => Incoming::relayed(&self.round, piece, relay),
+            None => Incoming::direct(&self.round, piece, bytes),
+        }
+    }
+
+    /// Sends the calling thread's share of `parts` of `T`s.
     ///
     /// # Safety
-    /// The parts are in a heap. They [`fit`], or else are one part and have a `relay`.
+    /// They are in a heap and of that grain. They [`fit`], or else are one part and have a relay.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub unsafe fn exchange<T>(
-        &mut self,
-        bytes: usize,
-        outgoing: Option<Parts>,
-        relay: Option<Relay>,
-        receiver: impl Receiver,
-    ) {
-        let (group, members, bytes) = (self.group, self.members, arch::here(bytes as u32));
-        let incoming = |offset: u32| match relay {
-            Some(relay) => Incoming::relayed(self, Piece::at(offset, bytes), relay),
-            None => Incoming::direct(self, Piece::at(offset, bytes), bytes),
-        };
-        self.announce(false);
+    pub unsafe fn send<T>(&self, parts: Parts) {
+        let (round, bytes) = (&self.round, arch::here(self.bytes));
         // SAFETY: the caller's contract; every member has the scratch at the same place.
-        unsafe {
-            if let Some(parts) = outgoing {
-                group.share(bytes, PAYLOAD as u32, |offset| {
-                    let ours = incoming(offset);
-                    let at = self.address(ours.place(self.rank));
-                    if parts.apart == 0 {
-                        let word = ours.piece.load::<T>(parts, 1)[0];
-                        return match relay {
-                            Some(relay) => ours.send(offset >> relay.shift, word),
-                            None => members.store_all::<Relaxed, Bits>(at, self.packet(word)),
-                        };
-                    }
-                    members.batches(|first, count| {
-                        let words = ours.piece.load::<T>(parts.from(first), count);
-                        members.each_on(first, at, |k, at| {
-                            Relaxed::store::<Bits>(at, self.packet(words[k]))
-                        });
+        round.group.share(
+            bytes,
+            PAYLOAD as u32,
+            #[inline(always)]
+            |offset| unsafe {
+                let ours = self.incoming(offset, bytes);
+                let at = round.address(ours.place(round.rank));
+                if parts.is_one {
+                    let word = ours.piece.load::<T>(parts, 1)[0];
+                    return match self.relay {
+                        Some(relay) => ours.send(offset >> relay.shift, word),
+                        None => round.members.store_all::<Relaxed, Bits>(at, round.packet(word)),
+                    };
+                }
+                round.members.batches(|first, count| {
+                    let words = ours.piece.load::<T>(parts.from(first), count);
+                    round.members.each_on(first, at, |k, at| {
+                        Relaxed::store::<Bits>(at, round.packet(words[k]))
                     });
                 });
-            }
-            let claimed = self.claim();
-            // Headers first: a member that disagrees may never send the packets.
-            self.await_headers::<false>();
-            let (start, len) = relay.map_or((0, bytes), |Relay { shift, .. }| {
-                (self.rank << shift, bytes.saturating_sub(self.rank << shift).min(1 << shift))
-            });
-            group.share(len, PAYLOAD as u32, |offset| receiver.all(incoming(start + offset)));
-            if let Some(Relay { dst, .. }) = relay {
-                group.share(bytes, PAYLOAD as u32, |offset| {
-                    let result = Incoming::direct(self, Piece::at(offset, bytes), 0);
-                    result.piece.store_in::<T>(dst, result.batch(0, 1)[0]);
+            },
+        );
+    }
+
+    /// Has the `receiver` make the calling thread's share of the `results`.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), and the headers have come.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub unsafe fn receive<T>(&self, receiver: impl Receiver<T>, results: Parts) {
+        let (round, bytes) = (&self.round, arch::here(self.bytes));
+        let (start, len) = self.relay.map_or((0, bytes), |Relay { shift }| {
+            (round.rank << shift, bytes.saturating_sub(round.rank << shift).min(1 << shift))
+        });
+        // SAFETY: the caller's contract.
+        unsafe {
+            round.group.share(
+                len,
+                PAYLOAD as u32,
+                #[inline(always)]
+                |offset| receiver.all(self.incoming(start + offset, bytes), results),
+            );
+            if self.relay.is_some() {
+                round.group.share(bytes, PAYLOAD as u32, |offset| {
+                    let result = Incoming::direct(round, Piece::at(offset, bytes, self.grain), 0);
+                    result.piece.store_in::<T>(results.at, result.batch(0, 1)[0]);
                 });
             }
-            self.finish(claimed);
         }
     }
 }

@@ -8,20 +8,50 @@ use crate::arch::{self, Bits, Global, Load, Store, unit};
 #[derive(Clone, Copy)]
 pub struct Parts {
     pub at: usize,
-    pub apart: usize,
+    apart: usize,
+    /// Whether one stands for all. Unlike `apart`, it is a constant of each call.
+    pub is_one: bool,
 }
 
 impl Parts {
+    #[inline(always)]
+    pub fn each(at: usize, apart: usize) -> Self {
+        Self { at, apart, is_one: false }
+    }
+
     /// One part that stands for all.
     #[inline(always)]
     pub fn one(at: usize) -> Self {
-        Self { at, apart: 0 }
+        Self { at, apart: 0, is_one: true }
     }
 
     #[inline(always)]
     pub fn from(self, rank: u32) -> Self {
         Self { at: self.at + rank as usize * self.apart, ..self }
     }
+
+    /// A multiple of whatever each one's address is a multiple of.
+    #[inline(always)]
+    pub fn skew(self) -> u32 {
+        (self.at | self.apart) as u32
+    }
+}
+
+/// Whether addresses and sizes of `T`s, whose `bits` are joined, are all of whole aligned words.
+#[inline(always)]
+pub fn are_words<T>(bits: u32) -> bool {
+    unit::<T>() >= PAYLOAD || bits.is_multiple_of(PAYLOAD as u32)
+}
+
+/// How a [`Piece`] is read and written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Grain {
+    /// As the aligned word that it is known to be.
+    Word,
+    /// In halves if its elements are those. That costs less than a branch, for a thread's one piece.
+    Halves,
+    /// As a word if it turns out to be one.
+    Any,
 }
 
 /// The bytes of a part that one packet carries.
@@ -29,20 +59,14 @@ impl Parts {
 pub struct Piece {
     pub offset: u32,
     len: u32,
-    /// Whether the thread has no other piece. A branch then costs more than a second access.
-    is_alone: bool,
+    grain: Grain,
 }
 
 impl Piece {
     /// That at `offset` of parts of `bytes`.
     #[inline(always)]
-    pub fn at(offset: u32, bytes: u32) -> Self {
-        Self { offset, len: bytes.wrapping_sub(offset).min(PAYLOAD as u32), is_alone: false }
-    }
-
-    #[inline(always)]
-    pub fn alone(self) -> Self {
-        Self { is_alone: true, ..self }
+    pub fn at(offset: u32, bytes: u32, grain: Grain) -> Self {
+        Self { offset, len: bytes.wrapping_sub(offset).min(PAYLOAD as u32), grain }
     }
 
     /// Calls `access` with `k` and the address of this piece in each of a batch of `count` parts.
@@ -53,15 +77,14 @@ impl Piece {
             let at = arch::moved(parts.at + offset as usize, 0);
             each(count, |k| access(k, at + k * parts.apart, bit));
         };
-        if unit::<T>() == 4 && self.is_alone {
+        if unit::<T>() == 4 && self.grain == Grain::Halves {
             batch(self.offset, Some(0));
             if self.len > 4 {
                 batch(self.offset + 4, Some(32));
             }
             return;
         }
-        let aligned = ((parts.at | parts.apart) as u32).is_multiple_of(PAYLOAD as u32);
-        if unit::<T>() >= PAYLOAD || self.len == PAYLOAD as u32 && aligned {
+        if self.grain == Grain::Word || are_words::<T>(parts.skew() | self.len) {
             return batch(self.offset, None);
         }
         let mut done = 0;

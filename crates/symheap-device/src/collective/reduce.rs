@@ -3,9 +3,10 @@
 use core::marker::PhantomData;
 
 use super::members::{BATCH, each};
-use super::packets::{self, Incoming, Receiver, Relay};
-use super::piece::{Parts, Piece};
-use super::{Digest, Round, in_place, require_len};
+use super::packets::{Incoming, Receiver};
+use super::pattern::{Operands, Pattern, Plan, in_place};
+use super::piece::Parts;
+use super::{Digest, Round};
 use crate::abi::{Call, Terms};
 use crate::arch::{self, Bits, Global, Load, Streamed, unit};
 use crate::copy::{Cut, One, Target};
@@ -18,34 +19,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn reduce<T: Number>(self, team: Team, dst: View<T>, src: View<T>, op: impl Operator<T>) {
-        require_len(team, dst.len(), 1, src.len());
-        let (op, bytes) = (op.code(), src.len() * size_of::<T>());
-        in_place(dst.at, 1, src.at, 0, bytes);
-        let digest = digest::<T>(Call::Reduce, op, src, bytes).with(dst.at);
-        let (outgoing, fold) = (Some(Parts::one(src.at)), Fold::<T>(op, dst.at, PhantomData));
-        // SAFETY: the members agree on the digest, so all have both ranges.
-        unsafe {
-            if self.by_lanes::<T>(team, digest, outgoing, &fold)
-                || self.by_hosts(team, digest, [dst.at, src.at], [])
-            {
-                return;
-            }
-            let mut round = Round::open(self, team, digest);
-            round.count(bytes);
-            let relay = Relay::to(dst.at, bytes, team.n_pes());
-            if relay.is_some() || packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(bytes, outgoing, relay, fold);
-            }
-            // Each member reduces one slice and hands it to all. No other member touches that
-            // slice anywhere, which makes it right in place too.
-            let slice = bytes.div_ceil(team.n_pes()).next_multiple_of(size_of::<Bits>());
-            let start = (slice * team.my_pe()).min(bytes);
-            let len = slice.min(bytes - start);
-            round.meet();
-            round.pull::<T>(op, round.members, dst.at + start, src.at + start, len);
-            self.join();
-            round.meet();
-        }
+        self.collective(Fold::<false>(op.code()), Operands { team, dst, src });
     }
 
     /// Reduces `src`, which has a part of `dst`'s length for each member, and gives each member
@@ -62,64 +36,89 @@ impl Group {
         src: View<T>,
         op: impl Operator<T>,
     ) {
-        require_len(team, src.len(), team.n_pes(), dst.len());
-        let (op, bytes) = (op.code(), dst.len() * size_of::<T>());
-        let own = src.at + team.my_pe() * bytes;
-        // Peers read the other parts until the call ends.
-        let result =
-            if in_place(src.at, team.n_pes(), dst.at, team.my_pe(), bytes) { own } else { dst.at };
-        let digest = digest::<T>(Call::ReduceScatter, op, src, bytes);
-        let outgoing = Some(Parts { at: src.at, apart: bytes });
-        let fold = Fold::<T>(op, dst.at, PhantomData);
-        // SAFETY: the members agree on the digest, so all have `src`; `dst` is used here only.
+        self.collective(Fold::<true>(op.code()), Operands { team, dst, src });
+    }
+}
+
+/// A reduction, whose result goes to all or is `SCATTERED` among them.
+#[derive(Clone, Copy)]
+pub struct Fold<const SCATTERED: bool>(pub Code);
+
+impl<T: Number, const SCATTERED: bool> Pattern<T> for Fold<SCATTERED> {
+    const IS_ALIKE: bool = !SCATTERED;
+
+    #[inline(always)]
+    fn plan(self, call: Operands<T>) -> Plan {
+        let Operands { team, dst, src } = call;
+        let (bytes, detail) = (dst.len() * size_of::<T>(), (T::KIND as u32) << 8 | self.0 as u32);
+        let digest = |call| {
+            let digest = Digest::of(call).on(Terms { bytes, detail });
+            digest.with(detail as usize).with(src.len()).with(src.at)
+        };
+        let (digest, outgoing) = if SCATTERED {
+            call.require_len(src.len(), team.n_pes(), dst.len());
+            (digest(Call::ReduceScatter), Parts::each(src.at, bytes))
+        } else {
+            call.require_len(dst.len(), 1, src.len());
+            (digest(Call::Reduce).with(dst.at), Parts::one(src.at))
+        };
+        Plan { digest, outgoing: Some(outgoing), results: Parts::one(dst.at) }
+    }
+
+    #[inline(always)]
+    fn in_place(self, Operands { team, dst, src }: Operands<T>) -> bool {
+        let (parts, own) = if SCATTERED { (team.n_pes(), team.my_pe()) } else { (1, 0) };
+        in_place(src.at, parts, dst.at, own, dst.len() * size_of::<T>())
+    }
+
+    #[inline(always)]
+    unsafe fn large(self, mut round: Round, call: Operands<T>, in_place: bool) {
+        let (Operands { team, dst, src }, group) = (call, round.group);
+        let bytes = dst.len() * size_of::<T>();
+        round.meet();
+        // SAFETY: the members agree on the digest, so all have `src`, and `dst` if it is written.
         unsafe {
-            if self.by_lanes::<T>(team, digest, outgoing, &fold)
-                || self.by_hosts(team, digest, [dst.at, src.at], [])
-            {
-                return;
+            if !SCATTERED {
+                // Each member reduces one slice and hands it to all. No other member touches that
+                // slice anywhere, which makes it right in place too.
+                let slice = bytes.div_ceil(team.n_pes()).next_multiple_of(size_of::<Bits>());
+                let start = (slice * team.my_pe()).min(bytes);
+                let len = slice.min(bytes - start);
+                round.pull::<T>(self.0, round.members, dst.at + start, src.at + start, len);
+                group.join();
+                return round.meet();
             }
-            let mut round = Round::open(self, team, digest);
-            round.count(bytes);
-            if packets::fit(bytes, team.n_pes()) {
-                return round.exchange::<T>(bytes, outgoing, None, fold);
-            }
-            round.meet();
-            round.pull::<T>(op, One::<Global>::TARGET, result, own, bytes);
-            self.join();
-            round.meet();
+            // Peers read the other parts until the call ends.
+            let own = src.at + team.my_pe() * bytes;
+            let result = if in_place { own } else { dst.at };
+            round.pull::<T>(self.0, One::<Global>::TARGET, result, own, bytes);
+            group.join();
+            round.part();
             if result != dst.at {
-                self.copy::<T, Global>(One::<Global>::TARGET, dst.at, result, bytes);
-                self.join();
+                group.copy::<T, Global>(One::<Global>::TARGET, dst.at, result, bytes);
+                group.join();
             }
         }
     }
 }
 
-#[inline(always)]
-fn digest<T: Number>(call: Call, op: Code, src: View<T>, bytes: usize) -> Digest {
-    let detail = (T::KIND as u32) << 8 | op as u32;
-    Digest::of(call).on(Terms { bytes, detail }).with(detail as usize).with(src.len()).with(src.at)
-}
-
-/// Reduces what the members send into the part at an address.
-struct Fold<T>(Code, usize, PhantomData<T>);
-
-impl<T: Number> Receiver for Fold<T> {
+impl<T: Number, const SCATTERED: bool> Receiver<T> for Fold<SCATTERED> {
     #[inline(always)]
-    unsafe fn all(&self, incoming: Incoming<'_>) {
+    unsafe fn all(self, incoming: Incoming<'_>, results: Parts) {
         let mut sums = Sums::<T, u64>::new(self.0);
         // SAFETY: the caller's contract; the batches are of members.
         unsafe {
             incoming.round.members.batches(|first, count| {
                 sums.add(incoming.batch(first, count), count);
             });
-            incoming.deliver::<T>(self.1, sums.result());
+            incoming.deliver::<T>(results.at, sums.result());
         }
     }
 
     #[inline(always)]
-    unsafe fn lane(&self, round: &Round, piece: Piece, sender: Option<u32>, word: u64) {
+    unsafe fn lane(self, incoming: Incoming<'_>, results: Parts, sender: Option<u32>, word: u64) {
         let (mut words, mut sums) = ([Bits::default(); BATCH], Sums::<T, u64>::new(self.0));
+        let Incoming { round, piece, .. } = incoming;
         each(BATCH as u32, |k| {
             // A piece's offset is also the rank of its first lane.
             let half =
@@ -129,7 +128,7 @@ impl<T: Number> Receiver for Fold<T> {
         sums.add(words, round.members.count);
         if sender == Some(0) {
             // SAFETY: the caller's contract.
-            unsafe { piece.store_in::<T>(self.1, sums.result()) };
+            unsafe { piece.store_in::<T>(results.at, sums.result()) };
         }
     }
 }

@@ -6,8 +6,9 @@
 
 use core::panic::Location;
 
+use super::Digest;
 use super::members::{BATCH, Members, each};
-use crate::abi::{self, Call, Fault, Terms, Topic};
+use crate::abi::{self, Fault, Topic};
 use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
 use crate::fault::{self, Site, require};
 use crate::observe::Traffic;
@@ -17,41 +18,8 @@ use crate::{Group, Scope, Team};
 const HEADER_BYTES: u32 = 8;
 const SCRATCH_BYTES: u32 = (abi::PACKETS * abi::PACKET_BYTES) as u32;
 
-/// A hash of what all members must agree on.
-#[derive(Clone, Copy)]
-pub struct Digest {
-    pub call: Call,
-    hash: u32,
-    pub terms: Terms,
-}
-
-impl Digest {
-    const CALL_BITS: u32 = 0xf;
-
-    #[inline(always)]
-    pub fn of(call: Call) -> Self {
-        Self { call, hash: 0, terms: Terms::NONE }
-    }
-
-    /// Keeps `terms` for a message, without mixing them in.
-    #[inline(always)]
-    pub fn on(self, terms: Terms) -> Self {
-        Self { terms, ..self }
-    }
-
-    /// Mixes in the low half of `value`, which for a symmetric address is the same on all PEs.
-    #[inline(always)]
-    pub fn with(self, value: usize) -> Self {
-        Self { hash: (self.hash.rotate_left(15) ^ value as u32).wrapping_mul(0x9e37_79b1), ..self }
-    }
-
-    #[inline(always)]
-    fn finish(self) -> u32 {
-        self.hash & !Self::CALL_BITS | self.call as u32
-    }
-}
-
 /// One group's part in one collective.
+#[derive(Clone, Copy)]
 pub struct Round {
     pub group: Group,
     pub members: Members,
@@ -60,8 +28,7 @@ pub struct Round {
     epoch: u32,
     /// Offsets in the control block, like this one of the team's state, are called places.
     state: u32,
-    digest: u32,
-    terms: Terms,
+    digest: Digest,
     site: Site,
 }
 
@@ -85,8 +52,7 @@ impl Round {
         require(team.is_member(), Fault::NotMember, 0, 0);
         require(team.flags == 0, Fault::TeamWithoutGpu, 0, 0);
         let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
-        let (terms, digest, site) = (digest.terms, digest.finish(), Location::caller());
-        Self { group, members, rank, epoch, state: team.state, digest, terms, site }
+        Self { group, members, rank, epoch, state: team.state, digest, site: Location::caller() }
     }
 
     /// In a traced job, counts `bytes` as sent to each member.
@@ -120,26 +86,26 @@ impl Round {
     /// Until they have all begun, the step is not `recorded`, so no packet may follow.
     #[inline(always)]
     pub fn meet_if(&mut self, leads: bool, recorded: bool) {
-        let mut claimed = self.epoch;
-        if leads {
-            self.announce(true);
-            claimed = self.claim();
-        }
-        self.await_headers::<true>();
+        self.await_offers::<true>(self.offer(leads.then_some(true)), recorded);
         if recorded {
-            return self.finish(claimed);
+            return self.finish();
         }
-        self.check_claim(claimed);
         self.epoch = self.next_epoch();
     }
 
     /// A step after which each member sees all that was done before it by the groups that `give`.
     #[inline(always)]
     pub fn meet_givers(&mut self, gives: bool) {
-        self.announce(gives);
-        let claimed = self.claim();
-        self.await_headers::<true>();
-        self.finish(claimed);
+        self.await_offers::<true>(self.offer(Some(gives)), true);
+        self.finish();
+    }
+
+    /// The last step of a call in which the members only read from each other. Each has used all
+    /// that it read, so nothing is fenced.
+    #[inline(always)]
+    pub fn part(&mut self) {
+        self.await_offers::<false>(self.offer(Some(false)), true);
+        self.finish();
     }
 
     #[inline(always)]
@@ -171,12 +137,43 @@ impl Round {
     /// The last threads do that, so that in a block they run beside the first, which have the data.
     #[inline(always)]
     fn partner(&self) -> u32 {
-        self.group.size - 1 - self.group.rank
+        self.group.size - 1 - arch::here(self.group.rank)
+    }
+
+    /// Sends this PE's header unless `releases` is `None`, and returns its [`claim`](Self::claim).
+    /// A warp with no partner gets `None` in one branch, and so leaves the scheduler to the others.
+    #[inline(always)]
+    pub fn offer(&self, releases: Option<bool>) -> Option<u32> {
+        if self.group.scope != Scope::Thread && !arch::go_on(self.partner() < self.members.count) {
+            return None;
+        }
+        let Some(releases) = releases else { return Some(self.epoch) };
+        self.announce(releases);
+        Some(self.claim())
+    }
+
+    /// Awaits the members' headers after our `offer`. If it `records`, the team is then at its next step.
+    #[inline(always)]
+    pub fn await_offers<const ORDERED: bool>(&self, offer: Option<u32>, records: bool) {
+        let Some(claimed) = offer else {
+            // This warp may wait for nothing but the others, which leave when the job has ended.
+            return poll::checkpoint(self.group.pe.handle);
+        };
+        self.await_headers::<ORDERED>();
+        // `here` keeps the comparison, and so the wait for the claim, after the polling.
+        if arch::here(claimed) != self.epoch {
+            fault::raise(Fault::Concurrent, 0, 0, self.site);
+        }
+        if records && self.partner() == 0 {
+            let next = u64::from(self.next_epoch()).into();
+            // SAFETY: a team's state begins with its epoch. Any sooner, a fence would wait for this.
+            unsafe { Global::store::<u32>(self.address(self.state), next) };
+        }
     }
 
     /// Sends this PE's header, after all that its group did if it `releases`.
     #[inline(always)]
-    pub fn announce(&self, releases: bool) {
+    fn announce(&self, releases: bool) {
         let mut rank = self.partner();
         if rank >= self.members.count {
             return;
@@ -187,7 +184,7 @@ impl Round {
             arch::after_used_loads();
         }
         let (at, header) =
-            (self.address(self.header_of(self.rank)), self.flagged(self.digest).into());
+            (self.address(self.header_of(self.rank)), self.flagged(self.digest.hash()).into());
         // SAFETY: every member has the team's state at the same place.
         unsafe {
             if self.group.scope == Scope::Thread {
@@ -203,7 +200,7 @@ impl Round {
     /// Claims the step, in one thread. Returns the epoch that was to be claimed next, which
     /// differs from ours if another group of this PE is in a collective of the team too.
     #[inline(always)]
-    pub fn claim(&self) -> u32 {
+    fn claim(&self) -> u32 {
         if self.partner() != 0 {
             return self.epoch;
         }
@@ -219,14 +216,15 @@ impl Round {
 
     /// Awaits and checks the members' headers, and sees what came before them if `ORDERED`.
     #[inline(always)]
-    pub fn await_headers<const ORDERED: bool>(&self) {
+    fn await_headers<const ORDERED: bool>(&self) {
+        let hash = self.digest.hash();
         // SAFETY: there is a header for each member.
         unsafe {
             if self.group.scope == Scope::Thread {
                 self.members.batches(|first, count| {
                     let headers =
                         self.poll::<u64, true>(self.header_of(first), HEADER_BYTES, count);
-                    each(BATCH as u32, |k| self.check(first + k as u32, headers[k].0[0]));
+                    each(count, |k| self.check(first + k as u32, headers[k].0[0] as u32, hash));
                 });
                 if ORDERED {
                     arch::fence(Fence::Acquire);
@@ -234,23 +232,26 @@ impl Round {
                 return;
             }
             let mut rank = self.partner();
-            while arch::go_on(rank < self.members.count) {
+            loop {
                 let place = (rank < self.members.count).then_some(self.header_of(rank));
                 let header = if ORDERED {
                     self.poll_in_warp::<Ordered, u64, true>(place)
                 } else {
                     self.poll_in_warp::<Relaxed, u64, true>(place)
                 };
-                self.check(rank, header.0[0]);
+                self.check(rank, place.map_or(hash, |_| header.0[0] as u32), hash);
                 rank += self.group.size;
+                if !arch::go_on(rank < self.members.count) {
+                    return;
+                }
             }
         }
     }
 
-    /// What a lane or a part of a batch that awaits nothing reads as: our own header.
+    /// What a lane or a part of a batch that awaits nothing reads as.
     #[inline(always)]
     fn blank(&self) -> Bits {
-        Bits([self.flagged(self.digest); 2])
+        Bits([self.flagged(self.epoch); 2])
     }
 
     /// Zero if the flags of a unit are this step's.
@@ -267,7 +268,7 @@ impl Round {
         if !HEADERS {
             return poll::spin(handle, ready);
         }
-        let topic = Topic::team(self.digest & Digest::CALL_BITS, self.state);
+        let topic = Topic::team(self.digest.call as u32, self.state);
         poll::watch(
             handle,
             Subject { topic, at: 0, site: self.site },
@@ -330,41 +331,31 @@ impl Round {
     }
 
     #[inline(always)]
-    fn check(&self, rank: u32, header: u64) {
-        if header as u32 != self.digest {
+    fn check(&self, rank: u32, theirs: u32, ours: u32) {
+        if theirs != ours {
             core::hint::cold_path();
-            let [theirs, ours] =
-                [header as u32, self.digest].map(|digest| digest & Digest::CALL_BITS);
+            let (theirs, ours) = (theirs & Digest::CALL_BITS, self.digest.call as u32);
             // Empty buffers may be anywhere. A member whose buffers are not empty objects by itself.
-            if theirs == ours && self.terms.bytes == 0 {
+            if theirs == ours && self.digest.terms.bytes == 0 {
                 return;
             }
             let who = self.members.slot(arch::here(rank)) | theirs << 16 | ours << 24;
-            let detail = (self.terms.detail as usize) << 32;
-            fault::raise(Fault::Mismatch, who as usize | detail, self.terms.bytes, self.site);
+            let detail = (self.digest.terms.detail as usize) << 32;
+            fault::raise(
+                Fault::Mismatch,
+                who as usize | detail,
+                self.digest.terms.bytes,
+                self.site,
+            );
         }
     }
 
+    /// Ends a step, joining the group.
     #[inline(always)]
-    fn check_claim(&self, claimed: u32) {
-        // `here` keeps the comparison, and so the wait for the claim, after the polling.
-        if arch::here(claimed) != self.epoch {
-            fault::raise(Fault::Concurrent, 0, 0, self.site);
-        }
-    }
-
-    /// Ends a step, joining the group. `claimed` is what [`claim`](Self::claim) returned.
-    #[inline(always)]
-    pub fn finish(&mut self, claimed: u32) {
-        self.check_claim(claimed);
-        if self.partner() == 0 {
-            // SAFETY: a team's state begins with its epoch. Any sooner, a fence would wait for this.
-            unsafe {
-                Global::store::<u32>(self.address(self.state), u64::from(self.next_epoch()).into())
-            };
-        }
+    pub fn finish(&mut self) {
         self.group.join_at(self.site);
         if self.epoch >= u32::MAX - 1 {
+            core::hint::cold_path();
             // A packet that was never overwritten would look current after the wrap. No member
             // writes here again before it has our next header, which follows the fence.
             self.group.share(SCRATCH_BYTES, abi::PACKET_BYTES as u32, |offset| {

@@ -2,22 +2,19 @@
 
 use bytemuck::Pod;
 
-use super::{group, private, shared, team};
+use super::{group, private, shared, team, this};
 use crate::abi::{Code, Handle};
-use crate::sealed::Sealed;
-use crate::{Number, Operator, Team, View, bf16, f16};
+use crate::collective::movement::{Alltoall, Broadcast, Fcollect};
+use crate::collective::pattern::{Operands, Pattern};
+use crate::collective::reduce::Fold;
+use crate::{Group, Number, Team, View, bf16, f16};
 
-/// An operator that the table of calls has matched with its type.
-#[derive(Clone, Copy)]
-struct Checked(u32);
-
-impl Sealed for Checked {}
-impl<T: Number> Operator<T> for Checked {
-    #[inline(always)]
-    fn code(self) -> Code {
-        // SAFETY: the table passes the number of a code.
-        unsafe { Code::from_code(self.0).unwrap_unchecked() }
-    }
+/// # Safety
+/// `op` is the number of a code that the table of calls has matched with its type.
+#[inline(always)]
+unsafe fn fold<const SCATTERED: bool>(op: u32) -> Fold<SCATTERED> {
+    // SAFETY: the caller's contract.
+    Fold(unsafe { Code::from_code(op).unwrap_unchecked() })
 }
 
 /// A buffer of a collective.
@@ -46,45 +43,61 @@ impl Side {
         Self { has_parts: true, ..self }
     }
 
+    /// Its address for kernels.
+    ///
     /// # Safety
     /// As for [`shared`] or [`private`].
     #[inline(always)]
-    unsafe fn locate<T: Pod>(self, handle: Handle, len: usize) -> View<T> {
+    unsafe fn locate<T: Pod>(self, handle: Handle, len: usize) -> usize {
         // SAFETY: the caller's contract.
         unsafe {
             if self.is_shared {
-                shared(handle, self.at, len)
+                shared::<T>(handle, self.at, len).at
             } else {
-                private(handle, self.at, len)
+                private::<T>(handle, self.at, len).at
             }
         }
     }
 }
 
-/// A call's team, destination and source, in whose parts there are `len` elements. All that is
-/// unusual about them is behind one branch.
+/// Makes a call on the team of C's handle `which`. There are `len` elements in a part.
 ///
 /// # Safety
 /// The contract of the C call.
 #[inline(always)]
-unsafe fn operands<T: Pod>(
-    handle: Handle,
+unsafe fn collective<T: Pod>(
+    group: Group,
+    pattern: impl Pattern<T>,
     which: i32,
     [dst, src]: [Side; 2],
     len: usize,
-) -> (Team, View<T>, View<T>) {
+) {
+    let handle = group.pe.handle;
     let len = |side: Side, team: Team| if side.has_parts { team.n_pes() * len } else { len };
     // SAFETY: the caller's contract.
-    unsafe {
-        if handle.is_usual() & !handle.is_host(dst.at) & !handle.is_host(src.at) {
-            let team = team(handle.as_usual(), which);
-            let view = |side: Side| View::unchecked(side.at, len(side, team));
-            return (team, view(dst), view(src));
+    let call = |team, to, from| unsafe {
+        let (dst, src) =
+            (View::unchecked(to, len(dst, team)), View::unchecked(from, len(src, team)));
+        Operands { team, dst, src }
+    };
+    // All that is unusual about the operands is behind one branch.
+    let (team, to, from) = if handle.is_usual() & !handle.is_host(dst.at) & !handle.is_host(src.at)
+    {
+        let usual = Group { pe: this(handle.as_usual()), ..group };
+        let team = team(usual.pe.handle, which);
+        if usual.quickly(pattern, call(team, dst.at, src.at)) {
+            return;
         }
+        (team, dst.at, src.at)
+    } else {
         core::hint::cold_path();
         let team = team(handle, which);
-        (team, dst.locate(handle, len(dst, team)), src.locate(handle, len(src, team)))
-    }
+        // SAFETY: the caller's contract.
+        unsafe {
+            (team, dst.locate::<T>(handle, len(dst, team)), src.locate::<T>(handle, len(src, team)))
+        }
+    };
+    group.fully(pattern, call(team, to, from));
 }
 
 leaves! {
@@ -103,22 +116,19 @@ leaves! {
     fn broadcast(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize, root: i32) {
         let sides = [Side::private(dst), Side::shared(src)];
         // SAFETY: the contract of the C call.
-        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
-        group(handle, scope).broadcast(team, dst, src, root as usize);
+        unsafe { collective::<T>(group(handle, scope), Broadcast(root as usize), which, sides, len) }
     }
 
     fn fcollect(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize) {
         let sides = [Side::shared(dst).in_parts(), Side::private(src)];
         // SAFETY: the contract of the C call.
-        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
-        group(handle, scope).fcollect(team, dst, src);
+        unsafe { collective::<T>(group(handle, scope), Fcollect, which, sides, len) }
     }
 
     fn alltoall(handle: Handle, scope: u32, which: i32, dst: usize, src: usize, len: usize) {
         let sides = [Side::shared(dst).in_parts(), Side::private(src).in_parts()];
         // SAFETY: the contract of the C call.
-        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
-        group(handle, scope).alltoall_parts(team, dst, src, len);
+        unsafe { collective::<T>(group(handle, scope), Alltoall(len), which, sides, len) }
     }
 
     fn alltoallv(handle: Handle, scope: u32, which: i32, dst: usize, dst_len: usize, dst_offsets: usize, src: usize, src_len: usize, src_offsets: usize) {
@@ -142,14 +152,12 @@ leaves! {
     fn reduce(handle: Handle, scope: u32, op: u32, which: i32, dst: usize, src: usize, len: usize) {
         let sides = [Side::shared(dst), Side::shared(src)];
         // SAFETY: the contract of the C call.
-        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
-        group(handle, scope).reduce(team, dst, src, Checked(op));
+        unsafe { collective::<T>(group(handle, scope), fold::<false>(op), which, sides, len) }
     }
 
     fn reducescatter(handle: Handle, scope: u32, op: u32, which: i32, dst: usize, src: usize, len: usize) {
         let sides = [Side::private(dst), Side::shared(src).in_parts()];
         // SAFETY: the contract of the C call.
-        let (team, dst, src) = unsafe { operands::<T>(handle, which, sides, len) };
-        group(handle, scope).reducescatter(team, dst, src, Checked(op));
+        unsafe { collective::<T>(group(handle, scope), fold::<true>(op), which, sides, len) }
     }
 }

@@ -8,14 +8,18 @@ use crate::fault::require;
 use crate::observe::{Traffic, audit};
 use crate::route::Peer;
 use crate::sealed::Sealed;
-use crate::{Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, bf16, f16};
+use crate::{
+    Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, arch, bf16, f16,
+};
 
 /// The world, for addresses as a C program has them.
 #[derive(Clone, Copy)]
 pub struct Program<const N: usize> {
-    /// That the call reaches on the peer. With none, programs pass any address.
-    bytes: usize,
-    /// The address and size of its local side, if it has one.
+    /// Bytes in an element.
+    size: usize,
+    /// The elements that the call reaches on the peer. With none, programs pass any address.
+    len: usize,
+    /// The address and length of its local side, if it has one.
     local: [(usize, usize); N],
     /// The address of its signal, or 0.
     signal: usize,
@@ -23,8 +27,8 @@ pub struct Program<const N: usize> {
 
 impl<const N: usize> Program<N> {
     #[inline(always)]
-    pub fn new(bytes: usize, local: [(usize, usize); N]) -> Self {
-        Self { bytes, local, signal: 0 }
+    pub fn new<T>(len: usize, local: [(usize, usize); N]) -> Self {
+        Self { size: size_of::<T>(), len, local, signal: 0 }
     }
 
     #[inline(always)]
@@ -46,12 +50,16 @@ impl<const N: usize> Route for Program<N> {
             return Peer::in_slot(handle, at, pe as u32);
         }
         core::hint::cold_path();
-        let bytes = if self.signal != 0 && at == self.signal { 8 } else { self.bytes };
+        // `moved` keeps all this in the cold branch.
+        let (at, bytes_of) = (arch::moved(at, 0), |len: usize| {
+            if N == 0 { self.size } else { arch::moved(len, 0).saturating_mul(self.size) }
+        });
+        let bytes = if self.signal != 0 && at == self.signal { 8 } else { bytes_of(self.len) };
         let (own, is_symmetric) = locate(handle, at);
         require(is_symmetric || bytes == 0, Fault::NotSymmetric, at, 0);
         audit(handle, own, bytes);
-        if let Some(&(local, bytes)) = self.local.first() {
-            audit(handle, local, bytes);
+        if let Some(&(local, len)) = self.local.first() {
+            audit(handle, local, bytes_of(len));
         }
         Peer::look_up(handle, own, pe, traffic)
     }
@@ -65,14 +73,13 @@ impl<const N: usize> Route for Program<N> {
 /// The thread that reaches one `T`.
 #[inline(always)]
 fn thread<T>(handle: Handle) -> Pe<Program<0>> {
-    this(handle).with(Program::new(size_of::<T>(), []))
+    this(handle).with(Program::new::<T>(1, []))
 }
 
 /// For a transfer between `far` `T`s of a peer and `local`.
 #[inline(always)]
 fn moving<T: Pod>(far: usize, local: Span<T>) -> Program<1> {
-    let bytes = |len: usize| len.saturating_mul(size_of::<T>());
-    Program::new(bytes(far), [(local.at, bytes(local.len()))])
+    Program::new::<T>(far, [(local.at, local.len())])
 }
 
 /// The local side of a transfer, which may be a global variable.

@@ -46,7 +46,7 @@ leaves! {
 
     /// The same, but it fails where that gives 0.
     fn peer(handle: Handle, at: usize, pe: i32) -> usize {
-        let peer = Program::new(1, []).peer(handle, at, pe as usize, Traffic::NONE);
+        let peer = Program::new::<u8>(1, []).peer(handle, at, pe as usize, Traffic::NONE);
         require(!peer.is_far, Fault::OtherMachine, pe as usize, 0);
         peer.at
     }

@@ -98,7 +98,15 @@ pub fn ballot(vote: bool) -> u32 {
 /// and stays together: lanes that left one by one would run on one by one.
 #[inline(always)]
 pub fn go_on(needed: bool) -> bool {
-    ballot(needed) != 0
+    let any: u32;
+    // SAFETY: has no memory operand.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.any.pred p, p, -1; selp.u32 {}, 1, 0, p; }}",
+            in(reg32) u32::from(needed), out(reg32) any,
+        );
+    }
+    any != 0
 }
 
 #[inline(always)]
