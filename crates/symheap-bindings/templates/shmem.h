@@ -143,7 +143,8 @@ void *symheap_there(const void *own, uintptr_t size, int pe, uintptr_t pes) {
   const struct symheap_direct *direct = &symheap_direct_1;
   uintptr_t at = (uintptr_t)own, slot = (uintptr_t)pe * direct->slot_size;
   if (__builtin_expect((uintptr_t)pe >= pes || at % size != 0, 0)) return NULL;
-  if (at - direct->heap.start < direct->heap.size) return (void *)(at - direct->heap.start + direct->heap.on_first + slot);
+  if (__builtin_expect(at - direct->heap.start < direct->heap.size, 1))
+    return (void *)(at - direct->heap.start + direct->heap.on_first + slot);
   at -= direct->variables.start;
   return at < direct->variables.size ? (void *)(at + direct->variables.on_first + slot) : NULL;
 }

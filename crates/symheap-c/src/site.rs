@@ -115,7 +115,7 @@ impl Site {
         Call::from_code(self.call).expect("the table gives the call a collective")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn folder(&self) -> Folder {
         let code = Code::from_code(self.op).expect("the table gives the call an operator");
         match (Kind::from_code(self.kind), self.combine) {

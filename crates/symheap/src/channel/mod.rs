@@ -146,6 +146,16 @@ impl Letter {
         (self.header.load(Ordering::Acquire) >> 32) as u32
     }
 
+    /// Has the first cache line leave its readers, who are done with it, while we do other work.
+    #[inline]
+    fn take_back(&self) {
+        // SAFETY: it is only a hint.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags))
+        }
+    }
+
     #[inline]
     fn payload(&self) -> usize {
         self.words[ARGUMENTS..].as_ptr() as usize
@@ -234,6 +244,7 @@ impl<'a> Exchange<'a> {
             all_well &=
                 header & REFUSED == 0 && (!alike || letter.words.iter().zip(words).all(same));
         }
+        channel.letter(channel.rank, step.wrapping_add(1)).take_back();
         Ok(all_well)
     }
 

@@ -74,9 +74,12 @@ mod amd {
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(dst: usize, src: usize, bytes: usize) {
         let head = dst.wrapping_neg() % 64;
-        let body = (bytes - head) / 128 * 128;
-        // Two streams keep more lines in flight than one.
-        let half = body / 2;
+        // Two streams keep more lines in flight than one, most so if they are half a page out of step.
+        let half = match (bytes - head) / 128 * 64 {
+            half @ 0x8000.. => (half - 2048) / 4096 * 4096 + 2048,
+            half => half,
+        };
+        let body = 2 * half;
         macro_rules! lines {
             ($store:literal, $last:literal) => {
                 asm!(

@@ -122,17 +122,33 @@ impl Folder {
     #[inline]
     pub(crate) unsafe fn fold(
         &self,
+        ranks: (usize, usize),
+        spread: Spread,
+        bytes: usize,
+        source: impl Fn(usize) -> usize,
+        dest: impl Fn(usize) -> usize,
+    ) {
+        // SAFETY: the caller's contract. With a source's and a destination's, pieces of this size
+        // stay in the first cache.
+        unsafe { self.fold_by::<8192>(ranks, spread, bytes, source, dest) }
+    }
+
+    /// The same, with accumulators of `PIECE` bytes on the stack.
+    ///
+    /// # Safety
+    /// As for [`fold`](Self::fold). A piece is a multiple of 64 bytes.
+    #[inline]
+    pub(crate) unsafe fn fold_by<const PIECE: usize>(
+        &self,
         (members, own): (usize, usize),
         spread: Spread,
         bytes: usize,
         source: impl Fn(usize) -> usize,
         dest: impl Fn(usize) -> usize,
     ) {
-        /// Bytes of accumulators: with a source's and a destination's they stay in the first cache.
-        const PIECE: usize = 8192;
         #[repr(align(64))]
-        struct Buffer(#[allow(dead_code)] MaybeUninit<[u8; PIECE]>);
-        let mut buffers = [const { Buffer(MaybeUninit::uninit()) }; 3];
+        struct Buffer<const N: usize>(#[allow(dead_code)] MaybeUninit<[u8; N]>);
+        let mut buffers = [const { Buffer::<PIECE>(MaybeUninit::uninit()) }; 3];
         let [even, odd, widened] =
             buffers.each_mut().map(|buffer| std::ptr::from_mut(buffer) as usize);
         let step = if self.convert.is_some() { PIECE / 2 } else { PIECE };

@@ -42,7 +42,8 @@ pub unsafe fn small(exchange: &mut Exchange, call: &Collective) -> Result<()> {
         exchange.step(call.signature(0), sent)?;
         let inbox = |member| if member == rank { own } else { exchange.inbox(member).0 };
         let fold = |folder: &Folder, members, skip| {
-            folder.fold((members, 0), Spread::Own, bytes, |member| inbox(member) + skip, |_| dst);
+            // A frame of over a page would have to be probed.
+            folder.fold_by::<512>((members, 0), Spread::Own, bytes, |k| inbox(k) + skip, |_| dst);
         };
         match &call.pattern {
             Pattern::Broadcast { root, to_root } if *root == rank && !to_root => {}
