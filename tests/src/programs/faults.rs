@@ -95,7 +95,7 @@ fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
                 (ctx.load(kernels::wait_forever)?, ctx.load(kernels::ignore_everything)?);
             let (fault, others) = fault.split_once('/').unwrap_or((fault, "kernel"));
             match others {
-                "kernel" if !is_culprit => wait.launch(Launch::new(4, 32), (word.at(0),))?,
+                "kernel" if !is_culprit => wait.launch(Launch::new(4, 64), (word.at(0),))?,
                 "stuck" if !is_culprit => ignore.launch(block, ())?,
                 "all_running" => wait.launch_collective(Launch::new(5, 32), (word.at(0),))?,
                 _ => {}

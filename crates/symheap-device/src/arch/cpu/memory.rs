@@ -24,7 +24,7 @@ macro_rules! with_word {
 }
 
 macro_rules! access {
-    ($($way:ty => $load:expr, $store:expr;)*) => {$(
+    ($($way:ty => $load:expr $(, $store:expr)?;)*) => {$(
         impl Load for $way {
             #[inline]
             unsafe fn load<U>(at: usize) -> Bits {
@@ -34,7 +34,7 @@ macro_rules! access {
             }
         }
 
-        impl Store for $way {
+        $(impl Store for $way {
             #[inline]
             unsafe fn store<U>(at: usize, bits: Bits) {
                 if $store == Release {
@@ -45,15 +45,15 @@ macro_rules! access {
                     unsafe { with_word!(unit::<U>(), at + 8 * i, |word| word.store(bits.0[i] as _, $store)) }
                 }
             }
-        }
+        })?
     )*};
 }
 
 access! {
     Generic => Ordering::Relaxed, Ordering::Relaxed;
     Global => Ordering::Relaxed, Ordering::Relaxed;
-    Streamed => Ordering::Relaxed, Ordering::Relaxed;
-    Const => Ordering::Relaxed, Ordering::Relaxed;
+    Streamed => Ordering::Relaxed;
+    Const => Ordering::Relaxed;
     Relaxed => Ordering::Relaxed, Ordering::Relaxed;
     Ordered => Acquire, Release;
 }
