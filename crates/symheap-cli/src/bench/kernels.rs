@@ -9,7 +9,10 @@ pub const COUNTER_STRIDE: usize = 520;
 #[kernel]
 pub fn ping_pong(pe: Pe, flag: Slot<Atomic<u64>>, first: u64, iters: u32) {
     let me = pe.my_pe();
-    for i in (first..first + u64::from(iters)).filter(|_| me < 2) {
+    if me > 1 {
+        return;
+    }
+    for i in first..first + u64::from(iters) {
         if me == 0 {
             pe.atomic_set(flag, i, 1);
         }
@@ -30,7 +33,10 @@ pub fn signal_ping_pong(
     iters: u32,
 ) {
     let me = pe.my_pe();
-    for i in (first..first + u64::from(iters)).filter(|_| me < 2) {
+    if me > 1 {
+        return;
+    }
+    for i in first..first + u64::from(iters) {
         if me == 0 {
             pe.block().put_signal_nbi(dst, src, flag, Signal::Set(i), 1);
         }
@@ -46,9 +52,12 @@ pub fn signal_ping_pong(
 
 #[kernel]
 pub fn fetch_add(pe: Pe, counters: View<Atomic<u64>>, iters: u32) {
+    if pe.my_pe() != 0 {
+        return;
+    }
     let mut last = 0;
     // The operand depends on the last result, so the calls cannot overlap.
-    for i in (0..iters as usize).filter(|_| pe.my_pe() == 0) {
+    for i in 0..iters as usize {
         last = pe.atomic_fetch_add(counters.at(i % COUNTERS * COUNTER_STRIDE), 1 + (last >> 63), 1);
     }
 }

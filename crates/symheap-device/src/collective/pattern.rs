@@ -77,9 +77,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub(super) fn collective<T: Copy>(self, pattern: impl Pattern<T>, call: Operands<T>) {
-        if !self.quickly(pattern, call) {
-            self.fully(pattern, call);
-        }
+        self.quickly::<true, _, _>(pattern, call);
     }
 
     /// Makes any call, in any job.

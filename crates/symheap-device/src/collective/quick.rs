@@ -20,16 +20,19 @@ const LARGEST_BLOCK: u32 = 1024;
 const _: () = assert!(BATCH == PAYLOAD && LARGEST_BLOCK * LANES < Relay::BYTES);
 
 impl Group {
-    /// Makes the call if it is one of these, and says whether it is.
+    /// Makes the call if it is one of these, or if it `FALLS_BACK`, and says whether it has.
+    /// A Rust kernel would really test that result: its compiler threads no jumps.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn quickly<T: Copy, P: Pattern<T>>(self, pattern: P, call: Operands<T>) -> bool {
-        if !matches!(self.scope, Scope::Warp | Scope::Block) {
-            return false;
-        }
+    pub(crate) fn quickly<const FALLS_BACK: bool, T: Copy, P: Pattern<T>>(
+        self,
+        pattern: P,
+        call: Operands<T>,
+    ) -> bool {
         let (team, plan) = (call.team, pattern.plan(call));
         let bytes = plan.digest.terms.bytes;
-        let is_usual = team.flags | u32::from(self.pe.handle.counts()) == 0;
+        let is_usual = matches!(self.scope, Scope::Warp | Scope::Block)
+            & (team.flags | u32::from(self.pe.handle.counts()) == 0);
         let is_small = is_usual & (bytes < TOO_LARGE) & (team.size.wrapping_sub(1) < LANES);
         if is_small & (bytes as u32 <= self.size / LANES * LANES) {
             // SAFETY: the plan has checked the lengths, and there are enough lanes.
@@ -40,7 +43,10 @@ impl Group {
         let skew = plan.outgoing.map_or(0, Parts::skew) | plan.results.skew() | bytes;
         let (fits, relay) = P::route(bytes, team.size);
         if !(is_small & (team.size != 1) & are_words::<T>(skew) & fits) {
-            return false;
+            if FALLS_BACK {
+                self.fully(pattern, call);
+            }
+            return FALLS_BACK;
         }
         // SAFETY: the plan has checked the lengths, and the rest has just been.
         unsafe { Round::open(self, team, plan.digest).by_words(pattern, call, plan, relay) };

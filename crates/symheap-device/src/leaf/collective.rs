@@ -85,7 +85,7 @@ unsafe fn collective<T: Pod>(
     {
         let usual = Group { pe: this(handle.as_usual()), ..group };
         let team = team(usual.pe.handle, which);
-        if usual.quickly(pattern, call(team, dst.at, src.at)) {
+        if usual.quickly::<false, _, _>(pattern, call(team, dst.at, src.at)) {
             return;
         }
         (team, dst.at, src.at)
