@@ -133,7 +133,11 @@ pub fn combine(
             }
         }
         let results: [_; TOP] = core::array::from_fn(|k| {
-            near[k].or_else(|| pe.ptr(spare(k), pe.my_pe())).expect("a PE reaches itself")
+            let Some(row) = near[k].or_else(|| pe.ptr(spare(k), pe.my_pe())) else {
+                panic!("a PE reaches itself")
+            };
+            // With one length for all, the loop below needs one bounds check.
+            row.slice(..hidden)
         });
         for i in (thread::rank()..hidden / LANES).step_by(BLOCK) {
             let loaded: [[bf16; LANES]; TOP] = core::array::from_fn(|k| results[k].get_vector(i));
