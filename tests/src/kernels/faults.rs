@@ -65,9 +65,10 @@ pub fn fail(pe: Pe, fault: usize, data: View<u32>, word: Slot<Atomic<u64>>, no_t
 pub fn wait_forever(pe: Pe, word: Slot<Atomic<u64>>) {
     match thread::block_rank() {
         // Only one of its warps polls, and the others must leave too.
-        0 => loop {
+        0 if thread::block_size() > 32 => loop {
             pe.block().barrier_all();
         },
+        0 => pe.block().barrier_all(),
         1 => while !pe.test(word, Cmp::Eq, 1) {},
         2 => while pe.signal_fetch(word) == 0 {},
         3 => while pe.atomic_compare_swap(word, 1, 2, 0) == 0 {},

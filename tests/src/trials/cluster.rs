@@ -6,7 +6,7 @@ use libtest_mimic::Trial;
 
 use super::c::{build, with_device};
 use super::hosts::{Hosts, Launcher, finish_all, needs_fabric, needs_namespaces, words_of};
-use super::{Finish, Pes, program, sample, trial_if};
+use super::{Finish, Pes, has_gpu, program, sample, trial_if};
 use crate::programs::DEVICE_TESTS;
 
 /// A job as one process of a launcher, with its name and its PEs.
@@ -72,10 +72,13 @@ pub fn trials() -> Vec<Trial> {
                 format!("cluster::{name}::{}_{hosts}", launcher.label()),
                 launcher.needs(),
                 move || {
-                    Hosts::new(hosts)
-                        .run(launcher, pes, &mut job())
-                        .succeeded()
-                        .said_times(0, "warning");
+                    let mut job = job();
+                    // The others start no MPS, without which a shared GPU takes minutes.
+                    if has_gpu() && launcher != Launcher::Pretend {
+                        job.env("SYMHEAP_DEVICE", "pretend");
+                    }
+                    let outcome = Hosts::new(hosts).run(launcher, pes, &mut job);
+                    outcome.succeeded().said_times(0, "warning");
                 },
             ));
         }
