@@ -108,9 +108,10 @@ impl<T: Number, const SCATTERED: bool> Receiver<T> for Fold<SCATTERED> {
         let mut sums = Sums::<T, u64>::new(self.0);
         // SAFETY: the caller's contract; the batches are of members.
         unsafe {
-            incoming.round.members.batches(|first, count| {
-                sums.add(incoming.batch(first, count), count);
-            });
+            incoming.round.members.batches(
+                #[inline(always)]
+                |first, count| sums.add(incoming.batch(first, count), count),
+            );
             incoming.deliver::<T>(results.at, sums.result());
         }
     }
