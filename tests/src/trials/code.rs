@@ -196,9 +196,7 @@ fn registers() {
             .any(|line| line.contains("spill") && !line.contains(" 0 bytes spill stores"));
         // A panic's arguments are on the stack, but only a failing thread writes them.
         let stack = *name != "formatted_assert" && report.contains("cumulative stack");
-        // That still fits a block of 512 threads.
-        let most = if (*name, sm) == ("alltoall", 80) { 112 } else { *most };
-        if used > most || spills || stack {
+        if used > *most || spills || stack {
             excess.push(format!(
                 "{name} on sm_{sm} may have {most} registers and no stack:\n{report}"
             ));
