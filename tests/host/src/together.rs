@@ -34,7 +34,8 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
         let (kernel, emulated) = (ctx.load(kernels::add)?, ctx.gpu()?.is_emulated());
         // With all of the GPU taken, the host's atomics on the device must still get their turn.
         // From another machine, each of those millions would be a launch on PE 0.
-        let is_alone = ctx.predefined(Predefined::Node).map(Team::n_pes) == Some(ctx.n_pes());
+        let is_alone =
+            ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes());
         let filling = !emulated && is_alone && std::any::type_name::<S>().ends_with("Device");
         (blocks, rounds) = (
             if filling { kernel.max_collective_blocks(Launch::new(1, 64))? } else { 3 },
