@@ -86,8 +86,8 @@ fn tables(only: Option<u32>) -> Vec<String> {
     let show = |holders: Vec<(u32, PathBuf)>| {
         let (first, path) = holders.iter().min()?;
         let file = File::options().read(true).write(true).open(path).ok()?;
-        let other = || format!("process {first} has a job of another version of symheap\n");
-        Some(Job::visit(file.into()).map_or_else(other, |job| table(&job, *first)))
+        let refused = |error| format!("process {first}: {error}\n");
+        Some(Job::open(file.into()).map_or_else(refused, |job| table(&job, *first)))
     };
     find().into_values().filter(is_wanted).filter_map(show).collect()
 }

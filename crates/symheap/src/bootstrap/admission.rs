@@ -14,13 +14,14 @@ use rustix::net::SocketType;
 
 use super::guests::Guests;
 use super::interfaces::{computer, hash, host_name, machine};
-use super::message::{Charge, Hello, LIMIT, Message, Seat, VERSION};
+use super::message::{Charge, Hello, LIMIT, Message, Seat};
 use super::reception::{Reception, listen};
 use super::rendezvous::{Rendezvous, Venue};
 use super::secret::{Secret, random};
 use super::wire::{self, Wire};
 use super::{delegate, hub, unix};
 use crate::error::{bail, ensure};
+use crate::job::VERSION;
 use crate::job::{Job, Roster, check_interrupt};
 use crate::settings::Settings;
 use crate::watch::{Role, spawn};

@@ -78,13 +78,16 @@ pub fn join() -> Result<Option<Membership>> {
     let (file, connection) = connect(&name, SocketType::SEQPACKET)
         .and_then(|connection| Ok((receive_job(&connection)?.file, connection)))
         .map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
-    let job = Arc::new(Job::open(file)?);
     let pe = env::var(PE).ok().and_then(|pe| pe.parse().ok()).unwrap_or(usize::MAX);
+    // An error that blames a PE is left to the launcher, which cannot be told of this one.
+    let unheard = |error: Error| Error::new(error.kind(), format!("PE {pe}: {error}"));
+    let job = Arc::new(Job::open(file).map_err(unheard)?);
     ensure!(job.is_here(pe), Invalid, "{PE} is not a PE of this job of {}", job.pes());
     ensure!(job.state(pe) == State::Absent, Invalid, "another process is PE {pe} of this job");
 
     let link = Link::bind(name, pe..pe + 1)
-        .map_err(|cause| Error::system("listen for the other PEs")(cause).on(pe))?;
+        .map_err(|cause| Error::system("listen for the other PEs")(cause).on(pe))
+        .inspect_err(|error| _ = job.abort_for(error))?;
     let watched = Arc::clone(&job);
     watch::spawn("symheap link", Role::Helper, move || {
         let _ = rustix::io::retry_on_intr(|| net::recv(&connection, &mut [0], RecvFlags::empty()));

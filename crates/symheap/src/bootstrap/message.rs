@@ -10,8 +10,6 @@ use super::secret::{Nonce, Proof};
 use crate::job::{Failure, Progress, Roster};
 use crate::watch::{Group, Snapshot};
 
-/// Goes up with any change to these messages or to those on the fabric.
-pub const VERSION: u32 = 1;
 /// The most bytes of a message from one who has not proved that it has the secret.
 pub const STRANGERS_LIMIT: usize = 1 << 10;
 /// The same for one who has.
@@ -58,7 +56,7 @@ pub struct Charge {
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// The hub's first, with its [`VERSION`].
+    /// The hub's first, with its [`VERSION`](crate::job::VERSION).
     Challenge(u32, Nonce),
     Hello(Nonce, Proof, Hello),
     Welcome(Proof),

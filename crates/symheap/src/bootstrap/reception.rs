@@ -10,11 +10,12 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::guests::Guests;
 use super::hub::Machine;
-use super::message::{LIMIT, Message, VERSION};
+use super::message::{LIMIT, Message};
 use super::secret::{Nonce, Secret, random};
 use super::unix;
 use super::wire::{self, Wire};
 use crate::error::bail;
+use crate::job::VERSION;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a connection gets to prove itself.

@@ -37,6 +37,9 @@ use crate::settings::Settings;
 use crate::watch::{Board, Desk};
 use crate::{Error, Result};
 
+/// Goes up with any change to what a job's processes share: this file with its slots, and their
+/// messages to the hub and on the fabric.
+pub const VERSION: u32 = 1;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
 /// Room for the largest GPUs.
@@ -49,7 +52,7 @@ const FAR: u16 = u16::MAX;
 struct Header {
     abort: AtomicU32,
     pes: AtomicU32,
-    /// [`Header::MARK`], for those who find the file by themselves.
+    /// [`Header::MARK`]. It is in this place in every version.
     mark: AtomicU64,
     /// Whether there are more PEs than cores, as the job's creator saw it before any was bound.
     crowded: AtomicBool,
@@ -70,8 +73,8 @@ struct Header {
 }
 
 impl Header {
-    /// It changes with almost any change to the layout.
-    const MARK: u64 = u64::from_be_bytes(*b"symh\0\0\0\0") | size_of::<Self>() as u64;
+    /// The size finds most changes for which [`VERSION`] was forgotten.
+    const MARK: u64 = (VERSION as u64) << 32 | size_of::<Self>() as u64;
 }
 
 #[repr(C, align(128))]
@@ -138,17 +141,17 @@ impl Job {
         Ok(job)
     }
 
-    /// The job of a memory file that another process has, unless it is not one of this version.
-    pub fn visit(file: OwnedFd) -> Option<Self> {
-        let size = rustix::fs::fstat(&file).ok()?.st_size;
-        let mut job = (size as usize > SLOT_ALIGN).then(|| Self::map(file))?.ok()?;
-        (job.header().mark.load(Ordering::Acquire) == Header::MARK).then(|| job.read_header())?;
-        Some(job)
-    }
-
-    /// The job whose memory file this is.
-    pub(crate) fn open(file: OwnedFd) -> Result<Self> {
+    /// The job of a memory file that another process has made.
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        // Reading past a file's end would be answered with a signal.
+        let is_long = rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize > SLOT_ALIGN);
         let mut job = Self::map(file)?;
+        ensure!(
+            is_long && job.header().mark.load(Ordering::Acquire) == Header::MARK,
+            Unavailable,
+            "the job was started by another version of symheap than this one, {}",
+            env!("CARGO_PKG_VERSION")
+        );
         job.read_header();
         Ok(job)
     }
@@ -324,5 +327,21 @@ impl Job {
 
     pub(crate) fn notes(&self, pe: usize) -> *const [Note; NOTES] {
         self.record(pe).notes.get()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_of_another_version_is_refused() {
+        let job = Job::create(3).unwrap();
+        let open = || Job::open(job.file.try_clone().unwrap()).map(|job| job.pes());
+        assert_eq!(open().unwrap(), 3);
+        job.header().mark.fetch_add(1 << 32, Ordering::Relaxed);
+        assert!(open().is_err_and(|error| error.message().contains("another version")));
+        rustix::fs::ftruncate(&job.file, 0).unwrap();
+        assert!(open().is_err_and(|error| error.message().contains("another version")));
     }
 }
