@@ -178,8 +178,9 @@ impl Pe {
     #[inline]
     pub(crate) fn complete(&self) -> Result<()> {
         fence(Ordering::Release);
-        self.net.as_ref().map_or(Ok(()), |net| net.quiet(self.me))?;
-        self.complete_transfers()
+        let sent = self.net.as_ref().map_or(Ok(()), |net| net.quiet(self.me));
+        // Even if that failed, since the caller may now free what the GPU is copying.
+        sent.and(self.complete_transfers())
     }
 
     /// Completes them.
