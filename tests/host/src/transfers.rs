@@ -1,6 +1,6 @@
 //! Puts and gets.
 
-use symheap::{Cmp, Context, ErrorKind, Host, ProgramResult, Session, Signal, Space, Strides};
+use symheap::{Cmp, Context, ErrorKind, Host, ProgramResult, Session, Signal, Space};
 
 use crate::checks::assert_error;
 
@@ -58,23 +58,25 @@ fn strided<S: Space>(ctx: &Context) -> ProgramResult<()> {
         }
         buffer.copy_from(&[0; 40])?;
         ctx.barrier_all()?;
-        ctx.iput(
-            &buffer,
-            &source(ctx.my_pe()),
-            Strides::new(to, from, count).blocks_of(block),
-            next,
-        )?;
+        match block {
+            1 => ctx.iput(&buffer, &source(ctx.my_pe()), to, from, count, next)?,
+            _ => ctx.ibput(&buffer, &source(ctx.my_pe()), to, from, block, count, next)?,
+        }
         ctx.barrier_all()?;
-        ctx.iget(&mut fetched, &buffer, Strides::new(from, to, count).blocks_of(block), next)?;
+        match block {
+            1 => ctx.iget(&mut fetched, &buffer, from, to, count, next)?,
+            _ => ctx.ibget(&mut fetched, &buffer, from, to, block, count, next)?,
+        }
         assert_eq!((buffer.to_vec()?, fetched), (expected.to_vec(), back));
         ctx.barrier_all()?;
     }
-    let refused = |strides, words: &[&str]| {
-        assert_error(ctx.iput(&buffer, &[0; 40], strides, 0), ErrorKind::Invalid, words)
+    let refused = |[to, from, block, count]: [usize; 4], words: &[&str]| {
+        let put = ctx.ibput(&buffer, &[0; 40], to, from, block, count, 0);
+        assert_error(put, ErrorKind::Invalid, words)
     };
-    refused(Strides::new(2, 1, 21), &["reaches 41, past its limit of 40"]);
-    refused(Strides::new(usize::MAX, 1, 3), &["past its limit"]);
-    refused(Strides::new(2, 3, 2).blocks_of(3), &["a stride of 2 is less than a block of 3"]);
+    refused([2, 1, 1, 21], &["reaches 41, past its limit of 40"]);
+    refused([usize::MAX, 1, 1, 3], &["past its limit"]);
+    refused([2, 3, 3, 2], &["a stride of 2 is less than a block of 3"]);
     Ok(())
 }
 

@@ -26,5 +26,5 @@ pub use start::Start;
 pub use stream::{Event, Stream};
 pub use sym::{Device, Host, Slot, Space, Sym, View};
 pub use team::Team;
-pub use transfer::{Scope, Strides};
+pub use transfer::Scope;
 pub use wait::Condition;

@@ -13,9 +13,9 @@ use crate::pe::Pe;
 use crate::trace::Flow;
 use crate::{Ctx, Result, Sink, Slot, Source, Space, View};
 
-/// Which elements a strided transfer copies.
-#[derive(Clone, Copy, Debug)]
-pub struct Strides {
+/// Which elements a strided transfer copies: `count` runs of `block`, which start a stride apart.
+#[derive(Clone, Copy)]
+struct Strides {
     dst: usize,
     src: usize,
     block: usize,
@@ -23,16 +23,6 @@ pub struct Strides {
 }
 
 impl Strides {
-    /// `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iput`, `shmem_iget`.
-    pub fn new(dst_stride: usize, src_stride: usize, count: usize) -> Self {
-        Self { dst: dst_stride, src: src_stride, block: 1, count }
-    }
-
-    /// A run of `len` elements from each of those places: `shmem_ibput`, `shmem_ibget`.
-    pub fn blocks_of(self, len: usize) -> Self {
-        Self { block: len, ..self }
-    }
-
     /// The rows of `T`s between two sides, which hold them all.
     fn rows<T>(self, dst: &Side, src: &Side) -> Result<Rows> {
         let Self { block, count, .. } = self;
@@ -197,28 +187,68 @@ impl Ctx {
         self.get(&mut value, src.view(), pe).map(|()| value[0])
     }
 
-    /// A [`put`](Self::put) of the elements that `strides` picks: `shmem_iput`, `shmem_ibput`.
+    /// Puts `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iput`.
     #[track_caller]
     pub fn iput<'a, T: Pod, S: Space>(
         &self,
         dst: impl Into<View<'a, T, S>>,
         src: impl Source<T>,
-        strides: Strides,
+        dst_stride: usize,
+        src_stride: usize,
+        count: usize,
         pe: usize,
     ) -> Result<()> {
+        let strides = Strides { dst: dst_stride, src: src_stride, block: 1, count };
         self.call("iput", |this| self.outward(dst.into(), src, pe)?.complete(this, Some(strides)))
     }
 
-    /// A [`get`](Self::get) of the elements that `strides` picks: `shmem_iget`, `shmem_ibget`.
+    /// Gets `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iget`.
     #[track_caller]
     pub fn iget<'a, T: Pod, S: Space>(
         &self,
         dst: impl Sink<T>,
         src: impl Into<View<'a, T, S>>,
-        strides: Strides,
+        dst_stride: usize,
+        src_stride: usize,
+        count: usize,
         pe: usize,
     ) -> Result<()> {
+        let strides = Strides { dst: dst_stride, src: src_stride, block: 1, count };
         self.call("iget", |this| self.inward(dst, src.into(), pe)?.complete(this, Some(strides)))
+    }
+
+    /// An [`iput`](Self::iput) of a run of `block` elements from each place: `shmem_ibput`.
+    #[track_caller]
+    #[allow(clippy::too_many_arguments)]
+    pub fn ibput<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Into<View<'a, T, S>>,
+        src: impl Source<T>,
+        dst_stride: usize,
+        src_stride: usize,
+        block: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let strides = Strides { dst: dst_stride, src: src_stride, block, count };
+        self.call("ibput", |this| self.outward(dst.into(), src, pe)?.complete(this, Some(strides)))
+    }
+
+    /// An [`iget`](Self::iget) of a run of `block` elements from each place: `shmem_ibget`.
+    #[track_caller]
+    #[allow(clippy::too_many_arguments)]
+    pub fn ibget<'a, T: Pod, S: Space>(
+        &self,
+        dst: impl Sink<T>,
+        src: impl Into<View<'a, T, S>>,
+        dst_stride: usize,
+        src_stride: usize,
+        block: usize,
+        count: usize,
+        pe: usize,
+    ) -> Result<()> {
+        let strides = Strides { dst: dst_stride, src: src_stride, block, count };
+        self.call("ibget", |this| self.inward(dst, src.into(), pe)?.complete(this, Some(strides)))
     }
 
     /// Does a [`put`](Self::put) and then updates `word` on the same PE: `shmem_put_signal`.
