@@ -4,7 +4,7 @@
 //! Each PE owns a run of experts. Its inbox has a row for each token that chose one of them, sorted
 //! by expert and then by sender, with no gaps.
 
-use symheap::device::{Atomic, Number, Pe, View, bf16, kernel, math, thread, warp};
+use symheap::device::{Atomic, Number, Pe, Span, View, bf16, kernel, math, thread, warp};
 
 pub const BLOCK: usize = 128;
 /// Experts for each token.
@@ -103,9 +103,29 @@ pub fn run_experts(pe: Pe, inbox: View<bf16>, ends: View<u32>, hidden: usize) {
 }
 
 /// Each block reads a token's results straight from the experts' inboxes, and sums them in `f32`.
-/// If some are on other machines, it first fetches them to its own rows of `fetched`.
 #[kernel(max_threads = 128, min_blocks = 4)]
 pub fn combine(
+    pe: Pe,
+    output: View<bf16>,
+    inbox: View<bf16>,
+    choices: View<u32>,
+    rows: View<u32>,
+    weights: View<f32>,
+    experts: usize,
+    hidden: usize,
+) {
+    let owned = experts.div_ceil(pe.n_pes()) as u32;
+    sum_results(pe, output, weights, hidden, |token| {
+        let (choices, rows) = (choices.get_vector::<TOP>(token), rows.get_vector::<TOP>(token));
+        core::array::from_fn(|k| {
+            pe.ptr(inbox.row(rows[k] as usize, hidden), (choices[k] / owned) as usize)
+        })
+    });
+}
+
+/// The same for PEs on several machines: a block first fetches the results to its rows of `fetched`.
+#[kernel(max_threads = 128)]
+pub fn combine_across(
     pe: Pe,
     output: View<bf16>,
     inbox: View<bf16>,
@@ -117,27 +137,32 @@ pub fn combine(
     hidden: usize,
 ) {
     let owned = experts.div_ceil(pe.n_pes()) as u32;
-    pe.grid().barrier_all();
-    for token in (thread::block_rank()..choices.len() / TOP).step_by(thread::blocks()) {
-        let weights = weights.get_vector::<TOP>(token);
-        let (experts, places) = (choices.get_vector::<TOP>(token), rows.get_vector::<TOP>(token));
-        let owner = |expert: u32| (expert / owned) as usize;
-        let spare = |k: usize| fetched.row(thread::block_rank() * TOP + k, hidden);
-        let near: [_; TOP] = core::array::from_fn(|k| {
-            pe.ptr(inbox.row(places[k] as usize, hidden), owner(experts[k]))
-        });
-        if near.iter().any(Option::is_none) {
-            for k in 0..TOP {
-                let (row, expert) = (rows.get(token * TOP + k), choices.get(token * TOP + k));
-                pe.block().get(spare(k), inbox.row(row as usize, hidden), owner(expert));
-            }
+    let spare = |k: usize| fetched.row(thread::block_rank() * TOP + k, hidden);
+    sum_results(pe, output, weights, hidden, |token| {
+        for k in 0..TOP {
+            let (row, expert) = (rows.get(token * TOP + k), choices.get(token * TOP + k));
+            pe.block().get(spare(k), inbox.row(row as usize, hidden), (expert / owned) as usize);
         }
-        let results: [_; TOP] = core::array::from_fn(|k| {
-            let Some(row) = near[k].or_else(|| pe.ptr(spare(k), pe.my_pe())) else {
-                panic!("a PE reaches itself")
-            };
-            // With one length for all, the loop below needs one bounds check.
-            row.slice(..hidden)
+        core::array::from_fn(|k| pe.ptr(spare(k), pe.my_pe()))
+    });
+}
+
+/// Has each block take tokens in turn, and write the weighted sum of the rows that `results` gives.
+#[inline(always)]
+fn sum_results(
+    pe: Pe,
+    output: View<bf16>,
+    weights: View<f32>,
+    hidden: usize,
+    results: impl Fn(usize) -> [Option<Span<bf16>>; TOP],
+) {
+    pe.grid().barrier_all();
+    for token in (thread::block_rank()..weights.len() / TOP).step_by(thread::blocks()) {
+        let weights = weights.get_vector::<TOP>(token);
+        let results = results(token).map(|row| match row {
+            // Checked here, the rows need no alignment check below, and one bounds check for all.
+            Some(row) if row.as_ptr().addr().is_multiple_of(16) => row.slice(..hidden),
+            _ => panic!("a row is out of reach, or not aligned"),
         });
         for i in (thread::rank()..hidden / LANES).step_by(BLOCK) {
             let loaded: [[bf16; LANES]; TOP] = core::array::from_fn(|k| results[k].get_vector(i));

@@ -5,7 +5,7 @@ mod kernels;
 use clap::Parser;
 use kernels::{BLOCK, LANES, TOP};
 use symheap::device::bf16;
-use symheap::{Context, Launch, ProgramResult};
+use symheap::{Context, Launch, Predefined, ProgramResult};
 
 /// Dispatches tokens to their top 8 experts, combines the results, checks and times both
 #[derive(Parser)]
@@ -77,8 +77,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
         (ctx.alloc(most * hidden)?, ctx.alloc(routing.len())?, ctx.alloc(experts)?);
     let (tally, counts, starts) =
         (ctx.alloc(experts)?, ctx.alloc(pes * experts)?, ctx.alloc(experts)?);
-    let (dispatch, combine) = (ctx.load(kernels::dispatch)?, ctx.load(kernels::combine)?);
-    let run_experts = ctx.load(kernels::run_experts)?;
+    let (dispatch, run_experts) = (ctx.load(kernels::dispatch)?, ctx.load(kernels::run_experts)?);
 
     let one = Launch::new(1, BLOCK);
     // More threads make the emulator no faster. Equal shares of the work leave no block idle.
@@ -90,14 +89,22 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let grid = |fit, work| Launch::new(blocks(fit, work), BLOCK);
     let for_dispatch =
         grid(dispatch.max_collective_blocks(one)?, routing.len().div_ceil(BLOCK / 32));
-    let combiners = blocks(combine.max_collective_blocks(one)?, options.tokens);
-    let (for_combine, fetched) =
-        (Launch::new(combiners, BLOCK), ctx.alloc(most_blocks(ctx, combiners)? * TOP * hidden)?);
     let args = (&inbox, &tokens, &choices, &rows, &ends, &tally, &counts, &starts, hidden);
     let dispatch_us = time(ctx, options.rounds, || dispatch.launch_collective(for_dispatch, args))?;
     run_experts.launch(grid(4 * ctx.gpu()?.multiprocessors, *most), (&inbox, &ends, hidden))?;
-    let args = (&output, &inbox, &fetched, &choices, &rows, &weights, experts, hidden);
-    let combine_us = time(ctx, options.rounds, || combine.launch_collective(for_combine, args))?;
+    let is_near = ctx.predefined(Predefined::GpuShared).is_some_and(|near| near.n_pes() == pes);
+    let combine_us = if is_near {
+        let combine = ctx.load(kernels::combine)?;
+        let launch = grid(combine.max_collective_blocks(one)?, options.tokens);
+        let args = (&output, &inbox, &choices, &rows, &weights, experts, hidden);
+        time(ctx, options.rounds, || combine.launch_collective(launch, args))?
+    } else {
+        let combine = ctx.load(kernels::combine_across)?;
+        let blocks = blocks(combine.max_collective_blocks(one)?, options.tokens);
+        let fetched = ctx.alloc(most_blocks(ctx, blocks)? * TOP * hidden)?;
+        let args = (&output, &inbox, &fetched, &choices, &rows, &weights, experts, hidden);
+        time(ctx, options.rounds, || combine.launch_collective(Launch::new(blocks, BLOCK), args))?
+    };
 
     check(&output.to_vec()?, &values, &routing, &gates, hidden)?;
     ctx.barrier_all()?;
