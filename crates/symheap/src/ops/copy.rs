@@ -47,26 +47,29 @@ unsafe fn long_copy(dst: usize, src: usize, bytes: usize) {
     // SAFETY: that of `host_copy`, and the processor has the instructions.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if dst.abs_diff(src) >= bytes && *amd::IS_HERE {
-            return amd::copy(dst, src, bytes);
+        if dst.abs_diff(src) >= bytes && bytes >= *avx2::SHORTEST {
+            return avx2::copy(dst, src, bytes);
         }
         memmove(dst, src, bytes)
     }
 }
 
-/// On AMD's processors glibc copies backwards between buffers that are aligned alike, as symmetric
-/// ones are, and keeps far larger copies in the cache than it holds.
+/// glibc keeps far larger copies in the cache than a core's share of it. On AMD's processors it also
+/// copies backwards between buffers that are aligned alike, as symmetric ones are.
 #[cfg(target_arch = "x86_64")]
-mod amd {
+mod avx2 {
     use std::arch::asm;
     use std::sync::LazyLock;
 
-    pub static IS_HERE: LazyLock<bool> = LazyLock::new(|| {
-        std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
-            && is_x86_feature_detected!("avx2")
-    });
+    /// The size from which [`copy`] beats glibc's on this processor.
+    pub static SHORTEST: LazyLock<usize> =
+        LazyLock::new(|| match &std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() {
+            _ if !is_x86_feature_detected!("avx2") => usize::MAX,
+            b"Auth" => super::LONG,
+            _ => BYPASS_CACHE,
+        });
 
-    /// Half of the last cache of one group of cores.
+    /// Half of the last cache of one group of AMD's cores.
     const BYPASS_CACHE: usize = 16 << 20;
 
     /// # Safety
@@ -108,6 +111,8 @@ mod amd {
             if bytes < BYPASS_CACHE {
                 lines!("vmovdqa", "")
             } else {
+                // Such stores keep no order with the ones before them, or after.
+                std::arch::x86_64::_mm_sfence();
                 lines!("vmovntdq", "sfence")
             }
             std::arch::x86_64::_mm256_zeroupper();
