@@ -1,8 +1,8 @@
 //! The process's one PE, and which of its addresses are symmetric.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex};
 
 use symheap::internal::{Block, Pe, Word};
 use symheap::{Error, Result};
@@ -20,7 +20,7 @@ static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
 pub struct Runtime {
     pub dropped: Arc<Dropped>,
     pub contexts: Contexts,
-    pub spaces: Mutex<Spaces>,
+    pub spaces: Spaces,
     pub teams: Teams,
     slot: usize,
     pub pe: Arc<Pe>,
@@ -39,7 +39,7 @@ impl Runtime {
         let runtime = Self {
             dropped: Arc::default(),
             contexts: Contexts::default(),
-            spaces: Mutex::default(),
+            spaces: Spaces::default(),
             teams: Teams::default(),
             slot: pe.job.slot(pe.me),
             pe,

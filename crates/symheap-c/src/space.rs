@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use symheap::Result;
 use symheap::device::abi::Call;
@@ -27,21 +28,22 @@ const GPU: c_int = 1;
 /// The further spaces, each with the handle of the team that came with it.
 #[derive(Default)]
 pub struct Spaces {
-    entries: BTreeMap<Space, (Arc<Heap>, Team)>,
-    made: Space,
+    entries: Mutex<BTreeMap<Space, (Arc<Heap>, Team)>>,
+    made: AtomicI32,
 }
 
 impl Runtime {
     fn further(&self, space: Space) -> Result<(Arc<Heap>, Team)> {
-        let entry = lock(&self.spaces).entries.get(&space).cloned();
+        let entry = lock(&self.spaces.entries).get(&space).cloned();
         entry
             .ok_or_else(|| invalid(format!("{space} is not a space, or is one that was destroyed")))
     }
 
     pub fn further_space_at(&self, at: usize) -> Option<(Cow<'_, Arc<Heap>>, Space)> {
-        let spaces = lock(&self.spaces);
+        let has_any = self.spaces.made.load(Ordering::Relaxed) > 0;
+        let entries = has_any.then(|| lock(&self.spaces.entries))?;
         let (&space, (heap, _)) =
-            spaces.entries.iter().find(|(_, (heap, _))| heap.addresses().contains(&at))?;
+            entries.iter().find(|(_, (heap, _))| heap.addresses().contains(&at))?;
         Some((Cow::Owned(Arc::clone(heap)), space))
     }
 
@@ -96,11 +98,9 @@ impl Runtime {
             .split_strided(parent, [0, 1, parent.members().size() as isize])?
             .expect("all are in it");
         let heap = self.pe.create_space(&team, location, config.size)?;
-        let mut spaces = lock(&self.spaces);
-        spaces.made += 1;
-        let space = DEVICE + spaces.made;
+        let space = DEVICE + 1 + self.spaces.made.fetch_add(1, Ordering::Relaxed);
         let team = self.add_team(team, 0, Some(space))?;
-        spaces.entries.insert(space, (heap, team));
+        lock(&self.spaces.entries).insert(space, (heap, team));
         Ok(Some((space, team)))
     }
 }
@@ -150,7 +150,7 @@ pub extern "C" fn symheap_space_destroy(site: &Site, space: Space) -> c_int {
             return Ok(1);
         }
         // Its block is free again at the next allocation of them all.
-        lock(&runtime.spaces).entries.remove(&space);
+        lock(&runtime.spaces.entries).remove(&space);
         Ok(0)
     })
 }

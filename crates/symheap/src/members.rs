@@ -16,20 +16,39 @@ pub struct Members {
 
 /// PEs, without their order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct PeSet(Arc<[u64]>);
+pub struct PeSet {
+    /// A bit for each of the first 64, which take no allocation and no count of references.
+    low: u64,
+    /// The last word is never 0, so equal sets have equal words.
+    high: Option<Arc<[u64]>>,
+}
 
 impl PeSet {
+    fn words(&self) -> impl Iterator<Item = u64> + Clone {
+        [self.low].into_iter().chain(self.high().iter().copied())
+    }
+
+    #[inline]
+    fn high(&self) -> &[u64] {
+        self.high.as_deref().unwrap_or_default()
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> u64 {
+        index.checked_sub(1).map_or(self.low, |index| *self.high().get(index).unwrap_or(&0))
+    }
+
     #[inline]
     pub fn contains(&self, pe: usize) -> bool {
-        self.0.get(pe / 64).is_some_and(|word| word >> (pe % 64) & 1 != 0)
+        self.word(pe / 64) >> (pe % 64) & 1 != 0
     }
 
     pub fn covers(&self, other: &Self) -> bool {
-        other.0.iter().enumerate().all(|(i, theirs)| theirs & !self.0.get(i).unwrap_or(&0) == 0)
+        other.words().enumerate().all(|(i, theirs)| theirs & !self.word(i) == 0)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
-        (0..64 * self.0.len()).filter(|&pe| self.contains(pe))
+        (0..64 * (1 + self.high().len())).filter(|&pe| self.contains(pe))
     }
 
     /// The lowest, or 0.
@@ -38,19 +57,18 @@ impl PeSet {
     }
 
     pub fn count(&self) -> usize {
-        self.0.iter().map(|word| word.count_ones() as usize).sum()
+        self.words().map(|word| word.count_ones() as usize).sum()
     }
 }
 
-/// The last word is never 0, so equal sets have equal words.
 impl FromIterator<usize> for PeSet {
     fn from_iter<I: IntoIterator<Item = usize>>(pes: I) -> Self {
-        let mut words = Vec::new();
+        let mut words = vec![0];
         for pe in pes {
             words.resize(words.len().max(pe / 64 + 1), 0);
             words[pe / 64] |= 1 << (pe % 64);
         }
-        Self(words.into())
+        Self { low: words[0], high: (words.len() > 1).then(|| words[1..].into()) }
     }
 }
 

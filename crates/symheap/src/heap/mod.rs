@@ -10,6 +10,7 @@ mod reserve;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use file::{FileBacking, discard};
@@ -114,6 +115,8 @@ pub struct Heap {
     kept: usize,
     backing: Box<dyn Backing>,
     state: Mutex<State>,
+    /// Whether a block has ever been retired. C programs have none, and so skip a lock.
+    retires: AtomicBool,
     ledger: Option<Arc<Ledger>>,
     /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
     is_roomy: bool,
@@ -132,7 +135,18 @@ impl Heap {
         let (blocks, retiring, quarantine) = Default::default();
         let state = Mutex::new(State { free, blocks, retiring, serial: 0, quarantine });
         let kept = backing.end().max(offsets.start);
-        Self { name, on_device, slot, offsets, kept, backing, state, ledger: None, is_roomy: false }
+        Self {
+            name,
+            on_device,
+            slot,
+            offsets,
+            kept,
+            backing,
+            state,
+            retires: false.into(),
+            ledger: None,
+            is_roomy: false,
+        }
     }
 
     /// The same heap, which keeps `ledger` if there is one.
@@ -178,14 +192,15 @@ impl Heap {
         let (State { blocks, retiring, .. }, offset) = (&mut *lock(&self.state), at - self.slot);
         let Block { members, serial, .. } = &blocks[&offset];
         retiring.entry(members.clone()).or_default().extend([offset as u64, *serial]);
+        self.retires.store(true, Ordering::Relaxed);
     }
 
     /// The retired blocks to tell `members` of.
     pub fn take_retired(&self, members: &Members) -> Vec<u64> {
-        let retiring = &mut lock(&self.state).retiring;
-        if retiring.is_empty() {
+        if !self.retires.load(Ordering::Relaxed) {
             return Vec::new();
         }
+        let retiring = &mut lock(&self.state).retiring;
         let told = retiring.extract_if(.., |owners, _| members.set().covers(owners));
         told.flat_map(|(_, blocks)| blocks).collect()
     }
