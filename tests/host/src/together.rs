@@ -30,12 +30,11 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
         (team.alloc_in::<_, S>(1)?, team.alloc_in::<_, S>(1)?, team.alloc_in::<_, S>(1)?);
     let (mut added, mut blocks, mut rounds) = ([0u64; 3], 0, 0);
     let has_gpu = ctx.predefined(Predefined::Gpu).is_some();
+    // From another machine each atomic on the device is a launch on PE 0, so there are far fewer.
+    let is_alone = ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes());
     if has_gpu {
         let (kernel, emulated) = (ctx.load(kernels::add)?, ctx.gpu()?.is_emulated());
         // With all of the GPU taken, the host's atomics on the device must still get their turn.
-        // From another machine, each of those millions would be a launch on PE 0.
-        let is_alone =
-            ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes());
         let filling = !emulated && is_alone && std::any::type_name::<S>().ends_with("Device");
         (blocks, rounds) = (
             if filling { kernel.max_collective_blocks(Launch::new(1, 64))? } else { 3 },
@@ -46,7 +45,9 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
             (count.at(0), sum.at(0), swaps.at(0), rounds),
         )?;
     }
-    while added[2] < 20 || has_gpu && added[2] < 200_000 && !ctx.stream()?.is_idle()? {
+    // A distant kernel's compare-and-swap fails for as long as the hosts add, so they must stop.
+    let most = if is_alone { 200_000 } else { 1000 };
+    while added[2] < 20 || has_gpu && added[2] < most && !ctx.stream()?.is_idle()? {
         ctx.atomic_add(count.at(0), 1, 0)?;
         ctx.atomic_add(sum.at(0), 0.5, 0)?;
         ctx.atomic_inc(swaps.at(0), 0)?;
