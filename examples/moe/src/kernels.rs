@@ -124,7 +124,7 @@ pub fn combine(
 }
 
 /// The same for PEs on several machines: a block first fetches the results to its rows of `fetched`.
-#[kernel(max_threads = 128)]
+#[kernel(max_threads = 128, min_blocks = 4)]
 pub fn combine_across(
     pe: Pe,
     output: View<bf16>,
