@@ -40,6 +40,7 @@ impl Runtime {
     }
 
     pub fn further_space_at(&self, at: usize) -> Option<(Cow<'_, Arc<Heap>>, Space)> {
+        // Every free comes here, and most programs make no space.
         let has_any = self.spaces.made.load(Ordering::Relaxed) > 0;
         let entries = has_any.then(|| lock(&self.spaces.entries))?;
         let (&space, (heap, _)) =

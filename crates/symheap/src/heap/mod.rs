@@ -115,7 +115,7 @@ pub struct Heap {
     kept: usize,
     backing: Box<dyn Backing>,
     state: Mutex<State>,
-    /// Whether a block has ever been retired. C programs have none, and so skip a lock.
+    /// Whether a block has ever been retired. Until then, as in most C programs, allocating skips a lock.
     retires: AtomicBool,
     ledger: Option<Arc<Ledger>>,
     /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
