@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use symheap::Error;
-use symheap::internal::{Failure, caller};
+use symheap::internal::{Failure, caller, fill_closed_stdio};
 
 use crate::runtime::Runtime;
 use crate::site::Site;
@@ -123,7 +123,9 @@ extern "C" fn symheap_load() {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
+    let placeholders = fill_closed_stdio();
     globals::remap();
+    drop(placeholders);
     // SAFETY: the library is never unloaded. Being the first handler, this runs after the program's.
     unsafe { on_exit(finalize_implicitly, std::ptr::null_mut()) };
 }

@@ -58,8 +58,10 @@ mod panic;
 mod pe;
 mod process;
 mod settings;
+mod signals;
 mod slot;
 mod stage;
+mod stdio;
 #[allow(missing_docs)]
 mod teams;
 #[allow(missing_docs)]
@@ -103,6 +105,8 @@ pub mod internal {
     pub use crate::ops::{Collective, Folder, Lane, Pattern, Via, Word, host_copy};
     pub use crate::pe::Pe;
     pub use crate::settings::{Settings, VARIABLES};
+    pub use crate::signals::BlockedSignals;
+    pub use crate::stdio::{fill_closed_stdio, say, write_all};
     pub use crate::teams::TeamState;
     pub use crate::trace::{Event, Flow, Trace, Track};
     pub use crate::watch::{Caller, activities, caller, whereabouts};
@@ -118,17 +122,6 @@ pub mod internal {
     /// Locks, even after a panic: that ends the job, and the clean-up must still get through.
     pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
         mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-    }
-
-    /// Prints a message in one piece. Not through `stderr`, whose lock a thread that hangs may hold.
-    pub fn say(message: &str) {
-        let line = format!("symheap: {message}\n");
-        let mut left = line.as_bytes();
-        while let Ok(len @ 1..) =
-            rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), left))
-        {
-            left = &left[len..];
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::job::Mapping;
 use crate::net::Net;
 use crate::settings::Settings;
 use crate::watch::Watcher;
-use crate::{Result, panic};
+use crate::{Result, panic, stdio};
 
 /// Fields are dropped in this order.
 pub struct Process {
@@ -28,6 +28,7 @@ impl Process {
         pes: usize,
         rendezvous: Option<&Rendezvous>,
     ) -> Result<Vec<Arc<Self>>> {
+        stdio::reserve_stdio();
         panic::install_hook();
         let all = Membership::all(pes, rendezvous)?
             .into_iter()

@@ -41,6 +41,7 @@ impl UniqueId {
     pub fn new() -> Result<Self> {
         /// Keeps the latest id's port from being given to another. Nothing listens on it.
         static RESERVED: Mutex<Option<OwnedFd>> = Mutex::new(None);
+        crate::stdio::reserve_stdio();
         let interface = Settings::from_env()?.interface;
         let (mut id, own) = (Self::on_this_machine(random()?), addresses(interface.as_deref()));
         if let Some(name) = interface {

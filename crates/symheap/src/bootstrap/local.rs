@@ -44,7 +44,7 @@ impl Server {
             listen(&name, SocketType::SEQPACKET).map_err(Error::system("listen for the PEs"))?;
         let connections = Arc::<Mutex<Vec<_>>>::default();
         let (served, accepted) = (Arc::clone(&job), Arc::clone(&connections));
-        thread::spawn(move || {
+        watch::spawn("symheap server", Role::Helper, move || {
             while let Ok(connection) =
                 rustix::io::retry_on_intr(|| net::accept_with(&listener, SocketFlags::CLOEXEC))
             {
@@ -52,7 +52,7 @@ impl Server {
                     lock(&accepted).push(connection);
                 }
             }
-        });
+        })?;
         Ok(Self { job, name, connections })
     }
 

@@ -34,7 +34,8 @@ use rendezvous::Rendezvous;
 use crate::job::{Job, Reporter};
 use crate::net::Net;
 use crate::settings::Settings;
-use crate::watch::Watcher;
+use crate::signals::BlockedSignals;
+use crate::watch::{Role, Watcher, spawn};
 use crate::{Result, lock};
 
 /// How long a failed job's PEs get to leave by themselves.
@@ -58,7 +59,9 @@ pub struct Membership {
 /// Does `each` for all `items` at once, since each waits for the others.
 pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
     std::thread::scope(|scope| {
+        let blocked = BlockedSignals::enter();
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
+        drop(blocked);
         let join = |thread: std::thread::ScopedJoinHandle<R>| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };
@@ -136,7 +139,7 @@ impl Membership {
 /// On a thread of its own, since the program may hold a stream's lock.
 fn flush_c_streams() {
     // SAFETY: flushes all of C's streams, each under its lock.
-    std::thread::spawn(|| unsafe { libc::fflush(std::ptr::null_mut()) });
+    let _ = spawn("symheap flush", Role::Helper, || unsafe { libc::fflush(std::ptr::null_mut()) });
 }
 
 /// Ends this process for a failed job, without running exit handlers, which may wait for a GPU.

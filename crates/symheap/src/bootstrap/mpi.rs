@@ -7,6 +7,8 @@ use super::id::UniqueId;
 use super::interfaces::machine;
 use super::rendezvous::Rendezvous;
 use crate::error::ensure;
+use crate::signals::BlockedSignals;
+use crate::stdio::reserve_stdio;
 use crate::{Error, Result};
 
 /// # Safety
@@ -62,6 +64,8 @@ pub fn start() -> Result<Option<Started>> {
     if has_started() {
         return Ok(None);
     }
+    reserve_stdio();
+    let _blocked = BlockedSignals::enter();
     let mut names = MPI_LIBRARIES;
     names.rotate_left(super::pmi::is_offered().into());
     let load = |name: &&CStr| {

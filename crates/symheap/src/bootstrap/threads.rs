@@ -15,6 +15,7 @@ const STACK_BYTES: usize = 8 << 20;
 
 /// Runs `pe_main` for each PE of this process, and returns their results in order.
 ///
+/// These threads run the program's code, so they keep the caller's signal mask.
 /// A thread cannot be killed, so one that outstays a failed job takes the process with it.
 pub fn run<R: Send>(
     processes: &[Arc<Process>],

@@ -77,7 +77,8 @@ impl Net {
     /// Collective over the job's processes. `pes` are this one's.
     pub fn open(job: &Arc<Job>, pes: Range<usize>, wants_hmem: bool) -> Result<Arc<Self>> {
         let (cluster, me) = (job.cluster(), pes.start);
-        let endpoint = Endpoint::open(cluster.address(), job.pes(), wants_hmem)?;
+        let endpoint =
+            Role::Transport.adopt(|| Endpoint::open(cluster.address(), job.pes(), wants_hmem))?;
         ensure!(
             endpoint.max_bytes >= wire::MESSAGE,
             Unavailable,

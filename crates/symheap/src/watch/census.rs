@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 
 use super::thread_id;
+use crate::signals::BlockedSignals;
 use crate::{Error, Result, lock};
 
 /// What one of the library's own threads is for.
@@ -15,6 +16,8 @@ pub enum Role {
     Helper,
     /// It is an emulated GPU's stream, or makes a kernel's collectives.
     Stream,
+    /// libfabric started it. It may be moving data, so the deadlock detector treats it as the program's.
+    Transport,
 }
 
 static ROLES: Mutex<Vec<(u32, Role)>> = Mutex::new(Vec::new());
@@ -33,8 +36,10 @@ impl Role {
         work()
     }
 
-    /// Gives this role for good to the threads that another library starts in `work`.
+    /// Gives this role for good to the threads that another library starts in `work`, and has them
+    /// block signals.
     pub fn adopt<T>(self, work: impl FnOnce() -> T) -> T {
+        let _blocked = BlockedSignals::enter();
         // They get the name of the thread that starts them, which tells them from the program's.
         const NAME: &std::ffi::CStr = c"symheap helper";
         let own = rustix::thread::name().unwrap_or_default();
@@ -61,7 +66,7 @@ pub fn is_library_thread() -> bool {
     IS_OURS.get()
 }
 
-/// Starts a thread of the library.
+/// Starts a thread of the library. It takes none of the program's signals.
 pub fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     role: Role,
@@ -72,6 +77,7 @@ pub fn spawn<T: Send + 'static>(
         IS_OURS.set(true);
         role.play(main)
     };
+    let _blocked = BlockedSignals::enter();
     thread.spawn(main).map_err(Error::system("start a thread"))
 }
 
