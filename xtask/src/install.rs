@@ -42,9 +42,9 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     let objects = &objects;
 
     // Cargo cannot export C's functions, or weak ones, from a shared library. Exit handlers and
-    // threads of ours outlive a `dlclose`.
+    // threads of ours outlive a `dlclose`. Only Python refers to `symheap_core`.
     let link = format!(
-        "-Wl,-soname,{SONAME},--version-script=xtask/install/exports.map,--gc-sections,-z,nodelete,-z,defs,-S"
+        "-Wl,-soname,{SONAME},--version-script=xtask/install/exports.map,--gc-sections,-z,nodelete,-z,defs,-u,symheap_core,-S"
     );
     cmd!(
         sh,

@@ -162,11 +162,15 @@ table! {
     abort(Text, c_int, bool);
     await_kernels();
     open_gpu(c_int) -> c_int;
+    gpu_ordinal() -> c_int;
     count_gpus() -> usize;
     synchronize(Option<&Stream>);
     share_of_gpu(c_int) -> c_int;
     agree_launch(usize, c_int, c_int) -> c_int;
 
+    check_handles(Team, Space);
+    refuse(Team, Space, Text, Option<&Stream>);
+    agree_on_dtype(Team, Space, &[u8; 16]);
     hold(Team, Space, &Shape, bool) -> Held;
     hold_copy(Team, usize, usize, &Shape) -> Held;
     buffer_register_symmetric_at_preferred_address(usize, usize, usize, c_int) -> usize;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use symheap::Result;
 use symheap::device::abi::Call;
-use symheap::internal::{Channel, Collective, Pattern, Via};
+use symheap::internal::{Channel, Collective, Pattern, TeamState, Via};
 
 use crate::abi::Data;
 use crate::runtime::Runtime;
@@ -23,9 +23,27 @@ impl Runtime {
         data: Option<&Data>,
         to_root: bool,
     ) -> Result<()> {
-        let Some(&Data { dst, src, count, more }) = data else {
+        let Some(data) = data else {
             return self.pe.barrier(via, site.call() == Call::Barrier);
         };
+        match self.checked(site, channel, data, to_root) {
+            // SAFETY: both buffers are symmetric, and have the call's extents.
+            Ok(call) => unsafe { self.pe.collective(via, &call) },
+            Err(error) if site.takes_errors() => Err(self.pe.refuse(via, site.call(), error)),
+            // It ends the job, and so the other members' calls.
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The site's call, once its buffers have been found in symmetric memory.
+    #[inline(always)]
+    fn checked(
+        &self,
+        site: &Site,
+        channel: &Channel,
+        &Data { dst, src, count, more }: &Data,
+        to_root: bool,
+    ) -> Result<Collective> {
         let pattern = match site.call() {
             Call::Broadcast => Pattern::Broadcast { root: more[0] as usize, to_root },
             Call::Collect if more[0] == 1 => Pattern::Collect { room: more[1] as usize },
@@ -61,8 +79,32 @@ impl Runtime {
             call.is_constant = globals::is_constant(src, from) && !self.pe.globals.is_empty();
             if call.is_constant { Ok(src) } else { Err(error) }
         })?;
-        // SAFETY: both are symmetric.
-        unsafe { self.pe.collective(via, &call) }
+        Ok(call)
+    }
+
+    /// Has `call` queue a collective of `team`, or refuses that if `stream` cannot be used.
+    ///
+    /// # Safety
+    /// `stream` is a CUDA stream.
+    pub unsafe fn collective_on_stream(
+        &self,
+        site: &Site,
+        team: &TeamState,
+        stream: *mut c_void,
+        call: impl FnOnce(Via) -> Result<()>,
+    ) -> Result<()> {
+        let mut is_usable = false;
+        // SAFETY: `stream` is a CUDA stream, as this function requires.
+        let queued = unsafe {
+            self.on_stream(stream, |_, queue| {
+                is_usable = true;
+                call(Via::Stream(team, queue))
+            })
+        };
+        queued.map_err(|error| match site.takes_errors() && !is_usable {
+            true => self.pe.refuse_on_stream(team, None, site.call(), error),
+            false => error,
+        })
     }
 
     /// The most that a buffer at `at` can hold.
@@ -113,12 +155,9 @@ pub unsafe extern "C" fn symheap_on_stream(
 ) -> c_int {
     site.run(|runtime| {
         let team = runtime.team(team)?;
+        let call = |via: Via| runtime.collective(site, via, &team.channel, data, true);
         // SAFETY: the program's stream.
-        unsafe {
-            runtime.on_stream(stream, |_, queue| {
-                runtime.collective(site, Via::Stream(team, queue), &team.channel, data, true)
-            })
-        }
+        unsafe { runtime.collective_on_stream(site, team, stream, call) }
     });
     0
 }

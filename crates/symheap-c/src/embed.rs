@@ -8,8 +8,8 @@ use symheap::{Result, Tcp, UniqueId};
 use crate::abi::{Core, Id, Locate, Meeting, Site, Text};
 use crate::runtime::Runtime;
 use crate::{
-    collective, context, exit, hold, invalid, memory, nvshmem, origin, setup, space, stream, team,
-    transfer, wait, word,
+    collective, context, exit, hold, invalid, memory, nvshmem, origin, refusal, setup, space,
+    stream, team, transfer, wait, word,
 };
 
 #[unsafe(no_mangle)]
@@ -29,10 +29,14 @@ extern "C" fn symheap_core() -> &'static Core {
         abort,
         await_kernels,
         open_gpu,
+        gpu_ordinal,
         count_gpus,
         synchronize,
         share_of_gpu: nvshmem::symheap_share_of_gpu,
         agree_launch: nvshmem::symheap_agree_launch,
+        check_handles: refusal::check_handles,
+        refuse: refusal::refuse,
+        agree_on_dtype: refusal::agree_on_dtype,
         hold: hold::hold,
         hold_copy: hold::hold_copy,
         buffer_register_symmetric_at_preferred_address:
@@ -171,6 +175,11 @@ extern "C" fn open_gpu(site: &Site, wanted: c_int) -> c_int {
             (open, _) => Ok(open.map_or(-1, |open| open as c_int)),
         }
     })
+}
+
+/// The number of the GPU, or -1 unless a real one is open.
+extern "C" fn gpu_ordinal(_: &Site) -> c_int {
+    Runtime::get().and_then(Runtime::gpu_ordinal).map_or(-1, |ordinal| ordinal as c_int)
 }
 
 extern "C" fn count_gpus(site: &Site) -> usize {

@@ -18,12 +18,13 @@ struct Hold {
     heap: Arc<Heap>,
     at: usize,
     dropped: Arc<Dropped>,
-    _pe: Arc<Pe>,
+    /// A real GPU's heap keeps its memory without the PE, whose streams the next job needs.
+    _pe: Option<Arc<Pe>>,
 }
 
 impl Runtime {
     /// The team that a call names, or for `SHMEM_TEAM_INVALID` that of `space`.
-    fn holding_team(&self, team: Team, space: Space) -> Result<&Arc<TeamState>> {
+    pub fn holding_team(&self, team: Team, space: Space) -> Result<&Arc<TeamState>> {
         match team {
             team::INVALID => self.space_team(space)?.map_or_else(|| self.pe.device_team(), Ok),
             team => self.team(team),
@@ -49,7 +50,9 @@ impl Runtime {
         // SAFETY: the caller's contract.
         let block = unsafe { pe.allocate(team, &heap, Request { count, size, align }, fill) }?;
         let (at, on_device) = (block.addresses.start, heap.on_device);
-        let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe: Arc::clone(pe) };
+        let is_on_gpu = on_device && self.gpu_ordinal().is_some();
+        let _pe = (!is_on_gpu).then(|| Arc::clone(pe));
+        let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe };
         Ok(Held { at, hold: Box::into_raw(Box::new(hold)) as usize, on_device })
     }
 }

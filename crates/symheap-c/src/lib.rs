@@ -18,6 +18,7 @@ mod hold;
 mod memory;
 mod nvshmem;
 mod origin;
+mod refusal;
 mod runtime;
 mod setup;
 mod site;

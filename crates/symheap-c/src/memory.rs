@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 
 use symheap::device::abi::Call;
 use symheap::internal::{Fill, Heap, Place, Request, TeamState};
-use symheap::{ErrorKind, Result};
+use symheap::{Error, ErrorKind, Result};
 
 use crate::runtime::Runtime;
 use crate::site::Site;
@@ -31,16 +31,20 @@ impl Runtime {
         };
         match allocate() {
             Ok(block) => Ok(block.addresses.start),
-            Err(error) if [ErrorKind::Aborted, ErrorKind::Invalid].contains(&error.kind()) => {
-                Err(error)
-            }
-            Err(error) => {
-                if team.channel.rank == 0 {
-                    exit::warn(site, self, &error);
-                }
-                Ok(0)
-            }
+            Err(error) => self.null_for(site, team, error),
         }
+    }
+
+    /// NULL for an allocation that has failed on all members, unless its error ends the job.
+    #[cold]
+    fn null_for(&self, site: &Site, team: &TeamState, error: Error) -> Result<usize> {
+        if [ErrorKind::Aborted, ErrorKind::Invalid].contains(&error.kind()) {
+            return Err(error);
+        }
+        if team.channel.rank == 0 {
+            exit::warn(site, self, &error);
+        }
+        Ok(0)
     }
 
     /// The space in which `team` allocates when the call names none.
@@ -107,15 +111,14 @@ extern "C" fn symheap_allocate(
         if count == 0 || size == 0 {
             return Ok(0);
         }
-        if !align.is_power_of_two() || align > 1 << 32 {
-            exit::warn(
-                site,
-                runtime,
-                &invalid(format!("an alignment is a power of two up to 4 GiB, and {align} is not")),
-            );
-            return Ok(0);
-        }
         let Some((team, space)) = runtime.owner(site, team, space)? else { return Ok(0) };
+        if !align.is_power_of_two() || align > 1 << 32 {
+            // `Invalid` would end the other members' job, and they are to get NULL too.
+            let why = format!("an alignment is a power of two up to 4 GiB, and {align} is not");
+            let error =
+                team.channel.enter().refuse(Call::Alloc, &Error::new(ErrorKind::Limit, why));
+            return runtime.null_for(site, team, error);
+        }
         let fill = if zeroed { Fill::Zeros } else { Fill::Nothing };
         runtime.allocate(site, team, space, Request { count, size, align }, fill)
     })

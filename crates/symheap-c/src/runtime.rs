@@ -86,6 +86,11 @@ impl Runtime {
         }
     }
 
+    /// The CUDA device number of this PE's GPU, if that is open and not emulated.
+    pub fn gpu_ordinal(&self) -> Option<usize> {
+        self.pe.gpu_if_open()?.backend.info().ordinal
+    }
+
     /// The block, of either space, that has the symmetric address `at`.
     pub fn block_at(&self, at: usize) -> Option<Block> {
         let device = self.pe.gpu_if_open().filter(|_| self.pe.is_device(at));

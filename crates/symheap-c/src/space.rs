@@ -73,20 +73,23 @@ impl Runtime {
         }
     }
 
-    /// Collective over the PEs that can have it. `None` on the others.
-    fn create(&self, config: &Config) -> Result<Option<(Space, Team)>> {
+    /// Collective over all PEs. Where the space is to be, if every PE's `config` is valid.
+    fn agree_on_location(&self, config: &Config) -> Result<Location> {
         let (node, others) =
             (config.flags as usize >> NODE_SHIFT, config.flags % (1 << NODE_SHIFT));
         let location = match config.device_type {
-            CPU if others == 0 => Location::Host { numa_node: node.checked_sub(1) },
-            GPU if config.flags == 0 => Location::Device,
-            kind => {
-                return Err(invalid(format!(
-                    "device type {kind} with flags {:#x} is not a space",
-                    config.flags
-                )));
-            }
+            CPU if others == 0 => Ok(Location::Host { numa_node: node.checked_sub(1) }),
+            GPU if config.flags == 0 => Ok(Location::Device),
+            kind => Err(invalid(format!(
+                "device type {kind} with flags {:#x} is not a space",
+                config.flags
+            ))),
         };
+        self.pe.teams.world.channel.enter().agree(Call::Alloc, location)
+    }
+
+    /// Collective over the PEs that can have it. `None` on the others.
+    fn create(&self, location: Location, size: usize) -> Result<Option<(Space, Team)>> {
         let Some(parent) = self.team_having(location == Location::Device) else {
             return if self.pe.job_has_gpu() {
                 Ok(None)
@@ -98,7 +101,7 @@ impl Runtime {
             .pe
             .split_strided(parent, [0, 1, parent.members().size() as isize])?
             .expect("all are in it");
-        let heap = self.pe.create_space(&team, location, config.size)?;
+        let heap = self.pe.create_space(&team, location, size)?;
         let space = DEVICE + 1 + self.spaces.made.fetch_add(1, Ordering::Relaxed);
         let team = self.add_team(team, 0, Some(space))?;
         lock(&self.spaces.entries).insert(space, (heap, team));
@@ -114,9 +117,11 @@ pub extern "C" fn symheap_space_create(
     team: &mut Team,
 ) -> c_int {
     site.run(|runtime| {
-        let made = runtime.create(config);
-        // All return the same status, those that cannot have the space too.
-        let made = runtime.pe.teams.world.channel.enter().agree(Call::Alloc, made);
+        let made = runtime.agree_on_location(config).and_then(|location| {
+            let made = runtime.create(location, config.size);
+            // All return the same status, those that cannot have the space too.
+            runtime.pe.teams.world.channel.enter().agree(Call::Alloc, made)
+        });
         (*space, *team) = made.as_ref().ok().copied().flatten().unwrap_or((INVALID, team::INVALID));
         match made {
             Ok(_) => Ok(0),

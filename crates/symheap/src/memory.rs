@@ -130,6 +130,7 @@ impl Pe {
         let retired = heap.take_retired(exchange.members());
         // This also keeps mapping, which waits for the whole GPU, from waiting on a kernel forever.
         if let Err(error) = self.complete_all() {
+            heap.retire_again(&retired);
             return Err(exchange.refuse(Call::Alloc, &error));
         }
         let block = heap.allocate(exchange, request, &retired)?;

@@ -18,6 +18,7 @@ mod manual;
 mod misuse;
 mod outages;
 mod outside;
+mod refusals;
 mod running;
 mod schedules;
 mod soak;
@@ -49,6 +50,7 @@ fn all() -> Vec<Trial> {
         device::trials(),
         host::trials(),
         c::trials(),
+        refusals::trials(),
         start::trials(),
         cluster::trials(),
         cuda::trials(),

@@ -72,6 +72,8 @@ coded! {
         Alltoalls,
         Inscan,
         Exscan,
+        /// Takes the place of a stream collective that this member has refused.
+        Refused,
         Init,
         Finalize,
         Alloc,

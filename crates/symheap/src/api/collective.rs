@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use num_complex::Complex;
-use symheap_device::abi::Code;
+use symheap_device::abi::{Call, Code};
 use symheap_device::{BitOp, Integer, Number, Op, Operator};
 
 use crate::error::ensure;
@@ -13,7 +13,7 @@ use crate::ops::{Collective, Folder, Pattern, Via};
 use crate::pe::Pe;
 use crate::sealed::Sealed;
 use crate::teams::TeamState;
-use crate::{Result, Space, Stream, View};
+use crate::{Error, ErrorKind, Result, Space, Stream, View};
 
 /// Reductions of complex numbers. Streams do not have them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,26 +89,25 @@ impl fmt::Debug for Collectives<'_> {
 }
 
 impl Collectives<'_> {
-    fn via(&self) -> Result<Via<'_>> {
+    fn via(&self, call: Call) -> Result<Via<'_>> {
         let Some(stream) = self.stream else { return Ok(Via::Host(&self.state.channel)) };
-        ensure!(
-            Arc::ptr_eq(&stream.pe, &self.pe),
-            Invalid,
-            "the stream belongs to another context"
-        );
+        if !Arc::ptr_eq(&stream.pe, &self.pe) {
+            let error = Error::new(ErrorKind::Invalid, "the stream belongs to another context");
+            return Err(self.pe.refuse_on_stream(&self.state, None, call, error));
+        }
         Ok(Via::Stream(&self.state, stream.queue()))
     }
 
     /// Waits for the other members: `shmem_team_sync`.
     #[track_caller]
     pub fn sync(&self) -> Result<()> {
-        self.pe.call("sync", || self.pe.barrier(self.via()?, false))
+        self.pe.call("sync", || self.pe.barrier(self.via(Call::Barrier)?, false))
     }
 
     /// Completes this PE's transfers, and then does a [`sync`](Self::sync): `shmem_barrier`.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.pe.call("barrier", || self.pe.barrier(self.via()?, true))
+        self.pe.call("barrier", || self.pe.barrier(self.via(Call::Barrier)?, true))
     }
 
     /// Makes a call of `count` elements, if the views have its extents.
@@ -150,10 +149,11 @@ impl Collectives<'_> {
             }
             Ok(())
         };
-        pe.call(name, || match (check(), self.via()?) {
-            (Err(error), Via::Host(channel)) => Err(channel.enter().refuse(call.call(), &error)),
+        pe.call(name, || {
+            let via = self.via(call.call())?;
+            check().map_err(|error| pe.refuse(via, call.call(), error))?;
             // SAFETY: all members have both views, and buffers outlast the streams' work.
-            (checked, via) => checked.and_then(|()| unsafe { pe.collective(via, &call) }),
+            unsafe { pe.collective(via, &call) }
         })
     }
 

@@ -82,11 +82,6 @@ impl Runs {
     }
 }
 
-fn empty() -> Mailbox {
-    // SAFETY: zeros are an unused mailbox.
-    unsafe { std::mem::zeroed() }
-}
-
 impl Circle {
     pub(super) fn new(near: Channel) -> Self {
         let (job, mut numbers) = (&near.job, HashMap::new());
@@ -106,7 +101,7 @@ impl Circle {
             starts: [0].into_iter().chain(ends).collect(),
             ranks: machines.concat(),
             machine: numbers[&job.machine_of(near.members.pes()[0])],
-            own: Box::new(empty()),
+            own: Box::new(Mailbox::unused()),
             copies: Mutex::default(),
             near,
         }
@@ -225,7 +220,7 @@ impl Circle {
         };
 
         let (mut copies, count) = (lock(&self.copies), Runs::each(&words).count());
-        copies.resize_with(count, empty);
+        copies.resize_with(count, Mailbox::unused);
         copies.shrink_to(count.max(64));
         let mut ranks = self.ranks.iter().cycle().skip(self.start());
         for ((len, header, words), copy) in Runs::each(&words).zip(&*copies) {

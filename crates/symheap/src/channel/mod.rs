@@ -45,6 +45,11 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    fn unused() -> Self {
+        // SAFETY: a mailbox consists of atomic integers, for which zero is valid.
+        unsafe { std::mem::zeroed() }
+    }
+
     /// Forgets an earlier channel's messages. Nobody may be reading them.
     pub fn clear(&self) {
         self.letters.iter().for_each(|letter| letter.header.store(0, Ordering::Relaxed));
@@ -70,6 +75,8 @@ pub struct Channel {
     whole: Members,
     mailboxes: Box<[AtomicUsize]>,
     step: Mutex<u32>,
+    /// The thread that has locked `step`, or 0.
+    holder: AtomicUsize,
     /// If the members are on several machines. Their mailboxes are then copies, which this keeps.
     pub circle: Option<Box<Circle>>,
 }
@@ -97,6 +104,7 @@ impl Channel {
             whole: members.clone(),
             mailboxes: mailboxes.into_iter().map(AtomicUsize::new).collect(),
             step: Mutex::new(0),
+            holder: AtomicUsize::new(0),
             circle,
         };
         let near = of(near, mailboxes, None);
@@ -136,7 +144,37 @@ impl Channel {
     /// Begins a collective. Another thread's waits for it to end.
     #[inline]
     pub fn enter(&self) -> Exchange<'_> {
-        Exchange { channel: self, step: lock(&self.step) }
+        // SAFETY: `pthread_self` has no precondition.
+        let thread = unsafe { libc::pthread_self() } as usize;
+        let channel =
+            if self.holder.load(Ordering::Relaxed) == thread { self.reentered() } else { self };
+        let step = lock(&channel.step);
+        channel.holder.store(thread, Ordering::Relaxed);
+        Exchange { channel, step }
+    }
+
+    /// Ends the job for a collective in a signal handler, which would wait for its own thread.
+    /// Returns a detached channel, on which that call fails without touching the messages of the
+    /// interrupted one.
+    #[cold]
+    fn reentered(&self) -> &Self {
+        let message = format!(
+            "a signal handler called {} while its thread was in another collective of the same \
+             team; set a flag in the handler, and make the call after it has returned",
+            caller::describe(true)
+        );
+        self.job.abort(Failure::new(self.members.pes()[self.rank], message));
+        let mailbox = Box::into_raw(Box::new(Mailbox::unused())) as usize;
+        Box::leak(Box::new(Self {
+            job: Arc::clone(&self.job),
+            members: self.members.clone(),
+            whole: self.whole.clone(),
+            mailboxes: self.mailboxes.iter().map(|_| mailbox.into()).collect(),
+            step: Mutex::new(0),
+            holder: AtomicUsize::new(0),
+            circle: None,
+            ..*self
+        }))
     }
 }
 
@@ -176,6 +214,13 @@ impl Letter {
 pub struct Exchange<'a> {
     pub channel: &'a Channel,
     step: MutexGuard<'a, u32>,
+}
+
+impl Drop for Exchange<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.channel.holder.store(0, Ordering::Relaxed);
+    }
 }
 
 impl<'a> Exchange<'a> {

@@ -12,8 +12,8 @@ use crate::teams::TeamState;
 use crate::{Error, ErrorKind, Result, lock};
 
 impl Pe {
-    /// Collective the first time. Opens the members' GPUs, and maps their control blocks on each.
-    pub fn link(&self, team: &TeamState, call: Call) -> Result<&GpuSide> {
+    /// This PE's GPU if `team` is linked already. It is an error if a member has no GPU.
+    pub(crate) fn linked(&self, team: &TeamState) -> Result<Option<&GpuSide>> {
         let set = team.members().set();
         if let Some(pe) = set.iter().find(|&pe| !self.layout.has_gpu(pe)) {
             let why = format!("PE {pe} of the team has no GPU");
@@ -26,10 +26,15 @@ impl Pe {
         let is_linked = |gpu: &&GpuSide| {
             gpu.all_linked.load(Ordering::Acquire) || team.linked.load(Ordering::Acquire)
         };
-        if let Some(gpu) = self.gpu_if_open().filter(is_linked) {
+        Ok(self.gpu_if_open().filter(is_linked))
+    }
+
+    /// Collective the first time. Opens the members' GPUs, and maps their control blocks on each.
+    pub fn link(&self, team: &TeamState, call: Call) -> Result<&GpuSide> {
+        if let Some(gpu) = self.linked(team)? {
             return Ok(gpu);
         }
-        let mut exchange = team.channel.enter();
+        let (set, mut exchange) = (team.members().set(), team.channel.enter());
         let gpu = exchange.agree(call, self.gpu())?;
         let uuids = exchange.all_gather(call, &gpu.backend.uuid())?;
         let peers: Vec<_> = team

@@ -65,6 +65,13 @@ pub fn device_count() -> Result<usize> {
     Ok(wanted.then(|| cuda::survey().ok()).flatten().map_or(0, |survey| survey.usable().count()))
 }
 
+/// The error of a call that would wait for the GPU during a stream capture.
+fn during_capture() -> crate::Error {
+    let why = "the call waits for the GPU, which CUDA forbids while a graph is being captured: \
+        make it outside the capture, or use its stream-ordered form";
+    crate::Error::new(crate::ErrorKind::Invalid, why)
+}
+
 /// Keeps memory within reach of kernels until it is dropped.
 pub type Pinned = Box<dyn Any + Send + Sync>;
 

@@ -5,15 +5,16 @@ use std::time::Instant;
 
 use super::Queue;
 use super::timeline::Timeline;
-use crate::Result;
 use crate::bootstrap::{GRACE, abandon};
 use crate::pe::Pe;
 use crate::watch::{Needs, Role, Wait, spawn};
+use crate::{Error, ErrorKind, Result};
 
 impl Pe {
     /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
     pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
-        let idle = || queue.is_idle().map_err(|error| self.job.abort_for(&error.on(self.me)));
+        self.ensure_not_capturing(queue)?;
+        let idle = || queue.is_idle().map_err(|error| self.wait_failed(error));
         self.wait_on_gpu("a stream", || Ok(idle()?.then_some(())))?;
         self.job.check()?;
         self.gpu_if_open()
@@ -21,6 +22,22 @@ impl Pe {
             .into_iter()
             .for_each(Timeline::collect);
         Ok(())
+    }
+
+    /// Querying a capturing stream would invalidate its capture.
+    fn ensure_not_capturing(&self, queue: &dyn Queue) -> Result<()> {
+        match queue.is_capturing().map_err(|error| self.wait_failed(error))? {
+            true => Err(super::during_capture()),
+            false => Ok(()),
+        }
+    }
+
+    /// A driver error ends the job, unless the driver has only refused to wait during a capture.
+    fn wait_failed(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::Invalid => error,
+            _ => self.job.abort_for(&error.on(self.me)),
+        }
     }
 
     /// Polls for `what` of this PE's GPU.
@@ -42,7 +59,7 @@ impl Pe {
         let waiter = spawn("symheap waiter", Role::Helper, move || backend.finish_all())?;
         self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
         let finished = waiter.join().expect("the driver's calls do not panic");
-        finished.map_err(|error| self.job.abort_for(&error.on(self.me))).and(self.job.check())
+        finished.map_err(|error| self.wait_failed(error)).and(self.job.check())
     }
 
     fn queues(&self) -> Vec<Arc<dyn Queue>> {
@@ -51,7 +68,10 @@ impl Pe {
 
     /// Waits for all of this PE's streams.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.queues().iter().try_for_each(|queue| self.wait_for(&**queue))
+        let queues = self.queues();
+        // Querying any stream invalidates a capture on another. `wait_for` checks the first.
+        queues.iter().skip(1).try_for_each(|queue| self.ensure_not_capturing(&**queue))?;
+        queues.iter().try_for_each(|queue| self.wait_for(&**queue))
     }
 
     /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that

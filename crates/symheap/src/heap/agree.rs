@@ -81,9 +81,14 @@ impl Heap {
             ];
             let joined = (!retired.is_empty()).then(|| [&proposal, retired].concat());
             let all = match &joined {
-                Some(message) => Some(exchange.all_gather(Call::Alloc, message)?),
-                None => exchange.compare(Call::Alloc, &proposal)?,
+                Some(message) => exchange.all_gather(Call::Alloc, message).map(Some),
+                None => exchange.compare(Call::Alloc, &proposal),
             };
+            let all = all.inspect_err(|_| {
+                // A member has refused the call, so nobody has read this proposal.
+                block.iter().for_each(|block| self.free(block.addresses.start));
+                self.retire_again(retired);
+            })?;
             let block = match block {
                 Some(block) if all.is_none() && ready => return Ok(self.confirm(block, serial)),
                 other => other,

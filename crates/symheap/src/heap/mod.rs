@@ -205,6 +205,11 @@ impl Heap {
         told.flat_map(|(_, blocks)| blocks).collect()
     }
 
+    /// Undoes [`take_retired`](Self::take_retired), if the members were not told after all.
+    pub fn retire_again(&self, retired: &[u64]) {
+        retired.iter().step_by(2).for_each(|&offset| self.retire(self.slot + offset as usize));
+    }
+
     /// Frees the blocks that all have now retired.
     fn settle(&self, members: &Members, messages: &[Vec<u64>], skip: usize) {
         let mut state = lock(&self.state);

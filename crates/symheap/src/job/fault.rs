@@ -28,7 +28,10 @@ impl Failure {
 }
 
 pub fn name_call(call: Call) -> String {
-    format!("{call:?}").to_lowercase()
+    match call {
+        Call::Refused => "a collective with invalid arguments".into(),
+        _ => format!("{call:?}").to_lowercase(),
+    }
 }
 
 fn text(text: &Text) -> String {

@@ -24,6 +24,8 @@ pub struct Allocation(u64);
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
 pub const ERROR_NOT_FOUND: c_int = 500;
 pub const ERROR_NOT_READY: c_int = 600;
+pub const ERROR_CAPTURE_UNSUPPORTED: c_int = 900;
+pub const ERROR_CAPTURE_IMPLICIT: c_int = 906;
 
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
 pub const DEVICE_MAJOR: c_int = 75;
@@ -141,6 +143,9 @@ pub struct Refusal {
 
 impl From<Refusal> for Error {
     fn from(Refusal { call, code }: Refusal) -> Self {
+        if [ERROR_CAPTURE_UNSUPPORTED, ERROR_CAPTURE_IMPLICIT].contains(&code) {
+            return crate::gpu::during_capture();
+        }
         let mut text = std::ptr::null();
         // SAFETY: the driver points `text` at a static string if it knows the code.
         let meaning = unsafe {

@@ -112,8 +112,18 @@ impl Queue for Stream {
     }
 
     fn finish(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        Ok(unsafe { self.context.enter()?.cuStreamSynchronize(self.raw) }?)
+        let (driver, mut mode) = (self.context.enter()?, cu::CAPTURE_RELAXED);
+        // SAFETY: the stream is alive, and each exchange reads and writes one integer.
+        unsafe {
+            let finished = driver.cuStreamSynchronize(self.raw);
+            if finished.is_err_and(|refusal| refusal.code == cu::ERROR_CAPTURE_UNSUPPORTED) {
+                // The job goes on, so the queued copies must not outlive the caller's buffers.
+                driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+                let _ = driver.cuStreamSynchronize(self.raw);
+                driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+            }
+            Ok(finished?)
+        }
     }
 
     fn mark(&self) -> Result<Box<dyn Mark>> {

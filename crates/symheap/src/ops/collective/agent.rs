@@ -63,7 +63,7 @@ pub(super) fn errand(
 /// The words are those of its request, which it waits for.
 pub unsafe fn for_kernel(pe: &Pe, channel: &Channel, call: Call, words: [usize; 7]) -> Result<()> {
     let mut exchange = channel.enter();
-    if matches!(call, Call::Sync | Call::Barrier) {
+    if matches!(call, Call::Sync | Call::Barrier | Call::Refused) {
         return exchange.barrier(call);
     }
     let (lane, [dst, src, bytes, ..]) = (Lane::new(pe, true)?, words);

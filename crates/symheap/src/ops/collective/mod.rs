@@ -6,6 +6,7 @@
 
 mod across;
 mod agent;
+mod refusal;
 mod round;
 mod small;
 mod stream;
@@ -63,6 +64,7 @@ pub struct Collective {
 }
 
 /// How the members meet.
+#[derive(Clone, Copy)]
 pub enum Via<'a> {
     /// The calling threads do.
     Host(&'a Channel),
@@ -155,6 +157,13 @@ impl Collective {
         Ok(overlaps)
     }
 
+    fn check_for_stream(&self) -> Result<()> {
+        ensure!(!self.is_constant, Invalid, "a stream cannot read a constant of the program");
+        let is_native = self.folder().is_none_or(|folder| folder.native.is_some());
+        ensure!(is_native, Invalid, "a stream cannot reduce this type");
+        Ok(())
+    }
+
     /// What an all-to-all gives member `rank` from the first, with this PE's address of the source.
     fn rows_from_first(&self, rank: usize) -> Rows {
         let strides = if let Pattern::Alltoalls(strides) = self.pattern { strides } else { [1; 2] };
@@ -210,18 +219,22 @@ impl Pe {
                 }
                 channel.enter().barrier(Call::Barrier)
             }
-            // SAFETY: there is no data.
-            Via::Stream(team, queue) if team.channel.circle.is_some() => unsafe {
-                self.ask_on_stream((team, queue), Call::Barrier, [0; 6])
-            },
-            // SAFETY: there is no work.
-            Via::Stream(team, queue) => unsafe {
-                self.meet_on_stream((team, queue), Call::Barrier.into(), Work::Nothing, 0)
-            },
+            Via::Stream(team, queue) => self.step_on_stream((team, queue), Call::Barrier),
         }
     }
 
-    /// Collective. If the members are hosts, a call that one of them cannot make fails on all.
+    /// Queues a collective that has no data.
+    fn step_on_stream(&self, on: (&TeamState, &dyn Queue), call: Call) -> Result<()> {
+        // SAFETY: the call reads and writes no buffer.
+        unsafe {
+            match on.0.channel.circle {
+                Some(_) => self.ask_on_stream(on, call, [0; 6]),
+                None => self.meet_on_stream(on, call.into(), Work::Nothing, 0),
+            }
+        }
+    }
+
+    /// Collective. A call that one member cannot make [fails on all](Self::refuse).
     ///
     /// # Safety
     /// The [extents](Collective::extents) are aligned, and mapped on all members until it is over.
@@ -259,7 +272,8 @@ impl Pe {
             if is_empty { 0 } else { mix([dst, src]) }
         };
         if let Via::Stream(team, queue) = via {
-            let overlaps = checked?;
+            let checked = checked.and_then(|overlaps| call.check_for_stream().map(|()| overlaps));
+            let overlaps = checked.map_err(|error| self.refuse(via, call.call(), error))?;
             let signature = call.signature(places(overlaps));
             // SAFETY: the caller's contract.
             return unsafe { self.collective_on_stream((team, queue), call, signature, overlaps) };
@@ -267,11 +281,11 @@ impl Pe {
         let mut exchange = channel.enter();
         let ready = checked.and_then(|overlaps| Ok((overlaps, Lane::new(self, on_gpu)?)));
         let (overlaps, lane) = ready.map_err(|error| exchange.refuse(call.call(), &error))?;
+        let (signature, is_constant) = (call.signature(places(overlaps)), call.is_constant);
         if is_small {
             // SAFETY: the caller's contract.
-            return unsafe { small(&mut exchange, call) };
+            return unsafe { small(&mut exchange, call, signature) };
         }
-        let (signature, is_constant) = (call.signature(places(overlaps)), call.is_constant);
         let mut round = Round { pe: self, channel, lane, exchange, signature, is_constant };
         // SAFETY: the caller's contract.
         let ran = unsafe {

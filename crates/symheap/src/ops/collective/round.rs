@@ -35,7 +35,9 @@ impl Round<'_> {
 
     /// A step after which all have done what came before. It tells the others this member's `share`.
     pub(super) fn meet(&mut self, share: usize) -> Result<()> {
-        self.lane.finish()?;
+        if let Err(error) = self.lane.finish() {
+            return Err(self.exchange.refuse(self.signature.call, &error));
+        }
         // SAFETY: a word fits a message.
         unsafe { host_copy(self.exchange.outbox(), &raw const share as usize, size_of::<usize>()) };
         self.exchange.step(self.signature, size_of::<usize>())

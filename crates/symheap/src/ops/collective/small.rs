@@ -7,7 +7,7 @@ use symheap_device::abi::Spread;
 use super::{Collective, Pattern};
 use crate::Result;
 use crate::channel::{Exchange, PAYLOAD};
-use crate::ops::{Folder, host_copy, host_zero};
+use crate::ops::{Folder, Signature, host_copy, host_zero};
 
 #[inline]
 pub fn is_small(call: &Collective, members: usize) -> bool {
@@ -25,7 +25,11 @@ pub fn fits_messages(bytes: usize, members: usize) -> bool {
 /// # Safety
 /// As for [`Pe::collective`](crate::pe::Pe::collective).
 #[inline]
-pub unsafe fn small(exchange: &mut Exchange, call: &Collective) -> Result<()> {
+pub unsafe fn small(
+    exchange: &mut Exchange,
+    call: &Collective,
+    signature: Signature,
+) -> Result<()> {
     let (members, rank) = (exchange.members().size(), exchange.channel.rank);
     let (dst, bytes) = (call.dst, call.count * call.size);
     let sent = match call.pattern {
@@ -39,7 +43,7 @@ pub unsafe fn small(exchange: &mut Exchange, call: &Collective) -> Result<()> {
         let own = copy.as_mut_ptr() as usize;
         host_copy(own, call.src, sent);
         host_copy(exchange.outbox(), own, sent);
-        exchange.step(call.signature(0), sent)?;
+        exchange.step(signature, sent)?;
         let inbox = |member| if member == rank { own } else { exchange.inbox(member).0 };
         let fold = |folder: &Folder, members, skip| {
             // A frame of over a page would have to be probed.

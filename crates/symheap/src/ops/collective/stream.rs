@@ -4,7 +4,6 @@
 use symheap_device::abi::{Call, Fold, Gather, MAX_TEAMS, Meeting, Rows, Work};
 
 use super::{Collective, Pattern};
-use crate::error::ensure;
 use crate::gpu::Queue;
 use crate::ops::{Lane, Signature};
 use crate::pe::Pe;
@@ -21,13 +20,7 @@ impl Pe {
         signature: Signature,
         overlaps: bool,
     ) -> Result<()> {
-        ensure!(!call.is_constant, Invalid, "a stream cannot read a constant of the program");
         if team.channel.circle.is_some() {
-            ensure!(
-                call.folder().is_none_or(|folder| folder.native.is_some()),
-                Invalid,
-                "a stream cannot reduce this type"
-            );
             // SAFETY: the caller's contract.
             return unsafe { self.ask_on_stream((team, queue), signature.call, call.words()) };
         }
@@ -51,9 +44,7 @@ impl Pe {
             }
             _ => {
                 let (folder, spread, rows) = call.part_to_fold(members.size(), rank, overlaps);
-                let Some((kind, code)) = folder.native else {
-                    crate::error::bail!(Invalid, "a stream cannot reduce this type");
-                };
+                let (kind, code) = folder.native.expect("the call has been checked");
                 let Rows { dst, src, bytes, .. } = rows;
                 Work::Fold(Fold { kind, code, spread, dst, src, bytes })
             }
