@@ -15,13 +15,17 @@ use crate::export;
 use crate::foreign::helper;
 use crate::library::core;
 
-/// The blocks that are alive.
+/// The live blocks that lie in the job's memory file, which joining the job again clears.
 pub static BLOCKS: AtomicUsize = AtomicUsize::new(0);
 
 /// What keeps an array's memory.
 pub enum Owner {
     /// The core's hold of a block, and after `finalize` of the heap that it is in.
-    Hold(usize),
+    Hold {
+        hold: usize,
+        /// Whether it is one of the [`BLOCKS`].
+        is_counted: bool,
+    },
     Other {
         _array: Py<PyAny>,
     },
@@ -29,10 +33,10 @@ pub enum Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if let &mut Self::Hold(hold) = self
+        if let &mut Self::Hold { hold, is_counted } = self
             && !IS_FORKED.load(Relaxed)
         {
-            BLOCKS.fetch_sub(1, Relaxed);
+            BLOCKS.fetch_sub(is_counted.into(), Relaxed);
             // SAFETY: the core gave the hold, and gets it back once.
             unsafe { (core().release)(hold) };
         }
@@ -197,16 +201,21 @@ impl Array {
             return Self::__array__(this, None, Some(true));
         }
         let copy = helper(py, "new_numpy")?.call1((array.sides(py)?, array.dtype.name))?;
-        crate::job::synchronize(py, None)?;
+        crate::job::wait_for_gpu(py, "to_numpy", None)?;
         crate::transfer::get(&copy, array.own(py)?.as_any(), array.pe, None, None).map(|()| copy)
     }
 
-    /// Overwrites it with `values`, broadcast and cast as by NumPy, once this PE's GPU has done
-    /// all its work.
+    /// Overwrites it with `values`, broadcast as by NumPy, once this PE's GPU has done all its
+    /// work. It raises for a value that the array's type cannot hold.
     fn copy_from(&self, values: &Bound<PyAny>) -> PyResult<()> {
         let py = values.py();
-        let values = helper(py, "as_numpy")?.call1((values, self.sides(py)?, self.dtype.name))?;
-        crate::job::synchronize(py, None)?;
+        let values = helper(py, "as_numpy")?.call1((
+            "copy_from",
+            values,
+            self.sides(py)?,
+            self.dtype.name,
+        ))?;
+        crate::job::wait_for_gpu(py, "copy_from", None)?;
         crate::transfer::put(self.own(py)?.as_any(), &values, self.pe, None, None)
     }
 

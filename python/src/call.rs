@@ -1,19 +1,19 @@
 //! One call of the core: its site, the GIL, signals and errors.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::{PySystemExit, PyTypeError};
+use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
-use pyo3::{PyTypeInfo, import_exception, intern};
+use pyo3::{PyTypeInfo, import_exception};
 
 use crate::abi::{Core, Site, Text, Trouble};
 use crate::dtype::DType;
 use crate::library::core;
+use crate::stream::Stream;
 
 import_exception!(symheap._errors, Error);
 import_exception!(symheap._errors, AbortedError);
@@ -80,50 +80,21 @@ pub extern "C" fn locate(text: &mut [u8; 256]) -> usize {
     site.len()
 }
 
-/// A CUDA stream.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Stream(pub usize);
-
-impl Stream {
-    pub fn raw(self) -> *mut c_void {
-        self.0 as _
-    }
-}
-
-impl<'py> FromPyObject<'_, 'py> for Stream {
-    type Error = PyErr;
-
-    fn extract(stream: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let py = stream.py();
-        if stream.is_instance_of::<pyo3::types::PyInt>() {
-            return stream.extract().map(Self);
-        }
-        // The attributes of PyTorch and CuPy are quicker than the protocol.
-        for name in [intern!(py, "cuda_stream"), intern!(py, "ptr")] {
-            if let Some(handle) = stream.getattr_opt(name)? {
-                return handle.extract().map(Self);
-            }
-        }
-        match stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
-            Some(ask) => ask.call0()?.get_item(1)?.extract().map(Self),
-            None => {
-                Err(PyTypeError::new_err(format!("{} is not a CUDA stream", stream.get_type())))
-            }
-        }
-    }
-}
-
 pub struct Call<'py> {
     pub py: Python<'py>,
     pub site: Site,
-    name: &'static str,
+    pub name: &'py str,
     /// Whether peers depend on it, so that the job ends if a signal cuts it short.
     pub is_binding: bool,
+    /// Whether it follows nvshmem4py in leaving out the elements that do not fit.
+    pub truncates: bool,
+    /// A stream that it has waited for.
+    pub awaited: Cell<Option<Stream>>,
 }
 
 impl<'py> Call<'py> {
     #[inline(always)]
-    pub fn new(py: Python<'py>, name: &'static str) -> Self {
+    pub fn new(py: Python<'py>, name: &'py str) -> Self {
         let mut site = Site {
             size: 1,
             kind: u32::MAX,
@@ -135,7 +106,7 @@ impl<'py> Call<'py> {
             report: Some(report),
         };
         site.name[..name.len()].copy_from_slice(name.as_bytes());
-        Self { py, site, name, is_binding: true }
+        Self { py, site, name, is_binding: true, truncates: false, awaited: Cell::new(None) }
     }
 
     pub fn set_type(&mut self, dtype: DType) {

@@ -4,21 +4,36 @@ use pyo3::prelude::*;
 use symheap_device::abi::{Call as Which, Code};
 
 use crate::abi::{Data, Team};
-use crate::call::{Call, Stream, invoke};
+use crate::call::{Call, invoke};
 use crate::operand::{Operand, Use};
+use crate::refusal::{Deferred, GivenTeam, NO_SPACE, WORLD};
+use crate::stream::Stream;
 
+/// Makes the call with the data that `check` gives, or refuses it on all members.
 #[inline]
-fn make(
-    mut call: Call,
+fn make<'py>(
+    mut call: Call<'py>,
     which: Which,
-    team: Team,
-    data: Option<&Data>,
-    stream: Option<Stream>,
+    team: GivenTeam,
+    stream: Option<Deferred<Stream>>,
+    check: impl FnOnce(&mut Call<'py>, Team, Option<Stream>) -> PyResult<Option<Data>>,
 ) -> PyResult<()> {
     call.site.call = which as u32;
-    match stream {
-        Some(stream) => invoke!(call.slow(), on_stream(team, data, stream.raw())),
-        None => invoke!(call.slow(), on_team(team, data)),
+    let (given, on) = (team, stream.as_ref().map(Deferred::or_default));
+    let team = given.handle();
+    let stream = stream.map(|stream| stream.get(&call, "stream")).transpose();
+    let data = given
+        .check(&call, NO_SPACE)
+        .and(stream)
+        .and_then(|stream| check(&mut call, team, stream))
+        .map_err(|error| {
+            // To the other members a sync is a barrier.
+            call.site.call = if which == Which::Sync { Which::Barrier } else { which } as u32;
+            call.refuse(team, NO_SPACE, on, error)
+        })?;
+    match on {
+        Some(stream) => invoke!(call.collective(), on_stream(team, data.as_ref(), stream.raw())),
+        None => invoke!(call.collective(), on_team(team, data.as_ref())),
     }
     .map(drop)
 }
@@ -28,8 +43,10 @@ macro_rules! meetings {
         #[doc = $doc]
         #[pyfunction]
         #[pyo3(signature = ($($team,)? *, stream = None))]
-        fn $name(py: Python, $($team: Team,)? stream: Option<Stream>) -> PyResult<()> {
-            make(Call::new(py, stringify!($name)), Which::$which, 0 $(| $team)?, None, stream)
+        fn $name(py: Python, $($team: GivenTeam,)? stream: Option<Deferred<Stream>>) -> PyResult<()> {
+            let call = Call::new(py, stringify!($name));
+            let team = None$(.or(Some($team)))?.unwrap_or(Deferred(Ok(Some(WORLD))));
+            make(call, Which::$which, team, stream, |call, _, stream| call.order(stream, true).map(|()| None))
         }
     )*};
 }
@@ -44,10 +61,10 @@ meetings! {
 /// What a collective has besides its arrays.
 enum More<'a> {
     Nothing,
-    Operator(&'a str),
-    Root(isize),
+    Operator(Deferred<&'a str>),
+    Root(Deferred<isize>),
     /// The two strides, and the count.
-    Strides([isize; 2], usize),
+    Strides([Deferred<isize>; 2], Deferred<usize>),
 }
 
 fn operator(call: &Call, name: &str, dst: &Operand) -> PyResult<Code> {
@@ -64,86 +81,141 @@ fn operator(call: &Call, name: &str, dst: &Operand) -> PyResult<Code> {
     dst.expect_type(call, holds, format_args!("{wanted} for {name:?}")).map(|()| code)
 }
 
+/// Checks the arguments, and waits for the data unless there is a `stream`.
 #[inline]
-fn on_data<'py>(
-    mut call: Call<'py>,
+fn data_of<'py>(
+    call: &mut Call<'py>,
     which: Which,
     team: Team,
     objects: [&Bound<'py, PyAny>; 2],
     more: More,
     stream: Option<Stream>,
-) -> PyResult<()> {
-    let (dst, src) = call.pair(objects, [Use::Share; 2])?;
+) -> PyResult<Data> {
+    let (dst, src) = call.pair(objects, [Use::Modify, Use::Share])?;
     // The core refuses a team that this PE is not in.
     let members = invoke!(call.quick(), team_n_pes(team))?.max(1) as usize;
-    let mut data = Data { dst: dst.at, src: src.at, count: dst.len.min(src.len), more: [0; 2] };
+    let mut data = Data { dst: dst.at, src: src.at, count: 0, more: [0; 2] };
     match which {
         Which::ReduceScatter => {
             data.count = dst.len;
-            src.expect_len(&call, members * dst.len)?;
+            src.expect_len(call, members * dst.len)?;
+            if !call.truncates {
+                dst.expect_len(call, src.len.div_ceil(members))?;
+            }
         }
         Which::Fcollect => {
             data.count = src.len;
-            dst.expect_len(&call, members * src.len)?;
+            dst.expect_len(call, members * src.len)?;
         }
         Which::Alltoall => {
             data.count = src.len / members;
-            dst.expect_len(&call, members * data.count)?;
+            if !call.truncates && src.len % members != 0 {
+                return Err(call.invalid(format!(
+                    "`src` has {} elements, which {members} PEs cannot share equally",
+                    src.len
+                )));
+            }
+            dst.expect_len(call, members * data.count)?;
         }
         // The core checks the total against this.
         Which::Collect => (data.count, data.more) = (src.len, [1, dst.bytes() as isize]),
-        _ => {}
+        Which::Alltoalls => {}
+        _ => data.count = call.count(&dst, &src)?,
     }
     match more {
         More::Nothing => {}
-        More::Operator(name) => call.site.op = operator(&call, name, &dst)? as u32,
-        More::Root(root) => data.more[0] = root,
-        More::Strides(strides, count) => {
+        More::Operator(name) => call.site.op = operator(call, name.get(call, "op")?, &dst)? as u32,
+        More::Root(root) => data.more[0] = root.get(call, "root")?,
+        More::Strides([dst_stride, src_stride], count) => {
+            let strides =
+                [dst_stride.get(call, "dst_stride")?, src_stride.get(call, "src_stride")?];
+            let count = count.get(call, "count")?;
             (data.count, data.more) = (count, strides);
             for (side, stride) in [&dst, &src].into_iter().zip(strides) {
                 let span =
                     |last: usize| last.saturating_mul(stride.max(1) as usize).saturating_add(1);
                 side.expect_len(
-                    &call,
+                    call,
                     count.saturating_mul(members).checked_sub(1).map_or(0, span),
                 )?;
             }
         }
     }
+    call.order(stream, dst.on_gpu || src.on_gpu)?;
     if stream.is_none() {
-        src.await_producer(&call)?;
-        if dst.on_gpu != src.on_gpu || dst.stream.is_none() || dst.stream != src.stream {
-            dst.await_producer(&call)?;
-        }
+        src.await_producer(call)?;
+        dst.await_producer(call)?;
     }
-    make(call, which, team, Some(&data), stream)
+    Ok(data)
 }
 
+#[inline]
+fn on_data<'py>(
+    call: Call<'py>,
+    which: Which,
+    team: GivenTeam,
+    objects: [&Bound<'py, PyAny>; 2],
+    more: More,
+    stream: Option<Deferred<Stream>>,
+) -> PyResult<()> {
+    make(call, which, team, stream, |call, team, stream| {
+        data_of(call, which, team, objects, more, stream).map(Some)
+    })
+}
+
+/// The collectives of `symheap.core`, which leave out the elements that do not fit.
+#[pyfunction]
+fn truncating_collective<'py>(
+    name: &str,
+    team: GivenTeam,
+    dst: &Bound<'py, PyAny>,
+    src: &Bound<'py, PyAny>,
+    op: Deferred<&str>,
+    root: Deferred<isize>,
+    stream: Option<Deferred<Stream>>,
+) -> PyResult<()> {
+    let (which, more) = match name {
+        "reduce" => (Which::Reduce, More::Operator(op)),
+        "reducescatter" => (Which::ReduceScatter, More::Operator(op)),
+        "broadcast" => (Which::Broadcast, More::Root(root)),
+        "alltoall" => (Which::Alltoall, More::Nothing),
+        "fcollect" => (Which::Fcollect, More::Nothing),
+        _ => {
+            return Err(Call::new(dst.py(), "collective_on_buffer").invalid(format!(
+                "`coll` is {name:?}, and not reduce, reducescatter, broadcast, alltoall or fcollect"
+            )));
+        }
+    };
+    let call = Call { truncates: true, ..Call::new(dst.py(), name) };
+    on_data(call, which, team, [dst, src], more, stream)
+}
+
+/// A function with a default value also gives the signature that Python shows.
 macro_rules! on_data {
-    ($($(#[$doc:meta])* $name:ident($($parameter:ident: $ty:ty $(= $default:tt)?),*): $which:ident, $more:expr;)*) => {
+    ($($(#[$doc:meta])* $name:ident($($parameter:ident: $ty:ty $(= $default:tt)?),*) $($shown:literal)?: $which:ident, $more:expr;)*) => {
         $(
             $(#[$doc])*
             #[pyfunction]
-            #[pyo3(signature = (team, dst, src, $($parameter $(= $default)?,)* *, stream = None))]
-            fn $name<'py>(team: Team, dst: &Bound<'py, PyAny>, src: &Bound<'py, PyAny>, $($parameter: $ty,)* stream: Option<Stream>) -> PyResult<()> {
+            #[pyo3(signature = (team, dst, src, $($parameter $(= Deferred(Ok($default)))?,)* *, stream = None) $(, text_signature = $shown)?)]
+            fn $name<'py>(team: GivenTeam, dst: &Bound<'py, PyAny>, src: &Bound<'py, PyAny>, $($parameter: Deferred<$ty>,)* stream: Option<Deferred<Stream>>) -> PyResult<()> {
                 on_data(Call::new(dst.py(), stringify!($name)), Which::$which, team, [dst, src], $more, stream)
             }
         )*
-        crate::functions!($($name)* sync sync_all barrier barrier_all);
+        crate::functions!($($name)* sync sync_all barrier barrier_all truncating_collective);
     };
 }
 
 on_data! {
-    /// Combines the members' `src` into each one's `dst`, as many elements as the shorter has.
+    /// Combines the members' `src` into each one's `dst`, which has room for all of it.
     reduce(op: &str): Reduce, More::Operator(op);
     /// Combines the members' `src`, and gives each member one part of the size of `dst`.
     reducescatter(op: &str): ReduceScatter, More::Operator(op);
     /// Gives each member the total of the members up to it, itself included.
-    inscan(op: &str = "sum"): Inscan, More::Operator(op);
+    inscan(op: &str = "sum") "(team, dst, src, op='sum', *, stream=None)": Inscan, More::Operator(op);
     /// Gives each member the total of the members before it, and the first zeros.
-    exscan(op: &str = "sum"): Exscan, More::Operator(op);
+    exscan(op: &str = "sum") "(team, dst, src, op='sum', *, stream=None)": Exscan, More::Operator(op);
     /// Copies the `src` of member `root` to every member's `dst`.
-    broadcast(root: isize = 0): Broadcast, More::Root(root);
+    broadcast(root: isize = 0) "(team, dst, src, root=0, *, stream=None)": Broadcast, More::Root(root);
     /// Joins the members' `src`, which are of one size, in each one's `dst`.
     fcollect(): Fcollect, More::Nothing;
     /// Joins the members' `src`, which may differ in size, in each one's `dst`.

@@ -1,9 +1,8 @@
-//! Element types, and Python's numbers as their bits.
+//! Element types, and their bits as Python's numbers.
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Dl};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyInt;
 use symheap_device::abi::Kind;
 use symheap_device::{Number, bf16, f16};
 
@@ -84,27 +83,12 @@ impl DType {
             .copied()
     }
 
-    pub fn is_integer(self) -> bool {
-        matches!(self.letter, 'i' | 'u')
+    pub fn is_opaque(self) -> bool {
+        self.dlpack == Dl::OPAQUEHANDLE
     }
 
-    /// Casts as a kernel would, so integers wrap.
-    pub fn to_bits(self, value: &Bound<PyAny>) -> PyResult<u64> {
-        Ok(match self.kind {
-            Some(Kind::F16) => f16::from_f64(value.extract()?).to_word(),
-            Some(Kind::Bf16) => bf16::from_f64(value.extract()?).to_word(),
-            Some(Kind::F32) => value.extract::<f32>()?.to_word(),
-            Some(Kind::F64) => value.extract::<f64>()?.to_word(),
-            _ => {
-                let whole = (value.extract::<i64>().map(|whole| whole as u64))
-                    .or_else(|_| value.extract::<u64>())
-                    .or_else(|error| match value.is_instance_of::<PyInt>() {
-                        true => Err(error),
-                        false => value.extract::<f64>().map(|float| float as i128 as u64),
-                    })?;
-                whole & u64::MAX >> (64 - 8 * self.size)
-            }
-        })
+    pub fn is_integer(self) -> bool {
+        matches!(self.letter, 'i' | 'u')
     }
 
     pub fn number(self, py: Python, bits: u64) -> PyResult<Py<PyAny>> {

@@ -1,6 +1,7 @@
 //! Starting and ending, and the PE's GPU.
 
 use std::ffi::c_int;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
@@ -9,8 +10,9 @@ use pyo3::types::PyBytes;
 use crate::abi::{Id, Meeting, Text};
 use crate::array::BLOCKS;
 use crate::call::{
-    BLOCKED, Call, IS_ENDING, IS_FORKED, IS_SPREAD, PE, Stream, invoke, is_interrupted, locate,
+    BLOCKED, Call, IS_ENDING, IS_FORKED, IS_SPREAD, PE, invoke, is_interrupted, locate,
 };
+use crate::stream::Stream;
 
 /// Joins the job that this process was started in.
 #[pyfunction]
@@ -41,7 +43,13 @@ fn start_over_tcp(
 
 fn join(py: Python, meeting: &Meeting) -> PyResult<()> {
     let call = Call::new(py, "init");
-    if BLOCKS.load(Relaxed) > 0 && !is_initialized(py)? {
+    /// The unique id of the latest job that had one.
+    static LAST_ID: Mutex<Option<Id>> = Mutex::new(None);
+    let last_id = || LAST_ID.lock().expect("its holders do not panic");
+    let id = if let Meeting::Id { id, .. } = meeting { Some(**id) } else { None };
+    // A job with a new id has new host memory. Any other way joins the last job again.
+    let is_new = id.is_some() && id != *last_id();
+    if !is_new && BLOCKS.load(Relaxed) > 0 && !is_initialized(py)? {
         py.import("gc")?.call_method0("collect")?;
         if let alive @ 1.. = BLOCKS.load(Relaxed) {
             return Err(call.invalid(format!(
@@ -50,6 +58,9 @@ fn join(py: Python, meeting: &Meeting) -> PyResult<()> {
         }
     }
     PE.store(invoke!(call.slow(), embed(meeting, is_interrupted, locate))?, Relaxed);
+    if is_new {
+        *last_id() = id;
+    }
     IS_SPREAD.store(invoke!(call.quick(), is_spread())?, Relaxed);
     Ok(())
 }
@@ -68,9 +79,11 @@ fn finalize(py: Python) -> PyResult<()> {
     if !is_initialized(py)? {
         return Ok(());
     }
-    synchronize(py, None)?;
+    wait_for_gpu(py, "finalize", None)?;
     if BLOCKED.load(Relaxed) > 0 {
-        return Err(call.invalid("another thread is in a call"));
+        return Err(
+            call.invalid("another thread is in a call, or this one is and runs a signal handler")
+        );
     }
     IS_ENDING.store(true, Relaxed);
     let ended = invoke!(call.slow(), finalize());
@@ -124,6 +137,9 @@ fn note_fork() {
 #[pyfunction]
 fn open_gpu(py: Python, wanted: Option<u16>) -> PyResult<Option<c_int>> {
     let call = Call::new(py, "device");
+    if call.gpu()?.is_none() {
+        call.may_open_gpu()?;
+    }
     Ok(Some(invoke!(call.slow(), open_gpu(wanted.map_or(-1, c_int::from)))?)
         .filter(|&gpu| gpu >= 0))
 }
@@ -138,34 +154,33 @@ fn device_count(py: Python) -> PyResult<usize> {
 /// Waits for `stream`, or for all work on this PE's GPU. It raises if a kernel has ended the job.
 #[pyfunction]
 #[pyo3(signature = (stream = None))]
-pub fn synchronize(py: Python, stream: Option<Stream>) -> PyResult<()> {
-    let mut call = Call::new(py, "synchronize");
-    call.is_binding = false;
-    invoke!(call.slow(), synchronize(stream.map(Stream::raw).as_ref()))
+fn synchronize(py: Python, stream: Option<Stream>) -> PyResult<()> {
+    wait_for_gpu(py, "synchronize", stream)
 }
 
-/// The handle of any library's stream, or of CUDA's default one.
-#[pyfunction]
-#[pyo3(signature = (stream))]
-fn stream_handle(stream: Option<Stream>) -> usize {
-    stream.map_or(0, |stream| stream.0)
+/// The same as a part of the call `name`.
+pub fn wait_for_gpu(py: Python, name: &str, stream: Option<Stream>) -> PyResult<()> {
+    let mut call = Call::new(py, name);
+    call.is_binding = false;
+    call.order(None, false)?;
+    invoke!(call.slow(), synchronize(stream.map(Stream::raw).as_ref()))
 }
 
 /// This PE's part of the `blocks` that its GPU holds at once.
 #[pyfunction]
 fn share_of_gpu(py: Python, blocks: c_int) -> PyResult<c_int> {
     let call = Call::new(py, "max_collective_blocks");
-    invoke!(call.slow(), share_of_gpu(blocks))
+    invoke!(call.collective(), share_of_gpu(blocks))
 }
 
 /// Collective. Raises on all PEs unless each one's `blocks` are from 1 to its `most`.
 #[pyfunction]
 fn agree_launch(py: Python, blocks: usize, most: c_int) -> PyResult<()> {
     let call = Call::new(py, "collective_launch");
-    invoke!(call.slow(), agree_launch(blocks, most, 0)).map(drop)
+    invoke!(call.collective(), agree_launch(blocks, most, 0)).map(drop)
 }
 
 crate::functions!(
     start start_by_id start_over_tcp ready finalize is_initialized init_status unique_id abort
-    await_kernels note_fork open_gpu device_count synchronize stream_handle share_of_gpu agree_launch
+    await_kernels note_fork open_gpu device_count synchronize share_of_gpu agree_launch
 );

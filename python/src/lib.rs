@@ -15,6 +15,9 @@ mod job;
 mod library;
 mod memory;
 mod operand;
+mod refusal;
+mod scalar;
+mod stream;
 mod team;
 mod transfer;
 mod wait;
@@ -42,6 +45,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
         job::register,
         library::register,
         memory::register,
+        refusal::register,
+        scalar::register,
+        stream::register,
         team::register,
         transfer::register,
         wait::register,

@@ -18,8 +18,10 @@ fn block_for(shape: &[usize], dtype: DType, align: usize) -> Shape {
 }
 
 fn array_in(call: &Call, held: Held, shape: Vec<usize>, dtype: DType) -> PyResult<Array> {
-    BLOCKS.fetch_add(1, Relaxed);
-    let owner = Some(Arc::new(Owner::Hold(held.hold)));
+    // Each job maps a real GPU's memory anew, at other addresses.
+    let is_counted = !held.on_device || call.gpu()?.is_none();
+    BLOCKS.fetch_add(is_counted.into(), Relaxed);
+    let owner = Some(Arc::new(Owner::Hold { hold: held.hold, is_counted }));
     Ok(Array { owner, ..Array::new(call, held.at, shape, dtype, held.on_device)? })
 }
 
@@ -35,7 +37,10 @@ fn allocate(
     let call = Call::new(dtype.py(), if zeroed { "zeros" } else { "empty" });
     let dtype = dtype_of(&call, dtype)?;
     let wanted = block_for(&shape, dtype, align);
-    array_in(&call, invoke!(call.slow(), hold(team, space, &wanted, zeroed))?, shape, dtype)
+    let mut name = [0; 16];
+    name[..dtype.name.len()].copy_from_slice(dtype.name.as_bytes());
+    invoke!(call.collective(), agree_on_dtype(team, space, &name))?;
+    array_in(&call, invoke!(call.collective(), hold(team, space, &wanted, zeroed))?, shape, dtype)
 }
 
 #[pyfunction]
@@ -48,7 +53,12 @@ fn reallocate(
     let call = Call::new(array.py(), "realloc");
     let old = call.operand("array", array.as_any(), Use::Share)?;
     let (at, bytes, wanted) = (old.at, old.bytes(), block_for(&shape, old.dtype, align));
-    array_in(&call, invoke!(call.slow(), hold_copy(team, at, bytes, &wanted))?, shape, old.dtype)
+    array_in(
+        &call,
+        invoke!(call.collective(), hold_copy(team, at, bytes, &wanted))?,
+        shape,
+        old.dtype,
+    )
 }
 
 /// The elements of another library's view of symmetric memory, in one row.
@@ -65,15 +75,17 @@ fn adopt(array: &Bound<PyAny>) -> PyResult<Array> {
 #[pyfunction]
 fn register_buffer(py: Python, at: usize, bytes: usize, wanted: usize) -> PyResult<Array> {
     let call = Call::new(py, "register_external_buffer");
-    let at =
-        invoke!(call.slow(), buffer_register_symmetric_at_preferred_address(at, bytes, wanted, 0))?;
+    let at = invoke!(
+        call.collective(),
+        buffer_register_symmetric_at_preferred_address(at, bytes, wanted, 0)
+    )?;
     Array::new(&call, at, vec![bytes], DType::BYTE, true)
 }
 
 #[pyfunction]
 fn unregister_buffer(py: Python, at: usize, bytes: usize) -> PyResult<()> {
     let call = Call::new(py, "unregister_external_buffer");
-    invoke!(call.slow(), buffer_unregister_symmetric(at, bytes)).map(drop)
+    invoke!(call.collective(), buffer_unregister_symmetric(at, bytes)).map(drop)
 }
 
 fn address(call: &Call, team: Team, array: &Bound<PyAny>, pe: c_int) -> PyResult<usize> {

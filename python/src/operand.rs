@@ -6,9 +6,10 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::call::{Call, Stream, invoke};
+use crate::call::{Call, invoke};
 use crate::dtype::DType;
 use crate::foreign::{Elements, helper};
+use crate::stream::Stream;
 
 /// An argument whose elements are contiguous.
 pub struct Operand<'a, 'py> {
@@ -32,8 +33,10 @@ impl Deref for Operand<'_, '_> {
 pub enum Use {
     Read,
     Write,
-    /// Peers reach it.
+    /// It is symmetric.
     Share,
+    /// It is symmetric, and written on this PE or on another.
+    Modify,
 }
 
 impl<'py> Call<'py> {
@@ -52,7 +55,7 @@ impl<'py> Call<'py> {
             None => self.foreign(name, object, usage)?,
         };
         let operand = Operand { name, object, elements, is_ours: ours.is_some() };
-        if usage == Use::Share && operand.len > 0 {
+        if matches!(usage, Use::Share | Use::Modify) && operand.len > 0 {
             let (at, bytes) = (operand.at, operand.bytes());
             let ask = || invoke!(self.quick(), is_symmetric(at, bytes));
             if !ours.map_or_else(ask, |array| Ok(array.at == array.own))? {
@@ -61,7 +64,8 @@ impl<'py> Call<'py> {
                      `symheap.empty` or `zeros`, or a view of that"
                 )));
             }
-        } else if operand.on_gpu && ours.is_none() {
+        } else if operand.on_gpu && ours.is_none() && self.gpu()?.is_none() {
+            self.may_open_gpu()?;
             // Until then, the core takes any address for the host's.
             invoke!(self.slow(), open_gpu(-1))?;
         }
@@ -77,7 +81,7 @@ impl<'py> Call<'py> {
         if !elements.is_contiguous {
             return Err(self.invalid(format!("`{name}` is not contiguous in row-major order")));
         }
-        if elements.is_read_only && usage == Use::Write {
+        if elements.is_read_only && matches!(usage, Use::Write | Use::Modify) {
             return Err(self.invalid(format!("`{name}` is read-only")));
         }
         Ok(elements)
@@ -96,8 +100,25 @@ impl<'py> Call<'py> {
             src.dtype == dst.dtype,
             format_args!("{}, as `dst` has", dst.dtype.name),
         )?;
+        if dst.dtype.is_opaque() {
+            let differ = helper(self.py, "differing_types")?.call1((dst.object, src.object))?;
+            if let Some((wanted, given)) = differ.extract::<Option<(String, String)>>()? {
+                let message =
+                    format!("`src` has the type {given}, and needs {wanted}, as `dst` has");
+                return Err(self.error::<PyTypeError>(message));
+            }
+        }
         self.set_type(dst.dtype);
         Ok((dst, src))
+    }
+
+    /// The count of a call that copies or combines all of `src` into `dst`.
+    #[inline]
+    pub fn count(&self, dst: &Operand, src: &Operand) -> PyResult<usize> {
+        if self.truncates {
+            return Ok(dst.len.min(src.len));
+        }
+        dst.expect_len(self, src.len).map(|()| src.len)
     }
 
     /// A symmetric operand of which the call uses the first element, whose type becomes the call's.
@@ -107,8 +128,9 @@ impl<'py> Call<'py> {
         name: &'static str,
         object: &'a Bound<'py, PyAny>,
         (allows, wanted): Types,
+        usage: Use,
     ) -> PyResult<Operand<'a, 'py>> {
-        let operand = self.operand(name, object, Use::Share)?;
+        let operand = self.operand(name, object, usage)?;
         operand.expect_type(self, allows(operand.dtype), wanted)?;
         self.set_type(operand.dtype);
         operand.expect_len(self, 1).map(|()| operand)
@@ -120,8 +142,9 @@ impl<'py> Call<'py> {
         &self,
         name: &'static str,
         object: &'a Bound<'py, PyAny>,
+        usage: Use,
     ) -> PyResult<Operand<'a, 'py>> {
-        let word = self.operand(name, object, Use::Share)?;
+        let word = self.operand(name, object, usage)?;
         let is_bytes = word.dtype == DType::BYTE;
         word.expect_type(
             self,
@@ -170,7 +193,6 @@ impl Operand<'_, '_> {
             return Ok(());
         }
         let ask = || helper(call.py, "stream_of")?.call1((self.object,))?.extract();
-        let stream = self.stream.map_or_else(ask, Ok)?;
-        invoke!(call.slow(), synchronize(Some(&stream.raw())))
+        call.wait_for(self.stream.map_or_else(ask, Ok)?)
     }
 }

@@ -46,9 +46,7 @@ fn team_translate_pe(py: Python, src_team: Team, pe: c_int, dst_team: Team) -> P
     invoke!(call.quick(), team_translate_pe(src_team, pe, dst_team))
 }
 
-/// Collective over `parent`. The team of `size` of its members, or None on the others.
 #[pyfunction]
-#[pyo3(signature = (parent, start, stride, size, *, num_contexts = 0))]
 fn team_split_strided(
     py: Python,
     parent: Team,
@@ -60,15 +58,13 @@ fn team_split_strided(
     let (call, mut team) = (Call::new(py, "team_split_strided"), -1);
     let config = Some(&TeamConfig { num_contexts });
     invoke!(
-        call.slow(),
+        call.collective(),
         team_split_strided(parent, start, stride, size, config, NUM_CONTEXTS, &mut team)
     )?;
     Ok(valid(team))
 }
 
-/// Collective over `parent`. This PE's row and column, with the members in rows of `width`.
 #[pyfunction]
-#[pyo3(signature = (parent, width, *, num_contexts = (0, 0)))]
 fn team_split_2d(
     py: Python,
     parent: Team,
@@ -78,7 +74,10 @@ fn team_split_2d(
     let (call, mut row, mut column) = (Call::new(py, "team_split_2d"), -1, -1);
     let [x, y] = [num_contexts.0, num_contexts.1].map(|num_contexts| TeamConfig { num_contexts });
     let (x, y, mask) = (Some(&x), Some(&y), NUM_CONTEXTS);
-    invoke!(call.slow(), team_split_2d(parent, width, x, mask, &mut row, y, mask, &mut column))?;
+    invoke!(
+        call.collective(),
+        team_split_2d(parent, width, x, mask, &mut row, y, mask, &mut column)
+    )?;
     Ok((row, column))
 }
 
@@ -92,11 +91,10 @@ fn team_num_contexts(py: Python, team: Team) -> PyResult<c_int> {
     }
 }
 
-/// Collective over the team, which no other thread is using. Its contexts go with it.
 #[pyfunction]
 fn team_destroy(py: Python, team: Team) -> PyResult<()> {
     let call = Call::new(py, "team_destroy");
-    invoke!(call.slow(), team_destroy(team))
+    invoke!(call.collective(), team_destroy(team))
 }
 
 /// A context, in whose calls PE numbers are the team's.
@@ -127,6 +125,7 @@ fn mark_session(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
 #[pyfunction]
 fn ctx_destroy(py: Python, ctx: Ctx) -> PyResult<()> {
     let call = Call::new(py, "ctx_destroy");
+    call.order(None, false)?;
     invoke!(call.slow(), ctx_destroy(ctx))
 }
 
@@ -140,16 +139,16 @@ fn space_create(
     let flags = numa_node.map_or(0, |node| (c_long::from(node) + 1) << NODE_SHIFT);
     let config = SpaceConfig { device_type: on_device.into(), size, flags };
     let (call, mut space, mut team) = (Call::new(py, "space_create"), -1, -1);
-    invoke!(call.slow(), space_create(&config, &mut space, &mut team))?;
+    invoke!(call.collective(), space_create(&config, &mut space, &mut team))?;
     Ok(valid(space).zip(valid(team)))
 }
 
 #[pyfunction]
 fn space_destroy(py: Python, space: Space) -> PyResult<()> {
     let call = Call::new(py, "space_destroy");
-    match invoke!(call.slow(), space_destroy(space))? {
+    match invoke!(call.collective(), space_destroy(space))? {
         0 => Ok(()),
-        _ => Err(call.invalid("the space still has a team")),
+        _ => Err(call.shared(call.invalid("the space still has a team"))),
     }
 }
 

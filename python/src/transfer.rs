@@ -3,10 +3,14 @@
 use std::ffi::c_int;
 
 use pyo3::prelude::*;
+use symheap_device::Signal;
 
 use crate::abi::Ctx;
-use crate::call::{Call, DEFAULT, Stream, invoke};
+use crate::call::{Call, DEFAULT, invoke};
+use crate::dtype::DType;
 use crate::operand::{Operand, Types, Use};
+use crate::scalar::Role;
+use crate::stream::Stream;
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -23,9 +27,16 @@ impl Call<'_> {
             _ => Ok(ctx.unwrap_or(DEFAULT)),
         }
     }
+
+    /// The operand of the signal operation `op`.
+    #[inline]
+    pub fn signal_value(&self, value: &Bound<PyAny>, op: c_int) -> PyResult<u64> {
+        let adds = matches!(Signal::from_code(op, 0), Some(Signal::Add(_)));
+        self.bits("signal_val", value, DType::WORD, if adds { Role::Addend } else { Role::Value })
+    }
 }
 
-/// The operands of a put or a get, of which the local one is ready unless there is a `stream`.
+/// The operands of a put or a get, which are ready unless there is a `stream`.
 #[inline]
 fn sides<'a, 'py>(
     call: &mut Call<'py>,
@@ -33,11 +44,12 @@ fn sides<'a, 'py>(
     objects: [Object<'a, 'py>; 2],
     stream: Option<Stream>,
 ) -> PyResult<(Operand<'a, 'py>, Operand<'a, 'py>)> {
-    let usage = if is_put { [Use::Share, Use::Read] } else { [Use::Write, Use::Share] };
+    let usage = if is_put { [Use::Modify, Use::Read] } else { [Use::Write, Use::Share] };
     let (dst, src) = call.pair(objects, usage)?;
     let local = if is_put { &src } else { &dst };
     // Another library may free its array as soon as we return.
     call.site.blocks |= !local.is_ours;
+    call.order(stream, dst.on_gpu || src.on_gpu)?;
     if stream.is_none() {
         local.await_producer(call)?;
     }
@@ -56,14 +68,16 @@ fn transfer<'py>(
 ) -> PyResult<()> {
     let ctx = call.context(stream, ctx)?;
     let (dst, src) = sides(&mut call, is_put, objects, stream)?;
-    let (to, from, len) = (dst.at, src.at, dst.len.min(src.len));
+    let (to, from, len) = (dst.at, src.at, call.count(&dst, &src)?);
     let mut is_quick = !dst.on_gpu && !src.on_gpu && len * dst.dtype.size <= QUICK_BYTES;
     let (mut word, mut value, mut op) = (None, 0, 0);
     if let Some((signal_var, signal_val, signal_op)) = signal {
-        let found = call.word("signal_var", signal_var)?;
+        let found = call.word("signal_var", signal_var, Use::Modify)?;
+        if found.on_gpu && !dst.on_gpu && !src.on_gpu {
+            call.order(stream, true)?;
+        }
         is_quick &= !found.on_gpu;
-        (word, value, op) =
-            (Some(found.at), crate::dtype::DType::WORD.to_bits(signal_val)?, signal_op);
+        (word, value, op) = (Some(found.at), call.signal_value(signal_val, signal_op)?, signal_op);
     }
     match (stream, word) {
         (Some(stream), _) => invoke!(
@@ -99,11 +113,11 @@ macro_rules! contiguous {
 }
 
 contiguous! {
-    /// Copies `src` to the symmetric `dst` on PE `pe`, as many elements as the shorter has.
+    /// Copies `src` to the symmetric `dst` on PE `pe`, which has room for all of it.
     put: true, true;
     /// Starts a `put`, which `quiet` or a barrier completes.
     put_nbi: true, false;
-    /// Copies the symmetric `src` on PE `pe` to `dst`, as many elements as the shorter has.
+    /// Copies the symmetric `src` on PE `pe` to `dst`, which has room for all of it.
     get: false, true;
     /// Starts a `get`, which `quiet` or a barrier completes.
     get_nbi: false, false;
@@ -111,6 +125,26 @@ contiguous! {
     put_signal: true, true, signal_var signal_val signal_op;
     /// Starts a `put_signal`.
     put_signal_nbi: true, false, signal_var signal_val signal_op;
+}
+
+/// The transfers of `symheap.core`, which copy as many elements as the shorter array has.
+#[pyfunction]
+fn truncating_transfer<'py>(
+    is_put: bool,
+    dst: &Bound<'py, PyAny>,
+    src: &Bound<'py, PyAny>,
+    signal: Option<(Bound<'py, PyAny>, Bound<'py, PyAny>, c_int)>,
+    pe: c_int,
+    stream: Option<Stream>,
+) -> PyResult<()> {
+    let name = match signal {
+        Some(_) => "put_signal",
+        None if is_put => "put",
+        None => "get",
+    };
+    let call = Call { truncates: true, ..Call::new(dst.py(), name) };
+    let signal = signal.as_ref().map(|(word, value, op)| (word, value, *op));
+    transfer(call, is_put, [dst, src], signal, pe, stream, None)
 }
 
 macro_rules! strided {
@@ -189,8 +223,9 @@ fn p<'py>(
     ctx: Option<Ctx>,
 ) -> PyResult<()> {
     let mut call = Call::new(dst.py(), "p");
-    let (ctx, dst) = (call.context(stream, ctx)?, call.element("dst", dst, NUMBERS)?);
-    let (at, bits) = (dst.at, dst.dtype.to_bits(value)?);
+    let (ctx, dst) = (call.context(stream, ctx)?, call.element("dst", dst, NUMBERS, Use::Modify)?);
+    let (at, bits) = (dst.at, call.bits("value", value, dst.dtype, Role::Value)?);
+    call.order(stream, dst.on_gpu)?;
     match stream {
         Some(stream) => invoke!(call.slow(), p_on_stream(at, bits, pe, stream.raw())),
         None => invoke!(call.run(!dst.on_gpu), p(ctx, at, bits, pe)),
@@ -202,7 +237,8 @@ fn p<'py>(
 #[pyo3(signature = (src, pe, *, ctx = None))]
 fn g(src: &Bound<PyAny>, pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
     let mut call = Call::new(src.py(), "g");
-    let src = call.element("src", src, NUMBERS)?;
+    let src = call.element("src", src, NUMBERS, Use::Share)?;
+    call.order(None, src.on_gpu)?;
     let at = src.at;
     src.dtype.number(call.py, invoke!(call.run(!src.on_gpu), g(ctx.unwrap_or(DEFAULT), at, pe))?)
 }
@@ -212,6 +248,7 @@ fn g(src: &Bound<PyAny>, pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
 #[pyo3(signature = (*, ctx = None))]
 fn fence(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
     let call = Call::new(py, "fence");
+    call.order(None, true)?;
     invoke!(call.slow(), fence(ctx.unwrap_or(DEFAULT)))
 }
 
@@ -220,6 +257,7 @@ fn fence(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
 #[pyo3(signature = (*, stream = None, ctx = None))]
 fn quiet(py: Python, stream: Option<Stream>, ctx: Option<Ctx>) -> PyResult<()> {
     let call = Call::new(py, "quiet");
+    call.order(stream, true)?;
     match (stream, call.context(stream, ctx)?) {
         (Some(stream), _) => invoke!(call.slow(), quiet_on_stream(stream.raw())),
         (None, ctx) => invoke!(call.slow(), quiet(ctx)),
@@ -231,9 +269,11 @@ fn quiet(py: Python, stream: Option<Stream>, ctx: Option<Ctx>) -> PyResult<()> {
 #[pyo3(signature = (pes, *, ctx = None))]
 fn pe_quiet(py: Python, pes: Vec<c_int>, ctx: Option<Ctx>) -> PyResult<()> {
     let call = Call::new(py, "pe_quiet");
+    call.order(None, true)?;
     invoke!(call.slow(), pe_quiet(ctx.unwrap_or(DEFAULT), pes.as_ptr(), pes.len()))
 }
 
 crate::functions!(
     put put_nbi get get_nbi put_signal put_signal_nbi iput iget p g fence quiet pe_quiet
+    truncating_transfer
 );

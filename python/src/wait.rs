@@ -5,9 +5,11 @@ use std::ffi::c_int;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::call::{Call, Stream, invoke};
+use crate::call::{Call, invoke};
 use crate::dtype::DType;
-use crate::operand::{Types, Use};
+use crate::operand::{Operand, Types, Use};
+use crate::scalar::Role;
+use crate::stream::Stream;
 
 const INTEGERS: Types =
     (|dtype| dtype.is_integer() && dtype.size >= 2, "an integer of 16 to 64 bits");
@@ -22,11 +24,13 @@ fn begin<'py>(py: Python<'py>, name: &'static str, blocks: bool) -> Call<'py> {
 #[inline]
 fn watch(
     call: &Call,
-    at: usize,
+    word: &Operand,
     cmp: c_int,
     value: u64,
     stream: Option<Stream>,
 ) -> PyResult<Option<u64>> {
+    call.order(stream, word.on_gpu)?;
+    let at = word.at;
     match stream {
         Some(stream) => {
             invoke!(call.slow(), watch_on_stream(at, 1, 0, cmp, value, 0, stream.raw()))
@@ -47,13 +51,8 @@ fn signal_wait_until<'py>(
 ) -> PyResult<Option<u64>> {
     let mut call = begin(signal_var.py(), "signal_wait_until", true);
     call.set_type(DType::WORD);
-    watch(
-        &call,
-        call.word("signal_var", signal_var)?.at,
-        cmp,
-        DType::WORD.to_bits(signal_val)?,
-        stream,
-    )
+    let word = call.word("signal_var", signal_var, Use::Share)?;
+    watch(&call, &word, cmp, call.bits("signal_val", signal_val, DType::WORD, Role::Value)?, stream)
 }
 
 /// Waits until the first element of the symmetric `ivar` compares so with `value`.
@@ -66,16 +65,17 @@ fn wait_until<'py>(
     stream: Option<Stream>,
 ) -> PyResult<()> {
     let mut call = begin(ivar.py(), "wait_until", true);
-    let word = call.element("ivar", ivar, INTEGERS)?;
-    watch(&call, word.at, cmp, word.dtype.to_bits(value)?, stream).map(drop)
+    let word = call.element("ivar", ivar, INTEGERS, Use::Share)?;
+    watch(&call, &word, cmp, call.bits("value", value, word.dtype, Role::Value)?, stream).map(drop)
 }
 
 /// Whether the first element of the symmetric `ivar` compares so with `value`.
 #[pyfunction]
 fn test<'py>(ivar: &Bound<'py, PyAny>, cmp: c_int, value: &Bound<'py, PyAny>) -> PyResult<bool> {
     let mut call = begin(ivar.py(), "test", false);
-    let word = call.element("ivar", ivar, INTEGERS)?;
-    Ok(watch(&call, word.at, cmp, word.dtype.to_bits(value)?, None)? == Some(1))
+    let word = call.element("ivar", ivar, INTEGERS, Use::Share)?;
+    let value = call.bits("value", value, word.dtype, Role::Value)?;
+    Ok(watch(&call, &word, cmp, value, None)? == Some(1))
 }
 
 /// The core's `Site::op`.
@@ -104,17 +104,20 @@ fn watch_many<'py>(
     for (name, given) in
         [("value", is_vector.then_some(values.len())), ("status", status.as_ref().map(Vec::len))]
     {
-        if let Some(given) = given.filter(|&given| given < len) {
+        if let Some(given) = given.filter(|&given| given != len) {
+            let fault = if given < len { "short" } else { "long" };
             return Err(call.invalid(format!(
-                "`{name}` is too short: it has {given} elements, and needs {len}"
+                "`{name}` is too {fault}: it has {given} elements, and needs {len}"
             )));
         }
     }
     // The elements side by side, in words for their alignment.
     let (size, mut packed) = (words.dtype.size, vec![0u64; values.len()]);
     for (i, value) in values.iter().enumerate() {
-        packed[i * size / 8] |= words.dtype.to_bits(value)? << (i * size % 8 * 8);
+        let bits = call.bits("value", value, words.dtype, Role::Value)?;
+        packed[i * size / 8] |= bits << (i * size % 8 * 8);
     }
+    call.order(None, words.on_gpu)?;
     let mut found = vec![0; len];
     let status = status.as_ref().map_or(0, |status| status.as_ptr() as usize);
     let result = invoke!(

@@ -6,9 +6,11 @@ use pyo3::prelude::*;
 use symheap_device::abi::Update;
 
 use crate::abi::Ctx;
-use crate::call::{Call, DEFAULT, Stream, invoke};
+use crate::call::{Call, DEFAULT, invoke};
 use crate::dtype::DType;
 use crate::operand::{Types, Use};
+use crate::scalar::Role;
+use crate::stream::Stream;
 
 const INTEGERS: Types =
     (|dtype| dtype.is_integer() && dtype.size >= 4, "an integer of 32 or 64 bits");
@@ -36,11 +38,17 @@ fn atomic<'py>(
     ctx: Option<Ctx>,
     old: Old<'_, 'py>,
 ) -> PyResult<Py<PyAny>> {
-    let word = call.element(name, target, types)?;
-    let bits = |operand: Option<&&Bound<PyAny>>| {
-        operand.map_or(Ok(1), |operand| word.dtype.to_bits(operand))
+    let usage = if op == Update::Fetch { Use::Share } else { Use::Modify };
+    let word = call.element(name, target, types, usage)?;
+    let role = match op {
+        Update::Add => Role::Addend,
+        Update::And | Update::Or | Update::Xor => Role::Mask,
+        _ => Role::Value,
     };
-    let (at, value, expected) = (word.at, bits(operands.last())?, bits(operands.first())?);
+    let bits = |name, operand| call.bits(name, operand, word.dtype, role);
+    let (at, value) = (word.at, operands.last().map_or(Ok(1), |value| bits("value", value))?);
+    let expected = if let [cond, _] = operands { bits("cond", cond)? } else { value };
+    call.order(None, word.on_gpu)?;
     (call.site.op, call.site.blocks) = (op as u32, !matches!(old, Old::Dropped));
     let ctx = ctx.unwrap_or(DEFAULT);
     let update = || invoke!(call.run(!word.on_gpu), atomic(ctx, at, value, expected, pe));
@@ -123,8 +131,9 @@ fn signal_op<'py>(
     ctx: Option<Ctx>,
 ) -> PyResult<()> {
     let call = Call::new(signal_var.py(), "signal_op");
-    let (word, value) = (call.word("signal_var", signal_var)?, DType::WORD.to_bits(signal_val)?);
-    let at = word.at;
+    let word = call.word("signal_var", signal_var, Use::Modify)?;
+    let (at, value) = (word.at, call.signal_value(signal_val, signal_op)?);
+    call.order(stream, word.on_gpu)?;
     match (stream, call.context(stream, ctx)?) {
         (Some(stream), _) => invoke!(
             call.slow(),
@@ -134,11 +143,24 @@ fn signal_op<'py>(
     }
 }
 
+impl<'py> Call<'py> {
+    /// The address of a signal or a lock, for a call that has no stream form.
+    fn eager_word(
+        &self,
+        name: &'static str,
+        word: &Bound<'py, PyAny>,
+        usage: Use,
+    ) -> PyResult<usize> {
+        let word = self.word(name, word, usage)?;
+        self.order(None, word.on_gpu).map(|()| word.at)
+    }
+}
+
 /// Reads this PE's signal.
 #[pyfunction]
 fn signal_fetch(signal_var: &Bound<PyAny>) -> PyResult<u64> {
     let mut call = Call::new(signal_var.py(), "signal_fetch");
-    let at = call.word("signal_var", signal_var)?.at;
+    let at = call.eager_word("signal_var", signal_var, Use::Share)?;
     call.set_type(DType::WORD);
     invoke!(call.slow(), signal_fetch(at))
 }
@@ -147,7 +169,7 @@ fn signal_fetch(signal_var: &Bound<PyAny>) -> PyResult<u64> {
 #[pyfunction]
 fn set_lock(lock: &Bound<PyAny>) -> PyResult<()> {
     let call = Call::new(lock.py(), "set_lock");
-    let at = call.word("lock", lock)?.at;
+    let at = call.eager_word("lock", lock, Use::Modify)?;
     invoke!(call.slow(), set_lock(at))
 }
 
@@ -155,7 +177,7 @@ fn set_lock(lock: &Bound<PyAny>) -> PyResult<()> {
 #[pyfunction]
 fn test_lock(lock: &Bound<PyAny>) -> PyResult<bool> {
     let call = Call::new(lock.py(), "test_lock");
-    let at = call.word("lock", lock)?.at;
+    let at = call.eager_word("lock", lock, Use::Modify)?;
     Ok(invoke!(call.slow(), test_lock(at))? != 0)
 }
 
@@ -163,6 +185,8 @@ fn test_lock(lock: &Bound<PyAny>) -> PyResult<bool> {
 #[pyfunction]
 fn clear_lock(lock: &Bound<PyAny>) -> PyResult<()> {
     let call = Call::new(lock.py(), "clear_lock");
-    let at = call.word("lock", lock)?.at;
+    let at = call.word("lock", lock, Use::Modify)?.at;
+    // It is a `quiet` too, whichever space the lock is in.
+    call.order(None, true)?;
     invoke!(call.slow(), clear_lock(at))
 }

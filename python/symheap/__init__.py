@@ -100,13 +100,10 @@ from ._native import (
     sync_all,
     synchronize,
     team_create_ctx,
-    team_destroy,
     team_my_pe,
     team_n_pes,
     team_num_contexts,
     team_ptr,
-    team_split_2d,
-    team_split_strided,
     team_translate_pe,
     test,
     test_all,
@@ -132,6 +129,7 @@ from ._shorthands import (
     wait_until_any_vector,
     wait_until_some_vector,
 )
+from ._teams import team_destroy, team_split_2d, team_split_strided
 
 __all__ = [
     "AbortedError",

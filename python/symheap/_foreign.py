@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _native
+from ._errors import InvalidError
 
 _device_count = functools.cache(_native.device_count)
 
@@ -123,11 +124,43 @@ def new_numpy(shape: Sequence[int], name: str) -> Any:
     return numpy.empty(shape, _numpy_type(name))
 
 
-def as_numpy(values: Any, shape: Sequence[int], name: str) -> Any:
+def _changed(given: Any, cast: Any) -> Any:
+    """Where a cast has done more than round a float."""
     import numpy
 
-    whole = numpy.broadcast_to(numpy.asarray(values, _numpy_type(name)), shape)
-    return numpy.ascontiguousarray(whole)
+    if cast.dtype.kind in "biu":
+        return cast != given
+    wide = given.astype("complex128")
+    overflows = numpy.isfinite(wide) & ~numpy.isfinite(cast)
+    return overflows if cast.dtype.kind == "c" else overflows | (wide.imag != 0)
+
+
+def as_numpy(call: str, values: Any, shape: Sequence[int], name: str) -> Any:
+    """`values` in a contiguous array of the type `name`, which must hold each of them."""
+    import numpy
+
+    cast = given = numpy.asarray(values)
+    if given.dtype != (wanted := numpy.dtype(_numpy_type(name))):
+        drops_imaginary = given.dtype.kind == "c" != wanted.kind
+        try:
+            with numpy.errstate(all="ignore"):
+                # Python's integers stay exact only if they are converted straight to the type.
+                cast = numpy.asarray(given.real if drops_imaginary else values, wanted)
+            if not numpy.can_cast(given.dtype, wanted) and (lost := _changed(given, cast)).any():
+                raise ValueError(f"one is {given[lost][0]}")
+        except (OverflowError, ValueError) as error:
+            why = f"{name} cannot hold all `values`: {error}"
+            raise InvalidError(f"PE {_native.my_pe()}: {call}: {why}") from None
+    return numpy.ascontiguousarray(numpy.broadcast_to(cast, shape))
+
+
+def differing_types(*arrays: Any) -> tuple[str, str] | None:
+    """The types of two arrays whose elements symheap only moves, if they are not the same."""
+    import numpy
+
+    a, b = ((array if hasattr(array, "dtype") else numpy.asarray(array)).dtype for array in arrays)
+    are_comparable = isinstance(a, numpy.dtype) == isinstance(b, numpy.dtype)
+    return None if are_comparable and a == b else (str(a), str(b))
 
 
 def numpy_view(data: Any, shape: Sequence[int], name: str, dtype: Any, copy: bool | None) -> Any:

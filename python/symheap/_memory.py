@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from . import _native
 from ._constants import Capabilities, Teams
 from ._errors import InvalidError
+from ._foreign import as_numpy, dtype_name
 from ._native import Array
+from ._refusal import DEVICE, HOST, SPACE_INVALID, collective
 
 Shape = int | Sequence[int]
-SPACE_INVALID = -1
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ def _owner(space: Where | None, team: int | None) -> tuple[int, int]:
     return _handle("host" if space is None else space), _team(team)
 
 
+def allocation(name: str, space: Where | None, team: int | None) -> AbstractContextManager[None]:
+    """The `collective` block of an allocation. A `space` that is not valid counts as the host."""
+    handle = space.handle if isinstance(space, Space) else DEVICE if space == "device" else HOST
+    return collective(name, "alloc", _team(team), handle)
+
+
 def empty(
     shape: Shape,
     dtype: Any = "float32",
@@ -66,7 +74,8 @@ def empty(
     `dtype` is a name, or a type of NumPy, PyTorch or CuTe. With no `space` it is in the team's own,
     and with neither on the host.
     """
-    return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, False)
+    with allocation("empty", space, team):
+        return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, False)
 
 
 def zeros(
@@ -78,7 +87,8 @@ def zeros(
     align: int = 256,
 ) -> Array:
     """Like `empty`, with zeros."""
-    return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, True)
+    with allocation("zeros", space, team):
+        return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, True)
 
 
 def array(
@@ -92,10 +102,12 @@ def array(
     """Like `empty`, with each PE's own `values`, which NumPy can read. All have them on return."""
     import numpy
 
-    values = numpy.asarray(values)
-    dtype = values.dtype if dtype is None else dtype
-    made = empty(values.shape, dtype, space=space, team=team, align=align)
-    made.copy_from(values)
+    with allocation("array", space, team):
+        given = numpy.asarray(values)
+        name = dtype_name(given.dtype if dtype is None else dtype)
+        values = as_numpy("array", given if dtype is None else values, given.shape, name)
+        made = empty(given.shape, name, space=space, team=team, align=align)
+    made.copy_from(values.reshape(given.shape))
     _native.barrier(_team(space_get_team(space or "host") if team is None else team))
     return made
 
@@ -105,7 +117,9 @@ def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int =
 
     It begins with the same elements, and any further ones are zero. `array` stays as it is.
     """
-    return _native.reallocate(array, _sides(shape), _team(team), align)
+    space = DEVICE if getattr(array, "space", None) == "device" else HOST
+    with collective("realloc", "realloc", _team(team), space):
+        return _native.reallocate(array, _sides(shape), _team(team), align)
 
 
 def asarray(array: Any) -> Array:
@@ -125,13 +139,17 @@ def space_create(
     kind: Literal["host", "device"], size: int, *, numa_node: int | None = None
 ) -> Space | None:
     """Collective over all PEs. A space of `size` bytes on each, or None on those with no GPU."""
-    made = _native.space_create(_handle(kind) == 1, size, numa_node)
+    with collective("space_create", "alloc", Teams.TEAM_WORLD):
+        made = _native.space_create(_handle(kind) == 1, size, numa_node)
     return made and Space(*made, kind)
 
 
 def space_destroy(space: Space) -> None:
     """Collective, once its teams are destroyed. Its memory goes when its arrays have gone."""
-    _native.space_destroy(space.handle)
+    members = DEVICE if getattr(space, "kind", None) == "device" else HOST
+    with collective("space_destroy", "destroy", space=members):
+        _native.check_collective("space_destroy", Teams.TEAM_INVALID, space.handle, True)
+        _native.space_destroy(space.handle)
 
 
 def space_get_team(space: Where) -> int | None:

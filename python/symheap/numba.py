@@ -18,6 +18,7 @@ from ._device import CALLS
 from ._device.kernel import View, Word
 from ._device.leaves import Assembly
 from ._device.table import Call
+from ._refusal import DEVICE, collective
 
 __all__ = ["ComparisonType", "SignalOp", "Teams", "collective_launch", "max_collective_blocks"]
 
@@ -222,11 +223,12 @@ def collective_launch(
 ) -> None:
     """Collective. Launches so that all blocks of all PEs are resident together.
 
-    The stream is any library's. If one PE's grid is too large, all get a `LimitError` with the
-    largest that fits.
+    The stream is any library's, and by default the current one. If one PE's grid is too large, all
+    get a `LimitError` with the largest that fits.
     """
-    handle = _native.stream_handle(stream)
-    most = max_collective_blocks(kernel, block, *args, shared_bytes=shared_bytes)
-    _native.agree_launch(math.prod(grid) if isinstance(grid, tuple) else grid, most)
+    with collective("collective_launch", "launch", space=DEVICE, is_capturable=True):
+        handle = _native.stream_handle(stream)
+        most = max_collective_blocks(kernel, block, *args, shared_bytes=shared_bytes)
+        _native.agree_launch(math.prod(grid) if isinstance(grid, tuple) else grid, most)
     copy, _ = _cooperative(kernel, tuple(map(kernel.typeof_pyval, args)))
     copy[grid, block, cuda.external_stream(handle), shared_bytes](*args)

@@ -61,9 +61,9 @@ def start(*command, **variables):
     return subprocess.Popen([*map(str, command)], env=env, text=True, process_group=0, **pipes)
 
 
-def finish(process):
+def finish(process, seconds=SECONDS):
     try:
-        output, _ = process.communicate(timeout=SECONDS)
+        output, _ = process.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
         # A launcher that is asked first lets its kernels leave.
         process.terminate()

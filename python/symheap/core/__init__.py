@@ -1,179 +1,27 @@
-"""The host names of nvshmem4py's `nvshmem.core`, on symheap."""
+"""The host names of nvshmem4py's `nvshmem.core`, in the same submodules, on symheap."""
 
-from typing import Any
+# ruff: noqa: F403
 
-from .._constants import ComparisonType, SignalOp, Teams
-from .._errors import Error, InvalidError
-from .._native import my_pe, n_pes, signal_fetch, team_my_pe, team_n_pes
-from ._calls import (
-    alltoall,
-    atomic_add,
-    atomic_and,
-    atomic_compare_swap,
-    atomic_fetch,
-    atomic_fetch_add,
-    atomic_fetch_and,
-    atomic_fetch_inc,
-    atomic_fetch_or,
-    atomic_fetch_xor,
-    atomic_inc,
-    atomic_or,
-    atomic_set,
-    atomic_swap,
-    atomic_xor,
-    barrier,
-    barrier_all,
-    broadcast,
-    collective_on_buffer,
-    fcollect,
-    get,
-    put,
-    put_signal,
-    quiet,
-    reduce,
-    reducescatter,
-    signal_op,
-    signal_wait,
-    sync,
-    sync_all,
-)
-from ._job import (
-    InitStatus,
-    NvshmemKernelObject,
-    TeamConfig,
-    ThreadSupport,
-    UniqueID,
-    Version,
-    finalize,
-    get_name,
-    get_unique_id,
-    get_version,
-    init,
-    init_status,
-    library_finalize,
-    library_init,
-    module_finalize,
-    module_init,
-    query_thread,
-    team_destroy,
-    team_get_config,
-    team_split_2d,
-    team_split_strided,
-    team_translate_pe,
-)
-from ._memory import (
-    array,
-    buffer,
-    bytearray,
-    bytetensor,
-    free,
-    get_buffer,
-    get_peer_array,
-    get_peer_buffer,
-    get_peer_tensor,
-    register_external_array,
-    register_external_buffer,
-    register_external_tensor,
-    tensor,
-    unregister,
-)
+from . import amo, collective, direct, init_fini, interop, memory, nvshmem_types, rma, teams
+from .amo import *
+from .collective import *
+from .direct import *
+from .init_fini import *
+from .interop.cupy import *
+from .interop.torch import *
+from .memory import *
+from .nvshmem_types import *
+from .rma import *
+from .teams import *
 
-__all__ = [
-    "ComparisonType",
-    "InitStatus",
-    "NvshmemError",
-    "NvshmemInvalid",
-    "NvshmemKernelObject",
-    "NvshmemStream",
-    "SignalOp",
-    "TeamConfig",
-    "Teams",
-    "ThreadSupport",
-    "UniqueID",
-    "Version",
-    "alltoall",
-    "array",
-    "array_get_buffer",
-    "atomic_add",
-    "atomic_and",
-    "atomic_compare_swap",
-    "atomic_fetch",
-    "atomic_fetch_add",
-    "atomic_fetch_and",
-    "atomic_fetch_inc",
-    "atomic_fetch_or",
-    "atomic_fetch_xor",
-    "atomic_inc",
-    "atomic_or",
-    "atomic_set",
-    "atomic_swap",
-    "atomic_xor",
-    "barrier",
-    "barrier_all",
-    "broadcast",
-    "buffer",
-    "bytearray",
-    "bytetensor",
-    "collective_on_buffer",
-    "fcollect",
-    "finalize",
-    "flush",
-    "free",
-    "free_array",
-    "free_tensor",
-    "get",
-    "get_name",
-    "get_nbi",
-    "get_peer_array",
-    "get_peer_buffer",
-    "get_peer_tensor",
-    "get_unique_id",
-    "get_version",
-    "init",
-    "init_status",
-    "library_finalize",
-    "library_init",
-    "module_finalize",
-    "module_init",
-    "my_pe",
-    "n_pes",
-    "put",
-    "put_nbi",
-    "put_signal",
-    "put_signal_nbi",
-    "query_thread",
-    "quiet",
-    "reduce",
-    "reducescatter",
-    "register_external_array",
-    "register_external_buffer",
-    "register_external_tensor",
-    "signal_fetch",
-    "signal_op",
-    "signal_wait",
-    "sync",
-    "sync_all",
-    "team_destroy",
-    "team_get_config",
-    "team_my_pe",
-    "team_n_pes",
-    "team_split_2d",
-    "team_split_strided",
-    "team_translate_pe",
-    "tensor",
-    "tensor_get_buffer",
-    "unregister_external_array",
-    "unregister_external_buffer",
-    "unregister_external_tensor",
-]
-
-NvshmemError, NvshmemInvalid = Error, InvalidError
-put_nbi, get_nbi, put_signal_nbi, flush = put, get, put_signal, quiet
-free_array = free_tensor = free
-array_get_buffer = tensor_get_buffer = get_buffer
-unregister_external_array = unregister_external_buffer = unregister_external_tensor = unregister
-
-
-def NvshmemStream(pt_stream: Any) -> Any:
-    """The stream itself: PyTorch's need no wrapper here."""
-    return pt_stream
+__all__: list[str] = []
+__all__ += amo.__all__
+__all__ += collective.__all__
+__all__ += direct.__all__
+__all__ += init_fini.__all__
+__all__ += interop.cupy.__all__
+__all__ += interop.torch.__all__
+__all__ += memory.__all__
+__all__ += nvshmem_types.__all__
+__all__ += rma.__all__
+__all__ += teams.__all__

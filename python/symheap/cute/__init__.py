@@ -10,7 +10,8 @@ from .._constants import ComparisonType, SignalOp, Teams
 from .._device import CALLS
 from .._errors import InvalidError
 from ..core import NvshmemKernelObject, library_finalize
-from ..core._memory import allocate, free, get_buffer
+from ..core._memory import allocate, get_buffer, peer
+from ..core.memory import free
 from . import _calls
 from ._launch import CollectiveKernel
 
@@ -49,10 +50,11 @@ def tensor(
 ) -> Any:
     """Collective. A tensor on the device, which stays until `free_tensor` unless `release`."""
     if morder != "C":
-        raise InvalidError(
-            "a CuTe tensor is made in row-major order; give it another layout in `jit` code"
-        )
-    return from_dlpack(allocate(shape, dtype or "float32", release), assumed_align=16)
+        with _memory.allocation("tensor", "device", None):
+            raise InvalidError(
+                "a CuTe tensor is made in row-major order; give it another layout in `jit` code"
+            )
+    return from_dlpack(allocate("tensor", shape, dtype or "float32", release), assumed_align=16)
 
 
 def bytetensor(
@@ -70,7 +72,7 @@ def get_peer_tensor(tensor: Any, pe: Any) -> Any:
     """A view of a symmetric tensor on PE `pe`, in a kernel or on the host."""
     if _calls.is_in_kernel():
         return _peer_in_kernel(tensor, pe)
-    view = _memory.get_peer_array(tensor, pe)
+    view = peer(tensor, pe)
     return from_dlpack(view, assumed_align=None if view.address % 16 else 16)
 
 

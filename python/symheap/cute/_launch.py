@@ -9,6 +9,7 @@ from cutlass import Int32, cute
 
 from .. import _native
 from .._errors import Error, InvalidError
+from .._refusal import DEVICE, collective
 
 Sides = int | tuple[int, ...]
 
@@ -64,10 +65,11 @@ class CollectiveKernel:
         return _native.share_of_gpu(self._resident_blocks)
 
     def collective_launch(self, grid: Sides, *args: Any, stream: Any = None) -> None:
-        """Collective. Launches on a stream of any library.
+        """Collective. Launches on a stream of any library, by default the current one.
 
         If one PE's grid is too large, all get a `LimitError` with the largest that fits.
         """
-        sides, handle = _three("grid", grid), _native.stream_handle(stream)
-        _native.agree_launch(math.prod(sides), self.max_collective_blocks())
+        with collective("collective_launch", "launch", space=DEVICE, is_capturable=True):
+            sides, handle = _three("grid", grid), _native.stream_handle(stream)
+            _native.agree_launch(math.prod(sides), self.max_collective_blocks())
         self.compiled(*sides, driver.CUstream(handle), args)

@@ -37,7 +37,7 @@ def transfers(dtype, count, on):
         put(dst[shift:], src, after, **on)
         s.quiet(**on)
         holds(dst[shift : shift + count], sent)
-        get(dst[:-3], src, after, **on)
+        get(dst[:-3], src[:-1], after, **on)
         s.quiet(**on)
         holds(dst[: count + 1], [*theirs[:-1], *sent[count - 1 - shift :], 0][: count + 1])
     for times, put in enumerate([s.put_signal, s.put_signal_nbi], 1):
@@ -63,11 +63,11 @@ def transfers(dtype, count, on):
 def elements(dtype, on):
     word = zeros(2, dtype)
     value = -3 if dtype[0] != "u" else 2 ** (8 * np.dtype(dtype).itemsize) - 3
-    s.p(word[1], -3, after, **on)
+    s.p(word[1], value, after, **on)
     holds(word, np.array([0, value], dtype))
     assert s.g(word[1:], before) == value
-    s.p(word, np.float32(2.5), me, **on)
-    holds(word[0], np.float32(2.5).astype(dtype))
+    s.p(word, np.float32(2), me, **on)
+    holds(word[0], 2)
 
 
 def atomics(dtype):

@@ -84,8 +84,20 @@ nvshmem.team_destroy("ALL")
 assert "ALL" not in nvshmem.Teams and WORLD in nvshmem.Teams
 with pytest.raises(nvshmem.NvshmemInvalid, match="out of range"):
     nvshmem.put(dst, src, stream=stream)
+assert nvshmem.direct.init_status is nvshmem.init_status
+assert nvshmem.collective.barrier is nvshmem.barrier and nvshmem.rma.put is nvshmem.put
+assert nvshmem.interop.torch.tensor is nvshmem.tensor
+free(peer_of(src, after))
+assert ours(src).address in nvshmem._memory.KEPT
 free(src)
+assert ours(src).address not in nvshmem._memory.KEPT
 nvshmem.module_finalize(module)
 nvshmem.finalize()
 assert not symheap.is_initialized()
+# The last job's arrays are still alive.
+nvshmem.init(device, nvshmem.get_unique_id(), 0, 1, initializer_method="uid")
+again = make(1, "int32")
+ours(again).copy_from(7)
+holds(again, [7])
+nvshmem.finalize()
 print(f"PE {me} is done")
