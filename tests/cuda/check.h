@@ -13,6 +13,13 @@ static cudaStream_t stream;
 // Shares the numbers below `count` among the grid's threads.
 #define SHARE(i, count) for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size_t(count); i += gridDim.x * blockDim.x)
 #define CASE(name) {#name, name}
+// Calls the driver, which the tests do not link with. Only the first look-up may change the current context.
+#define DRIVER(name, ...) \
+  do { \
+    static void *function; \
+    if (!function) CUDA(cudaGetDriverEntryPointByVersion(#name, &function, 12000, cudaEnableDefault)); \
+    CHECK(((decltype(&name))function)(__VA_ARGS__) == CUDA_SUCCESS); \
+  } while (0)
 
 template <class T> T *make(size_t count) { return (T *)nvshmem_calloc(count, sizeof(T)); }
 

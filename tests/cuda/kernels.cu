@@ -103,12 +103,6 @@ static int *map_own(size_t bytes) {
   CUmemAccessDesc access = {where.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUmemGenericAllocationHandle memory;
   CUdeviceptr at;
-#define DRIVER(name, ...) \
-  do { \
-    void *function; \
-    CUDA(cudaGetDriverEntryPointByVersion(#name, &function, 12000, cudaEnableDefault)); \
-    CHECK(((decltype(&name))function)(__VA_ARGS__) == CUDA_SUCCESS); \
-  } while (0)
   DRIVER(cuMemCreate, &memory, bytes, &where, 0);
   DRIVER(cuMemAddressReserve, &at, bytes, 0, 0, 0);
   DRIVER(cuMemMap, at, bytes, 0, memory, 0);

@@ -148,7 +148,7 @@ impl Leaf {
 
     /// Whether its result depends on nothing that changes, so that calls may be merged or dropped.
     pub fn is_pure(&self) -> bool {
-        let effects = ["st.", "atom.", "red.", "fence.", "bar", "exit", ".sys", "bra fault;"];
+        let effects = ["st.", "atom.", "red.", "fence.", "bar", "trap", ".sys", "bra fault;"];
         !effects.into_iter().any(|effect| self.has(effect))
     }
 

@@ -39,6 +39,19 @@ typedef struct CUstream_st *cudaStream_t;
 #define SYMHEAP_HAS_HALVES 0
 #endif
 
+/* And CUDA C++ programs for these. */
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
+#include <algorithm>
+#include <chrono>
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cuda/std/climits>
+#include <cuda/std/cstdint>
+#include <cuda/std/type_traits>
+#include <string>
+#include <type_traits>
+#endif
+
 #ifdef __cplusplus
 #define SYMHEAP_HOST_INLINE inline
 extern "C++" {

@@ -121,7 +121,11 @@ fn status(site: &Site, call: impl FnOnce(&Runtime) -> Result<()>) -> c_int {
 pub extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
     site.run(|runtime| {
         let gpu = runtime.pe.link(runtime.pe.device_team()?, Call::Launch)?;
-        Ok(gpu.own_share(blocks as usize) as c_int)
+        // Another node's signal takes a launch here. On one node, programs expect NVSHMEM's full grid.
+        Ok(match runtime.pe.job.is_spread() {
+            true => gpu.own_share_with_room(blocks as usize),
+            false => gpu.own_share(blocks as usize),
+        } as c_int)
     })
 }
 

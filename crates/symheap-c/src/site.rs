@@ -76,6 +76,7 @@ impl Site {
     pub fn fail(&self, error: Error) {
         let Some(report) = self.report else { exit::fail(self.name(), error) };
         let pe = Runtime::get().map(|runtime| &runtime.pe);
+        let error = if let Some(pe) = pe { pe.job.cause_of(error) } else { error };
         let trouble = match (error.kind(), pe.and_then(|pe| pe.job.failure())) {
             (ErrorKind::Invalid, _) => Trouble::Invalid,
             (ErrorKind::OutOfMemory, _) => Trouble::OutOfMemory,

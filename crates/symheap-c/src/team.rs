@@ -268,6 +268,8 @@ pub extern "C" fn symheap_team_destroy(site: &Site, team: Team) {
             return Err(invalid("a predefined team cannot be destroyed"));
         }
         let Some(state) = runtime.try_team(team)? else { return Ok(()) };
+        // The program's own streams may still be using the team's state.
+        runtime.pe.wait_for_gpu()?;
         runtime.pe.quiet()?;
         state.channel.enter().barrier(Call::Destroy)?;
         runtime.contexts.remove_those_of(team);

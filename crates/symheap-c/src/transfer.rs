@@ -47,6 +47,14 @@ impl Runtime {
         {
             return self.world_number(ctx, pe).map(|_| false);
         }
+        // NVSHMEM lets a PE reach any of its own GPU memory.
+        if self.find(lowest, 0).is_none()
+            && self.world_number(ctx, pe)? == self.pe.me
+            && self.pe.ledger.is_none()
+            && self.pe.is_on_gpu(lowest)
+        {
+            return Ok(true);
+        }
         let word = self.remote(ctx, lowest, span, pe)?;
         self.pe.count(flow, word.pe, bytes.saturating_mul(count));
         *at = self.pe.on(word.pe, word.at) + (*at - lowest);

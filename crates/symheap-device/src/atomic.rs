@@ -233,7 +233,7 @@ impl<R: Route> Pe<R> {
             if op == Update::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
         let (handle, Peer { at, is_far }) = (self.handle, self.peer(word, pe, traffic));
         let is_plain = matches!(op, Update::Fetch | Update::Set);
-        if is_far || !is_plain && handle.is_host(word) {
+        if is_far || !is_plain && self.route.is_in_host_space(handle, word) {
             // SAFETY: the caller's contract.
             return unsafe { errand::update(handle, kind, op, at, [value, expected]) };
         }

@@ -5,7 +5,7 @@
 
 use core::mem::offset_of;
 
-use crate::abi::{self, Asked, Errand, Handle, Kind, REQUEST_DATA, Request, Update};
+use crate::abi::{self, Asked, Awaited, Errand, Handle, Kind, REQUEST_DATA, Request, Update};
 use crate::arch::{self, Bits, Load, Ordered, Relaxed, Store, own, unit};
 use crate::{Group, Route, Source, poll, thread};
 
@@ -32,7 +32,7 @@ impl Claim {
         let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
         let mut index = arch::here(thread::rank() as u32) + thread::block_rank() as u32 * 37;
         // The holder of one may be in a collective that waits for this thread, so it tries them all.
-        poll::spin(handle, || {
+        poll::spin(handle, Awaited::Proxy, || {
             index = (index + 1) % abi::REQUESTS as u32;
             // SAFETY: the control block has a lock for each request.
             unsafe { own::lock(Self::lock(handle, index)) }.then_some(())
@@ -70,7 +70,7 @@ impl Claim {
                 }
             });
             Ordered::store::<u64>(self.at, asked.0.into());
-            poll::spin(self.handle, || {
+            poll::spin(self.handle, Awaited::Proxy, || {
                 let state = Ordered::load::<u64>(self.at).0[0] as u8;
                 if state != Errand::Taken as u8 {
                     // To the emulator this is work, not a wait that may be stuck.

@@ -1,6 +1,7 @@
 //! Ending the job from a kernel.
 //!
-//! A failing thread exits instead of trapping, which would ruin the CUDA context.
+//! A thread that gives up traps, so that no CUDA call of the program succeeds on a result that was
+//! never made. It does so only once a host has the cause, which a trap could otherwise hide.
 
 use core::mem::offset_of;
 use core::panic::Location;
@@ -59,7 +60,7 @@ pub fn report(fault: Fault, values: [usize; 2], site: &Location<'_>, message: &s
     })
 }
 
-/// Fills in this PE's report if no other thread has, raises the abort word and exits. `describe`
+/// Fills in this PE's report if no other thread has, raises the abort word and traps. `describe`
 /// is given the report's address.
 #[inline(always)]
 fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> ! {
@@ -75,18 +76,16 @@ fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> 
             arch::write::<Ordered, u32, u32>(report + offset_of!(Report, is_complete), 1);
             arch::fence(Fence::AcquireRelease);
             // No compare-and-swap: over PCIe it would not be atomic, and either cause will do.
-            if !aborted(handle) {
-                let cause = abi::ABORT_BY_KERNEL | (handle.pe() + 1);
-                arch::write::<Relaxed, u32, u32>(handle.pointer(abi::ABORT_ADDRESS), cause);
+            let abort = handle.pointer(abi::ABORT_ADDRESS);
+            if arch::read::<Relaxed, u32, u32>(abort) == 0 {
+                arch::write::<Relaxed, u32, u32>(abort, abi::ABORT_BY_KERNEL | (handle.pe() + 1));
             }
         }
     }
-    // Exiting releases the block's barriers, so the job must be seen to have failed first.
-    while !aborted(handle) {
+    loop {
+        trap_if_told(handle);
         arch::pause(true);
     }
-    arch::fence(Fence::Sequential);
-    arch::exit()
 }
 
 /// # Safety
@@ -130,8 +129,12 @@ unsafe fn write_text(at: usize, text: &str) {
     }
 }
 
+/// Traps if the job has failed and a host has recorded why.
 #[inline(always)]
-pub fn aborted(handle: Handle) -> bool {
-    // SAFETY: the abort word is mapped for as long as the job lasts.
-    unsafe { arch::read::<Relaxed, u32, u32>(handle.pointer(abi::ABORT_ADDRESS)) != 0 }
+pub fn trap_if_told(handle: Handle) {
+    let order = handle.pointer(abi::ABORT_ADDRESS) + abi::TRAP_ORDER;
+    // SAFETY: the word follows the abort word, which is mapped for as long as the job lasts.
+    if unsafe { arch::read::<Relaxed, u32, u32>(order) } != 0 {
+        arch::trap();
+    }
 }

@@ -121,7 +121,7 @@ impl<R: Route> Group<R> {
             // SAFETY: the counter is in the control block, and a stream runs one grid at a time.
             unsafe {
                 let before = own::add_release(counter, share);
-                let subject = Subject { topic: Topic::GRID, at: 0, site };
+                let subject = Subject { topic: Topic::of(abi::Awaited::Grid), at: 0, site };
                 let has_turned = || (own::load_acquire(counter) ^ before) & PHASE != 0;
                 poll::watch(handle, subject, || has_turned().then_some(()), |_| {});
             }

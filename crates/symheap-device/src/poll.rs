@@ -1,16 +1,17 @@
-//! Waiting in a kernel. Every wait leaves the kernel when the job has ended, and one that a program
-//! can make last for ever tells the host what it is for.
+//! Waiting in a kernel. Every wait traps when the job has failed, and a long one tells the host
+//! what it is for.
 
 use core::mem::offset_of;
 
-use crate::abi::{self, Handle, Note, Topic};
+use crate::abi::{self, Awaited, Handle, Note, Topic};
 use crate::arch::{self, Fence, Global, Ordered, Relaxed, own};
-use crate::fault::{Site, aborted, write_origin};
+use crate::fault::{Site, trap_if_told, write_origin};
 
-/// Polls until `ready` gives a value. Now and then it calls `look`.
+/// Polls until `ready` gives a value. Once that has taken two ticks, it now and then calls `tell`
+/// with the tick and the ticks that it has waited.
 #[inline(always)]
-fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, mut look: impl FnMut()) -> R {
-    let mut polls = 0u32;
+fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, tell: impl Fn(u32, u32)) -> R {
+    let (mut polls, mut began) = (0u32, 0);
     loop {
         if let Some(result) = ready() {
             return result;
@@ -18,19 +19,39 @@ fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, mut look: impl 
         arch::pause(polls != 0);
         polls = polls.wrapping_add(1);
         if polls.is_multiple_of(arch::POLLS_PER_LOOK) {
+            // A call that returns would cost the kernel a stack, so all that is cold here is inlined.
             core::hint::cold_path();
-            if aborted(handle) {
-                arch::exit();
+            trap_if_told(handle);
+            let now = ((arch::nanoseconds() >> abi::TICK_SHIFT) as u32).max(1);
+            began = if began == 0 { now } else { began };
+            if now.wrapping_sub(began) >= 2 {
+                tell(now, now.wrapping_sub(began));
             }
-            look();
         }
     }
 }
 
-/// Polls for what is sure to come.
+/// Polls for what the library owes the caller. Its note has no call site and no values, which
+/// would cost registers in every kernel.
 #[inline(always)]
-pub fn spin<R>(handle: Handle, ready: impl FnMut() -> Option<R>) -> R {
-    poll(handle, ready, || {})
+pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R>) -> R {
+    let topic = Topic::of(awaited);
+    poll(
+        handle,
+        ready,
+        #[inline(always)]
+        |now, waited| {
+            let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
+            let note = handle.pointer(abi::NOTES_ADDRESS) + topic.note(0) * size_of::<Note>();
+            // SAFETY: the control block has the notes' address. All that write this note write the
+            // same topic.
+            unsafe {
+                arch::write::<Global, u32, u32>(note + offset_of!(Note, topic), topic.0);
+                arch::write::<Global, u32, u32>(note + offset_of!(Note, waited), waited);
+                arch::write::<Ordered, u32, u32>(note + offset_of!(Note, stamp), now);
+            }
+        },
+    )
 }
 
 /// What a [`watch`] is for.
@@ -68,19 +89,11 @@ pub fn watch<R>(
     ready: impl FnMut() -> Option<R>,
     describe: impl Fn(Values),
 ) -> R {
-    let mut began = 0;
-    // A call that returns would cost the kernel a stack, so all that is cold here must be inlined.
     poll(
         handle,
         ready,
         #[inline(always)]
-        || {
-            let now = ((arch::nanoseconds() >> abi::TICK_SHIFT) as u32).max(1);
-            began = if began == 0 { now } else { began };
-            if now.wrapping_sub(began) >= 2 {
-                write_note(handle, subject, now, now.wrapping_sub(began), &describe);
-            }
-        },
+        |now, waited| write_note(handle, subject, now, waited, &describe),
     )
 }
 
@@ -112,7 +125,7 @@ fn write_note(handle: Handle, subject: Subject, now: u32, waited: u32, describe:
 #[inline(always)]
 pub fn checkpoint(handle: Handle) {
     arch::pause(false);
-    if arch::ticks() & (0x7ff << 8) == 0 && aborted(handle) {
-        arch::exit();
+    if arch::ticks() & (0x7ff << 8) == 0 {
+        trap_if_told(handle);
     }
 }

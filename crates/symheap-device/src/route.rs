@@ -53,6 +53,13 @@ pub trait Route: Copy + Sealed {
         let is_direct = !handle.is_host(at) & handle.has_peer_atomics();
         is_direct.then_some(self.peer(handle, at, pe, Traffic::NONE).at)
     }
+
+    /// Whether the word at `at` is one whose atomics the host performs.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn is_in_host_space(self, handle: Handle, at: usize) -> bool {
+        handle.is_host(at)
+    }
 }
 
 /// The default context, whose PE numbers are the world's.
@@ -146,16 +153,15 @@ impl Route for SharedCtx {
         self.0
     }
 
-    /// A bad number fails the job, so that nobody gets a result, and stands for this PE.
+    /// For a bad number the abort word is the whole report, and the thread traps at once.
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, _: Traffic) -> Peer {
         let is_bad = pe >= self.0.n_pes();
         let number = pe.min((abi::ABORT_BY_CONTEXT as usize >> abi::ABORT_PE_BITS) - 1) as u32;
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
         // SAFETY: the control block holds the abort word's address.
-        unsafe { arch::store_through_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
-        let rank = core::hint::select_unpredictable(is_bad, self.0.rank, pe as u32);
-        let at = arch::moved(at, handle.distance(self.0.slots_to(handle, rank)));
+        unsafe { arch::store_and_trap_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
+        let at = arch::moved(at, handle.distance(self.0.slots_to(handle, pe as u32)));
         Peer { at, is_far: false }
     }
 }

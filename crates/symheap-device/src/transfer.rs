@@ -107,7 +107,8 @@ impl<R: Route> Group<R> {
         let (handle, (op, value)) = (self.pe.handle, signal.parts());
         let Peer { at, is_far } =
             self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
-        let by_host = is_far || op == Update::Add && handle.is_host(word.at);
+        let by_host =
+            is_far || op == Update::Add && self.pe.route.is_in_host_space(handle, word.at);
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {

@@ -37,6 +37,7 @@ mod api;
 mod bootstrap;
 #[allow(missing_docs)]
 mod channel;
+mod environment;
 mod error;
 mod globals;
 #[allow(missing_docs)]

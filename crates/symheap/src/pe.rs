@@ -137,7 +137,7 @@ impl Pe {
         };
         self.within(&caller::Rust(name, Location::caller()), checked).map_err(|error| {
             self.follow_global_exit();
-            error.on(self.me)
+            self.job.cause_of(error).on(self.me)
         })
     }
 

@@ -15,7 +15,7 @@ pub const OF_CALLS: [Case; 10] = [
         one_too_many(1, |i| ctx.world().alloc_aligned::<u8, Host>(4 << 30 << i, 1))
     }),
     (ErrorKind::Limit, "too many teams", |ctx| {
-        one_too_many(64, |_| ctx.world().split_strided(0, 1, 2))
+        one_too_many(1008, |_| ctx.world().split_strided(0, 1, 2))
     }),
     // A PE has one from the start.
     (ErrorKind::Limit, "too many streams", |ctx| one_too_many(31, |_| ctx.create_stream())),

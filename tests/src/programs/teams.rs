@@ -118,9 +118,16 @@ fn refusals(ctx: &Context) -> ProgramResult<()> {
             &["PE 0 and PE 1", "different arguments"],
         );
     }
+    if all > 1 {
+        // One call makes both rails.
+        let (rail, size) = (ctx.my_pe() % 2, (all + 1 - ctx.my_pe() % 2) / 2);
+        let members: Vec<_> = (rail..all).step_by(2).collect();
+        check(ctx, world.split_strided(rail, 2, size)?.as_ref(), &members)?;
+    }
     let mut teams =
-        (0..64).map(|_| world.split_strided(0, 1, all)).collect::<Result<Vec<_>, _>>()?;
-    assert_error(world.split_strided(0, 1, all), ErrorKind::Limit, &["too many teams", "64"]);
+        (0..1008).map(|_| world.split_strided(0, 1, all)).collect::<Result<Vec<_>, _>>()?;
+    assert_error(world.split_strided(0, 1, all), ErrorKind::Limit, &["too many teams", "1008"]);
+    check(ctx, teams[1007].as_ref(), &(0..all).collect::<Vec<_>>())?;
     teams.swap_remove(20);
     check(ctx, world.split_strided(0, 1, all)?.as_ref(), &(0..all).collect::<Vec<_>>())
 }

@@ -87,7 +87,7 @@ fn needs_nvcc() -> Result<(), &'static str> {
     find_tool("nvcc").map(drop).ok_or("skipped: needs nvcc, which `cargo xtask test` installs")
 }
 
-fn needs_both() -> Result<(), &'static str> {
+pub fn needs_both() -> Result<(), &'static str> {
     needs_gpu().and_then(|()| needs_nvcc())
 }
 
@@ -170,7 +170,7 @@ fn twins() -> PathBuf {
 }
 
 /// A program that nvcc has made. The first call makes them all.
-fn built(name: &str) -> PathBuf {
+pub fn built(name: &str) -> PathBuf {
     static ALL: LazyLock<()> = LazyLock::new(|| {
         let arch = arch();
         let program = |path: &str| {
@@ -187,6 +187,7 @@ fn built(name: &str) -> PathBuf {
             .into(),
             program("tests/cuda/kernels.cu"),
             program("tests/cuda/streams.cu"),
+            program("tests/cuda/interop.cu"),
             program("examples/cuda/ring.cu"),
             vec![nvcc("tests/cuda/nvrtc.cpp -lsymheap -lnvrtc -o nvrtc")],
         ]);

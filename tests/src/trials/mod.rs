@@ -5,6 +5,7 @@ mod cluster;
 mod code;
 mod command;
 mod cuda;
+mod cuda_interop;
 mod device;
 mod examples;
 mod failures;
@@ -54,6 +55,7 @@ fn all() -> Vec<Trial> {
         start::trials(),
         cluster::trials(),
         cuda::trials(),
+        cuda_interop::trials(),
         installed::trials(),
         manual::trials(),
         misuse::trials(),

@@ -7,7 +7,7 @@ pub const MAX_PES: usize = 256;
 /// Most PEs of a job.
 pub const MAX_WORLD: usize = 1 << 14;
 /// Most teams that a PE is in at once, the predefined ones included.
-pub const MAX_TEAMS: usize = 80;
+pub const MAX_TEAMS: usize = 128;
 /// Most streams of a PE.
 pub const MAX_STREAMS: usize = 32;
 /// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
@@ -42,11 +42,13 @@ pub const fn grid_barrier(stream: usize) -> usize {
 }
 
 /// The state of the team numbered `index`. It begins with the team's epoch. The team's
-/// stream-ordered collectives have state `MAX_TEAMS + index`, where the next word counts their turns.
+/// stream-ordered collectives have state `MAX_TEAMS + index`.
 pub const fn team_state(index: usize) -> usize {
     2 * TEAM_SCRATCH + index * TEAM_BYTES
 }
 
+/// In a team's state: the count of its stream-ordered collectives that are complete.
+pub const TEAM_TURN: usize = 4;
 /// In a team's state: a second copy of the epoch, which is swapped to find misuse. Swapping the
 /// first would evict it from the multiprocessor's cache.
 pub const TEAM_CLAIM: usize = LINE;

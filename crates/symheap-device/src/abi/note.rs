@@ -9,7 +9,7 @@ use crate::Cmp;
 pub const TICK_SHIFT: u32 = 28;
 
 /// Notes of a PE. Each sort of wait has its own, so that a crowd in one does not hide another.
-pub const NOTES: usize = 12;
+pub const NOTES: usize = 14;
 
 coded! {
     /// What a thread waits for. Each variant lists the note's values.
@@ -20,6 +20,10 @@ coded! {
         /// a bit for the rank of each member that has not come
         Team,
         Grid,
+        /// none: the data of a small collective, which follows the members' headers
+        Packets,
+        /// none: the proxy's answer to a request, or a free request
+        Proxy,
     }
 }
 
@@ -29,7 +33,11 @@ coded! {
 pub struct Topic(pub(crate) u32);
 
 impl Topic {
-    pub const GRID: Self = Self(Awaited::Grid as u32);
+    /// Of a wait that has nothing else to say.
+    #[inline(always)]
+    pub(crate) fn of(awaited: Awaited) -> Self {
+        Self(awaited as u32)
+    }
 
     #[inline(always)]
     pub fn word(cmp: Cmp, kind: Kind) -> Self {
@@ -64,7 +72,9 @@ impl Topic {
         (match self.awaited() {
             Some(Awaited::Word) => (at as u32 >> 3).wrapping_mul(0x9e37_79b9) >> 29,
             Some(Awaited::Team) => 8 + (self.0 >> 13) % 3,
-            _ => 11,
+            Some(Awaited::Packets) => 11,
+            Some(Awaited::Proxy) => 12,
+            _ => 13,
         }) as usize
     }
 }

@@ -4,7 +4,7 @@ use crate::Team;
 
 /// Goes up with any change that code compiled from the headers would notice: to this page, to the
 /// control block, or to the steps of a collective.
-pub const LAYOUT_VERSION: u32 = 4;
+pub const LAYOUT_VERSION: u32 = 5;
 
 /// Far from where Linux, the driver and the sanitizers put things. Each layout has its own, so that
 /// a kernel built for another faults at once.

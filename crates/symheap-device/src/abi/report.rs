@@ -93,6 +93,10 @@ coded! {
 /// This bit says that the cause is in that PE's [`Report`].
 pub const ABORT_BY_KERNEL: u32 = 1 << 31;
 
+/// The offset from the abort word of a word that a host sets once it has read the job's failure.
+/// Kernels that wait look at that one, and trap.
+pub const TRAP_ORDER: usize = 4;
+
 /// This bit says that the PE gave a [`SharedCtx`](crate::SharedCtx) a number that is out of range.
 /// That number lies between it and [`ABORT_PE_BITS`].
 pub const ABORT_BY_CONTEXT: u32 = 1 << 30;

@@ -24,10 +24,10 @@ coded! {
         Put,
         /// likewise
         Get,
-        /// `Call`, 1 if it has a turn; the destination, the source, the bytes that a member gives to
-        /// one other, the element's size or `256 * Kind + Code` with the root in the high half,
-        /// and three more. Those are a stream's two strides or its room, and its turn; or the
-        /// destination's bytes and the two lists of an `alltoallv`.
+        /// `Call`; the destination, the source, the bytes that a member gives to one other, the
+        /// element's size or `256 * Kind + Code` with the root in the high half, and three more.
+        /// Those are a stream's two strides or its room; or the destination's bytes and the two
+        /// lists of an `alltoallv`.
         Collective,
     }
 }

@@ -8,7 +8,7 @@ use core::panic::Location;
 
 use super::Digest;
 use super::members::{BATCH, Members, each};
-use crate::abi::{self, Fault, Topic};
+use crate::abi::{self, Awaited, Fault, Topic};
 use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
 use crate::fault::{self, Site, require};
 use crate::observe::Traffic;
@@ -156,7 +156,7 @@ impl Round {
     #[inline(always)]
     pub fn await_offers<const ORDERED: bool>(&self, offer: Option<u32>, records: bool) {
         let Some(claimed) = offer else {
-            // This warp may wait for nothing but the others, which leave when the job has ended.
+            // This warp may wait for nothing but the others, which trap when the job has failed.
             return poll::checkpoint(self.group.pe.handle);
         };
         self.await_headers::<ORDERED>();
@@ -266,7 +266,7 @@ impl Round {
     fn wait<R, const HEADERS: bool>(&self, ready: impl FnMut() -> Option<R>) -> R {
         let handle = self.group.pe.handle;
         if !HEADERS {
-            return poll::spin(handle, ready);
+            return poll::spin(handle, Awaited::Packets, ready);
         }
         let topic = Topic::team(self.digest.call as u32, self.state);
         poll::watch(

@@ -56,7 +56,10 @@ impl<const N: usize> Route for Program<N> {
         });
         let bytes = if self.signal != 0 && at == self.signal { 8 } else { bytes_of(self.len) };
         let (own, is_symmetric) = locate(handle, at);
-        require(is_symmetric || bytes == 0, Fault::NotSymmetric, at, 0);
+        // NVSHMEM lets a PE reach any of its own global memory, so only a checked job refuses that.
+        let is_own = (pe == handle.world()[0] as usize) & arch::host_reaches(handle, at);
+        let is_allowed = is_symmetric | is_own & !handle.checks();
+        require(is_allowed || bytes == 0, Fault::NotSymmetric, at, 0);
         audit(handle, own, bytes);
         if let Some(&(local, len)) = self.local.first() {
             audit(handle, local, bytes_of(len));
@@ -67,6 +70,11 @@ impl<const N: usize> Route for Program<N> {
     #[inline(always)]
     fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
         World.direct(handle, at, pe)
+    }
+
+    #[inline(always)]
+    fn is_in_host_space(self, handle: Handle, at: usize) -> bool {
+        handle.is_host(at) && locate(handle, at).1
     }
 }
 

@@ -1,12 +1,12 @@
 //! The steps of a stream's collective, before and after a launch's work.
 //!
-//! Calls take turns in the order in which the host made them, so a team's collectives may be on
-//! several streams. Those in a graph have no turn, and fail if they meet another.
+//! The team's state counts the calls that are complete, and the host has a call on another stream
+//! wait for that count. Those in a graph have no turn in this order, and fail if they meet another.
 
 use crate::abi::{self, Call, Terms};
 use crate::arch::{self, Relaxed, own};
 use crate::collective::{Digest, Round};
-use crate::{Pe, Team, poll, thread, warp};
+use crate::{Pe, Team, thread, warp};
 
 /// A launch's part in a collective.
 #[derive(Clone, Copy)]
@@ -62,10 +62,7 @@ impl Meeting {
         unsafe {
             let mut epoch = 0;
             if meets {
-                epoch = poll::spin(pe.handle, || {
-                    let word = arch::read::<Relaxed, u64, u64>(state);
-                    (!self.has_turn || (word >> 32) as u32 == self.turn).then_some(word as u32)
-                });
+                epoch = arch::read::<Relaxed, u32, u32>(state);
             }
             if meets && self.opens {
                 let leads = thread::block_rank() == 0;
@@ -95,11 +92,21 @@ impl Meeting {
             }
             let mut round = resume(epoch);
             round.meet();
-            if self.has_turn && warp::lane() == warp::size() - 1 {
-                // With the epoch, so that whoever sees the turn has that too.
-                let word = u64::from(self.turn.wrapping_add(1)) << 32 | u64::from(round.epoch());
-                arch::write::<Relaxed, u64, u64>(state, word);
+            if warp::lane() == warp::size() - 1 {
+                self.end_turn(pe, round.epoch());
             }
+        }
+    }
+
+    /// Lets the team's next call start, on whichever stream it is. The count and the team's `epoch` are
+    /// one word, so that whoever sees the first has the second too.
+    #[inline(always)]
+    pub(super) fn end_turn(self, pe: Pe, epoch: u32) {
+        let word = u64::from(self.turn.wrapping_add(1)) << (8 * abi::TEAM_TURN) | u64::from(epoch);
+        if self.has_turn {
+            let state = pe.handle.control() + self.team.state as usize;
+            // SAFETY: the word begins the team's state, and only the call that has the turn writes it.
+            unsafe { arch::write::<Relaxed, u64, u64>(state, word) }
         }
     }
 }

@@ -65,11 +65,16 @@ impl Task {
             match self.work {
                 Work::Nothing => {}
                 Work::Set { at, bytes, value } => store::<arch::Relaxed>(at, bytes, value.into()),
+                Work::Update(_) if rank != 0 => {}
                 Work::Update(update) => update.run(pe),
                 Work::Wait(wait) => wait.run(pe),
                 Work::Copy(_) | Work::Gather(_) => copy::run(grid, team, self.work),
                 Work::Fold(fold) => fold.run(grid, team),
-                Work::Errand(asked, words) => _ = errand::ask(pe.handle, asked, words),
+                Work::Errand(asked, words) => {
+                    errand::ask(pe.handle, asked, words);
+                    // The hosts make this team's collectives, so it has no use for an epoch.
+                    self.meeting.end_turn(pe, 0);
+                }
             }
         });
     }

@@ -89,6 +89,10 @@ pub trait Backend: Send + Sync {
     fn knows(&self, at: usize) -> bool;
     /// Waits for all work in the context, whoever launched it.
     fn finish_all(&self) -> Result<()>;
+    /// Makes it the calling thread's GPU, unless the thread has one.
+    fn become_default(&self) -> Result<()> {
+        Ok(())
+    }
     fn raw_context(&self) -> Option<*mut c_void>;
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
     /// # Safety
@@ -135,6 +139,18 @@ pub trait Queue: Any + Send + Sync {
     /// # Safety
     /// As for the destination of [`copy`](Self::copy).
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()>;
+    /// Tells it from every other queue that the process has had.
+    fn id(&self) -> Result<u64>;
+    /// Holds its later work back until the word at `at` is `value`. That takes no multiprocessor.
+    ///
+    /// # Safety
+    /// The word is in GPU memory that stays mapped, and work that is queued already will write it.
+    unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()>;
+    /// Stores a word of 4 or 8 `bytes` atomically, after its earlier work. That takes no multiprocessor.
+    ///
+    /// # Safety
+    /// The word is aligned, and in GPU memory that stays mapped.
+    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()>;
     /// Waits for all of it, which holds no kernel that waits for a peer.
     fn finish(&self) -> Result<()>;
     fn mark(&self) -> Result<Box<dyn Mark>>;

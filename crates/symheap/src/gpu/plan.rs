@@ -143,6 +143,11 @@ impl Plan {
         }
     }
 
+    /// Whether the GPU is the calling thread's, as in C and Python.
+    pub fn follows_caller(&self) -> bool {
+        self.picks.contains(&Some(Pick::Current))
+    }
+
     /// Why PE `pe` has no GPU.
     pub fn lack(&self, pe: usize) -> Error {
         let why = match (&self.gpus, self.picks[pe - self.pes.start]) {

@@ -201,15 +201,10 @@ impl Counter<'_> {
         unsafe { lane.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count: more + 1 }) }
     }
 
-    /// Gives a collective to its team's agent, and says whether it was its turn.
+    /// Gives a collective to its team's agent, and says whether that is still there.
     fn commission(&mut self, index: usize, asked: Asked) -> Result<bool> {
         let (pe, state) = (self.pe, asked.state());
         let agency = pe.teams.agency(state).ok_or_else(damaged)?;
-        if asked.codes()[1] != 0
-            && agency.turn.load(Acquire) != Slip::of(pe, index).words()[6] as u32
-        {
-            return Ok(false);
-        }
         ensure!(!agency.is_in_call.swap(true, AcqRel), Invalid, "{CONCURRENT}");
         let (calls, _) = match self.agents.entry(state) {
             Entry::Occupied(agent) => agent.into_mut(),
@@ -238,12 +233,11 @@ impl Counter<'_> {
 }
 
 fn act(pe: &Pe, slip: Slip, agency: &Agency) -> Result<()> {
-    let ([call, has_turn], words) = (slip.asked().codes(), slip.words());
+    let ([call, _], words) = (slip.asked().codes(), slip.words());
     slip.mark(Errand::Taken);
     // SAFETY: those are the request's words.
     unsafe { for_kernel(pe, &agency.channel, Call::from_code(call).ok_or_else(damaged)?, words) }?;
     agency.is_in_call.store(false, Release);
-    agency.turn.fetch_add(has_turn, Release);
     slip.mark(Errand::Done);
     Ok(())
 }

@@ -161,6 +161,7 @@ impl GpuSide {
             return Err(pe.process.plan.lack(me));
         }
         let Attached { backend, backing, slot } = pe.platform()?.attach(me);
+        backend.become_default()?;
         let offsets =
             abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
         reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.here().len(), "device")?;
@@ -174,10 +175,14 @@ impl GpuSide {
         .spread(job.is_spread())
         .observed(pe.ledger.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
-        if let Some(watcher) =
-            pe.process.membership.watcher.get().filter(|_| !backend.info().is_emulated())
-        {
-            watcher.add_gpu(&backend);
+        let membership = &pe.process.membership;
+        if let Some(watcher) = membership.watcher.get().filter(|_| !backend.info().is_emulated()) {
+            watcher.add_gpu(me, &backend, &streams.main);
+            // `run` returns the failure of a job of threads.
+            let is_returned = membership.link.is_none() && !pe.process.plan.follows_caller();
+            if !membership.has_launcher() && !is_returned {
+                job.announce_before_traps();
+            }
         }
         let gpu = Self {
             library: backend.load(library::image(), handle, streams.main())?,
@@ -287,6 +292,12 @@ impl GpuSide {
         });
         let percent = if self.backend.is_under_mps() { *PERCENT } else { 100 };
         blocks * 100 / (self.sharers() * percent).max(100)
+    }
+
+    /// The same less one, in which the library's kernel performs atomics and signals for hosts.
+    pub fn own_share_with_room(&self, blocks: usize) -> usize {
+        let share = self.own_share(blocks);
+        share - usize::from(share > 1)
     }
 
     pub(crate) fn handle_for(&self, stream: usize, collective: bool) -> Handle {

@@ -11,7 +11,7 @@ use crate::watch::{Needs, Role, Wait, spawn};
 use crate::{Error, ErrorKind, Result};
 
 impl Pe {
-    /// Waits for `queue`. Fails if the job has, since a kernel that gave up looks finished.
+    /// Waits for `queue`. Fails if the job has, since an emulated kernel that gave up looks finished.
     pub fn wait_for(&self, queue: &dyn Queue) -> Result<()> {
         self.ensure_not_capturing(queue)?;
         let idle = || queue.is_idle().map_err(|error| self.wait_failed(error));
@@ -77,6 +77,8 @@ impl Pe {
     /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
     /// does not, and freeing anything would wait for it.
     pub fn drain(&self) {
+        // Reading the failure is what lets them trap.
+        self.job.failure();
         let (began, mut backoff) = (Instant::now(), self.job.backoff());
         while self.queues().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {
             if began.elapsed() > GRACE {

@@ -100,7 +100,7 @@ impl Job {
     }
 
     /// Why the job has ended, if it has. The caller may be about to exit, and with it the delegate, so
-    /// this first gives that a moment to tell the other machines.
+    /// this first gives that a moment to tell the other machines. Kernels that wait then trap.
     pub fn failure(&self) -> Option<Failure> {
         let read = || {
             let is_pending =
@@ -108,9 +108,20 @@ impl Job {
             (0..1000)
                 .take_while(is_pending)
                 .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
-            self.read_failure()
+            let failure = self.read_failure();
+            if self.header().announces_early.load(Ordering::Relaxed) {
+                self.announce(&failure);
+            }
+            self.header().trap_order.store(1, Ordering::Release);
+            failure
         };
         self.has_failed().then(|| self.failure.get_or_init(read).clone())
+    }
+
+    /// Has a failure printed before kernels trap. With no launcher to print it later, a program that
+    /// ends on CUDA's error would lose the cause.
+    pub(crate) fn announce_before_traps(&self) {
+        self.header().announces_early.store(true, Ordering::Relaxed);
     }
 
     /// The same for the delegate.
@@ -144,11 +155,18 @@ impl Job {
 
     /// Prints why the job has failed, unless a PE asked for its end or another has printed it.
     pub fn announce_failure(&self) {
-        if let Some(failure) = self.failure().filter(|failure| !failure.on_purpose)
-            && !self.header().announced.swap(true, Ordering::Relaxed)
-        {
+        self.failure().iter().for_each(|failure| self.announce(failure));
+    }
+
+    fn announce(&self, failure: &Failure) {
+        if !failure.on_purpose && !self.header().announced.swap(true, Ordering::Relaxed) {
             crate::say(&failure.error().to_string());
         }
+    }
+
+    /// The job's failure in place of a system `error`, which after a trap is only its consequence.
+    pub fn cause_of(&self, error: Error) -> Error {
+        self.check().err().filter(|_| error.kind() == ErrorKind::System).unwrap_or(error)
     }
 
     /// Fails if the job has ended.

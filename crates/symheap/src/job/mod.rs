@@ -27,7 +27,7 @@ pub use roster::Roster;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getrlimit};
 pub use state::State;
-use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN};
+use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN, TRAP_ORDER};
 pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
 
@@ -39,7 +39,7 @@ use crate::{Error, Result};
 
 /// Goes up with any change to what a job's processes share: this file with its slots, and their
 /// messages to the hub and on the fabric.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
 /// Room for the largest GPUs.
@@ -51,15 +51,19 @@ const FAR: u16 = u16::MAX;
 #[repr(C, align(128))]
 struct Header {
     abort: AtomicU32,
-    pes: AtomicU32,
+    /// Whether a host has read the job's failure, so that kernels may trap.
+    trap_order: AtomicU32,
     /// [`Header::MARK`]. It is in this place in every version.
     mark: AtomicU64,
+    pes: AtomicU32,
     /// Whether there are more PEs than cores, as the job's creator saw it before any was bound.
     crowded: AtomicBool,
     /// Whether a PE has started to use a GPU, real or emulated.
     uses_gpu: AtomicBool,
     /// Whether the job's failure has been printed.
     announced: AtomicBool,
+    /// Whether it is to be printed before kernels trap.
+    announces_early: AtomicBool,
     /// Whether a PE has `SYMHEAP_CHECK` set.
     checked: AtomicBool,
     /// Whether the launcher wants a trace.
@@ -71,6 +75,8 @@ struct Header {
     turns: turns::Table,
     cluster: Cluster,
 }
+
+const _: () = assert!(std::mem::offset_of!(Header, trap_order) == TRAP_ORDER);
 
 impl Header {
     /// The size finds most changes for which [`VERSION`] was forgotten.

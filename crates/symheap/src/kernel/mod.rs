@@ -141,8 +141,8 @@ impl<P: Params> Kernel<P> {
     #[track_caller]
     fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
         let cluster = launch.cluster.count();
-        let share = self.pe.gpu()?.own_share(self.module.resident_blocks(launch)? / cluster);
-        Ok(if share > 1 { share - 1 } else { share } * cluster)
+        let clusters = self.module.resident_blocks(launch)? / cluster;
+        Ok(self.pe.gpu()?.own_share_with_room(clusters) * cluster)
     }
 
     #[track_caller]

@@ -66,7 +66,7 @@ impl Pe {
         }))
     }
 
-    /// The GPU owns the space, so a kernel does it.
+    /// The GPU owns the space, so it does the update: by a kernel, unless that is a plain store.
     pub(crate) unsafe fn atomic_on_gpu(
         &self,
         kind: Kind,
@@ -76,6 +76,12 @@ impl Pe {
     ) -> Result<u64> {
         let (lane, answer) = (Lane::new(self, true)?, self.own_slot() + slot::ANSWER);
         let (gpu, queue) = lane.queue().expect("the lane is the GPU's");
+        if op == Update::Set && kind.size() >= 4 {
+            // The kernel that waits for this signal may fill the GPU.
+            // SAFETY: the word is aligned and mapped on its PE, and the store is waited for.
+            unsafe { queue.write_word(self.on(word.pe, word.at), kind.size(), operands[0]) }?;
+            return self.wait_for(queue).map(|()| 0);
+        }
         let _answering = lock(&gpu.answering);
         // SAFETY: the caller's contract; kernels reach the answer word, and the lock makes it ours.
         unsafe {

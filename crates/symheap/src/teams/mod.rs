@@ -5,7 +5,7 @@ mod predefined;
 mod split;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use predefined::{Predefined, predefined_at};
@@ -30,11 +30,18 @@ pub struct TeamState {
     pub linked: AtomicBool,
     /// Set once the GPU has the list of its members.
     pub listed: OnceLock<()>,
-    /// Counts its stream-ordered collectives outside graphs, which run in that order.
-    pub turns: Mutex<u32>,
+    pub stream_order: Mutex<StreamOrder>,
     /// Larger than that of any earlier team of any member.
     serial: u64,
     numbers: Arc<Numbers>,
+}
+
+/// A team's stream-ordered collectives outside graphs run in the order of the host's calls.
+pub struct StreamOrder {
+    /// The sequence number of the next one.
+    pub next: u32,
+    /// The id of the queue that has the latest.
+    pub last_stream: Option<u64>,
 }
 
 impl TeamState {
@@ -58,8 +65,6 @@ impl Drop for TeamState {
 /// Where hosts make the collectives of a team's kernels, or of its streams, if it is on several machines.
 pub struct Agency {
     pub channel: Channel,
-    /// That of the next call that has one.
-    pub turn: AtomicU32,
     pub is_in_call: AtomicBool,
 }
 
@@ -92,8 +97,8 @@ impl Numbers {
     }
 
     /// A bit for each number that is in use.
-    fn taken(&self) -> u128 {
-        let mut taken = 0;
+    fn taken(&self) -> [u64; MAX_TEAMS / 64] {
+        let mut taken = [0; _];
         for (index, used) in lock(&self.uses).iter_mut().enumerate() {
             if let Use::Closing(members, serial) = used
                 && members.pes().iter().all(|&pe| {
@@ -103,7 +108,7 @@ impl Numbers {
             {
                 *used = Use::Free;
             }
-            taken |= u128::from(!matches!(used, Use::Free)) << index;
+            taken[index / 64] |= u64::from(!matches!(used, Use::Free)) << (index % 64);
         }
         taken
     }
@@ -128,11 +133,7 @@ impl Numbers {
         };
         let own = channel(index)?;
         for state in [index, MAX_TEAMS + index].into_iter().filter(|_| own.circle.is_some()) {
-            let agency = Agency {
-                channel: channel(MAX_TEAMS + state)?,
-                turn: FIRST_EPOCH.into(),
-                is_in_call: false.into(),
-            };
+            let agency = Agency { channel: channel(MAX_TEAMS + state)?, is_in_call: false.into() };
             lock(&self.agencies).insert(state, Arc::new(agency));
         }
         Some(Arc::new(TeamState {
@@ -141,7 +142,7 @@ impl Numbers {
             on_device,
             linked: false.into(),
             listed: OnceLock::new(),
-            turns: Mutex::new(FIRST_EPOCH),
+            stream_order: Mutex::new(StreamOrder { next: FIRST_EPOCH, last_stream: None }),
             serial,
             numbers: Arc::clone(self),
         }))

@@ -1,82 +1,104 @@
 //! Making teams from a parent.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::{RESERVED, TeamState, Use};
-use crate::error::bail;
+use crate::error::ensure;
 use crate::members::Members;
 use crate::ops::mix;
 use crate::pe::Pe;
-use crate::{Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// Each is collective over `parent`, waits for this PE's streams, and fails on all or on none.
 impl Pe {
-    /// `None` on the PEs that are left out.
+    /// `None` on the PEs that are left out. PEs may ask for different teams if those are disjoint,
+    /// as when one call makes all the rails.
     pub fn split_strided(
         &self,
         parent: &TeamState,
-        [start, stride, size]: [isize; 3],
+        request: [isize; 3],
     ) -> Result<Option<Arc<TeamState>>> {
-        let members = parent.members().strided(start, stride, size);
-        self.split(parent, [start, stride, size], members)
+        let all = self.gather_requests(parent, request)?;
+        let name = |&[start, stride, size]: &[isize; 3]| {
+            format!("(start {start}, stride {stride}, size {size})")
+        };
+        let (ranks, mut checked) = ((0..all.len()).collect::<Members>(), HashSet::new());
+        for (asker, asked @ &[start, stride, size]) in all.iter().enumerate() {
+            if checked.insert(asked) {
+                let named = ranks.strided(start, stride, size)?;
+                let other = named.pes().iter().find(|&&rank| all[rank] != *asked);
+                if let Some(&other) = other {
+                    return Err(disagreement(parent, [asker, other], |rank| name(&all[rank])));
+                }
+            }
+        }
+        let [start, stride, size] = request;
+        self.split(parent, parent.members().strided(start, stride, size)?)
     }
 
     /// This PE's row and column.
     pub fn split_2d(&self, parent: &TeamState, width: isize) -> Result<[Arc<TeamState>; 2]> {
-        let line = |axis: usize| {
-            let lines = parent.members().lines(parent.channel.rank, width);
-            let members = lines.map(|lines| lines[axis].clone());
-            let team = self.split(parent, [width, axis as isize, -1], members)?;
-            Result::<_>::Ok(team.expect("a PE is in its own row and column"))
+        let all = self.gather_requests(parent, [width])?;
+        if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
+            return Err(disagreement(parent, [0, other], |rank| {
+                format!("rows of {}", all[rank][0])
+            }));
+        }
+        let [row, column] = parent.members().lines(parent.channel.rank, width)?;
+        let make = |members| {
+            Result::<_>::Ok(self.split(parent, members)?.expect("a PE is in its row and column"))
         };
-        Ok([line(0)?, line(1)?])
+        Ok([make(row)?, make(column)?])
     }
 
-    /// Makes disjoint teams, of which `members` is this PE's, if all PEs have the same `request`.
-    fn split(
+    /// Each member's arguments. After this, all that they dropped before the call is seen to be dropped.
+    fn gather_requests<const N: usize>(
         &self,
         parent: &TeamState,
-        request: [isize; 3],
-        members: Result<Members>,
-    ) -> Result<Option<Arc<TeamState>>> {
+        request: [isize; N],
+    ) -> Result<Vec<[isize; N]>> {
+        let mut exchange = parent.channel.enter();
+        // NVSHMEM synchronises the device here, and programs in C and Python count on that.
+        let waited = self.synchronize().and_then(|()| match self.process.plan.follows_caller() {
+            true => self.wait_for_gpu(),
+            false => Ok(()),
+        });
+        exchange.agree(Call::Split, waited)?;
+        let all = exchange.all_gather(Call::Split, &request.map(|n| n as u64))?;
+        if let Some(other) = all.iter().position(|theirs| theirs.len() != all[0].len()) {
+            let name = |rank: usize| if all[rank].len() == 1 { "2-D" } else { "strided" }.into();
+            return Err(disagreement(parent, [0, other], name));
+        }
+        Ok(all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as isize)).collect())
+    }
+
+    /// Makes disjoint teams. This PE is in the one of `members`, or in none.
+    fn split(&self, parent: &TeamState, members: Members) -> Result<Option<Arc<TeamState>>> {
         let (numbers, mut exchange) = (&self.teams.numbers, parent.channel.enter());
-        // After this, all that the members dropped before the call is seen to be dropped.
-        exchange.agree(Call::Split, self.synchronize())?;
-        let is_member = members.as_ref().is_ok_and(|members| members.set().contains(self.me));
+        let is_member = members.set().contains(self.me);
         let mut attempt = 0;
-        let (members, index, serial) = loop {
-            let taken = if is_member { numbers.taken() } else { 0 };
-            let state =
-                [taken as u64, (taken >> 64) as u64, numbers.serial.load(Ordering::Relaxed)];
-            let all =
-                exchange.all_gather(Call::Split, &[state, request.map(|n| n as u64)].concat())?;
-            if let Some(other) = all.iter().position(|theirs| theirs[3..] != all[0][3..]) {
-                let [ours, theirs] =
-                    [0, other].map(|rank| match [3, 4, 5].map(|i| all[rank][i] as isize) {
-                        [width, 0 | 1, -1] => format!("rows of {width}"),
-                        [start, stride, size] => {
-                            format!("(start {start}, stride {stride}, size {size})")
-                        }
-                    });
-                let [first, other] = [0, other].map(|rank| parent.members().pes()[rank]);
-                bail!(
-                    Invalid,
-                    "PE {first} and PE {other} split a team with different arguments: {ours} and {theirs}"
-                );
-            }
-            let Ok(members) = &members else { return members.map(|_| None) };
-            let taken =
-                all.iter().fold(0, |all, one| all | u128::from(one[1]) << 64 | u128::from(one[0]));
-            // Splits of different parents look in different places, so that they seldom collide.
-            const NUMBERS: usize = MAX_TEAMS - RESERVED;
-            let first = (mix([parent.index as u64, attempt]) >> 40) as usize;
-            let mut numbers_from_first = (first..first + NUMBERS).map(|i| RESERVED + i % NUMBERS);
-            let Some(index) = numbers_from_first.find(|index| taken >> index & 1 == 0) else {
-                bail!(Limit, "too many teams: the PEs can have {NUMBERS} at once, so drop one");
-            };
+        let (index, serial) = loop {
+            let taken = if is_member { numbers.taken() } else { [0; _] };
+            let state = [&[numbers.serial.load(Ordering::Relaxed)], &taken[..]].concat();
+            let all = exchange.all_gather(Call::Split, &state)?;
+            let is_free =
+                |index: &usize| all.iter().all(|one| one[1 + index / 64] >> (index % 64) & 1 == 0);
+            // The lowest numbers keep the teams' states in few pages. After a collision, splits of
+            // different parents look further apart.
+            let choices = if attempt == 0 { 1 } else { 8 * attempt };
+            let free: Vec<_> = (RESERVED..MAX_TEAMS).filter(is_free).take(choices).collect();
+            const MOST: usize = MAX_TEAMS - RESERVED;
+            ensure!(
+                !free.is_empty(),
+                Limit,
+                "too many teams: the PEs can have {MOST} at once, so drop one"
+            );
+            let hash = mix([parent.index as u64, attempt as u64]) >> 40;
+            let index = free[hash as usize % free.len()];
             // Another thread of a member may be taking the same number from another parent.
             let ours = is_member && {
                 let used = &mut lock(&numbers.uses)[index];
@@ -84,7 +106,7 @@ impl Pe {
             };
             let got = exchange.all_gather(Call::Split, &[(ours == is_member).into()])?;
             if got.iter().all(|got| got[0] == 1) {
-                break (members, index, 1 + all.iter().map(|one| one[2]).max().unwrap_or(0));
+                break (index, 1 + all.iter().map(|one| one[0]).max().unwrap_or(0));
             }
             if ours {
                 lock(&numbers.uses)[index] = Use::Free;
@@ -97,7 +119,22 @@ impl Pe {
             (0..3).for_each(|kind| numbers.mailbox(self.me, kind * MAX_TEAMS + index).clear());
             reset = self.gpu_if_open().map_or(Ok(()), |gpu| gpu.reset_team(index));
         }
-        let team = numbers.team(members.clone(), index, serial, parent.on_device);
+        let team = numbers.team(members, index, serial, parent.on_device);
         exchange.agree(Call::Split, reset.map(|()| team))
     }
+}
+
+/// The error for two `ranks` of `parent`, whose arguments `name` gives.
+fn disagreement(
+    parent: &TeamState,
+    mut ranks: [usize; 2],
+    name: impl Fn(usize) -> String,
+) -> Error {
+    ranks.sort_unstable();
+    let ([first, other], [ours, theirs]) =
+        (ranks.map(|rank| parent.members().pes()[rank]), ranks.map(name));
+    let message = format!(
+        "PE {first} and PE {other} split a team with different arguments: {ours} and {theirs}"
+    );
+    Error::new(ErrorKind::Invalid, message)
 }

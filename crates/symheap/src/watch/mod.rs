@@ -10,6 +10,7 @@ mod census;
 mod judge;
 mod notes;
 mod report;
+mod stall;
 mod verdict;
 mod vigil;
 mod watcher;

@@ -59,6 +59,11 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
                 (format!("{call} of {team} waits for {}", name_pes(&missing)), 0)
             }
             Awaited::Grid => ("a block waits for the others of its grid".into(), 0),
+            Awaited::Packets => ("waits for the data of a collective".into(), 0),
+            Awaited::Proxy => {
+                call = "a kernel or a stream".into();
+                ("waits for its PE's proxy thread".into(), 0)
+            }
         };
         Some(Activity { call, text, address, waited: u64::from(note.waited) << TICK_SHIFT })
     })

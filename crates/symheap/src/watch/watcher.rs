@@ -11,26 +11,28 @@ use std::time::Duration;
 use super::board::Waiting;
 use super::census::{self, Doing, Thread};
 use super::notes::Listener;
+use super::stall::{self, StallProbe};
 use super::{Awake, Judge, Needs, Role, Snapshot, groups, now, render, spawn};
 use crate::Result;
-use crate::gpu::Backend;
+use crate::gpu::{Backend, Queue};
 use crate::job::{Failure, Job, State};
 use crate::settings::Patience;
 
 const BEAT: Duration = Duration::from_millis(200);
 
 /// Its thread ends when it is dropped.
-pub struct Watcher(mpsc::Sender<Weak<dyn Backend>>);
+pub struct Watcher(mpsc::Sender<(Weak<dyn Backend>, StallProbe)>);
 
 impl Watcher {
     pub fn start(job: &Arc<Job>, pes: Range<usize>, patience: Patience) -> Result<Self> {
-        let (sender, gpus) = mpsc::channel();
+        let (sender, gpus) = mpsc::channel::<(_, StallProbe)>();
         let mut watch = Watch {
             job: Arc::clone(job),
             listeners: pes.clone().map(|_| Listener::default()).collect(),
             pes,
             judge: Judge::new(patience),
             gpus: Vec::new(),
+            stalls: Vec::new(),
             probe: None,
             idle_at: 0,
             awake: Awake::new(),
@@ -38,20 +40,26 @@ impl Watcher {
         let main = move || {
             while !watch.job.has_failed() {
                 match gpus.recv_timeout(BEAT) {
-                    Ok(gpu) => watch.gpus.push(gpu),
+                    Ok((gpu, probe)) => {
+                        watch.gpus.push(gpu);
+                        watch.stalls.retain(|earlier| earlier.pe != probe.pe);
+                        watch.stalls.push(probe);
+                    }
                     Err(RecvTimeoutError::Timeout) => {
                         _ = watch.beat().map_err(|failure| watch.job.abort(failure))
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
+            // Kernels trap once a host has read the failure, and the program may be waiting for them.
+            watch.job.failure();
         };
         spawn("symheap watcher", Role::Helper, main).map(|_| Self(sender))
     }
 
-    /// Tells it of a real GPU, whose work only the driver knows.
-    pub fn add_gpu(&self, gpu: &Arc<dyn Backend>) {
-        let _ = self.0.send(Arc::downgrade(gpu));
+    /// Tells it of the real GPU of `pe`, whose work only the driver knows, and of a `queue` there.
+    pub fn add_gpu(&self, pe: usize, gpu: &Arc<dyn Backend>, queue: &Arc<dyn Queue>) {
+        let _ = self.0.send((Arc::downgrade(gpu), StallProbe::new(pe, queue)));
     }
 }
 
@@ -61,6 +69,7 @@ struct Watch {
     judge: Judge,
     listeners: Vec<Listener>,
     gpus: Vec<Weak<dyn Backend>>,
+    stalls: Vec<StallProbe>,
     /// A thread that waits for the GPUs, and the mark of the census that it was started in.
     probe: Option<(u64, JoinHandle<bool>)>,
     /// The mark of the last census whose probe found them idle.
@@ -79,6 +88,12 @@ impl Watch {
         if job.uses_gpu() {
             let mut listeners = self.pes.clone().zip(&mut self.listeners);
             listeners.try_for_each(|(pe, listener)| listener.listen(&job, pe))?;
+        }
+        for probe in &mut self.stalls {
+            if probe.finds_stall(&job) {
+                let report = render(stall::HEADLINE, groups(&job));
+                crate::say(&format!("warning: PE {}: {report}", probe.pe));
+            }
         }
         let own = self.awake.longest(&job, self.pes.clone());
         let suspects = self.judge.suspects(own.0);

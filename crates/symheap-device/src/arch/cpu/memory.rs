@@ -132,18 +132,19 @@ pub fn host_reaches(handle: crate::abi::Handle, at: usize) -> bool {
     handle.is_own(at)
 }
 
-/// If `wanted`, stores `value` at the address that `pointer` holds.
+/// If `wanted`, stores `value` at the address that `pointer` holds, and traps.
 ///
 /// # Safety
 /// As on the GPU.
 #[inline]
-pub unsafe fn store_through_if(wanted: bool, pointer: usize, value: u32) {
+pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
     if wanted {
         // SAFETY: the caller's contract.
         unsafe {
             let at = Global::load::<usize>(pointer).0[0] as usize;
             Relaxed::store::<u32>(at, u64::from(value).into());
         }
+        super::trap();
     }
 }
 

@@ -86,7 +86,8 @@ pub fn go_on(needed: bool) -> bool {
     needed
 }
 
-pub fn exit() -> ! {
+/// Only this thread ends. The emulator stops the others when the job fails.
+pub fn trap() -> ! {
     loop {
         current(|thread| thread.pause(Pause::Exit));
     }

@@ -130,17 +130,18 @@ pub fn host_reaches(_: Handle, at: usize) -> bool {
     is_global != 0
 }
 
-/// If `wanted`, stores `value` at the address that `pointer` holds. There is no branch.
+/// If `wanted`, stores `value` at the address that `pointer` holds, and traps. There is no branch.
 ///
 /// # Safety
 /// `pointer` is in the control block, and holds the address of a word that kernels may write.
 #[inline(always)]
-pub unsafe fn store_through_if(wanted: bool, pointer: usize, value: u32) {
+pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
     // SAFETY: the caller's contract.
     unsafe {
         asm!(
             "{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {}, 0; @p ld.global.u64 a, [{}];",
-            "@p st.relaxed.sys.global.u32 [a], {}; }}",
+            "@p st.relaxed.sys.global.u32 [a], {};",
+            "@p fence.sc.sys; @p trap; }}",
             in(reg32) u32::from(wanted), in(reg64) pointer, in(reg32) value,
         );
     }

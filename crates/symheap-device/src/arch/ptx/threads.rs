@@ -109,10 +109,11 @@ pub fn go_on(needed: bool) -> bool {
     any != 0
 }
 
+/// Ends all of the context's work, and makes every later CUDA call of the process fail.
 #[inline(always)]
-pub fn exit() -> ! {
+pub fn trap() -> ! {
     // SAFETY: ends the thread, which owns nothing.
-    unsafe { asm!("exit;", options(noreturn)) }
+    unsafe { asm!("trap;", options(noreturn)) }
 }
 
 /// Leaves a leaf for the report that `symheap-bindings` puts behind it.

@@ -132,8 +132,7 @@ impl Window {
             }
             created?
         };
-        let chunk = self.map(allocation, slot, range)?;
-        context.enter().map(|_| chunk)
+        self.map(allocation, slot, range)
     }
 
     /// The memory that another process has sent from its `slot`. Each PE of this one is sent it.

@@ -6,13 +6,16 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{c_int, c_uint};
+use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::{Mutex, OnceLock};
 
 use super::driver::{self as cu, Driver, Object, output};
 use super::survey::Found;
 use crate::error::ensure;
+use crate::signals::BlockedSignals;
 use crate::watch::is_library_thread;
-use crate::{Gpu, Result, lock};
+use crate::{Gpu, Result, environment, lock};
 
 const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 const MOST_CONNECTIONS: usize = 32;
@@ -31,10 +34,8 @@ pub fn ask_for_connections(pes: usize) {
             |driver: &Driver| output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
         let started = Driver::is_loaded() && Driver::get().is_ok_and(answers);
         if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
-            // SAFETY: the driver can be told in no other way. Rust's own readers of the
-            // environment take a lock, and this happens once, before any PE's thread starts. A
-            // program with C threads that read it meanwhile is told to set the variable itself.
-            unsafe { env::set_var(CONNECTIONS, MOST_CONNECTIONS.to_string()) };
+            // The driver can be told in no other way.
+            environment::add(CONNECTIONS, &MOST_CONNECTIONS.to_string());
         }
         env::var(CONNECTIONS).ok()?.parse().ok()
     });
@@ -52,13 +53,51 @@ pub fn is_chosen() -> bool {
     Driver::is_loaded() && Driver::get().is_ok_and(|driver| matches!(current(driver), Ok(Some(_))))
 }
 
-pub fn device_of(driver: &Driver, context: Object) -> Result<c_int> {
-    // SAFETY: whoever gave us the context vouched for it.
-    Ok(unsafe {
-        driver
-            .cuCtxSetCurrent(context)
-            .and_then(|()| output(|device| driver.cuCtxGetDevice(device)))
-    }?)
+pub fn device_of(driver: &'static Driver, context: Object) -> Result<c_int> {
+    let driver = Entered::new(driver, context)?;
+    // SAFETY: writes one integer.
+    Ok(output(|device| unsafe { driver.cuCtxGetDevice(device) })?)
+}
+
+/// The driver, with a context current in this thread. Dropping it restores the caller's.
+pub struct Entered {
+    driver: &'static Driver,
+    /// What was current before, which may be null, if that was another.
+    previous: Option<Object>,
+    in_this_thread: PhantomData<*const ()>,
+}
+
+impl Entered {
+    fn new(driver: &'static Driver, context: Object) -> Result<Self> {
+        let previous = Some(current(driver)?.unwrap_or_default()).filter(|&other| other != context);
+        if previous.is_some() {
+            // SAFETY: the context is one that we retain, or whoever gave it to us vouched for it.
+            unsafe { driver.cuCtxSetCurrent(context) }?;
+        }
+        Ok(Self { driver, previous, in_this_thread: PhantomData })
+    }
+
+    /// Leaves the context current.
+    pub fn stay(mut self) {
+        self.previous = None;
+    }
+}
+
+impl Deref for Entered {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        self.driver
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            // SAFETY: it was current in this thread a moment ago.
+            let _ = unsafe { self.driver.cuCtxSetCurrent(previous) };
+        }
+    }
 }
 
 pub struct Context {
@@ -72,15 +111,17 @@ pub struct Context {
 }
 
 impl Context {
-    /// The primary context of the GPU, unless another is `adopted`. It is never released, since it
-    /// stays current in the threads that used it, and the program may have memory in it.
+    /// The primary context of the GPU, unless another is `adopted`. It is never released, since the
+    /// program may have memory in it.
     pub fn open(driver: &'static Driver, found: &Found, adopted: Option<Object>) -> Result<Self> {
-        let device = found.device;
+        // The driver starts threads for a context.
+        let (device, _blocked) = (found.device, BlockedSignals::enter());
         // SAFETY: writes one handle.
         let raw = adopted.map_or_else(
             || output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) }),
             Ok,
         )?;
+        Entered::new(driver, raw)?.make_blocking_copies_block()?;
         let under_mps = driver.attribute(cu::DEVICE_MPS_ENABLED, device) != 0;
         let default = if under_mps { 2 } else { 8 };
         let connections =
@@ -96,17 +137,24 @@ impl Context {
         })
     }
 
-    /// Makes this the thread's context, and returns the driver to call.
-    pub fn enter(&self) -> Result<&'static Driver> {
-        // SAFETY: the context is alive.
-        unsafe { self.driver.cuCtxSetCurrent(self.raw) }?;
+    /// Makes this the thread's context while the result lives.
+    pub fn enter(&self) -> Result<Entered> {
+        let entered = Entered::new(self.driver, self.raw)?;
         // Serving a peer must not spoil a graph that the program is capturing.
         if is_library_thread() {
             let mut mode = cu::CAPTURE_RELAXED;
             // SAFETY: reads and writes one integer.
             unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }?;
         }
-        Ok(self.driver)
+        Ok(entered)
+    }
+
+    /// Makes this the context of a thread that has none, so that its own CUDA calls go to the same GPU.
+    pub fn become_default(&self) -> Result<()> {
+        if current(self.driver)?.is_none() {
+            self.enter()?.stay();
+        }
+        Ok(())
     }
 
     /// The driver's word for the memory at `at`, or 0 if it does not know it.

@@ -26,6 +26,7 @@ pub const ERROR_NOT_FOUND: c_int = 500;
 pub const ERROR_NOT_READY: c_int = 600;
 pub const ERROR_CAPTURE_UNSUPPORTED: c_int = 900;
 pub const ERROR_CAPTURE_IMPLICIT: c_int = 906;
+pub const ERROR_LAUNCH_FAILED: c_int = 719;
 
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
 pub const DEVICE_MAJOR: c_int = 75;
@@ -58,6 +59,8 @@ pub const CLUSTER_LOAD_BALANCING: c_uint = 2;
 
 pub const JIT_ERROR_LOG: c_int = 5;
 pub const JIT_ERROR_LOG_BYTES: c_int = 6;
+pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+pub const WAIT_VALUE_EQUAL: c_uint = 1;
 pub const LIMIT_STACK: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_RELAXED: c_int = 2;
@@ -155,7 +158,11 @@ impl From<Refusal> for Error {
         };
         let kind =
             if code == ERROR_OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::System };
-        Self::new(kind, format!("CUDA error {code} in {call}: {meaning}"))
+        let cure = match code {
+            ERROR_LAUNCH_FAILED => " (a kernel has trapped, so this process can use no GPU again)",
+            _ => "",
+        };
+        Self::new(kind, format!("CUDA error {code} in {call}: {meaning}{cure}"))
     }
 }
 
@@ -168,19 +175,20 @@ pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<(), Refusal>) -> R
 macro_rules! calls {
     ($($name:ident($($arg:ident: $ty:ty),*);)*) => {
         pub struct Driver {
-            _library: Library,
+            library: Library,
             $($name: unsafe extern "C" fn($($ty),*) -> c_int,)*
         }
 
         impl Driver {
             fn load() -> Result<Self, String> {
+                crate::stdio::reserve_stdio();
                 // SAFETY: the library is NVIDIA's driver, whose calls have these signatures.
                 unsafe {
                     let library = Library::new(LIBRARY).map_err(|_| "no NVIDIA driver is installed")?;
                     let lacks = |name| format!("the NVIDIA driver lacks {name}, so it is older than CUDA 12.0");
                     Ok(Self {
                         $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
-                        _library: library,
+                        library,
                     })
                 }
             }
@@ -214,6 +222,7 @@ calls! {
     cuCtxSetCurrent(context: Object);
     cuCtxGetCurrent(context: *mut Object);
     cuCtxGetDevice(device: *mut c_int);
+    cuCtxGetFlags(flags: *mut c_uint);
     cuCtxSynchronize();
     cuPointerGetAttributes(
         count: c_uint, attributes: *const c_int, values: *const *mut c_void, at: usize
@@ -241,6 +250,10 @@ calls! {
     cuMemsetD8Async(dst: usize, value: u8, bytes: usize, stream: Object);
     cuStreamCreate(stream: *mut Object, flags: c_uint);
     cuStreamDestroy_v2(stream: Object);
+    cuStreamGetId(stream: Object, id: *mut u64);
+    cuStreamWaitValue32_v2(stream: Object, at: usize, value: u32, flags: c_uint);
+    cuStreamWriteValue32_v2(stream: Object, at: usize, value: u32, flags: c_uint);
+    cuStreamWriteValue64_v2(stream: Object, at: usize, value: u64, flags: c_uint);
     cuStreamGetCtx(stream: Object, context: *mut Object);
     cuStreamIsCapturing(stream: Object, status: *mut c_int);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
@@ -285,6 +298,22 @@ impl Driver {
             libloading::os::unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
         }
         .is_ok()
+    }
+
+    /// Has `cudaMemset` and `cudaMemcpy` in the current context return only when they are complete, as
+    /// NVSHMEM does. A later barrier could otherwise overtake them. Drivers before CUDA 12.1 cannot.
+    pub fn make_blocking_copies_block(&self) -> Result<(), Refusal> {
+        const CALL: &str = "cuCtxSetFlags";
+        // SAFETY: the call has this signature in `cuda.h`, and `cuCtxGetFlags` writes one integer.
+        unsafe {
+            let Ok(set) = self.library.get::<unsafe extern "C" fn(c_uint) -> c_int>(CALL) else {
+                return Ok(());
+            };
+            match set(output(|flags| self.cuCtxGetFlags(flags))? | CONTEXT_SYNC_MEMOPS) {
+                0 => Ok(()),
+                code => Err(Refusal { call: CALL, code }),
+            }
+        }
     }
 
     /// A property of `device`, or 0 if this driver does not know it.

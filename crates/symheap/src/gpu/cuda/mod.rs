@@ -60,7 +60,7 @@ pub fn choose_gpu(ordinal: usize) -> Result<()> {
     let Some(found) = survey.usable().find(|found| found.gpu.ordinal == Some(ordinal)) else {
         bail!(Invalid, "GPU {ordinal} is not one of the {} usable ones", survey.usable().count());
     };
-    Context::open(survey.driver, found, None)?.enter().map(drop)
+    Context::open(survey.driver, found, None)?.enter().map(context::Entered::stay)
 }
 
 impl Platform {
@@ -194,6 +194,10 @@ impl Backend for Arc<Context> {
     fn finish_all(&self) -> Result<()> {
         // SAFETY: the context is current.
         Ok(unsafe { self.enter()?.cuCtxSynchronize() }?)
+    }
+
+    fn become_default(&self) -> Result<()> {
+        Context::become_default(self)
     }
 
     fn raw_context(&self) -> Option<*mut c_void> {

@@ -111,6 +111,29 @@ impl Queue for Stream {
         Ok(unsafe { self.context.enter()?.cuMemsetD8Async(dst, 0, bytes, self.raw) }?)
     }
 
+    fn id(&self) -> Result<u64> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one integer, of a live stream.
+        Ok(output(|id| unsafe { driver.cuStreamGetId(self.raw, id) })?)
+    }
+
+    unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the stream is alive, and the word stays mapped, as this function requires.
+        Ok(unsafe { driver.cuStreamWaitValue32_v2(self.raw, at, value, cu::WAIT_VALUE_EQUAL) }?)
+    }
+
+    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the stream is alive, and the word stays mapped, as this function requires.
+        Ok(unsafe {
+            match bytes {
+                4 => driver.cuStreamWriteValue32_v2(self.raw, at, value as u32, 0),
+                _ => driver.cuStreamWriteValue64_v2(self.raw, at, value, 0),
+            }
+        }?)
+    }
+
     fn finish(&self) -> Result<()> {
         let (driver, mut mode) = (self.context.enter()?, cu::CAPTURE_RELAXED);
         // SAFETY: the stream is alive, and each exchange reads and writes one integer.

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use super::driver::{self as cu, Driver, output};
+use crate::signals::BlockedSignals;
 use crate::{Error, ErrorKind, Gpu, Result};
 
 /// The first driver that takes the PTX for sm_90.
@@ -43,6 +44,8 @@ impl Survey {
 /// Starts the driver and asks it.
 pub fn survey() -> Result<Survey> {
     let driver = Driver::get().map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
+    // The driver starts threads.
+    let _blocked = BlockedSignals::enter();
     // SAFETY: each call writes one value of the type that it is given room for.
     unsafe {
         driver.cuInit(0)?;

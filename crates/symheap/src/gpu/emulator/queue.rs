@@ -1,6 +1,7 @@
 //! An emulated stream.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use crate::gpu::{Mark, Queue, own};
 use crate::heap::discard;
 use crate::job::{Job, turns};
 use crate::ops::{host_copy, host_zero};
-use crate::watch::{Role, spawn};
+use crate::watch::{Needs, Role, Wait, spawn};
 use crate::{Result, lock};
 
 enum Work {
@@ -101,6 +102,34 @@ impl Queue for Worker {
             host_zero(dst, first - dst);
             discard(first..last);
             host_zero(last, end - last);
+        });
+        Ok(())
+    }
+
+    fn id(&self) -> Result<u64> {
+        Ok(self.seat as u64)
+    }
+
+    unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()> {
+        let (job, pe) = (Arc::clone(&self.job), self.pe);
+        self.submit(Work::Call(Box::new(move || {
+            // SAFETY: the word stays mapped, as this function requires, and only atomics reach it.
+            let word = unsafe { AtomicU32::from_ptr(at as *mut u32) };
+            let ready = || Ok((word.load(Ordering::Acquire) == value).then_some(()));
+            let text = "a stream waits for its team's earlier collective on another stream";
+            // If the job has failed, the stream's later kernels end at once.
+            let _ = job.wait(pe, ready, || Ok(Wait::new(Needs::Anyone, text)));
+        })));
+        Ok(())
+    }
+
+    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
+        // SAFETY: the word is aligned and stays mapped, as this function requires.
+        self.call(move || unsafe {
+            match bytes {
+                4 => AtomicU32::from_ptr(at as *mut u32).store(value as u32, Ordering::Release),
+                _ => AtomicU64::from_ptr(at as *mut u64).store(value, Ordering::Release),
+            }
         });
         Ok(())
     }

@@ -26,7 +26,7 @@ impl GpuSide {
     /// Queues `work`, which has no team.
     pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { self.start(queue, Meeting::NONE, work, self.blocks_for(work, 1)) }
+        unsafe { self.start(queue, Meeting::NONE, work, self.blocks_for(work, 1), false) }
     }
 
     /// Queues `fold` over `team`, whose hosts meet around it.
@@ -38,36 +38,52 @@ impl GpuSide {
     ) -> Result<()> {
         let (meeting, work) = (Meeting { team, ..Meeting::NONE }, Work::Fold(fold));
         // SAFETY: the caller's contract.
-        unsafe { self.start(queue, meeting, work, self.blocks_for(work, 1)) }
+        unsafe { self.start(queue, meeting, work, self.blocks_for(work, 1), false) }
     }
 
     /// Queues `work` between the steps of `meeting`.
     ///
-    /// Blocks that wait for peers must leave room for those of the PEs that share the GPU. So work
-    /// for more than a few is a launch of its own, which waits for nobody.
+    /// Blocks that wait for peers must leave room for other streams and other PEs. So work
+    /// for more than a few is a launch of its own, which waits for nobody. If it `starts_early`, it may
+    /// begin while the stream's last kernel ends, which halves the time from launch to launch on a
+    /// shared GPU.
     pub(crate) unsafe fn run_collective(
         &self,
         queue: &dyn Queue,
         meeting: Meeting,
         work: Work,
+        starts_early: bool,
     ) -> Result<()> {
         /// Below this much work for each, fewer blocks cost less than two more launches.
         const ROUNDS: usize = 8;
         let blocks = self.blocks_for(work, meeting.team.n_pes());
-        let few = self.own_share(self.backend.info().multiprocessors).max(1);
-        // SAFETY: the caller's contract, and those few blocks are resident together.
+        let multiprocessors = self.backend.info().multiprocessors;
+        let few = self.own_share(multiprocessors).min(multiprocessors / 2).max(1);
+        let has_shares = matches!(work, Work::Gather(gather) if gather.by_shares);
+        // SAFETY: the work's ranges stay mapped, and those few blocks are resident together.
         unsafe {
-            if blocks <= ROUNDS * few && !matches!(work, Work::Gather(gather) if gather.by_shares) {
-                return self.start(queue, meeting, work, blocks.min(few));
+            if blocks <= ROUNDS * few && !has_shares {
+                return self.start(queue, meeting, work, blocks.min(few), starts_early);
             }
-            self.start(queue, Meeting { closes: false, ..meeting }, Work::Nothing, 1)?;
-            self.start(queue, Meeting { opens: false, closes: false, ..meeting }, work, blocks)?;
-            self.start(queue, Meeting { opens: false, ..meeting }, Work::Nothing, 1)
+            self.start(
+                queue,
+                Meeting { closes: false, ..meeting },
+                Work::Nothing,
+                1,
+                starts_early,
+            )?;
+            // The first step admits no grid early, which would hold the GPU while that waits.
+            let (opened, early) = (Meeting { opens: false, ..meeting }, meeting.has_turn);
+            self.start(queue, Meeting { closes: false, ..opened }, work, blocks, early)?;
+            self.start(queue, opened, Work::Nothing, 1, early)
         }
     }
 
     fn threads_for(&self, work: Work) -> usize {
         match work {
+            // With fewer threads the driver asks for room for more blocks, and so for more shared
+            // memory than a multiprocessor that runs large blocks is set up for. It would wait for those.
+            Work::Update(_) if !self.backend.info().is_emulated() => 64,
             Work::Set { .. } | Work::Update(_) | Work::Wait(_) | Work::Errand(..) => 1,
             Work::Nothing => 32,
             _ if self.backend.info().is_emulated() => 32,
@@ -94,13 +110,12 @@ impl GpuSide {
         meeting: Meeting,
         work: Work,
         blocks: usize,
+        starts_early: bool,
     ) -> Result<()> {
         let gpu = self.backend.info();
         let most = if gpu.is_emulated() { 3 } else { 8 * gpu.multiprocessors };
         let mut launch = Launch::new(blocks.min(most), self.threads_for(work));
-        // That halves the time from launch to launch on a shared GPU. A large grid gets it only behind
-        // our own first step, which admits none early: it would hold the GPU while that waits.
-        launch.starts_early = meeting.has_turn;
+        launch.starts_early = starts_early;
         // The host has checked and counted the call.
         let (handle, task) =
             (self.handle_for(0, false).observed(false, false), Task { meeting, work });

@@ -45,16 +45,10 @@ impl Collective {
     }
 }
 
-/// A stream's work for a collective of the team's `state`, with its `turn` if it has one.
-pub(super) fn errand(
-    call: Call,
-    state: usize,
-    [a, b, c, d, e, f]: [usize; 6],
-    turn: Option<u32>,
-) -> Work {
+/// A stream's work for a collective of the team's `state`.
+pub(super) fn errand(call: Call, state: usize, [a, b, c, d, e, f]: [usize; 6]) -> Work {
     let state = symheap_device::abi::team_state(state) as u32;
-    let asked = Asked::new(Errand::Collective, [call as u32, turn.is_some().into()], state);
-    Work::Errand(asked, [a, b, c, d, e, f, turn.unwrap_or(0) as usize])
+    Work::Errand(Asked::new(Errand::Collective, [call as u32, 0], state), [a, b, c, d, e, f, 0])
 }
 
 /// Makes the collective that a kernel has asked for.

@@ -1,7 +1,9 @@
 //! Collectives in a stream's order. Each is one piece of work for the library's kernel, between
 //! two steps.
 
-use symheap_device::abi::{Call, Fold, Gather, MAX_TEAMS, Meeting, Rows, Work};
+use symheap_device::abi::{
+    Call, Fold, Gather, MAX_TEAMS, Meeting, Rows, TEAM_TURN, Work, team_state,
+};
 
 use super::{Collective, Pattern};
 use crate::gpu::Queue;
@@ -73,13 +75,9 @@ impl Pe {
         call: Call,
         words: [usize; 6],
     ) -> Result<()> {
-        let gpu = self.link(team, call)?;
-        let (has_turn, mut turns) = (!queue.is_capturing()?, lock(&team.turns));
-        let work =
-            super::agent::errand(call, MAX_TEAMS + team.index, words, has_turn.then_some(*turns));
-        *turns = turns.wrapping_add(has_turn.into());
-        // SAFETY: the caller's contract. The others would wait for this member.
-        unsafe { gpu.run(queue, work) }.map_err(|error| self.job.abort_for(&error.on(self.me)))
+        let work = super::agent::errand(call, MAX_TEAMS + team.index, words);
+        // SAFETY: the request names buffers that stay mapped, as this function requires.
+        unsafe { self.queue_in_order((team, queue), Meeting { call, ..Meeting::NONE }, work) }
     }
 
     /// Queues `work` between two steps, or one step if it is nothing. A collect gives `share` bytes.
@@ -93,23 +91,49 @@ impl Pe {
         work: Work,
         share: usize,
     ) -> Result<()> {
-        let gpu = self.link(team, signature.call)?;
-        let (has_turn, mut turns) = (!queue.is_capturing()?, lock(&team.turns));
         let meeting = Meeting {
-            team: self.team_on_device(team, true)?,
             call: signature.call,
             digest: signature.digest(),
             terms: signature.terms(),
-            turn: *turns,
-            has_turn,
             opens: !matches!(work, Work::Nothing),
             closes: true,
             share,
+            ..Meeting::NONE
         };
-        *turns = turns.wrapping_add(has_turn.into());
-        // SAFETY: the caller's contract, and the team is linked.
-        let queued = unsafe { gpu.run_collective(queue, meeting, work) };
+        // SAFETY: the work's ranges stay mapped, as this function requires.
+        unsafe { self.queue_in_order((team, queue), meeting, work) }
+    }
+
+    /// Queues a collective behind the team's previous one, even if that is on another stream.
+    ///
+    /// The stream itself waits for it. Blocks that spun for their turn could hold the multiprocessors
+    /// that the earlier stream needs, and an event after each call would slow a team that has one stream.
+    ///
+    /// # Safety
+    /// As for [`GpuSide::run`](crate::gpu::GpuSide::run).
+    unsafe fn queue_in_order(
+        &self,
+        (team, queue): (&TeamState, &dyn Queue),
+        meeting: Meeting,
+        work: Work,
+    ) -> Result<()> {
+        let (gpu, on_device) = (self.link(team, meeting.call)?, self.team_on_device(team, true)?);
+        let stream = (!queue.is_capturing()?).then(|| queue.id()).transpose()?;
+        let mut order = lock(&team.stream_order);
+        let meeting =
+            Meeting { team: on_device, turn: order.next, has_turn: stream.is_some(), ..meeting };
+        let has_moved = stream.zip(order.last_stream).is_some_and(|(new, old)| new != old);
+        order.next = order.next.wrapping_add(meeting.has_turn.into());
+        order.last_stream = stream.or(order.last_stream);
+        let completed = gpu.heap.slot + team_state(MAX_TEAMS + team.index) + TEAM_TURN;
+        // SAFETY: the team is linked, and its previous call, which is queued, writes that word.
+        let enqueue = || unsafe {
+            if has_moved {
+                queue.wait_for_word(completed, meeting.turn)?;
+            }
+            gpu.run_collective(queue, meeting, work, meeting.has_turn && !has_moved)
+        };
         // The others would wait for this member.
-        queued.map_err(|error| self.job.abort_for(&error.on(self.me)))
+        enqueue().map_err(|error| self.job.abort_for(&error.on(self.me)))
     }
 }
