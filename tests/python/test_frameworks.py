@@ -10,9 +10,9 @@ SECONDS = 60
 
 @pytest.fixture(params=[[], ["--no-mps"]], ids=["with_mps", "without_mps"])
 def job(request):
-    def job(pes, program, *args):
+    def job(pes, program, *args, **variables):
         launch = LAUNCHER, "run", *request.param, "-n", pes
-        return finish(start(*launch, *python(program, *args)), SECONDS)
+        return finish(start(*launch, *python(program, *args), **variables), SECONDS)
 
     return job
 
@@ -45,8 +45,9 @@ def test_collectives_on_two_streams(job, pes):
 
 @needs("torch")
 def test_a_receive_before_the_first_matmul(job):
-    outcome = job(2, "receive_first")
+    """Loading a kernel waits for every stream, unless CUDA has loaded all at the start."""
+    outcome = job(2, "receive_first", SYMHEAP_TIMEOUT="8")
     if outcome.status == 0:
         outcome.said_times(2, "got 256.0")
     else:
-        outcome.said("lazy loading").said_times(0, " got ")
+        outcome.said("lazy loading").said("SYMHEAP_TIMEOUT").said_times(0, " got ")
