@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -102,6 +103,7 @@ def init(
     else:
         _native.start()
     _watch_the_exit()
+    _buffer_by_line()
     try:
         has_kernels = "symheap.numba" in sys.modules or "symheap.cute" in sys.modules
         gpu = device() if callable(device) else device
@@ -149,6 +151,8 @@ def _start_among(comm: Any, group: Any) -> None:
 def _has_job() -> bool:
     """Whether the library can find it by itself, as under `torchrun` it can on one machine."""
     variables = os.environ
+    if variables.get("SYMHEAP_STANDALONE", "").strip().lower() in ("1", "on", "true", "yes"):
+        return True
     if "TORCHELASTIC_RUN_ID" in variables and "SYMHEAP_JOB" not in variables:
         is_here = variables.get("LOCAL_WORLD_SIZE") == variables.get("WORLD_SIZE")
         return _native.is_initialized() or is_here
@@ -163,6 +167,15 @@ def _default_peers() -> tuple[Any, Any]:
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         return mpi.COMM_WORLD, None
     return None, None
+
+
+def _buffer_by_line() -> None:
+    """A launcher reads the output from a pipe, where Python would lose its last 8 KiB in a crash."""
+    stdout = sys.stdout
+    if not isinstance(stdout, io.TextIOWrapper) or stdout.closed or stdout.seekable():
+        return
+    if _native.n_pes() > 1 or "SYMHEAP_JOB" in os.environ:
+        stdout.reconfigure(line_buffering=True)
 
 
 def _end_job(error: BaseException) -> None:

@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
+use rustix::fs::FileType;
 use symheap::Error;
-use symheap::internal::{Failure, caller, fill_closed_stdio};
+use symheap::internal::{Failure, caller, fill_closed_stdio, is_launched};
 
 use crate::runtime::Runtime;
 use crate::site::Site;
@@ -126,8 +127,29 @@ extern "C" fn symheap_load() {
     let placeholders = fill_closed_stdio();
     globals::remap();
     drop(placeholders);
+    buffer_by_line();
     // SAFETY: the library is never unloaded. Being the first handler, this runs after the program's.
     unsafe { on_exit(finalize_implicitly, std::ptr::null_mut()) };
+}
+
+/// A launcher reads a PE's output from a pipe, where C would hold back 4 KiB and lose them in a crash.
+/// The program can still call `setvbuf`, and a buffer that `stdbuf` has chosen stays.
+fn buffer_by_line() {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn __fbufsize(stream: *mut libc::FILE) -> usize;
+    }
+    let kind =
+        rustix::fs::fstat(std::io::stdout()).map(|stat| FileType::from_raw_mode(stat.st_mode));
+    // SAFETY: `stdout` is the C library's open stream, and has no buffer yet that could be lost.
+    unsafe {
+        if matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+            && __fbufsize(stdout) == 0
+            && is_launched()
+        {
+            libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0);
+        }
+    }
 }
 
 /// A PE that exits with 0 waits for the others, which may still use its memory. It frees nothing,

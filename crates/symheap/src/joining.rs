@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use symheap_device::abi::Call;
 
+use crate::bootstrap::launchers;
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::error::ensure;
 use crate::globals::{self, Globals};
@@ -132,6 +133,7 @@ impl Pe {
 
     /// The same for a process that is exiting, whose GPU's driver may have shut down.
     pub fn finalize_at_exit(&self) -> Result<()> {
+        self.check_mpi()?;
         let _ = self.quiet();
         self.teams.world.channel.enter().barrier(Call::Finalize)?;
         self.stop_observing();
@@ -158,8 +160,11 @@ impl Pe {
         if self.left.load(Ordering::Relaxed) {
             return Ok(());
         }
-        let finished =
-            self.job.check().and_then(|()| self.quiet()).and_then(|()| self.synchronize());
+        let finished = self
+            .check_mpi()
+            .and_then(|()| self.job.check())
+            .and_then(|()| self.quiet())
+            .and_then(|()| self.synchronize());
         if finished.is_err() {
             self.drain();
         }
@@ -169,6 +174,15 @@ impl Pe {
         self.gpu_if_open().into_iter().for_each(GpuSide::retire);
         let departed = self.depart();
         finished.and(departed)
+    }
+
+    /// The program may have started MPI after it joined.
+    fn check_mpi(&self) -> Result<()> {
+        let membership = &self.process.membership;
+        match membership.has_launcher() {
+            true => launchers::check_mpi(membership).map_err(|error| membership.blame(error)),
+            false => Ok(()),
+        }
     }
 
     fn stop_observing(&self) {

@@ -89,6 +89,7 @@ pub use teams::Predefined;
 /// What the `symheap` command, the C library and the tests need. Not part of the public interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::bootstrap::launchers::is_launched;
     pub use crate::bootstrap::local::Server;
     pub use crate::bootstrap::rendezvous::Rendezvous;
     pub use crate::bootstrap::{foreign, mpi};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::bootstrap::rendezvous::Rendezvous;
-use crate::bootstrap::{Membership, side_by_side};
+use crate::bootstrap::{Membership, launchers, side_by_side};
 use crate::gpu::{Choice, Plan, Platform};
 use crate::job::Mapping;
 use crate::net::Net;
@@ -57,6 +57,7 @@ impl Process {
     fn prepare(choice: &Choice, membership: Arc<Membership>) -> Result<Arc<Self>> {
         let prepare = || {
             let (settings, job) = (Settings::from_env()?, &membership.job);
+            launchers::check_mpi(&membership)?;
             job.adopt(&settings);
             if membership.watcher.get().is_none() {
                 let watcher = Watcher::start(job, membership.pes.clone(), settings.patience)?;

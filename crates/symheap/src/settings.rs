@@ -38,6 +38,8 @@ variables! {
         delivered late; with none, PEs run freely",
     MACHINES "SYMHEAP_MACHINES" => "a number of machines for a job's PEs to pretend to be on, in equal \
         runs; 1 by default",
+    STANDALONE "SYMHEAP_STANDALONE" => "1 ignores MPI and every launcher but ours, so that a process that \
+        another has started is a job of its own; 0 by default",
     NODES "SYMHEAP_NODES" => "the number of nodes of a job that starts over TCP",
     NODE_ID "SYMHEAP_NODE_ID" => "which of them this is, from 0",
     PES_PER_NODE "SYMHEAP_PES_PER_NODE" => "the number of this node's PEs, if it has several processes \
@@ -117,6 +119,7 @@ pub struct Settings {
     pub(crate) check: bool,
     pub(crate) seed: Option<u64>,
     pub(crate) machines: usize,
+    pub(crate) standalone: bool,
     pub(crate) tcp: Tcp,
     pub(crate) interface: Option<String>,
     pub(crate) start_timeout: Duration,
@@ -162,6 +165,7 @@ impl Settings {
             check: CHECK.read(switch)?.unwrap_or(false),
             seed: SEED.read(|text| text.parse().ok())?,
             machines: MACHINES.read(count)?.unwrap_or(1),
+            standalone: STANDALONE.read(switch)?.unwrap_or(false),
             tcp: Tcp {
                 nodes: NODES.read(count)?,
                 node_id: NODE_ID.read(|text| text.parse().ok())?,

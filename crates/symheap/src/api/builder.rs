@@ -9,7 +9,7 @@ use crate::bootstrap::threads;
 use crate::gpu::Choice;
 use crate::pe::Pe;
 use crate::process::Process;
-use crate::{Context, Error, ErrorKind, Result, Start, lock, panic};
+use crate::{Context, Error, ErrorKind, Result, Start, lock, panic, signals};
 
 /// What a PE's closure returns. `?` takes any error into it.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
@@ -84,6 +84,7 @@ impl Builder {
 
     /// Like [`Context::init`], with these options.
     pub fn init(self) -> Result<Context> {
+        signals::honour_sent_faults();
         let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
         // After a failure, finalising would wait for the other processes.
         let mpi = ManuallyDrop::new(mpi.flatten());
@@ -98,6 +99,7 @@ impl Builder {
         pes: usize,
         program: impl Fn(&Context) -> ProgramResult<R> + Sync,
     ) -> Result<Vec<R>> {
+        signals::honour_sent_faults();
         let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
         // As in `init`.
         let mpi = ManuallyDrop::new(mpi);

@@ -23,6 +23,7 @@ use super::{delegate, hub, unix};
 use crate::error::{bail, ensure};
 use crate::job::{Job, Roster, VERSION, check_interrupt};
 use crate::settings::Settings;
+use crate::signals::nap;
 use crate::watch::{Role, spawn};
 use crate::{Error, ErrorKind, Result};
 
@@ -225,9 +226,7 @@ impl Rendezvous {
                 break;
             }
             check_interrupt()?;
-            thread::sleep(
-                (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)),
-            );
+            nap((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)));
         }
         let hint = if addresses.is_empty() { "" } else { ", or the address is wrong" };
         bail!(

@@ -15,7 +15,7 @@ pub fn computer() -> u64 {
 
 /// Differs between network namespaces too, whose sockets are apart.
 pub fn machine() -> u64 {
-    hash((computer(), std::fs::read_link("/proc/self/ns/net").ok()))
+    hash((computer(), std::fs::read_link("/proc/thread-self/ns/net").ok()))
 }
 
 pub fn host_name() -> String {

@@ -1,14 +1,16 @@
-//! Finding the job that another launcher, or the environment, has started this process in.
+//! Finding the job that a launcher, or the environment, has started this process in.
 
-use std::env;
+use std::fmt::Display;
 
+use super::environment::{self, MPIRUN, OURS, PYTORCH, Peers, SLURM, TORCHRUN, Variables};
 use super::id::UniqueId;
-use super::interfaces::{hash, machine};
+use super::interfaces::machine;
 use super::rendezvous::Rendezvous;
 use super::tcp::Tcp;
-use super::{mpi, pmi, pmix};
-use crate::error::bail;
-use crate::{Error, Result};
+use super::{Membership, local, marker, mpi, neighbours, pmi, pmix};
+use crate::error::{bail, ensure};
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result};
 
 /// What a launcher offers its processes: values under keys, which the others see after a barrier.
 pub trait Store {
@@ -48,63 +50,55 @@ fn through(store: &mut dyn Store) -> Result<Rendezvous> {
     meet().map_err(|error: Error| error.on(rank))
 }
 
-/// The variables that a launcher sets.
-struct Launcher {
-    name: &'static str,
-    /// One that no other sets.
-    mark: &'static str,
-    /// The process's rank, the job's size, and its size on this machine.
-    numbers: [&'static str; 3],
-    /// Together they tell the job from all others that are running.
-    job: &'static [&'static str],
+const STANDALONE: &str = "set SYMHEAP_STANDALONE=1 for each process to be a job of its own";
+
+/// Whether a launcher, ours or another, has started this process.
+pub fn is_launched() -> bool {
+    environment::has_rank() || marker::find().is_some()
 }
 
-const TORCHRUN: Launcher = Launcher {
-    name: "torchrun",
-    mark: "TORCHELASTIC_RUN_ID",
-    numbers: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-    job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
-};
-const MPIRUN: Launcher = Launcher {
-    name: "mpirun",
-    mark: "OMPI_COMM_WORLD_RANK",
-    numbers: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_TMPDIR"],
-};
-
-impl Launcher {
-    /// By its variables alone, which for several machines takes a server.
-    fn rendezvous(&self) -> Result<Option<Rendezvous>> {
-        let [rank, size, here] =
-            self.numbers.map(|name| env::var(name).ok()?.parse::<usize>().ok());
-        let Some((rank, size)) = rank.zip(size).filter(|_| env::var_os(self.mark).is_some()) else {
-            return Ok(None);
-        };
-        if here.is_some_and(|here| here != size) {
-            let why = format!("{} has started a job on several machines", self.name);
-            return Tcp::new()
-                .of_ranks([rank, size], &why)
-                .map(Some)
-                .map_err(|error| error.on(rank));
-        }
-        // Only this user reaches the hub, so it needs no more of a secret.
-        let job: Vec<_> = self.job.iter().map(env::var_os).collect();
-        let id = UniqueId::on_this_machine(bytemuck::cast([hash(self.name), hash(job)]));
-        Ok(Some(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(false)))
+/// Joins the job that this process was started in, with up to `pes` PEs. It gives `None` only if
+/// nothing says that there are other processes.
+pub fn join(pes: usize) -> Result<Option<Membership>> {
+    if let Some((server, pe)) = local::from_environment() {
+        return local::join(server, pe).map(Some);
+    }
+    let settings = Settings::from_env()?;
+    let attend = |found: Rendezvous| neighbours::join(&found, found.brings(pes));
+    if settings.standalone {
+        return settings.tcp.nodes.map(|_| attend(Tcp::new().rendezvous()?)).transpose();
+    }
+    match find(&settings)? {
+        Some(found) => attend(found).map(Some),
+        None => marker::find().map(|(server, pe)| local::join(server, pe)).transpose(),
     }
 }
 
 /// The first that fits counts: `srun` or `mpirun` may have started `torchrun`.
-pub fn find() -> Result<Option<Rendezvous>> {
+fn find(settings: &Settings) -> Result<Option<Rendezvous>> {
     if let Some(found) = TORCHRUN.rendezvous()? {
         return Ok(Some(found));
     }
-    if Tcp::is_asked_for()? {
+    // Without `SYMHEAP_JOB`, the marker leads to our own launcher.
+    let peers = environment::peers().filter(|peers| peers.variables != Some(OURS));
+    // One node of no stated size would make each of a launcher's processes a whole job.
+    let is_one_process = settings.tcp.nodes == Some(1) && settings.tcp.pes_per_node.is_none();
+    if settings.tcp.nodes.is_some() && !(is_one_process && peers.is_some()) {
         return Tcp::new().rendezvous().map(Some);
     }
+    match (through_launcher()?, peers) {
+        (Some(found), _) if found.groups > 1 => Ok(Some(found)),
+        (_, Some(peers)) => through_server(&peers, settings).map(Some),
+        (found, None) => Ok(found),
+    }
+}
+
+/// Through MPI, PMIx, PMI-1 or Open MPI's variables.
+fn through_launcher() -> Result<Option<Rendezvous>> {
     let [has_pmix, has_pmi] = [pmix::is_offered(), pmi::is_offered()];
     // A launcher's store has one client in a process, and MPI may be that or be about to.
-    if (has_pmix || has_pmi) && mpi::is_running() {
+    if mpi::world_size().is_some_and(|size| size > 1) || (has_pmix || has_pmi) && mpi::is_running()
+    {
         return mpi::of_world().map(Some);
     }
     let by_variables = MPIRUN.rendezvous();
@@ -118,12 +112,65 @@ pub fn find() -> Result<Option<Rendezvous>> {
     } else if has_pmi && !is_enough {
         return through(&mut pmi::connect()?).map(Some);
     }
-    let tasks = env::var("SLURM_STEP_NUM_TASKS").ok().and_then(|tasks| tasks.parse().ok());
-    if let (Ok(None), Some(tasks @ 2usize..)) = (&by_variables, tasks) {
-        bail!(
-            Unavailable,
-            "srun has started {tasks} tasks with no way for them to meet: use `srun --mpi=pmix`"
-        );
-    }
     by_variables
+}
+
+/// For a launcher that only numbers its processes. They can meet at `SYMHEAP_SERVER`.
+fn through_server(peers: &Peers, settings: &Settings) -> Result<Rendezvous> {
+    let numbers = peers.variables.and_then(Variables::read);
+    let join = || match numbers {
+        Some([rank, size]) if settings.tcp.server.is_some() => {
+            ensure!(rank < size, Invalid, "{peers}, and its rank {rank} is out of range");
+            Tcp::new().of_ranks([rank, size], &peers.to_string())
+        }
+        _ if mpi::world_size() == Some(1) => Err(mpi_is_alone(peers)),
+        _ => {
+            let cure = match peers.variables {
+                Some(SLURM) => "use `srun --mpi=pmix`",
+                Some(PYTORCH) => {
+                    "use `torchrun`, or in Python call `torch.distributed.init_process_group` first"
+                }
+                _ => "call `MPI_Init` first, or use a launcher with PMIx or PMI-1",
+            };
+            let server = numbers.map_or("", |_| ", or set SYMHEAP_SERVER and SYMHEAP_SECRET");
+            bail!(
+                Unavailable,
+                "{peers}, but they have no way to meet: {cure}{server}, or {STANDALONE}"
+            )
+        }
+    };
+    join().map_err(|error| numbers.iter().fold(error, |error, [rank, _]| error.on(*rank)))
+}
+
+fn mpi_is_alone(peers: impl Display) -> Error {
+    let message = format!(
+        "{peers}, but MPI has made each a job of one: start a program that uses MPI with that MPI's own \
+         `mpirun` or `mpiexec`, or set SYMHEAP_STANDALONE=1 if that is meant"
+    );
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// Fails if the program has started MPI under a launcher that MPI does not know, so that its
+/// `MPI_COMM_WORLD`, and any job made from that, has one process where the user asked for more.
+pub fn check_mpi(membership: &Membership) -> Result<()> {
+    let pes = membership.job.pes();
+    let peers = match membership.has_launcher() {
+        true if pes > 1 => Some(format!("oshrun or `symheap run` has started {pes} processes")),
+        false if membership.pes.len() == pes => environment::peers().map(|peers| peers.to_string()),
+        _ => None,
+    };
+    // Once MPI is finalised it cannot be asked. Under our launcher it had peers only through an outer one.
+    let is_alone = || match mpi::world_size() {
+        Some(size) => size == 1,
+        None => {
+            membership.has_launcher()
+                && mpi::has_started()
+                && !pmix::is_offered()
+                && !pmi::is_offered()
+        }
+    };
+    match peers {
+        Some(peers) if is_alone() && !Settings::from_env()?.standalone => Err(mpi_is_alone(peers)),
+        _ => Ok(()),
+    }
 }

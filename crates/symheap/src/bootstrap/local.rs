@@ -10,14 +10,15 @@ use super::link::Link;
 use super::rendezvous::Rendezvous;
 use super::secret::random;
 use super::unix::{connect, is_ours, listen, receive_job, send};
-use super::{GRACE, Membership, abandon};
+use super::{GRACE, Membership, abandon, environment, marker};
 use crate::error::ensure;
 use crate::job::{Failure, Job, State};
 use crate::watch::{self, Role};
 use crate::{Error, Result, lock};
 
 const JOB: &str = "SYMHEAP_JOB";
-const PE: &str = "SYMHEAP_PE";
+pub(super) const PE: &str = "SYMHEAP_PE";
+pub(super) const N_PES: &str = "SYMHEAP_N_PES";
 
 /// The launcher's side.
 pub struct Server {
@@ -31,6 +32,7 @@ impl Server {
     /// Creates a job with `pes` PEs here, which are a `node` of it or all of it, and serves it to them
     /// for as long as this process lives. There is a server for each machine that this pretends to be.
     pub fn start(pes: usize, node: Option<&Rendezvous>) -> Result<Vec<Self>> {
+        marker::withhold();
         let jobs = match node {
             Some(node) => vec![node.attend_alone(pes, true)?],
             None => Membership::jobs_here(pes, true)?,
@@ -67,18 +69,28 @@ impl Server {
     }
 
     /// The environment that makes a process PE `pe`.
-    pub fn environment(&self, pe: usize) -> [(&'static str, String); 2] {
-        [(JOB, self.name.clone()), (PE, pe.to_string())]
+    pub fn environment(&self, pe: usize) -> [(&'static str, String); 3] {
+        [(JOB, self.name.clone()), (PE, pe.to_string()), (N_PES, self.job.pes().to_string())]
+    }
+
+    /// A file that does the same for a process whose environment is cleared. Keep it open only while
+    /// that process is started.
+    pub fn marker(&self, pe: usize) -> std::io::Result<OwnedFd> {
+        Ok(marker::create(&self.name, pe)?)
     }
 }
 
-/// Joins the launcher's job, if a launcher started this process.
-pub fn join() -> Result<Option<Membership>> {
-    let Ok(name) = env::var(JOB) else { return Ok(None) };
+/// The launcher's socket and this process's PE, if the environment names a launcher of ours.
+pub fn from_environment() -> Option<(String, usize)> {
+    Some((env::var(JOB).ok()?, environment::number(PE).unwrap_or(usize::MAX)))
+}
+
+/// Joins the job of the launcher at the socket `name`, as `pe`.
+pub fn join(name: String, pe: usize) -> Result<Membership> {
+    marker::withhold();
     let (file, connection) = connect(&name, SocketType::SEQPACKET)
         .and_then(|connection| Ok((receive_job(&connection)?.file, connection)))
         .map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
-    let pe = env::var(PE).ok().and_then(|pe| pe.parse().ok()).unwrap_or(usize::MAX);
     // An error that blames a PE is left to the launcher, which cannot be told of this one.
     let unheard = |error: Error| Error::new(error.kind(), format!("PE {pe}: {error}"));
     let job = Arc::new(Job::open(file).map_err(unheard)?);
@@ -96,5 +108,5 @@ pub fn join() -> Result<Option<Membership>> {
         thread::sleep(GRACE);
         abandon(&watched);
     })?;
-    Ok(Some(Membership::of(job, pe..pe + 1, Some(link), None)))
+    Ok(Membership::of(job, pe..pe + 1, Some(link), None))
 }

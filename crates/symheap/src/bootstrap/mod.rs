@@ -4,14 +4,16 @@
 
 mod admission;
 mod delegate;
+mod environment;
 pub mod foreign;
 mod guests;
 mod hub;
 pub mod id;
 pub mod interfaces;
-mod launchers;
+pub mod launchers;
 mod link;
 pub mod local;
+mod marker;
 mod message;
 pub mod mpi;
 mod neighbours;
@@ -90,12 +92,7 @@ impl Membership {
             (None, Some(_)) => None,
             (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
             (Some(rendezvous), _) => Some(neighbours::join(rendezvous, pes)?),
-            (None, None) => match local::join()? {
-                None => launchers::find()?
-                    .map(|found| neighbours::join(&found, found.brings(pes)))
-                    .transpose()?,
-                launched => launched,
-            },
+            (None, None) => launchers::join(pes)?,
         };
         if let Some(found) = found {
             let reporter = if found.has_launcher() { Reporter::Launcher } else { Reporter::AnyPe };

@@ -35,6 +35,10 @@ fn handle(symbol: &CStr, number: usize) -> usize {
     find(symbol).unwrap_or(number)
 }
 
+fn world() -> usize {
+    handle(c"ompi_mpi_comm_world", 0x4400_0000)
+}
+
 pub fn is_loaded() -> bool {
     find(c"MPI_Initialized").is_some()
 }
@@ -47,6 +51,16 @@ pub fn has_started() -> bool {
 pub fn is_running() -> bool {
     // SAFETY: MPI's signature.
     has_started() && unsafe { query(c"MPI_Finalized", &[]) }.is_ok_and(|flag| flag == 0)
+}
+
+/// The size of `MPI_COMM_WORLD`, if an MPI whose ABI we know is running.
+pub fn world_size() -> Option<usize> {
+    // MPICH's ABI defines `MPI_DUP_FN` as the second.
+    let is_known =
+        || [c"ompi_mpi_comm_world", c"MPIR_Dup_fn"].into_iter().any(|name| find(name).is_some());
+    // SAFETY: MPI's signature, and a communicator of this MPI.
+    let size = || unsafe { query(c"MPI_Comm_size", &[world()]) }.ok();
+    (is_running() && is_known()).then(size)?.map(|size| size as usize)
 }
 
 /// MPI, which we have started. Dropping this finalises it.
@@ -85,7 +99,7 @@ pub fn start() -> Result<Option<Started>> {
 /// Collective over `MPI_COMM_WORLD`.
 pub fn of_world() -> Result<Rendezvous> {
     // SAFETY: that is the communicator.
-    unsafe { of_handle(handle(c"ompi_mpi_comm_world", 0x4400_0000)) }
+    unsafe { of_handle(world()) }
 }
 
 /// Collective over the communicator.

@@ -22,6 +22,7 @@ use super::{GRACE, Membership, abandon, unix, wire};
 use crate::error::{bail, ensure};
 use crate::job::{Failure, Job, State, check_interrupt};
 use crate::members::PeSet;
+use crate::signals::nap;
 use crate::watch::{Role, name_pes, spawn, whereabouts};
 use crate::{Error, Result};
 
@@ -100,7 +101,7 @@ fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>,
         match unix::connect(name, SocketType::SEQPACKET) {
             Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
                 check_interrupt()?;
-                thread::sleep(Duration::from_millis(1));
+                nap(Duration::from_millis(1));
             }
             connected => break connected,
         }

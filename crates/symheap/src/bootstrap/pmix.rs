@@ -8,6 +8,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::launchers::Store;
 use crate::error::ensure;
+use crate::signals::BlockedSignals;
 use crate::watch::Role;
 use crate::{Error, ErrorKind, Result};
 
@@ -74,6 +75,7 @@ extern "C" fn finalize() {
     if let Some(Ok((functions, process, _))) = LOADED.get()
         && *process == std::process::id()
     {
+        let _blocked = BlockedSignals::enter();
         // SAFETY: undoes our one initialisation.
         unsafe { (functions.finalize)(null(), 0) };
     }

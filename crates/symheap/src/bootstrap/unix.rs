@@ -30,7 +30,8 @@ pub(super) fn listen(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
 
 pub(super) fn connect(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
     let connection = socket(kind)?;
-    net::connect(&connection, &address(name)?)?;
+    let address = address(name)?;
+    rustix::io::retry_on_intr(|| net::connect(&connection, &address))?;
     if is_ours(&connection) { Ok(connection) } else { Err(Errno::ACCESS) }
 }
 

@@ -47,7 +47,7 @@ impl Backoff<'_> {
         } else {
             self.job.attend(false);
             // Oversleeping then costs a few percent at most.
-            std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
+            crate::signals::nap((waited / 32).min(Self::LONGEST_SLEEP));
         }
         waited >= Self::YIELD_FOR
     }

@@ -21,6 +21,8 @@ pub enum Role {
 }
 
 static ROLES: Mutex<Vec<(u32, Role)>> = Mutex::new(Vec::new());
+/// The program's threads among those: each has a role only for the length of a call.
+static BORROWED: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 impl Role {
     /// Has the calling thread do `work` in this role.
@@ -29,9 +31,11 @@ impl Role {
         impl Drop for Part {
             fn drop(&mut self) {
                 lock(&ROLES).retain(|&(id, _)| id != self.0);
+                lock(&BORROWED).retain(|&id| id != self.0);
             }
         }
         let part = Part(thread_id());
+        lock(&BORROWED).extend((!is_library_thread()).then_some(part.0));
         lock(&ROLES).push((part.0, self));
         work()
     }
@@ -100,12 +104,7 @@ pub struct Thread {
 
 /// All threads but helpers and those that are `waiting`, unless the list cannot be trusted.
 pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
-    let ids = ids()?;
-    // A listing skips threads when others end, and `/proc` may be another namespace's.
-    let count = field(&fs::read_to_string("/proc/self/status").ok()?, "Threads")?.parse();
-    if count != Ok(ids.len()) || !ids.contains(&thread_id()) || has_alarm() {
-        return None;
-    }
+    let ids = live_ids().filter(|_| !has_alarm())?;
     let roles = lock(&ROLES).clone();
     let has = |id, role| roles.contains(&(id, role));
     let others = ids.iter().filter(|&&id| !waiting.contains(&id) && !has(id, Role::Helper));
@@ -115,6 +114,35 @@ pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
         doing: doing(id, &ids).unwrap_or(Doing::Busy),
     };
     Some(others.map(describe).collect())
+}
+
+/// Whether `main` has called `pthread_exit`, and only our threads and our dependencies' are left.
+pub fn has_program_ended() -> bool {
+    let is_ours = |&id: &u32| {
+        let name = || fs::read_to_string(format!("/proc/self/task/{id}/comm")).unwrap_or_default();
+        let is_borrowed = lock(&BORROWED).contains(&id);
+        let has_role = lock(&ROLES).iter().any(|&(known, _)| known == id);
+        has_role && !is_borrowed || is_drivers(name().trim_end())
+    };
+    has_main_ended() && live_ids().is_some_and(|ids| ids.iter().all(is_ours))
+}
+
+/// The main thread then stays listed, as a zombie.
+fn has_main_ended() -> bool {
+    let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", std::process::id()));
+    stat.is_ok_and(|stat| stat.rsplit(") ").next().is_some_and(|state| state.starts_with('Z')))
+}
+
+/// The threads that have not ended, unless the list cannot be trusted.
+fn live_ids() -> Option<Vec<u32>> {
+    // First, since a main thread that ends later may have started another that is not listed.
+    let ended = has_main_ended().then(std::process::id);
+    let mut ids = ids()?;
+    // A listing skips threads when others end, and `/proc` may be another namespace's.
+    let count = field(&fs::read_to_string("/proc/self/status").ok()?, "Threads")?.parse();
+    let is_whole = count == Ok(ids.len()) && ids.contains(&thread_id());
+    ids.retain(|&id| Some(id) != ended);
+    is_whole.then_some(ids)
 }
 
 fn ids() -> Option<Vec<u32>> {

@@ -8,6 +8,7 @@ mod board;
 pub mod caller;
 mod census;
 mod judge;
+mod last_thread;
 mod notes;
 mod report;
 mod stall;

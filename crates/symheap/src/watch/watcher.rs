@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::board::Waiting;
 use super::census::{self, Doing, Thread};
+use super::last_thread::exit_if_last;
 use super::notes::Listener;
 use super::stall::{self, StallProbe};
 use super::{Awake, Judge, Needs, Role, Snapshot, groups, now, render, spawn};
@@ -17,6 +18,7 @@ use crate::Result;
 use crate::gpu::{Backend, Queue};
 use crate::job::{Failure, Job, State};
 use crate::settings::Patience;
+use crate::signals::SignalMask;
 
 const BEAT: Duration = Duration::from_millis(200);
 
@@ -37,6 +39,7 @@ impl Watcher {
             idle_at: 0,
             awake: Awake::new(),
         };
+        let mask = SignalMask::current();
         let main = move || {
             while !watch.job.has_failed() {
                 match gpus.recv_timeout(BEAT) {
@@ -46,6 +49,7 @@ impl Watcher {
                         watch.stalls.push(probe);
                     }
                     Err(RecvTimeoutError::Timeout) => {
+                        exit_if_last(mask);
                         _ = watch.beat().map_err(|failure| watch.job.abort(failure))
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
