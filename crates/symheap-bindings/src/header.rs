@@ -33,6 +33,10 @@ pub fn generics(functions: &[&Function]) -> String {
                 "inline {result}{generic}({parameters}) {{ return {name}({arguments}); }}\n"
             );
         }
+        let new_generic = generic.as_ref().filter(|generic| !is_declared(generic, function));
+        for alias in new_generic.into_iter().chain([name]) {
+            overloads += &volatile_overload(function, alias).unwrap_or_default();
+        }
         if let Some(ty) = function.ty.filter(|ty| ty.classes & class::COMPLEX != 0) {
             // For `std::complex`, without the cost of its header.
             let complex = if ty.size == 8 { "C<float>" } else { "C<double>" };
@@ -57,6 +61,19 @@ pub fn generics(functions: &[&Function]) -> String {
     format!(
         "#ifdef __cplusplus\nextern \"C++\" {{\n{overloads}}}\n#elif SYMHEAP_GENERICS\n{macros}#endif\n"
     )
+}
+
+/// `function` as `alias`, for a `volatile` word to wait on or lock. OpenSHMEM declared them so up to
+/// 1.3 and Open MPI still does, and C++ does not drop the qualifier as C does.
+fn volatile_overload(function: &Function, alias: &str) -> Option<String> {
+    let Function { result, name, parameters, .. } = function;
+    let arguments = function.arguments();
+    let word = *arguments.first().filter(|word| ["ivar", "ivars", "lock"].contains(word))?;
+    let (pointer, _) = parameters.split_once(word)?;
+    let rest: String = arguments[1..].iter().map(|argument| format!(", {argument}")).collect();
+    Some(format!(
+        "inline {result}{alias}(volatile {parameters}) {{ return {name}(const_cast<{pointer}>({word}){rest}); }}\n"
+    ))
 }
 
 /// The macro that picks one of `functions` by the type of its first pointer.

@@ -54,7 +54,7 @@ fn main() -> io::Result<()> {
         template!("pshmem.h"),
         &header::declarations(&shmem.iter().collect::<Vec<_>>(), "p"),
     )?;
-    for name in ["shmem.h", "shmemx.h"] {
+    for name in ["shmem.h", "shmemx.h", "pshmem.h"] {
         write(&include.join("mpp"), (name, &format!("#include \"../{name}\"\n")), "")?;
     }
 

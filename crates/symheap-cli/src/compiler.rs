@@ -12,7 +12,9 @@ pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     let program = env::current_exe()?;
     let prefix = program.ancestors().nth(2).context("the program is not in a bin folder")?;
     let (include, lib) = (prefix.join("include"), prefix.join("lib"));
-    let compile: Vec<OsString> = vec!["-I".into(), include.into()];
+    // Compilers ignore `-I` of a system folder such as /usr/local/include, but not of `mpp` inside it.
+    let compile: Vec<OsString> =
+        vec!["-I".into(), include.join("mpp").into(), "-I".into(), include.into()];
     let link: Vec<OsString> = vec![
         "-L".into(),
         lib.clone().into(),
@@ -39,9 +41,14 @@ pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     // With nothing to link, as in `oshcc -v`, the library would make it try.
     let has_input = !queries.is_empty()
         || args.iter().any(|arg| arg == "-" || !arg.as_encoded_bytes().starts_with(b"-"));
-    let mut line: Vec<OsString> =
-        compiler.split_whitespace().map(OsString::from).chain(args).collect();
-    line.extend(compile.iter().chain(link.iter().filter(|_| has_input && !stops_early)).cloned());
+    // Our headers come first, since the folder that has `mpi.h` may have Open MPI's `shmem.h` too.
+    let mut line: Vec<OsString> = compiler
+        .split_whitespace()
+        .map(OsString::from)
+        .chain(compile.clone())
+        .chain(args)
+        .collect();
+    line.extend(link.iter().filter(|_| has_input && !stops_early).cloned());
 
     let Some(query) = queries.first().map(|query| query.to_string_lossy()) else {
         let cause = Command::new(&line[0]).args(&line[1..]).exec();

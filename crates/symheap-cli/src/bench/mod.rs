@@ -102,7 +102,8 @@ impl Bench<'_> {
 
     fn plot(self, file: &Path) -> ProgramResult<()> {
         let ctx = self.ctx;
-        let file = (ctx.my_pe() == 0).then(|| Destination::open(file.into())).transpose()?;
+        let file =
+            (ctx.my_pe() == 0).then(|| Destination::open(file.into(), plot::FORMAT)).transpose()?;
         let title = |place: &str| format!("{} PEs, {place}", ctx.n_pes());
         let mut panels = vec![Panel { title: title("on the host"), curves: host::curves(self)? }];
         if ctx.capabilities::<Device>().world_access {

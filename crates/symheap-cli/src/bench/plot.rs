@@ -7,6 +7,10 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use symheap::internal::Bytes;
 
+use crate::destination::Format;
+
+pub const FORMAT: Format = Format { option: "--plot", signature: " PEs, on the host\n</text>" };
+
 /// Of one chart.
 const SIZE: (u32, u32) = (600, 400);
 const FONT: &str = "sans-serif";

@@ -1,28 +1,28 @@
 //! `symheap run`: starts a process for each PE, and ends them all when one fails.
 
-mod binding;
+pub mod binding;
 pub mod mps;
 mod node;
 mod output;
 pub mod processes;
+mod program;
 mod signals;
 
-use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use mps::Mps;
 use output::Outputs;
 use processes::Orphans;
-use rustix::thread::CpuSet;
-use signals::{FROM_TERMINAL, Signals};
+pub use program::Program;
+use signals::Signals;
 use symheap::device::abi::MAX_PES;
-use symheap::internal::{Failure, INTERRUPT, Job, Server, Settings, State, find_tool, whereabouts};
+use symheap::internal::{Failure, INTERRUPT, Job, Server, Settings, State, say, whereabouts};
 
 use crate::trace;
 
@@ -30,55 +30,56 @@ use crate::trace;
 const GRACE: Duration = Duration::from_secs(1);
 /// How long their handlers get after a signal to stop, before the job counts as failed.
 const FOR_HANDLERS: Duration = Duration::from_secs(3);
+/// How long filters behind the PEs' output, such as `tee`, get to finish after a job that has failed.
+const FOR_FILTERS: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// PEs to start on this machine
-    #[arg(short = 'n', long, value_name = "N")]
-    pes: usize,
+    #[command(flatten)]
+    pub first: Program,
+    /// Those that follow a `:` on `oshrun`'s command line.
+    #[arg(skip)]
+    pub others: Vec<Program>,
     #[command(flatten)]
     node: node::Options,
-    /// Set a variable for the PEs, which get all of this environment anyway
-    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
-    export: Vec<OsString>,
     /// Keep each PE on one of these, in turn
     #[arg(long, value_enum, default_value_t, value_name = "UNIT")]
     bind_to: binding::Unit,
-    /// Start the PEs in this folder
-    #[arg(long, value_name = "DIR")]
-    wdir: Option<PathBuf>,
     /// Do not start an MPS daemon, even if processes share a GPU
     #[arg(long)]
     no_mps: bool,
     /// Write a timeline for Perfetto to FILE, and a picture of the traffic to FILE.svg
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
+}
+
+impl Options {
+    fn programs(&self) -> impl Iterator<Item = &Program> {
+        std::iter::once(&self.first).chain(&self.others)
+    }
+
+    /// The `-x` variables that hold for all PEs. The launcher needs them too, since they may choose
+    /// GPUs or the job's settings.
+    pub fn shared_variables(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        let is_shared = |variable: &_| {
+            self.others.iter().all(|other| other.variables().any(|own| own == *variable))
+        };
+        self.first.variables().filter(is_shared)
+    }
 }
 
 /// Returns the job's exit status.
 pub fn main(options: &Options) -> Result<u8> {
-    for export in &options.export {
-        if let [name, value] =
-            export.as_bytes().splitn(2, |&byte| byte == b'=').collect::<Vec<_>>()[..]
-        {
-            ensure!(!name.is_empty(), "-x {} names no variable", export.display());
-            // SAFETY: no other thread has started.
-            unsafe { std::env::set_var(OsStr::from_bytes(name), OsStr::from_bytes(value)) };
-        }
-    }
-    if let Some(folder) = &options.wdir {
-        ensure!(folder.is_dir(), "--wdir {} is not a folder", folder.display());
-    }
+    options.programs().try_for_each(Program::check)?;
+    let count =
+        options.programs().fold(0, |count: usize, program| count.saturating_add(program.pes));
     let (no_gpu, cpus) = (Settings::from_env()?.shuns_gpu(), options.bind_to.groups()?);
     let node = options.node.rendezvous()?;
-    let trace = options.trace.as_deref().map(trace::Files::create).transpose()?;
-    let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(options.pes) };
+    let mut trace = options.trace.as_deref().map(trace::Files::create).transpose()?;
+    let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(count) };
     let signals = Signals::block();
     INTERRUPT.get_or_init(|| signals::is_stop_pending);
-    let servers = Server::start(options.pes, node.as_ref())?;
+    let servers = Server::start(count, node.as_ref())?;
     let jobs: Vec<_> = servers.iter().map(Server::job).collect();
     if trace.is_some() {
         if jobs[0].pes() > MAX_PES {
@@ -93,22 +94,27 @@ pub fn main(options: &Options) -> Result<u8> {
         (Outputs::default(), Vec::new(), Orphans::adopt());
     let pes =
         servers.iter().flat_map(|server| server.job().here().iter().map(move |&pe| (server, pe)));
-    for (slot, (server, pe)) in pes.enumerate() {
+    let programs = options.programs().flat_map(|program| std::iter::repeat_n(program, program.pes));
+    for (slot, ((server, pe), program)) in pes.zip(programs).enumerate() {
         let mut command =
-            command(options, signals, mps.as_ref(), cpus.iter().cycle().nth(slot).copied());
+            program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(slot).copied());
         command.envs(server.environment(pe)).stdin(if pe == 0 {
             Stdio::inherit()
         } else {
             Stdio::null()
         });
-        let mut start =
-            || command.stdout(outputs.open(pe, false)?).stderr(outputs.open(pe, true)?).spawn();
+        let mut start = || {
+            let _marker = server.marker(pe)?;
+            command.stdout(outputs.open(pe, false)?).stderr(outputs.open(pe, true)?).spawn()
+        };
         match start() {
             Ok(child) => running.push((pe, child)),
             Err(cause) => {
                 // The statuses that a shell gives.
                 let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                let message = format!("cannot start `{}`: {cause}", options.command[0].display());
+                let message = format!("cannot start `{}`: {cause}", program.command[0].display());
+                // An earlier trace is worth more than that of a job that never ran.
+                trace = None;
                 server.job().abort(Failure { status, ..Failure::new(pe, message) });
                 break;
             }
@@ -125,76 +131,25 @@ pub fn main(options: &Options) -> Result<u8> {
     if failure.is_some() {
         // A script may have started the process that is the PE.
         mps.iter().for_each(|mps| mps.terminate(orphans.ids()));
+        relay.wait(FOR_FILTERS);
         orphans.kill();
     }
     // A reader that has stalled must not keep a signal from ending us.
     signals.unblock();
-    relay.finish();
+    let relayed = relay.finish();
 
     if let Some(failure) =
         failure.as_ref().filter(|failure| !failure.on_purpose || failure.status != 0)
     {
-        let _ = writeln!(io::stderr(), "symheap: {}", failure.error());
+        say(&failure.error().to_string());
     }
-    let written = trace.map_or(Ok(()), |files| files.write(&jobs, &options.command));
-    match (failure.map_or(0, |failure| failure.status as u8), written) {
-        (status @ 1.., Err(error)) => {
-            let _ = writeln!(io::stderr(), "symheap: {error:#}");
-            Ok(status)
-        }
-        (status, written) => written.map(|()| status),
+    let traced = trace.map_or(Ok(()), |files| files.write(&jobs, &options.first.command));
+    let mut status = failure.map_or(0, |failure| failure.status as u8);
+    for error in [relayed, traced].into_iter().filter_map(Result::err) {
+        say(&format!("{error:#}"));
+        status = status.max(1);
     }
-}
-
-fn command(
-    options: &Options,
-    signals: Signals,
-    mps: Option<&Mps>,
-    cpus: Option<CpuSet>,
-) -> Command {
-    let (program, folder) =
-        (Path::new(&options.command[0]), options.wdir.as_deref().unwrap_or(Path::new(".")));
-    // As under `mpirun`, a name that is not on the path may be in the working folder.
-    let is_here = program.components().count() == 1
-        && program.to_str().and_then(find_tool).is_none()
-        && folder.join(program).is_file();
-    let mut command =
-        Command::new(if is_here { Path::new(".").join(program) } else { program.into() });
-    command.args(&options.command[1..]);
-    if let Some(folder) = &options.wdir {
-        command.current_dir(folder);
-    }
-    command.envs(library_path().map(|path| ("LD_LIBRARY_PATH", path)));
-    let under_mps = mps.inspect(|mps| mps.admit(&mut command)).is_some();
-    let launcher = rustix::process::getpid();
-    // SAFETY: all these calls are async-signal-safe.
-    unsafe {
-        command.pre_exec(move || {
-            if under_mps {
-                // Killing a client while its kernel runs can wreck the server, so we end them in order.
-                FROM_TERMINAL
-                    .into_iter()
-                    .for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
-            } else {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            }
-            if rustix::process::getppid() != Some(launcher) {
-                libc::_exit(1);
-            }
-            signals.unblock();
-            cpus.iter().try_for_each(|cpus| Ok(rustix::thread::sched_setaffinity(None, cpus)?))
-        });
-    }
-    command
-}
-
-/// The loader's path with the library that was installed with this command at its end, for programs
-/// that were linked with a bare `-lsymheap`.
-fn library_path() -> Option<OsString> {
-    let lib = std::env::current_exe().ok()?.parent()?.with_file_name("lib");
-    let given = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
-    let given = given.iter().flat_map(std::env::split_paths);
-    lib.join("libsymheap.so.0").exists().then(|| std::env::join_paths(given.chain([lib])).ok())?
+    Ok(status)
 }
 
 /// Returns when all PEs have ended, on all machines, or when the job has failed and its grace is over.

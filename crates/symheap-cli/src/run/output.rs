@@ -1,19 +1,26 @@
 //! Passing on the PEs' output, so that their lines do not mix.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
+use anyhow::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes};
+use symheap::internal::{say, write_all};
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 16 << 20;
 /// After so much silence, a terminal gets unfinished lines too, such as prompts.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// How long we outlast the PEs for processes that still have their output open, such as filters.
+const LINGER: Duration = Duration::from_secs(5);
 
 /// One PE's standard output or error.
 struct Source {
@@ -41,7 +48,12 @@ impl Outputs {
 
     pub fn pass_on(self) -> io::Result<Relay> {
         let (stopped, stop) = io::pipe()?;
-        Ok(Relay { stop, thread: thread::spawn(move || relay(self.0, stopped.as_fd())) })
+        let (running, ended) = mpsc::channel();
+        let main = move || {
+            let _running = running;
+            relay(self.0, stopped.as_fd())
+        };
+        Ok(Relay { stop, ended, thread: thread::Builder::new().spawn(main)? })
     }
 }
 
@@ -63,18 +75,39 @@ fn terminal_like(ours: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 /// The thread that passes output on.
 pub struct Relay {
     stop: io::PipeWriter,
-    thread: JoinHandle<()>,
+    /// Disconnects when the thread ends.
+    ended: mpsc::Receiver<()>,
+    thread: JoinHandle<(Vec<Source>, Option<Error>)>,
 }
 
 impl Relay {
-    /// Passes on what is left, without waiting for children that the PEs have left behind.
-    pub fn finish(self) {
+    /// Waits up to `limit` for all outputs to be closed and passed on.
+    pub fn wait(&self, limit: Duration) {
+        let _ = self.ended.recv_timeout(limit);
+    }
+
+    /// Passes on what is left. It fails if output was lost, unless our reader chose to stop reading.
+    pub fn finish(self) -> Result<()> {
+        self.wait(LINGER);
         drop(self.stop);
-        let _ = self.thread.join();
+        let (open, error) =
+            self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        if let Some(first) = open.first() {
+            say(&format!(
+                "a process still has {} open, and what it writes will follow",
+                first.name()
+            ));
+        }
+        let handed = open
+            .iter()
+            .try_for_each(|source| source.hand_over().map_err(|cause| source.blame(cause)));
+        error.map_or(handed, Err)
     }
 }
 
-fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) {
+/// Returns the sources that are still open, and the first error that lost output.
+fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) -> (Vec<Source>, Option<Error>) {
+    let mut error = None;
     let terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
     // For each of our outputs, the PE whose line is unfinished there.
     let mut open_line = [None; 2];
@@ -101,13 +134,46 @@ fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) {
                 all if has_ended || all > LONGEST_LINE || is_silent && on_terminal => all,
                 _ => source.unsent[old..].iter().rposition(is_end).map_or(0, |last| old + last + 1),
             };
-            // If our reader has gone, closing tells the PE.
-            source.send(len, &mut open_line[usize::from(source.is_error)]).is_ok() && !has_ended
+            match source.send(len, &mut open_line[usize::from(source.is_error)]) {
+                Ok(()) => !is_at_end,
+                // Closing tells the PE, as its own write would have.
+                Err(cause) => {
+                    if cause.kind() != io::ErrorKind::BrokenPipe {
+                        error.get_or_insert(source.blame(cause));
+                    }
+                    false
+                }
+            }
         });
+        if is_over {
+            break;
+        }
     }
+    (sources, error)
 }
 
 impl Source {
+    fn name(&self) -> String {
+        format!("the standard {} of PE {}", if self.is_error { "error" } else { "output" }, self.pe)
+    }
+
+    fn blame(&self, cause: io::Error) -> Error {
+        Error::new(cause).context(format!("cannot write {}", self.name()))
+    }
+
+    fn sink(&self) -> BorrowedFd<'static> {
+        if self.is_error { rustix::stdio::stderr() } else { rustix::stdio::stdout() }
+    }
+
+    /// Leaves the rest to a process that outlives us. The writer may be a daemon, for which we must not
+    /// wait, or a slow filter, whose lines must not be lost.
+    fn hand_over(&self) -> io::Result<()> {
+        rustix::fs::fcntl_setfl(&self.file, OFlags::empty())?;
+        let mut cat = Command::new("cat");
+        cat.stdin(self.file.try_clone()?).stdout(self.sink().try_clone_to_owned()?);
+        cat.stderr(Stdio::null()).spawn().map(drop)
+    }
+
     /// Reads some of what is there, or `all` that a pipe can hold, and says whether that is the end.
     fn read(&mut self, all: bool) -> bool {
         let limit = if all { 1 << 20 } else { 64 << 10 };
@@ -120,13 +186,11 @@ impl Source {
 
     fn send(&mut self, len: usize, open_line: &mut Option<usize>) -> io::Result<()> {
         let Some(&last) = self.unsent[..len].last() else { return Ok(()) };
-        let mut sink: Box<dyn Write> =
-            if self.is_error { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+        let sink = self.sink();
         if open_line.is_some_and(|pe| pe != self.pe) {
-            sink.write_all(b"\n")?;
+            write_all(sink, b"\n")?;
         }
         *open_line = (last != b'\n').then_some(self.pe);
-        sink.write_all(self.unsent.drain(..len).as_slice())?;
-        sink.flush()
+        write_all(sink, self.unsent.drain(..len).as_slice())
     }
 }

@@ -19,8 +19,8 @@ pub struct Files {
 impl Files {
     pub fn create(timeline: &Path) -> Result<Self> {
         Ok(Self {
-            timeline: Destination::open(timeline.into())?,
-            picture: Destination::open(timeline.with_added_extension("svg"))?,
+            timeline: Destination::open(timeline.into(), timeline::FORMAT)?,
+            picture: Destination::open(timeline.with_added_extension("svg"), traffic::FORMAT)?,
         })
     }
 

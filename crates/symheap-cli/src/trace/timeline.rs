@@ -7,6 +7,11 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use symheap::internal::{Event, Trace, Track};
 
+use crate::destination::Format;
+
+pub const FORMAT: Format =
+    Format { option: "--trace", signature: r#"{"displayTimeUnit":"ns","otherData":{"command":"# };
+
 pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result<()> {
     let events = || traces.iter().flat_map(|trace| &trace.events);
     let first = events().map(|event| event.start).min().unwrap_or(0);

@@ -4,6 +4,10 @@ use std::io::{self, Write};
 
 use symheap::internal::{Bytes, Flow, Trace};
 
+use crate::destination::Format;
+
+pub const FORMAT: Format = Format { option: "--trace", signature: ">Bytes between PEs: " };
+
 /// Of the labels above and beside the cells.
 const MARGIN: [usize; 2] = [90, 100];
 
