@@ -126,6 +126,11 @@ fn on_host(ctx: &Context, fault: &str) -> ProgramResult<()> {
         "status" => std::process::exit(9),
         "quit" => std::process::exit(0),
         "abort" => std::process::abort(),
+        "sent_segv" => {
+            // SAFETY: signals this process.
+            unsafe { libc::kill(libc::getpid(), libc::SIGSEGV) };
+            Ok(ctx.barrier_all()?)
+        }
         "kill" | "kill_launcher" | "stop_launcher" => {
             // The launcher passes on the mark.
             std::thread::sleep(Duration::from_millis(200));

@@ -110,6 +110,21 @@ fn headers() {
                 .said(&["error"]);
         }
     }
+    let waits = "volatile long flag; volatile int flags[2]; void f() { shmem_long_wait_until(&flag, SHMEM_CMP_EQ, 1); \
+        shmem_wait_until(&flag, SHMEM_CMP_EQ, 1); shmem_test(flags, SHMEM_CMP_EQ, 1); shmem_wait(&flag, 0); \
+        shmem_int_wait_until_all(flags, 2, 0, SHMEM_CMP_EQ, 1); shmem_set_lock(&flag); shmem_clear_lock(&flag); }";
+    compile("oshc++", "-std=c++11", waits).succeeded();
+    let other = folder.path().join("mpi");
+    fs::create_dir(&other)
+        .and_then(|()| fs::write(other.join("shmem.h"), "#error another library's header\n"))
+        .expect("the header is written");
+    tool("oshcc")
+        .arg("-I")
+        .arg(other)
+        .arg("-fsyntax-only")
+        .arg(source("hello.c"))
+        .finish()
+        .succeeded();
     tool("oshcc").arg("-v").finish().succeeded();
     tool("oshcc").arg("--showme:link").finish().succeeded().said(&["-lsymheap"]);
     tool("oshcc")

@@ -9,15 +9,18 @@ mod cuda_interop;
 mod device;
 mod examples;
 mod failures;
+mod guest;
 mod hangs;
 mod host;
 mod hosts;
 mod installed;
+mod job_size;
 mod lanes;
 mod limits;
 mod manual;
 mod misuse;
 mod outages;
+mod output;
 mod outside;
 mod refusals;
 mod running;
@@ -43,6 +46,8 @@ fn all() -> Vec<Trial> {
         limits::trials(),
         failures::trials(),
         hangs::trials(),
+        output::trials(),
+        guest::trials(),
         outages::trials(),
         soak::trials(),
         tools::trials(),
@@ -53,6 +58,7 @@ fn all() -> Vec<Trial> {
         c::trials(),
         refusals::trials(),
         start::trials(),
+        job_size::trials(),
         cluster::trials(),
         cuda::trials(),
         cuda_interop::trials(),

@@ -1,0 +1,25 @@
+"""What launchers do to a Python job's size and output."""
+
+import sys
+
+from jobs import LAUNCHER, run
+
+SIZE = "import symheap; symheap.init(); print('a job of', symheap.n_pes())"
+CRASH = """
+import os, signal, symheap
+symheap.init()
+print("reached step 1")
+symheap.barrier_all()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_crash_loses_no_line() -> None:
+    outcome = run(LAUNCHER, "run", "-n", 2, sys.executable, "-c", CRASH, PYTHONUNBUFFERED="")
+    outcome.ended_with(137).said_times(2, "reached step 1")
+
+
+def test_other_processes_are_not_ignored() -> None:
+    command = sys.executable, "-c", SIZE
+    run(*command, WORLD_SIZE="4", RANK="1").ended_with(1).said("PE 1", "init_process_group")
+    run(*command, WORLD_SIZE="4", RANK="1", SYMHEAP_STANDALONE="1").succeeded().said("a job of 1")
