@@ -170,7 +170,7 @@ def _default_peers() -> tuple[Any, Any]:
 
 
 def _buffer_by_line() -> None:
-    """A launcher reads the output from a pipe, where Python would lose its last 8 KiB in a crash."""
+    """A launcher reads the output from a pipe, where a crash would lose the last 8 KiB."""
     stdout = sys.stdout
     if not isinstance(stdout, io.TextIOWrapper) or stdout.closed or stdout.seekable():
         return
