@@ -61,6 +61,11 @@ fn reallocate(
     )
 }
 
+#[pyfunction]
+fn trim(py: Python) -> PyResult<usize> {
+    invoke!(Call::new(py, "trim").collective(), trim())
+}
+
 /// The elements of another library's view of symmetric memory, in one row.
 #[pyfunction]
 fn adopt(array: &Bound<PyAny>) -> PyResult<Array> {
@@ -114,5 +119,5 @@ fn addr_accessible(array: &Bound<PyAny>, pe: c_int) -> PyResult<bool> {
 }
 
 crate::functions!(
-    allocate reallocate adopt register_buffer unregister_buffer ptr team_ptr addr_accessible
+    allocate reallocate trim adopt register_buffer unregister_buffer ptr team_ptr addr_accessible
 );

@@ -25,6 +25,7 @@ from ._memory import (
     space_get_caps,
     space_get_device_type,
     space_get_team,
+    trim,
     zeros,
 )
 from ._native import (
@@ -253,6 +254,7 @@ __all__ = [
     "test_some",
     "test_some_vector",
     "unique_id",
+    "trim",
     "wait_until",
     "wait_until_all",
     "wait_until_all_vector",

@@ -122,6 +122,12 @@ def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int =
         return _native.reallocate(array, _sides(shape), _team(team), align)
 
 
+def trim() -> int:
+    """Collective over all PEs. Gives the system the heaps' unused memory, and returns its size."""
+    with collective("trim", "trim", Teams.TEAM_WORLD):
+        return _native.trim()
+
+
 def asarray(array: Any) -> Array:
     """Another library's view of a symmetric array, as an `Array` again."""
     if isinstance(array, Array):

@@ -173,6 +173,7 @@ table! {
     agree_on_dtype(Team, Space, &[u8; 16]);
     hold(Team, Space, &Shape, bool) -> Held;
     hold_copy(Team, usize, usize, &Shape) -> Held;
+    trim() -> usize;
     buffer_register_symmetric_at_preferred_address(usize, usize, usize, c_int) -> usize;
     buffer_unregister_symmetric(usize, usize) -> c_int;
     is_symmetric(usize, usize) -> bool;

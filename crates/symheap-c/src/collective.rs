@@ -69,8 +69,8 @@ impl Runtime {
             } else {
                 self.symmetric(at, bytes)?
             };
-            if bytes > 0 && self.pe.is_device(at) {
-                self.check_device(at..at + bytes, channel.members.pes().iter().copied())?;
+            if bytes > 0 {
+                self.check_peers(at..at + bytes, channel.members.pes())?;
             }
             Result::<_>::Ok(at)
         };

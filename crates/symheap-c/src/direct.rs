@@ -22,7 +22,7 @@ struct Region {
 /// has no PE.
 #[repr(C)]
 pub struct Host {
-    /// The heap, and the program's variables.
+    /// The heap below its team blocks, and the program's variables.
     regions: [Region; 2],
     slot_bytes: AtomicUsize,
     /// The PEs, for inline calls on one element: 0 if a profiler has replaced any.
@@ -61,13 +61,19 @@ impl Host {
         let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
     }
 
+    /// Leaves the heap from `at` on to the calls that check a peer against a block's team.
+    pub fn stop_at(&self, at: usize) {
+        let [heap, _] = &self.regions;
+        heap.len.fetch_min(at - heap.start.load(Relaxed), Relaxed);
+    }
+
     pub fn clear(&self) {
         [&self.pes, &self.inline_pes, &self.plain_pes]
             .into_iter()
             .for_each(|pes| pes.store(0, Relaxed));
     }
 
-    /// The address in `slot` of the program's `bytes` at `at`, if they are in the host space.
+    /// The address in `slot` of the program's `bytes` at `at`, if they are in a region.
     #[inline(always)]
     pub fn on(&self, slot: usize, at: usize, bytes: usize) -> Option<usize> {
         self.regions.iter().find_map(|region| {

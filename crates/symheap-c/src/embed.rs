@@ -39,6 +39,7 @@ extern "C" fn symheap_core() -> &'static Core {
         agree_on_dtype: refusal::agree_on_dtype,
         hold: hold::hold,
         hold_copy: hold::hold_copy,
+        trim: hold::trim,
         buffer_register_symmetric_at_preferred_address:
             nvshmem::symheap_buffer_register_symmetric_at_preferred_address,
         buffer_unregister_symmetric: nvshmem::symheap_buffer_unregister_symmetric,

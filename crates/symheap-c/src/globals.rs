@@ -11,10 +11,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, ptr, slice};
 
-use rustix::fs::{MemfdFlags, SeekFrom};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::fs::MemfdFlags;
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
-use symheap::internal::Globals;
+use symheap::internal::{Globals, copy_data, host_copy};
 
 use crate::say;
 
@@ -25,12 +25,19 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub struct Image {
     /// From the first writable page to the last. The file has the same layout.
     pub span: Range<usize>,
-    /// Each writable range, with the address from which it began as untouched zeros.
-    writable: Vec<(Range<usize>, usize)>,
+    writable: Vec<Writable>,
+    /// Exact ranges. Some may lie in the span, as large constants do with `-mcmodel=medium`.
     read_only: Vec<Range<usize>>,
     fingerprint: u64,
     /// With its inode, in case the program closes the descriptor.
     file: Option<(File, u64)>,
+}
+
+struct Writable {
+    pages: Range<usize>,
+    /// The address from which it began as untouched zeros.
+    zeros: usize,
+    access: ProtFlags,
 }
 
 static IMAGE: OnceLock<Image> = OnceLock::new();
@@ -102,15 +109,23 @@ impl Image {
         for header in headers {
             let (all, zeros) = (range(header), range(header).start + header.p_filesz as usize);
             match header.p_type {
+                libc::PT_LOAD if header.p_flags & (libc::PF_R | libc::PF_W) == 0 => {}
                 libc::PT_LOAD if header.p_flags & libc::PF_W == 0 => image.read_only.push(all),
                 libc::PT_LOAD => {
-                    let is_sealed = sealed.start < all.end && all.start < sealed.end;
-                    let start = if is_sealed { sealed.end } else { all.start };
-                    image.read_only.push(all.start..start.min(all.end));
-                    if start < all.end {
-                        let pages = start / page * page..all.end.next_multiple_of(page);
-                        image.writable.push((pages, zeros.next_multiple_of(page)));
-                    }
+                    let mut access = READ_WRITE;
+                    access.set(ProtFlags::EXEC, header.p_flags & libc::PF_X != 0);
+                    let clamp = |at: usize| at.clamp(all.start, all.end);
+                    image.read_only.push(clamp(sealed.start)..clamp(sealed.end));
+                    // The loader seals from the start of the first page.
+                    let parts =
+                        [all.start..clamp(sealed.start / page * page), clamp(sealed.end)..all.end];
+                    image.writable.extend(parts.iter().filter(|part| !part.is_empty()).map(
+                        |part| Writable {
+                            pages: part.start / page * page..part.end.next_multiple_of(page),
+                            zeros: zeros.next_multiple_of(page),
+                            access,
+                        },
+                    ));
                 }
                 libc::PT_NOTE => {
                     // SAFETY: notes are mapped. One is the build's id.
@@ -121,8 +136,8 @@ impl Image {
             }
             (header.p_vaddr, header.p_memsz).hash(&mut hasher);
         }
-        if let Some(((first, _), (last, _))) = image.writable.first().zip(image.writable.last()) {
-            image.span = first.start..last.end;
+        if let Some((first, last)) = image.writable.first().zip(image.writable.last()) {
+            image.span = first.pages.start..last.pages.end;
         }
         Self { fingerprint: hasher.finish(), ..image }
     }
@@ -145,56 +160,67 @@ impl Image {
         file.set_len(self.span.len() as u64)?;
         let (page, inode, page_map) =
             (page_size(), file.metadata()?.ino(), File::open("/proc/self/pagemap").ok());
-        for (range, zeros) in &self.writable {
+        // Peers reach the whole span through the file, so it needs the constants in between too.
+        for constants in self.read_only.iter().filter(|range| !range.is_empty()) {
+            let pages = constants.start.max(self.span.start) / page * page
+                ..constants.end.min(self.span.end);
+            pages.step_by(page).try_for_each(|at| self.save_page(&file, at))?;
+        }
+        for Writable { pages, zeros, access } in &self.writable {
             // Reading gigabytes of untouched zeros would take seconds.
-            let mut entries = vec![u8::MAX; range.len() / page * 8];
+            let mut entries = vec![u8::MAX; pages.len() / page * 8];
             if page_map.as_ref().is_some_and(|map| {
-                map.read_exact_at(&mut entries, (range.start / page * 8) as u64).is_err()
+                map.read_exact_at(&mut entries, (pages.start / page * 8) as u64).is_err()
             }) {
                 entries.fill(u8::MAX);
             }
-            for (at, &entry) in range.clone().step_by(page).zip(entries.as_chunks().0) {
+            for (at, &entry) in pages.clone().step_by(page).zip(entries.as_chunks().0) {
                 let is_present_or_swapped = u64::from_ne_bytes(entry) >> 62 != 0;
-                // SAFETY: a page of the program, which has no other thread yet.
-                let bytes = unsafe { slice::from_raw_parts(at as *const u8, page) };
-                if (at < *zeros || is_present_or_swapped)
-                    && bytes.iter().fold(0, |all, byte| all | byte) != 0
-                {
-                    file.write_all_at(bytes, (at - self.span.start) as u64)?;
+                if at < *zeros || is_present_or_swapped {
+                    self.save_page(&file, at)?;
                 }
             }
             let (flags, offset) =
-                (MapFlags::SHARED | MapFlags::FIXED, (range.start - self.span.start) as u64);
+                (MapFlags::SHARED | MapFlags::FIXED, (pages.start - self.span.start) as u64);
             // SAFETY: the file has the same bytes, since nothing has written them meanwhile.
-            unsafe { mm::mmap(range.start as _, range.len(), READ_WRITE, flags, &file, offset) }?;
+            unsafe { mm::mmap(pages.start as _, pages.len(), *access, flags, &file, offset) }?;
         }
         self.file = Some((file, inode));
         Ok(())
     }
 
-    /// A private copy of the span.
+    /// Writes the program's page at `at` to its place in `file`, unless it is all zeros.
+    fn save_page(&self, file: &File, at: usize) -> io::Result<()> {
+        // SAFETY: a readable page of the program, which has no other thread yet.
+        let bytes = unsafe { slice::from_raw_parts(at as *const u8, page_size()) };
+        // A sanitizer would take libc's call for an access to the gaps between the variables.
+        let write = || rustix::io::pwrite(file, bytes, (at - self.span.start) as u64);
+        match bytes.iter().fold(0, |all, byte| all | byte) != 0 && write()? < bytes.len() {
+            true => Err(io::ErrorKind::WriteZero.into()),
+            false => Ok(()),
+        }
+    }
+
+    /// A private copy of the span's writable pages.
     fn snapshot(&self) -> Option<usize> {
-        let (len, flags) = (self.span.len() as u64, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let (len, flags) = (self.span.len(), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: a new mapping.
-        let copy = unsafe { mm::mmap_anonymous(ptr::null_mut(), len as usize, READ_WRITE, flags) }
-            .ok()? as usize;
-        let (file, mut from) = (self.file(), 0);
-        while from < len {
-            // Holes stay untouched on both sides.
-            let seek = |to| file.map(|file| rustix::fs::seek(file, to).unwrap_or(len));
-            let start = seek(SeekFrom::Data(from)).unwrap_or(from);
-            from = seek(SeekFrom::Hole(start)).unwrap_or(len);
-            for (range, _) in &self.writable {
-                let part = range.start.max(self.span.start + start as usize)
-                    ..range.end.min(self.span.start + from as usize);
-                // SAFETY: both are mapped.
-                unsafe {
-                    symheap::internal::host_copy(
-                        copy + (part.start - self.span.start),
-                        part.start,
-                        part.len(),
-                    )
-                };
+        let copy =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }.ok()? as usize;
+        for Writable { pages, access, .. } in &self.writable {
+            let offsets = pages.start - self.span.start..pages.end - self.span.start;
+            let to = copy + offsets.start;
+            // SAFETY: the copy is ours and as long as the span, and the program's pages are mapped.
+            unsafe {
+                if self.file().is_none_or(|file| copy_data(file.as_fd(), offsets, to).is_err()) {
+                    // The program has closed the file. No sanitizer sees a copy of one word.
+                    (0..pages.len()).step_by(8).for_each(|i| host_copy(to + i, pages.start + i, 8));
+                }
+                let _ = mm::mprotect(
+                    to as _,
+                    pages.len(),
+                    MprotectFlags::from_bits_retain(access.bits()),
+                );
             }
         }
         Some(copy)
@@ -233,7 +259,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     if let Some(image) = image().filter(|_| !is_forked_child()) {
         let copy = SNAPSHOT.take();
-        for (range, _) in &image.writable {
+        for Writable { pages: range, .. } in &image.writable {
             let (len, offset) = (range.len(), range.start - image.span.start);
             // SAFETY: the copy has the variables as they were at the fork, and we are the only thread.
             let moved = copy.map(|copy| unsafe {

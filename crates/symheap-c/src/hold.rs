@@ -31,6 +31,15 @@ impl Runtime {
         }
     }
 
+    fn retire_dropped(&self) -> Result<()> {
+        let done = std::mem::take(&mut *lock(&self.dropped));
+        if !done.is_empty() {
+            self.pe.wait_for_gpu()?;
+            done.into_iter().for_each(|(heap, at)| heap.retire(at));
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// What `fill` copies is readable.
     unsafe fn hold(
@@ -41,15 +50,11 @@ impl Runtime {
         fill: Fill,
     ) -> Result<Held> {
         let Self { pe, dropped, .. } = self;
-        let done = std::mem::take(&mut *lock(dropped));
-        if !done.is_empty() {
-            pe.wait_for_gpu()?;
-            done.into_iter().for_each(|(heap, at)| heap.retire(at));
-        }
+        self.retire_dropped()?;
         let heap = self.heap(team, space)?.into_owned();
         // SAFETY: the caller's contract.
-        let block = unsafe { pe.allocate(team, &heap, Request { count, size, align }, fill) }?;
-        let (at, on_device) = (block.addresses.start, heap.on_device);
+        let at = unsafe { self.new_block(team, &heap, Request { count, size, align }, fill) }?;
+        let on_device = heap.on_device;
         let is_on_gpu = on_device && self.gpu_ordinal().is_some();
         let _pe = (!is_on_gpu).then(|| Arc::clone(pe));
         let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe };
@@ -85,6 +90,11 @@ pub unsafe extern "C" fn hold_copy(
         // SAFETY: the caller's array has those bytes.
         unsafe { runtime.hold(team, space, shape, Fill::Copy { from, bytes, zeros: true }) }
     })
+}
+
+/// Collective over all PEs. Gives back the memory that no array uses, and returns its size.
+pub extern "C" fn trim(site: &Site) -> usize {
+    site.run(|runtime| runtime.retire_dropped().and_then(|()| runtime.pe.trim()))
 }
 
 pub unsafe extern "C" fn release(hold: usize) {

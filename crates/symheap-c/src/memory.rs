@@ -8,6 +8,7 @@ use symheap::device::abi::Call;
 use symheap::internal::{Fill, Heap, Place, Request, TeamState};
 use symheap::{Error, ErrorKind, Result};
 
+use crate::direct::HOST;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::{self, Space};
@@ -15,6 +16,25 @@ use crate::team::{self, Team};
 use crate::{exit, globals, invalid};
 
 impl Runtime {
+    /// Collective over `team`. The address of a new block of `heap`.
+    ///
+    /// # Safety
+    /// What `fill` copies is readable.
+    pub unsafe fn new_block(
+        &self,
+        team: &TeamState,
+        heap: &Heap,
+        request: Request,
+        fill: Fill,
+    ) -> Result<usize> {
+        // SAFETY: what `fill` copies is readable, as this function requires.
+        let at = unsafe { self.pe.allocate(team, heap, request, fill) }?.addresses.start;
+        if !heap.on_device && self.pe.is_partial(team, heap) {
+            HOST.stop_at(at);
+        }
+        Ok(at)
+    }
+
     /// Collective over `team`. Returns NULL if there is no memory.
     fn allocate(
         &self,
@@ -27,10 +47,10 @@ impl Runtime {
         let allocate = || {
             let heap = self.heap(team, space)?;
             // SAFETY: only `realloc` copies, from its old block.
-            unsafe { self.pe.allocate(team, &heap, request, fill) }
+            unsafe { self.new_block(team, &heap, request, fill) }
         };
         match allocate() {
-            Ok(block) => Ok(block.addresses.start),
+            Ok(at) => Ok(at),
             Err(error) => self.null_for(site, team, error),
         }
     }
@@ -168,10 +188,7 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
             fill,
         )? {
             0 => Ok(if size < bytes { at } else { 0 }),
-            moved => {
-                heap.free(at);
-                runtime.pe.publish_ledger().map(|()| moved)
-            }
+            moved => runtime.pe.free(team, &heap, at).map(|()| moved),
         }
     })
 }

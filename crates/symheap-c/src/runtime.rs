@@ -59,16 +59,14 @@ impl Runtime {
     /// The address in this PE's slot of the program's `bytes` at `at`, if they are in the host space.
     #[inline(always)]
     pub fn on_host(&self, at: usize, bytes: usize) -> Option<usize> {
-        HOST.on(self.slot, at, bytes)
+        HOST.on(self.slot, at, bytes).or_else(|| within(self.pe.host.addresses(), at, bytes))
     }
 
     /// The same in either space.
     #[inline(always)]
     pub fn find(&self, at: usize, bytes: usize) -> Option<usize> {
-        self.on_host(at, bytes).or_else(|| {
-            let heap = self.pe.gpu_if_open()?.heap.addresses();
-            (heap.contains(&at) && bytes <= heap.end - at).then_some(at)
-        })
+        self.on_host(at, bytes)
+            .or_else(|| within(self.pe.gpu_if_open()?.heap.addresses(), at, bytes))
     }
 
     #[inline(always)]
@@ -91,8 +89,11 @@ impl Runtime {
         self.pe.gpu_if_open()?.backend.info().ordinal
     }
 
-    /// The block, of either space, that has the symmetric address `at`.
+    /// The block, of any space, that has the symmetric address `at`.
     pub fn block_at(&self, at: usize) -> Option<Block> {
+        if let Some((heap, _)) = self.further_space_at(at) {
+            return heap.block_at(at);
+        }
         let device = self.pe.gpu_if_open().filter(|_| self.pe.is_device(at));
         device.map_or(&self.pe.host, |gpu| &gpu.heap).block_at(at)
     }
@@ -116,10 +117,16 @@ impl Runtime {
     #[inline(always)]
     pub fn remote(&self, ctx: Ctx, at: usize, bytes: usize, pe: i32) -> Result<Word> {
         let (pe, at) = (self.world_number(ctx, pe)?, self.symmetric(at, bytes)?);
-        if self.pe.is_device(at) {
-            self.check_device(at..at + bytes, [pe].into_iter())?;
+        self.check_peers(at..at + bytes, &[pe]).map(|()| Word { at, pe })
+    }
+
+    /// Checks that `pes` have the symmetric addresses `range`.
+    #[inline(always)]
+    pub fn check_peers(&self, range: Range<usize>, pes: &[usize]) -> Result<()> {
+        match self.pe.is_device(range.start) {
+            true => self.check_device(range, pes.iter().copied()),
+            false => self.pe.team_blocks.check(range.start, pes),
         }
-        Ok(Word { at, pe })
     }
 
     /// Checks that `pes` have `range` of the device heap, since a GPU does not survive a wild access.
@@ -153,6 +160,12 @@ impl Runtime {
         }
         self.remote(ctx, at, bytes, pe)
     }
+}
+
+/// `at`, if the `bytes` there are in `heap`.
+#[inline(always)]
+fn within(heap: Range<usize>, at: usize, bytes: usize) -> Option<usize> {
+    (heap.contains(&at) && bytes <= heap.end - at).then_some(at)
 }
 
 #[cold]

@@ -60,6 +60,7 @@ mod kernel;
 #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
 mod leaf;
 pub mod math;
+mod membership;
 mod observe;
 mod pe;
 mod poll;

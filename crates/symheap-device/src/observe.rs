@@ -29,6 +29,8 @@ pub fn audit(handle: Handle, at: usize, bytes: usize) {
 pub struct Traffic {
     bytes: usize,
     is_fetched: bool,
+    /// Whether this thread adds it to a trace.
+    is_counted: bool,
 }
 
 impl Traffic {
@@ -36,24 +38,30 @@ impl Traffic {
 
     #[inline(always)]
     pub const fn sent(bytes: usize) -> Self {
-        Self { bytes, is_fetched: false }
+        Self { bytes, is_fetched: false, is_counted: true }
     }
 
     #[inline(always)]
     pub const fn fetched(bytes: usize) -> Self {
-        Self { bytes, is_fetched: true }
+        Self { bytes, is_fetched: true, is_counted: true }
     }
 
     /// The share of the thread of `rank` in a group: the first counts for all.
     #[inline(always)]
     pub fn by(self, rank: u32) -> Self {
-        Self { bytes: if rank == 0 { self.bytes } else { 0 }, ..self }
+        Self { is_counted: rank == 0, ..self }
+    }
+
+    /// Whether the call touches none of the peer's memory.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.bytes == 0
     }
 
     /// In a traced job, notes it for the PE in `slot`.
     #[inline(always)]
     pub fn count(self, handle: Handle, slot: usize) {
-        if handle.counts() && self.bytes != 0 {
+        if handle.counts() && self.is_counted && !self.is_empty() {
             let counter = usize::from(self.is_fetched) * abi::MAX_PES + slot % abi::MAX_PES;
             // SAFETY: the control block has two counters for each PE.
             unsafe { own::count(handle.control() + abi::TRAFFIC + 8 * counter, self.bytes as u64) }

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::abi::{Fault, Handle};
 use crate::arch::{self, Posted, Relaxed};
+use crate::membership::is_outsider;
 use crate::observe::Traffic;
 use crate::route::Peer;
 use crate::{Route, Slot, Span, Team, View, World, errand, fault, poll};
@@ -49,14 +50,18 @@ impl<R: Route> Pe<R> {
         self.route.team(self.handle).n_pes()
     }
 
-    /// PE `pe`'s part of `view`, if plain loads and stores reach it, as they do for all PEs of
-    /// one machine: `shmem_ptr`.
+    /// PE `pe`'s part of `view`, if it has one and plain loads and stores reach it, as they do for
+    /// all PEs of one machine: `shmem_ptr`.
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
         let Peer { at, is_far } = self.peer(view.at, pe, Traffic::NONE);
-        // SAFETY: every PE has the buffer mapped, at the same place in its slot.
-        (!is_far).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
+        let (handle, team) = (self.handle, self.route.team(self.handle));
+        let lacks_it = handle.has_team_blocks()
+            && !view.is_empty()
+            && is_outsider(handle, view.at, team.member(handle, pe as u32) as usize);
+        // SAFETY: every member of its team has the buffer mapped, at the same place in its slot.
+        (!is_far && !lacks_it).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.

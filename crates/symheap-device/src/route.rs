@@ -2,6 +2,7 @@
 
 use crate::abi::{self, Fault, Handle};
 use crate::fault::require;
+use crate::membership::require_member;
 use crate::observe::Traffic;
 use crate::sealed::Sealed;
 use crate::{Team, arch, errand};
@@ -26,6 +27,9 @@ impl Peer {
     pub fn look_up(handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Self {
         let entry = handle.look_up(at, pe);
         require(entry.is_some(), Fault::NoSuchPe, pe, handle.world()[1] as usize);
+        if !traffic.is_empty() {
+            require_member(handle, at, pe);
+        }
         let entry = entry.unwrap_or(0);
         if entry & abi::IS_FAR != 0 {
             return Self { at: errand::place(at, pe), is_far: true };
@@ -75,7 +79,8 @@ pub struct Ctx(Team);
 /// `GpuShared` do. Its puts and gets have no test of reach, and no branch to find the peer.
 ///
 /// A PE number out of range still ends the job, though the message has no line. A trace does not count
-/// its traffic.
+/// its traffic. Nor can it check that a peer has a buffer, so a launch fails unless all its PEs have
+/// all the buffers among the kernel's arguments.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct SharedCtx(Team);

@@ -28,6 +28,9 @@ pub struct Globals<'a> {
 /// PEs run the same program.
 pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
     let (job, me) = (&process.membership.job, world.channel.rank);
+    if let Some(&Globals { file, start, bytes, .. }) = globals {
+        crate::job::note_variables(start..start + bytes, file);
+    }
     let own = globals.map_or([0; 2], |globals| [globals.bytes as u64, globals.fingerprint]);
     let all = world.all_gather(Call::Init, &own)?;
     let Some(&Globals { file, bytes, .. }) =
@@ -49,7 +52,7 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
                 .map_err(Error::system("map a PE's global variables"))?;
             let _ = mm::madvise(at as _, bytes, mm::Advice::LinuxDontDump);
         }
-        Ok(())
+        process.host_window.open(at..at + bytes)
     };
     map(me, file)?;
     if let Some(link) = &process.membership.link {

@@ -11,7 +11,7 @@ use crate::bootstrap::rendezvous::Rendezvous;
 use crate::error::ensure;
 use crate::globals::{self, Globals};
 use crate::gpu::{Choice, GpuSide, Layout};
-use crate::heap::{FileBacking, GRANULE, Heap, Ledger, discard, reserve};
+use crate::heap::{FileBacking, GRANULE, Heap, Ledger};
 use crate::job::State;
 use crate::pe::Pe;
 use crate::process::Process;
@@ -68,21 +68,20 @@ impl Pe {
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
             // SAFETY: all PEs have left what was there.
-            unsafe { discard(own + slot::TEAMS..own + slot_bytes) };
+            unsafe { window.discard(own + slot::TEAMS..own + slot_bytes) };
         }
         let globals_end = slot::GLOBALS + globals::share(&process, &mut world, globals)?;
 
         let offsets = globals_end.next_multiple_of(GRANULE)
             ..slot_bytes - if job.is_spread() { stage::ALL_BYTES } else { 0 };
-        let backing = FileBacking::new(Arc::clone(window), own, offsets.start, true);
-        let reserved =
-            reserve(&backing, &offsets, process.settings.host_bytes, job.here().len(), "host");
-        world.agree(Call::Init, reserved)?;
+        let (ledger, team_blocks) = (job.is_checked().then(Arc::<Ledger>::default), Arc::default());
+        let backing = Box::new(FileBacking::new(Arc::clone(window), me, true));
+        let host = Heap::new(false, own, offsets, backing, &ledger, &team_blocks);
+        world.agree(Call::Init, host.reserve(process.settings.host_bytes))?;
         drop(world);
         if me == 0 && !again {
             settings::introduce();
         }
-        let ledger = job.is_checked().then(Arc::<Ledger>::default);
         ledger.iter().for_each(|ledger| ledger.add(own + slot::GLOBALS..own + globals_end));
         let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
         let pe = Arc::new_cyclic(|this| Self {
@@ -91,12 +90,11 @@ impl Pe {
             after_gpu: OnceLock::new(),
             opening: Mutex::default(),
             opener: 0.into(),
-            host: Arc::new(
-                Heap::new("host", false, own, offsets, Box::new(backing)).checked_by(&ledger),
-            ),
+            host: Arc::new(host),
             globals: own + slot::GLOBALS..own + globals_end,
             variables: globals.map_or(0, |globals| globals.start),
             ledger,
+            team_blocks,
             tracer,
             is_observed: job.is_traced() || job.turns().is_some(),
             teams,
@@ -199,6 +197,6 @@ impl Pe {
     /// All PEs have finalised, and nothing uses the heap again.
     pub unsafe fn discard_heap(&self) {
         // SAFETY: the caller's contract.
-        unsafe { discard(self.host.addresses()) };
+        unsafe { self.process.host_window.discard(self.host.addresses()) };
     }
 }

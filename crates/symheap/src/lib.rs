@@ -100,7 +100,7 @@ pub mod internal {
     pub use crate::gpu::cuda::{Survey, choose_gpu, survey};
     pub use crate::gpu::{Choice, Queue, library_image, visible_gpus};
     pub use crate::heap::{Block, Heap, Request};
-    pub use crate::job::{Failure, INTERRUPT, Job, State};
+    pub use crate::job::{Failure, INTERRUPT, Job, State, copy_data};
     pub use crate::kernel::{find_tool, render};
     pub use crate::memory::{Fill, Location};
     pub use crate::net::Place;

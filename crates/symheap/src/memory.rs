@@ -6,7 +6,8 @@ use symheap_device::abi::Call;
 
 use crate::channel::Exchange;
 use crate::error::{bail, ensure};
-use crate::heap::{Block, GRANULE, Heap, Pool, Request, discard};
+use crate::heap::{Block, Extent, GRANULE, Heap, Pool, Request};
+use crate::net::{Place, REGION};
 use crate::ops::{Lane, Signature};
 use crate::pe::Pe;
 use crate::teams::TeamState;
@@ -122,7 +123,17 @@ impl Pe {
         if Arc::as_ptr(&self.host) == heap {
             self.expose(&block)?;
         }
+        if self.is_partial(team, heap) {
+            self.team_blocks.add(&block.addresses, &block.members);
+        }
         self.publish_ledger().map(|()| block)
+    }
+
+    /// Whether a PE that has the space of `heap` is not in `team`.
+    #[inline]
+    pub fn is_partial(&self, team: &TeamState, heap: &Heap) -> bool {
+        let all = heap.on_device.then(|| self.gpu_team()).flatten().unwrap_or(&self.teams.world);
+        team.members().size() < all.members().size()
     }
 
     fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
@@ -133,14 +144,14 @@ impl Pe {
             heap.retire_again(&retired);
             return Err(exchange.refuse(Call::Alloc, &error));
         }
-        let block = heap.allocate(exchange, request, &retired)?;
+        let block = heap.allocate(self, exchange, request, &retired)?;
         self.debug(format_args!("allocated {:#x?} in the {} heap", block.addresses, heap.name));
         Ok(block)
     }
 
-    /// The block that `team` allocated at `at`.
-    fn block_of(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<Block> {
-        let Some(block) = heap.block_at(at).filter(|block| block.addresses.start == at) else {
+    /// Checks that `team` allocated a block at `at`, and that it is the one that was `found`.
+    fn check_block(team: &TeamState, heap: &Heap, at: usize, found: Option<&Block>) -> Result<()> {
+        let Some(block) = found.filter(|block| block.addresses.start == at) else {
             bail!(Invalid, "{at:#x} is not the start of a block of the {} heap", heap.name);
         };
         let pes = || block.members.iter().collect::<Vec<_>>();
@@ -150,7 +161,7 @@ impl Pe {
             "the block at {at:#x} belongs to another team, of PEs {:?}",
             pes()
         );
-        Ok(block)
+        Ok(())
     }
 
     /// Collective. Waits until all members have called with the block at `at` and the same new
@@ -163,19 +174,44 @@ impl Pe {
         at: usize,
         size: usize,
     ) -> Result<Block> {
-        let mut exchange = team.channel.enter();
-        let ready = self.complete_all();
-        let block = ready.and_then(|()| self.block_of(team, heap, at));
-        let block = block.map_err(|error| exchange.refuse(call, &error))?;
+        let (mut exchange, block) = (team.channel.enter(), heap.block_at(at));
+        let ready = Self::check_block(team, heap, at, block.as_ref());
+        self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
         exchange.barrier(Signature { call, arguments: [self.place_of(at), size as u64, 0] })?;
-        Ok(block)
+        Ok(block.expect("it was checked"))
     }
 
     /// Collective. Frees the block at `at` once all members have called.
     pub fn free(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<()> {
-        self.meet_at(team, Call::Free, heap, at, 0)?;
+        let (mut exchange, call) = (team.channel.enter(), Call::Free);
+        let (block, shrinks) = heap.block_to_free(self, at).unzip();
+        let ready = Self::check_block(team, heap, at, block.as_ref());
+        self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
+        // A message that is not empty asks for the heap to shrink, which takes no step of its own.
+        let shrinks = shrinks == Some(true);
+        exchange.step(Signature { call, arguments: [self.place_of(at), 0, 0] }, shrinks.into())?;
         heap.free(at);
+        let mut others = (0..team.members().size()).filter(|&rank| rank != team.channel.rank);
+        if shrinks || others.any(|rank| exchange.inbox(rank).1 > 0) {
+            heap.shrink(self, &mut exchange, call)?;
+        }
         self.publish_ledger()
+    }
+
+    /// The size of the ranges in which the network may have registered the memory of `heap`.
+    pub(crate) fn registration_unit(&self, heap: &Heap) -> usize {
+        let registers = self.net.as_ref().is_some_and(|net| net.reaches_gpus || !heap.on_device);
+        if registers { REGION } else { GRANULE }
+    }
+
+    /// Ends this process's registrations, with its GPU and with the network, of a chunk that is released.
+    pub(crate) fn detach(&self, heap: &Heap, (pe, offsets): &Extent) {
+        if !heap.on_device {
+            self.conceal([*pe], &(heap.slot + offsets.start..heap.slot + offsets.end));
+        }
+        if let Some(net) = &self.net {
+            net.forget_regions_in(Place::new(*pe, heap.on_device, offsets.start), offsets.len());
+        }
     }
 
     /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
@@ -200,7 +236,7 @@ impl Pe {
             exchange.barrier(Call::Alloc)?;
             let bound = node.map_or(Ok(()), |_| {
                 // SAFETY: whole granules that are ours, and that no GPU has registered.
-                unsafe { discard(block.addresses.clone()) };
+                unsafe { self.process.host_window.discard(block.addresses.clone()) };
                 Pool::bind(&block.addresses, node)
             });
             exchange.agree(Call::Alloc, bound)?;
@@ -212,21 +248,17 @@ impl Pe {
                 parent.free(block.addresses.start);
             })?;
         }
-        Ok(Arc::new(Pool::heap(Arc::clone(parent), block.addresses, node.is_some())))
+        Ok(Arc::new(Pool::heap(Arc::clone(parent), block.addresses, block.members, node.is_some())))
     }
 
-    /// Collective. Gives back the unused memory at the top of both heaps, and returns its size.
+    /// Collective. Gives back the memory of both heaps that has no block, and returns its size.
     pub fn trim(&self) -> Result<usize> {
         let world = &self.teams.world;
         let trim = |team: &TeamState, heap: &Heap| {
             let mut exchange = team.channel.enter();
             let retired = heap.take_retired(team.members());
             self.settle(&mut exchange, Call::Trim)?;
-            heap.trim(&mut exchange, &retired, |pe, used| {
-                if !heap.on_device {
-                    self.conceal([pe], &(heap.slot + used..heap.addresses().end));
-                }
-            })
+            heap.trim(self, &mut exchange, &retired)
         };
         self.settle(&mut world.channel.enter(), Call::Trim)?;
         self.forget_regions();
@@ -238,7 +270,7 @@ impl Pe {
         };
         // The PEs without a GPU wait for this one.
         let on_host = trim(world, &self.host);
-        Ok(on_device? + on_host?)
+        self.publish_ledger().and(Ok(on_device? + on_host?))
     }
 
     pub(crate) fn forget_regions(&self) {

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::channel::Exchange;
 use crate::error::ensure;
 use crate::gpu::{GpuSide, Layout};
-use crate::heap::{Heap, Ledger};
+use crate::heap::{Heap, Ledger, TeamBlocks};
 use crate::job::Job;
 use crate::net::{Net, Place};
 use crate::process::Process;
@@ -39,6 +39,7 @@ pub struct Pe {
     pub variables: usize,
     /// If addresses are checked.
     pub ledger: Option<Arc<Ledger>>,
+    pub team_blocks: Arc<TeamBlocks>,
     pub(crate) tracer: Option<Arc<Tracer>>,
     /// Whether each call is traced, or passes the turn on.
     pub is_observed: bool,

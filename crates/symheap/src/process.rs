@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::bootstrap::{Membership, launchers, side_by_side};
 use crate::gpu::{Choice, Plan, Platform};
-use crate::job::Mapping;
+use crate::job::Window;
 use crate::net::Net;
 use crate::settings::Settings;
 use crate::watch::Watcher;
@@ -16,7 +16,7 @@ pub struct Process {
     /// Opened when a PE first needs it, so that a host-only program never loads the driver.
     pub platform: OnceLock<Result<Platform>>,
     pub plan: Plan,
-    pub host_window: Arc<Mapping>,
+    pub host_window: Arc<Window>,
     pub settings: Settings,
     pub membership: Arc<Membership>,
 }
@@ -66,7 +66,7 @@ impl Process {
             Ok(Arc::new(Self {
                 platform: OnceLock::new(),
                 plan: Plan::new(&membership, &settings, choice)?,
-                host_window: Arc::new(membership.job.map_window(0)?),
+                host_window: Window::map(job, 0, crate::slot::ACTIVE_SETS)?,
                 settings,
                 membership: Arc::clone(&membership),
             }))

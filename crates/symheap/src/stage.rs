@@ -27,8 +27,9 @@ impl Pe {
         self.own_slot() + (1 << self.job.slot_shift()) - ALL_BYTES
     }
 
-    pub(crate) fn pinned_stages(&self) -> Range<usize> {
-        self.first_stage()..self.first_stage() + PINNED * BYTES
+    pub(crate) fn pinned_stages(&self) -> Result<Range<usize>> {
+        let stages = self.first_stage()..self.first_stage() + PINNED * BYTES;
+        self.process.host_window.open(stages.clone()).map(|()| stages)
     }
 
     pub(crate) fn take_stage(&self) -> Result<Stage<'_>> {
@@ -41,8 +42,15 @@ impl Pe {
         );
         let len = taken.len().max(index + 1);
         taken.resize(len, false);
+        let at = self.stage_of(self.me, self.first_stage() + index * BYTES - self.own_slot())?;
         taken[index] = true;
-        Ok(Stage { pe: self, at: self.first_stage() + index * BYTES })
+        Ok(Stage { pe: self, at })
+    }
+
+    /// Maps the stage at `offset` in the slot of a PE of this node, and returns its address.
+    pub(crate) fn stage_of(&self, pe: usize, offset: usize) -> Result<usize> {
+        let at = self.on(pe, self.own_slot() + offset);
+        self.process.host_window.open(at..at + BYTES).map(|()| at)
     }
 }
 

@@ -5,6 +5,7 @@ pub mod basics;
 pub mod calls;
 pub mod faults;
 pub mod hangs;
+pub mod outsiders;
 pub mod probes;
 pub mod waits;
 

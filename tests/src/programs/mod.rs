@@ -9,6 +9,8 @@ mod hangs;
 pub mod heaps;
 pub mod interop;
 pub mod limits;
+mod memory;
+mod outsiders;
 pub mod schedules;
 mod soak;
 pub mod teams;
@@ -31,7 +33,12 @@ pub const DEVICE_TESTS: [(&str, Program); 6] = [
     ("calls", calls::run),
 ];
 
-const OTHERS: [(&str, Program); 5] = [
+const OTHERS: [(&str, Program); 10] = [
+    ("dropped", memory::dropped),
+    ("forked", memory::forked),
+    ("members", outsiders::members),
+    ("outsider_on_host", outsiders::outsider::<symheap::Host>),
+    ("outsider_on_device", outsiders::outsider::<symheap::Device>),
     ("soak", soak::run),
     ("race", schedules::race),
     ("fenced", |ctx| schedules::pass_on(ctx, true)),

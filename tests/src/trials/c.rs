@@ -10,7 +10,7 @@ use libtest_mimic::{Completion, Trial};
 use super::{Finish, has_gpu, needs_prefix, prefix, trial_if};
 
 /// The status of a program that this machine cannot run.
-const SKIPPED: i32 = 77;
+pub const SKIPPED: i32 = 77;
 
 pub fn source(file: &str) -> PathBuf {
     super::source("tests/c").join(file)

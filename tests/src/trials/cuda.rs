@@ -25,6 +25,8 @@ const CASES: &[(&str, &str, &[usize])] = &[
     ("kernels", "maxloc", &[3]),
     ("kernels", "launches", &[2, 5]),
     ("kernels", "buffers", &[3]),
+    ("heap", "members", &[4]),
+    ("heap", "freed", &[1, 4]),
 ];
 
 /// The mistakes that only a checked job finds.
@@ -55,6 +57,16 @@ pub fn trials() -> Vec<Trial> {
         trial_if("cuda::nvrtc_runs", needs_both, || drop(nvrtc(&mut oshrun(3), "run"))),
         trial_if("cuda::cmake", needs_cmake, cmake),
         trial_if("cuda::mistakes", needs_both, mistakes),
+        trial_if("cuda::heap::outsider", needs_both, || {
+            for call in ["0", "1", "2"] {
+                let outcome =
+                    oshrun(4).arg(built("heap")).arg("outsider").env("CALL", call).finish();
+                outcome
+                    .in_time()
+                    .ended_with(1)
+                    .said(&["PE 2: a kernel failed", "PE 1 is not in the team"]);
+            }
+        }),
         trial_if("cuda::example", needs_both, || {
             oshrun(4).arg(built("ring")).finish().succeeded().said(&["PE 0 got 3", "total is 6"]);
         }),
@@ -188,6 +200,7 @@ pub fn built(name: &str) -> PathBuf {
             program("tests/cuda/kernels.cu"),
             program("tests/cuda/streams.cu"),
             program("tests/cuda/interop.cu"),
+            program("tests/cuda/heap.cu"),
             program("examples/cuda/ring.cu"),
             vec![nvcc("tests/cuda/nvrtc.cpp -lsymheap -lnvrtc -o nvrtc")],
         ]);

@@ -18,6 +18,7 @@ mod job_size;
 mod lanes;
 mod limits;
 mod manual;
+mod memory;
 mod misuse;
 mod outages;
 mod output;
@@ -57,6 +58,7 @@ fn all() -> Vec<Trial> {
         host::trials(),
         c::trials(),
         refusals::trials(),
+        memory::trials(),
         start::trials(),
         job_size::trials(),
         cluster::trials(),

@@ -77,8 +77,17 @@ pub const PEERS: usize = LEDGER + 16 * LEDGER_ROWS;
 pub const HAS_GPU: u16 = 1 << 8;
 /// The PE is on another machine.
 pub const IS_FAR: u16 = 1 << 9;
+/// The table of this PE's team blocks, which are those that only some PEs have.
+///
+/// Word 0 has a version in its high half, and in its low half the number of rows, which is 0 while
+/// the host rewrites them. The rows follow, in the order of their addresses. A row is a word with an
+/// address above [`TEAM_BLOCK_BITS`] bits. Those say which word of the table begins the bitmap of the
+/// PEs that have the memory from this address to the next row's, or are 0 if all PEs have it.
+pub const TEAM_BLOCKS: usize = PEERS + 2 * MAX_WORLD;
+/// The bits that number a word of that table.
+pub const TEAM_BLOCK_BITS: u32 = 14;
 /// Size of the control block.
-pub const CONTROL_BYTES: usize = PEERS + 2 * MAX_WORLD;
+pub const CONTROL_BYTES: usize = TEAM_BLOCKS + (8 << TEAM_BLOCK_BITS);
 
 /// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
 pub const PACKETS: usize = 4096;
@@ -107,10 +116,11 @@ impl Handle {
     const PE: (u32, u32) = (0, 8);
     const PES: (u32, u32) = (8, 9);
     /// Stored less 32: a peer's address differs in its high half only.
-    const SHIFT: (u32, u32) = (17, 4);
-    const STREAM: (u32, u32) = (21, 5);
-    const COLLECTIVE: u32 = 26;
-    const PEER_ATOMICS: u32 = 27;
+    const SHIFT: (u32, u32) = (17, 3);
+    const STREAM: (u32, u32) = (20, 5);
+    const COLLECTIVE: u32 = 25;
+    const PEER_ATOMICS: u32 = 26;
+    const HAS_TEAM_BLOCKS: u32 = 27;
     const MIXED: u32 = 28;
     const CHECKS: u32 = 29;
     const COUNTS: u32 = 30;
@@ -120,6 +130,7 @@ impl Handle {
     /// In a `mixed` job some PEs have no GPU.
     pub fn new(control: usize, pe: usize, pes: usize, shift: u32, mixed: bool) -> Self {
         assert!(control.is_multiple_of(SLOT_ALIGN) && pe < pes && pes <= MAX_PES);
+        assert!(shift - 32 < 1 << Self::SHIFT.1);
         let fields = (pe as u32) << Self::PE.0
             | (pes as u32) << Self::PES.0
             | (shift - 32) << Self::SHIFT.0
@@ -137,6 +148,11 @@ impl Handle {
     pub fn observed(self, checks: bool, counts: bool) -> Self {
         let others = self.0 & !(1 << Self::CHECKS | 1 << Self::COUNTS);
         Self(others | u64::from(checks) << Self::CHECKS | u64::from(counts) << Self::COUNTS)
+    }
+
+    /// The handle of kernels that check each peer against the [`TEAM_BLOCKS`] if there `are_any`.
+    pub fn with_team_blocks(self, are_any: bool) -> Self {
+        Self(self.0 & !(1 << Self::HAS_TEAM_BLOCKS) | u64::from(are_any) << Self::HAS_TEAM_BLOCKS)
     }
 
     /// The handle for one launch. With `peer_atomics` this GPU's atomics are atomic on all others.
@@ -202,6 +218,11 @@ impl Handle {
     }
 
     #[inline(always)]
+    pub(crate) fn has_team_blocks(self) -> bool {
+        self.field((Self::HAS_TEAM_BLOCKS, 1)) != 0
+    }
+
+    #[inline(always)]
     pub(crate) fn checks(self) -> bool {
         self.field((Self::CHECKS, 1)) != 0
     }
@@ -237,24 +258,25 @@ impl Handle {
         ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
-    /// Whether the job is on one machine, has a GPU for each PE, and is neither checked nor traced.
+    /// Whether the job is on one machine, has a GPU for each PE, and is neither checked nor traced,
+    /// and this PE has no team block.
     #[inline(always)]
     pub(crate) fn is_usual(self) -> bool {
-        self.field((Self::MIXED, 4)) == 0
+        self.field((Self::HAS_TEAM_BLOCKS, 5)) == 0
     }
 
     /// Whether it [is usual](Self::is_usual) and has peer atomics, in one comparison.
     #[inline(always)]
     pub(crate) fn is_usual_with_atomics(self) -> bool {
-        const { assert!(Self::MIXED == Self::PEER_ATOMICS + 1) };
-        self.field((Self::PEER_ATOMICS, 5)) == 1
+        const { assert!(Self::HAS_TEAM_BLOCKS == Self::PEER_ATOMICS + 1) };
+        self.field((Self::PEER_ATOMICS, 6)) == 1
     }
 
     /// A handle that [is usual](Self::is_usual), such that the compiler sees it.
     #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
     #[inline(always)]
     pub(crate) fn as_usual(self) -> Self {
-        Self(self.0 & !(0xf << Self::MIXED))
+        Self(self.0 & !(0x1f << Self::HAS_TEAM_BLOCKS))
     }
 
     /// Whether there is a PE `pe`, in a usual job. It is one comparison, so other jobs cost those nothing.

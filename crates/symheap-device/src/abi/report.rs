@@ -53,6 +53,8 @@ coded! {
         NotAllocated,
         /// PE number
         OtherMachine,
+        /// PE number, address
+        NotInTeam,
     }
 }
 

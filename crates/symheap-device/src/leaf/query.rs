@@ -4,6 +4,7 @@ use super::one_sided::Program;
 use super::{locate, team, this};
 use crate::abi::{self, Fault, Handle};
 use crate::fault::{self, require};
+use crate::membership::{is_outsider, require_member};
 use crate::observe::Traffic;
 use crate::{Ctx, Route, arch};
 
@@ -39,6 +40,7 @@ leaves! {
     fn ptr(handle: Handle, at: usize, pe: i32) -> usize {
         let (at, is_symmetric) = locate(handle, at);
         match handle.look_up(at, pe as usize) {
+            _ if is_outsider(handle, at, pe as usize) => 0,
             Some(entry) if is_symmetric && entry & abi::IS_FAR == 0 => handle.on((entry as u8).into(), at),
             _ => 0,
         }
@@ -48,6 +50,7 @@ leaves! {
     fn peer(handle: Handle, at: usize, pe: i32) -> usize {
         let peer = Program::new::<u8>(1, []).peer(handle, at, pe as usize, Traffic::NONE);
         require(!peer.is_far, Fault::OtherMachine, pe as usize, 0);
+        require_member(handle, at, pe as usize);
         peer.at
     }
 

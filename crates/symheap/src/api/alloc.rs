@@ -72,7 +72,7 @@ impl Context {
         Ok(Pool { heap, team, space: PhantomData })
     }
 
-    /// Collective over all PEs. Gives back the memory at the top of both heaps that no buffer uses,
+    /// Collective over all PEs. Gives back what both heaps keep for later buffers,
     /// and returns how many bytes that was on this PE.
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {

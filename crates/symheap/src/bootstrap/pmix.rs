@@ -85,8 +85,10 @@ fn load() -> Result<(Functions, u32, Process), Box<dyn std::error::Error>> {
     // SAFETY: these are the signatures in its headers, and the library is kept. Its plug-ins need its
     // symbols.
     unsafe {
-        let library =
-            Box::leak(Box::new(Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL)?));
+        let library = std::mem::ManuallyDrop::new(Library::open(
+            Some("libpmix.so.2"),
+            RTLD_NOW | RTLD_GLOBAL,
+        )?);
         let init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int =
             *library.get("PMIx_Init")?;
         let functions = Functions {

@@ -51,7 +51,7 @@ impl Pe {
         let own = Some(gpu.backend.uuid());
         let sharers = lock(&gpu.uuids).iter().filter(|&&uuid| uuid == own).count();
         gpu.sharers.store(sharers, Ordering::Relaxed);
-        gpu.heap.connect(&mut exchange, call, abi::CONTROL_BYTES)?;
+        gpu.heap.connect(&mut exchange, call, 0..abi::CONTROL_BYTES)?;
         if set.count() == self.layout.foreseen.iter().flatten().count() {
             let found = plan::sharing(&self.job, lock(&gpu.uuids).iter().copied());
             if found != self.layout.foreseen {

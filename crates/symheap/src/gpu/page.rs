@@ -44,7 +44,7 @@ impl Pe {
         self.write_page(gpu, abi::page_team(handle), &PageTeam { team, handle, unused: 0 })
     }
 
-    fn write_page<T>(&self, gpu: &GpuSide, offset: usize, value: &T) -> Result<()> {
+    pub(super) fn write_page<T>(&self, gpu: &GpuSide, offset: usize, value: &T) -> Result<()> {
         if crate::lock(&gpu.page).is_none() {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use super::registry::Registry;
 use super::streams::Streams;
 use super::timeline::Timeline;
 use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, library};
-use crate::heap::{Heap, reserve};
+use crate::heap::Heap;
 use crate::members::Members;
 use crate::pe::Pe;
 use crate::teams::TeamState;
@@ -42,6 +42,8 @@ pub struct GpuSide {
     /// Those that use the same one, this one included, and on any pretend machine.
     pub(super) sharers: AtomicUsize,
     pub(super) peer_atomics: AtomicBool,
+    /// Whether its kernels' table of team blocks has rows.
+    has_team_blocks: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
     pub(super) all_linked: AtomicBool,
     /// Transfers that were started and not waited for, and how many of those are complete.
@@ -91,9 +93,27 @@ impl Pe {
         self.after_gpu.get().map_or(Ok(()), |hook| hook())
     }
 
-    /// In a checked job, tells this PE's kernels which blocks are live now.
+    /// Tells this PE's kernels which team blocks it has now, and in a checked job which are live.
     pub fn publish_ledger(&self) -> Result<()> {
-        let (Some(ledger), Some(gpu)) = (&self.ledger, self.gpu_if_open()) else { return Ok(()) };
+        let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
+        self.team_blocks.publish(self.job.pes(), |table| {
+            let write = |word: usize, words: &[u64]| {
+                gpu.write(
+                    gpu.streams.main(),
+                    abi::TEAM_BLOCKS + 8 * word,
+                    bytemuck::cast_slice(words),
+                )
+            };
+            // The program's own streams may be running kernels, which see no rows meanwhile.
+            write(0, &[0])?;
+            if table.len() > 1 {
+                write(1, &table[1..])?;
+                write(0, &table[..1])?;
+            }
+            gpu.has_team_blocks.store(table.len() > 1, Ordering::Relaxed);
+            self.write_page(gpu, 0, &gpu.handle_for(0, false))
+        })?;
+        let Some(ledger) = &self.ledger else { return Ok(()) };
         // Allocating has waited for our streams.
         ledger
             .publish(|rows| gpu.write(gpu.streams.main(), abi::LEDGER, bytemuck::cast_slice(rows)))
@@ -164,7 +184,8 @@ impl GpuSide {
         backend.become_default()?;
         let offsets =
             abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
-        reserve(&*backing, &offsets, pe.process.settings.device_bytes, job.here().len(), "device")?;
+        let heap = Heap::new(true, slot, offsets, backing, &pe.ledger, &pe.team_blocks);
+        heap.reserve(pe.process.settings.device_bytes)?;
         let handle = Handle::new(
             slot,
             job.slot(me),
@@ -187,10 +208,8 @@ impl GpuSide {
         let gpu = Self {
             library: backend.load(library::image(), handle, streams.main())?,
             _kernel_pages: backend.pin(pe.own_slot()..pe.own_slot() + slot::KERNEL_BYTES)?,
-            _stages: job.is_spread().then(|| backend.pin(pe.pinned_stages())).transpose()?,
-            heap: Arc::new(
-                Heap::new("device", true, slot, offsets, backing).checked_by(&pe.ledger),
-            ),
+            _stages: job.is_spread().then(|| backend.pin(pe.pinned_stages()?)).transpose()?,
+            heap: Arc::new(heap),
             timeline: pe
                 .tracer
                 .as_ref()
@@ -198,6 +217,7 @@ impl GpuSide {
                 .transpose()?,
             uuids: Mutex::new(vec![None; job.pes()]),
             peer_atomics: true.into(),
+            has_team_blocks: false.into(),
             all_linked: false.into(),
             streams,
             proxy: Mutex::default(),
@@ -301,6 +321,10 @@ impl GpuSide {
     }
 
     pub(crate) fn handle_for(&self, stream: usize, collective: bool) -> Handle {
-        self.handle.for_launch(stream, collective, self.peer_atomics.load(Ordering::Relaxed))
+        self.handle.with_team_blocks(self.has_team_blocks.load(Ordering::Relaxed)).for_launch(
+            stream,
+            collective,
+            self.peer_atomics.load(Ordering::Relaxed),
+        )
     }
 }

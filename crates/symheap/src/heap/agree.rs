@@ -3,27 +3,41 @@
 
 use symheap_device::abi::{Call, SLOT_ALIGN};
 
-use super::{Block, GRANULE, Heap, Request};
+use super::{Block, GRANULE, Heap, LARGE, Reason, Request};
 use crate::channel::Exchange;
 use crate::error::{Bytes, bail, ensure};
 use crate::members::Members;
+use crate::pe::Pe;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// The words of a proposal, after which come pairs of a retired block's offset and serial.
 const WORDS: usize = 7;
 const NO_ROOM: u64 = u64::MAX;
+/// Bits of a proposal's last word: what its PE needs all members to do before the block is used.
+const GROW: u64 = 1;
+const SHRINK: u64 = 2;
 
 impl Heap {
     /// Collective. A block that is mapped on all members, or an error on all. No member returns
     /// before all have called.
     pub fn allocate(
         &self,
+        pe: &Pe,
         exchange: &mut Exchange,
         request: Request,
         retired: &[u64],
     ) -> Result<Block> {
         let bytes = request.count as u128 * request.size as u128;
-        let placed = self.place(exchange, request, retired);
+        let mut placed = self.place(pe, exchange, request, retired, true)?;
+        // Idle chunks may make the room. After a second failure, this undoes what it acquired in vain.
+        for may_retry in [true, false] {
+            if placed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory) {
+                self.release_idle(pe, exchange, Call::Alloc, Reason::Shortage)?;
+                if may_retry {
+                    placed = self.place(pe, exchange, request, &[], false)?;
+                }
+            }
+        }
         if let (Ok(Block { addresses, .. }), Some(ledger)) = (&placed, &self.ledger) {
             ledger.add(addresses.start..addresses.start + bytes as usize);
         }
@@ -32,7 +46,7 @@ impl Heap {
                 return cause;
             }
             let used = self.blocks().iter().map(|block| block.addresses.len() as u128).sum();
-            let mapped = self.backing.end().saturating_sub(self.offsets.start) as u128;
+            let mapped = lock(&self.state).chunks.bytes() as u128;
             let message = format!(
                 "the {} heap cannot grow for {} on each PE ({} in use, {} mapped): {}",
                 self.name,
@@ -45,40 +59,57 @@ impl Heap {
         })
     }
 
+    /// The offset from which a block goes. A team block of the host heap goes to the upper half, so
+    /// that C's inline calls can take all below it without asking which PEs have it.
+    fn start_for(&self, pe: &Pe, members: &Members, bytes: usize) -> usize {
+        let half = (self.offsets.end / 2).next_multiple_of(LARGE);
+        let is_apart = members.size() < pe.job.pes() && !self.on_device && !self.is_pool;
+        if is_apart && bytes < half / 2 { half } else { 0 }
+    }
+
+    /// With `ahead`, the heap grows by more than the block needs. The inner error is one that all
+    /// members have come to together, whereas a member that refuses the call has left it.
     fn place(
         &self,
+        pe: &Pe,
         exchange: &mut Exchange,
         request: Request,
         mut retired: &[u64],
-    ) -> Result<Block> {
+        ahead: bool,
+    ) -> Result<Result<Block>> {
         let (Request { count, size, align }, members) = (request, exchange.members());
-        let bytes = count.saturating_mul(size).min(self.offsets.end) + usize::from(self.is_roomy);
+        let bytes = count.saturating_mul(size).min(self.offsets.end) + usize::from(self.is_roomy());
         let is_sane = align.is_power_of_two() && align <= SLOT_ALIGN;
-        let mut from = None;
+        // A small neighbour would keep a large block's chunk from going back to the system.
+        let (bytes, boundary) = match bytes {
+            LARGE.. if !self.is_pool => (bytes.next_multiple_of(GRANULE), align.max(GRANULE)),
+            _ => (bytes, align),
+        };
+        let (start, mut from) = (self.start_for(pe, members, bytes), None);
         loop {
             let mut state = lock(&self.state);
-            let range = is_sane.then(|| state.free.take(bytes, align, from)).flatten();
+            state.is_split |= start > 0;
+            // In a heap that is split, the best fit could be in the wrong half.
+            let lowest = from.or(state.is_split.then_some(start));
+            let range = is_sane.then(|| state.free.take(bytes, boundary, lowest)).flatten();
             let block = range.as_ref().map(|range| {
                 let addresses = self.slot + range.start..self.slot + range.end;
                 let block = Block::new(addresses, members.set().clone());
                 state.blocks.insert(range.start, block.clone());
+                state.allocated += range.len();
                 block
             });
+            let is_backed =
+                range.as_ref().is_none_or(|range| state.chunks.reach(range, members.set()));
+            let shrinks = self.has_surplus(&mut state, pe, members.set(), &(0..0));
+            let needs = (u64::from(!is_backed) * GROW) | (u64::from(shrinks) * SHRINK);
             let serial = state.serial;
             drop(state);
 
-            let (offset, end) = range.map_or((NO_ROOM, 0), |range| (range.start as u64, range.end));
-            let ready = end <= self.backing.end() && self.backing.is_connected(members, end);
+            let offset = range.as_ref().map_or(NO_ROOM, |range| range.start as u64);
             let which = self.offsets.start * 2 + usize::from(self.on_device);
-            let proposal: [u64; WORDS] = [
-                count as u64,
-                size as u64,
-                align as u64,
-                which as u64,
-                offset,
-                serial,
-                ready.into(),
-            ];
+            let proposal: [u64; WORDS] =
+                [count as u64, size as u64, align as u64, which as u64, offset, serial, needs];
             let joined = (!retired.is_empty()).then(|| [&proposal, retired].concat());
             let all = match &joined {
                 Some(message) => exchange.all_gather(Call::Alloc, message).map(Some),
@@ -90,7 +121,9 @@ impl Heap {
                 self.retire_again(retired);
             })?;
             let block = match block {
-                Some(block) if all.is_none() && ready => return Ok(self.confirm(block, serial)),
+                Some(block) if all.is_none() && needs == 0 => {
+                    return Ok(Ok(self.confirm(block, serial)));
+                }
                 other => other,
             };
             let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
@@ -101,16 +134,23 @@ impl Heap {
             retired = &[];
             let freed = all.iter().any(|theirs| theirs.len() > WORDS);
             let agreed = !freed && all.iter().all(|theirs| theirs[..5] == proposal[..5]);
-            if let Some(block) = block {
+            if let Some((block, range)) = block.zip(range) {
                 if agreed {
-                    if all.iter().any(|theirs| theirs[6] == 0) {
-                        self.grow(exchange, &block)?;
+                    let needs = all.iter().fold(0, |needs, theirs| needs | theirs[6]);
+                    if needs & SHRINK != 0 {
+                        self.shrink(pe, exchange, Call::Alloc)?;
                     }
-                    return Ok(
-                        self.confirm(block, all.iter().map(|theirs| theirs[5]).max().unwrap_or(0))
-                    );
+                    let grown =
+                        if needs & GROW != 0 { self.grow(exchange, range, ahead) } else { Ok(()) };
+                    let latest = all.iter().map(|theirs| theirs[5]).max().unwrap_or(0);
+                    let grown = grown.inspect_err(|_| self.free(block.addresses.start));
+                    return Ok(grown.map(|()| self.confirm(block, latest)));
                 }
                 self.free(block.addresses.start);
+            }
+            if shrinks {
+                // The wish goes into the next proposal too.
+                lock(&self.state).cache.look_again();
             }
 
             self.settle(members, &all, WORDS);
@@ -121,10 +161,15 @@ impl Heap {
                 "an alignment is a power of two up to 4 GiB, and {align} is not"
             );
             let last = all.iter().map(|theirs| theirs[4]).max().unwrap_or(0);
-            let limit = Bytes(self.offsets.len() as u128);
-            ensure!(freed || last != NO_ROOM, OutOfMemory, "a PE's heap ends at {limit}");
+            let limit = Bytes((self.offsets.end - self.offsets.start.max(start)) as u128);
+            if !freed && last == NO_ROOM {
+                return Ok(Err(Error::new(
+                    ErrorKind::OutOfMemory,
+                    format!("a PE's heap ends at {limit}"),
+                )));
+            }
             // After the best fits, the search goes through all places in order.
-            from = (!freed).then(|| from.map_or(0, |_| last as usize));
+            from = (!freed).then(|| from.map_or(start, |_| last as usize));
         }
     }
 
@@ -135,31 +180,6 @@ impl Heap {
         let kept = state.blocks.get_mut(&(block.addresses.start - self.slot));
         kept.expect("it was proposed").serial = block.serial;
         block
-    }
-
-    /// Collective. Backs `block` on all members, or frees it on all.
-    fn grow(&self, exchange: &mut Exchange, block: &Block) -> Result<()> {
-        /// A heap doubles until it has this much, and then grows by at least this much.
-        const LARGEST_STEP: usize = 256 << 20;
-        let (end, had) = (block.addresses.end - self.slot, self.backing.end());
-        let needed = end.next_multiple_of(GRANULE);
-        let step =
-            had.saturating_sub(self.offsets.start).min(LARGEST_STEP).next_multiple_of(GRANULE);
-        let generous =
-            if end <= had { had } else { (had + step).min(self.offsets.end).max(needed) };
-        let mut grown = Ok(());
-        for target in [generous, needed] {
-            grown = exchange
-                .agree(Call::Alloc, self.backing.acquire(target, exchange.channel.near().size()));
-            if grown.is_ok() {
-                return self.connect(exchange, Call::Alloc, end);
-            }
-            self.backing.undo(self.used(Some(block)));
-            // A retry needs the memory that the others hold.
-            exchange.barrier(Call::Alloc)?;
-        }
-        self.free(block.addresses.start);
-        grown
     }
 }
 

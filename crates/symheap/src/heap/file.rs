@@ -1,98 +1,105 @@
 //! Heap memory in the job's file: the host space, and the emulator's device space.
 
-use std::fs;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
-use rustix::mm::{Advice, madvise};
+use super::{Backing, Extent, LARGE, available_memory};
+use crate::error::{Bytes, bail};
+use crate::job::Window;
+use crate::{Result, lock};
 
-use super::Backing;
-use crate::Result;
-use crate::error::{Bytes, ensure};
-use crate::job::Mapping;
-
-/// The whole window is mapped from the start, and the file gets its pages as they are touched.
+/// The file gets its pages as they are touched, so acquiring them is a promise that there will be room.
 pub struct FileBacking {
-    slot: usize,
-    end: AtomicUsize,
+    window: Arc<Window>,
+    me: usize,
     registered: bool,
-    _window: Arc<Mapping>,
+    promise: Mutex<Promise>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Promise {
+    /// What the environment guarantees.
+    reserved: usize,
+    acquired: usize,
+}
+
+impl Promise {
+    fn bytes(self) -> usize {
+        self.reserved.max(self.acquired)
+    }
 }
 
 impl FileBacking {
-    /// For the slot at the address `slot` of `window`. What lies below `start` is not counted,
-    /// since it is mostly never touched.
-    pub fn new(window: Arc<Mapping>, slot: usize, start: usize, registered: bool) -> Self {
-        Self { slot, end: start.into(), registered, _window: window }
+    /// For the slot of PE `me` in `window`.
+    pub fn new(window: Arc<Window>, me: usize, registered: bool) -> Self {
+        Self { window, me, registered, promise: Mutex::default() }
+    }
+
+    fn addresses(&self, pe: usize, offsets: &Range<usize>) -> Range<usize> {
+        let slot = self.window.job.slot_in(&self.window, pe);
+        slot + offsets.start..slot + offsets.end
+    }
+
+    /// Touching more than the node has would get a PE killed, so this refuses beforehand.
+    fn change_promise(&self, change: impl FnOnce(Promise) -> Promise) -> Result<()> {
+        let (job, mut promise) = (&self.window.job, lock(&self.promise));
+        let (old, new) = (promise.bytes(), change(*promise));
+        if new.bytes() <= old {
+            job.withdraw_promise(old - new.bytes());
+        } else if let needed = job.promise(new.bytes() - old)
+            && let Some(free) = available_memory().filter(|&free| free < needed)
+        {
+            job.withdraw_promise(new.bytes() - old);
+            bail!(
+                OutOfMemory,
+                "the node's heaps would have {} of host memory yet to touch, and {} is free",
+                Bytes(needed as u128),
+                Bytes(free as u128)
+            );
+        }
+        *promise = new;
+        Ok(())
     }
 }
 
 impl Backing for FileBacking {
-    fn end(&self) -> usize {
-        self.end.load(Ordering::Relaxed)
-    }
-
     fn is_registered(&self) -> bool {
         self.registered
     }
 
-    /// Touching more than the machine has would get a PE killed, so this refuses beforehand.
-    fn acquire(&self, end: usize, sharers: usize) -> Result<()> {
-        let wanted = end.saturating_sub(self.end()) as u128 * sharers as u128;
-        if let Some(free) = (wanted > 0).then(available_memory).flatten() {
-            let (wanted, free) = (Bytes(wanted), Bytes(free));
-            ensure!(
-                wanted.0 <= free.0,
-                OutOfMemory,
-                "{sharers} PEs need {wanted} of host memory, and {free} is free"
-            );
+    fn reserve(&self, _: usize, bytes: usize) -> Result<Option<Range<usize>>> {
+        self.change_promise(|promise| Promise { reserved: bytes, ..promise }).map(|()| None)
+    }
+
+    /// The chunks are small, so that a block that stays keeps little memory with it.
+    fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
+        self.change_promise(|old| Promise { acquired: old.acquired + offsets.len(), ..old })?;
+        let starts = (offsets.start / LARGE * LARGE..offsets.end).step_by(LARGE);
+        Ok(starts.map(|start| start.max(offsets.start)..offsets.end.min(start + LARGE)).collect())
+    }
+
+    fn connect(&self, extents: &[Extent]) -> Result<()> {
+        extents.iter().try_for_each(|(pe, offsets)| match self.addresses(*pe, offsets) {
+            own if *pe == self.me => self.window.open_own(own),
+            theirs => self.window.open(theirs),
+        })
+    }
+
+    unsafe fn release(&self, (pe, offsets): &Extent) {
+        let addresses = self.addresses(*pe, offsets);
+        // SAFETY: no PE uses the chunk, as this function requires.
+        unsafe { self.window.close(addresses.clone()) };
+        if *pe == self.me {
+            // SAFETY: the chunk is ours, and unused likewise.
+            unsafe { self.window.discard(addresses) };
+            let less = |old: Promise| Promise { acquired: old.acquired - offsets.len(), ..old };
+            self.change_promise(less).expect("promising less cannot fail");
         }
-        self.end.fetch_max(end, Ordering::Relaxed);
-        Ok(())
-    }
-
-    fn shrink(&self, used: usize) {
-        let end = self.end.fetch_min(used, Ordering::Relaxed);
-        // SAFETY: no block lies above `used`.
-        unsafe { discard(self.slot + used..self.slot + end) };
     }
 }
 
-/// Gives back the pages of a range of the job's file, which then reads as zeros.
-///
-/// # Safety
-/// It is whole pages of a window, and nothing uses them.
-pub unsafe fn discard(range: Range<usize>) {
-    // SAFETY: the caller's contract.
-    let _ = unsafe { madvise(range.start as _, range.len(), Advice::LinuxRemove) };
-}
-
-/// What the machine, and this process's control groups, can still give.
-fn available_memory() -> Option<u128> {
-    let field = |text: &str, name: &str| -> Option<u128> {
-        text.lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    let machine = field(&fs::read_to_string("/proc/meminfo").ok()?, "MemAvailable:")? * 1024;
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
-    let left_in_groups = std::path::Path::new(group).ancestors().filter_map(|group| {
-        let read = |file, name| {
-            field(
-                &fs::read_to_string(format!("/sys/fs/cgroup{}/{file}", group.display())).ok()?,
-                name,
-            )
-        };
-        // The page cache gives way.
-        Some(
-            read("memory.max", "")?
-                .saturating_sub(read("memory.stat", "anon ")? + read("memory.stat", "shmem ")?),
-        )
-    });
-    left_in_groups.chain([machine]).min()
+impl Drop for FileBacking {
+    fn drop(&mut self) {
+        self.window.job.withdraw_promise(lock(&self.promise).bytes());
+    }
 }

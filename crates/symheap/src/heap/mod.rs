@@ -1,52 +1,65 @@
 //! Symmetric heaps. A block has the same offset in the slots of all members of its team.
 
 mod agree;
+mod available;
 mod borrowed;
+mod chunks;
 mod file;
+mod growth;
 mod ledger;
 mod pool;
 mod ranges;
+mod release;
 mod reserve;
+mod team_blocks;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub use file::{FileBacking, discard};
+pub use available::available_memory;
+use chunks::Chunks;
+pub use file::FileBacking;
 pub use ledger::Ledger;
 pub use pool::Pool;
 use ranges::Ranges;
-pub use reserve::reserve;
+use release::{Cache, Reason};
 use symheap_device::abi::Call;
+pub use team_blocks::TeamBlocks;
 
 use crate::channel::Exchange;
 use crate::members::{Members, PeSet};
+use crate::pe::Pe;
 use crate::{Result, lock};
 
 /// Blocks start on multiples of this, as `cudaMalloc`'s do.
 pub const ALIGN: usize = 256;
 /// Memory is mapped in multiples of this: a GPU's large page.
 pub const GRANULE: usize = 2 << 20;
+/// A block of this size has its granules to itself, and a heap grows no further ahead of need.
+const LARGE: usize = 32 << 20;
 
-/// Physical memory for this PE's slot, from the heap's start up to an offset that grows.
+/// A PE, and offsets in its slot that are whole chunks.
+pub type Extent = (usize, Range<usize>);
+
+/// Physical memory for this PE's slot, in chunks of whole granules.
 pub trait Backing: Send + Sync {
-    /// How far this PE has memory.
-    fn end(&self) -> usize;
-    /// Gets memory up to `end`, as `sharers` PEs of this machine are doing.
-    fn acquire(&self, end: usize, sharers: usize) -> Result<()>;
+    /// Guarantees `bytes` from the offset `start`, and returns the chunk if that takes one.
+    fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>>;
+    /// Gets memory for `offsets`, which have none, and returns its chunks.
+    fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>>;
     /// Whether blocks are registered with the GPU one by one.
     fn is_registered(&self) -> bool {
         false
     }
-    /// Whether this PE and the `members` reach each other's memory up to `end`.
-    fn is_connected(&self, _members: &Members, _end: usize) -> bool {
-        true
-    }
-    /// Collective, once all have acquired: makes that so.
-    fn connect(&self, _members: &Members, _end: usize) -> Result<()> {
-        Ok(())
-    }
+    /// Collective over the PEs of the `extents`, which are on this node: maps them all.
+    fn connect(&self, extents: &[Extent]) -> Result<()>;
+    /// Unmaps a chunk, and if it is this PE's, gives it back to the system.
+    ///
+    /// # Safety
+    /// No PE uses it.
+    unsafe fn release(&self, chunk: &Extent);
     /// Maps the program's allocation at `from` at `offsets` too.
     fn borrow(&self, _from: usize, _offsets: Range<usize>) -> Result<()> {
         crate::error::bail!(Unavailable, "only a real GPU's memory can be made symmetric")
@@ -57,12 +70,6 @@ pub trait Backing: Send + Sync {
     }
     /// Unmaps those.
     fn give_back(&self, _offset: usize) {}
-    /// Lets go of what was acquired in vain, above `used`.
-    fn undo(&self, _used: usize) {}
-    /// Stops using memory that each PE is about to [`shrink`](Self::shrink) to its `used`.
-    fn forget(&self, _used: &[(usize, usize)]) {}
-    /// Gives back the memory above `used`.
-    fn shrink(&self, used: usize);
 }
 
 /// What an allocation asks for. All members ask for the same.
@@ -102,6 +109,12 @@ struct State {
     serial: u64,
     /// Freed ranges that are not used again yet, so that a stale pointer is found out.
     quarantine: VecDeque<Range<usize>>,
+    chunks: Chunks,
+    /// The bytes in blocks, but for borrowed ones.
+    allocated: usize,
+    cache: Cache,
+    /// Whether a block has ever been put apart, from [`Heap::start_for`] on.
+    is_split: bool,
 }
 
 /// One PE's side of a space's heap.
@@ -111,47 +124,60 @@ pub struct Heap {
     /// The address of this PE's slot.
     pub slot: usize,
     offsets: Range<usize>,
-    /// Memory up to here is never given back.
-    kept: usize,
     backing: Box<dyn Backing>,
     state: Mutex<State>,
+    /// Held while memory is acquired.
+    growing: Mutex<()>,
     /// Whether a block has ever been retired. Until then, as in most C programs, allocating skips a lock.
     retires: AtomicBool,
     ledger: Option<Arc<Ledger>>,
-    /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
-    is_roomy: bool,
+    team_blocks: Arc<TeamBlocks>,
+    /// Whether it is a further space, whose size is fixed.
+    is_pool: bool,
 }
 
 impl Heap {
-    /// A heap at `offsets` of `slot`. What `backing` has acquired by now is kept for good.
+    /// A default heap at `offsets` of `slot`, which keeps the PE's `ledger` if there is one.
     pub fn new(
-        name: &'static str,
         on_device: bool,
         slot: usize,
         offsets: Range<usize>,
         backing: Box<dyn Backing>,
+        ledger: &Option<Arc<Ledger>>,
+        team_blocks: &Arc<TeamBlocks>,
     ) -> Self {
         let free = Ranges::new(offsets.clone(), backing.is_registered());
-        let (blocks, retiring, quarantine) = Default::default();
-        let state = Mutex::new(State { free, blocks, retiring, serial: 0, quarantine });
-        let kept = backing.end().max(offsets.start);
+        let (blocks, retiring, serial, quarantine, chunks, allocated, cache, is_split) =
+            Default::default();
+        let state = State {
+            free,
+            blocks,
+            retiring,
+            serial,
+            quarantine,
+            chunks,
+            allocated,
+            cache,
+            is_split,
+        };
         Self {
-            name,
+            name: if on_device { "device" } else { "host" },
             on_device,
             slot,
             offsets,
-            kept,
             backing,
-            state,
+            state: Mutex::new(state),
+            growing: Mutex::default(),
             retires: false.into(),
-            ledger: None,
-            is_roomy: false,
+            ledger: ledger.clone(),
+            team_blocks: Arc::clone(team_blocks),
+            is_pool: false,
         }
     }
 
-    /// The same heap, which keeps `ledger` if there is one.
-    pub fn checked_by(self, ledger: &Option<Arc<Ledger>>) -> Self {
-        Self { ledger: ledger.clone(), is_roomy: ledger.is_some(), ..self }
+    /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
+    fn is_roomy(&self) -> bool {
+        self.ledger.is_some() && !self.is_pool
     }
 
     /// The addresses that blocks can have.
@@ -159,9 +185,10 @@ impl Heap {
         self.slot + self.offsets.start..self.slot + self.offsets.end
     }
 
-    /// The offset up to which it has memory.
-    pub fn mapped(&self) -> usize {
-        self.backing.end()
+    /// Whether the address `at` is in the heap's own memory.
+    pub fn is_backed(&self, at: usize) -> bool {
+        let offset = at.wrapping_sub(self.slot);
+        self.offsets.contains(&offset) && self.backed_around(offset, offset..offset + 1).is_some()
     }
 
     /// The block that holds the address `at`.
@@ -174,6 +201,21 @@ impl Heap {
     /// The blocks that all their members have.
     pub fn blocks(&self) -> Vec<Block> {
         lock(&self.state).blocks.values().filter(|block| block.serial != 0).cloned().collect()
+    }
+
+    /// The block that starts at `at`, and whether this PE wants its members to [shrink](Self::shrink)
+    /// the heap once they have freed it.
+    pub(crate) fn block_to_free(&self, pe: &Pe, at: usize) -> Option<(Block, bool)> {
+        let (state, offset) = (&mut *lock(&self.state), at.wrapping_sub(self.slot));
+        let block = state.blocks.get(&offset)?.clone();
+        let offsets = offset..offset + block.addresses.len();
+        let shrinks = !block.is_borrowed && self.has_surplus(state, pe, &block.members, &offsets);
+        Some((block, shrinks))
+    }
+
+    /// Collective. Gives back the memory that the heap has to spare.
+    pub(crate) fn shrink(&self, pe: &Pe, exchange: &mut Exchange, call: Call) -> Result<()> {
+        self.release_idle(pe, exchange, call, Reason::Surplus).map(drop)
     }
 
     /// Frees the block at `at`, which all its members are done with.
@@ -224,52 +266,22 @@ impl Heap {
         }
     }
 
-    /// Collective. Lets the members reach each other's memory up to the offset `end`.
-    pub fn connect(&self, exchange: &mut Exchange, call: Call, end: usize) -> Result<()> {
-        self.backing.connect(exchange.members(), end)?;
-        exchange.barrier(call)
-    }
-
-    /// The offset above all blocks but `besides`.
-    fn used(&self, besides: Option<&Block>) -> usize {
-        let state = lock(&self.state);
-        let mut blocks = state.blocks.values().rev().filter(|block| !block.is_borrowed);
-        let last =
-            blocks.find(|block| besides.is_none_or(|other| other.addresses != block.addresses));
-        last.map_or(0, |block| block.addresses.end - self.slot)
-            .max(self.kept)
-            .next_multiple_of(GRANULE)
-    }
-
-    /// Collective over all PEs that have the heap. Gives back the memory above the last block, and
-    /// returns its size. First `forget` is told each PE and the offset from which it will do so.
-    pub fn trim(
-        &self,
-        exchange: &mut Exchange,
-        retired: &[u64],
-        mut forget: impl FnMut(usize, usize),
-    ) -> Result<usize> {
-        let members = exchange.members();
-        self.settle(members, &exchange.all_gather(Call::Trim, retired)?, 0);
-        let (before, used) = (self.backing.end(), self.used(None));
-        let all = exchange.all_gather(Call::Trim, &[used as u64])?;
-        let all: Vec<_> =
-            members.pes().iter().zip(all).map(|(&pe, used)| (pe, used[0] as usize)).collect();
-        all.iter().for_each(|&(pe, used)| forget(pe, used));
-        self.backing.forget(&all);
-        exchange.barrier(Call::Trim)?;
-        self.backing.shrink(used);
-        exchange.barrier(Call::Trim)?;
-        Ok(before - self.backing.end())
+    /// Collective over all PEs that have the heap. Gives back every chunk that has no block, and
+    /// returns their size.
+    pub(crate) fn trim(&self, pe: &Pe, exchange: &mut Exchange, retired: &[u64]) -> Result<usize> {
+        self.settle(exchange.members(), &exchange.all_gather(Call::Trim, retired)?, 0);
+        self.release_idle(pe, exchange, Call::Trim, Reason::Trim)
     }
 
     fn release(&self, state: &mut State, offset: usize) -> Option<Block> {
         let block = state.blocks.remove(&offset)?;
         let offsets = offset..offset + block.addresses.len();
         self.ledger.iter().for_each(|ledger| ledger.remove(block.addresses.clone(), true));
+        self.team_blocks.remove(&block.addresses);
+        state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
         match block {
             Block { is_borrowed: true, .. } => {}
-            Block { serial: 1.., .. } if self.is_roomy => state.hold_back(offsets),
+            Block { serial: 1.., .. } if self.is_roomy() => state.hold_back(offsets),
             _ => state.free.give_back(offsets),
         }
         Some(block)

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Backing, Heap};
-use crate::{Error, Result};
+use super::{Backing, Extent, Heap};
+use crate::members::PeSet;
+use crate::{Error, Result, lock};
 
 /// The block, which goes back to its heap when all members have dropped their pool.
 pub struct Pool {
@@ -14,15 +15,17 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `bound` says whether the block was [bound](Self::bind) to a node.
-    pub fn heap(parent: Arc<Heap>, addresses: Range<usize>, bound: bool) -> Heap {
+    /// `bound` says whether the block, which `members` have, was [bound](Self::bind) to a node.
+    pub fn heap(parent: Arc<Heap>, addresses: Range<usize>, members: PeSet, bound: bool) -> Heap {
         let (on_device, slot) = (parent.on_device, parent.slot);
         let offsets = addresses.start - slot..addresses.end - slot;
         // Its own blocks take its place in the ledger.
-        let ledger = parent.ledger.clone();
+        let (ledger, team_blocks) = (parent.ledger.clone(), Arc::clone(&parent.team_blocks));
         ledger.iter().for_each(|ledger| ledger.remove(addresses.clone(), false));
         let backing = Box::new(Self { parent, addresses, bound });
-        Heap { ledger, ..Heap::new("space's", on_device, slot, offsets, backing) }
+        let heap = Heap::new(on_device, slot, offsets.clone(), backing, &ledger, &team_blocks);
+        lock(&heap.state).chunks.insert(offsets, members);
+        Heap { name: "space's", is_pool: true, ..heap }
     }
 
     /// Has the pages of `range` that are yet to be touched come from a NUMA node, or from any.
@@ -45,17 +48,21 @@ impl Pool {
     }
 }
 
-/// All of it is there from the start.
+/// It is one chunk, which all members have from the start.
 impl Backing for Pool {
-    fn end(&self) -> usize {
-        self.addresses.end - self.parent.slot
+    fn reserve(&self, _: usize, _: usize) -> Result<Option<Range<usize>>> {
+        Ok(None)
     }
 
-    fn acquire(&self, _: usize, _: usize) -> Result<()> {
+    fn acquire(&self, _: Range<usize>) -> Result<Vec<Range<usize>>> {
+        Ok(Vec::new())
+    }
+
+    fn connect(&self, _: &[Extent]) -> Result<()> {
         Ok(())
     }
 
-    fn shrink(&self, _: usize) {}
+    unsafe fn release(&self, _: &Extent) {}
 }
 
 impl Drop for Pool {

@@ -85,10 +85,24 @@ impl Ranges {
                 self.by_start.range(first..).find_map(|(&start, &end)| fit(start..end))
             }
         }?;
+        self.carve(free, &block);
+        Some(block)
+    }
+
+    /// Takes `block` itself, and says whether it was free.
+    pub fn take_exactly(&mut self, block: &Range<usize>) -> bool {
+        self.spare.take().into_iter().for_each(|spare| self.merge(spare));
+        let around =
+            self.by_start.range(..=block.start).next_back().map(|(&start, &end)| start..end);
+        let Some(free) = around.filter(|free| block.end <= free.end) else { return false };
+        self.carve(free, block);
+        true
+    }
+
+    fn carve(&mut self, free: Range<usize>, block: &Range<usize>) {
         self.remove(&free);
         self.insert(free.start..block.start);
         self.insert(block.end..free.end);
-        Some(block)
     }
 
     pub fn give_back(&mut self, block: Range<usize>) {

@@ -1,39 +1,33 @@
 //! The memory that a heap starts with.
 
-use std::ops::Range;
-
-use super::{Backing, GRANULE};
+use super::Heap;
 use crate::error::{Bytes, ensure};
-use crate::{Error, Result};
+use crate::members::PeSet;
+use crate::{Error, Result, lock};
 
-/// Gets the `bytes` that the environment guarantees of a heap at `offsets`.
-pub fn reserve(
-    backing: &dyn Backing,
-    offsets: &Range<usize>,
-    bytes: usize,
-    sharers: usize,
-    name: &str,
-) -> Result<()> {
-    let acquire = || {
-        ensure!(
-            bytes <= offsets.len(),
-            OutOfMemory,
-            "a PE's heap ends at {}",
-            Bytes(offsets.len() as u128)
-        );
-        backing.acquire((offsets.start + bytes).next_multiple_of(GRANULE), sharers)
-    };
-    acquire().map_err(|cause| {
-        let variable = if name == "host" {
-            "SHMEM_SYMMETRIC_SIZE"
-        } else {
-            "SHMEM_DEVICE_SYMMETRIC_SIZE or SHMEM_SYMMETRIC_SIZE"
+impl Heap {
+    /// Gets the `bytes` that the environment guarantees of the heap.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        let (name, limit) = (self.name, self.offsets.len());
+        let acquire = || {
+            ensure!(bytes <= limit, OutOfMemory, "a PE's heap ends at {}", Bytes(limit as u128));
+            if let Some(chunk) = self.backing.reserve(self.offsets.start, bytes)? {
+                lock(&self.state).chunks.insert(chunk, PeSet::default());
+            }
+            Ok(())
         };
-        let message = format!(
-            "the {name} heap cannot start with {} (see {variable}): {}",
-            Bytes(bytes as u128),
-            cause.message()
-        );
-        Error::new(cause.kind(), message)
-    })
+        acquire().map_err(|cause: Error| {
+            let variable = if name == "host" {
+                "SHMEM_SYMMETRIC_SIZE"
+            } else {
+                "SHMEM_DEVICE_SYMMETRIC_SIZE or SHMEM_SYMMETRIC_SIZE"
+            };
+            let message = format!(
+                "the {name} heap cannot start with {} (see {variable}): {}",
+                Bytes(bytes as u128),
+                cause.message()
+            );
+            Error::new(cause.kind(), message)
+        })
+    }
 }

@@ -171,6 +171,7 @@ fn describe(report: &Report) -> String {
         Fault::OtherMachine => {
             format!("PE {a} is on another machine, which loads and stores do not reach")
         }
+        Fault::NotInTeam => format!("PE {a} is not in the team that allocated {b:#x}"),
         Fault::NotAllocated => format!(
             "{b} bytes at {a:#x} are not within one live block: they pass its end, or it was freed"
         ),

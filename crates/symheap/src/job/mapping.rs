@@ -22,19 +22,23 @@ impl Mapping {
 
     /// `bytes` of `file` from `offset`, at a multiple of `align`.
     pub fn shared(file: BorrowedFd<'_>, offset: usize, bytes: usize, align: usize) -> Result<Self> {
+        Self::of_file(file, offset, bytes, align, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// The same with that `access`.
+    pub(super) fn of_file(
+        file: BorrowedFd<'_>,
+        offset: usize,
+        bytes: usize,
+        align: usize,
+        access: ProtFlags,
+    ) -> Result<Self> {
         let mapping = Self::reserve(bytes, align, ProtFlags::empty())?;
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: replaces part of a reservation that nothing uses yet.
         unsafe {
-            mm::mmap(
-                mapping.start as _,
-                bytes,
-                ProtFlags::READ | ProtFlags::WRITE,
-                flags,
-                file,
-                offset as u64,
-            )
-            .map_err(Error::system("map the job's memory"))?;
+            mm::mmap(mapping.start as _, bytes, access, flags, file, offset as u64)
+                .map_err(Error::system("map the job's memory"))?;
             // A core dump would fill in the whole sparse file.
             let _ = mm::madvise(mapping.start as _, bytes, Advice::LinuxDontDump);
         }

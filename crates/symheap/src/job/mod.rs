@@ -4,32 +4,39 @@
 //! host window and the emulator's device window. It has no name, so nothing outlives the job.
 
 mod cluster;
+mod core_file;
 mod failure;
 mod fault;
+mod fork;
 mod mapping;
 mod roster;
+mod sparse;
 mod state;
 mod text;
 pub mod turns;
 mod wait;
+mod window;
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use cluster::{Card, Cluster, Progress};
+pub use core_file::note_variables;
 pub use failure::{Failure, Reporter};
 pub use fault::{CONCURRENT, is_a_streams, name_call, name_origin};
 pub use mapping::Mapping;
 pub use roster::Roster;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getrlimit};
+pub use sparse::copy_data;
 pub use state::State;
 use symheap_device::abi::{MAX_PES, NOTES, Note, Report, SLOT_ALIGN, TRAP_ORDER};
 pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
+pub use window::Window;
 
 use crate::error::{Bytes, ensure};
 use crate::net::Net;
@@ -68,6 +75,8 @@ struct Header {
     checked: AtomicBool,
     /// Whether the launcher wants a trace.
     traced: AtomicBool,
+    /// The bytes that the heaps in this file may come to touch.
+    promised: AtomicUsize,
     records: [Record; MAX_PES],
     /// Kernels reach all before this.
     causes: [failure::Cause; MAX_PES],
@@ -306,18 +315,8 @@ impl Job {
 
     /// The address in `window` of the slot of a PE of this machine.
     #[inline]
-    pub(crate) fn slot_in(&self, window: &Mapping, pe: usize) -> usize {
+    pub(crate) fn slot_in(&self, window: &Window, pe: usize) -> usize {
         window.start() + (self.slot(pe) << self.slot_shift())
-    }
-
-    /// Maps window 0 or 1: a slot for each PE of this machine.
-    pub(crate) fn map_window(&self, index: usize) -> Result<Mapping> {
-        Mapping::shared(
-            self.file(),
-            SLOT_ALIGN + index * WINDOW_BYTES,
-            self.here.len() << self.slot_shift(),
-            SLOT_ALIGN,
-        )
     }
 
     /// The pages that kernels reach: the abort word, the reports and the notes.

@@ -1,5 +1,6 @@
 //! What the host passes for each kind of kernel parameter.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -7,10 +8,33 @@ use symheap_device::{Element, Params};
 
 use crate::error::ensure;
 use crate::pe::Pe;
-use crate::{Ctx, Result, Slot, Space, Sym, Team, View, device};
+use crate::{Ctx, Error, Result, Slot, Space, Sym, Team, View, device};
 
 /// The PE that launches. Nothing outside this crate can name it, which seals [`Arg`] and [`Args`].
-pub struct Owner<'a>(pub(super) &'a Arc<Pe>);
+pub struct Owner<'a>(&'a Arc<Pe>, RefCell<Unchecked>);
+
+/// The arguments so far that a kernel could combine without a check.
+#[derive(Default)]
+struct Unchecked {
+    /// The addresses of buffers, if the PE has team blocks.
+    buffers: Vec<usize>,
+    /// The PEs of its `SharedCtx`s, likewise.
+    peers: Vec<usize>,
+}
+
+impl<'a> Owner<'a> {
+    /// The parameters for `args`.
+    pub(super) fn resolve<P>(pe: &'a Arc<Pe>, args: impl Args<P>) -> Result<P> {
+        let owner = Self(pe, RefCell::default());
+        let params = args.resolve(&owner)?;
+        let Unchecked { buffers, peers } = owner.1.into_inner();
+        buffers.iter().try_for_each(|&at| pe.team_blocks.check(at, &peers)).map_err(|cause| {
+            let cure = "and a `SharedCtx` does not check its peers: pass the kernel a `Ctx`";
+            Error::new(cause.kind(), format!("{}, {cure}", cause.message()))
+        })?;
+        Ok(params)
+    }
+}
 
 /// A host value for a kernel parameter of type `P`.
 ///
@@ -49,6 +73,9 @@ impl<T: Pod> Arg<T> for T {
 impl<T: Element, S: Space> Arg<device::View<T>> for View<'_, T, S> {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::View<T>> {
         self.on(owner.0, owner.0.me)?;
+        if owner.0.team_blocks.has_any() && !self.is_empty() {
+            owner.1.borrow_mut().buffers.push(self.as_ptr() as usize);
+        }
         // SAFETY: this PE's part of a buffer, which stays mapped until the kernel has finished.
         Ok(unsafe { device::View::from_raw_parts(self.as_ptr(), self.len()) })
     }
@@ -123,6 +150,9 @@ impl Arg<device::SharedCtx> for &Ctx {
                 Invalid,
                 "PE {pe} of the context's team is not in GpuShared"
             );
+        }
+        if owner.0.team_blocks.has_any() {
+            owner.1.borrow_mut().peers.extend(self.team().state.members().pes());
         }
         // SAFETY: loading the kernel linked all PEs that have a GPU.
         Ok(unsafe { device::SharedCtx::new(team) })

@@ -155,7 +155,7 @@ impl<P: Params> Kernel<P> {
     #[track_caller]
     fn prepare(&self, launch: &Launch<'_>, args: impl Args<P>) -> Result<P> {
         self.check(launch)?;
-        args.resolve(&args::Owner(&self.pe))
+        args::Owner::resolve(&self.pe, args)
     }
 
     #[track_caller]

@@ -13,8 +13,8 @@ use crate::{Result, lock};
 
 /// From here on a transfer is worth RMA.
 const LARGE: usize = 16 << 10;
-/// The most bytes that a peer may have to hold for us.
-const WINDOW: usize = 4 << 20;
+/// The most bytes that a process queues for all its peers, of its own puts and of their gets' answers.
+const QUEUED: usize = 16 << 20;
 /// The most answers that a process waits for.
 const TICKETS: usize = 1024;
 
@@ -102,15 +102,11 @@ impl Net {
         flush.map_or(Ok(()), |flush| self.complete(me, flush))?;
         while done < bytes {
             let (there, left) = (place.plus(done), bytes - done);
-            let skip = there.offset() % REGION;
-            let len = left.min(REGION - skip).min(self.max_bytes);
-            let Grant { key, base, bytes: granted } =
-                self.grant(me, Place(there.0 - skip), skip + len)?;
-            if granted < skip + len {
-                break;
-            }
+            let len = left.min(REGION - there.offset() % REGION).min(self.max_bytes);
+            let grant = self.grant(me, there, len)?;
+            let Some(address) = grant.address_of(there, len) else { break };
             pending = self.until(me, |port| {
-                let remote = (pe, base + skip as u64, key);
+                let remote = (pe, address, grant.key);
                 // SAFETY: the caller's contract.
                 let started = port.tickets.len() < TICKETS
                     && unsafe { port.transfer(is_put, (local + done, len, gpu), remote) }?;
@@ -121,19 +117,21 @@ impl Net {
         Ok((done, pending))
     }
 
-    /// That of the region at `start`, which is asked for again if it has less than `needed`: a device
+    /// That of the region around `place`, which is asked for again if it lacks the `bytes` there: the
     /// heap may have grown.
-    fn grant(&self, me: usize, start: Place, needed: usize) -> Result<Grant> {
+    fn grant(&self, me: usize, place: Place, bytes: usize) -> Result<Grant> {
         let (mut grant, mut state) = (Grant::default(), lock(&self.state));
-        let known = state.port.peer(start.pe()).grants.get(&start);
-        if let Some(&known) = known.filter(|known| known.bytes == 0 || known.bytes >= needed) {
+        let known = state.port.peer(place.pe()).grants.get(&place.region());
+        let is_final =
+            |known: &&Grant| known.bytes == 0 || known.address_of(place, bytes).is_some();
+        if let Some(&known) = known.filter(is_final) {
             return Ok(known);
         }
-        let ticket = state.port.ticket(start.pe(), &raw mut grant as usize, size_of::<Grant>());
-        state.port.append_words(Record::new(Op::Key, start), &[ticket], false);
+        let ticket = state.port.ticket(place.pe(), &raw mut grant as usize, size_of::<Grant>());
+        state.port.append_words(Record::new(Op::Key, place), &[ticket], false);
         drop(state);
         self.complete(me, ticket)?;
-        lock(&self.state).port.peer(start.pe()).grants.insert(start, grant);
+        lock(&self.state).port.peer(place.pe()).grants.insert(place.region(), grant);
         Ok(grant)
     }
 
@@ -157,11 +155,11 @@ impl Net {
                 self.job.desk(self.pes.start).traffic.count_sent(false);
                 // SAFETY: the caller's contract.
                 unsafe { port.append(Record::new(Op::Put, there), &[], data, true) };
-                Self::overflow(port, place.pe())
+                self.overflow(port, place.pe())
             } else {
                 pending = port.ticket(place.pe(), data.0, data.1);
                 port.append_words(Record::new(Op::Get, there), &[pending, data.1 as u64], false);
-                (port.tickets.len() >= (WINDOW / data.1).min(TICKETS)).then_some(pending)
+                (port.tickets.len() >= (self.share() / data.1).min(TICKETS)).then_some(pending)
             };
             drop(state);
             full.map_or(Ok(()), |full| self.complete(me, full))?;
@@ -169,9 +167,14 @@ impl Net {
         Ok(pending)
     }
 
+    /// One peer's part of [`QUEUED`].
+    fn share(&self) -> usize {
+        (QUEUED / self.job.pes()).clamp(2 * CHUNK, 4 << 20)
+    }
+
     /// What to wait for, if `pe` has too much to serve.
-    fn overflow(port: &mut Port, pe: usize) -> Option<Pending> {
-        (port.peer(pe).unconfirmed > WINDOW).then(|| port.flush(pe))
+    fn overflow(&self, port: &mut Port, pe: usize) -> Option<Pending> {
+        (port.peer(pe).unconfirmed > self.share()).then(|| port.flush(pe))
     }
 
     /// Queues an atomic. The old value goes to `old`, unless that is null.
@@ -195,7 +198,7 @@ impl Net {
             self.job.desk(self.pes.start).traffic.count_sent(false);
         }
         port.append_words(record, &[ticket, value, expected], writes);
-        let full = writes.then(|| Self::overflow(port, place.pe())).flatten();
+        let full = writes.then(|| self.overflow(port, place.pe())).flatten();
         drop(state);
         full.map_or(Ok(()), |full| self.complete(me, full)).map(|()| ticket)
     }

@@ -26,13 +26,13 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 pub use wire::Place;
 
 use crate::error::ensure;
-use crate::job::{Card, Job, Mapping, State as Stage};
+use crate::job::{Card, Job, State as Stage, Window};
 use crate::pe::Pe;
 use crate::watch::{Needs, Role, Wait, spawn};
 use crate::{Error, Result, lock};
 
 /// A heap is registered in pieces of this size, as peers first need them.
-const REGION: usize = 32 << 20;
+pub const REGION: usize = 32 << 20;
 /// How long our thread stays away while the program's own make the progress.
 const NAP: Duration = Duration::from_millis(1);
 /// How long it polls after the last message before it sleeps.
@@ -65,7 +65,9 @@ struct State {
 /// What serving takes.
 #[derive(Default)]
 struct Station {
-    window: Option<Arc<Mapping>>,
+    window: Option<Arc<Window>>,
+    /// A range of it that was found open for an earlier record of the same message.
+    open: Range<usize>,
     owners: HashMap<usize, Weak<Pe>>,
     mail: mail::Mail,
     for_gpus: Option<mpsc::Sender<serve::Deferred>>,
@@ -125,7 +127,7 @@ impl Net {
     }
 
     /// Serves the heaps in `window` from now on. No peer is using the earlier ones.
-    pub fn serve_from(&self, window: &Arc<Mapping>) {
+    pub fn serve_from(&self, window: &Arc<Window>) {
         let mut state = lock(&self.state);
         state.port.forget_regions();
         state.station.window = Some(Arc::clone(window));
@@ -139,6 +141,12 @@ impl Net {
     /// Ends all registrations, whose pages may be about to change. All PEs do, with no transfer under way.
     pub fn forget_regions(&self) {
         lock(&self.state).port.forget_regions();
+    }
+
+    /// The same for the registrations that overlap the `bytes` at `start`, which no transfer is using.
+    pub fn forget_regions_in(&self, start: Place, bytes: usize) {
+        let regions = start.region().0..start.0 + bytes;
+        lock(&self.state).port.forget_regions_in(start.pe(), regions);
     }
 
     /// Makes progress for a thread of the program, which says whether it is about to do so again.

@@ -1,4 +1,7 @@
 //! Ordered streams of records to the other processes, over an endpoint that orders nothing.
+//!
+//! The provider holds each message that has no receive yet, in a buffer of many KiB however short the
+//! message is. So a stream has a window of unserved messages, beyond which records wait here in batches.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -16,6 +19,9 @@ const RECEIVES: usize = 16;
 const BATCH: usize = 8 << 10;
 /// All batches leave when there are this many.
 const BATCHES: usize = 32;
+
+/// The windows of all streams to one process have this many messages between them.
+const UNSERVED: usize = 512;
 
 /// An operation's context, and the message that it may have.
 #[repr(C)]
@@ -54,7 +60,11 @@ pub struct Peer {
     pub unconfirmed: usize,
     /// Counts its messages that have come in order, and those of them that have been served.
     received: u32,
-    pub served: u32,
+    served: u32,
+    /// `served` as of the latest message to it.
+    acknowledged: u32,
+    /// Whether it is among the [`Port::sending`].
+    is_listed: bool,
     early: HashMap<u32, Vec<u8>>,
     /// Its regions, by their start.
     pub grants: HashMap<Place, Grant>,
@@ -79,6 +89,8 @@ pub struct Port {
     token: u64,
     /// The first PE of this process.
     first: usize,
+    /// The most messages that a peer may have yet to serve. It is the same in all processes.
+    window: u32,
     /// By their first PE.
     peers: Vec<Option<Box<Peer>>>,
     /// Those with messages to send, and those that may be [behind](Peer::is_behind).
@@ -110,6 +122,7 @@ impl Port {
     pub fn new(job: Arc<Job>, endpoint: Endpoint, first: usize) -> Self {
         let mut port = Self {
             token: job.cluster().token(),
+            window: (UNSERVED / job.pes()).clamp(2, 64) as u32,
             peers: (0..job.pes()).map(|_| None).collect(),
             job,
             first,
@@ -152,13 +165,28 @@ impl Port {
         self.peers.iter_mut().flatten().for_each(|peer| peer.grants.clear());
     }
 
+    /// Forgets the regions that start at `places` of PE `pe`, which may be ours.
+    pub fn forget_regions_in(&mut self, pe: usize, places: std::ops::Range<usize>) {
+        self.regions.retain(|(start, ..)| !places.contains(&start.region().0));
+        if let Some(peer) = &mut self.peers[self.job.cluster().process_of(pe)] {
+            peer.grants.retain(|start, _| !places.contains(&start.0));
+        }
+    }
+
     pub fn ticket(&mut self, pe: usize, at: usize, bytes: usize) -> u64 {
         self.last_ticket += 1;
         self.tickets.insert(self.last_ticket, Ticket { pe, at, bytes });
         self.last_ticket
     }
 
-    /// An empty message.
+    /// One to send, with room for its header and no record yet.
+    fn empty_message(&mut self, peer: usize) -> Box<Operation> {
+        let mut message = self.message(Purpose::Send, peer);
+        message.bytes.resize(size_of::<Header>(), 0);
+        message
+    }
+
+    /// One with no bytes.
     fn message(&mut self, purpose: Purpose, peer: usize) -> Box<Operation> {
         let mut message = self.spare.pop().unwrap_or_else(|| {
             let mut bytes = Vec::<u8>::with_capacity(MESSAGE);
@@ -199,11 +227,8 @@ impl Port {
         let size = size_of::<Record>() + payload.next_multiple_of(8);
         let peer = self.peer(first);
         if peer.outgoing.back().is_none_or(|message| message.bytes.len() + size > MESSAGE) {
-            if peer.outgoing.is_empty() {
-                self.sending.push(first);
-            }
-            let mut message = self.message(Purpose::Send, first);
-            message.bytes.resize(size_of::<Header>(), 0);
+            self.list(first);
+            let message = self.empty_message(first);
             let peer = self.peer(first);
             peer.outgoing.push_back(message);
             peer.begun = peer.begun.wrapping_add(1);
@@ -238,7 +263,29 @@ impl Port {
         unsafe { self.append(record, words, (words.as_ptr() as usize, 0), writes) }
     }
 
-    /// Sends all that is queued, as far as the provider takes it, and says whether it took all.
+    /// Has the next [`push`](Self::push) look at the process with this first PE.
+    fn list(&mut self, first: usize) {
+        if !std::mem::replace(&mut self.peer(first).is_listed, true) {
+            self.sending.push(first);
+        }
+    }
+
+    /// Counts a message from that process as served.
+    pub fn note_served(&mut self, first: usize) {
+        let peer = self.peer(first);
+        peer.served = peer.served.wrapping_add(1);
+        if self.owes_acknowledgement(first) {
+            self.list(first);
+        }
+    }
+
+    /// Whether it is time to reopen its window, with a bare header if there is nothing else to send.
+    fn owes_acknowledgement(&mut self, first: usize) -> bool {
+        let Peer { served, acknowledged, .. } = *self.peer(first);
+        served.wrapping_sub(acknowledged) >= self.window.div_ceil(2).max(2)
+    }
+
+    /// Sends what is queued and fits the windows, and says whether the provider took all of that.
     pub fn push(&mut self) -> bool {
         let mut sending = std::mem::take(&mut self.sending);
         sending.retain(|&first| !self.push_to(first));
@@ -248,8 +295,16 @@ impl Port {
 
     fn push_to(&mut self, first: usize) -> bool {
         let (token, from) = (self.token, self.first as u64);
-        while let Some(mut message) = self.peer(first).outgoing.pop_front() {
-            let Peer { address, sent, served, .. } = *self.peer(first);
+        loop {
+            let Peer { address, sent, served, confirmed, .. } = *self.peer(first);
+            let has_room = sent.wrapping_sub(confirmed) < self.window;
+            let next = self.peer(first).outgoing.pop_front_if(|_| has_room);
+            let is_bare = next.is_none();
+            let mut message = match next {
+                Some(message) => message,
+                None if self.owes_acknowledgement(first) => self.empty_message(first),
+                None => break,
+            };
             let header = Header { token, from, number: sent, served };
             message.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
             let local =
@@ -271,11 +326,16 @@ impl Port {
             };
             let peer = self.peer(first);
             if let Some(message) = refused {
-                peer.outgoing.push_front(message);
+                if is_bare {
+                    self.recycle(message)
+                } else {
+                    peer.outgoing.push_front(message)
+                }
                 return false;
             }
-            peer.sent = sent.wrapping_add(1);
+            (peer.sent, peer.acknowledged) = (sent.wrapping_add((!is_bare).into()), served);
         }
+        self.peer(first).is_listed = false;
         true
     }
 
@@ -414,6 +474,14 @@ impl Port {
             // So that it never looks ahead after the count wraps.
             peer.written = peer.confirmed;
         }
+        if !peer.outgoing.is_empty() {
+            // They may have been waiting for room in the window.
+            self.list(from);
+        }
+        if body.is_empty() {
+            return;
+        }
+        let peer = self.peer(from);
         if number != peer.received {
             peer.early.insert(number, body.into());
             return;

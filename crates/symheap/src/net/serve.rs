@@ -59,7 +59,7 @@ impl<'a> Task<'a> {
             Self::Put(data) => [data.len(), 1],
             Self::Get { bytes, .. } => [bytes, 1],
             Self::Update { kind, .. } => [kind.size(); 2],
-            Self::Key { .. } => [1, REGION],
+            Self::Key { .. } => [1, 1],
         }
     }
 
@@ -106,6 +106,7 @@ impl Port {
         found.map_or_else(Grant::default, |(_, _, region)| Grant {
             key: region.key,
             base: region.base,
+            start: place.offset(),
             bytes,
         })
     }
@@ -120,6 +121,7 @@ impl Net {
         from: usize,
         body: &[u8],
     ) -> Result<()> {
+        station.open = 0..0;
         if station.deferred == 0 && wire::records(body).all(|(record, _)| !record.place.on_device())
         {
             // It is all done before anything can be sent that says so.
@@ -150,8 +152,7 @@ impl Net {
 
     /// Notes that a message has been served, and answers its flushes.
     fn confirm(&self, port: &mut Port, from: usize, body: &[u8]) {
-        let peer = port.peer(from);
-        peer.served = peer.served.wrapping_add(1);
+        port.note_served(from);
         for (_, mut payload) in
             wire::records(body).filter(|(record, _)| record.op() == Some(Op::Flush))
         {
@@ -165,6 +166,7 @@ impl Net {
                 self.serve_on_gpu(from, &record, payload)?;
             } else {
                 let State { port, station } = &mut *lock(&self.state);
+                station.open = 0..0;
                 self.serve_on_host(port, station, from, &record, payload)?;
             }
         }
@@ -219,6 +221,15 @@ impl Net {
             offset >= slot::GLOBALS && offset + bytes <= 1 << shift && offset % align == 0;
         let window = station.window.as_ref().filter(|_| is_within).ok_or_else(damaged)?;
         let at = self.job.slot_in(window, place.pe()) + offset;
+        if !station.open.contains(&at) || station.open.end < at + bytes {
+            station.open = window.open_around(at).unwrap_or_default();
+        }
+        ensure!(
+            at + bytes <= station.open.end,
+            Invalid,
+            "PE {from} reaches for {bytes} bytes at {at:#x} of PE {}, which are in no block of its host heap",
+            place.pe()
+        );
         // Whoever sees what this record does sees what those before it did.
         fence(Ordering::Release);
         // SAFETY: the range is in a heap of the window, which we keep until the regions are forgotten.
@@ -231,7 +242,11 @@ impl Net {
                     port.answer_with(from, ticket, old);
                 }
                 Task::Key { ticket } => {
-                    let grant = port.grant(place, at, REGION, None);
+                    let region = at - offset % REGION;
+                    let [start, end] =
+                        [station.open.start.max(region), station.open.end.min(region + REGION)];
+                    let grant =
+                        port.grant(place.region().plus(start - region), start, end - start, None);
                     port.answer_with(from, ticket, grant);
                 }
             }
@@ -286,19 +301,20 @@ impl Net {
                     lock(&self.state).port.answer_with(from, ticket, old);
                 }
                 Task::Key { ticket } => {
-                    let (mapped, port) = (
-                        gpu.heap.mapped().saturating_sub(place.offset()),
-                        &mut lock(&self.state).port,
-                    );
-                    let grant = match gpu
-                        .backend
-                        .info()
-                        .ordinal
-                        .filter(|_| mapped > 0 && port.endpoint.reaches_gpus)
-                    {
-                        Some(gpu) => port.grant(place, at, mapped.min(REGION), Some(gpu)),
-                        None => Grant::default(),
-                    };
+                    let region = place.region().offset();
+                    let backed = gpu.heap.backed_around(place.offset(), region..region + REGION);
+                    let port = &mut lock(&self.state).port;
+                    let device = gpu.backend.info().ordinal.filter(|_| port.endpoint.reaches_gpus);
+                    let grant =
+                        backed.zip(device).map_or_else(Grant::default, |(backed, device)| {
+                            let start = place.region().plus(backed.start - region);
+                            port.grant(
+                                start,
+                                gpu.heap.slot + backed.start,
+                                backed.len(),
+                                Some(device),
+                            )
+                        });
                     port.answer_with(from, ticket, grant);
                 }
             }

@@ -43,6 +43,11 @@ impl Place {
         self.0 % (1 << Self::PE_SHIFT)
     }
 
+    /// The start of the piece of the heap in which it is registered.
+    pub fn region(self) -> Self {
+        Self(self.0 - self.offset() % super::REGION)
+    }
+
     pub fn plus(self, bytes: usize) -> Self {
         Self(self.0 + bytes)
     }
@@ -55,7 +60,8 @@ pub struct Header {
     pub token: u64,
     /// The first PE of the sending process.
     pub from: u64,
-    /// Counts the messages from there to here, which are served in that order.
+    /// Counts the messages from there to here, which are served in that order. A header with no
+    /// record only acknowledges, and does not count.
     pub number: u32,
     /// How many of those from here the sender has served.
     pub served: u32,
@@ -112,8 +118,18 @@ impl Record {
 pub struct Grant {
     pub key: u64,
     pub base: u64,
+    /// The offset that `base` stands for.
+    pub start: usize,
     /// 0 if it is to be reached by messages.
     pub bytes: usize,
+}
+
+impl Grant {
+    /// What RMA calls `place`, if the region has the `bytes` there.
+    pub fn address_of(&self, place: Place, bytes: usize) -> Option<u64> {
+        let skip = place.offset().checked_sub(self.start)?;
+        (skip + bytes <= self.bytes).then_some(self.base + skip as u64)
+    }
 }
 
 /// Takes a `T` off the front of `bytes`.

@@ -1,6 +1,9 @@
 //! Copies by the CPU, of memory that another PE may be using. A race tears at worst.
+//!
+//! Rust makes a race on its own plain accesses undefined. So each access here is atomic, or is assembly:
+//! ours, or the C library's behind a pointer that the compiler cannot see through.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 /// From here on, a copy is worth a look at the processor.
@@ -137,8 +140,9 @@ pub unsafe fn copy_to_each(dsts: impl Iterator<Item = usize> + Clone, src: usize
 }
 
 /// # Safety
-/// The range is mapped, and nothing else uses it.
+/// The range is mapped, and no reference that is in use points at it.
 pub unsafe fn host_zero(dst: usize, bytes: usize) {
-    // SAFETY: the caller's contract.
-    unsafe { (dst as *mut u8).write_bytes(0, bytes) }
+    static FILL: unsafe extern "C" fn(*mut c_void, c_int, usize) -> *mut c_void = libc::memset;
+    // SAFETY: the range is mapped and free of references, as this function requires.
+    unsafe { (&raw const FILL).read_volatile()(dst as _, 0, bytes) };
 }

@@ -41,7 +41,7 @@ impl<'a> Far<'a> {
                 .backend
                 .info()
                 .ordinal
-                .filter(|_| local.wrapping_sub(gpu.heap.slot) < gpu.heap.mapped());
+                .filter(|_| net.reaches_gpus && gpu.heap.is_backed(local));
             let direct = device.map(|device| {
                 net.transfer_directly(pe.me, is_put, place, (local, bytes, Some(device)))
             });

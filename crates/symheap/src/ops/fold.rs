@@ -9,8 +9,7 @@ use super::vector::{self, Complexes, Numbers, convert, convert_f16};
 use super::{host_copy, host_zero};
 
 /// Writes `a[i]` combined with `b[i]` to `out[i]` for each `i` below `len`. `out` is apart from both.
-///
-/// It is only ever called through a pointer, so that a race with a peer tears at worst.
+/// A race with a peer tears at worst.
 pub type Combine = unsafe extern "C" fn(out: usize, a: usize, b: usize, len: usize);
 
 /// Converts `len` elements.

@@ -7,6 +7,7 @@ mod copy;
 mod far;
 mod fold;
 mod lane;
+mod register;
 mod signature;
 mod vector;
 mod wait;

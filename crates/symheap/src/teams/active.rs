@@ -10,6 +10,7 @@ use symheap_device::abi::MAX_WORLD;
 
 use crate::channel::{Channel, Mailbox, Owner};
 use crate::error::{bail, ensure};
+use crate::heap::GRANULE;
 use crate::job::State;
 use crate::members::Members;
 use crate::ops::mix;
@@ -68,13 +69,20 @@ impl Pe {
         );
         let home = hash(key);
         // The first mailbox from `home` on that is unused or has the key.
-        let probe = |pe| {
+        let probe = |pe| -> Result<&Mailbox> {
             let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
-            (home..home + MAX_ACTIVE_SETS)
-                // SAFETY: we keep the window, and every slot has a table of that many.
-                .map(|i| unsafe { &*table.add(i % MAX_ACTIVE_SETS) })
-                .find(|mailbox| [0, key].contains(&mailbox.label.load(Ordering::Acquire)))
-                .expect("the table is never full")
+            for index in home.. {
+                let at = table.wrapping_add(index % MAX_ACTIVE_SETS);
+                // Whole granules keep the process's mappings few.
+                let end = (at.wrapping_add(1) as usize).next_multiple_of(GRANULE);
+                self.process.host_window.open(at as usize / GRANULE * GRANULE..end)?;
+                // SAFETY: we keep the window, every slot has a table of that many, and this one is mapped.
+                let mailbox = unsafe { &*at };
+                if [0, key].contains(&mailbox.label.load(Ordering::Acquire)) {
+                    return Ok(mailbox);
+                }
+            }
+            unreachable!("the table is never full")
         };
         {
             let sets = lock(&self.teams.active_sets);
@@ -84,11 +92,11 @@ impl Pe {
                 Limit,
                 "a PE can use {most} pairs of an active set and a pSync array"
             );
-            probe(self.me).label.store(key, Ordering::Release);
+            probe(self.me)?.label.store(key, Ordering::Release);
         }
         let find = |pe: usize| {
             let ready = || {
-                let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe));
+                let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe)?);
                 match mailbox.label.load(Ordering::Acquire) == key {
                     false if left => {
                         Err(self.job.abort(self.job.desertion(pe, self.me, "an active set")))
@@ -98,7 +106,9 @@ impl Pe {
             };
             let describe = || {
                 let is_missing = |&pe: &usize| {
-                    self.job.is_here(pe) && probe(pe).label.load(Ordering::Acquire) != key
+                    self.job.is_here(pe)
+                        && probe(pe)
+                            .is_ok_and(|mailbox| mailbox.label.load(Ordering::Acquire) != key)
                 };
                 let (all, missing) =
                     (members.set(), members.set().iter().filter(is_missing).collect());

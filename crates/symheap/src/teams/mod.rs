@@ -12,7 +12,7 @@ pub use predefined::{Predefined, predefined_at};
 use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
 
 use crate::channel::{Channel, Mailbox, Owner};
-use crate::job::{Job, Mapping, State};
+use crate::job::{Job, State, Window};
 use crate::members::Members;
 use crate::{lock, slot};
 
@@ -81,7 +81,7 @@ struct Numbers {
     /// By the number of a state on the GPU. Kernels may outlast their team.
     agencies: Mutex<BTreeMap<usize, Arc<Agency>>>,
     serial: AtomicU64,
-    window: Arc<Mapping>,
+    window: Arc<Window>,
     job: Arc<Job>,
     me: usize,
 }
@@ -161,7 +161,7 @@ pub struct Teams {
 }
 
 impl Teams {
-    pub fn new(job: &Arc<Job>, window: &Arc<Mapping>, me: usize) -> Self {
+    pub fn new(job: &Arc<Job>, window: &Arc<Window>, me: usize) -> Self {
         let numbers = Arc::new(Numbers {
             uses: Mutex::new([const { Use::Free }; _]),
             agencies: Mutex::default(),

@@ -1,7 +1,8 @@
 //! Reading what kernels say of their long waits.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU32, fence};
 
 use symheap_device::abi::{Awaited, MAX_TEAMS, NOTES, Note, TICK_SHIFT};
 
@@ -9,6 +10,7 @@ use super::report::{self, Activity};
 use super::{SECOND, name_pes, name_team, now};
 use crate::job::{Failure, Job, State, is_a_streams, name_call, name_origin};
 use crate::members::PeSet;
+use crate::ops::host_copy;
 
 /// A note that has not changed for this long is of a wait that has ended.
 const STALE: u64 = SECOND;
@@ -18,11 +20,11 @@ fn read(job: &Job, pe: usize, index: usize) -> Option<Note> {
     let at = job.notes(pe).cast::<Note>().wrapping_add(index);
     // SAFETY: the PE has that many notes, and any bits are one. Only kernels write them.
     unsafe {
-        let stamp = (&raw const (*at).stamp).read_volatile();
+        let stamp = || AtomicU32::from_ptr((&raw const (*at).stamp).cast_mut()).load(Acquire);
+        let (before, mut note) = (stamp(), MaybeUninit::<Note>::uninit());
+        host_copy(note.as_mut_ptr() as usize, at as usize, size_of::<Note>());
         fence(Acquire);
-        let note = at.read_volatile();
-        fence(Acquire);
-        (stamp != 0 && (&raw const (*at).stamp).read_volatile() == stamp).then_some(note)
+        (before != 0 && stamp() == before).then(|| note.assume_init())
     }
 }
 

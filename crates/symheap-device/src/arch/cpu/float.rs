@@ -1,5 +1,7 @@
 //! Floating-point operations with the results that the GPU's instructions give.
 
+use core::hint::select_unpredictable;
+
 use half::{bf16, f16};
 
 macro_rules! functions {
@@ -11,11 +13,12 @@ macro_rules! functions {
     )*};
 }
 
-// `min` and `max` leave the sign of a zero open, and the GPU puts -0 below +0.
+// `min` and `max` leave the sign of a zero open, and the GPU puts -0 below +0. With no branch, a
+// host's reduction is vectorised.
 functions! {
-    min_f32(a, b): f32 => if a.is_nan() || b < a || a == b && b.is_sign_negative() { b } else { a },
+    min_f32(a, b): f32 => select_unpredictable(a.is_nan() | (b < a) | (a == b) & b.is_sign_negative(), b, a),
     max_f32(a, b): f32 => -min_f32(-a, -b),
-    min_f64(a, b): f64 => if a.is_nan() || b < a || a == b && b.is_sign_negative() { b } else { a },
+    min_f64(a, b): f64 => select_unpredictable(a.is_nan() | (b < a) | (a == b) & b.is_sign_negative(), b, a),
     max_f64(a, b): f64 => -min_f64(-a, -b),
     sqrt_f32(x): f32 => x.sqrt(),
     sqrt_f64(x): f64 => x.sqrt(),

@@ -1,7 +1,7 @@
 //! The memory behind a PE's device heap, and host memory that kernels reach.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,7 +11,7 @@ use super::context::Context;
 use super::driver as cu;
 use crate::bootstrap::Membership;
 use crate::bootstrap::unix::Parcel;
-use crate::heap::Backing;
+use crate::heap::{Backing, Extent, GRANULE};
 use crate::members::Members;
 use crate::{Result, lock};
 
@@ -52,8 +52,8 @@ impl Drop for Registration {
     }
 }
 
-/// The chunks that one PE has mapped: its own, and those of PEs in other processes. Each PE's heap
-/// grows by itself, and a peer gets the chunks when the two next allocate together.
+/// The chunks that one PE has mapped: its own, and those of PEs in other processes. A peer gets a
+/// chunk when the two first allocate a block in it together.
 pub struct Memory {
     state: Mutex<State>,
     window: Arc<Window>,
@@ -63,22 +63,12 @@ pub struct Memory {
 }
 
 struct State {
-    /// For each PE, its chunks from offset 0 on.
-    chunks: Vec<Vec<Arc<Chunk>>>,
-    /// For each PE, up to where it has been sent ours.
-    sent: Vec<usize>,
+    /// For each PE, its chunks by their offset.
+    chunks: Vec<BTreeMap<usize, Arc<Chunk>>>,
+    /// The offset of each of ours, with each PE that it has been sent to.
+    sent: BTreeSet<(usize, usize)>,
     /// By offset: the program's own allocation, and then those of the other PEs' programs.
     borrowed: BTreeMap<usize, Vec<Arc<Chunk>>>,
-}
-
-impl State {
-    fn end(&self, pe: usize) -> usize {
-        self.chunks[pe].iter().map(|chunk| chunk.range.end).max().unwrap_or(0)
-    }
-
-    fn drop_above(&mut self, pe: usize, used: usize) {
-        self.chunks[pe].retain(|chunk| chunk.range.start < used);
-    }
 }
 
 impl Memory {
@@ -90,26 +80,29 @@ impl Memory {
     ) -> Self {
         let pes = membership.job.pes();
         let state = State {
-            chunks: (0..pes).map(|_| Vec::new()).collect(),
-            sent: vec![0; pes],
+            chunks: vec![BTreeMap::new(); pes],
+            sent: BTreeSet::new(),
             borrowed: BTreeMap::new(),
         };
         Self { state: Mutex::new(state), window, context, membership, me }
     }
 
-    /// The first of our chunks below `end` that `pe` has not been sent.
-    fn export(&self, pe: usize, end: usize) -> Option<Result<Parcel<OwnedFd>>> {
+    /// The first of our chunks in `offsets` that `pe` has not been sent.
+    fn export(&self, pe: usize, offsets: Range<usize>) -> Option<Result<Parcel<OwnedFd>>> {
         let State { chunks, sent, .. } = &mut *lock(&self.state);
-        let chunk =
-            chunks[self.me].iter().find(|chunk| chunk.range.start == sent[pe] && sent[pe] < end)?;
-        sent[pe] = chunk.range.end;
+        let (_, chunk) =
+            chunks[self.me].range(offsets).find(|(start, _)| sent.insert((**start, pe)))?;
         Some(chunk.export(pe))
     }
 
-    /// Those of `members` that are in other processes of this machine.
+    /// Whether `pe` is in another process of this machine.
+    fn is_other(&self, pe: usize) -> bool {
+        self.membership.job.is_here(pe) && !self.membership.pes.contains(&pe)
+    }
+
+    /// Those of `members` that are.
     fn others<'a>(&'a self, members: &'a Members) -> impl Iterator<Item = usize> + 'a {
-        let Membership { job, pes, .. } = &*self.membership;
-        members.pes().iter().copied().filter(|&pe| job.is_here(pe) && !pes.contains(&pe))
+        members.pes().iter().copied().filter(|&pe| self.is_other(pe))
     }
 
     fn slot(&self) -> usize {
@@ -122,42 +115,44 @@ impl Memory {
 }
 
 impl Backing for Memory {
-    fn end(&self) -> usize {
-        lock(&self.state).end(self.me)
+    /// The chunk has the control block too, so it is never released.
+    fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>> {
+        Ok(self.acquire(0..(start + bytes).next_multiple_of(GRANULE))?.pop())
     }
 
-    fn acquire(&self, end: usize, _: usize) -> Result<()> {
-        let mut state = lock(&self.state);
-        let range = state.end(self.me)..end;
-        if !range.is_empty() {
-            let uses = [
-                self.membership.link.is_some(),
-                self.membership.net.get().is_some_and(|net| net.reaches_gpus),
-            ];
-            let chunk = self.window.create(&self.context, self.slot(), range, uses)?;
-            state.chunks[self.me].push(Arc::new(chunk));
-        }
-        Ok(())
+    fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
+        let uses = [
+            self.membership.link.is_some(),
+            self.membership.net.get().is_some_and(|net| net.reaches_gpus),
+        ];
+        let chunk = self.window.create(&self.context, self.slot(), offsets.clone(), uses)?;
+        lock(&self.state).chunks[self.me].insert(offsets.start, Arc::new(chunk));
+        Ok(vec![offsets])
     }
 
-    fn is_connected(&self, members: &Members, end: usize) -> bool {
-        let state = lock(&self.state);
-        let has = |pe: usize| state.chunks[pe].iter().map(|chunk| chunk.range.len()).sum::<usize>();
-        self.others(members)
-            .all(|pe| state.sent[pe] >= end && has(pe) == state.end(pe) && has(pe) >= end)
-    }
-
-    fn connect(&self, members: &Members, end: usize) -> Result<()> {
-        let Some(link) = &self.membership.link else { return Ok(()) };
+    fn connect(&self, extents: &[Extent]) -> Result<()> {
+        let own = extents.iter().find(|(pe, _)| *pe == self.me);
+        let Some((link, (_, own))) = self.membership.link.as_ref().zip(own) else { return Ok(()) };
+        let others = || extents.iter().filter(|(pe, _)| self.is_other(*pe));
         let outgoing =
-            self.others(members).flat_map(|pe| std::iter::from_fn(move || self.export(pe, end)));
-        let done = || self.is_connected(members, end);
+            others().flat_map(|(pe, _)| std::iter::from_fn(|| self.export(*pe, own.clone())));
         let take = |parcel: Parcel<OwnedFd>| {
             let (pe, chunk) = (parcel.pe, self.import(parcel)?);
-            lock(&self.state).chunks[pe].push(chunk);
+            lock(&self.state).chunks[pe].insert(chunk.range.start, chunk);
             Ok(())
         };
-        link.trade((&self.membership.job, self.me), outgoing, take, done)
+        let has = |(pe, offsets): &Extent| {
+            let state = lock(&self.state);
+            let chunks = state.chunks[*pe].range(offsets.clone());
+            chunks.map(|(_, chunk)| chunk.range.len()).sum::<usize>() == offsets.len()
+        };
+        link.trade((&self.membership.job, self.me), outgoing, take, || others().all(has))
+    }
+
+    unsafe fn release(&self, (pe, offsets): &Extent) {
+        let State { chunks, sent, .. } = &mut *lock(&self.state);
+        chunks[*pe].remove(&offsets.start);
+        sent.retain(|(start, _)| (*pe, *start) != (self.me, offsets.start));
     }
 
     fn borrow(&self, from: usize, offsets: Range<usize>) -> Result<()> {
@@ -187,25 +182,5 @@ impl Backing for Memory {
 
     fn give_back(&self, offset: usize) {
         lock(&self.state).borrowed.remove(&offset);
-    }
-
-    fn undo(&self, used: usize) {
-        let mut state = lock(&self.state);
-        let sent = state.sent.iter().copied().max().unwrap_or(0);
-        state.drop_above(self.me, used.max(sent));
-    }
-
-    fn shrink(&self, used: usize) {
-        let mut state = lock(&self.state);
-        state.drop_above(self.me, used);
-        let end = state.end(self.me);
-        state.sent.iter_mut().for_each(|sent| *sent = end.min(*sent));
-    }
-
-    fn forget(&self, used: &[(usize, usize)]) {
-        let mut state = lock(&self.state);
-        used.iter()
-            .filter(|(pe, _)| *pe != self.me)
-            .for_each(|&(pe, used)| state.drop_above(pe, used));
     }
 }

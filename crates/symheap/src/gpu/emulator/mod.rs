@@ -17,8 +17,8 @@ use symheap_device::abi::emulated::{HOLDS_PUTS, WARP};
 use symheap_device::abi::{CONTROL_BYTES, Handle, Image};
 
 use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid, own};
-use crate::heap::{FileBacking, GRANULE};
-use crate::job::{Job, Mapping};
+use crate::heap::FileBacking;
+use crate::job::{Job, Window};
 use crate::{Error, ErrorKind, FunctionAttribute, Launch, Resources, Result, lock};
 
 // A multiprocessor is like an H100's. There are few, since every resident thread has a stack.
@@ -29,13 +29,15 @@ const SHARED_BYTES: usize = 227 << 10;
 
 pub struct Platform {
     job: Arc<Job>,
-    window: Arc<Mapping>,
+    window: Arc<Window>,
 }
 
 impl Platform {
     pub fn open(job: &Arc<Job>) -> Result<Self> {
         HOLDS_PUTS.fetch_or(job.turns().is_some() || job.is_checked(), Ordering::Relaxed);
-        Ok(Self { job: Arc::clone(job), window: Arc::new(job.map_window(1)?) })
+        let window =
+            Window::map(job, 1, CONTROL_BYTES.next_multiple_of(rustix::param::page_size()))?;
+        Ok(Self { job: Arc::clone(job), window })
     }
 
     pub(super) fn attach(&self, me: usize) -> Attached {
@@ -48,10 +50,9 @@ impl Platform {
             clusters: true,
         };
         let slot = self.job.slot_in(&self.window, me);
-        let control = CONTROL_BYTES.next_multiple_of(GRANULE);
         Attached {
             backend: Arc::new(Emulator { info, job: Arc::clone(&self.job), me, queues: 0.into() }),
-            backing: Box::new(FileBacking::new(Arc::clone(&self.window), slot, control, false)),
+            backing: Box::new(FileBacking::new(Arc::clone(&self.window), me, false)),
             slot,
         }
     }

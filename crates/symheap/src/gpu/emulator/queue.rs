@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use super::grid::{Grid, Scheduler};
 use crate::gpu::{Mark, Queue, own};
-use crate::heap::discard;
 use crate::job::{Job, turns};
 use crate::ops::{host_copy, host_zero};
 use crate::watch::{Needs, Role, Wait, spawn};
@@ -100,7 +99,12 @@ impl Queue for Worker {
         // SAFETY: the caller's contract; a queue zeroes device memory only, which is the job's file.
         self.call(move || unsafe {
             host_zero(dst, first - dst);
-            discard(first..last);
+            // That is refused for pages that the program has locked.
+            if rustix::mm::madvise(first as _, last - first, rustix::mm::Advice::LinuxRemove)
+                .is_err()
+            {
+                host_zero(first, last - first);
+            }
             host_zero(last, end - last);
         });
         Ok(())

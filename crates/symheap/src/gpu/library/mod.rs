@@ -117,8 +117,10 @@ impl GpuSide {
         let mut launch = Launch::new(blocks.min(most), self.threads_for(work));
         launch.starts_early = starts_early;
         // The host has checked and counted the call.
-        let (handle, task) =
-            (self.handle_for(0, false).observed(false, false), Task { meeting, work });
+        let (handle, task) = (
+            self.handle_for(0, false).observed(false, false).with_team_blocks(false),
+            Task { meeting, work },
+        );
         // SAFETY: the kernel takes a task, and the caller's contract.
         let launch = || unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) };
         self.timed(queue, || caller::describe(false), launch)

@@ -44,7 +44,7 @@ impl Library {
         static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
         // SAFETY: these are the signatures in its headers, and the library is kept.
         let load = || unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new("libfabric.so.1")?));
+            let library = std::mem::ManuallyDrop::new(libloading::Library::new("libfabric.so.1")?);
             Ok(Self {
                 version: *library.get("fi_version")?,
                 getinfo: *library.get("fi_getinfo")?,

@@ -61,8 +61,8 @@ impl<'a> Relay<'a> {
         let offsets = near.all_gather(call, &[(own.at - pe.own_slot()) as u64])?;
         let members = circle.near.members.pes().iter().zip(offsets);
         let stages = members
-            .map(|(&member, offset)| pe.on(member, pe.own_slot() + offset[0] as usize))
-            .collect();
+            .map(|(&member, offset)| pe.stage_of(member, offset[0] as usize))
+            .collect::<Result<_>>()?;
         Ok(Self { lane, circle, near, call, own, stages })
     }
 

@@ -1,0 +1,54 @@
+//! Which PEs have a block that a team allocated, by the table at [`TEAM_BLOCKS`].
+
+use crate::abi::{Fault, Handle, TEAM_BLOCK_BITS, TEAM_BLOCKS};
+use crate::arch::{self, Fence, Global, Load, Relaxed};
+use crate::fault::require;
+
+/// Ends the job if PE `pe` of the world is outside the team that allocated this PE's address `at`.
+#[inline(always)]
+#[track_caller]
+pub fn require_member(handle: Handle, at: usize, pe: usize) {
+    require(!is_outsider(handle, at, pe), Fault::NotInTeam, pe, at);
+}
+
+/// Whether it is outside. A number that is out of range is left to the caller's own check.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+pub fn is_outsider(handle: Handle, at: usize, pe: usize) -> bool {
+    let [_, pes] = handle.world();
+    if !handle.has_team_blocks()
+        || pe >= pes as usize
+        || !search::<Global>(handle, word::<Global>(handle, 0) as u32, at, pe as u32)
+    {
+        return false;
+    }
+    // The host may have rewritten the table beside this kernel. So the answer counts only if it
+    // is the same past the cache, between two reads that show one version.
+    let header = word::<Relaxed>(handle, 0);
+    arch::fence(Fence::Acquire);
+    let is_outsider = search::<Relaxed>(handle, header as u32, at, pe as u32);
+    arch::fence(Fence::Acquire);
+    is_outsider && word::<Relaxed>(handle, 0) == header
+}
+
+#[inline(always)]
+fn word<L: Load>(handle: Handle, index: u32) -> u64 {
+    let offset = TEAM_BLOCKS as u32 + index % (1 << TEAM_BLOCK_BITS) * 8;
+    // SAFETY: the index wraps within the table, which is in the control block.
+    unsafe { arch::read::<L, u64, u64>(handle.control() | offset as usize) }
+}
+
+/// Whether the last of the `rows` that starts at or below `at` has a bitmap without `pe`.
+#[inline(always)]
+fn search<L: Load>(handle: Handle, mut rows: u32, at: usize, pe: u32) -> bool {
+    let (mut first, mut bitmap) = (1, 0);
+    while rows != 0 {
+        let (half, row) = (rows / 2, word::<L>(handle, first + rows / 2));
+        if row >> TEAM_BLOCK_BITS <= at as u64 {
+            bitmap = row as u32 % (1 << TEAM_BLOCK_BITS);
+            (first, rows) = (first + half + 1, rows - half - 1);
+        } else {
+            rows = half;
+        }
+    }
+    bitmap != 0 && word::<L>(handle, bitmap + pe / 64) >> (pe % 64) & 1 == 0
+}

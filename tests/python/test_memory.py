@@ -1,0 +1,7 @@
+"""Who has an array, and what becomes of its memory."""
+
+from jobs import job
+
+
+def test_memory() -> None:
+    job(2, "memory", SYMHEAP_DEVICE="none").succeeded().said_times(2, "is done")
