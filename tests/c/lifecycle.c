@@ -59,11 +59,11 @@ static void team_cycle(int i) {
 
 static void running_out(void) {
   static shmem_ctx_t contexts[5000];
-  shmem_team_t teams[100];
+  shmem_team_t teams[1100];
   shmem_team_config_t config = {3}, found;
   int count = 0;
   while (!shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, pes, &config, SHMEM_TEAM_NUM_CONTEXTS, &teams[count])) count++;
-  CHECK(count == 64 && teams[count] == SHMEM_TEAM_INVALID);
+  CHECK(count == 1008 && teams[count] == SHMEM_TEAM_INVALID);
   shmem_team_destroy(teams[9]);
   CHECK(!shmem_team_is_valid(teams[9]) && !shmem_team_split_strided(teams[0], 0, 1, pes, NULL, 0, &teams[9]));
   CHECK(!shmem_team_get_config(teams[0], SHMEM_TEAM_NUM_CONTEXTS, &found) && found.num_contexts == 3);

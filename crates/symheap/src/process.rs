@@ -66,7 +66,7 @@ impl Process {
             Ok(Arc::new(Self {
                 platform: OnceLock::new(),
                 plan: Plan::new(&membership, &settings, choice)?,
-                host_window: Window::map(job, 0, crate::slot::ACTIVE_SETS)?,
+                host_window: Window::map(job, 0, crate::slot::ALWAYS_MAPPED)?,
                 settings,
                 membership: Arc::clone(&membership),
             }))

@@ -7,7 +7,7 @@ pub const MAX_PES: usize = 256;
 /// Most PEs of a job.
 pub const MAX_WORLD: usize = 1 << 14;
 /// Most teams that a PE is in at once, the predefined ones included.
-pub const MAX_TEAMS: usize = 128;
+pub const MAX_TEAMS: usize = 1024;
 /// Most streams of a PE.
 pub const MAX_STREAMS: usize = 32;
 /// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
@@ -42,9 +42,20 @@ pub const fn grid_barrier(stream: usize) -> usize {
 }
 
 /// The state of the team numbered `index`. It begins with the team's epoch. The team's
-/// stream-ordered collectives have state `MAX_TEAMS + index`.
+/// stream-ordered collectives have state `MAX_TEAMS + index`, which lies right behind it.
 pub const fn team_state(index: usize) -> usize {
-    2 * TEAM_SCRATCH + index * TEAM_BYTES
+    teams_end(index % MAX_TEAMS) + index / MAX_TEAMS * TEAM_BYTES
+}
+
+/// The number of the state at `offset`, if one is there.
+pub const fn state_at(offset: usize) -> Option<usize> {
+    let Some(offset) = offset.checked_sub(teams_end(0)) else { return None };
+    Some(offset / (2 * TEAM_BYTES) + offset / TEAM_BYTES % 2 * MAX_TEAMS)
+}
+
+/// Where the states of the first `teams` end. The control block has memory only as far as it needs.
+pub const fn teams_end(teams: usize) -> usize {
+    TEAM_BLOCKS + (8 << TEAM_BLOCK_BITS) + teams * 2 * TEAM_BYTES
 }
 
 /// In a team's state: the count of its stream-ordered collectives that are complete.
@@ -68,7 +79,7 @@ pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
 pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
 /// In a checked job: a row with the start and the end of each live block, until a start of 0.
-pub const LEDGER: usize = team_state(2 * MAX_TEAMS);
+pub const LEDGER: usize = 16384;
 /// Rows of the ledger, the one that ends it included.
 pub const LEDGER_ROWS: usize = 4096;
 /// Two bytes for each PE of the world: its slot, [`HAS_GPU`] and [`IS_FAR`].
@@ -87,7 +98,7 @@ pub const TEAM_BLOCKS: usize = PEERS + 2 * MAX_WORLD;
 /// The bits that number a word of that table.
 pub const TEAM_BLOCK_BITS: u32 = 14;
 /// Size of the control block.
-pub const CONTROL_BYTES: usize = TEAM_BLOCKS + (8 << TEAM_BLOCK_BITS);
+pub const CONTROL_BYTES: usize = teams_end(MAX_TEAMS);
 
 /// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
 pub const PACKETS: usize = 4096;
@@ -102,7 +113,8 @@ pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 const _: () = assert!(grid_barrier(MAX_STREAMS) <= REQUEST_LOCKS);
 const _: () = assert!(NOTE_CLAIMS + 4 * super::NOTES <= grid_barrier(0));
 const _: () = assert!(REQUEST_LOCKS + 4 * super::REQUESTS <= TRAFFIC);
-const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= team_state(0));
+const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= LEDGER);
+const _: () = assert!(team_state(0).is_multiple_of(TEAM_SCRATCH));
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_WORLD <= TEAM_BYTES);
 

@@ -62,8 +62,7 @@ impl Topic {
 
     /// Of a wait for a team: the call, and the number of the team's state.
     pub fn collective(self) -> Option<(Call, usize)> {
-        let state = (self.0 as usize & !0xff).checked_sub(super::team_state(0))?;
-        Call::from_code(self.0 >> 4 & 0xf).zip(Some(state / super::TEAM_BYTES))
+        Call::from_code(self.0 >> 4 & 0xf).zip(super::state_at(self.0 as usize & !0xff))
     }
 
     /// The note for this wait, which if it is for a word is for the one at `at`.

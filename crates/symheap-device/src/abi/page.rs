@@ -39,7 +39,7 @@ pub struct PageTeam {
 }
 
 /// C's handle of a team that was split off has its index in this many low bits, under a serial.
-pub const TEAM_INDEX_BITS: u32 = 8;
+pub const TEAM_INDEX_BITS: u32 = super::MAX_TEAMS.ilog2();
 
 /// The offset in the page of the team that C's `handle` stands for.
 #[inline(always)]

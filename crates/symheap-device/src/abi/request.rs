@@ -52,8 +52,8 @@ impl Asked {
     }
 
     /// The number of the team's state.
-    pub fn state(self) -> usize {
-        ((self.0 >> 32) as usize - super::team_state(0)) / super::TEAM_BYTES
+    pub fn state(self) -> Option<usize> {
+        super::state_at((self.0 >> 32) as usize)
     }
 }
 

@@ -203,7 +203,7 @@ impl Counter<'_> {
 
     /// Gives a collective to its team's agent, and says whether that is still there.
     fn commission(&mut self, index: usize, asked: Asked) -> Result<bool> {
-        let (pe, state) = (self.pe, asked.state());
+        let (pe, state) = (self.pe, asked.state().ok_or_else(damaged)?);
         let agency = pe.teams.agency(state).ok_or_else(damaged)?;
         ensure!(!agency.is_in_call.swap(true, AcqRel), Invalid, "{CONCURRENT}");
         let (calls, _) = match self.agents.entry(state) {

@@ -1,6 +1,7 @@
 //! A PE's side of its GPU. Opening it involves no other PE.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -12,7 +13,7 @@ use super::registry::Registry;
 use super::streams::Streams;
 use super::timeline::Timeline;
 use super::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid, library};
-use crate::heap::Heap;
+use crate::heap::{GRANULE, Heap};
 use crate::members::Members;
 use crate::pe::Pe;
 use crate::teams::TeamState;
@@ -182,9 +183,10 @@ impl GpuSide {
         }
         let Attached { backend, backing, slot } = pe.platform()?.attach(me);
         backend.become_default()?;
-        let offsets =
-            abi::CONTROL_BYTES.next_multiple_of(crate::heap::ALIGN)..1 << job.slot_shift();
+        let offsets = abi::CONTROL_BYTES.next_multiple_of(GRANULE)..1 << job.slot_shift();
         let heap = Heap::new(true, slot, offsets, backing, &pe.ledger, &pe.team_blocks);
+        let teams = pe.teams.numbers_in_use();
+        heap.acquire(&(0..abi::teams_end(teams)), false)?;
         heap.reserve(pe.process.settings.device_bytes)?;
         let handle = Handle::new(
             slot,
@@ -232,7 +234,7 @@ impl GpuSide {
             answering: Mutex::default(),
         };
 
-        let (mut start, [abort, report]) = (vec![0; abi::team_state(0)], job.kernel_pointers(me));
+        let (mut start, [abort, report]) = (vec![0; abi::LEDGER], job.kernel_pointers(me));
         for (field, address) in [
             (abi::ABORT_ADDRESS, abort),
             (abi::REPORT_ADDRESS, report),
@@ -257,7 +259,7 @@ impl GpuSide {
         if pe.ledger.is_some() {
             gpu.write(gpu.streams.main(), abi::LEDGER, &vec![0; abi::PEERS - abi::LEDGER])?;
         }
-        gpu.reset_states(0, 2 * MAX_TEAMS).map(|()| gpu)
+        gpu.reset_teams(0..teams).map(|()| gpu)
     }
 
     /// Stops the proxy, which keeps the PE, and frees the page for the next job. No kernel is running.
@@ -279,8 +281,10 @@ impl GpuSide {
         queue.finish()
     }
 
-    fn reset_states(&self, first: usize, count: usize) -> Result<()> {
+    /// Readies the states of the `teams`, which no kernel uses.
+    fn reset_teams(&self, teams: Range<usize>) -> Result<()> {
         const WORDS: usize = abi::TEAM_CLAIM / size_of::<u32>() + 1;
+        let (first, count) = (teams.start, 2 * teams.len());
         let (epochs, queue) = (vec![[abi::FIRST_EPOCH; WORDS]; count], self.streams.main());
         let (dst, src, bytes) =
             (self.heap.slot + abi::team_state(first), epochs.as_ptr() as usize, 4 * WORDS);
@@ -293,9 +297,10 @@ impl GpuSide {
         queue.finish()
     }
 
-    /// Readies the states of the team numbered `index`, which no kernel uses.
-    pub(crate) fn reset_team(&self, index: usize) -> Result<()> {
-        [index, MAX_TEAMS + index].into_iter().try_for_each(|state| self.reset_states(state, 1))
+    /// Gets memory for the states of a new team numbered `index`, and readies them.
+    pub(crate) fn add_team(&self, index: usize) -> Result<()> {
+        self.heap.acquire(&(0..abi::teams_end(index + 1)), false)?;
+        self.reset_teams(index..index + 1)
     }
 
     /// The PEs that are known to use the same GPU, this one included.

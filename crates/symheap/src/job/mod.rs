@@ -18,10 +18,11 @@ mod wait;
 mod window;
 
 use std::cell::UnsafeCell;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use cluster::{Card, Cluster, Progress};
 pub use core_file::note_variables;
@@ -39,6 +40,7 @@ pub use wait::{INTERRUPT, check_interrupt};
 pub use window::Window;
 
 use crate::error::{Bytes, ensure};
+use crate::members::Members;
 use crate::net::Net;
 use crate::settings::Settings;
 use crate::watch::{Board, Desk};
@@ -116,6 +118,8 @@ pub struct Job {
     shift: u32,
     crowded: bool,
     failure: OnceLock<Failure>,
+    /// The members of the teams of this process's PEs, by PE and team number.
+    pub(crate) teams: Mutex<HashMap<(usize, usize), Members>>,
     /// Set in a PE's process if the job has others. Each would print a report that was in its error.
     pub(crate) reporter: OnceLock<Reporter>,
 }
@@ -175,7 +179,20 @@ impl Job {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
         let (slots, here, is_spread, net, shift, crowded, failure, reporter) = Default::default();
-        Ok(Self { file, header, slots, here, is_spread, net, shift, crowded, failure, reporter })
+        let teams = Mutex::default();
+        Ok(Self {
+            file,
+            header,
+            slots,
+            here,
+            is_spread,
+            net,
+            shift,
+            crowded,
+            failure,
+            teams,
+            reporter,
+        })
     }
 
     fn read_header(&mut self) {

@@ -77,7 +77,7 @@ enum Use {
 
 /// Which team numbers a PE is using.
 struct Numbers {
-    uses: Mutex<[Use; MAX_TEAMS]>,
+    uses: Mutex<Vec<Use>>,
     /// By the number of a state on the GPU. Kernels may outlast their team.
     agencies: Mutex<BTreeMap<usize, Arc<Agency>>>,
     serial: AtomicU64,
@@ -122,7 +122,7 @@ impl Numbers {
         on_device: bool,
     ) -> Option<Arc<TeamState>> {
         members.set().contains(self.me).then_some(())?;
-        self.job.desk(self.me).set_team(index, &members);
+        lock(&self.job.teams).insert((self.me, index), members.clone());
         let channel = |number| {
             let mailbox = |pe| Ok(self.address(pe, slot::team(number)));
             // SAFETY: the team keeps `self`, and with it the window.
@@ -163,7 +163,7 @@ pub struct Teams {
 impl Teams {
     pub fn new(job: &Arc<Job>, window: &Arc<Window>, me: usize) -> Self {
         let numbers = Arc::new(Numbers {
-            uses: Mutex::new([const { Use::Free }; _]),
+            uses: Mutex::new((0..MAX_TEAMS).map(|_| Use::Free).collect()),
             agencies: Mutex::default(),
             serial: 0.into(),
             window: Arc::clone(window),
@@ -178,6 +178,12 @@ impl Teams {
             recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
             numbers,
         }
+    }
+
+    /// One more than the highest team number that is in use or predefined.
+    pub fn numbers_in_use(&self) -> usize {
+        let highest = lock(&self.numbers.uses).iter().rposition(|used| !matches!(used, Use::Free));
+        highest.map_or(RESERVED, |index| index + 1)
     }
 
     pub fn agency(&self, state: usize) -> Option<Arc<Agency>> {

@@ -4,14 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use symheap_device::abi::{Call, MAX_TEAMS};
+use symheap_device::abi::{CONTROL_BYTES, Call, MAX_TEAMS};
 
 use super::{RESERVED, TeamState, Use};
+use crate::channel::Mailbox;
 use crate::error::ensure;
+use crate::heap::GRANULE;
 use crate::members::Members;
 use crate::ops::mix;
 use crate::pe::Pe;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Error, ErrorKind, Result, lock, slot};
 
 /// Each is collective over `parent`, waits for this PE's streams, and fails on all or on none.
 impl Pe {
@@ -114,13 +116,37 @@ impl Pe {
             attempt += 1;
         };
         numbers.serial.fetch_max(serial, Ordering::Relaxed);
-        let mut reset = Ok(());
-        if is_member {
-            (0..3).for_each(|kind| numbers.mailbox(self.me, kind * MAX_TEAMS + index).clear());
-            reset = self.gpu_if_open().map_or(Ok(()), |gpu| gpu.reset_team(index));
-        }
+        let prepared = if is_member { self.prepare_state(&members, index) } else { Ok(false) };
         let team = numbers.team(members, index, serial, parent.on_device);
-        exchange.agree(Call::Split, reset.map(|()| team))
+        let is_open = exchange.agree(Call::Split, prepared)?;
+        let connected = team.as_ref().map_or(Ok(()), |team| self.connect_state(team, is_open));
+        exchange.agree(Call::Split, connected.map(|()| team))
+    }
+
+    /// Maps and clears the new team's mailboxes. If this PE's GPU is open it does the same for the
+    /// team's state there, and says so. Otherwise opening the GPU will.
+    fn prepare_state(&self, members: &Members, index: usize) -> Result<bool> {
+        let numbers = &self.teams.numbers;
+        let mut near = members.pes().iter().filter(|&&pe| self.job.is_here(pe));
+        let end = slot::team(2 * MAX_TEAMS + index) + size_of::<Mailbox>();
+        near.try_for_each(|&pe| {
+            let start = numbers.address(pe, 0);
+            numbers.window.open(start..start + end.next_multiple_of(GRANULE))
+        })?;
+        (0..3).for_each(|kind| numbers.mailbox(self.me, kind * MAX_TEAMS + index).clear());
+        let _opening = lock(&self.opening);
+        self.gpu_if_open().map_or(Ok(false), |gpu| gpu.add_team(index).map(|()| true))
+    }
+
+    /// Collective over `team`. Maps the members' states on each other's GPUs. If one has yet to open
+    /// its GPU, linking will do that.
+    fn connect_state(&self, team: &TeamState, is_open: bool) -> Result<()> {
+        let mut exchange = team.channel.enter();
+        let all_are_open = !exchange.all_gather(Call::Split, &[is_open.into()])?.contains(&vec![0]);
+        match self.gpu_if_open().filter(|_| all_are_open) {
+            Some(gpu) => gpu.heap.connect(&mut exchange, Call::Split, 0..CONTROL_BYTES),
+            None => Ok(()),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
 
-use symheap_device::abi::{MAX_PES, MAX_TEAMS, NOTES};
+use symheap_device::abi::{MAX_PES, NOTES};
 
 use super::{now, thread_id};
 use crate::job::SharedText;
@@ -44,8 +44,8 @@ pub struct Desk {
     /// For each card that is up: a serial number above its thread's id.
     holders: [AtomicU64; CARDS],
     cards: [Card; CARDS],
-    /// By number.
-    teams: [Roster; MAX_TEAMS],
+    /// For each note that is of a collective: the members of its team.
+    teams: [Roster; NOTES],
 }
 
 #[repr(C)]
@@ -142,13 +142,13 @@ impl Desk {
         self.is_finalizing.store(false, SeqCst);
     }
 
-    pub fn set_team(&self, index: usize, members: &Members) {
-        self.teams[index].set(members.pes().iter().copied());
+    pub(super) fn set_team(&self, note: usize, members: &Members) {
+        self.teams[note].set(members.pes().iter().copied());
     }
 
-    /// Its members by rank.
-    pub(super) fn team(&self, index: usize) -> Vec<usize> {
-        self.teams[index].get().collect()
+    /// The members of a note's team by rank.
+    pub(super) fn team(&self, note: usize) -> Vec<usize> {
+        self.teams[note].get().collect()
     }
 
     /// Takes a card for the calling thread, and returns its number and its holder.

@@ -9,6 +9,7 @@ use symheap_device::abi::{Awaited, MAX_TEAMS, NOTES, Note, TICK_SHIFT};
 use super::report::{self, Activity};
 use super::{SECOND, name_pes, name_team, now};
 use crate::job::{Failure, Job, State, is_a_streams, name_call, name_origin};
+use crate::lock;
 use crate::members::PeSet;
 use crate::ops::host_copy;
 
@@ -28,11 +29,14 @@ fn read(job: &Job, pe: usize, index: usize) -> Option<Note> {
     }
 }
 
-/// The members of the note's team by rank, and those that it waits for.
-fn team(job: &Job, pe: usize, note: &Note) -> Option<(usize, Vec<usize>, PeSet)> {
-    let (_, state) =
-        note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?;
-    let members = job.desk(pe).team(state % MAX_TEAMS);
+/// The number of the team's state, if the note is of a collective.
+fn state(note: &Note) -> Option<usize> {
+    Some(note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?.1)
+}
+
+/// The state and the members by rank of the team of note `index`, and those that it waits for.
+fn team(job: &Job, pe: usize, index: usize, note: &Note) -> Option<(usize, Vec<usize>, PeSet)> {
+    let (state, members) = (state(note)?, job.desk(pe).team(index));
     let is_missing = |&(rank, _): &(usize, &usize)| note.values[rank / 64] >> (rank % 64) & 1 != 0;
     let missing = members.iter().enumerate().filter(is_missing).map(|(_, &pe)| pe).collect();
     Some((state, members, missing))
@@ -55,7 +59,7 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
                 (report::word(note.topic, note.values)?, note.values[0] as usize)
             }
             Awaited::Team => {
-                let (state, members, missing) = team(job, pe, &note)?;
+                let (state, members, missing) = team(job, pe, index, &note)?;
                 let call = name_call(note.topic.collective()?.0);
                 let team = name_team(state % MAX_TEAMS, &members.into_iter().collect());
                 (format!("{call} of {team} waits for {}", name_pes(&missing)), 0)
@@ -92,9 +96,14 @@ impl Listener {
                 continue;
             };
             self.stamps[index] = note.stamp;
+            // Only this process knows the team, and any may write the report.
+            let members = |state| lock(&job.teams).get(&(me, state % MAX_TEAMS)).cloned();
+            if let Some(members) = state(&note).and_then(members) {
+                job.desk(me).set_team(index, &members);
+            }
             job.desk(me).heard[index].store(now(), Relaxed);
-            let gone =
-                team(job, me, &note).and_then(|(_, _, missing)| missing.iter().find(is_done));
+            let gone = team(job, me, index, &note)
+                .and_then(|(_, _, missing)| missing.iter().find(is_done));
             self.in_vain[index] = if gone.is_some() { self.in_vain[index] + 1 } else { 0 };
             // The first two may be from before that PE's last kernel.
             if let Some((pe, (call, _))) =

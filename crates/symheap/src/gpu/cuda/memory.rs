@@ -115,9 +115,9 @@ impl Memory {
 }
 
 impl Backing for Memory {
-    /// The chunk has the control block too, so it is never released.
     fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>> {
-        Ok(self.acquire(0..(start + bytes).next_multiple_of(GRANULE))?.pop())
+        let offsets = start..(start + bytes).next_multiple_of(GRANULE);
+        Ok(if bytes > 0 { self.acquire(offsets)?.pop() } else { None })
     }
 
     fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
