@@ -21,7 +21,7 @@ pub static BLOCKS: AtomicUsize = AtomicUsize::new(0);
 /// What keeps an array's memory.
 pub enum Owner {
     /// The core's hold of a block, and after `finalize` of the heap that it is in.
-    Hold {
+    AllocationRef {
         hold: usize,
         /// Whether it is one of the [`BLOCKS`].
         is_counted: bool,
@@ -33,7 +33,7 @@ pub enum Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if let &mut Self::Hold { hold, is_counted } = self
+        if let &mut Self::AllocationRef { hold, is_counted } = self
             && !IS_FORKED.load(Relaxed)
         {
             BLOCKS.fetch_sub(is_counted.into(), Relaxed);

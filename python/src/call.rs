@@ -30,7 +30,7 @@ pub static PE: AtomicI32 = AtomicI32::new(-1);
 /// Calls that are under way without the GIL.
 pub static BLOCKED: AtomicUsize = AtomicUsize::new(0);
 /// Whether the job is on several machines, so that any call may wait.
-pub static IS_SPREAD: AtomicBool = AtomicBool::new(false);
+pub static IS_MULTI_NODE: AtomicBool = AtomicBool::new(false);
 pub static IS_FORKED: AtomicBool = AtomicBool::new(false);
 /// Set while a thread frees what the others' calls would use.
 pub static IS_ENDING: AtomicBool = AtomicBool::new(false);
@@ -157,7 +157,7 @@ impl<'py> Call<'py> {
         is_quick: bool,
         call: impl FnOnce(&Core, &Site) -> T + Send,
     ) -> PyResult<T> {
-        if is_quick && !IS_SPREAD.load(Relaxed) { self.quick(call) } else { self.slow(call) }
+        if is_quick && !IS_MULTI_NODE.load(Relaxed) { self.quick(call) } else { self.slow(call) }
     }
 
     #[inline(always)]

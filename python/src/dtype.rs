@@ -3,14 +3,14 @@
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Dl};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use symheap_device::abi::Kind;
+use symheap_device::abi::DataType;
 use symheap_device::{Number, bf16, f16};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct DType {
     pub name: &'static str,
     pub size: usize,
-    pub kind: Option<Kind>,
+    pub kind: Option<DataType>,
     /// Its letter in the array interfaces.
     pub letter: char,
     pub dlpack: Dl,
@@ -19,7 +19,7 @@ pub struct DType {
 const fn row(
     name: &'static str,
     size: usize,
-    kind: Option<Kind>,
+    kind: Option<DataType>,
     letter: char,
     dlpack: Dl,
 ) -> DType {
@@ -27,17 +27,17 @@ const fn row(
 }
 
 const ALL: [DType; 17] = [
-    row("float32", 4, Some(Kind::F32), 'f', Dl::FLOAT),
-    row("float64", 8, Some(Kind::F64), 'f', Dl::FLOAT),
-    row("float16", 2, Some(Kind::F16), 'f', Dl::FLOAT),
-    row("bfloat16", 2, Some(Kind::Bf16), 'V', Dl::BFLOAT),
-    row("int64", 8, Some(Kind::I64), 'i', Dl::INT),
+    row("float32", 4, Some(DataType::F32), 'f', Dl::FLOAT),
+    row("float64", 8, Some(DataType::F64), 'f', Dl::FLOAT),
+    row("float16", 2, Some(DataType::F16), 'f', Dl::FLOAT),
+    row("bfloat16", 2, Some(DataType::Bf16), 'V', Dl::BFLOAT),
+    row("int64", 8, Some(DataType::I64), 'i', Dl::INT),
     DType::WORD,
-    row("int32", 4, Some(Kind::I32), 'i', Dl::INT),
-    row("uint32", 4, Some(Kind::U32), 'u', Dl::UINT),
-    row("int16", 2, Some(Kind::I16), 'i', Dl::INT),
-    row("uint16", 2, Some(Kind::U16), 'u', Dl::UINT),
-    row("int8", 1, Some(Kind::I8), 'i', Dl::INT),
+    row("int32", 4, Some(DataType::I32), 'i', Dl::INT),
+    row("uint32", 4, Some(DataType::U32), 'u', Dl::UINT),
+    row("int16", 2, Some(DataType::I16), 'i', Dl::INT),
+    row("uint16", 2, Some(DataType::U16), 'u', Dl::UINT),
+    row("int8", 1, Some(DataType::I8), 'i', Dl::INT),
     DType::BYTE,
     row("bool", 1, None, 'b', Dl::BOOL),
     row("complex64", 8, None, 'c', Dl::COMPLEX),
@@ -47,8 +47,8 @@ const ALL: [DType; 17] = [
 ];
 
 impl DType {
-    pub const BYTE: Self = row("uint8", 1, Some(Kind::U8), 'u', Dl::UINT);
-    pub const WORD: Self = row("uint64", 8, Some(Kind::U64), 'u', Dl::UINT);
+    pub const BYTE: Self = row("uint8", 1, Some(DataType::U8), 'u', Dl::UINT);
+    pub const WORD: Self = row("uint64", 8, Some(DataType::U64), 'u', Dl::UINT);
 
     pub fn named(name: &str) -> Option<Self> {
         ALL.iter().find(|dtype| dtype.name == name).copied()
@@ -94,10 +94,10 @@ impl DType {
     pub fn number(self, py: Python, bits: u64) -> PyResult<Py<PyAny>> {
         let unused = 64 - 8 * self.size;
         match self.kind {
-            Some(Kind::F16) => f16::from_word(bits).to_f64().into_py_any(py),
-            Some(Kind::Bf16) => bf16::from_word(bits).to_f64().into_py_any(py),
-            Some(Kind::F32) => f32::from_word(bits).into_py_any(py),
-            Some(Kind::F64) => f64::from_word(bits).into_py_any(py),
+            Some(DataType::F16) => f16::from_word(bits).to_f64().into_py_any(py),
+            Some(DataType::Bf16) => bf16::from_word(bits).to_f64().into_py_any(py),
+            Some(DataType::F32) => f32::from_word(bits).into_py_any(py),
+            Some(DataType::F64) => f64::from_word(bits).into_py_any(py),
             _ if self.letter == 'i' => ((bits << unused) as i64 >> unused).into_py_any(py),
             _ => (bits << unused >> unused).into_py_any(py),
         }

@@ -7,24 +7,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::abi::{Id, Meeting, Text};
+use crate::abi::{Bootstrap, Id, Text};
 use crate::array::BLOCKS;
 use crate::call::{
-    BLOCKED, Call, IS_ENDING, IS_FORKED, IS_SPREAD, PE, invoke, is_interrupted, locate,
+    BLOCKED, Call, IS_ENDING, IS_FORKED, IS_MULTI_NODE, PE, invoke, is_interrupted, locate,
 };
 use crate::stream::Stream;
 
 /// Joins the job that this process was started in.
 #[pyfunction]
 fn start(py: Python) -> PyResult<()> {
-    join(py, &Meeting::Launcher)
+    join(py, &Bootstrap::Launcher)
 }
 
 /// Joins the job that has `id`. `machines` is 0 if that is not known.
 #[pyfunction]
 fn start_by_id(py: Python, id: &[u8], pe: c_int, pes: c_int, machines: c_int) -> PyResult<()> {
     let refuse = |_| Call::new(py, "init").invalid("`unique_id` is not one that symheap made");
-    join(py, &Meeting::Id { id: id.try_into().map_err(refuse)?, pe, pes, machines })
+    join(py, &Bootstrap::Id { id: id.try_into().map_err(refuse)?, pe, pes, machines })
 }
 
 /// Joins over TCP. The environment has the numbers that are negative, and the texts that are empty.
@@ -38,15 +38,15 @@ fn start_over_tcp(
     secret: &[u8],
 ) -> PyResult<()> {
     let (server, secret) = (Text::new(server), Text::new(secret));
-    join(py, &Meeting::Tcp { nodes, node_id, pes_per_node, server, secret })
+    join(py, &Bootstrap::Tcp { nodes, node_id, pes_per_node, server, secret })
 }
 
-fn join(py: Python, meeting: &Meeting) -> PyResult<()> {
+fn join(py: Python, bootstrap: &Bootstrap) -> PyResult<()> {
     let call = Call::new(py, "init");
     /// The unique id of the latest job that had one.
     static LAST_ID: Mutex<Option<Id>> = Mutex::new(None);
     let last_id = || LAST_ID.lock().expect("its holders do not panic");
-    let id = if let Meeting::Id { id, .. } = meeting { Some(**id) } else { None };
+    let id = if let Bootstrap::Id { id, .. } = bootstrap { Some(**id) } else { None };
     // A job with a new id has new host memory. Any other way joins the last job again.
     let is_new = id.is_some() && id != *last_id();
     if !is_new && BLOCKS.load(Relaxed) > 0 && !is_initialized(py)? {
@@ -57,11 +57,11 @@ fn join(py: Python, meeting: &Meeting) -> PyResult<()> {
             )));
         }
     }
-    PE.store(invoke!(call.slow(), embed(meeting, is_interrupted, locate))?, Relaxed);
+    PE.store(invoke!(call.slow(), embed(bootstrap, is_interrupted, locate))?, Relaxed);
     if is_new {
         *last_id() = id;
     }
-    IS_SPREAD.store(invoke!(call.quick(), is_spread())?, Relaxed);
+    IS_MULTI_NODE.store(invoke!(call.quick(), is_multi_node())?, Relaxed);
     Ok(())
 }
 

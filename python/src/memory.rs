@@ -21,7 +21,7 @@ fn array_in(call: &Call, held: Held, shape: Vec<usize>, dtype: DType) -> PyResul
     // Each job maps a real GPU's memory anew, at other addresses.
     let is_counted = !held.on_device || call.gpu()?.is_none();
     BLOCKS.fetch_add(is_counted.into(), Relaxed);
-    let owner = Some(Arc::new(Owner::Hold { hold: held.hold, is_counted }));
+    let owner = Some(Arc::new(Owner::AllocationRef { hold: held.hold, is_counted }));
     Ok(Array { owner, ..Array::new(call, held.at, shape, dtype, held.on_device)? })
 }
 
@@ -63,7 +63,8 @@ fn reallocate(
 
 #[pyfunction]
 fn trim(py: Python) -> PyResult<usize> {
-    invoke!(Call::new(py, "trim").collective(), trim())
+    let call = Call::new(py, "trim");
+    invoke!(call.collective(), trim())
 }
 
 /// The elements of another library's view of symmetric memory, in one row.

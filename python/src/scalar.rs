@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt};
-use symheap_device::abi::Kind;
+use symheap_device::abi::DataType;
 use symheap_device::{Number, bf16, f16};
 
 use crate::array::dtype_of;
@@ -25,11 +25,13 @@ impl DType {
     /// The bits of the nearest value of a float type, and whether that is finite.
     fn round(self, value: f64) -> (u64, bool) {
         match self.kind {
-            Some(Kind::F16) => (f16::from_f64(value).to_word(), f16::from_f64(value).is_finite()),
-            Some(Kind::Bf16) => {
+            Some(DataType::F16) => {
+                (f16::from_f64(value).to_word(), f16::from_f64(value).is_finite())
+            }
+            Some(DataType::Bf16) => {
                 (bf16::from_f64(value).to_word(), bf16::from_f64(value).is_finite())
             }
-            Some(Kind::F32) => ((value as f32).to_word(), (value as f32).is_finite()),
+            Some(DataType::F32) => ((value as f32).to_word(), (value as f32).is_finite()),
             _ => (value.to_word(), value.is_finite()),
         }
     }

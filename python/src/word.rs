@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use pyo3::prelude::*;
-use symheap_device::abi::Update;
+use symheap_device::abi::AmoOp;
 
 use crate::abi::Ctx;
 use crate::call::{Call, DEFAULT, invoke};
@@ -31,18 +31,18 @@ enum Old<'a, 'py> {
 #[inline]
 fn atomic<'py>(
     mut call: Call<'py>,
-    (op, types): (Update, Types),
+    (op, types): (AmoOp, Types),
     (name, target): (&'static str, &Bound<'py, PyAny>),
     operands: &[&Bound<'py, PyAny>],
     pe: c_int,
     ctx: Option<Ctx>,
     old: Old<'_, 'py>,
 ) -> PyResult<Py<PyAny>> {
-    let usage = if op == Update::Fetch { Use::Share } else { Use::Modify };
+    let usage = if op == AmoOp::Fetch { Use::Share } else { Use::Modify };
     let word = call.element(name, target, types, usage)?;
     let role = match op {
-        Update::Add => Role::Addend,
-        Update::And | Update::Or | Update::Xor => Role::Mask,
+        AmoOp::Add => Role::Addend,
+        AmoOp::And | AmoOp::Or | AmoOp::Xor => Role::Mask,
         _ => Role::Value,
     };
     let bits = |name, operand| call.bits(name, operand, word.dtype, role);
@@ -75,7 +75,7 @@ macro_rules! atomic {
         #[pyo3(signature = ($($fetch,)? $target, $($operand,)* pe, *, ctx = None))]
         fn $name<'py>($($fetch: &Bound<'py, PyAny>,)? $target: &Bound<'py, PyAny>, $($operand: &Bound<'py, PyAny>,)* pe: c_int, ctx: Option<Ctx>) -> PyResult<Py<PyAny>> {
             let (call, target) = (Call::new($target.py(), stringify!($name)), (stringify!($target), $target));
-            atomic(call, (Update::$op, $types), target, &[$($operand),*], pe, ctx, $old)
+            atomic(call, (AmoOp::$op, $types), target, &[$($operand),*], pe, ctx, $old)
         }
     };
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Write};
 
-use symheap_device::abi::{Code, Fault, Update};
+use symheap_device::abi::{AmoOp, Code, Fault};
 
 use crate::leaf::{self, ALTERNATIVE, Leaf, Line};
 
@@ -10,7 +10,7 @@ use crate::leaf::{self, ALTERNATIVE, Leaf, Line};
 pub fn files(leaves: &[Leaf]) -> Vec<(String, String)> {
     let Some((report, leaves)) = leaf::split(leaves) else { return Vec::new() };
     let report = body(report, "fault");
-    let codes = [names(Code::from_code), names(Update::from_code), names(Fault::from_code)];
+    let codes = [names(Code::from_code), names(AmoOp::from_code), names(Fault::from_code)];
     let [operators, updates, faults] = codes;
     let codes =
         format!(r#"{{"operators": {operators:?}, "updates": {updates:?}, "faults": {faults:?}}}"#);

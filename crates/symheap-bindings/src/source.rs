@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use symheap_device::abi::{Code, Kind};
+use symheap_device::abi::{Code, DataType};
 
 use crate::function::Function;
 use crate::types::class;
@@ -37,7 +37,7 @@ fn definition(function: &Function, prefix: &str, first: &str) -> String {
         format!("{}{core}({arguments});", if result.ends_with("void ") { "" } else { "return " })
     });
     // The untyped calls that have an element are the waits, on 64-bit words.
-    let word = if function.parameters.starts_with("long") { Kind::I64 } else { Kind::U64 };
+    let word = if function.parameters.starts_with("long") { DataType::I64 } else { DataType::U64 };
     let (size, kind) = function.ty.map_or((8, Some(word)), |ty| (ty.size, ty.kind));
     let is_long = function.ty.is_some_and(|ty| ty.classes & class::LONG_DOUBLE != 0);
     let combine = match Code::from_code(family.op).filter(|_| is_long && body.contains("nreduce")) {

@@ -1,6 +1,6 @@
 //! The one table of C's element types.
 
-use symheap_device::abi::Kind;
+use symheap_device::abi::DataType;
 
 /// The classes of types that calls take. A type may be in several.
 pub mod class {
@@ -29,7 +29,7 @@ pub struct Type {
     pub c: &'static str,
     pub size: usize,
     /// `None` if Rust has no such number.
-    pub kind: Option<Kind>,
+    pub kind: Option<DataType>,
     pub classes: u32,
     /// Whether it is another name for an earlier type, so that generic calls must leave it out.
     pub is_alias: bool,
@@ -41,38 +41,38 @@ macro_rules! types {
     };
 }
 
-const CHAR: Kind = if std::ffi::c_char::MIN == 0 { Kind::U8 } else { Kind::I8 };
+const CHAR: DataType = if std::ffi::c_char::MIN == 0 { DataType::U8 } else { DataType::I8 };
 const INT: u32 = RMA | INTEGER;
 
 pub const TYPES: &[Type] = types! {
     "char" "char" 1 Some(CHAR), INT, false;
-    "schar" "signed char" 1 Some(Kind::I8), INT, false;
-    "short" "short" 2 Some(Kind::I16), INT | SHORT | OLD, false;
-    "int" "int" 4 Some(Kind::I32), INT | AMO | OLD, false;
-    "long" "long" 8 Some(Kind::I64), INT | AMO | OLD, false;
-    "longlong" "long long" 8 Some(Kind::I64), INT | AMO | OLD, false;
-    "uchar" "unsigned char" 1 Some(Kind::U8), INT, false;
-    "ushort" "unsigned short" 2 Some(Kind::U16), INT | SHORT, false;
-    "uint" "unsigned int" 4 Some(Kind::U32), INT | AMO, false;
-    "ulong" "unsigned long" 8 Some(Kind::U64), INT | AMO, false;
-    "ulonglong" "unsigned long long" 8 Some(Kind::U64), INT | AMO, false;
-    "int8" "int8_t" 1 Some(Kind::I8), INT, true;
-    "int16" "int16_t" 2 Some(Kind::I16), INT, true;
-    "int32" "int32_t" 4 Some(Kind::I32), INT | AMO, true;
-    "int64" "int64_t" 8 Some(Kind::I64), INT | AMO, true;
-    "uint8" "uint8_t" 1 Some(Kind::U8), INT, true;
-    "uint16" "uint16_t" 2 Some(Kind::U16), INT, true;
-    "uint32" "uint32_t" 4 Some(Kind::U32), INT | AMO, true;
-    "uint64" "uint64_t" 8 Some(Kind::U64), INT | AMO, true;
-    "size" "size_t" 8 Some(Kind::U64), INT | AMO, true;
-    "ptrdiff" "ptrdiff_t" 8 Some(Kind::I64), INT | AMO, true;
-    "float" "float" 4 Some(Kind::F32), RMA | FLOAT, false;
-    "double" "double" 8 Some(Kind::F64), RMA | FLOAT, false;
+    "schar" "signed char" 1 Some(DataType::I8), INT, false;
+    "short" "short" 2 Some(DataType::I16), INT | SHORT | OLD, false;
+    "int" "int" 4 Some(DataType::I32), INT | AMO | OLD, false;
+    "long" "long" 8 Some(DataType::I64), INT | AMO | OLD, false;
+    "longlong" "long long" 8 Some(DataType::I64), INT | AMO | OLD, false;
+    "uchar" "unsigned char" 1 Some(DataType::U8), INT, false;
+    "ushort" "unsigned short" 2 Some(DataType::U16), INT | SHORT, false;
+    "uint" "unsigned int" 4 Some(DataType::U32), INT | AMO, false;
+    "ulong" "unsigned long" 8 Some(DataType::U64), INT | AMO, false;
+    "ulonglong" "unsigned long long" 8 Some(DataType::U64), INT | AMO, false;
+    "int8" "int8_t" 1 Some(DataType::I8), INT, true;
+    "int16" "int16_t" 2 Some(DataType::I16), INT, true;
+    "int32" "int32_t" 4 Some(DataType::I32), INT | AMO, true;
+    "int64" "int64_t" 8 Some(DataType::I64), INT | AMO, true;
+    "uint8" "uint8_t" 1 Some(DataType::U8), INT, true;
+    "uint16" "uint16_t" 2 Some(DataType::U16), INT, true;
+    "uint32" "uint32_t" 4 Some(DataType::U32), INT | AMO, true;
+    "uint64" "uint64_t" 8 Some(DataType::U64), INT | AMO, true;
+    "size" "size_t" 8 Some(DataType::U64), INT | AMO, true;
+    "ptrdiff" "ptrdiff_t" 8 Some(DataType::I64), INT | AMO, true;
+    "float" "float" 4 Some(DataType::F32), RMA | FLOAT, false;
+    "double" "double" 8 Some(DataType::F64), RMA | FLOAT, false;
     "longdouble" "long double" 16 None, RMA | LONG_DOUBLE, false;
     "complexf" "symheap_complexf" 8 None, COMPLEX, false;
     "complexd" "symheap_complexd" 16 None, COMPLEX, false;
-    "half" "shmemx_half_t" 2 Some(Kind::F16), HALF, false;
-    "bfloat16" "shmemx_bfloat16_t" 2 Some(Kind::Bf16), HALF, false;
+    "half" "shmemx_half_t" 2 Some(DataType::F16), HALF, false;
+    "bfloat16" "shmemx_bfloat16_t" 2 Some(DataType::Bf16), HALF, false;
 };
 
 /// What the calls whose names have a number of bits, or `mem`, take.

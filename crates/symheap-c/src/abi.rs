@@ -20,9 +20,9 @@ type Stream = *mut c_void;
 pub struct Site {
     /// Of an element.
     pub size: u32,
-    /// A `Kind`, if the type is one.
+    /// A `DataType`, if the type is one.
     pub kind: u32,
-    /// An `Update`, a `Code`, or for waits on several words: all, any or some.
+    /// An `AmoOp`, a `Code`, or for waits on several words: all, any or some.
     pub op: u32,
     pub call: u32,
     /// Whether the call blocks: it is not a test, an `_nbi` transfer or an atomic with no result.
@@ -86,7 +86,7 @@ pub type Id = [u8; 120];
 
 /// Where a process finds its job.
 #[repr(C)]
-pub enum Meeting<'a> {
+pub enum Bootstrap<'a> {
     /// It was started in one, or is alone.
     Launcher,
     /// `machines` is 0 if that is not known.
@@ -152,9 +152,9 @@ macro_rules! table {
 }
 
 table! {
-    embed(&Meeting, extern "C" fn() -> bool, Locate) -> c_int;
+    embed(&Bootstrap, extern "C" fn() -> bool, Locate) -> c_int;
     new_id(&mut Id);
-    is_spread() -> bool;
+    is_multi_node() -> bool;
     ready();
     init_status() -> c_int;
     is_running() -> bool;

@@ -2,15 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use symheap::Result;
-use symheap::device::abi::Call;
-use symheap::internal::{Channel, Collective, Pattern, TeamState, Via};
-
 use crate::abi::Data;
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::team::Team;
 use crate::{globals, invalid};
+use symheap_core::Result;
+use symheap_core::ops::{Collective, Pattern, Via};
+use symheap_core::team::{Channel, TeamState};
+use symheap_device::abi::Call;
 
 impl Runtime {
     /// Makes the site's call, which has no data if it only synchronises.
@@ -51,10 +51,10 @@ impl Runtime {
             Call::Fcollect => Pattern::Fcollect,
             Call::Alltoall => Pattern::Alltoall,
             Call::Alltoalls => Pattern::Alltoalls(more.map(|stride| stride as usize)),
-            Call::ReduceScatter => Pattern::ReduceScatter(site.folder()),
-            Call::Inscan => Pattern::Inscan(site.folder()),
-            Call::Exscan => Pattern::Exscan(site.folder()),
-            _ => Pattern::Reduce(site.folder()),
+            Call::ReduceScatter => Pattern::ReduceScatter(site.reduce_op()),
+            Call::Inscan => Pattern::Inscan(site.reduce_op()),
+            Call::Exscan => Pattern::Exscan(site.reduce_op()),
+            _ => Pattern::Reduce(site.reduce_op()),
         };
         if count > isize::MAX as usize {
             return Err(invalid(format!("the count {} is negative", count as isize)));
@@ -112,7 +112,9 @@ impl Runtime {
         let Some(at) = self.find(at, 0) else { return 0 };
         let end = match self.pe.is_device(at) {
             // A byte is enough to have an address refused that is in no block.
-            _ if let Some(ledger) = &self.pe.ledger => ledger.end_of(at).unwrap_or(at + 1),
+            _ if let Some(allocation_table) = &self.pe.allocation_table => {
+                allocation_table.end_of(at).unwrap_or(at + 1)
+            }
             true => self.block_at(at).map_or(at, |block| block.addresses.end),
             false if self.pe.globals.contains(&at) => self.pe.globals.end,
             false => self.pe.host.addresses().end,
@@ -140,7 +142,7 @@ extern "C" fn symheap_on_set(
 ) {
     site.run(|runtime| {
         // The array only tells concurrent calls apart, so one that is not symmetric does no harm.
-        let array = runtime.on_host(array, 0).unwrap_or(runtime.pe.own_slot());
+        let array = runtime.on_host(array, 0).unwrap_or(runtime.pe.own_segment());
         let channel = runtime.pe.active_set([start, log_stride, size], array)?;
         runtime.collective(site, Via::Host(channel), channel, data, false)
     })

@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_long};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use symheap::{Error, Result};
-
-pub use crate::abi::Ctx;
 use crate::runtime::Runtime;
 use crate::site::Site;
-use crate::team::{self, Team};
-use crate::{invalid, lock};
+use crate::team::Team;
+use crate::{invalid, lock, team};
+use symheap_core::{Error, Result};
+
+pub use crate::abi::Ctx;
 
 const INVALID: Ctx = 0;
 pub const DEFAULT: Ctx = 1;

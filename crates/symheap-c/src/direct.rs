@@ -6,9 +6,8 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use symheap::internal::Pe;
-
 use crate::context::{Ctx, DEFAULT};
+use symheap_core::pe::Pe;
 
 /// Some of the program's addresses, and where the first of them is in the first slot.
 #[repr(C)]
@@ -24,7 +23,7 @@ struct Region {
 pub struct Host {
     /// The heap below its team blocks, and the program's variables.
     regions: [Region; 2],
-    slot_bytes: AtomicUsize,
+    segment_bytes: AtomicUsize,
     /// The PEs, for inline calls on one element: 0 if a profiler has replaced any.
     inline_pes: AtomicUsize,
     /// The same for calls that would have to consider the GPU or the network: 0 if there is either.
@@ -49,15 +48,15 @@ impl Host {
             region.len.store(own.len(), Relaxed);
             region.on_first.store(pe.on(pe.job.here()[0], own.start), Relaxed);
         }
-        self.slot_bytes.store(1 << pe.job.slot_shift(), Relaxed);
+        self.segment_bytes.store(1 << pe.job.segment_shift(), Relaxed);
         // Calls that are checked or traced take the long way, as do those on a PE that is not its slot.
         let in_place =
             pe.job.here().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
-        let pes = if pe.is_observed || pe.ledger.is_some() { 0 } else { in_place };
+        let pes = if pe.is_observed || pe.allocation_table.is_some() { 0 } else { in_place };
         self.pes.store(pes, Relaxed);
         self.inline_pes.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
         self.plain_pes
-            .store(if pe.job.is_spread() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
+            .store(if pe.job.is_multi_node() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
         let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
     }
 
@@ -80,7 +79,7 @@ impl Host {
             let (offset, len) =
                 (at.wrapping_sub(region.start.load(Relaxed)), region.len.load(Relaxed));
             let there =
-                || region.on_first.load(Relaxed) + offset + slot * self.slot_bytes.load(Relaxed);
+                || region.on_first.load(Relaxed) + offset + slot * self.segment_bytes.load(Relaxed);
             (offset < len && bytes <= len - offset).then(there)
         })
     }

@@ -2,15 +2,18 @@
 
 use std::ffi::{c_int, c_void};
 
-use symheap::internal::{Failure, INTERRUPT, Rendezvous, choose_gpu};
-use symheap::{Result, Tcp, UniqueId};
-
-use crate::abi::{Core, Id, Locate, Meeting, Site, Text};
+use crate::abi::{Bootstrap, Core, Id, Locate, Site, Text};
 use crate::runtime::Runtime;
 use crate::{
     collective, context, exit, hold, invalid, memory, nvshmem, origin, refusal, setup, space,
     stream, team, transfer, wait, word,
 };
+use symheap_core::Result;
+use symheap_core::bootstrap::id::UniqueId;
+use symheap_core::bootstrap::rendezvous::Rendezvous;
+use symheap_core::bootstrap::tcp::Tcp;
+use symheap_core::gpu::cuda::choose_gpu;
+use symheap_core::job::{Failure, INTERRUPT};
 
 #[unsafe(no_mangle)]
 extern "C" fn symheap_core() -> &'static Core {
@@ -21,7 +24,7 @@ extern "C" fn symheap_core() -> &'static Core {
         release: hold::release,
         embed,
         new_id,
-        is_spread,
+        is_multi_node,
         ready: nvshmem::symheap_ready,
         init_status: nvshmem::symheap_init_status,
         is_running,
@@ -90,14 +93,14 @@ extern "C" fn symheap_core() -> &'static Core {
     &CORE
 }
 
-fn rendezvous(meeting: &Meeting) -> Result<Option<Rendezvous>> {
-    match *meeting {
-        Meeting::Launcher => Ok(None),
-        Meeting::Id { id, pe, pes, machines } => {
+fn rendezvous(bootstrap: &Bootstrap) -> Result<Option<Rendezvous>> {
+    match *bootstrap {
+        Bootstrap::Launcher => Ok(None),
+        Bootstrap::Id { id, pe, pes, machines } => {
             let found = Rendezvous::new(&UniqueId::from_bytes(id)?, pe as isize, pes as isize)?;
             Ok(Some(if machines == 0 { found } else { found.knowing(machines > 1) }))
         }
-        Meeting::Tcp { nodes, node_id, pes_per_node, server, secret } => {
+        Bootstrap::Tcp { nodes, node_id, pes_per_node, server, secret } => {
             let mut tcp = Tcp::new();
             let setters = [Tcp::nodes, Tcp::node_id, Tcp::pes_per_node];
             for (number, set) in [nodes, node_id, pes_per_node].into_iter().zip(setters) {
@@ -119,13 +122,13 @@ fn rendezvous(meeting: &Meeting) -> Result<Option<Rendezvous>> {
 /// Joins a job, and returns the PE's number. Waits give up when `is_interrupted` says so.
 extern "C" fn embed(
     site: &Site,
-    meeting: &Meeting,
+    bootstrap: &Bootstrap,
     is_interrupted: extern "C" fn() -> bool,
     locate: Locate,
 ) -> c_int {
     origin::PYTHON.get_or_init(|| locate);
     INTERRUPT.get_or_init(|| is_interrupted);
-    match rendezvous(meeting).and_then(|found| setup::init(site, 0, found.as_ref())) {
+    match rendezvous(bootstrap).and_then(|found| setup::init(site, 0, found.as_ref())) {
         Ok(_) => team::symheap_team_my_pe(site, team::WORLD),
         Err(error) => {
             site.fail(error);
@@ -141,8 +144,8 @@ extern "C" fn new_id(site: &Site, id: &mut Id) {
     }
 }
 
-extern "C" fn is_spread(site: &Site) -> bool {
-    site.run_unseen(|runtime| Ok(runtime.pe.job.is_spread()))
+extern "C" fn is_multi_node(site: &Site) -> bool {
+    site.run_unseen(|runtime| Ok(runtime.pe.job.is_multi_node()))
 }
 
 extern "C" fn is_running(_: &Site) -> bool {
@@ -184,7 +187,7 @@ extern "C" fn gpu_ordinal(_: &Site) -> c_int {
 }
 
 extern "C" fn count_gpus(site: &Site) -> usize {
-    symheap::device_count().map_err(|error| site.fail(error)).unwrap_or(0)
+    symheap_core::gpu::device_count().map_err(|error| site.fail(error)).unwrap_or(0)
 }
 
 /// Waits for `stream`, or for the whole GPU.

@@ -3,13 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
-use rustix::fs::FileType;
-use symheap::Error;
-use symheap::internal::{Failure, caller, fill_closed_stdio, is_launched};
-
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::{globals, say};
+use rustix::fs::FileType;
+use symheap_core::Error;
+use symheap_core::base::stdio::fill_closed_stdio;
+use symheap_core::bootstrap::launchers::is_launched;
+use symheap_core::job::{Failure, caller};
 
 /// The thread that is in `exit`, which no second one may call.
 static EXITING: AtomicI32 = AtomicI32::new(0);

@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 
-use symheap::internal::Rendezvous;
-use symheap::internal::foreign::{call, find};
-use symheap::{Error, ErrorKind, Result, UniqueId};
-
 use crate::invalid;
+use symheap_core::bootstrap::foreign::{call, find};
+use symheap_core::bootstrap::id::UniqueId;
+use symheap_core::bootstrap::rendezvous::Rendezvous;
+use symheap_core::{Error, ErrorKind, Result};
 
 /// Collective over the job of the other OpenSHMEM, which has been initialised.
 pub fn of_openshmem() -> Result<Rendezvous> {

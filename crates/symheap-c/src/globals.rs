@@ -11,12 +11,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, ptr, slice};
 
+use crate::say;
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
-use symheap::internal::{Globals, copy_data, host_copy};
-
-use crate::say;
+use symheap_core::base::host_copy;
+use symheap_core::init::Globals;
+use symheap_core::job::copy_data;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 

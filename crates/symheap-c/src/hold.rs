@@ -2,19 +2,21 @@
 
 use std::sync::{Arc, Mutex};
 
-use symheap::Result;
-use symheap::device::abi::Call;
-use symheap::internal::{Fill, Heap, Pe, Request, TeamState};
-
 use crate::abi::{Held, Shape, Site, Space, Team};
 use crate::runtime::Runtime;
 use crate::{lock, space, team};
+use symheap_core::Result;
+use symheap_core::heap::{Heap, Request};
+use symheap_core::ops::memory::Fill;
+use symheap_core::pe::Pe;
+use symheap_core::team::TeamState;
+use symheap_device::abi::Call;
 
 /// The blocks that the program has dropped. Its streams may still be using them.
 pub type Dropped = Mutex<Vec<(Arc<Heap>, usize)>>;
 
 /// Fields are dropped in this order.
-struct Hold {
+struct AllocationRef {
     heap: Arc<Heap>,
     at: usize,
     dropped: Arc<Dropped>,
@@ -57,7 +59,7 @@ impl Runtime {
         let on_device = heap.on_device;
         let is_on_gpu = on_device && self.gpu_ordinal().is_some();
         let _pe = (!is_on_gpu).then(|| Arc::clone(pe));
-        let hold = Hold { heap, at, dropped: Arc::clone(dropped), _pe };
+        let hold = AllocationRef { heap, at, dropped: Arc::clone(dropped), _pe };
         Ok(Held { at, hold: Box::into_raw(Box::new(hold)) as usize, on_device })
     }
 }
@@ -99,6 +101,6 @@ pub extern "C" fn trim(site: &Site) -> usize {
 
 pub unsafe extern "C" fn release(hold: usize) {
     // SAFETY: `Runtime::hold` made it, and it comes back once.
-    let hold = unsafe { Box::from_raw(hold as *mut Hold) };
+    let hold = unsafe { Box::from_raw(hold as *mut AllocationRef) };
     lock(&hold.dropped).push((Arc::clone(&hold.heap), hold.at));
 }

@@ -29,8 +29,7 @@ mod transfer;
 mod wait;
 mod word;
 
-use symheap::internal::{lock, say};
-use symheap::{Error, ErrorKind};
+use symheap_core::{Error, ErrorKind, lock, say};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)

@@ -4,16 +4,18 @@ use std::borrow::Cow;
 use std::ffi::c_int;
 use std::sync::{Arc, Once};
 
-use symheap::device::abi::Call;
-use symheap::internal::{Fill, Heap, Place, Request, TeamState};
-use symheap::{Error, ErrorKind, Result};
-
 use crate::direct::HOST;
 use crate::runtime::Runtime;
 use crate::site::Site;
-use crate::space::{self, Space};
-use crate::team::{self, Team};
-use crate::{exit, globals, invalid};
+use crate::space::Space;
+use crate::team::Team;
+use crate::{exit, globals, invalid, space, team};
+use symheap_core::heap::{Heap, Request};
+use symheap_core::ops::memory::Fill;
+use symheap_core::team::TeamState;
+use symheap_core::transport::RemoteAddr;
+use symheap_core::{Error, ErrorKind, Result};
+use symheap_device::abi::Call;
 
 impl Runtime {
     /// Collective over `team`. The address of a new block of `heap`.
@@ -176,7 +178,7 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
         let team = runtime.whole_team(space)?;
         let bytes = runtime.pe.meet_at(team, Call::Realloc, &heap, at, size)?.addresses.len();
         // A checked job always moves it, which finds stale pointers.
-        if (bytes / 2..=bytes).contains(&size) && runtime.pe.ledger.is_none() {
+        if (bytes / 2..=bytes).contains(&size) && runtime.pe.allocation_table.is_none() {
             return Ok(at);
         }
         let fill = Fill::Copy { from: at, bytes, zeros: false };
@@ -195,7 +197,7 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn symheap_team_ptr(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
-    Some(peer_address(site, team, at, pe)).filter(|&at| Place::of(at).is_none()).unwrap_or(0)
+    Some(peer_address(site, team, at, pe)).filter(|&at| RemoteAddr::of(at).is_none()).unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
@@ -203,7 +205,7 @@ pub extern "C" fn symheap_addr_accessible(site: &Site, at: usize, pe: c_int) -> 
     (peer_address(site, crate::team::WORLD, at, pe) != 0).into()
 }
 
-/// A [`Place`] if the PE is on another machine, and 0 if it does not have the address.
+/// A [`RemoteAddr`] if the PE is on another machine, and 0 if it does not have the address.
 fn peer_address(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
     site.run(|runtime @ Runtime { pe: this, .. }| {
         let Some(&pe) =

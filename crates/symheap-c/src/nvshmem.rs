@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use symheap::device::abi::{Call, LAYOUT_VERSION};
-use symheap::internal::{Rendezvous, mpi};
-use symheap::{Error, ErrorKind, Result, UniqueId};
-
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::{exit, foreign, invalid, setup};
+use symheap_core::bootstrap::id::UniqueId;
+use symheap_core::bootstrap::mpi;
+use symheap_core::bootstrap::rendezvous::Rendezvous;
+use symheap_core::{Error, ErrorKind, Result};
+use symheap_device::abi::{Call, LAYOUT_VERSION};
 
 /// The `NVSHMEMX_INIT_WITH_` flags.
 const WITH_MPI_COMM: c_uint = 2;
@@ -122,7 +123,7 @@ pub extern "C" fn symheap_share_of_gpu(site: &Site, blocks: c_int) -> c_int {
     site.run(|runtime| {
         let gpu = runtime.pe.link(runtime.pe.device_team()?, Call::Launch)?;
         // Another node's signal takes a launch here. On one node, programs expect NVSHMEM's full grid.
-        Ok(match runtime.pe.job.is_spread() {
+        Ok(match runtime.pe.job.is_multi_node() {
             true => gpu.own_share_with_room(blocks as usize),
             false => gpu.own_share(blocks as usize),
         } as c_int)

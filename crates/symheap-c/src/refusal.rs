@@ -2,13 +2,13 @@
 
 use std::ffi::c_void;
 
-use symheap::Result;
-use symheap::device::abi::Call;
-use symheap::internal::{TeamState, Via};
-
 use crate::abi::{Site, Space, Team, Text};
 use crate::runtime::Runtime;
 use crate::{invalid, space, team};
+use symheap_core::Result;
+use symheap_core::ops::Via;
+use symheap_core::team::TeamState;
+use symheap_device::abi::Call;
 
 impl Runtime {
     /// Checks a call's handles. Either may be the invalid one.

@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use symheap::internal::{Block, Pe, Word};
-use symheap::{Error, Result};
-
 use crate::context::{Contexts, Ctx};
 use crate::direct::HOST;
 use crate::hold::Dropped;
 use crate::space::Spaces;
 use crate::team::Teams;
 use crate::{globals, invalid};
+use symheap_core::heap::Block;
+use symheap_core::ops::Word;
+use symheap_core::pe::Pe;
+use symheap_core::{Error, Result};
 
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -41,7 +42,7 @@ impl Runtime {
             contexts: Contexts::default(),
             spaces: Spaces::default(),
             teams: Teams::default(),
-            slot: pe.job.slot(pe.me),
+            slot: pe.job.local_rank(pe.me),
             pe,
         };
         RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
@@ -72,13 +73,17 @@ impl Runtime {
     #[inline(always)]
     pub fn symmetric(&self, at: usize, bytes: usize) -> Result<usize> {
         let own = self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))?;
-        self.pe.ledger.as_ref().map_or(Ok(()), |ledger| ledger.check(own, bytes)).map(|()| own)
+        self.pe
+            .allocation_table
+            .as_ref()
+            .map_or(Ok(()), |allocation_table| allocation_table.check(own, bytes))
+            .map(|()| own)
     }
 
     /// In a checked job, holds the local side of a call against its block, if it is in a heap.
     #[inline(always)]
     pub fn check_local(&self, at: usize, bytes: usize) -> Result<()> {
-        match self.pe.ledger.is_some() && self.find(at, 0).is_some() {
+        match self.pe.allocation_table.is_some() && self.find(at, 0).is_some() {
             true => self.symmetric(at, bytes).map(drop),
             false => Ok(()),
         }

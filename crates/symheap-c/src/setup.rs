@@ -4,13 +4,16 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use symheap::device::abi::Call;
-use symheap::internal::{Choice, Pe, Rendezvous, Via, caller};
-use symheap::{ErrorKind, Result};
-
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::{exit, globals, invalid, lock};
+use symheap_core::bootstrap::rendezvous::Rendezvous;
+use symheap_core::gpu::Choice;
+use symheap_core::job::caller;
+use symheap_core::ops::Via;
+use symheap_core::pe::Pe;
+use symheap_core::{ErrorKind, Result};
+use symheap_device::abi::Call;
 
 /// Every call is safe in any thread, so this is the level whichever was asked for.
 const THREAD_MULTIPLE: c_int = 3;

@@ -2,14 +2,16 @@
 
 use std::ffi::{CStr, c_int};
 
-use symheap::device::abi::{Call, Code, Kind, Update};
-use symheap::internal::{Caller, Folder};
-use symheap::{Cmp, Error, ErrorKind, Result, Signal};
-
-pub use crate::abi::Site;
 use crate::abi::{Text, Trouble};
 use crate::runtime::Runtime;
 use crate::{exit, invalid, origin};
+use symheap_core::base::ReduceOp;
+use symheap_core::job::Caller;
+use symheap_core::{Error, ErrorKind, Result};
+use symheap_device::abi::{AmoOp, Call, Code, DataType};
+use symheap_device::{Cmp, Signal};
+
+pub use crate::abi::Site;
 
 impl Caller for Site {
     fn name(&self) -> &str {
@@ -102,13 +104,13 @@ impl Site {
     }
 
     #[inline]
-    pub fn kind(&self) -> Kind {
-        Kind::from_code(self.kind).expect("the table gives the call a number type")
+    pub fn kind(&self) -> DataType {
+        DataType::from_code(self.kind).expect("the table gives the call a number type")
     }
 
     #[inline]
-    pub fn update(&self) -> Update {
-        Update::from_code(self.op).expect("the table gives the call an atomic operation")
+    pub fn update(&self) -> AmoOp {
+        AmoOp::from_code(self.op).expect("the table gives the call an atomic operation")
     }
 
     #[inline]
@@ -117,12 +119,12 @@ impl Site {
     }
 
     #[inline(always)]
-    pub fn folder(&self) -> Folder {
+    pub fn reduce_op(&self) -> ReduceOp {
         let code = Code::from_code(self.op).expect("the table gives the call an operator");
-        match (Kind::from_code(self.kind), self.combine) {
-            (Some(kind), _) => Folder::new(kind, code),
-            (None, Some(combine)) => Folder::long_double(code, combine),
-            (None, None) => Folder::complex(self.size == 16, code),
+        match (DataType::from_code(self.kind), self.combine) {
+            (Some(kind), _) => ReduceOp::new(kind, code),
+            (None, Some(combine)) => ReduceOp::long_double(code, combine),
+            (None, None) => ReduceOp::complex(self.size == 16, code),
         }
     }
 

@@ -6,16 +6,18 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use symheap::Result;
-use symheap::device::abi::Call;
-use symheap::internal::{Heap, Location, TeamState};
-
-pub use crate::abi::Space;
 use crate::abi::{NODE_SHIFT, SpaceConfig as Config};
 use crate::runtime::Runtime;
 use crate::site::Site;
-use crate::team::{self, Team};
-use crate::{exit, invalid, lock};
+use crate::team::Team;
+use crate::{exit, invalid, lock, team};
+use symheap_core::Result;
+use symheap_core::heap::Heap;
+use symheap_core::ops::memory::Location;
+use symheap_core::team::TeamState;
+use symheap_device::abi::Call;
+
+pub use crate::abi::Space;
 
 pub const INVALID: Space = -1;
 pub const DEFAULT: Space = 0;

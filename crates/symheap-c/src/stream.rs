@@ -2,15 +2,17 @@
 
 use std::ffi::{c_int, c_void};
 
-use symheap::Result;
-use symheap::device::abi::{Rows, Wait};
-use symheap::internal::{Flow, Lane, Place, Queue};
-
 use crate::context::DEFAULT;
 use crate::globals;
 use crate::runtime::Runtime;
 use crate::site::{Site, comparison, signal};
 use crate::transfer::{Way, strided};
+use symheap_core::Result;
+use symheap_core::gpu::Queue;
+use symheap_core::job::trace::Flow;
+use symheap_core::ops::CopyPath;
+use symheap_core::transport::RemoteAddr;
+use symheap_device::abi::{Rows, Wait};
 
 impl Runtime {
     /// Has `enqueue` use the program's stream.
@@ -20,18 +22,18 @@ impl Runtime {
     pub unsafe fn on_stream(
         &self,
         stream: *mut c_void,
-        enqueue: impl FnOnce(&Lane, &dyn Queue) -> Result<()>,
+        enqueue: impl FnOnce(&CopyPath, &dyn Queue) -> Result<()>,
     ) -> Result<()> {
         let gpu = self.pe.gpu()?;
         if gpu.backend.info().is_emulated() {
             // C has no way to wait for an emulated stream.
             let queue = gpu.main_queue();
-            return enqueue(&Lane::Stream(gpu, queue), queue)
+            return enqueue(&CopyPath::Stream(gpu, queue), queue)
                 .and_then(|()| self.pe.wait_for(queue));
         }
         // SAFETY: the caller's contract.
         let queue = unsafe { gpu.backend.adopt_queue(stream) }?;
-        self.pe.job.check().and_then(|()| enqueue(&Lane::Stream(gpu, &*queue), &*queue))
+        self.pe.job.check().and_then(|()| enqueue(&CopyPath::Stream(gpu, &*queue), &*queue))
     }
 
     /// Queues a put or a get, and then what `then` adds.
@@ -41,7 +43,7 @@ impl Runtime {
         mut rows: Rows,
         pe: c_int,
         stream: *mut c_void,
-        then: impl FnOnce(&Lane) -> Result<()>,
+        then: impl FnOnce(&CopyPath) -> Result<()>,
     ) -> Result<()> {
         self.pe.gpu()?;
         let given = if is_put { rows.src } else { rows.dst };
@@ -49,17 +51,17 @@ impl Runtime {
         let by_kernel = symmetric.is_some() || self.pe.is_on_gpu(given);
         let by_kernel = by_kernel && !globals::is_constant(rows.src, 0);
         self.resolve(DEFAULT, if is_put { Way::Put } else { Way::Get }, &mut rows, pe)?;
-        let by_kernel = by_kernel || Place::of(rows.dst | rows.src).is_some();
+        let by_kernel = by_kernel || RemoteAddr::of(rows.dst | rows.src).is_some();
         *(if is_put { &mut rows.src } else { &mut rows.dst }) = symmetric.unwrap_or(given);
         // SAFETY: the program's buffers and stream.
         unsafe {
-            self.on_stream(stream, |lane, queue| {
+            self.on_stream(stream, |path, queue| {
                 match rows.merged() {
-                    rows if by_kernel => lane.copy_rows(rows),
+                    rows if by_kernel => path.copy_rows(rows),
                     rows if rows.count == 1 => queue.copy(rows.dst, rows.src, rows.bytes),
                     rows => queue.copy_rows(rows),
                 }?;
-                then(lane)
+                then(path)
             })
         }
     }
@@ -86,8 +88,8 @@ pub unsafe extern "C" fn symheap_transfer_on_stream(
         let rows = Rows::contiguous(dst, src, site.bytes(count));
         // SAFETY: the program's buffers and stream, and a symmetric word.
         unsafe {
-            runtime.transfer_on_stream(is_put, rows, pe, stream, |lane| {
-                then.map_or(Ok(()), |(word, signal)| runtime.pe.signal(lane, word, signal))
+            runtime.transfer_on_stream(is_put, rows, pe, stream, |path| {
+                then.map_or(Ok(()), |(word, signal)| runtime.pe.signal(path, word, signal))
             })
         }
     })
@@ -123,7 +125,7 @@ pub unsafe extern "C" fn symheap_p_on_stream(
         let there = runtime.pe.on(word.pe, word.at);
         runtime.pe.count(Flow::Sent, word.pe, site.size as usize);
         // SAFETY: an aligned element of a peer, and the program's stream.
-        unsafe { runtime.on_stream(stream, |lane, _| lane.set(there, site.size as usize, value)) }
+        unsafe { runtime.on_stream(stream, |path, _| path.set(there, site.size as usize, value)) }
     })
 }
 
@@ -167,7 +169,7 @@ pub unsafe extern "C" fn symheap_watch_on_stream(
         let (cmp, values, status) = (comparison(cmp)?, reach(values)?, reach(status)?);
         let wait = Wait { kind: site.kind(), cmp, at, len: count, value, values, status };
         // SAFETY: aligned words of this PE, and the program's arrays and stream.
-        unsafe { runtime.on_stream(stream, |lane, _| lane.wait(wait)) }
+        unsafe { runtime.on_stream(stream, |path, _| path.wait(wait)) }
     })
 }
 

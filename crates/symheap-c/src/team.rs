@@ -5,16 +5,17 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use symheap::device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};
-use symheap::internal::TeamState;
-use symheap::{ErrorKind, Predefined, Result};
-
-pub use crate::abi::Team;
 use crate::abi::{NUM_CONTEXTS, TeamConfig as Config};
 use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
 use crate::{exit, invalid, lock};
+use symheap_core::ops::teams::Predefined;
+use symheap_core::team::TeamState;
+use symheap_core::{ErrorKind, Result};
+use symheap_device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};
+
+pub use crate::abi::Team;
 
 pub const WORLD: Team = 0;
 pub const GPU: Team = 16;

@@ -2,15 +2,16 @@
 
 use std::ffi::c_int;
 
-use symheap::Result;
-use symheap::device::abi::{Rows, Update, perform};
-use symheap::internal::{Flow, Lane, host_copy};
-
 use crate::context::Ctx;
-use crate::direct::{self, element};
+use crate::direct::element;
 use crate::runtime::Runtime;
 use crate::site::{Site, signal};
-use crate::{globals, invalid};
+use crate::{direct, globals, invalid};
+use symheap_core::Result;
+use symheap_core::base::host_copy;
+use symheap_core::job::trace::Flow;
+use symheap_core::ops::CopyPath;
+use symheap_device::abi::{AmoOp, Rows, perform};
 
 /// Which side of a transfer is the symmetric one.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +51,7 @@ impl Runtime {
         // NVSHMEM lets a PE reach any of its own GPU memory.
         if self.find(lowest, 0).is_none()
             && self.world_number(ctx, pe)? == self.pe.me
-            && self.pe.ledger.is_none()
+            && self.pe.allocation_table.is_none()
             && self.pe.is_on_gpu(lowest)
         {
             return Ok(true);
@@ -69,12 +70,12 @@ impl Runtime {
         mut rows: Rows,
         pe: c_int,
         on_host: bool,
-    ) -> Result<Lane<'_>> {
+    ) -> Result<CopyPath<'_>> {
         let local = if way == Way::Put { rows.src } else { rows.dst };
         let on_gpu = self.resolve(ctx, way, &mut rows, pe)? || !on_host && self.pe.is_on_gpu(local);
-        let lane = Lane::between(&self.pe, [rows.dst, rows.src], on_gpu)?;
+        let path = CopyPath::between(&self.pe, [rows.dst, rows.src], on_gpu)?;
         // SAFETY: one side is symmetric, and the program vouches for the other.
-        unsafe { lane.copy_rows(rows) }.map(|()| lane)
+        unsafe { path.copy_rows(rows) }.map(|()| path)
     }
 }
 
@@ -82,14 +83,15 @@ impl Runtime {
 unsafe fn transfer(site: &Site, ctx: Ctx, way: Way, rows: Rows, pe: c_int, on_host: bool) {
     site.run(|runtime| {
         // SAFETY: the program's buffers.
-        let lane = unsafe { runtime.start(ctx, way, rows, pe, on_host) }?;
+        let path = unsafe { runtime.start(ctx, way, rows, pe, on_host) }?;
         if !site.blocks {
-            lane.finish_later();
+            path.finish_later();
             return Ok(());
         }
         // What a failed job's GPU left is not a result.
-        lane.finish()
-            .and_then(|()| if matches!(lane, Lane::Cpu) { Ok(()) } else { runtime.pe.job.check() })
+        path.finish().and_then(|()| {
+            if matches!(path, CopyPath::Cpu) { Ok(()) } else { runtime.pe.job.check() }
+        })
     })
 }
 
@@ -149,7 +151,7 @@ macro_rules! elements {
             }
             match element(ctx, dst, size_of::<$ty>(), pe) {
                 // SAFETY: an aligned word of a peer.
-                Some(at) => _ = unsafe { perform::<$ty>(Update::Set, false, at, value.into(), 0) },
+                Some(at) => _ = unsafe { perform::<$ty>(AmoOp::Set, false, at, value.into(), 0) },
                 None => slow(site, ctx, dst, value, pe),
             }
         }
@@ -165,7 +167,7 @@ macro_rules! elements {
             }
             match element(ctx, src, size_of::<$ty>(), pe) {
                 // SAFETY: an aligned word of a peer.
-                Some(at) => unsafe { perform::<$ty>(Update::Fetch, true, at, 0, 0) as $ty },
+                Some(at) => unsafe { perform::<$ty>(AmoOp::Fetch, true, at, 0, 0) as $ty },
                 None => slow(site, ctx, src, pe),
             }
         }
@@ -250,14 +252,14 @@ pub unsafe extern "C" fn symheap_put_signal(
         let (word, signal) = (runtime.word(ctx, word, size_of::<u64>(), pe)?, signal(op, value)?);
         // SAFETY: the program's buffers, and a symmetric word.
         unsafe {
-            let lane = runtime.start(
+            let path = runtime.start(
                 ctx,
                 Way::Put,
                 Rows::contiguous(dst, src, site.bytes(count)),
                 pe,
                 false,
             )?;
-            runtime.pe.signal(&lane, word, signal)
+            runtime.pe.signal(&path, word, signal)
         }
     })
 }

@@ -2,19 +2,18 @@
 
 use std::ffi::c_int;
 
-use symheap::Result;
-use symheap::device::abi::Kind;
-use symheap::device::{Condition, Number};
-
 use crate::context::DEFAULT;
 use crate::runtime::{Runtime, misaligned};
 use crate::site::{Site, comparison};
+use symheap_core::Result;
+use symheap_device::abi::DataType;
+use symheap_device::{Condition, Number};
 
 /// Evaluates `$body` with `$T` as the integer of `$kind`, among those named.
 macro_rules! for_integer {
     ($kind:expr, [$($name:ident $ty:ty),*], |$T:ident| $body:expr) => {
         match $kind {
-            $(Kind::$name => { type $T = $ty; $body })*
+            $(DataType::$name => { type $T = $ty; $body })*
             kind => unreachable!("the table has no such wait on {kind:?}"),
         }
     };

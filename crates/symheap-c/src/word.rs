@@ -2,15 +2,14 @@
 
 use std::ffi::c_int;
 
-use symheap::Result;
-use symheap::device::abi::{Update, perform};
-use symheap::device::{Number, for_kind};
-use symheap::internal::{Lane, Word};
-
 use crate::context::{Ctx, DEFAULT};
 use crate::direct::element;
 use crate::runtime::Runtime;
 use crate::site::{Site, signal};
+use symheap_core::Result;
+use symheap_core::ops::{CopyPath, Word};
+use symheap_device::abi::{AmoOp, perform};
+use symheap_device::{Number, for_dtype};
 
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -24,7 +23,7 @@ pub extern "C" fn symheap_atomic(
 ) -> u64 {
     site.run(|runtime| {
         let word = runtime.word(ctx, at, site.size as usize, pe)?;
-        for_kind!(site.kind(), |T| {
+        for_dtype!(site.kind(), |T| {
             // SAFETY: an aligned symmetric word.
             unsafe {
                 runtime.pe.update(
@@ -46,7 +45,7 @@ macro_rules! unsigned {
         extern "C" fn $name(site: &Site, ctx: Ctx, at: usize, value: u64, expected: u64, pe: c_int) -> u64 {
             match element(ctx, at, size_of::<$ty>(), pe) {
                 // SAFETY: an aligned word of a peer.
-                Some(at) if site.op == Update::Add as u32 => unsafe { perform::<$ty>(Update::Add, true, at, value, 0) },
+                Some(at) if site.op == AmoOp::Add as u32 => unsafe { perform::<$ty>(AmoOp::Add, true, at, value, 0) },
                 // SAFETY: likewise.
                 Some(at) => unsafe { perform::<$ty>(site.update(), true, at, value, expected) },
                 None => symheap_atomic(site, ctx, at, value, expected, pe),
@@ -72,7 +71,7 @@ pub extern "C" fn symheap_signal(
     site.run(|runtime| {
         let word = runtime.word(ctx, at, size_of::<u64>(), pe)?;
         // SAFETY: an aligned symmetric word.
-        unsafe { runtime.pe.signal(&Lane::Cpu, word, signal(op, value)?) }
+        unsafe { runtime.pe.signal(&CopyPath::Cpu, word, signal(op, value)?) }
     })
 }
 
@@ -80,9 +79,9 @@ pub extern "C" fn symheap_signal(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symheap_deliver(site: &Site, to: usize, value: usize) {
     site.run(|runtime| {
-        let lane = Lane::new(&runtime.pe, runtime.pe.is_on_gpu(to))?;
+        let path = CopyPath::new(&runtime.pe, runtime.pe.is_on_gpu(to))?;
         // SAFETY: both are elements of the program.
-        unsafe { lane.copy(to, value, site.size as usize) }.and_then(|()| lane.finish())
+        unsafe { path.copy(to, value, site.size as usize) }.and_then(|()| path.finish())
     })
 }
 

@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::path::Path;
 use std::process::Command;
 
-use symheap::Launch;
-use symheap::internal::{Settings, Survey, VARIABLES, find_tool, survey};
-
 use crate::bench::kernels;
 use crate::run::mps;
+use symheap::Launch;
+use symheap_core::base::settings::{Settings, VARIABLES};
+use symheap_core::gpu::cuda::{Survey, survey};
+use symheap_core::gpu::listing::find_tool;
 
 /// Prints the findings, and counts those that keep a job from running.
 #[derive(Default)]

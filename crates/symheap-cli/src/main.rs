@@ -76,7 +76,7 @@ fn main() -> ExitCode {
         }
     }
     ExitCode::from(request.and_then(dispatch).unwrap_or_else(|error| {
-        symheap::internal::say(&format!("{error:#}"));
+        symheap_core::say(&format!("{error:#}"));
         1
     }))
 }

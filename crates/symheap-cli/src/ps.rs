@@ -11,10 +11,10 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use symheap::internal::{Job, State, activities};
-
 use crate::run::processes;
+use anyhow::{Result, bail};
+use symheap_core::hang::activities;
+use symheap_core::job::{Job, State};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,11 +50,14 @@ fn printable(text: &str) -> String {
 }
 
 fn table(job: &Job, first: u32) -> String {
-    job.board().ask_for_sites(job.here().len());
+    job.wait_table().ask_for_sites(job.here().len());
     let command = fs::read(format!("/proc/{first}/cmdline")).unwrap_or_default();
     let command = printable(String::from_utf8_lossy(&command).replace('\0', " ").trim_end());
-    let part =
-        if job.is_spread() { format!(" with {} here", job.here().len()) } else { String::new() };
+    let part = if job.is_multi_node() {
+        format!(" with {} here", job.here().len())
+    } else {
+        String::new()
+    };
     let mut table = format!("job of {} PEs{part}, process {first}: {command}\n", job.pes());
     let mut row = |pe: &str, process: &str, waited: &str, what: &str| {
         let _ = writeln!(table, "{pe:<7} {process:>8} {waited:>9}  {}", printable(what));
@@ -62,7 +65,7 @@ fn table(job: &Job, first: u32) -> String {
     row("PE", "PROCESS", "WAITED", "IN");
     for &pe in job.here() {
         let (name, state, waits) = (format!("PE {pe}"), job.state(pe), activities(job, pe));
-        let id = job.desk(pe).process.load(Ordering::Relaxed);
+        let id = job.pe_waits(pe).process.load(Ordering::Relaxed);
         let process = if id == 0 { "-".into() } else { id.to_string() };
         if state == State::Joined && processes::is_stopped(id) {
             row(&name, &process, "-", "stopped by a signal or a debugger");

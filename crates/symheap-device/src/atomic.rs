@@ -1,12 +1,12 @@
 //! Atomics and signals.
 
-use crate::abi::{Fault, Kind};
-use crate::arch::{self, Ordered, Relaxed, Store, Update};
+use crate::abi::{DataType, Fault};
+use crate::arch::{self, AmoOp, Ordered, Relaxed, Store};
 use crate::element::Number;
 use crate::fault::require;
 use crate::observe::Traffic;
 use crate::route::Peer;
-use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, errand, poll, word};
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, poll, proxy, word};
 
 /// What to do to a signal word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,10 +32,10 @@ impl Signal {
 
     #[doc(hidden)]
     #[inline(always)]
-    pub fn parts(self) -> (Update, u64) {
+    pub fn parts(self) -> (AmoOp, u64) {
         match self {
-            Self::Set(value) => (Update::Set, value),
-            Self::Add(value) => (Update::Add, value),
+            Self::Set(value) => (AmoOp::Set, value),
+            Self::Add(value) => (AmoOp::Add, value),
         }
     }
 }
@@ -46,14 +46,14 @@ macro_rules! updates {
         #[inline(always)]
         #[track_caller]
         pub fn $name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
-            self.update(Update::$op, false, word.at, [value; 2], pe);
+            self.update(AmoOp::$op, false, word.at, [value; 2], pe);
         }
 
         #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
         #[inline(always)]
         #[track_caller]
         pub fn $fetch_name<T: $bound>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
-            self.update(Update::$op, true, word.at, [value; 2], pe)
+            self.update(AmoOp::$op, true, word.at, [value; 2], pe)
         }
     )*};
 }
@@ -70,15 +70,15 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_fetch<T: AtomicNumber>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
-        let Peer { at, is_far } = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
+        let Peer { at, is_remote } = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
         poll::checkpoint(self.handle);
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
-            if is_far {
-                return T::from_word(errand::update(
+            if is_remote {
+                return T::from_word(proxy::update(
                     self.handle,
-                    T::KIND,
-                    Update::Fetch,
+                    T::DTYPE,
+                    AmoOp::Fetch,
                     at,
                     [0; 2],
                 ));
@@ -91,11 +91,11 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_set<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
-        let Peer { at, is_far } = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
+        let Peer { at, is_remote } = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
-            if is_far {
-                errand::update(self.handle, T::KIND, Update::Set, at, [value.to_word(); 2]);
+            if is_remote {
+                proxy::update(self.handle, T::DTYPE, AmoOp::Set, at, [value.to_word(); 2]);
             } else {
                 Relaxed::store::<T>(at, value.to_word().into());
             }
@@ -106,7 +106,7 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn atomic_swap<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) -> T {
-        self.update(Update::Swap, true, word.at, [value; 2], pe)
+        self.update(AmoOp::Swap, true, word.at, [value; 2], pe)
     }
 
     /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
@@ -119,7 +119,7 @@ impl<R: Route> Pe<R> {
         value: T,
         pe: usize,
     ) -> T {
-        self.update(Update::CompareSwap, true, word.at, [value, expected], pe)
+        self.update(AmoOp::CompareSwap, true, word.at, [value, expected], pe)
     }
 
     /// Adds one to `word` on PE `pe`.
@@ -181,7 +181,7 @@ impl<R: Route> Pe<R> {
     #[track_caller]
     pub(crate) fn update<T: Number>(
         self,
-        op: Update,
+        op: AmoOp,
         fetch: bool,
         word: usize,
         [value, expected]: [T; 2],
@@ -190,9 +190,9 @@ impl<R: Route> Pe<R> {
         let (value, expected) = (value.to_word(), expected.to_word());
         // A program may loop until another PE changes the word, unless each call changes it too.
         // Half of the bits are enough to tell most operands from zero, and a float's high ones.
-        let half = if matches!(T::KIND, Kind::F64) { value >> 32 << 1 } else { value };
-        let may_add_nothing = fetch & (op == Update::Add) & (half as u32 == 0);
-        if fetch && op != Update::Add {
+        let half = if matches!(T::DTYPE, DataType::F64) { value >> 32 << 1 } else { value };
+        let may_add_nothing = fetch & (op == AmoOp::Add) & (half as u32 == 0);
+        if fetch && op != AmoOp::Add {
             poll::checkpoint(self.handle);
         } else if fetch {
             arch::pause(false);
@@ -208,7 +208,7 @@ impl<R: Route> Pe<R> {
                 if may_add_nothing {
                     poll::checkpoint(self.handle);
                 }
-                self.route_update(T::KIND, op, word, [value, expected], pe, perform)
+                self.route_update(T::DTYPE, op, word, [value, expected], pe, perform)
             }
         })
     }
@@ -221,21 +221,20 @@ impl<R: Route> Pe<R> {
     #[track_caller]
     pub(crate) unsafe fn route_update(
         self,
-        kind: Kind,
-        op: Update,
+        kind: DataType,
+        op: AmoOp,
         word: usize,
         [value, expected]: [u64; 2],
         pe: usize,
         perform: impl FnOnce(usize) -> u64,
     ) -> u64 {
         let size = kind.size();
-        let traffic =
-            if op == Update::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
-        let (handle, Peer { at, is_far }) = (self.handle, self.peer(word, pe, traffic));
-        let is_plain = matches!(op, Update::Fetch | Update::Set);
-        if is_far || !is_plain && self.route.is_in_host_space(handle, word) {
+        let traffic = if op == AmoOp::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
+        let (handle, Peer { at, is_remote }) = (self.handle, self.peer(word, pe, traffic));
+        let is_plain = matches!(op, AmoOp::Fetch | AmoOp::Set);
+        if is_remote || !is_plain && self.route.is_in_host_space(handle, word) {
             // SAFETY: the caller's contract.
-            return unsafe { errand::update(handle, kind, op, at, [value, expected]) };
+            return unsafe { proxy::update(handle, kind, op, at, [value, expected]) };
         }
         if !is_plain {
             self.require_atomics(pe);

@@ -32,25 +32,25 @@ unsafe impl<T: AtomicNumber> Element for Atomic<T> {
 
 coded! {
     /// A number type, for code that must tell them apart.
-    Kind { U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64, }
+    DataType { U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64, }
 }
 
 /// Evaluates `$body` with `$T` as the type of `$kind`.
 #[doc(hidden)]
 #[macro_export]
-macro_rules! for_kind {
+macro_rules! for_dtype {
     ($kind:expr, |$T:ident| $body:expr) => {
-        $crate::for_kind!($kind, $T, $body, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32,
+        $crate::for_dtype!($kind, $T, $body, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32,
             U64 u64, I64 i64, F16 $crate::f16, Bf16 $crate::bf16, F32 f32, F64 f64)
     };
     ($kind:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
         match $kind {
-            $($crate::abi::Kind::$name => { type $T = $ty; $body })*
+            $($crate::abi::DataType::$name => { type $T = $ty; $body })*
         }
     };
 }
 
-impl Kind {
+impl DataType {
     /// In bytes.
     #[inline(always)]
     pub const fn size(self) -> usize {
@@ -64,7 +64,7 @@ pub trait Number: Pod + Sealed {
     /// The type that a reduction accumulates in: `f32` for `f16` and `bf16`, else `Self`.
     type Wide: Number;
     #[doc(hidden)]
-    const KIND: Kind;
+    const DTYPE: DataType;
 
     /// Converts exactly, in hardware on a GPU.
     fn widen(self) -> Self::Wide;
@@ -153,11 +153,11 @@ impl<T: Integer> Operator<T> for BitOp {
 
 macro_rules! number {
     ($ty:ty, $kind:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $($rest:tt)*) => {
-        const _: () = assert!(Kind::$kind.size() == size_of::<$ty>());
+        const _: () = assert!(DataType::$kind.size() == size_of::<$ty>());
         impl Sealed for $ty {}
         impl Number for $ty {
             type Wide = $wide;
-            const KIND: Kind = Kind::$kind;
+            const DTYPE: DataType = DataType::$kind;
 
             #[inline(always)]
             fn widen(self) -> $wide {

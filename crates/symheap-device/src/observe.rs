@@ -12,7 +12,7 @@ pub fn audit(handle: Handle, at: usize, bytes: usize) {
     if !handle.checks() || bytes == 0 || !handle.is_own(at) {
         return;
     }
-    let mut row = handle.control() + abi::LEDGER;
+    let mut row = handle.control() + abi::ALLOCATION_TABLE;
     loop {
         // SAFETY: the ledger is in the control block, and its last row ends it.
         let [start, end] = unsafe { arch::read::<Relaxed, [usize; 2], arch::Bits>(row) };

@@ -10,7 +10,7 @@ use crate::arch::{self, Posted, Relaxed};
 use crate::membership::is_outsider;
 use crate::observe::Traffic;
 use crate::route::Peer;
-use crate::{Route, Slot, Span, Team, View, World, errand, fault, poll};
+use crate::{Route, Slot, Span, Team, View, World, fault, poll, proxy};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
 ///
@@ -55,24 +55,24 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
-        let Peer { at, is_far } = self.peer(view.at, pe, Traffic::NONE);
+        let Peer { at, is_remote } = self.peer(view.at, pe, Traffic::NONE);
         let (handle, team) = (self.handle, self.route.team(self.handle));
         let lacks_it = handle.has_team_blocks()
             && !view.is_empty()
             && is_outsider(handle, view.at, team.member(handle, pe as u32) as usize);
         // SAFETY: every member of its team has the buffer mapped, at the same place in its slot.
-        (!is_far && !lacks_it).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
+        (!is_remote && !lacks_it).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.
     #[inline(always)]
     #[track_caller]
     pub fn p<T: Pod>(self, dst: Slot<T>, value: T, pe: usize) {
-        let Peer { at, is_far } = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
+        let Peer { at, is_remote } = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
-            if is_far {
-                return errand::write(self.handle, at, value);
+            if is_remote {
+                return proxy::write(self.handle, at, value);
             }
             arch::write::<Posted<Relaxed>, T, T>(at, value)
         }
@@ -82,11 +82,11 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
-        let Peer { at, is_far } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
+        let Peer { at, is_remote } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
         poll::checkpoint(self.handle);
         // SAFETY: a slot is a `T` on every PE.
         unsafe {
-            if is_far { errand::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) }
+            if is_remote { proxy::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) }
         }
     }
 

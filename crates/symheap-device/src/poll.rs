@@ -3,7 +3,7 @@
 
 use core::mem::offset_of;
 
-use crate::abi::{self, Awaited, Handle, Note, Topic};
+use crate::abi::{self, Awaited, Handle, KernelWait, Topic};
 use crate::arch::{self, Fence, Global, Ordered, Relaxed, own};
 use crate::fault::{Site, trap_if_told, write_origin};
 
@@ -42,13 +42,14 @@ pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R
         #[inline(always)]
         |now, waited| {
             let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
-            let note = handle.pointer(abi::NOTES_ADDRESS) + topic.note(0) * size_of::<Note>();
+            let note =
+                handle.pointer(abi::KERNEL_WAITS_ADDRESS) + topic.note(0) * size_of::<KernelWait>();
             // SAFETY: the control block has the notes' address. All that write this note write the
             // same topic.
             unsafe {
-                arch::write::<Global, u32, u32>(note + offset_of!(Note, topic), topic.0);
-                arch::write::<Global, u32, u32>(note + offset_of!(Note, waited), waited);
-                arch::write::<Ordered, u32, u32>(note + offset_of!(Note, stamp), now);
+                arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, topic), topic.0);
+                arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, waited), waited);
+                arch::write::<Ordered, u32, u32>(note + offset_of!(KernelWait, stamp), now);
             }
         },
     )
@@ -81,7 +82,7 @@ impl Values {
     }
 }
 
-/// Polls for what may never come. `describe` gives the values of a [`Note`].
+/// Polls for what may never come. `describe` gives the values of a [`KernelWait`].
 #[inline(always)]
 pub fn watch<R>(
     handle: Handle,
@@ -106,17 +107,17 @@ fn write_note(handle: Handle, subject: Subject, now: u32, waited: u32, describe:
     // SAFETY: the control block has the claims and the notes' address. Threads of two ticks may
     // write a note at once, which the host allows for.
     unsafe {
-        if own::swap(handle.control() + abi::NOTE_CLAIMS + 4 * index, now) == now {
+        if own::swap(handle.control() + abi::KERNEL_WAIT_CLAIMS + 4 * index, now) == now {
             return;
         }
-        let note = handle.pointer(abi::NOTES_ADDRESS) + index * size_of::<Note>();
-        arch::write::<Relaxed, u32, u32>(note + offset_of!(Note, stamp), 0);
+        let note = handle.pointer(abi::KERNEL_WAITS_ADDRESS) + index * size_of::<KernelWait>();
+        arch::write::<Relaxed, u32, u32>(note + offset_of!(KernelWait, stamp), 0);
         arch::fence(Fence::Release);
-        arch::write::<Global, u32, u32>(note + offset_of!(Note, waited), waited);
-        arch::write::<Global, u32, u32>(note + offset_of!(Note, topic), subject.topic.0);
-        describe(Values(note + offset_of!(Note, values)));
-        write_origin(note + offset_of!(Note, origin), subject.site);
-        arch::write::<Ordered, u32, u32>(note + offset_of!(Note, stamp), now);
+        arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, waited), waited);
+        arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, topic), subject.topic.0);
+        describe(Values(note + offset_of!(KernelWait, values)));
+        write_origin(note + offset_of!(KernelWait, origin), subject.site);
+        arch::write::<Ordered, u32, u32>(note + offset_of!(KernelWait, stamp), now);
     }
 }
 

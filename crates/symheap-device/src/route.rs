@@ -5,20 +5,20 @@ use crate::fault::require;
 use crate::membership::require_member;
 use crate::observe::Traffic;
 use crate::sealed::Sealed;
-use crate::{Team, arch, errand};
+use crate::{Team, arch, proxy};
 
 /// A peer's side of a symmetric address.
 #[derive(Clone, Copy)]
 pub struct Peer {
-    /// Its address, or on another machine its [`place`](errand::place).
+    /// Its address, or on another machine its [`place`](proxy::place).
     pub at: usize,
-    pub is_far: bool,
+    pub is_remote: bool,
 }
 
 impl Peer {
     #[inline(always)]
-    pub fn in_slot(handle: Handle, at: usize, slot: u32) -> Self {
-        Self { at: handle.on(slot, at), is_far: false }
+    pub fn in_segment(handle: Handle, at: usize, slot: u32) -> Self {
+        Self { at: handle.on(slot, at), is_remote: false }
     }
 
     /// In any job. The host counts the traffic to other machines.
@@ -31,11 +31,11 @@ impl Peer {
             require_member(handle, at, pe);
         }
         let entry = entry.unwrap_or(0);
-        if entry & abi::IS_FAR != 0 {
-            return Self { at: errand::place(at, pe), is_far: true };
+        if entry & abi::IS_REMOTE != 0 {
+            return Self { at: proxy::place(at, pe), is_remote: true };
         }
         traffic.count(handle, entry as u8 as usize);
-        Self::in_slot(handle, at, (entry as u8).into())
+        Self::in_segment(handle, at, (entry as u8).into())
     }
 }
 
@@ -121,7 +121,7 @@ impl Route for World {
             core::hint::cold_path();
             return Peer::look_up(handle, at, pe, traffic);
         }
-        Peer::in_slot(handle, at, pe as u32)
+        Peer::in_segment(handle, at, pe as u32)
     }
 
     #[inline(always)]
@@ -166,7 +166,7 @@ impl Route for SharedCtx {
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
         // SAFETY: the control block holds the abort word's address.
         unsafe { arch::store_and_trap_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
-        let at = arch::moved(at, handle.distance(self.0.slots_to(handle, pe as u32)));
-        Peer { at, is_far: false }
+        let at = arch::moved(at, handle.distance(self.0.segments_to(handle, pe as u32)));
+        Peer { at, is_remote: false }
     }
 }

@@ -19,7 +19,7 @@ pub struct Team {
     pub(crate) rank: u32,
     /// Offset of the team's state in the control block.
     pub(crate) state: u32,
-    /// [`MIXED`](Self::MIXED) and [`SPREAD`](Self::SPREAD).
+    /// [`MIXED`](Self::MIXED) and [`MULTI_NODE`](Self::MULTI_NODE).
     pub(crate) flags: u32,
 }
 
@@ -29,7 +29,7 @@ impl Team {
     /// A member has no GPU.
     pub(crate) const MIXED: u32 = 1;
     /// The members are on several machines.
-    pub(crate) const SPREAD: u32 = 2;
+    pub(crate) const MULTI_NODE: u32 = 2;
 
     /// # Safety
     /// The members are PEs of the job, the caller has that rank, and all have reset state `index`.
@@ -40,7 +40,7 @@ impl Team {
         size: usize,
         rank: usize,
         index: usize,
-        [is_mixed, is_spread]: [bool; 2],
+        [is_mixed, is_multi_node]: [bool; 2],
     ) -> Self {
         Self {
             start: start as u32,
@@ -48,13 +48,14 @@ impl Team {
             size: size as u32,
             rank: rank as u32,
             state: abi::team_state(index) as u32,
-            flags: (u32::from(is_mixed) * Self::MIXED) | (u32::from(is_spread) * Self::SPREAD),
+            flags: (u32::from(is_mixed) * Self::MIXED)
+                | (u32::from(is_multi_node) * Self::MULTI_NODE),
         }
     }
 
     #[inline(always)]
     pub(crate) fn world(handle: Handle) -> Self {
-        let ([rank, size], flags) = (handle.world(), [handle.is_mixed(), handle.is_spread()]);
+        let ([rank, size], flags) = (handle.world(), [handle.is_mixed(), handle.is_multi_node()]);
         // SAFETY: the runtime sets up state 0 for all PEs.
         unsafe { Self::new((0, 1), size as usize, rank as usize, 0, flags) }
     }
@@ -68,8 +69,8 @@ impl Team {
 
     /// How many slots member `rank` is from this PE. The team is on one machine.
     #[inline(always)]
-    pub(crate) fn slots_to(self, handle: Handle, rank: u32) -> i32 {
-        let listed = self.listed(handle, abi::TEAM_SLOTS, rank % abi::MAX_PES as u32);
+    pub(crate) fn segments_to(self, handle: Handle, rank: u32) -> i32 {
+        let listed = self.listed(handle, abi::TEAM_SEGMENTS, rank % abi::MAX_PES as u32);
         listed as i32 + (rank as i32 - self.rank as i32) * self.stride
     }
 

@@ -2,13 +2,13 @@
 
 use bytemuck::Pod;
 
-use crate::abi::{Fault, Kind, Update};
+use crate::abi::{AmoOp, DataType, Fault};
 use crate::arch::{self, Global, Load, Ordered, Posted, Relaxed, Store};
 use crate::copy::{DEEP, One};
 use crate::fault::require;
 use crate::observe::Traffic;
 use crate::route::Peer;
-use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, errand};
+use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, proxy};
 
 /// Source and destination have the same length and do not overlap. PE numbers are as for [`Pe`](crate::Pe).
 ///
@@ -30,8 +30,8 @@ impl<R: Route> Group<R> {
         require(room == len, Fault::Length, room, len);
         // SAFETY: both are ranges of `len` elements.
         unsafe {
-            if there.is_far {
-                return self.transfer_far::<T, S>(true, there.at, src, len);
+            if there.is_remote {
+                return self.transfer_remote::<T, S>(true, there.at, src, len);
             }
             self.contiguous::<T, S::Access, Posted<Global>>(depth, there.at, src, len)
         }
@@ -46,8 +46,8 @@ impl<R: Route> Group<R> {
         require(dst.1 == len, Fault::Length, dst.1, len);
         // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
         unsafe {
-            if there.is_far {
-                return self.transfer_far::<T, D>(false, there.at, dst.0, len);
+            if there.is_remote {
+                return self.transfer_remote::<T, D>(false, there.at, dst.0, len);
             }
             self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, there.at, len)
         }
@@ -105,18 +105,18 @@ impl<R: Route> Group<R> {
         pe: usize,
     ) {
         let (handle, (op, value)) = (self.pe.handle, signal.parts());
-        let Peer { at, is_far } =
+        let Peer { at, is_remote } =
             self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
         let by_host =
-            is_far || op == Update::Add && self.pe.route.is_in_host_space(handle, word.at);
+            is_remote || op == AmoOp::Add && self.pe.route.is_in_host_space(handle, word.at);
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {
             // SAFETY: a slot is a word on every PE.
             unsafe {
                 if by_host {
-                    errand::update(handle, Kind::U64, op, at, [value; 2]);
-                } else if op == Update::Set {
+                    proxy::update(handle, DataType::U64, op, at, [value; 2]);
+                } else if op == AmoOp::Set {
                     Ordered::store::<u64>(at, value.into());
                 } else {
                     self.pe.require_atomics(pe);
@@ -163,8 +163,8 @@ impl<R: Route> Group<R> {
             #[inline(always)]
             |to, from| unsafe {
                 let value = arch::read::<S::Access, T, T>(from);
-                if there.is_far {
-                    return errand::write(self.pe.handle, to, value);
+                if there.is_remote {
+                    return proxy::write(self.pe.handle, to, value);
                 }
                 arch::write::<Posted<Global>, T, T>(to, value)
             },
@@ -193,8 +193,8 @@ impl<R: Route> Group<R> {
             count,
             #[inline(always)]
             |to, from| unsafe {
-                let value = match there.is_far {
-                    true => errand::read(self.pe.handle, from),
+                let value = match there.is_remote {
+                    true => proxy::read(self.pe.handle, from),
                     false => arch::read::<Relaxed, T, T>(from),
                 };
                 arch::write::<D::Access, T, T>(to, value)

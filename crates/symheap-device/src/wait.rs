@@ -192,13 +192,16 @@ impl<'a, T: Integer> Condition<'a, T> {
             (self.values.map_or(self.value, |at| element(at, i)), element::<T>(self.at, i))
         };
         let (at, words) = (self.at + i * size_of::<T>(), if only.is_some() { 1 } else { self.len });
-        (Topic::word(self.cmp, T::KIND), [at as u64, value.to_word(), seen.to_word(), words as u64])
+        (
+            Topic::word(self.cmp, T::DTYPE),
+            [at as u64, value.to_word(), seen.to_word(), words as u64],
+        )
     }
 
     #[inline(always)]
     #[track_caller]
     fn watch<R>(self, handle: Handle, only: Option<usize>, ready: impl FnMut() -> Option<R>) -> R {
-        let (topic, site) = (Topic::word(self.cmp, T::KIND), Location::caller());
+        let (topic, site) = (Topic::word(self.cmp, T::DTYPE), Location::caller());
         let subject = Subject { topic, at: self.at, site };
         poll::watch(
             handle,

@@ -1,6 +1,6 @@
 //! Atomic operations on one word, for kernels and hosts alike.
 
-use crate::arch::{self, Load, Ordered, Relaxed, Store, Update};
+use crate::arch::{self, AmoOp, Load, Ordered, Relaxed, Store};
 use crate::element::{Code, Number};
 
 /// Does `op` with `value`, and returns what the word held if `fetch`. Only a compare-and-swap
@@ -10,7 +10,7 @@ use crate::element::{Code, Number};
 /// `at` is an aligned `T` in a heap, which no reference points at.
 #[inline(always)]
 pub unsafe fn perform<T: Number>(
-    op: Update,
+    op: AmoOp,
     fetch: bool,
     at: usize,
     value: u64,
@@ -19,21 +19,21 @@ pub unsafe fn perform<T: Number>(
     // SAFETY: the caller's contract.
     unsafe {
         let code = match op {
-            Update::Fetch => return Ordered::load::<T>(at).0[0],
-            Update::Set => {
+            AmoOp::Fetch => return Ordered::load::<T>(at).0[0],
+            AmoOp::Set => {
                 Relaxed::store::<T>(at, value.into());
                 return 0;
             }
-            Update::CompareSwap => return arch::compare_swap::<T>(at, expected, value),
-            Update::Swap => None,
-            Update::Add => Some(Code::Sum),
-            Update::And => Some(Code::And),
-            Update::Or => Some(Code::Or),
-            Update::Xor => Some(Code::Xor),
-            Update::Min => Some(Code::Min),
-            Update::Max => Some(Code::Max),
+            AmoOp::CompareSwap => return arch::compare_swap::<T>(at, expected, value),
+            AmoOp::Swap => None,
+            AmoOp::Add => Some(Code::Sum),
+            AmoOp::And => Some(Code::And),
+            AmoOp::Or => Some(Code::Or),
+            AmoOp::Xor => Some(Code::Xor),
+            AmoOp::Min => Some(Code::Min),
+            AmoOp::Max => Some(Code::Max),
         };
-        if let Some(old) = arch::update(T::KIND, op, fetch, at, value) {
+        if let Some(old) = arch::update(T::DTYPE, op, fetch, at, value) {
             return old;
         }
         let wide = |word| T::from_word(word).widen();

@@ -11,15 +11,15 @@ use symheap::{
 use crate::checks::assert_error;
 
 /// From `SUITE_LAYOUT`, which has a digit for each PE.
-pub fn machine_of(pe: usize) -> u8 {
+pub fn node_of(pe: usize) -> u8 {
     env::var("SUITE_LAYOUT").map_or(0, |layout| layout.as_bytes()[pe])
 }
 
 /// The teams, and what loads and stores reach.
 pub fn layout(ctx: &Context) -> ProgramResult<()> {
     let (me, all, word) = (ctx.my_pe(), 0..ctx.n_pes(), ctx.alloc_in::<u64, Host>(1)?);
-    let place = |pe: usize| (0..pe).filter(|&before| machine_of(before) == machine_of(pe)).count();
-    let here: Vec<_> = all.clone().filter(|&pe| machine_of(pe) == machine_of(me)).collect();
+    let place = |pe: usize| (0..pe).filter(|&before| node_of(before) == node_of(pe)).count();
+    let here: Vec<_> = all.clone().filter(|&pe| node_of(pe) == node_of(me)).collect();
     let alike: Vec<_> = all.clone().filter(|&pe| place(pe) == place(me)).collect();
     assert_eq!(Vec::from_iter(all.filter(|&pe| ctx.ptr(&word, pe).is_some())), here);
     for (which, pes) in

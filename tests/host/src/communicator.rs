@@ -1,7 +1,7 @@
 //! A job inside a program that has started Open MPI itself.
 
-use symheap::internal::{foreign, mpi};
 use symheap::{Builder, Host, Op, Start};
+use symheap_core::bootstrap::{foreign, mpi};
 
 /// Each process is a job of `MPI_COMM_SELF`, and then all are one of the world.
 pub fn main(pes: usize) -> symheap::Result<()> {

@@ -3,14 +3,14 @@
 use symheap::{Builder, Context, Device, ErrorKind, Host, Launch, Op, Predefined, ProgramResult};
 
 use crate::checks::assert_error;
-use crate::cluster::{self, machine_of};
+use crate::cluster::{self, node_of};
 use crate::{collectives, kernels, together};
 
 const WITH_GPU: [usize; 3] = [0, 1, 3];
 
 pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     let builder = Builder::new().choose_gpu(|place| {
-        let before = (0..place.pe).filter(|&pe| machine_of(pe) == machine_of(place.pe));
+        let before = (0..place.pe).filter(|&pe| node_of(pe) == node_of(place.pe));
         assert_eq!(place.node_pe, before.count());
         WITH_GPU.contains(&place.pe).then_some(0)
     });
@@ -27,7 +27,7 @@ fn run(ctx: &Context) -> ProgramResult<()> {
     };
     let gpus = WITH_GPU.contains(&me).then(|| WITH_GPU.to_vec());
     let here = |pes: &[usize]| -> Vec<_> {
-        pes.iter().copied().filter(|&pe| machine_of(pe) == machine_of(me)).collect()
+        pes.iter().copied().filter(|&pe| node_of(pe) == node_of(me)).collect()
     };
     assert_eq!(members(Predefined::Gpu), gpus);
     assert_eq!(
@@ -47,7 +47,7 @@ fn run(ctx: &Context) -> ProgramResult<()> {
             (vec![me], gpus.clone())
         } else {
             let is_first = |&pe: &usize| {
-                WITH_GPU.iter().find(|&&first| machine_of(first) == machine_of(pe)) == Some(&pe)
+                WITH_GPU.iter().find(|&&first| node_of(first) == node_of(pe)) == Some(&pe)
             };
             (
                 here(&WITH_GPU),

@@ -220,7 +220,7 @@ pub fn fill_late(_: Pe, data: View<u8>, value: u8) {
 pub fn outlive_packets(pe: Pe, team: Team, data: View<u64>, log: View<usize>) {
     // SAFETY: a team is six words, of which the fifth is the offset of its state.
     let state = unsafe { core::mem::transmute::<Team, [u32; 6]>(team) }[4] as usize;
-    let scratch = (data.as_ptr() as usize & !(abi::SLOT_ALIGN - 1)) + state + abi::TEAM_SCRATCH;
+    let scratch = (data.as_ptr() as usize & !(abi::SEGMENT_ALIGN - 1)) + state + abi::TEAM_SCRATCH;
     // SAFETY: the heap is small, so the control block is at the start of the buffer's 4 GiB.
     let scratch = unsafe {
         Span::<u64>::from_raw_parts(scratch as *mut u64, 2 * abi::PACKETS * abi::PACKET_BYTES / 8)

@@ -74,7 +74,7 @@ pub fn run(ctx: &Context, case: &str) -> ProgramResult<()> {
                 ctx.wait_until(word, Cmp::Eq, 3)?;
             }
         }
-        "gpu:finalize" if is_culprit => return Ok(symheap::internal::pe_of(ctx).finalize()?),
+        "gpu:finalize" if is_culprit => return Ok(ctx.as_core().finalize()?),
         "gpu:return" if is_culprit => return Ok(()),
         _ => {}
     }

@@ -2,7 +2,7 @@
 
 use symheap::{Context, Device, ErrorKind, Host, Launch, ProgramResult, Space};
 
-use super::{assert_error, is_spread};
+use super::{assert_error, is_multi_node};
 use crate::kernels::basics as kernels;
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -25,8 +25,10 @@ fn in_space<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
 fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     let heap = format!("the {name} heap cannot grow");
     // Across machines the host heap has less room.
-    let end =
-        format!("a PE's heap ends at {}", if is_spread(ctx) && name == "host" { 509 } else { 51 });
+    let end = format!(
+        "a PE's heap ends at {}",
+        if is_multi_node(ctx) && name == "host" { 509 } else { 51 }
+    );
     // More than there is memory for, more than there are addresses for, and more than can be counted.
     assert_error(
         ctx.alloc_in::<u8, S>(500 << 30),

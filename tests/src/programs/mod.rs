@@ -69,6 +69,6 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
 }
 
 /// Whether the job is on several machines.
-fn is_spread(ctx: &Context) -> bool {
+fn is_multi_node(ctx: &Context) -> bool {
     ctx.predefined(symheap::Predefined::Node).is_none_or(|node| node.n_pes() < ctx.n_pes())
 }

@@ -2,7 +2,7 @@
 
 use symheap::{Context, ErrorKind, Launch, ProgramResult, Team};
 
-use super::{assert_error, is_spread, sample, twins};
+use super::{assert_error, is_multi_node, sample, twins};
 use crate::kernels::basics::{self as kernels, NONE};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -19,7 +19,7 @@ fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
     twins::load(ctx, kernels::outlive_packets)?
         .launch_collective(Launch::new(1, 1), (team.as_ref(), &data, &log))?;
     // A team on several machines sends no packets.
-    let senders = if is_spread(ctx) { 0 } else { ctx.n_pes() };
+    let senders = if is_multi_node(ctx) { 0 } else { ctx.n_pes() };
     assert_eq!(log.to_vec()?, [2 * 2 * 100 * senders, 0]);
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 
 use symheap::device::abi::Image;
 use symheap::device::{KernelFn, Params};
-use symheap::{Context, Kernel, Result, Team, internal};
+use symheap::{Context, Kernel, Result, Team};
 
 /// The handle under which a kernel's first team is published.
 const FIRST_TEAM: i32 = 256;
@@ -34,12 +34,13 @@ pub fn load<P: Params>(ctx: &Context, kernel: KernelFn<P>) -> Result<Kernel<P>> 
     let Some(twin) = twin else { return ctx.load(kernel) };
     // SAFETY: a twin takes its kernel's parameters.
     let kernel = unsafe { ctx.load_image(twin) }?;
-    internal::pe_of(ctx).publish().map(|()| kernel)
+    ctx.as_core().publish().map(|()| kernel)
 }
 
 /// Gives handles to the teams that the next kernel takes.
 pub fn publish(ctx: &Context, teams: &[Option<&Team>]) -> Result<()> {
-    (FIRST_TEAM..).zip(teams).filter(|_| folder().is_some()).try_for_each(|(handle, team)| {
-        internal::pe_of(ctx).publish_team(handle, team.map(internal::state_of))
-    })
+    (FIRST_TEAM..)
+        .zip(teams)
+        .filter(|_| folder().is_some())
+        .try_for_each(|(handle, team)| ctx.as_core().publish_team(handle, team.map(Team::as_core)))
 }

@@ -129,9 +129,9 @@ fn examples() {
     let hosts = Hosts::new(3);
     let mut heat = Command::new(program("heat"));
     heat.args(["--width", "301", "--height", "103", "--iterations", "25"]);
-    let mut pictures = [true, false].into_iter().map(|is_spread| {
+    let mut pictures = [true, false].into_iter().map(|is_multi_node| {
         let _ = std::fs::remove_file(hosts.file("heat.png"));
-        let outcome = match is_spread {
+        let outcome = match is_multi_node {
             true => hosts.run(Launcher::Nodes, 4, &mut heat),
             false => {
                 hosts.command(0, words_of(&heat).chain(["-n".into(), "4".into()]), &heat).finish()

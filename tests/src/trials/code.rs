@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
-use libtest_mimic::Trial;
-use symheap::device::{KernelFn, Params};
-use symheap::internal::{find_tool, library_image, render};
-use symheap::{Listing, listing};
-
 use super::{Finish, program, trial, trial_if};
 use crate::kernels::{atomics, basics, calls, faults, probes, waits};
+use libtest_mimic::Trial;
+use symheap::device::{KernelFn, Params};
+use symheap::{Listing, listing};
+use symheap_core::gpu::listing::{find_tool, render};
+use symheap_core::pe::library_image;
 
 const ARCHITECTURES: [u32; 2] = [80, 90];
 

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use libtest_mimic::Trial;
-use symheap::internal::find_tool;
-
 use super::c::oshrun;
 use super::installed::build_system;
 use super::{Finish, Outcome, Pes, has_gpu, needs_gpu, needs_prefix, prefix, source, trial_if};
 use crate::programs::calls::TYPES;
+use libtest_mimic::Trial;
+use symheap_core::gpu::listing::find_tool;
 
 /// Each program, one of its cases, and its numbers of PEs.
 const CASES: &[(&str, &str, &[usize])] = &[
@@ -220,7 +219,7 @@ fn missing_calls() {
 
 fn nvrtc(launcher: &mut Command, case: &str) -> Outcome {
     let includes = [prefix().join("include"), toolkit("include")].map(|folder| flag("-I", folder));
-    let survey = symheap::internal::survey().ok();
+    let survey = symheap_core::gpu::cuda::survey().ok();
     let arch = survey.and_then(|survey| survey.usable().next()?.gpu.sm).unwrap_or(90);
     launcher.arg(built("nvrtc")).args([case, &format!("-arch=sm_{arch}")]).args(includes);
     launcher.finish().succeeded().said_times(0, "warning")

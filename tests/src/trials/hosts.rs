@@ -6,10 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use symheap::internal::find_tool;
-
 use super::running::Running;
 use super::{Finish, Outcome, program};
+use symheap_core::gpu::listing::find_tool;
 
 pub const SECRET: &str = "a secret of the tests";
 

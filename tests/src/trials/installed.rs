@@ -3,11 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use libtest_mimic::Trial;
-use symheap::internal::find_tool;
-
 use super::c::{build, oshrun, source, tool};
 use super::{Finish, needs_prefix, prefix, trial_if};
+use libtest_mimic::Trial;
+use symheap_core::gpu::listing::find_tool;
 
 pub fn trials() -> Vec<Trial> {
     vec![

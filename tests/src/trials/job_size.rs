@@ -4,13 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use libtest_mimic::Trial;
-use symheap::internal::find_tool;
-
 use super::c::{build, oshrun, source, tool};
 use super::hosts::{Hosts, SECRET, finish_all};
 use super::start::{mpirun, needs_open_mpi};
 use super::{Finish, Outcome, Pes, needs_prefix, trial_if};
+use libtest_mimic::Trial;
+use symheap_core::gpu::listing::find_tool;
 
 pub fn trials() -> Vec<Trial> {
     vec![

@@ -28,7 +28,7 @@ fn read(file: &str) -> String {
 const RING: [&str; 3] = ["build.rs", "src/kernels.rs", "src/main.rs"];
 
 fn docs_are_current() {
-    for variable in symheap::internal::VARIABLES {
+    for variable in symheap_core::base::settings::VARIABLES {
         let row = format!("| `{}` | {} |", variable.names.join("`, `"), variable.help);
         assert!(read("docs/settings.md").contains(&row), "docs/settings.md lacks {row}");
     }

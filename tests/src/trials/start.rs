@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use libtest_mimic::Trial;
-use symheap::internal::find_tool;
-
 use super::c::{build, oshrun, with_device};
 use super::{Finish, Outcome, needs_prefix, prefix, trial_if};
+use libtest_mimic::Trial;
+use symheap_core::gpu::listing::find_tool;
 
 const PROGRAM: &str = "../cuda/start.cpp";
 

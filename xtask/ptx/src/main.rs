@@ -1,14 +1,14 @@
 //! Writes the PTX of the library's own kernel, under a checksum of the source that it comes from.
 
-#[path = "../../../crates/symheap/src/gpu/library/kernel.rs"]
+#[path = "../../../crates/symheap-core/src/pe/builtin/kernel.rs"]
 mod kernel;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const PTX: &str = "symheap/src/gpu/library/kernel.ptx";
+const PTX: &str = "symheap-core/src/pe/builtin/kernel.ptx";
 const SOURCES: [&str; 3] =
-    ["symheap-device/src", "symheap-build/src", "symheap/src/gpu/library/kernel.rs"];
+    ["symheap-device/src", "symheap-build/src", "symheap-core/src/pe/builtin/kernel.rs"];
 
 fn in_crates(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crates").join(path)
@@ -33,7 +33,7 @@ fn first_line() -> String {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let ptx = symheap::internal::portable_ptx(kernel::serve().image())?;
+    let ptx = symheap_core::gpu::cuda::code::portable_ptx(kernel::serve().image())?;
     // Unrolling doubles the time that the driver takes to compile it.
     let ptx = ptx.replacen(".maxntid", ".pragma \"nounroll\";\n.maxntid", 1);
     let is_remark =

@@ -1,6 +1,6 @@
 //! Transfers, signals, atomics and waits.
 
-use symheap_device::abi::Update;
+use symheap_device::abi::AmoOp;
 
 use super::{BITS, BITS_AND_MEM, Family, STREAM, row};
 use crate::types::class::*;
@@ -107,7 +107,7 @@ pub fn transfers() -> Vec<Family> {
 }
 
 pub fn atomics() -> Vec<Family> {
-    use Update::*;
+    use AmoOp::*;
     const ONE: (&str, &str) = ("T value, ", "BITS(value), 0");
     // The names that return the old value and that do not, each with its deprecated one.
     let table = [
@@ -246,7 +246,7 @@ pub fn waits() -> Vec<Family> {
         .led(),
         row("uint64_t shmem_signal_fetch(const uint64_t *sig_addr)", "").device(format!(
             "return atomic_u64(...{}, 1, sig_addr, 0, 0, team_my_pe(...0));",
-            Update::Fetch as u32
+            AmoOp::Fetch as u32
         )),
         row(
             format!("void shmemx_@wait_until_on_stream({ONE}, {STREAM})"),

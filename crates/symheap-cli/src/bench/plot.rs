@@ -3,11 +3,10 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
+use crate::destination::Format;
 use plotters::coord::Shift;
 use plotters::prelude::*;
-use symheap::internal::Bytes;
-
-use crate::destination::Format;
+use symheap_core::base::Bytes;
 
 pub const FORMAT: Format = Format { option: "--plot", signature: " PEs, on the host\n</text>" };
 

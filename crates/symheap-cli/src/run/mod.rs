@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use crate::trace;
 use anyhow::Result;
 use mps::Mps;
 use output::Outputs;
@@ -22,9 +23,11 @@ use processes::Orphans;
 pub use program::Program;
 use signals::Signals;
 use symheap::device::abi::MAX_PES;
-use symheap::internal::{Failure, INTERRUPT, Job, Server, Settings, State, say, whereabouts};
-
-use crate::trace;
+use symheap_core::base::settings::Settings;
+use symheap_core::bootstrap::local::Server;
+use symheap_core::hang::whereabouts;
+use symheap_core::job::{Failure, INTERRUPT, Job, State};
+use symheap_core::say;
 
 /// How long the PEs of a failed job get to leave by themselves.
 const GRACE: Duration = Duration::from_secs(1);

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use symheap::internal::{find_tool, visible_gpus};
+use symheap_core::gpu::listing::find_tool;
+use symheap_core::gpu::visible_gpus;
 
 pub const CONTROL: &str = "nvidia-cuda-mps-control";
 const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use symheap::Tcp;
-use symheap::internal::Rendezvous;
+use symheap_core::bootstrap::rendezvous::Rendezvous;
 
 #[derive(clap::Args)]
 #[group(id = "node")]

@@ -13,7 +13,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes};
-use symheap::internal::{say, write_all};
+use symheap_core::base::stdio::write_all;
+use symheap_core::say;
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 16 << 20;

@@ -6,12 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use rustix::thread::CpuSet;
-use symheap::internal::find_tool;
-
 use super::mps::Mps;
 use super::signals::{FROM_TERMINAL, Signals};
+use anyhow::{Result, ensure};
+use rustix::thread::CpuSet;
+use symheap_core::gpu::listing::find_tool;
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 

@@ -6,10 +6,10 @@ mod traffic;
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::Result;
-use symheap::internal::{Job, Trace};
-
 use crate::destination::Destination;
+use anyhow::Result;
+use symheap_core::job::Job;
+use symheap_core::job::trace::Trace;
 
 pub struct Files {
     timeline: Destination,

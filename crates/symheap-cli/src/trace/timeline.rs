@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use serde_json::{Value, json};
-use symheap::internal::{Event, Trace, Track};
-
 use crate::destination::Format;
+use serde_json::{Value, json};
+use symheap_core::job::trace::{Event, Trace, Track};
 
 pub const FORMAT: Format =
     Format { option: "--trace", signature: r#"{"displayTimeUnit":"ns","otherData":{"command":"# };

@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use symheap::internal::{Bytes, Flow, Trace};
-
 use crate::destination::Format;
+use symheap_core::base::Bytes;
+use symheap_core::job::trace::{Flow, Trace};
 
 pub const FORMAT: Format = Format { option: "--trace", signature: ">Bytes between PEs: " };
 

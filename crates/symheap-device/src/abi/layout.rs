@@ -11,7 +11,7 @@ pub const MAX_TEAMS: usize = 1024;
 /// Most streams of a PE.
 pub const MAX_STREAMS: usize = 32;
 /// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
-pub const SLOT_ALIGN: usize = 1 << 32;
+pub const SEGMENT_ALIGN: usize = 1 << 32;
 
 /// Words that different threads poll stay a cache line apart.
 const LINE: usize = 128;
@@ -24,12 +24,12 @@ pub const REPORT_ADDRESS: usize = 8;
 pub const REQUESTS_ADDRESS: usize = 16;
 /// Set by the one thread that may fill in the report.
 pub const REPORT_CLAIM: usize = 24;
-/// Holds the address of this PE's [`Note`](super::Note)s.
-pub const NOTES_ADDRESS: usize = 32;
+/// Holds the address of this PE's [`KernelWait`](super::KernelWait)s.
+pub const KERNEL_WAITS_ADDRESS: usize = 32;
 /// Two words: what this PE's number is above its slot's, and how many PEs are on other machines.
-pub const ABOVE_SLOTS: usize = 40;
+pub const ABOVE_SEGMENTS: usize = 40;
 /// A word for each note: the tick in which a thread last took it.
-pub const NOTE_CLAIMS: usize = 64;
+pub const KERNEL_WAIT_CLAIMS: usize = 64;
 /// A word for each request: whether a thread is using it.
 pub const REQUEST_LOCKS: usize = 8192;
 /// In a traced job: eight bytes for each slot that count what kernels sent there, and then as many
@@ -70,24 +70,24 @@ pub const TEAM_ARRIVALS: usize = LINE + 16;
 /// In a team's state: a header from each member, for even and for odd epochs.
 pub const TEAM_HEADERS: usize = 2 * LINE;
 /// In a team's state: how many slots each member is from this PE, in four bytes.
-pub const TEAM_SLOTS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
+pub const TEAM_SEGMENTS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
 /// In a team's state: each member's world number, likewise. In a team on several machines the list
 /// may run on into the scratch, which that does not use.
-pub const TEAM_MEMBERS: usize = TEAM_SLOTS + 4 * MAX_PES;
+pub const TEAM_MEMBERS: usize = TEAM_SEGMENTS + 4 * MAX_PES;
 /// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
 pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
 /// In a checked job: a row with the start and the end of each live block, until a start of 0.
-pub const LEDGER: usize = 16384;
+pub const ALLOCATION_TABLE: usize = 16384;
 /// Rows of the ledger, the one that ends it included.
-pub const LEDGER_ROWS: usize = 4096;
-/// Two bytes for each PE of the world: its slot, [`HAS_GPU`] and [`IS_FAR`].
-pub const PEERS: usize = LEDGER + 16 * LEDGER_ROWS;
+pub const ALLOCATION_TABLE_ROWS: usize = 4096;
+/// Two bytes for each PE of the world: its slot, [`HAS_GPU`] and [`IS_REMOTE`].
+pub const PEERS: usize = ALLOCATION_TABLE + 16 * ALLOCATION_TABLE_ROWS;
 /// The PE has a GPU.
 pub const HAS_GPU: u16 = 1 << 8;
 /// The PE is on another machine.
-pub const IS_FAR: u16 = 1 << 9;
+pub const IS_REMOTE: u16 = 1 << 9;
 /// The table of this PE's team blocks, which are those that only some PEs have.
 ///
 /// Word 0 has a version in its high half, and in its low half the number of rows, which is 0 while
@@ -111,9 +111,9 @@ pub const PAYLOAD: usize = 8;
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
 const _: () = assert!(grid_barrier(MAX_STREAMS) <= REQUEST_LOCKS);
-const _: () = assert!(NOTE_CLAIMS + 4 * super::NOTES <= grid_barrier(0));
+const _: () = assert!(KERNEL_WAIT_CLAIMS + 4 * super::KERNEL_WAITS <= grid_barrier(0));
 const _: () = assert!(REQUEST_LOCKS + 4 * super::REQUESTS <= TRAFFIC);
-const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= LEDGER);
+const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= ALLOCATION_TABLE);
 const _: () = assert!(team_state(0).is_multiple_of(TEAM_SCRATCH));
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_WORLD <= TEAM_BYTES);
@@ -136,12 +136,12 @@ impl Handle {
     const MIXED: u32 = 28;
     const CHECKS: u32 = 29;
     const COUNTS: u32 = 30;
-    const SPREAD: u32 = 31;
+    const MULTI_NODE: u32 = 31;
 
     /// The handle of the PE with slot `pe` of `pes`, whose `1 << shift` bytes start at `control`.
     /// In a `mixed` job some PEs have no GPU.
     pub fn new(control: usize, pe: usize, pes: usize, shift: u32, mixed: bool) -> Self {
-        assert!(control.is_multiple_of(SLOT_ALIGN) && pe < pes && pes <= MAX_PES);
+        assert!(control.is_multiple_of(SEGMENT_ALIGN) && pe < pes && pes <= MAX_PES);
         assert!(shift - 32 < 1 << Self::SHIFT.1);
         let fields = (pe as u32) << Self::PE.0
             | (pes as u32) << Self::PES.0
@@ -150,12 +150,12 @@ impl Handle {
         Self(control as u64 | u64::from(fields))
     }
 
-    /// The handle in a job that `is_spread` over several machines.
-    pub fn spread(self, is_spread: bool) -> Self {
-        Self(self.0 | u64::from(is_spread) << Self::SPREAD)
+    /// The handle in a job that `is_multi_node` over several machines.
+    pub fn spread(self, is_multi_node: bool) -> Self {
+        Self(self.0 | u64::from(is_multi_node) << Self::MULTI_NODE)
     }
 
-    /// The handle of kernels that hold their addresses against the [`LEDGER`] if `checks`, and add
+    /// The handle of kernels that hold their addresses against the [`ALLOCATION_TABLE`] if `checks`, and add
     /// to the [`TRAFFIC`] if `counts`.
     pub fn observed(self, checks: bool, counts: bool) -> Self {
         let others = self.0 & !(1 << Self::CHECKS | 1 << Self::COUNTS);
@@ -182,7 +182,7 @@ impl Handle {
 
     #[inline(always)]
     pub(crate) fn control(self) -> usize {
-        self.0 as usize & !(SLOT_ALIGN - 1)
+        self.0 as usize & !(SEGMENT_ALIGN - 1)
     }
 
     #[inline(always)]
@@ -199,14 +199,15 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn world(self) -> [u32; 2] {
         // SAFETY: two words of the control block, which no kernel writes.
-        let above =
-            |i| unsafe { arch::load_if(self.is_spread(), self.control() | (ABOVE_SLOTS + i)) };
+        let above = |i| unsafe {
+            arch::load_if(self.is_multi_node(), self.control() | (ABOVE_SEGMENTS + i))
+        };
         [self.pe() + above(0), self.pes() + above(4)]
     }
 
     #[inline(always)]
-    pub(crate) fn is_spread(self) -> bool {
-        self.field((Self::SPREAD, 1)) != 0
+    pub(crate) fn is_multi_node(self) -> bool {
+        self.field((Self::MULTI_NODE, 1)) != 0
     }
 
     #[inline(always)]
@@ -255,18 +256,18 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn is_own(self, at: usize) -> bool {
         // The host's slot begins with the requests.
-        !self.is_host(at) || self.is_in_slot(at, self.pointer(REQUESTS_ADDRESS))
+        !self.is_host(at) || self.is_in_segment(at, self.pointer(REQUESTS_ADDRESS))
     }
 
     /// Whether this PE's symmetric address `at` is in the host space.
     #[inline(always)]
     pub(crate) fn is_host(self, at: usize) -> bool {
-        !self.is_in_slot(at, self.0 as usize)
+        !self.is_in_segment(at, self.0 as usize)
     }
 
     /// Whether `at` is in the slot whose start has the same high half as `slot`.
     #[inline(always)]
-    pub(crate) fn is_in_slot(self, at: usize, slot: usize) -> bool {
+    pub(crate) fn is_in_segment(self, at: usize, slot: usize) -> bool {
         ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
@@ -320,7 +321,7 @@ impl Handle {
 
     /// The slot that is a [`distance`](Self::distance) from this one.
     #[inline(always)]
-    pub(crate) fn slot_at(self, distance: u32) -> u32 {
+    pub(crate) fn segment_at(self, distance: u32) -> u32 {
         self.pe().wrapping_add((distance as i32 >> self.field(Self::SHIFT)) as u32)
     }
 }

@@ -17,7 +17,7 @@ pub struct PageHeader {
     /// The PE's [`Handle`](super::Handle).
     pub handle: u64,
     /// The address of its slot of the host window.
-    pub host_slot: usize,
+    pub host_segment: usize,
     /// The program's own address of its global variables.
     pub variables: usize,
     /// Their size.

@@ -23,8 +23,8 @@ coded! {
         Length,
         /// address, alignment needed
         Misaligned,
-        /// the other PE's slot with its `Call` from bit 16, ours from bit 24 and our [`Terms::detail`] from
-        /// bit 32; our [`Terms::bytes`]
+        /// the other PE's slot with its `Call` from bit 16, ours from bit 24 and our [`CollectiveArgs::detail`] from
+        /// bit 32; our [`CollectiveArgs::bytes`]
         Mismatch,
         Overlap,
         Concurrent,
@@ -139,14 +139,14 @@ pub struct Report {
 /// The arguments of a collective, for the message when members disagree.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Terms {
+pub struct CollectiveArgs {
     /// What a member gives to, or gets from, one other.
     pub bytes: usize,
-    /// 256 * `Kind` + `Code`, or else the size of an element. The root is in the high half.
+    /// 256 * `DataType` + `Code`, or else the size of an element. The root is in the high half.
     pub detail: u32,
 }
 
-impl Terms {
+impl CollectiveArgs {
     pub const NONE: Self = Self { bytes: 0, detail: 0 };
 
     /// Of a call that moves `bytes` of elements of `size`.

@@ -8,43 +8,43 @@ pub const REQUESTS: usize = 256;
 pub const REQUEST_DATA: usize = 448;
 /// A place on another machine is this PE's symmetric address, with one more than the PE's number
 /// from this bit up.
-pub const PLACE_PE_SHIFT: u32 = 48;
+pub const REMOTE_PE_SHIFT: u32 = 48;
 
 coded! {
     /// What a request is for. Each variant lists its two codes, and then its words.
-    Errand {
+    ProxyOp {
         /// The host has done it.
         Done,
         /// A thread of the host is in the collective.
         Taken,
-        /// `Kind`, `Update`; the place, the operand and then the old value, the expected value
-        Update,
+        /// `DataType`, `AmoOp`; the place, the operand and then the old value, the expected value
+        Amo,
         /// the place, the local address, the bytes of a row, the rows after the first, and the steps
         /// between them there and here
         Put,
         /// likewise
         Get,
         /// `Call`; the destination, the source, the bytes that a member gives to one other, the
-        /// element's size or `256 * Kind + Code` with the root in the high half, and three more.
+        /// element's size or `256 * DataType + Code` with the root in the high half, and three more.
         /// Those are a stream's two strides or its room; or the destination's bytes and the two
         /// lists of an `alltoallv`.
         Collective,
     }
 }
 
-/// An [`Errand`] with its codes, and for a collective the offset of the team's state.
+/// An [`ProxyOp`] with its codes, and for a collective the offset of the team's state.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Asked(pub u64);
+pub struct RequestHeader(pub u64);
 
-impl Asked {
+impl RequestHeader {
     #[inline(always)]
-    pub fn new(errand: Errand, [a, b]: [u32; 2], state: u32) -> Self {
-        Self(u64::from(errand as u32 | a << 8 | b << 16) | u64::from(state) << 32)
+    pub fn new(proxy_op: ProxyOp, [a, b]: [u32; 2], state: u32) -> Self {
+        Self(u64::from(proxy_op as u32 | a << 8 | b << 16) | u64::from(state) << 32)
     }
 
-    pub fn errand(self) -> Option<Errand> {
-        Errand::from_code(self.0 as u8 as u32)
+    pub fn proxy_op(self) -> Option<ProxyOp> {
+        ProxyOp::from_code(self.0 as u8 as u32)
     }
 
     pub fn codes(self) -> [u32; 2] {
@@ -61,7 +61,7 @@ impl Asked {
 #[repr(C, align(64))]
 pub struct Request {
     /// The kernel writes it last.
-    pub asked: Asked,
+    pub header: RequestHeader,
     /// The host clears the last four, so a kernel need not write zeros.
     pub words: [u64; 7],
     pub data: [u8; REQUEST_DATA],

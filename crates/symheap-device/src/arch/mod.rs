@@ -104,7 +104,7 @@ pub enum Fence {
 
 coded! {
     /// Atomic operations.
-    Update { Fetch, Set, CompareSwap, Swap, Add, And, Or, Xor, Min, Max, }
+    AmoOp { Fetch, Set, CompareSwap, Swap, Add, And, Or, Xor, Min, Max, }
 }
 
 /// Reads a `T` in accesses of `U`'s unit.

@@ -1,13 +1,13 @@
 //! What all members of a collective must agree on, and the hash of it that their headers carry.
 
-use crate::abi::{Call, Terms};
+use crate::abi::{Call, CollectiveArgs};
 use crate::arch;
 
 #[derive(Clone, Copy)]
 pub struct Digest {
     pub call: Call,
     /// For a message. They are not part of the hash.
-    pub terms: Terms,
+    pub collective_args: CollectiveArgs,
     words: [u32; 4],
     len: usize,
 }
@@ -18,12 +18,12 @@ impl Digest {
 
     #[inline(always)]
     pub fn of(call: Call) -> Self {
-        Self { call, terms: Terms::NONE, words: [0; _], len: 0 }
+        Self { call, collective_args: CollectiveArgs::NONE, words: [0; _], len: 0 }
     }
 
     #[inline(always)]
-    pub fn on(self, terms: Terms) -> Self {
-        Self { terms, ..self }
+    pub fn on(self, collective_args: CollectiveArgs) -> Self {
+        Self { collective_args, ..self }
     }
 
     /// Adds the low half of `value`, which for a symmetric address is the same on all PEs.

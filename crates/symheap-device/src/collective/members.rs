@@ -66,7 +66,7 @@ impl Members {
             return 0;
         }
         core::hint::cold_path();
-        handle.distance(team.slots_to(handle, rank))
+        handle.distance(team.segments_to(handle, rank))
     }
 
     #[inline(always)]
@@ -83,7 +83,7 @@ impl Members {
     /// The slot of member `rank`.
     #[inline(always)]
     pub fn slot(self, rank: u32) -> u32 {
-        self.handle.slot_at(self.strided(rank) | self.listed(rank))
+        self.handle.segment_at(self.strided(rank) | self.listed(rank))
     }
 
     /// Calls `f` with the first rank of each batch, and how many members there are from that on.

@@ -18,9 +18,9 @@ pub(crate) use digest::Digest;
 pub(crate) use members::Members;
 pub(crate) use round::Round;
 
-use crate::abi::{Asked, Call, Errand, Fault, Terms};
+use crate::abi::{Call, CollectiveArgs, Fault, ProxyOp, RequestHeader};
 use crate::fault::require;
-use crate::{Group, Team, errand};
+use crate::{Group, Team, proxy};
 
 /// Every member of the team makes the same calls in the same order, each with one group at a
 /// time. The groups may differ in scope and shape.
@@ -79,20 +79,20 @@ impl Group {
             return false;
         }
         core::hint::cold_path();
-        require(team.flags == Team::SPREAD, Fault::TeamWithoutGpu, 0, 0);
-        let (handle, Terms { bytes, detail }) = (self.pe.handle, digest.terms);
-        let asked = Asked::new(Errand::Collective, [digest.call as u32, 0], team.state);
+        require(team.flags == Team::MULTI_NODE, Fault::TeamWithoutGpu, 0, 0);
+        let (handle, CollectiveArgs { bytes, detail }) = (self.pe.handle, digest.collective_args);
+        let header = RequestHeader::new(ProxyOp::Collective, [digest.call as u32, 0], team.state);
         let element = ((detail >> 16) as usize) << 32 | detail as u16 as usize;
         self.join();
         if self.rank() == 0 {
             // SAFETY: the buffers have the sizes that the call needs.
             unsafe {
                 match (digest.call, &more[..]) {
-                    (Call::Sync | Call::Barrier, _) => errand::ask(handle, asked, []),
+                    (Call::Sync | Call::Barrier, _) => proxy::ask(handle, header, []),
                     (_, &[a, b, c]) => {
-                        errand::ask(handle, asked, [dst, src, bytes, element, a, b, c])
+                        proxy::ask(handle, header, [dst, src, bytes, element, a, b, c])
                     }
-                    _ => errand::ask(handle, asked, [dst, src, bytes, element]),
+                    _ => proxy::ask(handle, header, [dst, src, bytes, element]),
                 };
             }
         }

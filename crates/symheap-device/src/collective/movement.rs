@@ -6,7 +6,7 @@ use super::packets::{Incoming, Receiver};
 use super::pattern::{Operands, Pattern, Plan, in_place};
 use super::piece::Parts;
 use super::{Digest, Round};
-use crate::abi::{Call, Fault, Terms};
+use crate::abi::{Call, CollectiveArgs, Fault};
 use crate::arch::{self, Bits, Global, Streamed};
 use crate::copy::One;
 use crate::fault::require;
@@ -109,8 +109,8 @@ impl Group {
 /// `reached` is the buffer that peers read or write, and `bytes` are one member's part.
 #[inline(always)]
 fn digest<T: Pod>(call: Call, reached: View<T>, bytes: usize, root: usize) -> Digest {
-    let terms = Terms::moving(bytes, size_of::<T>(), root);
-    Digest::of(call).on(terms).with(reached.len() * size_of::<T>()).with(reached.at)
+    let collective_args = CollectiveArgs::moving(bytes, size_of::<T>(), root);
+    Digest::of(call).on(collective_args).with(reached.len() * size_of::<T>()).with(reached.at)
 }
 
 /// From the member of this rank.

@@ -91,7 +91,7 @@ impl Group {
         if self.by_hosts(team, digest, [dst.at, src.at], []) {
             return;
         }
-        let (mut round, bytes) = (Round::open(self, team, digest), digest.terms.bytes);
+        let (mut round, bytes) = (Round::open(self, team, digest), digest.collective_args.bytes);
         round.count(if outgoing.is_some() { bytes } else { 0 });
         let (fits, relay) = P::route(bytes.min(TOO_LARGE) as u32, team.size);
         // SAFETY: the call has been checked, and the step is made only if it fits.

@@ -30,7 +30,7 @@ impl Group {
         call: Operands<T>,
     ) -> bool {
         let (team, plan) = (call.team, pattern.plan(call));
-        let bytes = plan.digest.terms.bytes;
+        let bytes = plan.digest.collective_args.bytes;
         let is_usual = matches!(self.scope, Scope::Warp | Scope::Block)
             & (team.flags | u32::from(self.pe.handle.counts()) == 0);
         let is_small = is_usual & (bytes < TOO_LARGE) & (team.size.wrapping_sub(1) < LANES);
@@ -75,7 +75,7 @@ impl Round {
     #[inline(always)]
     #[track_caller]
     unsafe fn by_lanes<T: Copy>(mut self, pattern: impl Pattern<T>, call: Operands<T>, plan: Plan) {
-        let bytes = arch::here(plan.digest.terms.bytes as u32);
+        let bytes = arch::here(plan.digest.collective_args.bytes as u32);
         let has_data = self.group.rank / WARP * WARP < bytes;
         // Worked out on each side of the headers, so that the other warps skip it.
         let lane = || {
@@ -117,7 +117,7 @@ impl Round {
         plan: Plan,
         relay: Option<Relay>,
     ) {
-        let (bytes, offer) = (plan.digest.terms.bytes as u32, self.offer(Some(false)));
+        let (bytes, offer) = (plan.digest.collective_args.bytes as u32, self.offer(Some(false)));
         let step = Step { round: self, bytes, relay, grain: Grain::Word };
         // SAFETY: the caller's contract.
         unsafe {

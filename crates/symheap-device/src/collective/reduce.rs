@@ -7,7 +7,7 @@ use super::packets::{Incoming, Receiver};
 use super::pattern::{Operands, Pattern, Plan, in_place};
 use super::piece::Parts;
 use super::{Digest, Round};
-use crate::abi::{Call, Terms};
+use crate::abi::{Call, CollectiveArgs};
 use crate::arch::{self, Bits, Global, Load, Streamed, unit};
 use crate::copy::{Cut, One, Target};
 use crate::element::Code;
@@ -19,7 +19,7 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     pub fn reduce<T: Number>(self, team: Team, dst: View<T>, src: View<T>, op: impl Operator<T>) {
-        self.collective(Fold::<false>(op.code()), Operands { team, dst, src });
+        self.collective(Reduce::<false>(op.code()), Operands { team, dst, src });
     }
 
     /// Reduces `src`, which has a part of `dst`'s length for each member, and gives each member
@@ -36,23 +36,23 @@ impl Group {
         src: View<T>,
         op: impl Operator<T>,
     ) {
-        self.collective(Fold::<true>(op.code()), Operands { team, dst, src });
+        self.collective(Reduce::<true>(op.code()), Operands { team, dst, src });
     }
 }
 
 /// A reduction, whose result goes to all or is `SCATTERED` among them.
 #[derive(Clone, Copy)]
-pub struct Fold<const SCATTERED: bool>(pub Code);
+pub struct Reduce<const SCATTERED: bool>(pub Code);
 
-impl<T: Number, const SCATTERED: bool> Pattern<T> for Fold<SCATTERED> {
+impl<T: Number, const SCATTERED: bool> Pattern<T> for Reduce<SCATTERED> {
     const IS_ALIKE: bool = !SCATTERED;
 
     #[inline(always)]
     fn plan(self, call: Operands<T>) -> Plan {
         let Operands { team, dst, src } = call;
-        let (bytes, detail) = (dst.len() * size_of::<T>(), (T::KIND as u32) << 8 | self.0 as u32);
+        let (bytes, detail) = (dst.len() * size_of::<T>(), (T::DTYPE as u32) << 8 | self.0 as u32);
         let digest = |call| {
-            let digest = Digest::of(call).on(Terms { bytes, detail });
+            let digest = Digest::of(call).on(CollectiveArgs { bytes, detail });
             digest.with(detail as usize).with(src.len()).with(src.at)
         };
         let (digest, outgoing) = if SCATTERED {
@@ -102,7 +102,7 @@ impl<T: Number, const SCATTERED: bool> Pattern<T> for Fold<SCATTERED> {
     }
 }
 
-impl<T: Number, const SCATTERED: bool> Receiver<T> for Fold<SCATTERED> {
+impl<T: Number, const SCATTERED: bool> Receiver<T> for Reduce<SCATTERED> {
     #[inline(always)]
     unsafe fn all(self, incoming: Incoming<'_>, results: Parts) {
         let mut sums = Sums::<T, u64>::new(self.0);

@@ -336,15 +336,15 @@ impl Round {
             core::hint::cold_path();
             let (theirs, ours) = (theirs & Digest::CALL_BITS, self.digest.call as u32);
             // Empty buffers may be anywhere. A member whose buffers are not empty objects by itself.
-            if theirs == ours && self.digest.terms.bytes == 0 {
+            if theirs == ours && self.digest.collective_args.bytes == 0 {
                 return;
             }
             let who = self.members.slot(arch::here(rank)) | theirs << 16 | ours << 24;
-            let detail = (self.digest.terms.detail as usize) << 32;
+            let detail = (self.digest.collective_args.detail as usize) << 32;
             fault::raise(
                 Fault::Mismatch,
                 who as usize | detail,
-                self.digest.terms.bytes,
+                self.digest.collective_args.bytes,
                 self.site,
             );
         }

@@ -6,15 +6,15 @@ use super::{group, private, shared, team, this};
 use crate::abi::{Code, Handle};
 use crate::collective::movement::{Alltoall, Broadcast, Fcollect};
 use crate::collective::pattern::{Operands, Pattern};
-use crate::collective::reduce::Fold;
+use crate::collective::reduce::Reduce;
 use crate::{Group, Number, Team, View, bf16, f16};
 
 /// # Safety
 /// `op` is the number of a code that the table of calls has matched with its type.
 #[inline(always)]
-unsafe fn fold<const SCATTERED: bool>(op: u32) -> Fold<SCATTERED> {
+unsafe fn fold<const SCATTERED: bool>(op: u32) -> Reduce<SCATTERED> {
     // SAFETY: the caller's contract.
-    Fold(unsafe { Code::from_code(op).unwrap_unchecked() })
+    Reduce(unsafe { Code::from_code(op).unwrap_unchecked() })
 }
 
 /// A buffer of a collective.

@@ -97,7 +97,7 @@ fn locate(handle: Handle, at: usize) -> (usize, bool) {
     if offset < field(offset_of!(PageHeader, variable_bytes)) {
         return (field(offset_of!(PageHeader, alias)) + offset, true);
     }
-    (at, handle.is_in_slot(at, field(offset_of!(PageHeader, host_slot))))
+    (at, handle.is_in_segment(at, field(offset_of!(PageHeader, host_segment))))
 }
 
 /// The same for `len` `T`s, which a checked job holds against their block.

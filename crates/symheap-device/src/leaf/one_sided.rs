@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::{group, locate, this};
-use crate::abi::{Fault, Handle, Update};
+use crate::abi::{AmoOp, Fault, Handle};
 use crate::fault::require;
 use crate::observe::{Traffic, audit};
 use crate::route::Peer;
@@ -47,7 +47,7 @@ impl<const N: usize> Route for Program<N> {
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
         if !handle.is_host(at) & handle.is_plain(pe) {
-            return Peer::in_slot(handle, at, pe as u32);
+            return Peer::in_segment(handle, at, pe as u32);
         }
         core::hint::cold_path();
         // `moved` keeps all this in the cold branch.
@@ -186,10 +186,10 @@ leaves! {
 leaves! {
     for<T: Number> in ["u32" u32, "i32" i32, "u64" u64, "i64" i64, "f16" f16, "bf16" bf16, "f32" f32, "f64" f64]
 
-    /// `op` is an [`Update`]. The result is the old value if `fetch` is not 0.
+    /// `op` is an [`AmoOp`]. The result is the old value if `fetch` is not 0.
     fn atomic(handle: Handle, op: u32, fetch: u32, at: usize, value: u64, expected: u64, pe: i32) -> u64 {
         // SAFETY: the contract of the C call.
-        let (op, word) = unsafe { (Update::from_code(op).unwrap_unchecked(), slot::<T>(at)) };
+        let (op, word) = unsafe { (AmoOp::from_code(op).unwrap_unchecked(), slot::<T>(at)) };
         let operands = [T::from_word(value), T::from_word(expected)];
         thread::<T>(handle).update(op, fetch != 0, word.at, operands, pe as usize).to_word()
     }

@@ -41,7 +41,7 @@ leaves! {
         let (at, is_symmetric) = locate(handle, at);
         match handle.look_up(at, pe as usize) {
             _ if is_outsider(handle, at, pe as usize) => 0,
-            Some(entry) if is_symmetric && entry & abi::IS_FAR == 0 => handle.on((entry as u8).into(), at),
+            Some(entry) if is_symmetric && entry & abi::IS_REMOTE == 0 => handle.on((entry as u8).into(), at),
             _ => 0,
         }
     }
@@ -49,7 +49,7 @@ leaves! {
     /// The same, but it fails where that gives 0.
     fn peer(handle: Handle, at: usize, pe: i32) -> usize {
         let peer = Program::new::<u8>(1, []).peer(handle, at, pe as usize, Traffic::NONE);
-        require(!peer.is_far, Fault::OtherMachine, pe as usize, 0);
+        require(!peer.is_remote, Fault::OtherMachine, pe as usize, 0);
         require_member(handle, at, pe as usize);
         peer.at
     }

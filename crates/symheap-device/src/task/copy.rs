@@ -83,7 +83,7 @@ pub struct Gather {
     pub rows: Rows,
     /// From one member's destination to the next, and the same for the source.
     pub apart: [usize; 2],
-    /// Whether each member gives its [share](super::Meeting::share) instead. Those are lined up,
+    /// Whether each member gives its [share](super::CollectiveSync::share) instead. Those are lined up,
     /// and `rows` has the room for them.
     pub by_shares: bool,
 }

@@ -3,18 +3,18 @@
 //! The driver compiles it when a job starts, so it is kept small: types are values here.
 
 mod copy;
-mod fold;
-mod meeting;
+mod reduce;
+mod sync;
 mod word;
 
 pub use copy::{Gather, Rows};
-pub use fold::{Fold, Spread};
-pub use meeting::Meeting;
-pub use word::{Wait, WordUpdate};
+pub use reduce::{Reduce, Spread};
+pub use sync::CollectiveSync;
+pub use word::{Amo, Wait};
 
-use crate::abi::Asked;
+use crate::abi::RequestHeader;
 use crate::arch::{self, Bits, Load, Store};
-use crate::{Group, Param, Pe, Scope, errand, thread};
+use crate::{Group, Param, Pe, Scope, proxy, thread};
 
 /// What a launch's grid does. Addresses are this PE's symmetric ones, but for those of [`Rows`].
 #[derive(Clone, Copy)]
@@ -28,13 +28,13 @@ pub enum Work {
         bytes: usize,
         value: u64,
     },
-    Update(WordUpdate),
+    Amo(Amo),
     Wait(Wait),
     Copy(Rows),
     Gather(Gather),
-    Fold(Fold),
+    Reduce(Reduce),
     /// One thread has the host do this.
-    Errand(Asked, [usize; 7]),
+    ProxyRequest(RequestHeader, [usize; 7]),
 }
 
 /// One launch.
@@ -42,7 +42,7 @@ pub enum Work {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Task {
-    pub meeting: Meeting,
+    pub sync: CollectiveSync,
     pub work: Work,
 }
 
@@ -59,21 +59,21 @@ impl Task {
         let (rank, size) = (thread::grid_rank() as u32, thread::grid_size() as u32);
         // It never joins.
         let grid = Group { pe, scope: Scope::Grid, rank, size };
-        let team = self.meeting.team;
+        let team = self.sync.team;
         // SAFETY: the caller's contract.
-        self.meeting.around(pe, || unsafe {
+        self.sync.around(pe, || unsafe {
             match self.work {
                 Work::Nothing => {}
                 Work::Set { at, bytes, value } => store::<arch::Relaxed>(at, bytes, value.into()),
-                Work::Update(_) if rank != 0 => {}
-                Work::Update(update) => update.run(pe),
+                Work::Amo(_) if rank != 0 => {}
+                Work::Amo(update) => update.run(pe),
                 Work::Wait(wait) => wait.run(pe),
                 Work::Copy(_) | Work::Gather(_) => copy::run(grid, team, self.work),
-                Work::Fold(fold) => fold.run(grid, team),
-                Work::Errand(asked, words) => {
-                    errand::ask(pe.handle, asked, words);
+                Work::Reduce(fold) => fold.run(grid, team),
+                Work::ProxyRequest(header, words) => {
+                    proxy::ask(pe.handle, header, words);
                     // The hosts make this team's collectives, so it has no use for an epoch.
-                    self.meeting.end_turn(pe, 0);
+                    self.sync.end_turn(pe, 0);
                 }
             }
         });

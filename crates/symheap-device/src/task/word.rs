@@ -4,8 +4,8 @@ use core::panic::Location;
 
 use super::load;
 use crate::abi::Topic;
-use crate::arch::{self, Fence, Generic, Ordered, Relaxed, Update};
-use crate::element::Kind;
+use crate::arch::{self, AmoOp, Fence, Generic, Ordered, Relaxed};
+use crate::element::DataType;
 use crate::poll::{self, Subject};
 use crate::{Cmp, Pe, bf16, f16, word};
 
@@ -13,9 +13,9 @@ use crate::{Cmp, Pe, bf16, f16, word};
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
-pub struct WordUpdate {
-    pub kind: Kind,
-    pub op: Update,
+pub struct Amo {
+    pub kind: DataType,
+    pub op: AmoOp,
     pub at: usize,
     pub pe: usize,
     pub operands: [u64; 2],
@@ -23,7 +23,7 @@ pub struct WordUpdate {
     pub answer: usize,
 }
 
-impl WordUpdate {
+impl Amo {
     /// # Safety
     /// As for [`Task::run`](super::Task::run).
     #[inline(always)]
@@ -36,7 +36,7 @@ impl WordUpdate {
                 macro_rules! perform {
                     ($($kind:ident $ty:ty,)*) => {
                         match kind {
-                            $(Kind::$kind => word::perform::<$ty>(op, true, at, value, expected),)*
+                            $(DataType::$kind => word::perform::<$ty>(op, true, at, value, expected),)*
                             _ => word::perform::<u64>(op, true, at, value, expected),
                         }
                     };
@@ -55,7 +55,7 @@ impl WordUpdate {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Wait {
-    pub kind: Kind,
+    pub kind: DataType,
     pub cmp: Cmp,
     pub at: usize,
     pub len: usize,
@@ -72,7 +72,8 @@ impl Wait {
     #[inline(always)]
     pub(super) unsafe fn run(self, pe: Pe) {
         let Self { kind, cmp, at, len, value, values, status } = self;
-        let (size, is_signed) = (kind.size(), matches!(kind, Kind::I16 | Kind::I32 | Kind::I64));
+        let (size, is_signed) =
+            (kind.size(), matches!(kind, DataType::I16 | DataType::I32 | DataType::I64));
         // Unsigned numbers in the same order.
         let key = |word: u64| word << (64 - 8 * size) ^ u64::from(is_signed) << 63;
         for i in 0..len {

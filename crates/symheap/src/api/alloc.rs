@@ -9,9 +9,9 @@ use bytemuck::Pod;
 use symheap_device::Element;
 use symheap_device::abi::Call;
 
-use crate::heap::{ALIGN, Heap, Request};
-use crate::memory::{Fill, Location};
 use crate::{Capabilities, Context, Host, Result, Space, Sym, Team};
+use symheap_core::heap::{ALIGN, Heap, Request};
+use symheap_core::ops::memory::{Fill, Location};
 
 /// These are collective over the space's team, which for the device is the PEs that have a GPU.
 /// Any other PE gets an error at once. See [`Team::alloc_in`] for the rest.
@@ -137,7 +137,7 @@ impl Team {
         let part = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) };
         // A PE that caught the panic could write the parts that its peers still hold.
         let result = catch_unwind(AssertUnwindSafe(|| compute(part))).unwrap_or_else(|payload| {
-            self.pe.job.abort(crate::panic::latest().failure(self.pe.me));
+            self.pe.job.abort(symheap_core::base::panic::latest().failure(self.pe.me));
             resume_unwind(payload)
         });
         self.meet_at(Call::Return, buffer).map(|()| result)

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use symheap_device::abi::Update;
+use symheap_device::abi::AmoOp;
 use symheap_device::{Atomic, AtomicInteger, AtomicNumber, Signal};
 
-use crate::ops::{Lane, Word};
 use crate::{Ctx, Result, Scope, Slot, Space};
+use symheap_core::ops::{CopyPath, Word};
 
 macro_rules! updates {
     ($($bound:ident: $op:ident, $name:ident, $fetch_name:ident, $what:literal;)*) => {
@@ -15,14 +15,14 @@ macro_rules! updates {
             #[inline]
             #[track_caller]
             pub fn $name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<()> {
-                self.update(Update::$op, false, word, [value; 2], pe).map(drop)
+                self.update(AmoOp::$op, false, word, [value; 2], pe).map(drop)
             }
 
             #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
             #[inline]
             #[track_caller]
             pub fn $fetch_name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<T> {
-                self.update(Update::$op, true, word, [value; 2], pe)
+                self.update(AmoOp::$op, true, word, [value; 2], pe)
             }
         )*}
 
@@ -72,7 +72,7 @@ impl Ctx {
     #[track_caller]
     fn update<T: AtomicNumber, S: Space>(
         &self,
-        op: Update,
+        op: AmoOp,
         fetches: bool,
         word: Slot<'_, Atomic<T>, S>,
         operands: [T; 2],
@@ -92,7 +92,7 @@ impl Ctx {
         word: Slot<'_, Atomic<T>, S>,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::Fetch, true, word, [T::zeroed(); 2], pe)
+        self.update(AmoOp::Fetch, true, word, [T::zeroed(); 2], pe)
     }
 
     /// Writes `word` on PE `pe`.
@@ -104,7 +104,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<()> {
-        self.update(Update::Set, false, word, [value; 2], pe).map(drop)
+        self.update(AmoOp::Set, false, word, [value; 2], pe).map(drop)
     }
 
     /// Writes `word` on PE `pe`, and returns what it held.
@@ -116,7 +116,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::Swap, true, word, [value; 2], pe)
+        self.update(AmoOp::Swap, true, word, [value; 2], pe)
     }
 
     /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
@@ -129,7 +129,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(Update::CompareSwap, true, word, [value, expected], pe)
+        self.update(AmoOp::CompareSwap, true, word, [value, expected], pe)
     }
 
     /// Adds one to `word` on PE `pe`.
@@ -165,7 +165,7 @@ impl Ctx {
     ) -> Result<()> {
         // SAFETY: a slot is a word on the PEs that have its buffer.
         self.call("signal_op", |this| unsafe {
-            this.signal(&Lane::Cpu, self.remote(word.view(), pe)?, signal)
+            this.signal(&CopyPath::Cpu, self.remote(word.view(), pe)?, signal)
         })
     }
 

@@ -5,11 +5,12 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use crate::bootstrap::threads;
-use crate::gpu::Choice;
-use crate::pe::Pe;
-use crate::process::Process;
-use crate::{Context, Error, ErrorKind, Result, Start, lock, panic, signals};
+use crate::{Context, Error, ErrorKind, Placement, Result, Start};
+use symheap_core::base::{panic, signals};
+use symheap_core::bootstrap::threads;
+use symheap_core::gpu::Choice;
+use symheap_core::lock;
+use symheap_core::pe::{Pe, Process};
 
 /// What a PE's closure returns. `?` takes any error into it.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
@@ -27,18 +28,6 @@ pub fn run<R: Send>(
     program: impl Fn(&Context) -> ProgramResult<R> + Sync,
 ) -> Result<Vec<R>> {
     Builder::new().run(pes, program)
-}
-
-/// What is known of a PE when its GPU is chosen.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Placement {
-    /// Its number in the world.
-    pub pe: usize,
-    /// Its number among the PEs of its machine.
-    pub node_pe: usize,
-    /// The GPUs that its process can use. The emulator counts as one.
-    pub gpus: usize,
 }
 
 /// Options for starting a job.

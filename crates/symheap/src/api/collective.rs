@@ -8,12 +8,13 @@ use num_complex::Complex;
 use symheap_device::abi::{Call, Code};
 use symheap_device::{BitOp, Integer, Number, Op, Operator};
 
-use crate::error::ensure;
-use crate::ops::{Collective, Folder, Pattern, Via};
-use crate::pe::Pe;
 use crate::sealed::Sealed;
-use crate::teams::TeamState;
 use crate::{Error, ErrorKind, Result, Space, Stream, View};
+use symheap_core::base::ReduceOp;
+use symheap_core::ensure;
+use symheap_core::ops::{Collective, Pattern, Via};
+use symheap_core::pe::Pe;
+use symheap_core::team::TeamState;
 
 /// Reductions of complex numbers. Streams do not have them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,35 +29,35 @@ pub enum ComplexOp {
 /// An operator that applies to `T`: an [`Op`], for integers a [`BitOp`], or a [`ComplexOp`].
 pub trait Reduction<T>: Sealed {
     #[doc(hidden)]
-    fn folder(self) -> Folder;
+    fn reduce_op(self) -> ReduceOp;
 }
 
 impl Sealed for Op {}
 impl<T: Number> Reduction<T> for Op {
     #[inline]
-    fn folder(self) -> Folder {
-        Folder::new(T::KIND, Operator::<T>::code(self))
+    fn reduce_op(self) -> ReduceOp {
+        ReduceOp::new(T::DTYPE, Operator::<T>::code(self))
     }
 }
 
 impl Sealed for BitOp {}
 impl<T: Integer> Reduction<T> for BitOp {
     #[inline]
-    fn folder(self) -> Folder {
-        Folder::new(T::KIND, Operator::<T>::code(self))
+    fn reduce_op(self) -> ReduceOp {
+        ReduceOp::new(T::DTYPE, Operator::<T>::code(self))
     }
 }
 
 impl Sealed for ComplexOp {}
 impl Reduction<Complex<f32>> for ComplexOp {
-    fn folder(self) -> Folder {
-        Folder::complex(false, self.code())
+    fn reduce_op(self) -> ReduceOp {
+        ReduceOp::complex(false, self.code())
     }
 }
 
 impl Reduction<Complex<f64>> for ComplexOp {
-    fn folder(self) -> Folder {
-        Folder::complex(true, self.code())
+    fn reduce_op(self) -> ReduceOp {
+        ReduceOp::complex(true, self.code())
     }
 }
 
@@ -252,7 +253,7 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("reduce", Pattern::Reduce(op.folder()), dst.into(), src, src.len())
+        self.run("reduce", Pattern::Reduce(op.reduce_op()), dst.into(), src, src.len())
     }
 
     /// Combines part `i` of the members' `src` into `dst` of member `i`. `dst` may be the first
@@ -265,7 +266,13 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let dst = dst.into();
-        self.run("reducescatter", Pattern::ReduceScatter(op.folder()), dst, src.into(), dst.len())
+        self.run(
+            "reducescatter",
+            Pattern::ReduceScatter(op.reduce_op()),
+            dst,
+            src.into(),
+            dst.len(),
+        )
     }
 
     /// Combines `src` of this member and of those before it into `dst`: `shmem_sum_inscan`.
@@ -277,7 +284,7 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("inscan", Pattern::Inscan(op.folder()), dst.into(), src, src.len())
+        self.run("inscan", Pattern::Inscan(op.reduce_op()), dst.into(), src, src.len())
     }
 
     /// Combines `src` of the members before this one into `dst`: `shmem_sum_exscan`. The first
@@ -290,6 +297,6 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("exscan", Pattern::Exscan(op.folder()), dst.into(), src, src.len())
+        self.run("exscan", Pattern::Exscan(op.reduce_op()), dst.into(), src, src.len())
     }
 }

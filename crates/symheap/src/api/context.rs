@@ -7,10 +7,11 @@ use std::sync::{Arc, OnceLock};
 
 use symheap_device::abi::Call;
 
-use crate::job::Failure;
-use crate::pe::Pe;
-use crate::watch::caller::Implicit;
-use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team, panic};
+use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team};
+use symheap_core::base::panic;
+use symheap_core::job::Failure;
+use symheap_core::job::caller::Implicit;
+use symheap_core::pe::Pe;
 
 /// One PE of a job. [`run`](crate::run) lends one to each PE, and [`init`](Self::init) makes one.
 ///
@@ -25,7 +26,7 @@ pub struct Context {
     ctx: Ctx,
     pub(crate) pe: Arc<Pe>,
     /// Finalised last.
-    pub(super) mpi: Option<crate::bootstrap::mpi::Started>,
+    pub(super) mpi: Option<symheap_core::bootstrap::mpi::Started>,
 }
 
 impl Deref for Context {
@@ -37,6 +38,12 @@ impl Deref for Context {
 }
 
 impl Context {
+    /// The PE in `symheap-core`, for calls that this crate does not wrap.
+    #[doc(hidden)]
+    pub fn as_core(&self) -> &Pe {
+        &self.pe
+    }
+
     /// Joins the job that a launcher started this process in, or starts a job of one PE.
     /// A process has one context of such a job at a time, and may join again after it has left.
     pub fn init() -> Result<Self> {
@@ -109,7 +116,7 @@ impl Context {
         let error = self.pe.job.abort(Failure::exit(self.pe.me, status));
         self.pe.follow_global_exit();
         // The job had failed already, which must not be taken for success.
-        crate::say(&error.to_string());
+        symheap_core::say(&error.to_string());
         self.pe.drain();
         std::process::exit(1)
     }
@@ -142,7 +149,7 @@ impl Drop for Context {
         if let Err(error) = self.leave()
             && !self.pe.has_launcher()
         {
-            crate::say(&error.to_string());
+            symheap_core::say(&error.to_string());
         }
     }
 }

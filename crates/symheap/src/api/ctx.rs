@@ -4,10 +4,10 @@ use std::fmt;
 
 use symheap_device::Element;
 
-use crate::error::ensure;
-use crate::ops::Word;
-use crate::pe::Pe;
 use crate::{Result, Space, Team, View};
+use symheap_core::ensure;
+use symheap_core::ops::Word;
+use symheap_core::pe::Pe;
 
 /// A communication context: `shmem_ctx_t`. PE numbers in its calls are those of its team.
 ///

@@ -17,7 +17,7 @@ mod wait;
 
 pub use alloc::Pool;
 pub use atomic::LockGuard;
-pub use builder::{Builder, Placement, ProgramResult, run};
+pub use builder::{Builder, ProgramResult, run};
 pub use collective::{Collectives, ComplexOp, Reduction};
 pub use context::Context;
 pub use ctx::{Ctx, Session};

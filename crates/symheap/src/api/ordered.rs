@@ -4,8 +4,8 @@ use bytemuck::Pod;
 use symheap_device::abi::Wait;
 use symheap_device::{Atomic, AtomicInteger, Cmp, Signal};
 
-use crate::ops::Lane;
 use crate::{Ctx, Lasting, Result, Slot, Space, Stream, Team, View};
+use symheap_core::ops::CopyPath;
 
 /// The `_on_stream` calls. Each returns at once, runs after the stream's earlier work, and is
 /// complete before its later work begins. PE numbers are the world's.
@@ -16,10 +16,10 @@ impl Stream {
     fn enqueue(
         &self,
         name: &'static str,
-        call: impl FnOnce(&Ctx, &Lane) -> Result<()>,
+        call: impl FnOnce(&Ctx, &CopyPath) -> Result<()>,
     ) -> Result<()> {
         let ctx = Team::world(&self.pe).create_ctx();
-        ctx.call(name, |this| call(&ctx, &Lane::Stream(this.gpu()?, self.queue())))
+        ctx.call(name, |this| call(&ctx, &CopyPath::Stream(this.gpu()?, self.queue())))
     }
 
     /// Copies `src` to `dst` on PE `pe`.
@@ -31,8 +31,8 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: buffers are not reused before this PE's streams have been waited for.
-        self.enqueue("put on a stream", |ctx, lane| unsafe {
-            ctx.outward(dst.into(), src, pe)?.start(&self.pe, lane)
+        self.enqueue("put on a stream", |ctx, path| unsafe {
+            ctx.outward(dst.into(), src, pe)?.start(&self.pe, path)
         })
     }
 
@@ -45,8 +45,8 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue("get on a stream", |ctx, lane| unsafe {
-            ctx.inward(dst, src.into(), pe)?.start(&self.pe, lane)
+        self.enqueue("get on a stream", |ctx, path| unsafe {
+            ctx.inward(dst, src.into(), pe)?.start(&self.pe, path)
         })
     }
 
@@ -74,8 +74,8 @@ impl Stream {
         pe: usize,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue("signal_op on a stream", |ctx, lane| unsafe {
-            self.pe.signal(lane, ctx.remote(word.view(), pe)?, signal)
+        self.enqueue("signal_op on a stream", |ctx, path| unsafe {
+            self.pe.signal(path, ctx.remote(word.view(), pe)?, signal)
         })
     }
 
@@ -94,9 +94,9 @@ impl Stream {
         value: T,
     ) -> Result<()> {
         // SAFETY: as for `put`.
-        self.enqueue("wait_until on a stream", |_, lane| unsafe {
+        self.enqueue("wait_until on a stream", |_, path| unsafe {
             let (at, value) = (word.view().on(&self.pe, self.pe.me)?.at, value.to_word());
-            lane.wait(Wait { kind: T::KIND, cmp, at, len: 1, value, values: 0, status: 0 })
+            path.wait(Wait { kind: T::DTYPE, cmp, at, len: 1, value, values: 0, status: 0 })
         })
     }
 }

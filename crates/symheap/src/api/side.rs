@@ -2,9 +2,9 @@
 
 use bytemuck::Pod;
 
-use crate::pe::Pe;
 use crate::sealed::{Mapped, Sealed, Writable};
 use crate::{Foreign, Result, Space, Sym, View};
+use symheap_core::pe::Pe;
 
 /// Elements that the calling PE reaches.
 pub struct Side {

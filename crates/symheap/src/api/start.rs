@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use crate::bootstrap::mpi::{self, Started};
-use crate::bootstrap::rendezvous::Rendezvous;
 use crate::{Result, Tcp, UniqueId};
+use symheap_core::bootstrap::mpi::{self, Started};
+use symheap_core::bootstrap::rendezvous::Rendezvous;
 
 /// How a job's processes meet: see [`Builder::start`](crate::Builder::start). Each may have several
 /// PEs, which are numbered after those of the processes before it.

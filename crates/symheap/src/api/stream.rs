@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::ensure;
-use crate::gpu::{GpuSide, Mark, Queue};
-use crate::pe::Pe;
 use crate::{Context, Result};
+use symheap_core::ensure;
+use symheap_core::gpu::{Queue, QueueEvent};
+use symheap_core::pe::{DeviceState, Pe};
 
 /// Runs launches one after another. Different streams run side by side.
 pub struct Stream {
@@ -29,7 +29,7 @@ impl Context {
     fn take_stream(
         &self,
         adopted: bool,
-        create: impl FnOnce(&GpuSide) -> Result<Arc<dyn Queue>>,
+        create: impl FnOnce(&DeviceState) -> Result<Arc<dyn Queue>>,
     ) -> Result<Stream> {
         let pe = &self.pe;
         let (number, queue) = pe.call("create_stream", || {
@@ -79,7 +79,10 @@ impl Stream {
     /// Marks the moment when the work launched so far has finished.
     #[track_caller]
     pub fn record(&self) -> Result<Event> {
-        Ok(Event { mark: self.pe.call("record", || self.queue.mark())?, pe: Arc::clone(&self.pe) })
+        Ok(Event {
+            mark: self.pe.call("record", || self.queue.record_event())?,
+            pe: Arc::clone(&self.pe),
+        })
     }
 
     /// The `CUstream`, or `None` on the emulator.
@@ -106,7 +109,7 @@ impl fmt::Debug for Stream {
 
 /// A moment in a [`Stream`].
 pub struct Event {
-    mark: Box<dyn Mark>,
+    mark: Box<dyn QueueEvent>,
     pe: Arc<Pe>,
 }
 

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use symheap_device::Element;
 
 use crate::Result;
-use crate::error::ensure;
-use crate::heap::{Block, Heap};
-use crate::members::{Members, PeSet};
-use crate::ops::{Lane, Word};
-use crate::pe::Pe;
 use crate::sealed::Sealed;
+use symheap_core::base::members::{Members, PeSet};
+use symheap_core::ensure;
+use symheap_core::heap::{Block, Heap};
+use symheap_core::ops::{CopyPath, Word};
+use symheap_core::pe::Pe;
 
 /// A kind of memory that has a symmetric heap: [`Device`] or [`Host`].
 pub trait Space: Sealed + 'static {
@@ -240,11 +240,11 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
                 self.len
             );
             pe.synchronize()?;
-            let lane = Lane::after_streams(pe, S::IS_DEVICE)?;
+            let path = CopyPath::after_streams(pe, S::IS_DEVICE)?;
             // SAFETY: the caller's contract, and the copy is waited for.
-            unsafe { lane.copy(dst, src, len * size_of::<T::Value>()) }?;
+            unsafe { path.copy(dst, src, len * size_of::<T::Value>()) }?;
             // What a failed job left is not a result.
-            lane.finish().and_then(|()| pe.job.check())
+            path.finish().and_then(|()| pe.job.check())
         })
     }
 }

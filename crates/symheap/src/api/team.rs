@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::pe::Pe;
-use crate::teams::TeamState;
 use crate::{Collectives, Result, Stream};
+use symheap_core::pe::Pe;
+use symheap_core::team::TeamState;
 
 /// An ordered set of PEs that this PE is in. It has the [`Collectives`], and a kernel can take it.
 ///
@@ -23,6 +23,12 @@ impl Deref for Team {
 }
 
 impl Team {
+    /// The team in `symheap-core`, for calls that this crate does not wrap.
+    #[doc(hidden)]
+    pub fn as_core(&self) -> &TeamState {
+        &self.state
+    }
+
     pub(crate) fn new(pe: &Arc<Pe>, state: &Arc<TeamState>) -> Self {
         Self(Collectives { state: Arc::clone(state), pe: Arc::clone(pe), stream: None })
     }

@@ -7,11 +7,11 @@ use symheap_device::abi::Rows;
 use symheap_device::{Atomic, Signal};
 
 use super::side::Side;
-use crate::error::ensure;
-use crate::ops::Lane;
-use crate::pe::Pe;
-use crate::trace::Flow;
 use crate::{Ctx, Result, Sink, Slot, Source, Space, View};
+use symheap_core::ensure;
+use symheap_core::job::trace::Flow;
+use symheap_core::ops::CopyPath;
+use symheap_core::pe::Pe;
 
 /// Which elements a strided transfer copies: `count` runs of `block`, which start a stride apart.
 #[derive(Clone, Copy)]
@@ -68,14 +68,14 @@ pub(super) struct Transfer<T> {
 
 impl<T: Pod> Transfer<T> {
     #[inline]
-    fn lane<'a>(&self, pe: &'a Pe) -> Result<Lane<'a>> {
-        Lane::between(pe, [self.dst.at, self.src.at], self.dst.on_gpu || self.src.on_gpu)
+    fn path<'a>(&self, pe: &'a Pe) -> Result<CopyPath<'a>> {
+        CopyPath::between(pe, [self.dst.at, self.src.at], self.dst.on_gpu || self.src.on_gpu)
     }
 
     /// # Safety
     /// Both sides last until the copy is complete.
     #[inline]
-    pub unsafe fn start(&self, pe: &Pe, lane: &Lane) -> Result<()> {
+    pub unsafe fn start(&self, pe: &Pe, path: &CopyPath) -> Result<()> {
         let (dst, src) = (&self.dst, &self.src);
         ensure!(
             dst.len == src.len,
@@ -86,31 +86,31 @@ impl<T: Pod> Transfer<T> {
         );
         pe.count(self.flow, self.peer, src.len * size_of::<T>());
         // SAFETY: both have this size, and the caller's contract.
-        unsafe { lane.copy(dst.at, src.at, src.len * size_of::<T>()) }
+        unsafe { path.copy(dst.at, src.at, src.len * size_of::<T>()) }
     }
 
     #[inline]
     fn complete(&self, pe: &Pe, strides: Option<Strides>) -> Result<()> {
-        let lane = self.lane(pe)?;
+        let path = self.path(pe)?;
         // SAFETY: the sides are borrowed until this returns, and `rows` checks the bounds.
         let started = unsafe {
             match strides {
                 Some(strides) => {
                     let rows = strides.rows::<T>(&self.dst, &self.src)?;
                     pe.count(self.flow, self.peer, rows.bytes * rows.count);
-                    lane.copy_rows(rows)
+                    path.copy_rows(rows)
                 }
-                None => self.start(pe, &lane),
+                None => self.start(pe, &path),
             }
         };
-        lane.finish().and(started)
+        path.finish().and(started)
     }
 }
 
 /// Source and destination have the same length, unless the call is strided.
 impl Ctx {
     #[inline]
-    fn far_side<T: Pod, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Side> {
+    fn remote_side<T: Pod, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Side> {
         let (word, this) = (self.remote(view, pe)?, &self.team().pe);
         let on_gpu = S::IS_DEVICE && this.job.is_here(word.pe);
         Ok(Side { at: this.on(word.pe, word.at), len: view.len(), on_gpu })
@@ -124,7 +124,7 @@ impl Ctx {
         pe: usize,
     ) -> Result<Transfer<T>> {
         Ok(Transfer {
-            dst: self.far_side(dst, pe)?,
+            dst: self.remote_side(dst, pe)?,
             src: src.side(&self.team().pe)?,
             flow: Flow::Sent,
             peer: self.world_number(pe)?,
@@ -141,7 +141,7 @@ impl Ctx {
     ) -> Result<Transfer<T>> {
         Ok(Transfer {
             dst: dst.side(&self.team().pe)?,
-            src: self.far_side(src, pe)?,
+            src: self.remote_side(src, pe)?,
             flow: Flow::Fetched,
             peer: self.world_number(pe)?,
             element: PhantomData,
@@ -265,9 +265,9 @@ impl Ctx {
         self.call("put_signal", |this| {
             let word = self.remote(word.view(), pe)?;
             let transfer = self.outward(dst.into(), src, pe)?;
-            let lane = transfer.lane(this)?;
+            let path = transfer.path(this)?;
             // SAFETY: the signal waits for the copy, and a slot is a word on the PEs that have its buffer.
-            unsafe { transfer.start(this, &lane).and_then(|()| this.signal(&lane, word, signal)) }
+            unsafe { transfer.start(this, &path).and_then(|()| this.signal(&path, word, signal)) }
         })
     }
 
@@ -336,9 +336,9 @@ impl<'scope> Scope<'scope, '_> {
     fn start<T: Pod>(&self, transfer: impl FnOnce() -> Result<Transfer<T>>) -> Result<()> {
         self.ctx.call("a started transfer", |this| {
             let transfer = transfer()?;
-            let lane = transfer.lane(this)?;
+            let path = transfer.path(this)?;
             // SAFETY: both sides are borrowed until the scope has completed.
-            unsafe { transfer.start(this, &lane) }.map(|()| lane.finish_later())
+            unsafe { transfer.start(this, &path) }.map(|()| path.finish_later())
         })
     }
 }

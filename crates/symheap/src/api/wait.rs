@@ -4,9 +4,9 @@ use std::fmt;
 
 use symheap_device::{self as device, Atomic, AtomicInteger, Cmp};
 
-use crate::error::ensure;
-use crate::pe::Pe;
 use crate::{Ctx, Device, Result, Slot, Space, View};
+use symheap_core::ensure;
+use symheap_core::pe::Pe;
 
 /// A comparison of several words, for the `_all`, `_any` and `_some` calls.
 pub struct Condition<'a, T, S: Space = Device> {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use symheap_device::{Element, Params};
 
-use crate::error::ensure;
-use crate::pe::Pe;
 use crate::{Ctx, Error, Result, Slot, Space, Sym, Team, View, device};
+use symheap_core::ensure;
+use symheap_core::pe::Pe;
 
 /// The PE that launches. Nothing outside this crate can name it, which seals [`Arg`] and [`Args`].
 pub struct Owner<'a>(&'a Arc<Pe>, RefCell<Unchecked>);

@@ -2,24 +2,22 @@
 
 mod args;
 mod launch;
-mod listing;
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 pub use args::{Arg, Args, Foreign};
 use bytemuck::Pod;
-pub use launch::{FunctionAttribute, Launch, LaunchAttribute, Resources};
-pub use listing::{Listing, find_tool, listing, render};
-use symheap_device::abi::{self, Call, Handle, Image};
+pub use launch::{Launch, LaunchAttribute};
+use symheap_core::gpu::{FunctionAttribute, Resources, listing, start};
+use symheap_device::abi::{Call, Image};
 use symheap_device::{Constant, KernelFn, Params};
 
-use crate::error::ensure;
-use crate::gpu::{GpuSide, Module, Queue};
-use crate::pe::Pe;
-use crate::{Context, Result, lock};
+use crate::{Context, Result};
+use symheap_core::gpu::Module;
+use symheap_core::pe::{DeviceState, Pe};
+use symheap_core::{ensure, lock};
 
 /// A kernel that is loaded on this PE's GPU. `P` is the tuple of its parameters after the `Pe`.
 pub struct Kernel<P> {
@@ -45,7 +43,7 @@ impl Context {
     #[track_caller]
     pub unsafe fn load_image<P: Params>(&self, image: &'static Image) -> Result<Kernel<P>> {
         let pe = &self.pe;
-        let load = |gpu: &GpuSide, is_first| {
+        let load = |gpu: &DeviceState, is_first| {
             let key = std::ptr::from_ref(image) as usize;
             if let Some(module) = lock(&gpu.modules).get(&key) {
                 return Ok(Arc::clone(module));
@@ -106,14 +104,14 @@ impl<P: Params> Kernel<P> {
     pub fn launch_collective(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
         let prepare = || {
             let params = self.prepare(&launch, args)?;
-            let (blocks, most) = (launch.grid.count(), self.most_blocks(&launch)?);
+            let (blocks, most) = (launch.config.grid.count(), self.most_blocks(&launch)?);
             ensure!(
                 blocks <= most,
                 Limit,
                 "a grid of {blocks} blocks is too large for a collective launch of `{}`: the largest that \
                  fits is {most} blocks of {} threads, with {} PE(s) on the GPU",
                 self.image.name,
-                launch.block.count(),
+                launch.config.block.count(),
                 self.pe.gpu()?.sharers()
             );
             Ok(params)
@@ -132,7 +130,8 @@ impl<P: Params> Kernel<P> {
     /// in which the host's atomics on device memory run.
     #[track_caller]
     pub fn max_collective_blocks(&self, launch: Launch<'_>) -> Result<usize> {
-        let launch = Launch { grid: launch.cluster, ..launch };
+        let mut launch = launch;
+        launch.config.grid = launch.config.cluster;
         self.pe.call("max_collective_blocks", || {
             self.check(&launch).and_then(|()| self.most_blocks(&launch))
         })
@@ -140,8 +139,8 @@ impl<P: Params> Kernel<P> {
 
     #[track_caller]
     fn most_blocks(&self, launch: &Launch<'_>) -> Result<usize> {
-        let cluster = launch.cluster.count();
-        let clusters = self.module.resident_blocks(launch)? / cluster;
+        let cluster = launch.config.cluster.count();
+        let clusters = self.module.resident_blocks(&launch.config)? / cluster;
         Ok(self.pe.gpu()?.own_share_with_room(clusters) * cluster)
     }
 
@@ -149,7 +148,11 @@ impl<P: Params> Kernel<P> {
     fn check(&self, launch: &Launch<'_>) -> Result<()> {
         let own_stream = launch.stream.is_none_or(|stream| Arc::ptr_eq(&stream.pe, &self.pe));
         ensure!(own_stream, Invalid, "the stream belongs to another context");
-        launch.check(self.image.name, &self.module.resources(), self.pe.gpu()?.backend.info())
+        launch.config.check(
+            self.image.name,
+            &self.module.resources(),
+            self.pe.gpu()?.backend.info(),
+        )
     }
 
     #[track_caller]
@@ -166,7 +169,8 @@ impl<P: Params> Kernel<P> {
         let handle = gpu.handle_for(number, collective);
         // SAFETY: the image takes these parameters, and the buffers in them are not reused before
         // this PE's streams have been waited for.
-        let launch = || unsafe { start(&*self.module, queue, launch, handle, collective, params) };
+        let launch =
+            || unsafe { start(&*self.module, queue, &launch.config, handle, collective, params) };
         gpu.timed(queue, || self.image.name.into(), launch)
     }
 
@@ -197,27 +201,6 @@ impl<P: Params> Kernel<P> {
     /// What the kernel uses on this GPU.
     pub fn resources(&self) -> Resources {
         self.module.resources()
-    }
-}
-
-/// Queues a kernel.
-///
-/// # Safety
-/// It takes `params`, and what they point at lasts until it ends.
-pub(crate) unsafe fn start<P: Params>(
-    module: &dyn Module,
-    queue: &dyn Queue,
-    launch: &Launch<'_>,
-    handle: Handle,
-    collective: bool,
-    params: P,
-) -> Result<()> {
-    let parameter = abi::Launch::<P> { handle, params: params.pack() };
-    // SAFETY: the bytes of a live value, padding included, as `MaybeUninit`s; the caller's contract.
-    unsafe {
-        let bytes = (&raw const parameter).cast::<MaybeUninit<u8>>();
-        let bytes = std::slice::from_raw_parts(bytes, size_of_val(&parameter));
-        module.launch(queue, launch, collective, handle, bytes)
     }
 }
 

@@ -30,7 +30,7 @@ pub enum Pause {
 /// A thread's place in its launch.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
-pub struct Place {
+pub struct ThreadPosition {
     pub handle: Handle,
     pub thread_index: Dim3,
     pub block_dim: Dim3,
@@ -66,7 +66,7 @@ impl Put {
 /// One emulated thread. Addresses are aligned to 128 bytes and last as long as the block.
 pub trait Thread {
     /// Where it is.
-    fn place(&self) -> &Place;
+    fn place(&self) -> &ThreadPosition;
     /// Returns once the scheduler resumes it.
     fn pause(&self, why: Pause);
     /// A word for each lane of its warp. Two take turns, so one barrier an exchange is enough.

@@ -6,9 +6,9 @@ use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::emulated::{Put, current, deliver, holds_puts};
 use crate::arch::{
-    Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Streamed, Update, unit,
+    AmoOp, Bits, Const, Fence, Generic, Global, Load, Ordered, Relaxed, Store, Streamed, unit,
 };
-use crate::element::Kind;
+use crate::element::DataType;
 
 /// Evaluates `$body` with `$word` as the atomic of `$bytes` bytes at `$at`.
 macro_rules! with_word {
@@ -100,17 +100,23 @@ pub fn after_used_loads() {
 /// # Safety
 /// As on the GPU.
 #[inline(always)]
-pub unsafe fn update(kind: Kind, op: Update, _fetch: bool, at: usize, value: u64) -> Option<u64> {
+pub unsafe fn update(
+    kind: DataType,
+    op: AmoOp,
+    _fetch: bool,
+    at: usize,
+    value: u64,
+) -> Option<u64> {
     let bytes = kind.size();
-    let is_float = matches!(kind, Kind::F16 | Kind::Bf16 | Kind::F32 | Kind::F64);
+    let is_float = matches!(kind, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64);
     // SAFETY: the caller's contract.
     Some(unsafe {
         with_word!(bytes, at, |word| match op {
-            Update::Swap => word.swap(value as _, AcqRel),
-            Update::Add if !is_float => word.fetch_add(value as _, AcqRel),
-            Update::And => word.fetch_and(value as _, AcqRel),
-            Update::Or => word.fetch_or(value as _, AcqRel),
-            Update::Xor => word.fetch_xor(value as _, AcqRel),
+            AmoOp::Swap => word.swap(value as _, AcqRel),
+            AmoOp::Add if !is_float => word.fetch_add(value as _, AcqRel),
+            AmoOp::And => word.fetch_and(value as _, AcqRel),
+            AmoOp::Or => word.fetch_or(value as _, AcqRel),
+            AmoOp::Xor => word.fetch_xor(value as _, AcqRel),
             _ => return None,
         } as _)
     })

@@ -2,8 +2,8 @@
 
 use core::arch::asm;
 
-use crate::arch::Update;
-use crate::element::Kind;
+use crate::arch::AmoOp;
+use crate::element::DataType;
 
 /// One operation on a word of type `$word`: `atom` if the old value is wanted, else `red`.
 macro_rules! update {
@@ -41,8 +41,8 @@ macro_rules! swap {
 /// # Safety
 /// `at` is an aligned heap word of that kind.
 #[inline(always)]
-pub unsafe fn update(kind: Kind, op: Update, fetch: bool, at: usize, value: u64) -> Option<u64> {
-    use {Kind::*, Update::*};
+pub unsafe fn update(kind: DataType, op: AmoOp, fetch: bool, at: usize, value: u64) -> Option<u64> {
+    use {AmoOp::*, DataType::*};
     // The f32 unit flushes subnormals. With an operand of 2^-100 or more, a subnormal old value
     // is lost in rounding anyway, and the sum is zero or normal.
     let flush_is_harmless = || (value as u32 >> 23) & 0xff >= 127 - 100;

@@ -1,0 +1,248 @@
+//! The environment variables: one table, which `symheap doctor` prints and the docs are tested against.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::bootstrap::tcp::Tcp;
+use crate::gpu::listing::Listing;
+use crate::{Error, ErrorKind, Result};
+
+/// An environment variable.
+pub struct Variable {
+    /// The first of them that is set counts.
+    pub names: &'static [&'static str],
+    /// What it means.
+    pub help: &'static str,
+}
+
+macro_rules! variables {
+    ($($id:ident $($name:literal)+ => $help:literal,)*) => {
+        $(const $id: Variable = Variable { names: &[$($name),+], help: $help };)*
+        /// All of them.
+        pub const VARIABLES: &[Variable] = &[$($id),*];
+    };
+}
+
+variables! {
+    DEVICE "SYMHEAP_DEVICE" => "`auto` (the default) uses a GPU if there is one, `cuda` insists on \
+        one, `cpu` uses the emulator, `pretend` gives it to C programs too, `none` has no GPU at all",
+    TIMEOUT "SYMHEAP_TIMEOUT" => "seconds in one wait after which the job ends with a report; \
+        0 (the default) is never",
+    WARN_AFTER "SYMHEAP_WARN_AFTER" => "seconds in one wait after which that report is a warning; \
+        60 by default, and 0 is never",
+    DEADLOCK "SYMHEAP_DEADLOCK" => "1 (the default) ends a job that is in a deadlock, and 0 is for \
+        one that something outside it may wake",
+    CHECK "SYMHEAP_CHECK" => "1 holds every address against its block, on the host and in kernels; \
+        0 by default",
+    SEED "SYMHEAP_SEED" => "a whole number that picks one schedule of the emulator, with puts \
+        delivered late; with none, PEs run freely",
+    MACHINES "SYMHEAP_MACHINES" => "a number of machines for a job's PEs to pretend to be on, in equal \
+        runs; 1 by default",
+    STANDALONE "SYMHEAP_STANDALONE" => "1 ignores MPI and every launcher but ours, so that a process that \
+        another has started is a job of its own; 0 by default",
+    NODES "SYMHEAP_NODES" => "the number of nodes of a job that starts over TCP",
+    NODE_ID "SYMHEAP_NODE_ID" => "which of them this is, from 0",
+    PES_PER_NODE "SYMHEAP_PES_PER_NODE" => "the number of this node's PEs, if it has several processes \
+        and no launcher",
+    SERVER "SYMHEAP_SERVER" => "the `HOST:PORT` at which node 0 listens",
+    SECRET "SYMHEAP_SECRET" => "any text that the nodes of that job have, and nobody else",
+    INTERFACE "SYMHEAP_INTERFACE" => "the network interface whose address goes into a unique id; by \
+        default all do",
+    START_TIMEOUT "SYMHEAP_START_TIMEOUT" => "seconds that a job waits for all its processes to start; \
+        120 by default, and 0 is for ever",
+    DUMP "SYMHEAP_DUMP" => "what to dump of each Rust kernel as it is loaded: any of `ptx,llvm,sass,registers`",
+    DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
+    SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
+        bytes, or a number with k, m, g or t, such as `1.5g`; heaps grow beyond it on demand",
+    DEVICE_SIZE "SHMEM_DEVICE_SYMMETRIC_SIZE" "SHMEM_GPU_SYMMETRIC_SIZE" "NVSHMEM_SYMMETRIC_SIZE" =>
+        "the same for the device heap alone, as a size such as `512m`",
+    VERSION "SHMEM_VERSION" "SMA_VERSION" => "if set, PE 0 prints the version at the start",
+    INFO "SHMEM_INFO" "SMA_INFO" => "if set, PE 0 prints this table at the start",
+    DEBUG "SHMEM_DEBUG" "SMA_DEBUG" => "if set, each PE says when it joins, opens its GPU, allocates and leaves",
+}
+
+impl Variable {
+    /// The first name that is set, and its value. One that is empty comes last.
+    pub fn get(&self) -> Option<(&'static str, OsString)> {
+        let set = self.names.iter().filter_map(|&name| Some((name, env::var_os(name)?)));
+        set.min_by_key(|(_, value)| value.is_empty())
+    }
+
+    /// Its value as it may be printed.
+    pub fn shown(&self) -> Option<(&'static str, OsString)> {
+        self.get().map(|(name, value)| {
+            (name, if self.names == SECRET.names { "(hidden)".into() } else { value })
+        })
+    }
+
+    fn text(&self) -> Option<String> {
+        self.get()
+            .map(|(_, value)| value.to_string_lossy().into_owned())
+            .filter(|text| !text.is_empty())
+    }
+
+    /// An empty variable counts as unset, and nonsense is refused by name.
+    fn read<T>(&self, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+        let Some((name, value)) = self.get() else { return Ok(None) };
+        let text = value.to_string_lossy().trim().to_lowercase();
+        let refuse = || {
+            let message = format!("{name}={} is not understood: {}", value.display(), self.help);
+            Error::new(ErrorKind::Invalid, message)
+        };
+        (!text.is_empty()).then(|| parse(&text).ok_or_else(refuse)).transpose()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum DeviceChoice {
+    #[default]
+    Auto,
+    Cuda,
+    Cpu,
+    Pretend,
+    None,
+}
+
+/// What is done about waits that last.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    pub timeout: Option<Duration>,
+    pub warn_after: Option<Duration>,
+    pub finds_deadlocks: bool,
+}
+
+/// What the environment asks for.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(crate) device: DeviceChoice,
+    pub(crate) patience: Patience,
+    pub(crate) check: bool,
+    pub(crate) seed: Option<u64>,
+    pub(crate) machines: usize,
+    pub(crate) standalone: bool,
+    pub(crate) tcp: Tcp,
+    pub(crate) interface: Option<String>,
+    pub(crate) start_timeout: Duration,
+    pub(crate) dump: Vec<Listing>,
+    pub(crate) dump_dir: Option<PathBuf>,
+    pub(crate) host_bytes: usize,
+    pub(crate) device_bytes: usize,
+    pub(crate) debug: bool,
+}
+
+impl Settings {
+    /// Reads the variables.
+    pub fn from_env() -> Result<Self> {
+        let device = |text: &str| match text {
+            "auto" => Some(DeviceChoice::Auto),
+            "cuda" => Some(DeviceChoice::Cuda),
+            "cpu" => Some(DeviceChoice::Cpu),
+            "pretend" => Some(DeviceChoice::Pretend),
+            "none" => Some(DeviceChoice::None),
+            _ => None,
+        };
+        let listings =
+            |text: &str| text.split(',').map(|word| Listing::named(word.trim())).collect();
+        let switch = |text: &str| match text {
+            "1" | "on" | "true" | "yes" => Some(true),
+            "0" | "off" | "false" | "no" => Some(false),
+            _ => None,
+        };
+        let limit = |variable: &Variable, default| {
+            let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+            let limit = variable.read(seconds)?.unwrap_or(Duration::from_secs(default));
+            Result::<_>::Ok(Some(limit).filter(|limit| !limit.is_zero()))
+        };
+        let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
+        let host_bytes = SIZE.read(parse_size)?.unwrap_or(0);
+        Ok(Self {
+            device: DEVICE.read(device)?.unwrap_or_default(),
+            patience: Patience {
+                timeout: limit(&TIMEOUT, 0)?,
+                warn_after: limit(&WARN_AFTER, 60)?,
+                finds_deadlocks: DEADLOCK.read(switch)?.unwrap_or(true),
+            },
+            check: CHECK.read(switch)?.unwrap_or(false),
+            seed: SEED.read(|text| text.parse().ok())?,
+            machines: MACHINES.read(count)?.unwrap_or(1),
+            standalone: STANDALONE.read(switch)?.unwrap_or(false),
+            tcp: Tcp {
+                nodes: NODES.read(count)?,
+                node_id: NODE_ID.read(|text| text.parse().ok())?,
+                pes_per_node: PES_PER_NODE.read(count)?,
+                server: SERVER.text(),
+                secret: SECRET.text().map(String::into_bytes),
+            },
+            interface: INTERFACE.text(),
+            start_timeout: limit(&START_TIMEOUT, 120)?.unwrap_or(Duration::MAX),
+            dump: DUMP.read(listings)?.unwrap_or_default(),
+            dump_dir: DUMP_DIR.get().filter(|(_, dir)| !dir.is_empty()).map(|(_, dir)| dir.into()),
+            host_bytes,
+            device_bytes: DEVICE_SIZE.read(parse_size)?.unwrap_or(host_bytes),
+            debug: DEBUG.get().is_some(),
+        })
+    }
+
+    /// Whether no GPU is to be used even where there is one.
+    pub fn shuns_gpu(&self) -> bool {
+        !matches!(self.device, DeviceChoice::Auto | DeviceChoice::Cuda)
+    }
+
+    /// Whether a missing GPU is an error.
+    pub fn requires_gpu(&self) -> bool {
+        self.device == DeviceChoice::Cuda
+    }
+}
+
+/// Prints what `SHMEM_VERSION` and `SHMEM_INFO` ask for.
+pub fn introduce() {
+    if VERSION.get().is_some() || INFO.get().is_some() {
+        println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
+    }
+    for variable in VARIABLES.iter().filter(|_| INFO.get().is_some()) {
+        let value = variable.shown().map_or("(not set)".into(), |(_, value)| value);
+        println!("{} = {}\n    {}", variable.names.join(", "), value.display(), variable.help);
+    }
+}
+
+/// A size in lower case. As the specification says, what follows the multiplier is ignored.
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) =
+        text.split_at(text.find(|c| !"0123456789.e+".contains(c)).unwrap_or(text.len()));
+    let power = match unit.trim_start() {
+        "" | "b" | "bytes" => 0,
+        unit => 1 + "kmgt".find(unit.chars().next()?)?,
+    };
+    Some((number.parse::<f64>().ok()? * 1024f64.powi(power as i32)).ceil() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes() {
+        let good = [
+            ("0", 0),
+            ("123456789", 123_456_789),
+            ("20m", 20_971_520),
+            ("3.1m", 3_250_586),
+            (".5m", 1 << 19),
+            ("1.5g", 3 << 29),
+            ("2gib", 2 << 30),
+            ("2 gb", 2 << 30),
+            ("20kk", 20 << 10),
+            ("1t", 1 << 40),
+            ("1e6", 1_000_000),
+            ("100b", 100),
+        ];
+        for (text, bytes) in good {
+            assert_eq!(parse_size(text), Some(bytes), "{text}");
+        }
+        for text in ["lots", "-1", "m", "1x", "1.2.3g", "nan", "inf", "1,5g", "0x100", "1e"] {
+            assert_eq!(parse_size(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! Coming to a job's hub, which the first process runs, and getting a seat there.
+//!
+//! On its machine it is at an abstract Unix socket. It opens a TCP port only for other machines.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::SocketType;
+
+use super::interfaces::{computer, hash, host_name, machine};
+use super::listener::{Listener, listen};
+use super::message::{Charge, Hello, LIMIT, Message, Seat};
+use super::participants::Participants;
+use super::rendezvous::{Rendezvous, Venue};
+use super::secret::{Secret, random};
+use super::wire::Wire;
+use super::{node_agent, root, unix, wire};
+use crate::base::settings::Settings;
+use crate::base::signals::nap;
+use crate::hang::{Role, spawn};
+use crate::job::{Job, Roster, VERSION, check_interrupt};
+use crate::{Error, ErrorKind, Result, bail, ensure};
+
+/// If nobody knows whether a job is on one machine, its processes there get this long to show it.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(3);
+/// For a connection, and then for each answer of the handshake.
+const ATTEMPT: Duration = Duration::from_secs(3);
+
+/// A process's place in a job.
+pub struct Handshake {
+    pub seat: Seat,
+    /// For the sockets of its machine.
+    pub name: String,
+    pub patience: Duration,
+    wire: Wire,
+    secret: Secret,
+}
+
+impl Rendezvous {
+    /// The job and the PEs of a node that has nobody but the caller.
+    pub(super) fn attend_alone(
+        &self,
+        pes: usize,
+        is_launcher: bool,
+    ) -> Result<(Arc<Job>, Range<usize>)> {
+        let handshake = Self { quota: Some(0), ..self.clone() }.attend(pes, is_launcher)?;
+        let (pes, cores) =
+            (handshake.seat.pes.clone(), thread::available_parallelism().map_or(1, usize::from));
+        Ok((handshake.found(cores, is_launcher)?.expect("a node is a machine").0, pes))
+    }
+
+    fn noun(&self) -> &'static str {
+        if self.quota.is_some() { "node" } else { "PE" }
+    }
+
+    /// Waits until all have come. This process, or this launcher, brings `pes` PEs.
+    pub(super) fn attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
+        self.try_attend(pes, is_launcher).map_err(|error| match self.quota {
+            Some(_) => {
+                Error::new(error.kind(), format!("node {}: {}", self.group, error.message()))
+            }
+            None => error.on(self.group),
+        })
+    }
+
+    fn try_attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
+        let (settings, &Self { group, groups, .. }) = (Settings::from_env()?, self);
+        // Now, and not after a wait for the others.
+        Roster::check_count(pes)?;
+        Roster::check_total(groups)?;
+        let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
+        let name = format!("symheap-{:x}", self.secret.number("name", server));
+        let part = if self.quota.is_some() {
+            group
+        } else {
+            group * settings.machines.min(groups) / groups
+        };
+        let hello = Hello {
+            group,
+            groups,
+            quota: self.quota.filter(|&quota| quota > 0).unwrap_or(pes),
+            pes,
+            machine: hash((machine(), part)),
+            computer: computer(),
+            host: host_name(),
+            is_launcher,
+        };
+        let addresses = match &self.venue {
+            Venue::Id(id, _) if id.is_from_here() => Vec::new(),
+            Venue::Id(id, _) => {
+                ensure!(group != 0, Invalid, "the unique id has to be made on its machine");
+                ensure!(
+                    !id.addresses().is_empty(),
+                    Unavailable,
+                    "the machine of PE 0 has no network address"
+                );
+                id.addresses()
+            }
+            Venue::Server(_) if group == 0 => Vec::new(),
+            Venue::Server(server) => resolve(server)?,
+        };
+        let root = if group == 0 { self.host(&name, &hello, &settings)? } else { None };
+        let mut wire = self.reach(&name, &addresses, &hello, settings.start_timeout)?;
+        let first = self.noun();
+        // The hub has the time limit.
+        match next(&mut wire, Duration::MAX)? {
+            Ok(Message::Seat(seat)) => {
+                let name = format!("{name}-m{}", seat.machine);
+                Ok(Handshake {
+                    seat,
+                    name,
+                    patience: settings.start_timeout,
+                    wire,
+                    secret: self.secret,
+                })
+            }
+            Ok(Message::Refused(why)) => {
+                // This process is about to exit, and the others have to hear why.
+                let _ = root.map(JoinHandle::join);
+                bail!(Unavailable, "{why}")
+            }
+            Ok(_) => bail!(System, "{first} 0 gave it no place in the job"),
+            Err(cause) => {
+                bail!(Unavailable, "{first} 0 went away before the job had started: {cause}")
+            }
+        }
+    }
+
+    /// Starts the hub, unless another process of this node has.
+    fn host(
+        &self,
+        name: &str,
+        hello: &Hello,
+        settings: &Settings,
+    ) -> Result<Option<JoinHandle<()>>> {
+        let local = match (unix::listen(name, SocketType::STREAM), &self.venue) {
+            (Ok(listener), _) => listener,
+            (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(None),
+            (Err(Errno::ADDRINUSE), Venue::Server(server)) => {
+                bail!(Unavailable, "cannot listen on {server}: the port is in use")
+            }
+            (Err(Errno::ADDRINUSE), _) => {
+                bail!(Invalid, "another process has the same number in this job")
+            }
+            (Err(cause), _) => return Err(Error::system("listen for the other PEs")(cause)),
+        };
+        rustix::io::ioctl_fionbio(&local, true)
+            .map_err(Error::system("listen for the other PEs"))?;
+        let (network, later) = match &self.venue {
+            _ if self.groups == 1 => (None, None),
+            Venue::Id(_, Some(false)) => (None, None),
+            Venue::Id(id, Some(true)) => (Some(listen(id.anywhere())?), None),
+            Venue::Id(id, None) => (None, Some((id.anywhere(), BENEFIT_OF_DOUBT))),
+            Venue::Server(server) => {
+                let mut address = resolve(server)?[0];
+                // Debian gives a machine's own name a loopback address, which means nothing to the others.
+                if address.ip().is_loopback()
+                    && server.starts_with(&host_name())
+                    && !server.starts_with("localhost")
+                {
+                    address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+                }
+                (Some(listen(address)?), None)
+            }
+        };
+        let (participants, patience) =
+            (Participants::new(self.noun(), self.groups), settings.patience);
+        let listener = Listener {
+            secret: self.secret,
+            participants,
+            patience: settings.start_timeout,
+            local,
+            network,
+            later,
+        };
+        let main =
+            move || listener.run().into_iter().for_each(|machines| root::run(machines, patience));
+        spawn("symheap hub", Role::Helper, main).map(Some)
+    }
+
+    /// Tries the `addresses`, or with none the socket `name`, until the hub has let it in.
+    fn reach(
+        &self,
+        name: &str,
+        addresses: &[SocketAddr],
+        hello: &Hello,
+        patience: Duration,
+    ) -> Result<Wire> {
+        let began = Instant::now();
+        let tried: Vec<_> =
+            if addresses.is_empty() { vec![None] } else { addresses.iter().map(Some).collect() };
+        let mut causes = vec![String::new(); tried.len()];
+        for (index, address) in tried.iter().enumerate().cycle() {
+            let wire = match address {
+                Some(address) => {
+                    TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp)
+                }
+                None => unix::connect(name, SocketType::STREAM)
+                    .map(Wire::local)
+                    .map_err(io::Error::from),
+            };
+            let cause = match wire {
+                Ok(mut wire) => match self.greet(&mut wire, hello)? {
+                    Ok(()) => return Ok(wire),
+                    Err(cause) => cause,
+                },
+                Err(cause) => cause,
+            };
+            causes[index] =
+                address.map(|address| format!(" ({address}: {cause})")).unwrap_or_default();
+            // An id has several addresses, of which some may mean another machine here.
+            if cause.kind() == io::ErrorKind::InvalidData && tried.len() == 1 {
+                bail!(
+                    Unavailable,
+                    "cannot join {} 0 at {}: {cause}",
+                    self.noun(),
+                    address.map_or(name.into(), ToString::to_string)
+                );
+            }
+            if began.elapsed() > patience {
+                break;
+            }
+            check_interrupt()?;
+            nap((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200)));
+        }
+        let hint = if addresses.is_empty() { "" } else { ", or the address is wrong" };
+        bail!(
+            Unavailable,
+            "{} 0 did not start within {patience:?}{hint}{}",
+            self.noun(),
+            causes.concat()
+        )
+    }
+
+    /// Each side proves that it has the secret.
+    fn greet(&self, wire: &mut Wire, hello: &Hello) -> Result<io::Result<()>> {
+        let wrong = |why: &str| Ok(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
+        // The hub's process may be slow, but on this machine it is surely the hub.
+        let patience = if wire.ends.is_some() { ATTEMPT } else { Duration::MAX };
+        let (ours, theirs) = match next(wire, patience)? {
+            Ok(Message::Challenge(VERSION, theirs)) => (random()?, theirs),
+            Ok(_) => return wrong("it has another version of symheap"),
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let nonces = [theirs, ours].concat();
+        wire.send(&Message::Hello(ours, self.secret.derive("guest", &nonces), hello.clone()));
+        // It may have counted us by now, so this is no time to hang up.
+        match next(wire, patience.saturating_mul(10))? {
+            Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => {
+                wire.limit = LIMIT
+            }
+            Ok(_) => return wrong("the job there has another secret"),
+            Err(cause) => return Ok(Err(cause)),
+        }
+        Ok(Ok(()))
+    }
+}
+
+impl Handshake {
+    /// Creates the machine's side of the job, if this is its first process, for PEs that have `cores`.
+    /// Also gives the number of its other processes.
+    pub fn found(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
+        let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else {
+            return Ok(None);
+        };
+        let job = Arc::new(Job::of(&roster, cores)?);
+        if job.is_multi_node() {
+            job.cluster().open(self.secret.number("fabric", &nonce), address);
+            node_agent::start(&job, self.wire, host, is_launcher)?;
+        }
+        Ok(Some((job, followers)))
+    }
+}
+
+/// The next message within `patience`. The outer error is an interruption.
+fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
+    let began = Instant::now();
+    loop {
+        match wire.receive().transpose() {
+            Some(received) => return Ok(received),
+            None if began.elapsed() > patience => {
+                return Ok(Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer")));
+            }
+            None => check_interrupt()?,
+        }
+        wire::wait([wire.readiness()], Duration::from_millis(20));
+    }
+}
+
+fn resolve(server: &str) -> Result<Vec<SocketAddr>> {
+    let wrong = |why: String| {
+        Error::new(
+            ErrorKind::Invalid,
+            format!("the server {server} is not a known HOST:PORT: {why}"),
+        )
+    };
+    let mut addresses: Vec<_> =
+        server.to_socket_addrs().map_err(|cause| wrong(cause.to_string()))?.collect();
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    match addresses.first() {
+        Some(first) if first.port() != 0 => Ok(addresses),
+        _ => Err(wrong("it has no address, or port 0".into())),
+    }
+}

@@ -1,0 +1,115 @@
+//! The unique id: a job's secret, and where its first process is.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::interfaces::{addresses, from_octets, machine, to_octets};
+use super::secret::{Secret, random};
+use super::wire::bind;
+use crate::base::settings::Settings;
+use crate::{Result, ensure, lock};
+
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+struct Fields {
+    mark: [u8; 8],
+    /// Python compares ids as far as this.
+    machine: [u8; 8],
+    secret: [u8; 16],
+    /// Zeros where there is none.
+    addresses: [[u8; 16]; 5],
+    port: [u8; 2],
+    unused: [u8; 6],
+}
+
+/// What the first process of a job makes, and the program passes to the others: see
+/// [`Start::unique_id`](crate::Start::unique_id). Whoever has it can join the job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct UniqueId(Fields);
+
+impl UniqueId {
+    const MARK: [u8; 8] = *b"symheap2";
+    pub(crate) const BYTES: usize = size_of::<Self>();
+
+    /// One that no other job has.
+    pub fn new() -> Result<Self> {
+        /// Keeps the latest id's port from being given to another. Nothing listens on it.
+        static RESERVED: Mutex<Option<OwnedFd>> = Mutex::new(None);
+        crate::base::stdio::reserve_stdio();
+        let interface = Settings::from_env()?.interface;
+        let (mut id, own) = (Self::on_this_machine(random()?), addresses(interface.as_deref()));
+        if let Some(name) = interface {
+            ensure!(
+                !own.is_empty(),
+                Invalid,
+                "SYMHEAP_INTERFACE={name} is no interface that has an address"
+            );
+        }
+        for (field, address) in id.0.addresses.iter_mut().zip(own) {
+            *field = to_octets(address);
+        }
+        // A job on one machine needs none.
+        if let Ok((socket, port)) = bind(id.anywhere()) {
+            (id.0.port, *lock(&RESERVED)) = (port.to_be_bytes(), Some(socket));
+        }
+        Ok(id)
+    }
+
+    /// For a job that is known to be on this machine.
+    pub(super) fn on_this_machine(secret: [u8; 16]) -> Self {
+        Self(Fields {
+            mark: Self::MARK,
+            machine: machine().to_ne_bytes(),
+            secret,
+            ..Fields::zeroed()
+        })
+    }
+
+    /// To send it.
+    pub fn as_bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.0)
+    }
+
+    /// The one that gave these bytes.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let fields = bytemuck::try_pod_read_unaligned(bytes).unwrap_or_else(|_| Fields::zeroed());
+        ensure!(fields.mark == Self::MARK, Invalid, "the unique id is not one that symheap made");
+        Ok(Self(fields))
+    }
+
+    pub(super) fn secret(&self) -> Secret {
+        Secret::new(&self.0.secret)
+    }
+
+    pub(super) fn is_from_here(&self) -> bool {
+        self.0.machine == machine().to_ne_bytes()
+    }
+
+    /// Where other machines look for the job.
+    pub(super) fn addresses(&self) -> Vec<SocketAddr> {
+        let known = self.0.addresses.iter().filter(|&&address| address != [0; 16]);
+        let port = u16::from_be_bytes(self.0.port);
+        known.map(|&address| (from_octets(address), port).into()).collect()
+    }
+
+    /// What to listen on for them.
+    pub(super) fn anywhere(&self) -> SocketAddr {
+        match self.addresses()[..] {
+            [only] => only,
+            [.., last] if last.is_ipv6() => (Ipv6Addr::UNSPECIFIED, last.port()).into(),
+            [first, ..] => (Ipv4Addr::UNSPECIFIED, first.port()).into(),
+            [] => (Ipv4Addr::LOCALHOST, u16::from_be_bytes(self.0.port)).into(),
+        }
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UniqueId").field("addresses", &self.addresses()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! Handing memory from one process of a machine to another.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SocketType, sockopt};
+
+use super::unix::{ExportedChunk, address, receive, send, socket};
+use crate::job::{Job, Needs, Wait};
+use crate::{Error, Result};
+
+/// The way for a process's PEs to hand files to the others of their machine.
+pub struct Link {
+    name: String,
+    first: usize,
+    sockets: Vec<OwnedFd>,
+}
+
+impl Link {
+    pub(super) fn bind(name: String, pes: Range<usize>) -> Result<Self, Errno> {
+        let bind = |pe| {
+            let socket = socket(SocketType::DGRAM)?;
+            sockopt::set_socket_passcred(&socket, true)?;
+            net::bind(&socket, &address(&format!("{name}-{pe}"))?).map(|()| socket)
+        };
+        let sockets = pes.clone().map(bind).collect::<Result<_, _>>()?;
+        Ok(Self { name, first: pes.start, sockets })
+    }
+
+    /// Sends each of `outgoing`, and gives what arrives to `take`, until all is sent and `done`.
+    /// A failure ends the job, since the peers wait for this PE.
+    pub fn trade<F: AsFd>(
+        &self,
+        (job, me): (&Job, usize),
+        mut outgoing: impl Iterator<Item = Result<ExportedChunk<F>>>,
+        mut take: impl FnMut(ExportedChunk<OwnedFd>) -> Result<()>,
+        done: impl Fn() -> bool,
+    ) -> Result<()> {
+        let failed = |cause| Error::system("pass memory to the other PEs")(cause);
+        let (socket, mut unsent) = (&self.sockets[me - self.first], None);
+        let mut step = || {
+            loop {
+                match receive(socket, RecvFlags::DONTWAIT) {
+                    Ok(Some((parcel, true))) if job.is_here(parcel.pe) => take(parcel)?,
+                    Ok(_) => {}
+                    Err(Errno::AGAIN) => break,
+                    Err(cause) => return Err(failed(cause)),
+                }
+            }
+            while let Some(parcel) =
+                unsent.take().map(Ok).or_else(|| outgoing.next()).transpose()?
+            {
+                let to = address(&format!("{}-{}", self.name, parcel.pe)).map_err(failed)?;
+                let words = [me, parcel.offsets.start, parcel.offsets.end];
+                match send(socket, Some(&to), words, parcel.file.as_fd()) {
+                    Ok(()) => {}
+                    // The peer's queue is full, or the user has too many files in flight.
+                    Err(Errno::AGAIN | Errno::TOOMANYREFS) => {
+                        unsent = Some(parcel);
+                        return Ok(None);
+                    }
+                    Err(cause) => return Err(failed(cause)),
+                }
+            }
+            Ok(done().then_some(()))
+        };
+        let describe = || Ok(Wait::new(Needs::Outside, "passes memory to the other PEs"));
+        job.wait(me, || step().map_err(|error| job.abort_for(&error.on(me))), describe)
+    }
+}

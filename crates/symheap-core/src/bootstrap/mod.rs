@@ -1,0 +1,147 @@
+//! How the PEs of a job find each other.
+//!
+//! Every way comes down to a [`Rendezvous`]: a secret, where the hub is, and a rank.
+
+mod environment;
+pub mod foreign;
+mod handshake;
+pub mod id;
+pub mod interfaces;
+pub mod launchers;
+mod link;
+mod listener;
+pub mod local;
+mod marker;
+mod message;
+pub mod mpi;
+mod neighbours;
+mod node_agent;
+mod participants;
+mod pmi;
+mod pmix;
+pub mod rendezvous;
+mod root;
+pub mod secret;
+pub mod tcp;
+pub mod threads;
+pub mod unix;
+mod wire;
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use rendezvous::Rendezvous;
+
+use crate::base::settings::Settings;
+use crate::base::signals::BlockedSignals;
+use crate::hang::{Role, Watchdog, spawn};
+use crate::job::{Job, Reporter};
+use crate::transport::Net;
+use crate::{Result, lock};
+
+/// How long a failed job's PEs get to leave by themselves.
+pub const GRACE: Duration = Duration::from_secs(3);
+
+/// This process's part in a job.
+pub struct Membership {
+    pub job: Arc<Job>,
+    /// The PEs that are in this process.
+    pub pes: Range<usize>,
+    /// The way to the other processes, if the job may have any.
+    pub link: Option<link::Link>,
+    /// Where those met, if our launcher did not start them.
+    pub rendezvous: Option<Rendezvous>,
+    /// Started with the first PE.
+    pub watchdog: OnceLock<Watchdog>,
+    /// Opened then too, if the job is on several machines.
+    pub net: OnceLock<Arc<Net>>,
+}
+
+/// Does `each` for all `items` at once, since each waits for the others.
+pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let blocked = BlockedSignals::enter();
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
+        drop(blocked);
+        let join = |thread: std::thread::ScopedJoinHandle<R>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
+}
+
+impl Membership {
+    fn of(
+        job: Arc<Job>,
+        pes: Range<usize>,
+        link: Option<link::Link>,
+        rendezvous: Option<Rendezvous>,
+    ) -> Self {
+        Self { job, pes, link, rendezvous, watchdog: OnceLock::new(), net: OnceLock::new() }
+    }
+
+    /// The job that meets at `rendezvous`, to which this process brings `pes` PEs. With none it is
+    /// the one that this process was started in or has last been in, or else a new one of `pes` PEs,
+    /// all here. There is a membership for each machine that the process pretends to be.
+    pub fn all(pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Vec<Arc<Self>>> {
+        /// A process stays in its job, so that it can join again.
+        static JOINED: Mutex<Option<Arc<Membership>>> = Mutex::new(None);
+        let mut joined = lock(&JOINED);
+        let found = match (rendezvous, &*joined) {
+            (None, Some(_)) => None,
+            (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
+            (Some(rendezvous), _) => Some(neighbours::join(rendezvous, pes)?),
+            (None, None) => launchers::join(pes)?,
+        };
+        if let Some(found) = found {
+            let reporter = if found.has_launcher() { Reporter::Launcher } else { Reporter::AnyPe };
+            found.job.reporter.get_or_init(|| reporter);
+            *joined = Some(Arc::new(found));
+        }
+        if let Some(known) = joined.clone() {
+            return Ok(vec![known]);
+        }
+        drop(joined);
+        let jobs = Self::jobs_here(pes, false)?.into_iter();
+        Ok(jobs.map(|(job, pes)| Arc::new(Self::of(job, pes, None, None))).collect())
+    }
+
+    /// A new job of `pes` PEs on this machine, as the machines that it is to pretend to be.
+    fn jobs_here(pes: usize, is_launcher: bool) -> Result<Vec<(Arc<Job>, Range<usize>)>> {
+        let machines = Settings::from_env()?.machines;
+        if machines.min(pes) <= 1 {
+            return Ok(vec![(Arc::new(Job::create(pes)?), 0..pes)]);
+        }
+        let nodes = Rendezvous::pretend(machines, pes)?;
+        side_by_side(nodes, |(node, pes)| node.attend_alone(pes, is_launcher)).into_iter().collect()
+    }
+
+    /// Ends the job for a process that cannot join, if others would wait for it.
+    pub fn blame(&self, error: crate::Error) -> crate::Error {
+        if self.link.is_none() && !self.job.is_multi_node() {
+            return error;
+        }
+        let error = error.on(self.pes.start);
+        self.job.abort_for(&error);
+        error
+    }
+
+    /// Whether our launcher started this process, and so reports how the job ends.
+    pub fn has_launcher(&self) -> bool {
+        self.link.is_some() && self.rendezvous.is_none()
+    }
+}
+
+/// On a thread of its own, since the program may hold a stream's lock.
+fn flush_c_streams() {
+    // SAFETY: flushes all of C's streams, each under its lock.
+    let _ = spawn("symheap flush", Role::Helper, || unsafe { libc::fflush(std::ptr::null_mut()) });
+}
+
+/// Ends this process for a failed job, without running exit handlers, which may wait for a GPU.
+pub fn abandon(job: &Job) -> ! {
+    job.announce_failure();
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(job.failure().map_or(1, |failure| failure.status)) }
+}

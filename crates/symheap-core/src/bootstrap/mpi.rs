@@ -1,0 +1,140 @@
+//! Starting inside an MPI job, of Open MPI or of a library with MPICH's ABI.
+
+use std::ffi::{CStr, c_int, c_void};
+
+use super::foreign::{MPI_LIBRARIES, call, find};
+use super::id::UniqueId;
+use super::interfaces::machine;
+use super::rendezvous::Rendezvous;
+use crate::base::signals::BlockedSignals;
+use crate::base::stdio::reserve_stdio;
+use crate::{Error, Result, ensure};
+
+/// # Safety
+/// The function takes these.
+unsafe fn mpi(name: &CStr, arguments: &[usize]) -> Result<()> {
+    // SAFETY: the caller's contract.
+    let code = unsafe { call(name, arguments) }? as c_int;
+    ensure!(code == 0, Invalid, "{} failed with {code}", name.to_string_lossy());
+    Ok(())
+}
+
+/// The integer that a function gives after `arguments`.
+///
+/// # Safety
+/// As for [`mpi`].
+unsafe fn query(name: &CStr, arguments: &[usize]) -> Result<c_int> {
+    let mut value: c_int = 0;
+    // SAFETY: the caller's contract.
+    unsafe { mpi(name, &[arguments, &[&raw mut value as usize]].concat()) }.map(|()| value)
+}
+
+/// Open MPI's handle is the address of `symbol`, and MPICH's is a number.
+fn handle(symbol: &CStr, number: usize) -> usize {
+    find(symbol).unwrap_or(number)
+}
+
+fn world() -> usize {
+    handle(c"ompi_mpi_comm_world", 0x4400_0000)
+}
+
+pub fn is_loaded() -> bool {
+    find(c"MPI_Initialized").is_some()
+}
+
+pub fn has_started() -> bool {
+    // SAFETY: MPI's signature.
+    unsafe { query(c"MPI_Initialized", &[]) }.is_ok_and(|flag| flag != 0)
+}
+
+pub fn is_running() -> bool {
+    // SAFETY: MPI's signature.
+    has_started() && unsafe { query(c"MPI_Finalized", &[]) }.is_ok_and(|flag| flag == 0)
+}
+
+/// The size of `MPI_COMM_WORLD`, if an MPI whose ABI we know is running.
+pub fn world_size() -> Option<usize> {
+    // MPICH's ABI defines `MPI_DUP_FN` as the second.
+    let is_known =
+        || [c"ompi_mpi_comm_world", c"MPIR_Dup_fn"].into_iter().any(|name| find(name).is_some());
+    // SAFETY: MPI's signature, and a communicator of this MPI.
+    let size = || unsafe { query(c"MPI_Comm_size", &[world()]) }.ok();
+    (is_running() && is_known()).then(size)?.map(|size| size as usize)
+}
+
+/// MPI, which we have started. Dropping this finalises it.
+pub struct Started(());
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        // SAFETY: MPI's signature.
+        let _ = is_running().then(|| unsafe { mpi(c"MPI_Finalize", &[]) });
+    }
+}
+
+/// Starts MPI, unless the program has. If it has none, that of the launcher is loaded.
+pub fn start() -> Result<Option<Started>> {
+    if has_started() {
+        return Ok(None);
+    }
+    reserve_stdio();
+    let _blocked = BlockedSignals::enter();
+    let mut names = MPI_LIBRARIES;
+    names.rotate_left(super::pmi::is_offered().into());
+    let load = |name: &&CStr| {
+        // SAFETY: an MPI's library, which is kept.
+        !unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null()
+    };
+    ensure!(
+        is_loaded() || names.iter().any(load),
+        Unavailable,
+        "there is no MPI library: none of {names:?} loads"
+    );
+    const THREAD_MULTIPLE: usize = 3;
+    // SAFETY: MPI's signature.
+    unsafe { query(c"MPI_Init_thread", &[0, 0, THREAD_MULTIPLE]) }.map(|_| Some(Started(())))
+}
+
+/// Collective over `MPI_COMM_WORLD`.
+pub fn of_world() -> Result<Rendezvous> {
+    // SAFETY: that is the communicator.
+    unsafe { of_handle(world()) }
+}
+
+/// Collective over the communicator.
+///
+/// # Safety
+/// `comm` points at an `MPI_Comm`.
+pub unsafe fn of_communicator(comm: *const c_void) -> Result<Rendezvous> {
+    let is_pointer = find(c"ompi_mpi_byte").is_some();
+    // SAFETY: the caller's contract.
+    unsafe { of_handle(if is_pointer { *comm.cast() } else { *comm.cast::<u32>() as usize }) }
+}
+
+/// # Safety
+/// `comm` is an `MPI_Comm`.
+unsafe fn of_handle(comm: usize) -> Result<Rendezvous> {
+    ensure!(has_started() || !is_loaded(), Invalid, "MPI has not been initialised");
+    // It would end the process.
+    ensure!(
+        is_running() || !is_loaded(),
+        Invalid,
+        "MPI has been finalised, and cannot start again"
+    );
+    let (own, byte) = (machine(), handle(c"ompi_mpi_byte", 0x4c00_010d));
+    // SAFETY: the caller's contract, and MPI's signatures.
+    unsafe {
+        let (rank, size) = (query(c"MPI_Comm_rank", &[comm])?, query(c"MPI_Comm_size", &[comm])?);
+        let meet = || {
+            let (mut machines, mut id) = (vec![0u64; size as usize], UniqueId::new()?);
+            mpi(
+                c"MPI_Allgather",
+                &[&raw const own as usize, 8, byte, machines.as_mut_ptr() as usize, 8, byte, comm],
+            )?;
+            mpi(c"MPI_Bcast", &[&raw mut id as usize, UniqueId::BYTES, byte, 0, comm])?;
+            let is_multi_node = machines.iter().any(|&machine| machine != own);
+            Ok(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(is_multi_node))
+        };
+        meet().map_err(|error: Error| error.on(rank as usize))
+    }
+}

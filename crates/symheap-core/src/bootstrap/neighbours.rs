@@ -1,0 +1,201 @@
+//! The processes of one machine that our launcher did not start.
+//!
+//! The first hands out the job's memory, as a launcher would. It and the others watch each other through
+//! the same connections. It may leave before them, so each also looks at the others' locks on the file.
+
+use std::ffi::c_int;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{self, SocketFlags, SocketType};
+
+use super::link::Link;
+use super::rendezvous::Rendezvous;
+use super::{GRACE, Membership, abandon, unix, wire};
+use crate::base::members::PeSet;
+use crate::base::signals::nap;
+use crate::hang::{Role, name_pes, spawn, whereabouts};
+use crate::job::{Failure, Job, State, check_interrupt};
+use crate::{Error, Result, bail, ensure};
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// The PEs of each process that this one watches, and its connection to that.
+type Peers = Vec<(Range<usize>, OwnedFd)>;
+
+/// Waits until all processes have come. This one has `pes` PEs.
+pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
+    let handshake = rendezvous.attend(pes, false)?;
+    let (name, pes) = (handshake.name.clone(), handshake.seat.pes.clone());
+    // All were there a moment ago.
+    let deadline = Instant::now() + handshake.patience.min(Duration::from_secs(60));
+    let meet = || {
+        let link = Link::bind(name.clone(), pes.clone())
+            .map_err(Error::system("listen for the other PEs"))?;
+        // Whoever started us may have bound each PE to a core of its own.
+        let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
+        let (job, peers) = match handshake
+            .found(cores.map_or(1, |cores| cores.count() as usize), false)?
+        {
+            Some((job, followers)) => {
+                let peers = serve(&job, &name, (&pes, followers), deadline);
+                let peers = peers
+                    .inspect_err(|error| _ = job.abort(Failure::new(pes.start, error.message())))?;
+                (job, peers)
+            }
+            None => visit(&name, &pes, deadline)?,
+        };
+        lock(&job, libc::F_SETLK, &pes).map_err(Error::system("lock the job's memory"))?;
+        Ok((link, job, peers))
+    };
+    let (link, job, peers) = meet().map_err(|error: Error| error.on(pes.start))?;
+    let (watched, own) = (Arc::downgrade(&job), pes.clone());
+    // Each begins behind itself, so that all are looked at in every tick.
+    let here = job.here();
+    let others =
+        [&here[job.local_rank(own.end - 1) + 1..], &here[..job.local_rank(own.start)]].concat();
+    spawn("symheap link", Role::Helper, move || watch(&watched, own, peers, &others))?;
+    Ok(Membership::of(job, pes, Some(link), Some(rendezvous.clone())))
+}
+
+fn serve(
+    job: &Job,
+    name: &str,
+    (own, followers): (&Range<usize>, usize),
+    deadline: Instant,
+) -> Result<Peers> {
+    let listener = unix::listen(name, SocketType::SEQPACKET)
+        .map_err(Error::system("listen for the other PEs"))?;
+    let mut peers = Peers::new();
+    while peers.len() < followers {
+        if !is_readable(&listener, deadline)? {
+            let has_come =
+                |pe: &usize| own.contains(pe) || peers.iter().any(|(pes, _)| pes.contains(pe));
+            let missing: PeSet = job.here().iter().copied().filter(|pe| !has_come(pe)).collect();
+            bail!(Unavailable, "{} went away as the job started", name_pes(&missing));
+        }
+        let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };
+        let mut words = [0usize; 2];
+        if unix::is_ours(&connection)
+            && is_readable(&connection, deadline)?
+            && rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
+                == Ok(size_of_val(&words))
+        {
+            // If it has gone, the watch finds out.
+            let _ = unix::send(&connection, None, [own.start, own.end, 0], job.file());
+            peers.push((words[0]..words[1], connection));
+        }
+    }
+    Ok(peers)
+}
+
+fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
+    let connection = loop {
+        match unix::connect(name, SocketType::SEQPACKET) {
+            Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
+                check_interrupt()?;
+                nap(Duration::from_millis(1));
+            }
+            connected => break connected,
+        }
+    };
+    let failed = |cause| Error::system("get the job from the first PE of its machine")(cause);
+    let connection = connection.map_err(failed)?;
+    net::send(&connection, bytemuck::bytes_of(&[own.start, own.end]), net::SendFlags::NOSIGNAL)
+        .map_err(failed)?;
+    ensure!(
+        is_readable(&connection, deadline)?,
+        Unavailable,
+        "the first PE of its machine does not hand out the job"
+    );
+    let parcel = unix::receive_job(&connection).map_err(failed)?;
+    let job = Arc::new(Job::open(parcel.file)?);
+    job.check()?;
+    Ok((job, vec![(parcel.pe..parcel.offsets.start, connection)]))
+}
+
+fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
+    while Instant::now() < deadline {
+        if wire::wait([PollFd::new(socket, PollFlags::IN)], TICK)[0] {
+            return Ok(true);
+        }
+        check_interrupt()?;
+    }
+    Ok(false)
+}
+
+/// Takes or tests a lock on a byte of the job's file for each of `pes`, and says whether one is held.
+/// It lasts as long as the process does. Unlike a connection, a forked child does not keep it.
+fn lock(job: &Job, command: c_int, pes: &Range<usize>) -> io::Result<bool> {
+    let mut range = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: pes.start as _,
+        l_len: pes.len() as _,
+        l_pid: 0,
+    };
+    // SAFETY: both commands take this structure.
+    match unsafe { libc::fcntl(job.file().as_raw_fd(), command, &raw mut range) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(c_int::from(range.l_type) != libc::F_UNLCK),
+    }
+}
+
+/// How `pe` has ended. Its status can be read only until its parent has taken it.
+fn death(job: &Job, pe: usize) -> Failure {
+    const EXIT_CODE: usize = 52;
+    let process = job.pe_waits(pe).process.load(Ordering::Relaxed);
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    let status =
+        stat.rsplit(") ").next().and_then(|rest| rest.split_whitespace().nth(EXIT_CODE - 3));
+    let how = match status.and_then(|status| status.parse::<i32>().ok()).unwrap_or(0) {
+        0 => String::new(),
+        status if libc::WIFSIGNALED(status) => {
+            format!(", killed by signal {}", libc::WTERMSIG(status))
+        }
+        status => format!(", with status {}", libc::WEXITSTATUS(status)),
+    };
+    let place = if process == 0 { String::new() } else { format!(" {}", whereabouts(process)) };
+    Failure::new(pe, format!("its process ended without finalising{how}{place}"))
+}
+
+/// Ends the job when one of the machine's `others` dies, and this process when the job has failed.
+fn watch(job: &std::sync::Weak<Job>, own: Range<usize>, mut peers: Peers, others: &[usize]) {
+    let mut in_turn = others.iter().copied().cycle();
+    let job = loop {
+        let ended =
+            wire::wait(peers.iter().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)), TICK);
+        // The process may have moved on to another job.
+        let Some(job) = job.upgrade() else { return };
+        let hung_up =
+            ended.iter().position(|&ended| ended).map_or(0..0, |ended| peers.swap_remove(ended).0);
+        // A PE has taken its lock before it joins.
+        let has_lock = |&pe: &usize| matches!(job.state(pe), State::Joined | State::Left);
+        let next = in_turn.by_ref().take(others.len()).find(has_lock);
+        let is_gone = |&pe: &usize| matches!(lock(&job, libc::F_GETLK, &(pe..pe + 1)), Ok(false));
+        for pe in hung_up.chain(next.filter(is_gone)) {
+            if !job.advance(pe, State::Left, State::Gone) && job.state(pe) != State::Gone {
+                job.abort(death(&job, pe));
+            }
+        }
+        if job.has_failed() {
+            break job;
+        }
+    };
+    let is_in = || own.clone().any(|pe| job.state(pe) != State::Left);
+    if is_in() {
+        job.announce_failure();
+        super::flush_c_streams();
+        thread::sleep(GRACE / 3);
+        if is_in() {
+            abandon(&job);
+        }
+    }
+}

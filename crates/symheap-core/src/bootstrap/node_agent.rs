@@ -1,0 +1,149 @@
+//! The thread that speaks to the hub for its machine. It is in the launcher, or else in the machine's
+//! first process.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::message::Message;
+use super::wire;
+use super::wire::{SILENCE, Wire};
+use crate::Result;
+use crate::base::members::PeSet;
+use crate::hang::{Awake, Role, SUSPICIOUS, Snapshot, groups, name_pes, spawn};
+use crate::job::{Failure, Job, NicAddress, Progress, State};
+
+/// How often a long wait is reported.
+pub const BEAT: Duration = Duration::from_millis(200);
+/// How soon a failure, or the last PE's leaving, is noticed.
+const TICK: Duration = Duration::from_millis(10);
+
+/// The failure of a job that has lost the machine with these `pes`.
+pub fn lost(host: &str, pes: &PeSet, cause: &io::Error) -> Failure {
+    Failure::new(
+        pes.first(),
+        format!("lost contact with host {host}, and so {}: {cause}", name_pes(pes)),
+    )
+}
+
+/// Listening to one who has to keep talking if it is a launcher. A PE's process may be in a debugger.
+pub struct Hearing {
+    is_launcher: bool,
+    heard: Instant,
+    listened: Instant,
+}
+
+impl Hearing {
+    /// How often a launcher talks.
+    pub const PULSE: Duration = Duration::from_secs(1);
+
+    pub fn new(is_launcher: bool) -> Self {
+        Self { is_launcher, heard: Instant::now(), listened: Instant::now() }
+    }
+
+    pub fn receive(&mut self, wire: &mut Wire) -> io::Result<Option<Message>> {
+        let (message, now) = (wire.receive()?, Instant::now());
+        // The whole job may have been suspended.
+        if message.is_some() || now - self.listened > SILENCE / 2 {
+            self.heard = now;
+        }
+        self.listened = now;
+        if self.is_launcher && now - self.heard > SILENCE {
+            return Err(io::Error::other(format!("its launcher has been silent for {SILENCE:?}")));
+        }
+        Ok(message)
+    }
+}
+
+struct NodeAgent {
+    wire: Wire,
+    hearing: Hearing,
+    has_sent_nic_addresses: bool,
+    /// The latest beat, whether it had a long wait, and when it was sent.
+    beat: (Progress, bool, Instant),
+    awake: Awake,
+}
+
+/// The thread ends with the job. The hub is on `host`.
+pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Result<()> {
+    let (job, beat) = (Arc::downgrade(job), (Progress::default(), false, Instant::now()));
+    let hearing = Hearing::new(is_launcher);
+    let mut node_agent =
+        NodeAgent { wire, hearing, has_sent_nic_addresses: false, beat, awake: Awake::new() };
+    let main = move || {
+        let cause = loop {
+            let Some(job) = job.upgrade() else { return };
+            wire::wait([node_agent.wire.readiness()], TICK);
+            match node_agent.step(&job) {
+                Ok(true) => {}
+                Ok(false) => return job.cluster().note_relayed(),
+                Err(cause) => break cause,
+            }
+        };
+        while let Some(job) = job.upgrade() {
+            job.cluster().note_relayed();
+            if job.progress().needs_all(job.cluster().released(), is_launcher) {
+                job.raise(&lost(
+                    &host,
+                    &(0..job.pes()).filter(|&pe| job.node_of(pe) == 0).collect(),
+                    &cause,
+                ));
+                return;
+            }
+            drop(job);
+            std::thread::sleep(TICK);
+        }
+    };
+    spawn("symheap delegate", Role::Helper, main).map(drop)
+}
+
+impl NodeAgent {
+    /// Says whether the job goes on.
+    fn step(&mut self, job: &Job) -> io::Result<bool> {
+        let cluster = job.cluster();
+        if let Some(failure) = job.failure_here() {
+            self.wire.send(&Message::Failed(failure));
+            // Its answer says that all machines have been told.
+            let began = Instant::now();
+            while !matches!(self.wire.receive()?, Some(Message::Failed(_)))
+                && began.elapsed() < SILENCE
+            {
+                wire::wait([self.wire.readiness()], TICK);
+            }
+            return Ok(false);
+        }
+        while let Some(message) = self.hearing.receive(&mut self.wire)? {
+            match message {
+                Message::NicAddresses(words) => cluster.set_all_nic_addresses(
+                    words.as_chunks().0.iter().map(|&nic_address| NicAddress::from(nic_address)),
+                ),
+                Message::Released(times) => cluster.release(times),
+                Message::Look => self.wire.send(&Message::Seen(Snapshot::take(job))),
+                Message::Tell => self.wire.send(&Message::Told(groups(job))),
+                Message::Failed(failure) => {
+                    job.raise(&failure);
+                    return Ok(false);
+                }
+                _ => {}
+            }
+        }
+        let has_nic_address =
+            |&pe: &usize| job.state(pe) == State::Gone || !cluster.nic_address(pe).is_blank();
+        if !self.has_sent_nic_addresses && job.here().iter().all(has_nic_address) {
+            self.has_sent_nic_addresses = true;
+            self.wire.send(&Message::NicAddresses(
+                job.here().iter().flat_map(|&pe| cluster.nic_address(pe).words()).collect(),
+            ));
+        }
+        let (progress, (told, was_long, sent)) = (job.progress(), self.beat);
+        if progress != told || sent.elapsed() > BEAT {
+            let longest = self.awake.longest(job, job.here().iter().copied());
+            let is_long = longest.0 >= SUSPICIOUS;
+            if progress != told || is_long || was_long || self.hearing.is_launcher {
+                self.wire.send(&Message::Beat(progress, longest));
+            }
+            self.beat = (progress, is_long, Instant::now());
+        }
+        Ok(true)
+    }
+}

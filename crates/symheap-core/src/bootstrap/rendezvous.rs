@@ -1,0 +1,87 @@
+//! Where the processes of a job meet, and which of them this one is.
+
+use super::id::UniqueId;
+use super::secret::{Secret, random};
+use crate::job::Roster;
+use crate::{Result, ensure};
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Venue {
+    /// With whether the job is on several machines, if that is known.
+    Id(UniqueId, Option<bool>),
+    /// A host and a port.
+    Server(String),
+}
+
+/// What every way to start comes down to.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Rendezvous {
+    pub(super) venue: Venue,
+    pub(super) secret: Secret,
+    /// This process's rank, or its node.
+    pub group: usize,
+    /// How many there are.
+    pub groups: usize,
+    /// The PEs of the node, if the groups are nodes. 0 is for those of this process.
+    pub(super) quota: Option<usize>,
+}
+
+impl Rendezvous {
+    /// Process `rank` of the `size` that have `id`.
+    pub fn new(id: &UniqueId, rank: isize, size: isize) -> Result<Self> {
+        ensure!(
+            (0..size).contains(&rank),
+            Invalid,
+            "PE {rank} is out of range for a job of {size} PEs"
+        );
+        let id = UniqueId::from_bytes(id.as_bytes()).map_err(|error| error.on(rank as usize))?;
+        Ok(Self {
+            venue: Venue::Id(id, None),
+            secret: id.secret(),
+            group: rank as usize,
+            groups: size as usize,
+            quota: None,
+        })
+    }
+
+    /// The same, for a job of which it is known whether it is on several machines.
+    pub fn knowing(mut self, is_multi_node: bool) -> Self {
+        if let Venue::Id(_, known) = &mut self.venue {
+            *known = Some(is_multi_node);
+        }
+        self
+    }
+
+    /// Group `group` of the `groups` whose first is at `server`. They are nodes if there is a `quota`.
+    pub fn at_server(
+        server: &str,
+        secret: &[u8],
+        [group, groups]: [usize; 2],
+        quota: Option<usize>,
+    ) -> Self {
+        Self {
+            venue: Venue::Server(server.into()),
+            secret: Secret::new(secret),
+            group,
+            groups,
+            quota,
+        }
+    }
+
+    /// One for each of the nodes that `pes` PEs of this process are to be split into, with its PEs.
+    pub fn pretend(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
+        Roster::check_total(pes)?;
+        Roster::check_count(pes.div_ceil(nodes))?;
+        let (id, nodes) = (UniqueId::on_this_machine(random()?), nodes.min(pes));
+        let first = Self::new(&id, 0, nodes as isize)?.knowing(false);
+        let share = |node: usize| ((node + 1) * pes).div_ceil(nodes) - (node * pes).div_ceil(nodes);
+        Ok((0..nodes)
+            .map(|group| (Self { group, quota: Some(0), ..first.clone() }, share(group)))
+            .collect())
+    }
+
+    /// The PEs of a process that would like `pes`. A launcher's rank is one PE.
+    pub(super) fn brings(&self, pes: usize) -> usize {
+        if self.quota.is_some() { pes } else { 1 }
+    }
+}

@@ -1,0 +1,219 @@
+//! Reserved addresses, and the physical memory that is mapped at them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use symheap_device::abi::SEGMENT_ALIGN;
+
+use super::context::Context;
+use super::driver::{self as cu, Allocation, output};
+use crate::base::Bytes;
+use crate::bootstrap::unix::ExportedChunk;
+use crate::heap::GRANULE;
+use crate::{Error, Result, bail, ensure};
+
+/// Addresses for a slot of each PE.
+pub struct Window {
+    start: usize,
+    bytes: usize,
+    shift: u32,
+    /// For every GPU of this process.
+    access: Vec<cu::Access>,
+    /// By address.
+    imported: Mutex<BTreeMap<usize, Weak<Chunk>>>,
+    context: Arc<Context>,
+}
+
+/// Physical memory, mapped in one slot.
+pub struct Chunk {
+    allocation: Allocation,
+    at: usize,
+    /// Its offsets in the slot.
+    pub range: Range<usize>,
+    window: Arc<Window>,
+}
+
+/// One large page at `at`.
+pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
+    // The driver takes a small range from a pool of its own, wherever it was wanted.
+    let window = Arc::new(Window::reserve(&[Arc::clone(context)], 1, SEGMENT_ALIGN.ilog2(), at)?);
+    ensure!(
+        window.start == at,
+        Unavailable,
+        "kernels find their PE at the address {at:#x}, which something else in this process has taken"
+    );
+    window.create(context, 0, 0..GRANULE, [false; 2])
+}
+
+impl Window {
+    /// At `wanted`, if that is free and not 0.
+    pub fn reserve(
+        contexts: &[Arc<Context>],
+        pes: usize,
+        shift: u32,
+        wanted: usize,
+    ) -> Result<Self> {
+        let (context, bytes) = (Arc::clone(&contexts[0]), pes << shift);
+        let driver = context.enter()?;
+        // SAFETY: writes one address.
+        let start =
+            output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, SEGMENT_ALIGN, wanted, 0) })
+                .map_err(|refusal| {
+                    Error::system(&format!("reserve {} of GPU addresses", Bytes(bytes as u128)))(
+                        Error::from(refusal),
+                    )
+                })?;
+        let devices: BTreeSet<_> = contexts.iter().map(|context| context.device).collect();
+        let access = |device| cu::Access {
+            location_kind: cu::LOCATION_DEVICE,
+            device,
+            flags: cu::ACCESS_READ_WRITE,
+        };
+        let (access, imported) = (devices.into_iter().map(access).collect(), Mutex::default());
+        Ok(Self { start, bytes, shift, access, imported, context })
+    }
+
+    pub fn slot(&self, slot: usize) -> usize {
+        self.start + (slot << self.shift)
+    }
+
+    fn map(
+        self: &Arc<Self>,
+        allocation: Allocation,
+        slot: usize,
+        range: Range<usize>,
+    ) -> Result<Chunk> {
+        let (driver, bytes) = (self.context.enter()?, range.len());
+        let chunk = Chunk {
+            allocation,
+            at: self.slot(slot) + range.start,
+            range,
+            window: Arc::clone(self),
+        };
+        // SAFETY: the addresses are reserved and unmapped, and the driver checks the size.
+        unsafe {
+            driver.cuMemMap(chunk.at, bytes, 0, allocation, 0)?;
+            driver.cuMemSetAccess(chunk.at, bytes, self.access.as_ptr(), self.access.len())?;
+        }
+        Ok(chunk)
+    }
+
+    /// New memory of the context's GPU for `range` of a slot. Other processes can map it if it `is_shared`,
+    /// and a network card may reach it if it `is_for_rdma`.
+    pub fn create(
+        self: &Arc<Self>,
+        context: &Context,
+        slot: usize,
+        range: Range<usize>,
+        [is_shared, is_for_rdma]: [bool; 2],
+    ) -> Result<Chunk> {
+        let driver = context.enter()?;
+        let properties = cu::AllocationProperties {
+            kind: cu::ALLOCATION_PINNED,
+            handle_types: if is_shared { cu::HANDLE_FILE_DESCRIPTOR } else { 0 },
+            location_kind: cu::LOCATION_DEVICE,
+            device: context.device,
+            is_for_rdma: (is_for_rdma
+                && driver.attribute(cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY, context.device) != 0)
+                .into(),
+            ..Default::default()
+        };
+        // SAFETY: each call writes values of the types that it is given room for.
+        let allocation = unsafe {
+            let created =
+                output(|allocation| driver.cuMemCreate(allocation, range.len(), &properties, 0));
+            if created.is_err_and(|refusal| refusal.code == cu::ERROR_OUT_OF_MEMORY) {
+                let [free, total] =
+                    output(|[free, total]: &mut [usize; 2]| driver.cuMemGetInfo_v2(free, total))?
+                        .map(|n| Bytes(n as u128));
+                bail!(OutOfMemory, "its GPU has {free} free of {total}");
+            }
+            created?
+        };
+        self.map(allocation, slot, range)
+    }
+
+    /// The memory that another process has sent from its `slot`. Each PE of this one is sent it.
+    pub fn import(
+        self: &Arc<Self>,
+        slot: usize,
+        ExportedChunk { offsets, file, .. }: ExportedChunk<OwnedFd>,
+    ) -> Result<Arc<Chunk>> {
+        let (mut imported, at) = (crate::lock(&self.imported), self.slot(slot) + offsets.start);
+        if let Some(chunk) = imported.get(&at).and_then(Weak::upgrade) {
+            return Ok(chunk);
+        }
+        let (driver, raw) = (self.context.enter()?, file.as_raw_fd() as usize);
+        // SAFETY: the file is open, and the driver checks that it is an allocation.
+        let allocation = output(|to| unsafe {
+            driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
+        })?;
+        self.map(allocation, slot, offsets)
+            .map(Arc::new)
+            .inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
+    }
+
+    /// The allocation that the program has mapped at `from`, at `range` of a slot too.
+    pub fn alias(self: &Arc<Self>, from: usize, slot: usize, range: Range<usize>) -> Result<Chunk> {
+        let driver = self.context.enter()?;
+        // SAFETY: each call writes values of the types that it is given room for.
+        let allocation = unsafe {
+            output(|[start, bytes]: &mut [usize; 2]| {
+                driver.cuMemGetAddressRange_v2(start, bytes, from)
+            })
+            .ok()
+            .filter(|&found| found == [from, range.len()])
+            .and_then(|_| output(|found| driver.cuMemRetainAllocationHandle(found, from)).ok())
+        };
+        let Some(allocation) = allocation else {
+            bail!(
+                Invalid,
+                "{} bytes at {from:#x} are not one whole allocation of cuMemCreate",
+                range.len()
+            );
+        };
+        self.map(allocation, slot, range)
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: every chunk has kept the window alive until it was unmapped.
+        let _ = self
+            .context
+            .enter()
+            .map(|driver| unsafe { driver.cuMemAddressFree(self.start, self.bytes) });
+    }
+}
+
+impl Chunk {
+    /// Itself, to be sent to PE `pe`.
+    pub fn export(&self, pe: usize) -> Result<ExportedChunk<OwnedFd>> {
+        let driver = self.window.context.enter()?;
+        // SAFETY: writes one descriptor, which is new and ours.
+        let file = unsafe {
+            OwnedFd::from_raw_fd(output(|file| {
+                driver.cuMemExportToShareableHandle(
+                    file,
+                    self.allocation,
+                    cu::HANDLE_FILE_DESCRIPTOR,
+                    0,
+                )
+            })?)
+        };
+        Ok(ExportedChunk { pe, offsets: self.range.clone(), file })
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let Ok(driver) = self.window.context.enter() else { return };
+        // SAFETY: nothing uses the chunk any more. Unmapping one that was never mapped just fails.
+        unsafe {
+            let _ = driver.cuMemUnmap(self.at, self.range.len());
+            let _ = driver.cuMemRelease(self.allocation);
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! A CUDA context, and its supply of connections.
+//!
+//! Streams beyond the number of connections share one, and a kernel then waits behind another
+//! stream's. If that one waits for it, they hang. So we never make more streams than that.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{c_int, c_uint};
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::{Mutex, OnceLock};
+
+use super::driver::{self as cu, Driver, Object, output};
+use super::survey::Found;
+use crate::base::environment;
+use crate::base::signals::BlockedSignals;
+use crate::gpu::Gpu;
+use crate::hang::is_library_thread;
+use crate::{Result, ensure, lock};
+
+const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+const MOST_CONNECTIONS: usize = 32;
+
+/// The variable as the driver read it when it started.
+static ASKED: OnceLock<Option<usize>> = OnceLock::new();
+
+/// Our streams in each context, which pretend machines and several jobs may share.
+static STREAMS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// Asks for all connections if several PEs are threads here and the driver has not started.
+pub fn ask_for_connections(pes: usize) {
+    ASKED.get_or_init(|| {
+        // SAFETY: writes one integer, or fails because the driver has not started.
+        let answers =
+            |driver: &Driver| output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
+        let started = Driver::is_loaded() && Driver::get().is_ok_and(answers);
+        if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
+            // The driver can be told in no other way.
+            environment::add(CONNECTIONS, &MOST_CONNECTIONS.to_string());
+        }
+        env::var(CONNECTIONS).ok()?.parse().ok()
+    });
+}
+
+/// The calling thread's context.
+pub fn current(driver: &Driver) -> Result<Option<Object>> {
+    // SAFETY: writes one handle.
+    let context = output(|context| unsafe { driver.cuCtxGetCurrent(context) })?;
+    Ok(Some(context).filter(|&context| context != Object::default()))
+}
+
+/// Whether the calling thread has a context, as it does after `cudaSetDevice`.
+pub fn is_chosen() -> bool {
+    Driver::is_loaded() && Driver::get().is_ok_and(|driver| matches!(current(driver), Ok(Some(_))))
+}
+
+pub fn device_of(driver: &'static Driver, context: Object) -> Result<c_int> {
+    let driver = Entered::new(driver, context)?;
+    // SAFETY: writes one integer.
+    Ok(output(|device| unsafe { driver.cuCtxGetDevice(device) })?)
+}
+
+/// The driver, with a context current in this thread. Dropping it restores the caller's.
+pub struct Entered {
+    driver: &'static Driver,
+    /// What was current before, which may be null, if that was another.
+    previous: Option<Object>,
+    in_this_thread: PhantomData<*const ()>,
+}
+
+impl Entered {
+    fn new(driver: &'static Driver, context: Object) -> Result<Self> {
+        let previous = Some(current(driver)?.unwrap_or_default()).filter(|&other| other != context);
+        if previous.is_some() {
+            // SAFETY: the context is one that we retain, or whoever gave it to us vouched for it.
+            unsafe { driver.cuCtxSetCurrent(context) }?;
+        }
+        Ok(Self { driver, previous, in_this_thread: PhantomData })
+    }
+
+    /// Leaves the context current.
+    pub fn stay(mut self) {
+        self.previous = None;
+    }
+}
+
+impl Deref for Entered {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        self.driver
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            // SAFETY: it was current in this thread a moment ago.
+            let _ = unsafe { self.driver.cuCtxSetCurrent(previous) };
+        }
+    }
+}
+
+pub struct Context {
+    driver: &'static Driver,
+    pub raw: Object,
+    pub device: c_int,
+    pub gpu: Gpu,
+    pub uuid: [u64; 2],
+    pub under_mps: bool,
+    connections: usize,
+}
+
+impl Context {
+    /// The primary context of the GPU, unless another is `adopted`. It is never released, since the
+    /// program may have memory in it.
+    pub fn open(driver: &'static Driver, found: &Found, adopted: Option<Object>) -> Result<Self> {
+        // The driver starts threads for a context.
+        let (device, _blocked) = (found.device, BlockedSignals::enter());
+        // SAFETY: writes one handle.
+        let raw = adopted.map_or_else(
+            || output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) }),
+            Ok,
+        )?;
+        Entered::new(driver, raw)?.make_blocking_copies_block()?;
+        let under_mps = driver.attribute(cu::DEVICE_MPS_ENABLED, device) != 0;
+        let default = if under_mps { 2 } else { 8 };
+        let connections =
+            ASKED.get().copied().flatten().unwrap_or(default).clamp(1, MOST_CONNECTIONS);
+        Ok(Self {
+            driver,
+            raw,
+            device,
+            gpu: found.gpu.clone(),
+            uuid: found.uuid,
+            under_mps,
+            connections,
+        })
+    }
+
+    /// Makes this the thread's context while the result lives.
+    pub fn enter(&self) -> Result<Entered> {
+        let entered = Entered::new(self.driver, self.raw)?;
+        // Serving a peer must not spoil a graph that the program is capturing.
+        if is_library_thread() {
+            let mut mode = cu::CAPTURE_RELAXED;
+            // SAFETY: reads and writes one integer.
+            unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }?;
+        }
+        Ok(entered)
+    }
+
+    /// Makes this the context of a thread that has none, so that its own CUDA calls go to the same GPU.
+    pub fn become_default(&self) -> Result<()> {
+        if current(self.driver)?.is_none() {
+            self.enter()?.stay();
+        }
+        Ok(())
+    }
+
+    /// The driver's word for the memory at `at`, or 0 if it does not know it.
+    pub fn memory_type(&self, at: usize) -> c_uint {
+        let (attribute, mut kind) = (cu::POINTER_MEMORY_TYPE, 0);
+        // SAFETY: writes one integer, or leaves it.
+        let _ = self.enter().map(|driver| unsafe {
+            driver.cuPointerGetAttributes(1, &attribute, &(&raw mut kind).cast(), at)
+        });
+        kind
+    }
+
+    pub fn has_room_for_pes(&self, pes: usize) -> Result<()> {
+        self.has_room(pes, "PEs as threads")
+    }
+
+    fn has_room(&self, streams: usize, what: &str) -> Result<()> {
+        ensure!(
+            streams <= self.connections,
+            Limit,
+            "too many {what} on one GPU: {streams} streams are needed and the process has \
+             {} connections to it; {CONNECTIONS} gives up to {MOST_CONNECTIONS}",
+            self.connections
+        );
+        Ok(())
+    }
+
+    pub fn take_connection(&self) -> Result<()> {
+        let mut all = lock(&STREAMS);
+        let streams = all.entry(self.raw.0).or_default();
+        self.has_room(*streams + 1, "streams").map(|()| *streams += 1)
+    }
+
+    pub fn return_connection(&self) {
+        lock(&STREAMS).entry(self.raw.0).and_modify(|streams| *streams -= 1);
+    }
+}

@@ -1,0 +1,242 @@
+//! NVIDIA GPUs.
+
+mod chunk;
+pub mod code;
+mod context;
+mod driver;
+mod memory;
+mod module;
+mod stream;
+mod survey;
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+
+use context::Context;
+pub use context::{ask_for_connections, is_chosen};
+use driver::{self as cu, Object};
+pub use survey::{Survey, survey};
+use symheap_device::abi::{Handle, Image};
+
+use super::plan::{Pick, not_usable};
+use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid};
+use crate::bootstrap::Membership;
+use crate::{Result, bail, ensure};
+
+/// What every version of MPS allows.
+const MPS_CLIENTS: usize = 48;
+
+/// The GPUs of this process's PEs, and what they share.
+pub struct Platform {
+    _job_pages: Arc<memory::Registration>,
+    window: Arc<chunk::Window>,
+    /// Of each PE of this process that has a GPU.
+    contexts: Vec<Option<Arc<Context>>>,
+    survey: Survey,
+    membership: Arc<Membership>,
+}
+
+/// The GPUs, if one of them is usable.
+pub fn find() -> Result<Survey> {
+    let survey = survey()?;
+    if survey.usable().next().is_none() {
+        let why = |first: &survey::Found| {
+            format!("the {} {}", first.gpu.name, first.flaw.unwrap_or_default())
+        };
+        bail!(
+            Unavailable,
+            "{}",
+            survey.found.first().map_or("the driver shows no GPU".into(), why)
+        );
+    }
+    Ok(survey)
+}
+
+/// Makes the primary context of the GPU with this CUDA number the thread's, as `cudaSetDevice` does.
+pub fn choose_gpu(ordinal: usize) -> Result<()> {
+    let survey = find()?;
+    let Some(found) = survey.usable().find(|found| found.gpu.ordinal == Some(ordinal)) else {
+        bail!(Invalid, "GPU {ordinal} is not one of the {} usable ones", survey.usable().count());
+    };
+    Context::open(survey.driver, found, None)?.enter().map(context::Entered::stay)
+}
+
+impl Platform {
+    pub fn open(
+        survey: Survey,
+        membership: &Arc<Membership>,
+        picks: &[Option<Pick>],
+    ) -> Result<Self> {
+        let usable: Vec<_> = survey.usable().collect();
+        let (pes, under_mps) = (
+            membership.job.here().len(),
+            survey.driver.attribute(cu::DEVICE_MPS_ENABLED, usable[0].device) != 0,
+        );
+        ensure!(
+            membership.link.is_none() || !under_mps || pes <= MPS_CLIENTS * usable.len(),
+            Limit,
+            "too many PEs: MPS takes {MPS_CLIENTS} processes on a GPU, and there are {pes} for {}",
+            usable.len()
+        );
+        let (driver, gpus) = (survey.driver, usable.len());
+        let (mut contexts, mut open) = (Vec::new(), Vec::<Arc<Context>>::new());
+        for (pe, &pick) in membership.pes.clone().zip(picks) {
+            let adopted = match pick {
+                Some(Pick::Context(raw)) => Some(Object(raw)),
+                Some(Pick::Current) => context::current(driver)?,
+                _ => None,
+            };
+            let found = match (pick, adopted) {
+                (None, _) => {
+                    contexts.push(None);
+                    continue;
+                }
+                (_, Some(raw)) => {
+                    let device = context::device_of(driver, raw)?;
+                    usable.iter().find(|found| found.device == device)
+                }
+                (Some(Pick::Number(number)), _) => usable.get(number),
+                _ => usable.get(membership.job.local_rank(pe) % gpus),
+            };
+            let found = found.ok_or_else(|| not_usable(gpus).on(pe))?;
+            let shared = open.iter().find(|context| context.device == found.device).cloned();
+            let context =
+                shared.map_or_else(|| Context::open(driver, found, adopted).map(Arc::new), Ok)?;
+            open.push(Arc::clone(&context));
+            contexts.push(Some(context));
+        }
+        for context in &open {
+            context.has_room_for_pes(
+                open.iter().filter(|other| Arc::ptr_eq(context, other)).count(),
+            )?;
+        }
+        let job = &membership.job;
+        Ok(Self {
+            _job_pages: memory::Registration::shared(&open[0], job.kernel_pages())?,
+            window: Arc::new(chunk::Window::reserve(
+                &open,
+                job.here().len(),
+                job.segment_shift(),
+                0,
+            )?),
+            contexts,
+            survey,
+            membership: Arc::clone(membership),
+        })
+    }
+
+    fn context(&self, me: usize) -> &Arc<Context> {
+        self.contexts[me - self.membership.pes.start].as_ref().expect("the PE has a GPU")
+    }
+
+    pub(super) fn attach(&self, me: usize) -> Attached {
+        let (context, window) = (self.context(me), Arc::clone(&self.window));
+        let memory =
+            memory::Memory::new(Arc::clone(context), window, Arc::clone(&self.membership), me);
+        let (backend, backing) = (Arc::new(Arc::clone(context)), Box::new(memory));
+        Attached { backend, backing, segment: self.window.slot(self.membership.job.local_rank(me)) }
+    }
+
+    /// See [`super::Platform::check_peers`].
+    pub(super) fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
+        let device = self.context(me).device;
+        let (ours, mut native) = (&self.survey.found[device as usize], true);
+        for (pe, uuid) in peers {
+            // Of a GPU that is hidden from this process nothing is known, and mapping will tell.
+            let theirs = self.survey.found.iter().find(|found| found.uuid == *uuid);
+            let (reaches, atomics) =
+                theirs.map_or((true, false), |theirs| self.survey.link(ours, theirs));
+            ensure!(
+                reaches,
+                Unavailable,
+                "its GPU has no peer access to that of PE {pe}; pick GPUs that do with CUDA_VISIBLE_DEVICES"
+            );
+            native &= atomics;
+        }
+        let sharers = |uuid: Uuid| peers.iter().filter(|peer| peer.1 == uuid).count();
+        if peers.iter().find(|peer| sharers(peer.1) > 1).is_some_and(|first| first.0 == me)
+            && self.membership.link.is_some()
+            && !self.context(me).under_mps
+        {
+            crate::say(&format!(
+                "warning: {} processes share a GPU without MPS. Results are right, \
+                 but the GPU runs one process at a time, so each wait for a peer takes \
+                 milliseconds. See `symheap doctor`.",
+                sharers(ours.uuid)
+            ));
+        }
+        Ok(native)
+    }
+}
+
+impl Backend for Arc<Context> {
+    fn info(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    fn holds(&self, at: usize) -> bool {
+        self.memory_type(at) == cu::MEMORY_DEVICE
+    }
+
+    fn is_under_mps(&self) -> bool {
+        self.under_mps
+    }
+
+    fn knows(&self, at: usize) -> bool {
+        self.memory_type(at) != 0
+    }
+
+    fn map_page(&self, at: usize) -> Result<Pinned> {
+        Ok(Box::new(chunk::page(self, at)?))
+    }
+
+    fn finish_all(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        Ok(unsafe { self.enter()?.cuCtxSynchronize() }?)
+    }
+
+    fn become_default(&self) -> Result<()> {
+        Context::become_default(self)
+    }
+
+    fn raw_context(&self) -> Option<*mut c_void> {
+        Some(self.raw.0 as _)
+    }
+
+    fn create_queue(&self) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(stream::Stream::create(self)?))
+    }
+
+    unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>> {
+        // SAFETY: the caller's contract.
+        Ok(Arc::new(unsafe { stream::Stream::adopt(self, Object(stream as usize)) }?))
+    }
+
+    fn load(
+        &self,
+        image: &'static Image,
+        handle: Handle,
+        queue: &dyn Queue,
+    ) -> Result<Arc<dyn Module>> {
+        Ok(Arc::new(module::Function::load(self, image, handle, queue)?))
+    }
+
+    unsafe fn init_module(
+        &self,
+        module: *mut c_void,
+        handle: Handle,
+        queue: &dyn Queue,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { module::set_handle(self, Object(module as usize), handle, queue) }
+    }
+
+    fn pin(&self, range: Range<usize>) -> Result<Pinned> {
+        Ok(Box::new(memory::Registration::new(self, range)?))
+    }
+}

@@ -1,0 +1,184 @@
+//! CUDA streams and events.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use symheap_device::abi::Rows;
+
+use super::context::Context;
+use super::driver::{self as cu, DriverError, Object, output};
+use crate::gpu::{Queue, QueueEvent, own};
+use crate::{Result, ensure};
+
+pub struct Stream {
+    pub raw: Object,
+    context: Arc<Context>,
+    adopted: bool,
+}
+
+impl Stream {
+    pub fn create(context: &Arc<Context>) -> Result<Self> {
+        let driver = context.enter()?;
+        context.take_connection()?;
+        // SAFETY: writes one handle. A blocking stream would wait for the legacy default one.
+        let raw = output(|raw| unsafe { driver.cuStreamCreate(raw, cu::STREAM_NON_BLOCKING) });
+        Ok(Self {
+            raw: raw.inspect_err(|_| context.return_connection())?,
+            context: Arc::clone(context),
+            adopted: false,
+        })
+    }
+
+    /// # Safety
+    /// `raw` is a stream that outlives the result.
+    pub unsafe fn adopt(context: &Arc<Context>, raw: Object) -> Result<Self> {
+        let driver = context.enter()?;
+        // SAFETY: the caller's contract.
+        let owner = output(|owner| unsafe { driver.cuStreamGetCtx(raw, owner) })?;
+        ensure!(
+            owner == context.raw,
+            Invalid,
+            "the stream belongs to another CUDA context than this PE's"
+        );
+        Ok(Self { raw, context: Arc::clone(context), adopted: true })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !self.adopted {
+            // SAFETY: the stream is ours, and is not used again.
+            let _ =
+                self.context.enter().map(|driver| unsafe { driver.cuStreamDestroy_v2(self.raw) });
+            self.context.return_connection();
+        }
+    }
+}
+
+fn if_ready<T>(result: Result<T, DriverError>) -> Result<Option<T>> {
+    match result {
+        Err(refusal) if refusal.code == cu::ERROR_NOT_READY => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl Queue for Stream {
+    fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        Ok(if_ready(unsafe { self.context.enter()?.cuStreamQuery(self.raw) })?.is_some())
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one integer, of a live stream.
+        Ok(output(|status| unsafe { driver.cuStreamIsCapturing(self.raw, status) })? != 0)
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
+        if bytes > 0 {
+            // SAFETY: the caller's contract.
+            unsafe { self.context.enter()?.cuMemcpyAsync(dst, src, bytes, self.raw) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
+        let Rows { dst, dst_step, src, src_step, bytes, count } = rows;
+        let side = |at, step: isize| {
+            let pitch =
+                usize::try_from(step).ok().filter(|pitch| (bytes..1 << 31).contains(pitch))?;
+            Some(cu::Side { memory: cu::MEMORY_UNIFIED, at, pitch, ..Default::default() })
+        };
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's contract.
+        unsafe {
+            // The driver refuses some pitches, and does so before it copies anything.
+            if let (Some(dst), Some(src)) = (side(dst, dst_step), side(src, src_step))
+                && driver
+                    .cuMemcpy2DAsync_v2(&cu::Copy2d { src, dst, bytes, rows: count }, self.raw)
+                    .is_ok()
+            {
+                return Ok(());
+            }
+            rows.each().try_for_each(|(dst, src)| self.copy(dst, src, bytes))
+        }
+    }
+
+    unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.context.enter()?.cuMemsetD8Async(dst, 0, bytes, self.raw) }?)
+    }
+
+    fn id(&self) -> Result<u64> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one integer, of a live stream.
+        Ok(output(|id| unsafe { driver.cuStreamGetId(self.raw, id) })?)
+    }
+
+    unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the stream is alive, and the word stays mapped, as this function requires.
+        Ok(unsafe { driver.cuStreamWaitValue32_v2(self.raw, at, value, cu::WAIT_VALUE_EQUAL) }?)
+    }
+
+    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the stream is alive, and the word stays mapped, as this function requires.
+        Ok(unsafe {
+            match bytes {
+                4 => driver.cuStreamWriteValue32_v2(self.raw, at, value as u32, 0),
+                _ => driver.cuStreamWriteValue64_v2(self.raw, at, value, 0),
+            }
+        }?)
+    }
+
+    fn finish(&self) -> Result<()> {
+        let (driver, mut mode) = (self.context.enter()?, cu::CAPTURE_RELAXED);
+        // SAFETY: the stream is alive, and each exchange reads and writes one integer.
+        unsafe {
+            let finished = driver.cuStreamSynchronize(self.raw);
+            if finished.is_err_and(|refusal| refusal.code == cu::ERROR_CAPTURE_UNSUPPORTED) {
+                // The job goes on, so the queued copies must not outlive the caller's buffers.
+                driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+                let _ = driver.cuStreamSynchronize(self.raw);
+                driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+            }
+            Ok(finished?)
+        }
+    }
+
+    fn record_event(&self) -> Result<Box<dyn QueueEvent>> {
+        let driver = self.context.enter()?;
+        // SAFETY: writes one handle, and records that event in a live stream.
+        unsafe {
+            let event =
+                Event(output(|raw| driver.cuEventCreate(raw, 0))?, Arc::clone(&self.context));
+            driver.cuEventRecord(event.0, self.raw)?;
+            Ok(Box::new(event))
+        }
+    }
+
+    fn raw(&self) -> Option<*mut c_void> {
+        Some(self.raw.0 as _)
+    }
+}
+
+struct Event(Object, Arc<Context>);
+
+impl QueueEvent for Event {
+    fn since(&self, earlier: &dyn QueueEvent) -> Result<Option<Duration>> {
+        let (driver, earlier) = (self.1.enter()?, own::<Self>(earlier));
+        // SAFETY: both events are alive and recorded.
+        let milliseconds =
+            if_ready(output(|time| unsafe { driver.cuEventElapsedTime(time, earlier.0, self.0) }))?;
+        Ok(milliseconds.map(|time| Duration::from_secs_f64(f64::from(time.max(0.0)) / 1e3)))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        let _ = self.1.enter().map(|driver| unsafe { driver.cuEventDestroy_v2(self.0) });
+    }
+}

@@ -1,0 +1,282 @@
+//! Runs a grid on one system thread: a coroutine for each GPU thread, picked in a seeded order.
+
+use std::cell::{Cell, RefCell};
+use std::mem::MaybeUninit;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use corosensei::{Coroutine, CoroutineResult};
+use symheap_device::Dim3;
+use symheap_device::abi::emulated::{self, Pause, ThreadPosition, WARP};
+use symheap_device::abi::{Handle, Image};
+
+use super::block::{Arrays, Block, Common, Thread};
+use super::stack::Stack;
+use crate::base::panic::{self, Panic};
+use crate::job::{Failure, Job, Needs, Wait, WaitGuard};
+
+/// One launch.
+pub struct Grid {
+    pub image: &'static Image,
+    pub parameter: Box<[MaybeUninit<u8>]>,
+    pub constants: Arrays,
+    pub handle: Handle,
+    pub blocks: Dim3,
+    pub threads: Dim3,
+    pub cluster: Dim3,
+    pub shared_bytes: usize,
+    pub resident_blocks: usize,
+}
+
+/// As on a GPU, a thread that has exited no longer counts.
+struct Barrier {
+    members: usize,
+    waiting: Vec<usize>,
+}
+
+impl Barrier {
+    fn new(members: usize) -> Rc<RefCell<Self>> {
+        Rc::new(RefCell::new(Self { members, waiting: Vec::new() }))
+    }
+
+    fn open_if_full(&mut self, ready: &mut Vec<usize>) {
+        if self.waiting.len() == self.members {
+            ready.append(&mut self.waiting);
+        }
+    }
+}
+
+struct Fiber {
+    coroutine: Coroutine<(), Pause, Result<(), Panic>, Stack>,
+    thread: Box<Thread>,
+    /// Of its warp, block and cluster.
+    barriers: [Rc<RefCell<Barrier>>; 3],
+    block_rank: usize,
+    rank: usize,
+}
+
+pub struct Scheduler {
+    job: Arc<Job>,
+    pe: usize,
+    random: fastrand::Rng,
+    stacks: Vec<Stack>,
+    /// The lists below, and barriers, hold indices into this.
+    fibers: Vec<Option<Fiber>>,
+    vacant: Vec<usize>,
+    ready: Vec<usize>,
+    /// They run again once no other thread can.
+    polling: Vec<usize>,
+}
+
+impl Scheduler {
+    pub fn new(job: Arc<Job>, pe: usize) -> Self {
+        let seed = job.turns().map_or(0, |turns| turns.seed());
+        let random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ pe as u64);
+        Self {
+            job,
+            pe,
+            random,
+            stacks: vec![],
+            fibers: vec![],
+            vacant: vec![],
+            ready: vec![],
+            polling: vec![],
+        }
+    }
+
+    /// Returns when all threads have finished or the job has failed.
+    pub fn run(&mut self, grid: Grid) {
+        let job = Arc::clone(&self.job);
+        if let Err(failure) = self.run_threads(&job, &grid) {
+            self.job.abort(failure);
+        }
+        // Our threads may be about to find the same, and their arguments belong in the message.
+        for _ in (0..4).filter(|_| job.kernels_disagree()) {
+            self.ready.append(&mut self.polling);
+            while self.ready.pop().is_some_and(|next| self.resume(next).is_ok()) {}
+        }
+        (0..self.fibers.len()).for_each(|i| self.retire(i));
+        self.fibers.clear();
+        [&mut self.vacant, &mut self.ready, &mut self.polling].into_iter().for_each(Vec::clear);
+    }
+
+    fn run_threads(&mut self, job: &Job, grid: &Grid) -> Result<(), Failure> {
+        let common =
+            Rc::new(Common { constants: grid.constants.clone().into(), held: RefCell::default() });
+        let mut clusters = 0..grid.blocks.count() / grid.cluster.count();
+        let room = grid.resident_blocks.saturating_sub(grid.cluster.count()) * grid.threads.count();
+        let (mut backoff, mut wait_guard, mut moved) = (job.backoff(), None, false);
+        let (mut sweeps, is_seeded, name) = (0u32, job.turns().is_some(), grid.image.name);
+        while !job.has_failed() {
+            if !self.ready.is_empty() {
+                let next = self.ready.swap_remove(self.random.usize(..self.ready.len()));
+                if self.resume(next)? {
+                    (moved, wait_guard) = (true, None);
+                }
+                if is_seeded && self.random.u16(..1024) == 0 {
+                    job.pass_turn();
+                }
+                continue;
+            }
+            // A cluster starts only when all others are waiting, which keeps few stacks in use.
+            let live = self.fibers.len() - self.vacant.len();
+            if let Some(cluster) = (live <= room).then(|| clusters.next()).flatten() {
+                self.admit(grid, cluster, &common)?;
+            } else if live == 0 {
+                // A peer may look before the kernel's end has delivered them.
+                job.pass_turn();
+                common.held.borrow_mut().deliver_all();
+                break;
+            } else if self.polling.is_empty() {
+                return Err(Failure::new(
+                    self.pe,
+                    format!("the threads of `{name}` wait in different barriers for each other"),
+                ));
+            } else if !std::mem::take(&mut moved) && common.held.borrow().is_empty() {
+                let stuck = || {
+                    Ok(Wait::new(
+                        Needs::Anyone,
+                        format!("every thread of the kernel `{name}` waits"),
+                    ))
+                };
+                if backoff.pause() {
+                    let _ =
+                        wait_guard.get_or_insert_with(|| WaitGuard::new(job, self.pe)).keep(stuck);
+                }
+            } else {
+                backoff = job.backoff();
+                // A loop around `test` looks like work, but may be keeping a peer from the core.
+                sweeps = sweeps.wrapping_add(1);
+                if !job.pass_turn() && sweeps.is_multiple_of(64) {
+                    std::thread::yield_now();
+                }
+                common.held.borrow_mut().age();
+            }
+            self.ready.append(&mut self.polling);
+        }
+        Ok(())
+    }
+
+    /// Runs a thread until it pauses, and says whether it may have done anything.
+    fn resume(&mut self, i: usize) -> Result<bool, Failure> {
+        let fiber = self.fibers[i].as_mut().expect("a ready thread is live");
+        // SAFETY: the thread outlives the run of its coroutine.
+        let outcome = unsafe {
+            emulated::set_current(Some(&raw const *fiber.thread));
+            let outcome = fiber.coroutine.resume(());
+            emulated::set_current(None);
+            outcome
+        };
+        let level = match outcome {
+            CoroutineResult::Yield(Pause::Warp) => 0,
+            CoroutineResult::Yield(Pause::Block) => 1,
+            CoroutineResult::Yield(Pause::Cluster) => 2,
+            CoroutineResult::Yield(why @ (Pause::Step | Pause::Stuck)) => {
+                self.polling.push(i);
+                return Ok(why == Pause::Step);
+            }
+            CoroutineResult::Yield(Pause::Exit) | CoroutineResult::Return(Ok(())) => {
+                self.retire(i);
+                return Ok(true);
+            }
+            CoroutineResult::Return(Err(Panic { site, message })) => {
+                return Err(Failure::in_kernel(
+                    self.pe,
+                    &format!(" at {site}"),
+                    fiber.block_rank,
+                    fiber.rank,
+                    &format!("it panicked: {message}"),
+                ));
+            }
+        };
+        let mut barrier = fiber.barriers[level].borrow_mut();
+        barrier.waiting.push(i);
+        barrier.open_if_full(&mut self.ready);
+        Ok(true)
+    }
+
+    fn retire(&mut self, i: usize) {
+        let Some(Fiber { mut coroutine, barriers, .. }) = self.fibers[i].take() else { return };
+        // SAFETY: a GPU thread also ends without unwinding, so kernel code cannot count on it.
+        unsafe { coroutine.force_reset() };
+        self.stacks.push(coroutine.into_stack());
+        self.vacant.push(i);
+        for barrier in &barriers {
+            let mut barrier = barrier.borrow_mut();
+            barrier.members -= 1;
+            barrier.open_if_full(&mut self.ready);
+        }
+    }
+
+    fn admit(&mut self, grid: &Grid, cluster: usize, common: &Rc<Common>) -> Result<(), Failure> {
+        let (blocks, shape, threads) = (grid.blocks, grid.cluster, grid.threads.count());
+        let origin = position(
+            cluster,
+            Dim3 { x: blocks.x / shape.x, y: blocks.y / shape.y, z: blocks.z / shape.z },
+        );
+        let of_cluster = Barrier::new(shape.count() * threads);
+        for cluster_rank in 0..shape.count() {
+            let Dim3 { x, y, z } = position(cluster_rank, shape);
+            let block_index = Dim3 {
+                x: origin.x * shape.x + x,
+                y: origin.y * shape.y + y,
+                z: origin.z * shape.z + z,
+            };
+            let block_rank = block_index.x + blocks.x * (block_index.y + blocks.y * block_index.z);
+            let block =
+                Rc::new(Block::new(block_rank, threads, grid.shared_bytes, Rc::clone(common)));
+            let of_block = Barrier::new(threads);
+            let of_warps: Vec<_> = (0..threads)
+                .step_by(WARP)
+                .map(|first| Barrier::new(WARP.min(threads - first)))
+                .collect();
+            for rank in 0..threads {
+                let place = ThreadPosition {
+                    handle: grid.handle,
+                    thread_index: position(rank, grid.threads),
+                    block_dim: grid.threads,
+                    block_index,
+                    grid_dim: blocks,
+                    cluster_rank: cluster_rank as u32,
+                    cluster_size: shape.count() as u32,
+                };
+                let (warp, yielder) = (rank / WARP, Cell::new(std::ptr::null()));
+                let thread = Box::new(Thread {
+                    place,
+                    block: Rc::clone(&block),
+                    mailbox: Cell::new(2 * warp),
+                    yielder,
+                });
+                let barriers = [&of_warps[warp], &of_block, &of_cluster].map(Rc::clone);
+                let coroutine = self.coroutine(grid, &thread)?;
+                let i = self.vacant.pop().unwrap_or_else(|| {
+                    self.fibers.push(None);
+                    self.fibers.len() - 1
+                });
+                self.fibers[i] = Some(Fiber { coroutine, thread, barriers, block_rank, rank });
+                self.ready.push(i);
+            }
+        }
+        Ok(())
+    }
+
+    fn coroutine(
+        &mut self,
+        grid: &Grid,
+        thread: &Thread,
+    ) -> Result<Coroutine<(), Pause, Result<(), Panic>, Stack>, Failure> {
+        let stack = self.stacks.pop().map_or_else(|| Stack::new(self.fibers.len()), Ok);
+        let stack = stack.map_err(|error| Failure::new(self.pe, error.message()))?;
+        let (entry, parameter, slot) =
+            (grid.image.emulate, grid.parameter.as_ptr(), thread.yielder.as_ptr());
+        // SAFETY: the thread and the grid outlive the coroutine, and the parameter is the entry's.
+        Ok(Coroutine::with_stack(stack, move |yielder, ()| unsafe {
+            slot.write(yielder);
+            panic::catch(|| entry(parameter.cast()))
+        }))
+    }
+}
+
+fn position(rank: usize, shape: Dim3) -> Dim3 {
+    Dim3 { x: rank % shape.x, y: rank / shape.x % shape.y, z: rank / shape.x / shape.y }
+}

@@ -1,0 +1,163 @@
+//! An emulated stream.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use super::grid::{Grid, Scheduler};
+use crate::base::{host_copy, host_zero};
+use crate::gpu::{Queue, QueueEvent, own};
+use crate::hang::{Role, spawn};
+use crate::job::{Job, Needs, Wait, turns};
+use crate::{Result, lock};
+
+enum Work {
+    Run(Box<Grid>),
+    Call(Box<dyn FnOnce() + Send>),
+}
+
+/// Its thread ends when the worker is dropped and its work is done.
+pub struct Worker {
+    work: mpsc::Sender<Work>,
+    pending: Arc<(Mutex<usize>, Condvar)>,
+    job: Arc<Job>,
+    pe: usize,
+    /// For [`turns`].
+    seat: usize,
+}
+
+impl Worker {
+    /// Starts the PE's queue of this `number`.
+    pub fn start(job: Arc<Job>, pe: usize, number: usize) -> Result<Self> {
+        let ((work, queued), seat) = (mpsc::channel(), turns::STREAMS + number);
+        let worker = Self { work, pending: Arc::default(), job: Arc::clone(&job), pe, seat };
+        let pending = Arc::clone(&worker.pending);
+        let main = move || {
+            let (mut scheduler, turns) = (Scheduler::new(Arc::clone(&job), pe), job.turns());
+            turns.into_iter().for_each(|turns| turns.sit(pe, seat));
+            for work in queued {
+                turns.into_iter().for_each(|turns| _ = turns.await_turn());
+                match work {
+                    Work::Run(grid) => scheduler.run(*grid),
+                    Work::Call(call) => call(),
+                }
+                let mut left = lock(&pending.0);
+                *left -= 1;
+                if *left == 0 {
+                    turns.into_iter().for_each(|turns| turns.rest());
+                    pending.1.notify_all();
+                }
+            }
+        };
+        spawn(format!("PE {pe} stream"), Role::Stream, main).map(|_| worker)
+    }
+
+    /// Passes the turn on up to `most` times while there is work, and says whether the calling
+    /// thread takes turns.
+    fn pass_while_busy(&self, most: usize) -> bool {
+        (0..most).take_while(|_| *lock(&self.pending.0) > 0).all(|_| self.job.pass_turn())
+    }
+
+    pub fn launch(&self, grid: Grid) {
+        self.submit(Work::Run(Box::new(grid)));
+    }
+
+    /// Makes the call after all earlier work.
+    fn call(&self, call: impl FnOnce() + Send + 'static) {
+        if *lock(&self.pending.0) == 0 { call() } else { self.submit(Work::Call(Box::new(call))) }
+    }
+
+    fn submit(&self, work: Work) {
+        let mut pending = lock(&self.pending.0);
+        *pending += 1;
+        self.job.turns().into_iter().for_each(|turns| turns.invite(self.pe, self.seat));
+        self.work.send(work).expect("the stream's thread outlives its sender");
+    }
+}
+
+impl Queue for Worker {
+    /// Sleeps briefly if the answer would be no, which leaves the cores to the kernels.
+    fn is_idle(&self) -> Result<bool> {
+        let patience = Duration::from_millis(if self.pass_while_busy(64) { 0 } else { 5 });
+        let waited =
+            self.pending.1.wait_timeout_while(lock(&self.pending.0), patience, |left| *left > 0);
+        Ok(*waited.unwrap_or_else(PoisonError::into_inner).0 == 0)
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        self.call(move || unsafe { host_copy(dst, src, bytes) });
+        Ok(())
+    }
+
+    unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
+        // Discarding whole pages keeps them from taking memory.
+        let (page, end) = (rustix::param::page_size(), dst + bytes);
+        let first = dst.next_multiple_of(page).min(end);
+        let last = (end / page * page).max(first);
+        // SAFETY: the caller's contract; a queue zeroes device memory only, which is the job's file.
+        self.call(move || unsafe {
+            host_zero(dst, first - dst);
+            // That is refused for pages that the program has locked.
+            if rustix::mm::madvise(first as _, last - first, rustix::mm::Advice::LinuxRemove)
+                .is_err()
+            {
+                host_zero(first, last - first);
+            }
+            host_zero(last, end - last);
+        });
+        Ok(())
+    }
+
+    fn id(&self) -> Result<u64> {
+        Ok(self.seat as u64)
+    }
+
+    unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()> {
+        let (job, pe) = (Arc::clone(&self.job), self.pe);
+        self.submit(Work::Call(Box::new(move || {
+            // SAFETY: the word stays mapped, as this function requires, and only atomics reach it.
+            let word = unsafe { AtomicU32::from_ptr(at as *mut u32) };
+            let ready = || Ok((word.load(Ordering::Acquire) == value).then_some(()));
+            let text = "a stream waits for its team's earlier collective on another stream";
+            // If the job has failed, the stream's later kernels end at once.
+            let _ = job.wait(pe, ready, || Ok(Wait::new(Needs::Anyone, text)));
+        })));
+        Ok(())
+    }
+
+    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
+        // SAFETY: the word is aligned and stays mapped, as this function requires.
+        self.call(move || unsafe {
+            match bytes {
+                4 => AtomicU32::from_ptr(at as *mut u32).store(value as u32, Ordering::Release),
+                _ => AtomicU64::from_ptr(at as *mut u64).store(value, Ordering::Release),
+            }
+        });
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.pass_while_busy(usize::MAX);
+        drop(self.pending.1.wait_while(lock(&self.pending.0), |left| *left > 0));
+        Ok(())
+    }
+
+    fn record_event(&self) -> Result<Box<dyn QueueEvent>> {
+        let moment = Arc::<OnceLock<_>>::default();
+        let marked = Arc::clone(&moment);
+        self.call(move || _ = marked.set(Instant::now()));
+        Ok(Box::new(moment))
+    }
+
+    fn raw(&self) -> Option<*mut c_void> {
+        None
+    }
+}
+
+impl QueueEvent for Arc<OnceLock<Instant>> {
+    fn since(&self, earlier: &dyn QueueEvent) -> Result<Option<Duration>> {
+        Ok(self.get().zip(own::<Self>(earlier).get()).map(|(later, earlier)| *later - *earlier))
+    }
+}

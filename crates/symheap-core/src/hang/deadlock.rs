@@ -1,0 +1,236 @@
+//! Proving a deadlock from two snapshots of the board.
+//!
+//! Say that a PE looks the same in both, and that between them its process took a whole census and
+//! each of its waits made a whole poll. Then its threads were stuck all the while, and the polls saw
+//! all that was done before the first. So one of them can go on only after a PE that is not so.
+//! Across machines, all that was sent must also have been served before the first, and no more since.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use serde::{Deserialize, Serialize};
+
+use super::name_pes;
+use crate::base::members::PeSet;
+use crate::job::{Job, Needs, State};
+
+type Pulses = Vec<(u64, u32)>;
+/// As in [`Traffic`](crate::job::wait_table::Traffic).
+type Counts = [[u64; 2]; 2];
+
+/// One PE. Reading all takes time, so its pulses and its traffic are read both before and after.
+#[derive(Serialize, Deserialize)]
+struct Seen {
+    pe: usize,
+    state: State,
+    still: u64,
+    cornered: u64,
+    /// By holder.
+    cards: Vec<(u64, Needs)>,
+    pulses: [Pulses; 2],
+    traffic: [Counts; 2],
+}
+
+/// The PEs of a machine, or of the job, in order.
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    pes: Vec<Seen>,
+}
+
+pub enum Deadlock {
+    /// Nothing in the job can go on.
+    Total,
+    /// These PEs' collectives wait for each other.
+    Cycle(PeSet),
+    /// The first has left, and the second waits for it.
+    Desertion([usize; 2]),
+}
+
+impl Deadlock {
+    pub fn headline(&self) -> String {
+        match self {
+            Self::Total => "deadlock: every thread of every PE waits, and no GPU can act".into(),
+            Self::Cycle(pes) => {
+                format!("deadlock: the collectives of {} wait for each other", name_pes(pes))
+            }
+            Self::Desertion([_, waiter]) => {
+                format!("left the job while PE {waiter} waits for it in a collective")
+            }
+        }
+    }
+
+    pub fn culprit(&self) -> Option<usize> {
+        match self {
+            Self::Total => None,
+            Self::Cycle(pes) => Some(pes.first()),
+            Self::Desertion([pe, _]) => Some(*pe),
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn take(job: &Job) -> Self {
+        let desks = || job.here().iter().map(|&pe| job.pe_waits(pe));
+        let before: Vec<_> = desks().map(|pe_waits| pe_waits.traffic.read()).collect();
+        let before: Vec<_> = desks().map(|pe_waits| pe_waits.pulses()).zip(before).collect();
+        let see = |(&pe, (pulses, traffic))| Seen {
+            pe,
+            state: job.state(pe),
+            still: job.pe_waits(pe).still.load(SeqCst),
+            cornered: job.pe_waits(pe).cornered.load(SeqCst),
+            cards: job
+                .pe_waits(pe)
+                .cards()
+                .into_iter()
+                .map(|card| (card.holder, card.needs))
+                .collect(),
+            pulses: [pulses, Vec::new()],
+            traffic: [traffic; 2],
+        };
+        let mut pes: Vec<_> = job.here().iter().zip(before).map(see).collect();
+        pes.iter_mut().zip(desks()).for_each(|(seen, pe_waits)| seen.pulses[1] = pe_waits.pulses());
+        pes.iter_mut()
+            .zip(desks())
+            .for_each(|(seen, pe_waits)| seen.traffic[1] = pe_waits.traffic.read());
+        Self { pes }
+    }
+
+    /// The job's, from those of all its machines.
+    pub fn join(parts: impl Iterator<Item = Self>) -> Self {
+        let mut pes: Vec<_> = parts.flat_map(|part| part.pes).collect();
+        pes.sort_by_key(|seen| seen.pe);
+        Self { pes }
+    }
+
+    /// Whether `pe` has had the same waits since `earlier`, and `mark` of its censuses the same too.
+    fn is_stuck(&self, earlier: &Self, pe: usize, mark: fn(&Seen) -> u64) -> bool {
+        let (then, now) = (&earlier.pes[pe], &self.pes[pe]);
+        let (from, to) = (&then.pulses[1], &now.pulses[0]);
+        // The first step of a count may end what began before `earlier`.
+        let has_gone_on = |(from, to): (&(u64, u32), &(u64, u32))| {
+            from.0 == to.0 && to.1.wrapping_sub(from.1) >= 2
+        };
+        (now.state, mark(now), &now.cards) == (State::Joined, mark(then), &then.cards)
+            && mark(now) != 0
+            && [from.len(), to.len()] == [1 + now.cards.len(); 2]
+            && from.iter().zip(to).all(has_gone_on)
+    }
+
+    /// Whether nothing of that `kind` has been on its way between machines since before `earlier`.
+    fn is_silent(&self, earlier: &Self, kind: usize) -> bool {
+        let total =
+            |side: usize| self.pes.iter().map(|seen| seen.traffic[1][kind][side]).sum::<u64>();
+        total(0) == total(1)
+            && self
+                .pes
+                .iter()
+                .zip(&earlier.pes)
+                .all(|(now, then)| now.traffic[1][kind] == then.traffic[0][kind])
+    }
+
+    pub fn deadlock_since(&self, earlier: &Self) -> Option<Deadlock> {
+        self.is_silent(earlier, 0).then_some(())?;
+        let all = 0..self.pes.len();
+        let needs = |pe: usize| self.pes[pe].cards.iter().map(|(_, needs)| needs);
+        // One that has left may join again, but only with all the others.
+        let is_out = |pe: usize| matches!(earlier.pes[pe].state, State::Left | State::Gone);
+        let deserter = |waiter| {
+            let missing = needs(waiter)
+                .filter_map(|needs| if let Needs::All(pes) = needs { Some(pes) } else { None });
+            missing
+                .flat_map(PeSet::iter)
+                .find(|&pe| is_out(pe))
+                .map(|pe| Deadlock::Desertion([pe, waiter]))
+        };
+        if let Some(found) =
+            all.clone().filter(|&pe| self.is_stuck(earlier, pe, |_| 1)).find_map(deserter)
+        {
+            return Some(found);
+        }
+        let is_still = |pe| {
+            (is_out(pe) || self.is_stuck(earlier, pe, |seen| seen.still))
+                && needs(pe).all(|needs| *needs != Needs::Outside)
+        };
+        if all.clone().all(is_still) && !all.clone().all(is_out) && self.is_silent(earlier, 1) {
+            return Some(Deadlock::Total);
+        }
+
+        let mut stuck: PeSet =
+            all.filter(|&pe| self.is_stuck(earlier, pe, |seen| seen.cornered)).collect();
+        loop {
+            let is_hopeless = |needs: &Needs| match needs {
+                Needs::All(missing) => missing.iter().any(|pe| stuck.contains(pe)),
+                // In a cornered PE that is an emulated stream's.
+                _ => true,
+            };
+            let fewer: PeSet = stuck.iter().filter(|&pe| needs(pe).all(is_hopeless)).collect();
+            if fewer == stuck {
+                return (stuck.count() > 0).then_some(Deadlock::Cycle(stuck));
+            }
+            stuck = fewer;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// PEs with one wait each, whose counts stand at `pulse`. A wait for nobody is one for a word.
+    fn snapshot(waits: &[Option<&[usize]>], pulse: u32) -> Snapshot {
+        let see = |wait: &Option<&[usize]>| {
+            let needs = wait.map(|pes| match pes {
+                [] => Needs::Anyone,
+                pes => Needs::All(pes.iter().copied().collect()),
+            });
+            let pulses = [(0, pulse), (7, pulse)][..1 + usize::from(wait.is_some())].to_vec();
+            Seen {
+                pe: 0,
+                state: State::Joined,
+                still: needs.is_some().into(),
+                cornered: matches!(needs, Some(Needs::All(_))).into(),
+                cards: needs.map(|needs| (7, needs)).into_iter().collect(),
+                pulses: [pulses.clone(), pulses],
+                traffic: Default::default(),
+            }
+        };
+        Snapshot { pes: waits.iter().map(see).collect() }
+    }
+
+    fn verdict(waits: &[Option<&[usize]>], pulses: u32) -> Option<String> {
+        let later = snapshot(waits, u32::MAX.wrapping_add(pulses));
+        later.deadlock_since(&snapshot(waits, u32::MAX)).map(|deadlock| deadlock.headline())
+    }
+
+    #[test]
+    fn a_proof_needs_whole_polls() {
+        let waits: [Option<&[usize]>; 2] = [Some(&[1]), Some(&[])];
+        assert_eq!(verdict(&waits, 1), None);
+        assert!(verdict(&waits, 2).is_some_and(|words| words.contains("every thread")));
+    }
+
+    #[test]
+    fn a_put_on_its_way_may_end_a_wait() {
+        let proves = |served: [u64; 2]| {
+            let [earlier, later] = [0, 1].map(|i| {
+                let mut seen = snapshot(&[Some(&[]), Some(&[])], 2 * i as u32);
+                seen.pes[0].traffic = [[[0; 2], [1, 0]]; 2];
+                seen.pes[1].traffic = [[[0; 2], [0, served[i]]]; 2];
+                seen
+            });
+            later.deadlock_since(&earlier).is_some()
+        };
+        assert_eq!([[0, 0], [0, 1], [1, 1]].map(proves), [false, false, true]);
+    }
+
+    #[test]
+    fn a_cycle_is_found_beside_a_busy_pe() {
+        let found = verdict(&[Some(&[1, 3]), Some(&[0]), Some(&[3]), None], 2);
+        assert!(found.is_some_and(|words| words.contains("of PE 0 and PE 1 wait")));
+    }
+
+    #[test]
+    fn a_chain_to_a_busy_pe_is_no_deadlock() {
+        assert_eq!(verdict(&[Some(&[1]), Some(&[2]), None], 9), None);
+        assert_eq!(verdict(&[Some(&[1]), Some(&[]), None], 9), None);
+    }
+}

@@ -1,0 +1,109 @@
+//! Deciding what a long wait comes to: nothing yet, a warning or the end of the job.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::{SECOND, Snapshot, activities, now};
+use crate::base::settings::Patience;
+use crate::job::{Failure, Job};
+
+/// Waits that are shorter than this get no census.
+pub const SUSPICIOUS: u64 = SECOND / 3;
+/// A deadlock is not reported sooner, so that the kernels in it have written their notes.
+const CERTAIN: u64 = SECOND;
+/// On a busy machine a proof may take this many snapshots.
+const SNAPSHOTS: usize = 16;
+
+/// From when this process was last stopped, until it last looked.
+pub struct Awake(Range<u64>);
+
+impl Awake {
+    pub fn new() -> Self {
+        Self(now()..now())
+    }
+
+    /// The longest wait of `pes` in nanoseconds, and the first of them that is in it. The time for
+    /// which a job was suspended is not spent waiting.
+    pub fn longest(&mut self, job: &Job, pes: impl Iterator<Item = usize>) -> (u64, usize) {
+        let now = now();
+        self.0 = if now - self.0.end > 5 * SECOND { now } else { self.0.start }..now;
+        let longest = |pe| activities(job, pe).iter().map(|wait| wait.waited).max().unwrap_or(0);
+        let (waited, Reverse(pe)) =
+            pes.map(|pe| (longest(pe), Reverse(pe))).max().unwrap_or_default();
+        (waited.min(now - self.0.start), pe)
+    }
+}
+
+#[derive(Clone)]
+pub struct Diagnosis {
+    pe: usize,
+    headline: String,
+    pub is_fatal: bool,
+}
+
+impl Diagnosis {
+    /// Warns, or gives the job's failure.
+    pub fn pronounce(self, report: impl FnOnce(&str) -> String) -> Result<(), Failure> {
+        let Self { pe, headline, is_fatal } = self;
+        if is_fatal {
+            return Err(Failure::new(pe, report(&headline)));
+        }
+        crate::say(&format!("warning: PE {pe}: {}", report(&headline)));
+        Ok(())
+    }
+}
+
+/// Each call is given the longest wait that its caller knows of.
+pub struct DeadlockDetector {
+    patience: Patience,
+    snapshots: VecDeque<Snapshot>,
+}
+
+impl DeadlockDetector {
+    pub fn new(patience: Patience) -> Self {
+        Self { patience, snapshots: VecDeque::new() }
+    }
+
+    /// Whether it is worth a census and a snapshot.
+    pub fn suspects(&mut self, waited: u64) -> bool {
+        let suspects = waited >= SUSPICIOUS && self.patience.finds_deadlocks;
+        self.snapshots.truncate(if suspects { SNAPSHOTS - 1 } else { 0 });
+        suspects
+    }
+
+    pub fn prove(&mut self, snapshot: Snapshot, (waited, pe): (u64, usize)) -> Option<Diagnosis> {
+        let found = self.snapshots.iter().find_map(|earlier| snapshot.deadlock_since(earlier));
+        self.snapshots.push_front(snapshot);
+        let deadlock = found.filter(|_| waited >= CERTAIN)?;
+        Some(Diagnosis {
+            pe: deadlock.culprit().unwrap_or(pe),
+            headline: deadlock.headline(),
+            is_fatal: true,
+        })
+    }
+
+    /// By the time limits. One warning serves all waits until those that it showed have ended, so this
+    /// takes the `longest` of the whole job and the time since the last.
+    pub fn time(
+        &self,
+        (waited, pe): (u64, usize),
+        longest: impl FnOnce() -> u64,
+        since_warning: Option<u64>,
+    ) -> Option<Diagnosis> {
+        let is_past = |limit: &Duration| Duration::from_nanos(waited) >= *limit;
+        if let Some(limit) = self.patience.timeout.filter(is_past) {
+            return Some(Diagnosis {
+                pe,
+                headline: format!("has waited for {limit:?}, which is the SYMHEAP_TIMEOUT"),
+                is_fatal: true,
+            });
+        }
+        let limit = self.patience.warn_after.filter(is_past)?;
+        let headline =
+            format!("has waited for {limit:?}, and goes on (SYMHEAP_TIMEOUT would end the job)");
+        let is_new = since_warning.is_none_or(|since| longest() + SECOND / 2 < since);
+        is_new.then_some(Diagnosis { pe, headline, is_fatal: false })
+    }
+}

@@ -1,0 +1,122 @@
+//! Reading what kernels say of their long waits.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU32, fence};
+
+use symheap_device::abi::{Awaited, KERNEL_WAITS, KernelWait, MAX_TEAMS, TICK_SHIFT};
+
+use super::report::Activity;
+use super::{SECOND, name_pes, name_team, now, report};
+use crate::base::host_copy;
+use crate::base::members::PeSet;
+use crate::job::{Failure, Job, State, is_a_streams, name_call, name_origin};
+use crate::lock;
+
+/// A note that has not changed for this long is of a wait that has ended.
+const STALE: u64 = SECOND;
+
+/// Note `index` of `pe`, unless it is being written. Two writers may have mixed theirs.
+fn read(job: &Job, pe: usize, index: usize) -> Option<KernelWait> {
+    let at = job.kernel_waits(pe).cast::<KernelWait>().wrapping_add(index);
+    // SAFETY: the PE has that many notes, and any bits are one. Only kernels write them.
+    unsafe {
+        let stamp = || AtomicU32::from_ptr((&raw const (*at).stamp).cast_mut()).load(Acquire);
+        let (before, mut note) = (stamp(), MaybeUninit::<KernelWait>::uninit());
+        host_copy(note.as_mut_ptr() as usize, at as usize, size_of::<KernelWait>());
+        fence(Acquire);
+        (before != 0 && stamp() == before).then(|| note.assume_init())
+    }
+}
+
+/// The number of the team's state, if the note is of a collective.
+fn state(note: &KernelWait) -> Option<usize> {
+    Some(note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?.1)
+}
+
+/// The state and the members by rank of the team of note `index`, and those that it waits for.
+fn team(
+    job: &Job,
+    pe: usize,
+    index: usize,
+    note: &KernelWait,
+) -> Option<(usize, Vec<usize>, PeSet)> {
+    let (state, members) = (state(note)?, job.pe_waits(pe).team(index));
+    let is_missing = |&(rank, _): &(usize, &usize)| note.values[rank / 64] >> (rank % 64) & 1 != 0;
+    let missing = members.iter().enumerate().filter(is_missing).map(|(_, &pe)| pe).collect();
+    Some((state, members, missing))
+}
+
+/// The waits that `pe`'s kernels are in.
+pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
+    let heard = &job.pe_waits(pe).heard;
+    let is_fresh = move |&index: &usize| now() < heard[index].load(Relaxed) + STALE;
+    (0..KERNEL_WAITS).filter(is_fresh).filter_map(move |index| {
+        let note = (0..3).find_map(|_| read(job, pe, index))?;
+        let (site, is_ours) = (name_origin(&note.origin), is_a_streams(&note.origin));
+        let mut call = if is_ours { "a stream".into() } else { format!("a kernel{site}") };
+        let (text, address) = match note.topic.awaited()? {
+            Awaited::Word => {
+                if !is_ours {
+                    call +=
+                        &format!(" (block {}, thread {})", note.origin.block, note.origin.thread);
+                }
+                (report::word(note.topic, note.values)?, note.values[0] as usize)
+            }
+            Awaited::Team => {
+                let (state, members, missing) = team(job, pe, index, &note)?;
+                let call = name_call(note.topic.collective()?.0);
+                let team = name_team(state % MAX_TEAMS, &members.into_iter().collect());
+                (format!("{call} of {team} waits for {}", name_pes(&missing)), 0)
+            }
+            Awaited::Grid => ("a block waits for the others of its grid".into(), 0),
+            Awaited::Packets => ("waits for the data of a collective".into(), 0),
+            Awaited::Proxy => {
+                call = "a kernel or a stream".into();
+                ("waits for its PE's proxy thread".into(), 0)
+            }
+        };
+        Some(Activity { call, text, address, waited: u64::from(note.waited) << TICK_SHIFT })
+    })
+}
+
+/// Follows the notes of one PE of this process.
+#[derive(Default)]
+pub struct Listener {
+    stamps: [u32; KERNEL_WAITS],
+    /// How many times in a row each has been written for a PE that launches nothing more.
+    in_vain: [u32; KERNEL_WAITS],
+}
+
+impl Listener {
+    /// Marks the notes that have changed. Fails if one waits for a PE that will never come.
+    pub fn listen(&mut self, job: &Job, me: usize) -> Result<(), Failure> {
+        let is_done = |&pe: &usize| {
+            matches!(job.state(pe), State::Left | State::Gone)
+                || job.pe_waits(pe).is_finalizing.load(Acquire)
+        };
+        for index in 0..KERNEL_WAITS {
+            let Some(note) = read(job, me, index).filter(|note| note.stamp != self.stamps[index])
+            else {
+                continue;
+            };
+            self.stamps[index] = note.stamp;
+            // Only this process knows the team, and any may write the report.
+            let members = |state| lock(&job.teams).get(&(me, state % MAX_TEAMS)).cloned();
+            if let Some(members) = state(&note).and_then(members) {
+                job.pe_waits(me).set_team(index, &members);
+            }
+            job.pe_waits(me).heard[index].store(now(), Relaxed);
+            let gone = team(job, me, index, &note)
+                .and_then(|(_, _, missing)| missing.iter().find(is_done));
+            self.in_vain[index] = if gone.is_some() { self.in_vain[index] + 1 } else { 0 };
+            // The first two may be from before that PE's last kernel.
+            if let Some((pe, (call, _))) =
+                gone.zip(note.topic.collective()).filter(|_| self.in_vain[index] > 2)
+            {
+                return Err(job.desertion(pe, me, &format!("{} on its GPU", name_call(call))));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! The words for what the PEs are doing.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use symheap_device::abi::Topic;
+use symheap_device::{Cmp, Number, for_dtype};
+
+use super::{SECOND, kernel_waits, now};
+use crate::base::members::PeSet;
+use crate::job::Job;
+
+/// Stands in a text for its address, which differs between PEs that are otherwise alike.
+pub const ADDRESS: &str = "@";
+
+/// One wait, of a thread or of a kernel.
+#[derive(Serialize, Deserialize)]
+pub struct Activity {
+    /// The program's call, with its site if that is known. It may be empty.
+    pub(super) call: String,
+    pub(super) text: String,
+    pub(super) address: usize,
+    /// In nanoseconds.
+    pub(super) waited: u64,
+}
+
+impl Activity {
+    /// How long it has lasted.
+    pub fn seconds(&self) -> f64 {
+        self.waited as f64 / SECOND as f64
+    }
+
+    /// With `owner` behind its address.
+    fn words(&self, owner: &str) -> String {
+        let text = self.text.replace(ADDRESS, &format!("{:#x}{owner}", self.address));
+        if self.call.is_empty() { text } else { format!("{}: {text}", self.call) }
+    }
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.words(""))
+    }
+}
+
+/// The waits of `pe` that are not short: its threads', and then its kernels'.
+pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
+    let threads = job.pe_waits(pe).cards().into_iter().map(|card| Activity {
+        call: card.call,
+        text: card.text,
+        address: card.address,
+        waited: now().saturating_sub(card.since),
+    });
+    let mut threads: Vec<_> = threads.collect();
+    threads.sort_by(|a, b| {
+        (a.call.is_empty(), &a.call, &a.text).cmp(&(b.call.is_empty(), &b.call, &b.text))
+    });
+    threads.into_iter().chain(kernel_waits::activities(job, pe)).collect()
+}
+
+/// PEs that are doing the same.
+#[derive(Serialize, Deserialize)]
+pub struct Group {
+    pes: Vec<usize>,
+    /// What is said of them if they have no wait.
+    state: String,
+    waits: Vec<Activity>,
+}
+
+impl Group {
+    pub fn of(pes: &PeSet, state: String) -> Self {
+        Self { pes: pes.iter().collect(), state, waits: Vec::new() }
+    }
+}
+
+fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
+    let (mut groups, mut known) = (Vec::<Group>::new(), HashMap::new());
+    for group in each {
+        let waits: Vec<_> =
+            group.waits.iter().map(|wait| (wait.call.clone(), wait.text.clone())).collect();
+        let index = *known.entry((group.state.clone(), waits)).or_insert(groups.len());
+        match groups.get_mut(index) {
+            Some(like) => like.pes.extend(group.pes),
+            None => groups.push(group),
+        }
+    }
+    groups
+}
+
+/// Those of this machine.
+pub fn groups(job: &Job) -> Vec<Group> {
+    job.wait_table().ask_for_sites(job.here().len());
+    merge(job.here().iter().map(|&pe| Group {
+        pes: vec![pe],
+        state: job.state(pe).to_string(),
+        waits: activities(job, pe),
+    }))
+}
+
+/// `headline`, and under it a line for each wait of each group of like PEs.
+pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String {
+    let mut report = headline.to_owned();
+    for Group { pes, state, waits } in merge(groups.into_iter()) {
+        let who = name_pes(&pes.iter().copied().collect());
+        if waits.is_empty() {
+            report += &format!("\n  {who}: {state}");
+        }
+        let owner = if pes.len() > 1 { format!(" (on PE {})", pes[0]) } else { String::new() };
+        for wait in waits {
+            report += &format!("\n  {who}: {} [{:.1} s]", wait.words(&owner), wait.seconds());
+        }
+    }
+    report
+}
+
+/// A wait for a word, from the values of a note.
+pub fn word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<String> {
+    let (cmp, kind) = topic.comparison()?;
+    let [value, seen] =
+        [value, seen].map(|word| for_dtype!(kind, |T| T::from_word(word).to_string()));
+    let sign = match cmp {
+        Cmp::Eq => "==",
+        Cmp::Ne => "!=",
+        Cmp::Gt => ">",
+        Cmp::Le => "<=",
+        Cmp::Lt => "<",
+        Cmp::Ge => ">=",
+    };
+    let one = format!("the word at {ADDRESS} is {sign} {value}, and sees {seen}");
+    Some(match words {
+        ..=1 => format!("waits until {one}"),
+        _ => format!("waits for any of {words} words: the first until {one}"),
+    })
+}
+
+/// Such as `PE 0, PE 2 and PE 4 to PE 63`.
+pub fn name_pes(pes: &PeSet) -> String {
+    name_all("PE", pes.iter())
+}
+
+/// The same for rising numbers of anything.
+pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
+    const MOST: usize = 12;
+    let pes: Vec<_> = numbers.collect();
+    let mut parts = Vec::new();
+    for run in pes.chunk_by(|a, b| a + 1 == *b) {
+        match run {
+            [first, _, _, _, .., last] => {
+                parts.push((format!("{noun} {first} to {noun} {last}"), run.len()))
+            }
+            run => parts.extend(run.iter().map(|pe| (format!("{noun} {pe}"), 1))),
+        }
+    }
+    if parts.len() > MOST + 1 {
+        let more: usize = parts.drain(MOST..).map(|(_, count)| count).sum();
+        parts.push((format!("{more} more"), more));
+    }
+    let names: Vec<_> = parts.into_iter().map(|(name, _)| name).collect();
+    match &names[..] {
+        [] => format!("no {noun}"),
+        [one] => one.clone(),
+        [most @ .., last] => format!("{} and {last}", most.join(", ")),
+    }
+}
+
+/// The team numbered `index`.
+pub fn name_team(index: usize, members: &PeSet) -> String {
+    match crate::ops::teams::predefined_at(index) {
+        Some(crate::ops::teams::Predefined::World) => "the world".into(),
+        Some(which) => format!("the team {which:?} ({})", name_pes(members)),
+        None => format!("team {index} ({})", name_pes(members)),
+    }
+}
+
+/// Where to look for a PE whose process has this id.
+pub fn whereabouts(process: u32) -> String {
+    format!("(process {process} on host {})", crate::bootstrap::interfaces::host_name())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name_pes;
+
+    #[test]
+    fn names_of_pes() {
+        let name = |pes: &mut dyn Iterator<Item = usize>| name_pes(&pes.collect());
+        assert_eq!(name(&mut (3..4)), "PE 3");
+        assert_eq!(name(&mut (0..4)), "PE 0, PE 1, PE 2 and PE 3");
+        assert_eq!(name(&mut (0..64).filter(|&pe| pe != 1)), "PE 0 and PE 2 to PE 63");
+        assert!(name(&mut (0..256).step_by(2)).ends_with("PE 20, PE 22 and 116 more"));
+    }
+}

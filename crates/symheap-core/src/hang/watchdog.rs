@@ -1,0 +1,196 @@
+//! The thread that watches the PEs of a process.
+
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::kernel_waits::Listener;
+use super::last_thread::exit_if_last;
+use super::stall::StallProbe;
+use super::thread_scan::{Doing, Thread};
+use super::{
+    Awake, DeadlockDetector, Role, Snapshot, groups, now, render, spawn, stall, thread_scan,
+};
+use crate::Result;
+use crate::base::settings::Patience;
+use crate::base::signals::SignalMask;
+use crate::gpu::{Backend, Queue};
+use crate::job::wait_table::Waiting;
+use crate::job::{Failure, Job, Needs, State};
+
+const BEAT: Duration = Duration::from_millis(200);
+
+/// Its thread ends when it is dropped.
+pub struct Watchdog(mpsc::Sender<(Weak<dyn Backend>, StallProbe)>);
+
+impl Watchdog {
+    pub fn start(job: &Arc<Job>, pes: Range<usize>, patience: Patience) -> Result<Self> {
+        let (sender, gpus) = mpsc::channel::<(_, StallProbe)>();
+        let mut watch = Watch {
+            job: Arc::clone(job),
+            listeners: pes.clone().map(|_| Listener::default()).collect(),
+            pes,
+            judge: DeadlockDetector::new(patience),
+            gpus: Vec::new(),
+            stalls: Vec::new(),
+            probe: None,
+            idle_at: 0,
+            awake: Awake::new(),
+        };
+        let mask = SignalMask::current();
+        let main = move || {
+            while !watch.job.has_failed() {
+                match gpus.recv_timeout(BEAT) {
+                    Ok((gpu, probe)) => {
+                        watch.gpus.push(gpu);
+                        watch.stalls.retain(|earlier| earlier.pe != probe.pe);
+                        watch.stalls.push(probe);
+                    }
+                    Err(RecvTimeoutError::Timeout) => {
+                        exit_if_last(mask);
+                        _ = watch.beat().map_err(|failure| watch.job.abort(failure))
+                    }
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+            // Kernels trap once a host has read the failure, and the program may be waiting for them.
+            watch.job.failure();
+        };
+        spawn("symheap watcher", Role::Helper, main).map(|_| Self(sender))
+    }
+
+    /// Tells it of the real GPU of `pe`, whose work only the driver knows, and of a `queue` there.
+    pub fn add_gpu(&self, pe: usize, gpu: &Arc<dyn Backend>, queue: &Arc<dyn Queue>) {
+        let _ = self.0.send((Arc::downgrade(gpu), StallProbe::new(pe, queue)));
+    }
+}
+
+struct Watch {
+    job: Arc<Job>,
+    pes: Range<usize>,
+    judge: DeadlockDetector,
+    listeners: Vec<Listener>,
+    gpus: Vec<Weak<dyn Backend>>,
+    stalls: Vec<StallProbe>,
+    /// A thread that waits for the GPUs, and the mark of the census that it was started in.
+    probe: Option<(u64, JoinHandle<bool>)>,
+    /// The mark of the last census whose probe found them idle.
+    idle_at: u64,
+    awake: Awake,
+}
+
+/// Never 0.
+fn mark(value: impl Hash) -> u64 {
+    crate::bootstrap::interfaces::hash(value) | 1
+}
+
+impl Watch {
+    fn beat(&mut self) -> Result<(), Failure> {
+        let job = Arc::clone(&self.job);
+        if job.uses_gpu() {
+            let mut listeners = self.pes.clone().zip(&mut self.listeners);
+            listeners.try_for_each(|(pe, listener)| listener.listen(&job, pe))?;
+        }
+        for probe in &mut self.stalls {
+            if probe.finds_stall(&job) {
+                let report = render(stall::HEADLINE, groups(&job));
+                crate::say(&format!("warning: PE {}: {report}", probe.pe));
+            }
+        }
+        let own = self.awake.longest(&job, self.pes.clone());
+        let suspects = self.judge.suspects(own.0);
+        self.take_census(suspects);
+        if job.is_multi_node() {
+            return Ok(());
+        }
+        let (warned, now) = (job.wait_table().warned.load(Relaxed), now());
+        let proven = suspects.then(|| self.judge.prove(Snapshot::take(&job), own)).flatten();
+        let longest = || self.awake.longest(&job, 0..job.pes()).0;
+        let since_warning = (warned != 0).then(|| now.saturating_sub(warned));
+        let verdict = proven.or_else(|| self.judge.time(own, longest, since_warning));
+        let is_first =
+            || job.wait_table().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok();
+        let verdict = verdict.filter(|verdict| verdict.is_fatal || is_first());
+        verdict
+            .map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
+    }
+
+    /// Says on the desks of our PEs whether they can go on. Unless it is `worthwhile`, they can.
+    fn take_census(&mut self, is_worthwhile: bool) {
+        let job = Arc::clone(&self.job);
+        let desks: Vec<_> = self.pes.clone().map(|pe| job.pe_waits(pe)).collect();
+        let mut cards: Vec<_> = desks.iter().map(|pe_waits| pe_waits.cards()).collect();
+        let holders: Vec<_> = cards.iter().flatten().map(|card| card.holder).collect();
+        let waiting: Vec<_> = cards.iter().flatten().map(Waiting::thread).collect();
+        let threads = is_worthwhile.then(|| thread_scan::threads(&waiting)).flatten();
+
+        let blocked = threads
+            .as_ref()
+            .filter(|threads| threads.iter().all(|thread| thread.doing != Doing::Busy));
+        desks.iter().for_each(|pe_waits| pe_waits.is_blocked.store(blocked.is_some(), Relaxed));
+        let still = blocked.map(|threads| (mark((&holders, threads)), threads));
+        let still = still.filter(|&(mark, threads)| self.has_no_gpu_work(mark, threads));
+        cards
+            .iter_mut()
+            .for_each(|cards| cards.retain(|card| !thread_scan::is_stream(card.thread())));
+        let mains: Vec<_> = desks.iter().map(|pe_waits| pe_waits.thread.load(Relaxed)).collect();
+        for (i, pe_waits) in desks.iter().enumerate() {
+            let cornered =
+                threads.as_ref().and_then(|threads| cornered(i, &cards, &mains, threads));
+            pe_waits.still.store(still.map_or(0, |(mark, _)| mark), SeqCst);
+            pe_waits.cornered.store(cornered.unwrap_or(0), SeqCst);
+            pe_waits.beats.fetch_add(1, SeqCst);
+        }
+    }
+
+    /// Whether the GPUs have finished all that they were given before the census with this `mark`.
+    fn has_no_gpu_work(&mut self, mark: u64, threads: &[Thread]) -> bool {
+        self.gpus.retain(|gpu| gpu.strong_count() > 0);
+        if self.gpus.is_empty() {
+            // Another library's GPU may be about to copy into the host heap.
+            return threads.iter().all(|thread| thread.doing != Doing::Driving);
+        }
+        if let Some((probed, probe)) = self.probe.take_if(|(_, probe)| probe.is_finished())
+            && probe.join().unwrap_or(false)
+        {
+            self.idle_at = probed;
+        }
+        if self.probe.is_some() || self.idle_at == mark {
+            return self.probe.is_none();
+        }
+        // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
+        let job = &self.job;
+        if job
+            .here()
+            .iter()
+            .all(|&pe| job.state(pe) != State::Joined || job.pe_waits(pe).is_blocked.load(Relaxed))
+        {
+            let gpus: Vec<_> = self.gpus.iter().filter_map(Weak::upgrade).collect();
+            let wait = move || gpus.iter().all(|gpu| gpu.finish_all().is_ok());
+            self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (mark, probe));
+        }
+        false
+    }
+}
+
+/// A mark if PE `own` of the process can only go on when one of its collectives ends. `cards` and
+/// `mains` are those of each PE, and `threads` are all that have no card. Kernels and streams make no
+/// collectives of the host, and a PE's main thread makes none of another PE.
+fn cornered(own: usize, cards: &[Vec<Waiting>], mains: &[u32], threads: &[Thread]) -> Option<u64> {
+    let is_anothers = |id: u32| mains.contains(&id) && id != mains[own];
+    let is_ours = |thread: &&Thread| {
+        !(thread.is_stream || thread.doing == Doing::Driving || is_anothers(thread.id))
+    };
+    let ours: Vec<_> = threads.iter().filter(is_ours).collect();
+    let mut others = (0..cards.len()).filter(|&pe| pe != own).flat_map(|pe| &cards[pe]);
+    let is_cornered = !cards[own].is_empty()
+        && cards[own].iter().all(|card| matches!(card.needs, Needs::All(_)))
+        && others.all(|card| is_anothers(card.thread()))
+        // Another PE of the process could wake one.
+        && ours.iter().all(|thread| thread.doing != Doing::Busy && mains.len() == 1);
+    is_cornered.then(|| mark((cards[own].iter().map(|card| card.holder).collect::<Vec<_>>(), ours)))
+}

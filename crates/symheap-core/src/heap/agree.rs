@@ -1,0 +1,208 @@
+//! Agreeing on a block. Teams overlap, so each PE has its own free ranges, and the members of an
+//! allocation propose places until they agree. Usually their first proposals do.
+
+use symheap_device::abi::{Call, SEGMENT_ALIGN};
+
+use super::{Block, GRANULE, Heap, LARGE, Reason, Request};
+use crate::base::Bytes;
+use crate::base::members::Members;
+use crate::pe::Pe;
+use crate::team::Exchange;
+use crate::{Error, ErrorKind, Result, bail, ensure, lock};
+
+/// The words of a proposal, after which come pairs of a retired block's offset and serial.
+const WORDS: usize = 7;
+const NO_ROOM: u64 = u64::MAX;
+/// Bits of a proposal's last word: what its PE needs all members to do before the block is used.
+const GROW: u64 = 1;
+const SHRINK: u64 = 2;
+
+impl Heap {
+    /// Collective. A block that is mapped on all members, or an error on all. No member returns
+    /// before all have called.
+    pub fn allocate(
+        &self,
+        pe: &Pe,
+        exchange: &mut Exchange,
+        request: Request,
+        retired: &[u64],
+    ) -> Result<Block> {
+        let bytes = request.count as u128 * request.size as u128;
+        let mut placed = self.place(pe, exchange, request, retired, true)?;
+        // Idle chunks may make the room. After a second failure, this undoes what it acquired in vain.
+        for may_retry in [true, false] {
+            if placed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory) {
+                self.release_idle(pe, exchange, Call::Alloc, Reason::Shortage)?;
+                if may_retry {
+                    placed = self.place(pe, exchange, request, &[], false)?;
+                }
+            }
+        }
+        if let (Ok(Block { addresses, .. }), Some(allocation_table)) =
+            (&placed, &self.allocation_table)
+        {
+            allocation_table.add(addresses.start..addresses.start + bytes as usize);
+        }
+        placed.map_err(|cause| {
+            if cause.kind() != ErrorKind::OutOfMemory {
+                return cause;
+            }
+            let used = self.blocks().iter().map(|block| block.addresses.len() as u128).sum();
+            let mapped = lock(&self.state).chunks.bytes() as u128;
+            let message = format!(
+                "the {} heap cannot grow for {} on each PE ({} in use, {} mapped): {}",
+                self.name,
+                Bytes(bytes),
+                Bytes(used),
+                Bytes(mapped),
+                cause.message()
+            );
+            cause.pe().into_iter().fold(Error::new(ErrorKind::OutOfMemory, message), Error::on)
+        })
+    }
+
+    /// The offset from which a block goes. A team block of the host heap goes to the upper half, so
+    /// that C's inline calls can take all below it without asking which PEs have it.
+    fn start_for(&self, pe: &Pe, members: &Members, bytes: usize) -> usize {
+        let half = (self.offsets.end / 2).next_multiple_of(LARGE);
+        let is_apart = members.size() < pe.job.pes() && !self.on_device && !self.is_pool;
+        if is_apart && bytes < half / 2 { half } else { 0 }
+    }
+
+    /// With `ahead`, the heap grows by more than the block needs. The inner error is one that all
+    /// members have come to together, whereas a member that refuses the call has left it.
+    fn place(
+        &self,
+        pe: &Pe,
+        exchange: &mut Exchange,
+        request: Request,
+        mut retired: &[u64],
+        ahead: bool,
+    ) -> Result<Result<Block>> {
+        let (Request { count, size, align }, members) = (request, exchange.members());
+        let bytes = count.saturating_mul(size).min(self.offsets.end) + usize::from(self.is_roomy());
+        let is_sane = align.is_power_of_two() && align <= SEGMENT_ALIGN;
+        // A small neighbour would keep a large block's chunk from going back to the system.
+        let (bytes, boundary) = match bytes {
+            LARGE.. if !self.is_pool => (bytes.next_multiple_of(GRANULE), align.max(GRANULE)),
+            _ => (bytes, align),
+        };
+        let (start, mut from) = (self.start_for(pe, members, bytes), None);
+        loop {
+            let mut state = lock(&self.state);
+            state.is_split |= start > 0;
+            // In a heap that is split, the best fit could be in the wrong half.
+            let lowest = from.or(state.is_split.then_some(start));
+            let range = is_sane.then(|| state.free.take(bytes, boundary, lowest)).flatten();
+            let block = range.as_ref().map(|range| {
+                let addresses = self.segment + range.start..self.segment + range.end;
+                let block = Block::new(addresses, members.set().clone());
+                state.blocks.insert(range.start, block.clone());
+                state.allocated += range.len();
+                block
+            });
+            let is_backed =
+                range.as_ref().is_none_or(|range| state.chunks.reach(range, members.set()));
+            let shrinks = self.has_surplus(&mut state, pe, members.set(), &(0..0));
+            let needs = (u64::from(!is_backed) * GROW) | (u64::from(shrinks) * SHRINK);
+            let serial = state.serial;
+            drop(state);
+
+            let offset = range.as_ref().map_or(NO_ROOM, |range| range.start as u64);
+            let which = self.offsets.start * 2 + usize::from(self.on_device);
+            let proposal: [u64; WORDS] =
+                [count as u64, size as u64, align as u64, which as u64, offset, serial, needs];
+            let joined = (!retired.is_empty()).then(|| [&proposal, retired].concat());
+            let all = match &joined {
+                Some(message) => exchange.all_gather(Call::Alloc, message).map(Some),
+                None => exchange.compare(Call::Alloc, &proposal),
+            };
+            let all = all.inspect_err(|_| {
+                // A member has refused the call, so nobody has read this proposal.
+                block.iter().for_each(|block| self.free(block.addresses.start));
+                self.retire_again(retired);
+            })?;
+            let block = match block {
+                Some(block) if all.is_none() && needs == 0 => {
+                    return Ok(Ok(self.confirm(block, serial)));
+                }
+                other => other,
+            };
+            let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
+            if let Some(rank) = all.iter().position(|theirs| theirs.len() < WORDS) {
+                // Its own step has failed, which ends the job.
+                bail!(Invalid, "PE {} makes another kind of allocation", members.pes()[rank]);
+            }
+            retired = &[];
+            let freed = all.iter().any(|theirs| theirs.len() > WORDS);
+            let agreed = !freed && all.iter().all(|theirs| theirs[..5] == proposal[..5]);
+            if let Some((block, range)) = block.zip(range) {
+                if agreed {
+                    let needs = all.iter().fold(0, |needs, theirs| needs | theirs[6]);
+                    if needs & SHRINK != 0 {
+                        self.shrink(pe, exchange, Call::Alloc)?;
+                    }
+                    let grown =
+                        if needs & GROW != 0 { self.grow(exchange, range, ahead) } else { Ok(()) };
+                    let latest = all.iter().map(|theirs| theirs[5]).max().unwrap_or(0);
+                    let grown = grown.inspect_err(|_| self.free(block.addresses.start));
+                    return Ok(grown.map(|()| self.confirm(block, latest)));
+                }
+                self.free(block.addresses.start);
+            }
+            if shrinks {
+                // The wish goes into the next proposal too.
+                lock(&self.state).cache.look_again();
+            }
+
+            self.settle(members, &all, WORDS);
+            check_requests(members, &all)?;
+            ensure!(
+                is_sane,
+                Invalid,
+                "an alignment is a power of two up to 4 GiB, and {align} is not"
+            );
+            let last = all.iter().map(|theirs| theirs[4]).max().unwrap_or(0);
+            let limit = Bytes((self.offsets.end - self.offsets.start.max(start)) as u128);
+            if !freed && last == NO_ROOM {
+                return Ok(Err(Error::new(
+                    ErrorKind::OutOfMemory,
+                    format!("a PE's heap ends at {limit}"),
+                )));
+            }
+            // After the best fits, the search goes through all places in order.
+            from = (!freed).then(|| from.map_or(start, |_| last as usize));
+        }
+    }
+
+    /// Notes that all members have `block`. None of them has had a serial above `latest`.
+    fn confirm(&self, block: Block, latest: u64) -> Block {
+        let (mut state, block) = (lock(&self.state), Block { serial: latest + 1, ..block });
+        state.serial = state.serial.max(block.serial);
+        let kept = state.blocks.get_mut(&(block.addresses.start - self.segment));
+        kept.expect("it was proposed").serial = block.serial;
+        block
+    }
+}
+
+fn check_requests(members: &Members, all: &[Vec<u64>]) -> Result<()> {
+    let Some(other) = all.iter().position(|theirs| theirs[..4] != all[0][..4]) else {
+        return Ok(());
+    };
+    let [a, b] = [0, other].map(|rank| {
+        let (pe, asked) = (members.pes()[rank], &all[rank]);
+        let amount = match asked[1] {
+            1 => format!("{} bytes", asked[0]),
+            size => format!("{} elements of {size} bytes", asked[0]),
+        };
+        let differs = |word: usize| all[0][word] != all[other][word];
+        let aligned = if differs(2) { format!(" aligned to {}", asked[2]) } else { String::new() };
+        let space = match (differs(3), asked[3] % 2) {
+            (false, _) => "",
+            (true, 0) => " in a host space",
+            (true, _) => " in a device space",
+        };
+        format!("PE {pe} asks for {amount}{aligned}{space}")
+    });
+    bail!(Invalid, "a symmetric buffer has one size and space, but {a} and {b}");
+}

@@ -1,0 +1,105 @@
+//! Heap memory in the job's file: the host space, and the emulator's device space.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use super::{Backing, Extent, LARGE, available_memory};
+use crate::base::Bytes;
+use crate::job::Window;
+use crate::{Result, bail, lock};
+
+/// The file gets its pages as they are touched, so acquiring them is a promise that there will be room.
+pub struct FileBacking {
+    window: Arc<Window>,
+    me: usize,
+    registered: bool,
+    promise: Mutex<Promise>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Promise {
+    /// What the environment guarantees.
+    reserved: usize,
+    acquired: usize,
+}
+
+impl Promise {
+    fn bytes(self) -> usize {
+        self.reserved.max(self.acquired)
+    }
+}
+
+impl FileBacking {
+    /// For the slot of PE `me` in `window`.
+    pub fn new(window: Arc<Window>, me: usize, registered: bool) -> Self {
+        Self { window, me, registered, promise: Mutex::default() }
+    }
+
+    fn addresses(&self, pe: usize, offsets: &Range<usize>) -> Range<usize> {
+        let segment = self.window.job.segment_in(&self.window, pe);
+        segment + offsets.start..segment + offsets.end
+    }
+
+    /// Touching more than the node has would get a PE killed, so this refuses beforehand.
+    fn change_promise(&self, change: impl FnOnce(Promise) -> Promise) -> Result<()> {
+        let (job, mut promise) = (&self.window.job, lock(&self.promise));
+        let (old, new) = (promise.bytes(), change(*promise));
+        if new.bytes() <= old {
+            job.withdraw_promise(old - new.bytes());
+        } else if let needed = job.promise(new.bytes() - old)
+            && let Some(free) = available_memory().filter(|&free| free < needed)
+        {
+            job.withdraw_promise(new.bytes() - old);
+            bail!(
+                OutOfMemory,
+                "the node's heaps would have {} of host memory yet to touch, and {} is free",
+                Bytes(needed as u128),
+                Bytes(free as u128)
+            );
+        }
+        *promise = new;
+        Ok(())
+    }
+}
+
+impl Backing for FileBacking {
+    fn is_registered(&self) -> bool {
+        self.registered
+    }
+
+    fn reserve(&self, _: usize, bytes: usize) -> Result<Option<Range<usize>>> {
+        self.change_promise(|promise| Promise { reserved: bytes, ..promise }).map(|()| None)
+    }
+
+    /// The chunks are small, so that a block that stays keeps little memory with it.
+    fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
+        self.change_promise(|old| Promise { acquired: old.acquired + offsets.len(), ..old })?;
+        let starts = (offsets.start / LARGE * LARGE..offsets.end).step_by(LARGE);
+        Ok(starts.map(|start| start.max(offsets.start)..offsets.end.min(start + LARGE)).collect())
+    }
+
+    fn connect(&self, extents: &[Extent]) -> Result<()> {
+        extents.iter().try_for_each(|(pe, offsets)| match self.addresses(*pe, offsets) {
+            own if *pe == self.me => self.window.open_own(own),
+            theirs => self.window.open(theirs),
+        })
+    }
+
+    unsafe fn release(&self, (pe, offsets): &Extent) {
+        let addresses = self.addresses(*pe, offsets);
+        // SAFETY: no PE uses the chunk, as this function requires.
+        unsafe { self.window.close(addresses.clone()) };
+        if *pe == self.me {
+            // SAFETY: the chunk is ours, and unused likewise.
+            unsafe { self.window.discard(addresses) };
+            let less = |old: Promise| Promise { acquired: old.acquired - offsets.len(), ..old };
+            self.change_promise(less).expect("promising less cannot fail");
+        }
+    }
+}
+
+impl Drop for FileBacking {
+    fn drop(&mut self) {
+        self.window.job.withdraw_promise(lock(&self.promise).bytes());
+    }
+}

@@ -1,0 +1,74 @@
+//! Getting memory for a block, and giving the block's members access to it.
+
+use std::ops::Range;
+
+use symheap_device::abi::Call;
+
+use super::{GRANULE, Heap, LARGE};
+use crate::base::members::PeSet;
+use crate::team::Exchange;
+use crate::{Result, lock};
+
+impl Heap {
+    /// Collective. Backs `offsets` on all members, or fails on all. With `ahead`, a small heap doubles
+    /// and another grows by at least [`LARGE`].
+    pub(crate) fn grow(
+        &self,
+        exchange: &mut Exchange,
+        offsets: Range<usize>,
+        ahead: bool,
+    ) -> Result<()> {
+        exchange.agree(Call::Alloc, self.acquire(&offsets, ahead))?;
+        self.connect(exchange, Call::Alloc, offsets)
+    }
+
+    /// Gets memory for the granules of `offsets` that have none. Below the heap's start it is never released.
+    pub(crate) fn acquire(&self, offsets: &Range<usize>, ahead: bool) -> Result<()> {
+        // The driver may wait for the GPU, so other threads must be able to look blocks up meanwhile.
+        let _growing = lock(&self.growing);
+        let wanted = offsets.start / GRANULE * GRANULE..offsets.end.next_multiple_of(GRANULE);
+        let state = lock(&self.state);
+        let mut gaps = state.chunks.gaps(&wanted);
+        if let Some(last) = gaps.first_mut().filter(|_| ahead) {
+            let limit = state.chunks.next_from(last.end).unwrap_or(self.offsets.end);
+            last.end = last.end.max(limit.min(last.start + state.chunks.bytes().min(LARGE)));
+        }
+        drop(state);
+        for gap in gaps {
+            let (bytes, chunks) = (gap.len(), self.backing.acquire(gap)?);
+            let mut state = lock(&self.state);
+            chunks.into_iter().for_each(|chunk| state.chunks.insert(chunk, PeSet::default()));
+            state.cache.note_growth(bytes);
+        }
+        Ok(())
+    }
+
+    /// Collective. Gives the members access to each other's chunks that overlap `offsets`.
+    pub fn connect(
+        &self,
+        exchange: &mut Exchange,
+        call: Call,
+        offsets: Range<usize>,
+    ) -> Result<()> {
+        let (members, near) = (exchange.members(), exchange.channel.near().set());
+        let chunks: Vec<_> =
+            lock(&self.state).chunks.within(&offsets).map(|chunk| chunk.offsets.clone()).collect();
+        let own = chunks.last().zip(chunks.first()).map_or(0..0, |(low, high)| low.start..high.end);
+        let all = exchange.all_gather(call, &[own.start as u64, own.end as u64])?;
+        let extents: Vec<_> = (members.pes().iter().zip(all))
+            .map(|(&pe, theirs)| (pe, theirs[0] as usize..theirs[1] as usize))
+            .filter(|(pe, offsets)| near.contains(*pe) && !offsets.is_empty())
+            .collect();
+        exchange.agree(call, self.backing.connect(&extents))?;
+        lock(&self.state).chunks.share(own, members.set());
+        Ok(())
+    }
+
+    /// The longest part of `bounds` that has `offset` and is all memory that peers may use.
+    pub fn backed_around(&self, offset: usize, bounds: Range<usize>) -> Option<Range<usize>> {
+        let state = lock(&self.state);
+        let shared = state.chunks.within(&bounds).filter(|chunk| chunk.peers.count() > 0);
+        let backed: rangemap::RangeSet<_> = shared.map(|chunk| chunk.offsets.clone()).collect();
+        backed.get(&offset).map(|run| run.start.max(bounds.start)..run.end.min(bounds.end))
+    }
+}

@@ -1,0 +1,306 @@
+//! Symmetric heaps. A block has the same offset in the slots of all members of its team.
+
+mod agree;
+mod allocation_table;
+mod available;
+mod borrowed;
+mod chunks;
+mod file;
+mod growth;
+mod pool;
+mod ranges;
+mod release;
+mod reserve;
+mod team_blocks;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub use allocation_table::AllocationTable;
+pub use available::available_memory;
+use chunks::Chunks;
+pub use file::FileBacking;
+pub use pool::Pool;
+use ranges::Ranges;
+use release::{Cache, Reason};
+use symheap_device::abi::Call;
+pub use team_blocks::TeamBlocks;
+
+use crate::base::members::{Members, PeSet};
+use crate::pe::Pe;
+use crate::team::Exchange;
+use crate::{Result, lock};
+
+/// Blocks start on multiples of this, as `cudaMalloc`'s do.
+pub const ALIGN: usize = 256;
+/// Memory is mapped in multiples of this: a GPU's large page.
+pub const GRANULE: usize = 2 << 20;
+/// A block of this size has its granules to itself, and a heap grows no further ahead of need.
+const LARGE: usize = 32 << 20;
+
+/// A PE, and offsets in its slot that are whole chunks.
+pub type Extent = (usize, Range<usize>);
+
+/// Physical memory for this PE's slot, in chunks of whole granules.
+pub trait Backing: Send + Sync {
+    /// Guarantees `bytes` from the offset `start`, and returns the chunk if that takes one.
+    fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>>;
+    /// Gets memory for `offsets`, which have none, and returns its chunks.
+    fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>>;
+    /// Whether blocks are registered with the GPU one by one.
+    fn is_registered(&self) -> bool {
+        false
+    }
+    /// Collective over the PEs of the `extents`, which are on this node: maps them all.
+    fn connect(&self, extents: &[Extent]) -> Result<()>;
+    /// Unmaps a chunk, and if it is this PE's, gives it back to the system.
+    ///
+    /// # Safety
+    /// No PE uses it.
+    unsafe fn release(&self, chunk: &Extent);
+    /// Maps the program's allocation at `from` at `offsets` too.
+    fn borrow(&self, _from: usize, _offsets: Range<usize>) -> Result<()> {
+        crate::bail!(Unavailable, "only a real GPU's memory can be made symmetric")
+    }
+    /// Collective, once all have borrowed: maps the members' allocations at `offset`.
+    fn share_borrowed(&self, _members: &Members, _offset: usize) -> Result<()> {
+        Ok(())
+    }
+    /// Unmaps those.
+    fn give_back(&self, _offset: usize) {}
+}
+
+/// What an allocation asks for. All members ask for the same.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub count: usize,
+    pub size: usize,
+    pub align: usize,
+}
+
+#[derive(Clone)]
+pub struct Block {
+    /// In this PE's slot.
+    pub addresses: Range<usize>,
+    pub members: PeSet,
+    /// Tells it from earlier blocks in the same place. It is 0 until all members have it.
+    serial: u64,
+    /// Members that have said that they are done with it.
+    retired: usize,
+    /// Whether its memory is the program's.
+    pub is_borrowed: bool,
+}
+
+impl Block {
+    fn new(addresses: Range<usize>, members: PeSet) -> Self {
+        Self { addresses, members, serial: 0, retired: 0, is_borrowed: false }
+    }
+}
+
+struct State {
+    free: Ranges,
+    /// By offset.
+    blocks: BTreeMap<usize, Block>,
+    /// By their members: the offset and the serial of each block that this PE is done with, and has
+    /// not said so.
+    retiring: BTreeMap<PeSet, Vec<u64>>,
+    serial: u64,
+    /// Freed ranges that are not used again yet, so that a stale pointer is found out.
+    quarantine: VecDeque<Range<usize>>,
+    chunks: Chunks,
+    /// The bytes in blocks, but for borrowed ones.
+    allocated: usize,
+    cache: Cache,
+    /// Whether a block has ever been put apart, from [`Heap::start_for`] on.
+    is_split: bool,
+}
+
+/// One PE's side of a space's heap.
+pub struct Heap {
+    pub name: &'static str,
+    pub on_device: bool,
+    /// The address of this PE's slot.
+    pub segment: usize,
+    offsets: Range<usize>,
+    backing: Box<dyn Backing>,
+    state: Mutex<State>,
+    /// Held while memory is acquired.
+    growing: Mutex<()>,
+    /// Whether a block has ever been retired. Until then, as in most C programs, allocating skips a lock.
+    retires: AtomicBool,
+    allocation_table: Option<Arc<AllocationTable>>,
+    team_blocks: Arc<TeamBlocks>,
+    /// Whether it is a further space, whose size is fixed.
+    is_pool: bool,
+}
+
+impl Heap {
+    /// A default heap at `offsets` of `segment`, which keeps the PE's `allocation_table` if there is one.
+    pub fn new(
+        on_device: bool,
+        segment: usize,
+        offsets: Range<usize>,
+        backing: Box<dyn Backing>,
+        allocation_table: &Option<Arc<AllocationTable>>,
+        team_blocks: &Arc<TeamBlocks>,
+    ) -> Self {
+        let free = Ranges::new(offsets.clone(), backing.is_registered());
+        let (blocks, retiring, serial, quarantine, chunks, allocated, cache, is_split) =
+            Default::default();
+        let state = State {
+            free,
+            blocks,
+            retiring,
+            serial,
+            quarantine,
+            chunks,
+            allocated,
+            cache,
+            is_split,
+        };
+        Self {
+            name: if on_device { "device" } else { "host" },
+            on_device,
+            segment,
+            offsets,
+            backing,
+            state: Mutex::new(state),
+            growing: Mutex::default(),
+            retires: false.into(),
+            allocation_table: allocation_table.clone(),
+            team_blocks: Arc::clone(team_blocks),
+            is_pool: false,
+        }
+    }
+
+    /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
+    fn is_roomy(&self) -> bool {
+        self.allocation_table.is_some() && !self.is_pool
+    }
+
+    /// The addresses that blocks can have.
+    pub fn addresses(&self) -> Range<usize> {
+        self.segment + self.offsets.start..self.segment + self.offsets.end
+    }
+
+    /// Whether the address `at` is in the heap's own memory.
+    pub fn is_backed(&self, at: usize) -> bool {
+        let offset = at.wrapping_sub(self.segment);
+        self.offsets.contains(&offset) && self.backed_around(offset, offset..offset + 1).is_some()
+    }
+
+    /// The block that holds the address `at`.
+    pub fn block_at(&self, at: usize) -> Option<Block> {
+        let state = lock(&self.state);
+        let (_, block) = state.blocks.range(..=at.wrapping_sub(self.segment)).next_back()?;
+        block.addresses.contains(&at).then(|| block.clone())
+    }
+
+    /// The blocks that all their members have.
+    pub fn blocks(&self) -> Vec<Block> {
+        lock(&self.state).blocks.values().filter(|block| block.serial != 0).cloned().collect()
+    }
+
+    /// The block that starts at `at`, and whether this PE wants its members to [shrink](Self::shrink)
+    /// the heap once they have freed it.
+    pub(crate) fn block_to_free(&self, pe: &Pe, at: usize) -> Option<(Block, bool)> {
+        let (state, offset) = (&mut *lock(&self.state), at.wrapping_sub(self.segment));
+        let block = state.blocks.get(&offset)?.clone();
+        let offsets = offset..offset + block.addresses.len();
+        let shrinks = !block.is_borrowed && self.has_surplus(state, pe, &block.members, &offsets);
+        Some((block, shrinks))
+    }
+
+    /// Collective. Gives back the memory that the heap has to spare.
+    pub(crate) fn shrink(&self, pe: &Pe, exchange: &mut Exchange, call: Call) -> Result<()> {
+        self.release_idle(pe, exchange, call, Reason::Surplus).map(drop)
+    }
+
+    /// Frees the block at `at`, which all its members are done with.
+    pub fn free(&self, at: usize) {
+        if self
+            .release(&mut lock(&self.state), at - self.segment)
+            .is_some_and(|block| block.is_borrowed)
+        {
+            self.backing.give_back(at - self.segment);
+        }
+    }
+
+    /// Notes that this PE is done with the block at `at`. It is freed once all members have said
+    /// so, in allocations of teams that have them all.
+    pub fn retire(&self, at: usize) {
+        let (State { blocks, retiring, .. }, offset) = (&mut *lock(&self.state), at - self.segment);
+        let Block { members, serial, .. } = &blocks[&offset];
+        retiring.entry(members.clone()).or_default().extend([offset as u64, *serial]);
+        self.retires.store(true, Ordering::Relaxed);
+    }
+
+    /// The retired blocks to tell `members` of.
+    pub fn take_retired(&self, members: &Members) -> Vec<u64> {
+        if !self.retires.load(Ordering::Relaxed) {
+            return Vec::new();
+        }
+        let retiring = &mut lock(&self.state).retiring;
+        let told = retiring.extract_if(.., |owners, _| members.set().covers(owners));
+        told.flat_map(|(_, blocks)| blocks).collect()
+    }
+
+    /// Undoes [`take_retired`](Self::take_retired), if the members were not told after all.
+    pub fn retire_again(&self, retired: &[u64]) {
+        retired.iter().step_by(2).for_each(|&offset| self.retire(self.segment + offset as usize));
+    }
+
+    /// Frees the blocks that all have now retired.
+    fn settle(&self, members: &Members, messages: &[Vec<u64>], skip: usize) {
+        let mut state = lock(&self.state);
+        for (&pe, message) in members.pes().iter().zip(messages) {
+            for &[offset, serial] in message[skip..].as_chunks().0 {
+                let Some(block) = state.blocks.get_mut(&(offset as usize)) else { continue };
+                block.retired += usize::from(block.serial == serial && block.members.contains(pe));
+                if block.retired == block.members.count() {
+                    self.release(&mut state, offset as usize);
+                }
+            }
+        }
+    }
+
+    /// Collective over all PEs that have the heap. Gives back every chunk that has no block, and
+    /// returns their size.
+    pub(crate) fn trim(&self, pe: &Pe, exchange: &mut Exchange, retired: &[u64]) -> Result<usize> {
+        self.settle(exchange.members(), &exchange.all_gather(Call::Trim, retired)?, 0);
+        self.release_idle(pe, exchange, Call::Trim, Reason::Trim)
+    }
+
+    fn release(&self, state: &mut State, offset: usize) -> Option<Block> {
+        let block = state.blocks.remove(&offset)?;
+        let offsets = offset..offset + block.addresses.len();
+        self.allocation_table
+            .iter()
+            .for_each(|allocation_table| allocation_table.remove(block.addresses.clone(), true));
+        self.team_blocks.remove(&block.addresses);
+        state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
+        match block {
+            Block { is_borrowed: true, .. } => {}
+            Block { serial: 1.., .. } if self.is_roomy() => state.hold_back(offsets),
+            _ => state.free.give_back(offsets),
+        }
+        Some(block)
+    }
+}
+
+impl State {
+    fn hold_back(&mut self, offsets: Range<usize>) {
+        const MOST_BLOCKS: usize = 1024;
+        const MOST_BYTES: usize = 256 << 20;
+        self.quarantine.push_back(offsets);
+        let mut bytes: usize = self.quarantine.iter().map(Range::len).sum();
+        while (self.quarantine.len() > MOST_BLOCKS || bytes > MOST_BYTES)
+            && let Some(oldest) = self.quarantine.pop_front()
+        {
+            bytes -= oldest.len();
+            self.free.give_back(oldest);
+        }
+    }
+}

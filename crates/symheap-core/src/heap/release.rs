@@ -1,0 +1,243 @@
+//! Giving the chunks that have no block back to the system.
+//!
+//! Peers have a chunk mapped, pinned or registered, so releasing it is collective. A member that has
+//! too much idle memory asks for that in the message of a free or an allocation.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use symheap_device::abi::Call;
+
+use super::{GRANULE, Heap, LARGE, State};
+use crate::base::members::PeSet;
+use crate::pe::Pe;
+use crate::team::Exchange;
+use crate::{Result, lock};
+
+/// Less idle memory than this is not worth a release.
+const THRESHOLD: usize = 2 * LARGE;
+/// A program that takes released memory back this often in a row is in a loop, and its heap keeps it.
+const REPEATS: u32 = 3;
+/// How long a loop may pause.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Decides how much idle memory a heap keeps.
+#[derive(Default)]
+pub struct Cache {
+    /// When the latest release was, and how much of it the heap has not taken back.
+    released: Option<(Instant, usize)>,
+    /// The releases in a row, before that one, that the heap took back.
+    repeats: u32,
+    is_taken_back: bool,
+    /// What a loop needs, and when it last did.
+    kept: Option<(Instant, usize)>,
+    /// Idle bytes that could not be released at the last look, which spares the next ones.
+    stuck: usize,
+}
+
+impl Cache {
+    pub fn note_growth(&mut self, bytes: usize) {
+        let Some((_, left)) = self.released.as_mut().filter(|(when, _)| when.elapsed() < PATIENCE)
+        else {
+            return;
+        };
+        let again = bytes.min(*left);
+        *left -= again;
+        self.is_taken_back = true;
+        if self.repeats + 1 >= REPEATS {
+            self.kept = Some((Instant::now(), self.kept() + again));
+        }
+    }
+
+    fn note_release(&mut self, bytes: usize) {
+        self.repeats = if std::mem::take(&mut self.is_taken_back) { self.repeats + 1 } else { 0 };
+        self.released = Some((Instant::now(), bytes));
+    }
+
+    /// Has the next call look at the chunks, although this one has.
+    pub fn look_again(&mut self) {
+        self.stuck = 0;
+    }
+
+    fn kept(&self) -> usize {
+        self.kept.map_or(0, |(_, bytes)| bytes)
+    }
+
+    /// Whether it is worth a look at the chunks that `idle` bytes are in no block, and `freed` more soon.
+    #[inline]
+    fn is_full(&mut self, idle: usize, freed: usize) -> bool {
+        match &mut self.kept {
+            Some((needed, bytes)) if idle < *bytes => *needed = Instant::now(),
+            Some((needed, _)) if needed.elapsed() > PATIENCE => (self.kept, self.stuck) = (None, 0),
+            _ => {}
+        }
+        self.stuck = self.stuck.min(idle);
+        idle + freed > self.stuck.max(self.kept()) + THRESHOLD
+    }
+}
+
+/// Why a heap releases memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reason {
+    /// It has more than its [`Cache`] keeps.
+    Surplus,
+    /// An allocation has failed.
+    Shortage,
+    /// All PEs are trimming, and have ended all registrations with the network.
+    Trim,
+}
+
+impl State {
+    fn idle_bytes(&self) -> usize {
+        self.chunks.bytes().saturating_sub(self.allocated)
+    }
+}
+
+impl Heap {
+    /// Whether this PE wants `members` to [release](Self::release_idle) once the block at the offsets
+    /// `freed`, which may be empty, has gone.
+    #[inline]
+    pub(super) fn has_surplus(
+        &self,
+        state: &mut State,
+        pe: &Pe,
+        members: &PeSet,
+        freed: &Range<usize>,
+    ) -> bool {
+        let idle = state.idle_bytes();
+        if !state.cache.is_full(idle, freed.len()) {
+            return false;
+        }
+        let chunks = self.idle_chunks(state, members, freed, pe.registration_unit(self));
+        state.cache.stuck = idle + freed.len();
+        chunks.iter().map(Range::len).sum::<usize>() > state.cache.kept()
+    }
+
+    /// The chunks that no block but `freed` uses, and that only `members` have access to, from the
+    /// highest down. The network registers memory in ranges of `unit`, so it goes for all of those.
+    #[cold]
+    fn idle_chunks(
+        &self,
+        state: &State,
+        members: &PeSet,
+        freed: &Range<usize>,
+        unit: usize,
+    ) -> Vec<Range<usize>> {
+        let is_idle = |offsets: Range<usize>| {
+            let mut below = state.blocks.range(..offsets.end).rev();
+            let last = below.find(|(start, _)| !freed.contains(start));
+            offsets.start >= self.offsets.start
+                && last.is_none_or(|(_, block)| block.addresses.end - self.segment <= offsets.start)
+                && state.chunks.within(&offsets).all(|chunk| members.covers(&chunk.peers))
+        };
+        let chunks = state.chunks.within(&self.offsets).filter(|chunk| {
+            let (Range { start, end }, is_shared) = (&chunk.offsets, chunk.peers.count() > 0);
+            let unit = if is_shared { unit } else { GRANULE };
+            !self.is_pool && is_idle(start / unit * unit..end.next_multiple_of(unit))
+        });
+        chunks.map(|chunk| chunk.offsets.clone()).collect()
+    }
+
+    /// Picks the chunks to release, and keeps other threads' allocations out of them.
+    fn set_aside(&self, pe: &Pe, members: &PeSet, reason: Reason) -> Vec<Range<usize>> {
+        let state = &mut *lock(&self.state);
+        let unit = if reason == Reason::Trim { GRANULE } else { pe.registration_unit(self) };
+        let mut chunks = self.idle_chunks(state, members, &(0..0), unit);
+        let kept = if reason == Reason::Surplus { state.cache.kept() } else { 0 };
+        let mut idle: usize = chunks.iter().map(Range::len).sum();
+        chunks.retain(|chunk| {
+            let is_taken = idle > kept && state.free.take_exactly(chunk);
+            idle -= if is_taken { chunk.len() } else { 0 };
+            is_taken
+        });
+        chunks
+    }
+
+    /// Collective. Releases the idle chunks that only members have access to, and returns their size.
+    pub(super) fn release_idle(
+        &self,
+        pe: &Pe,
+        exchange: &mut Exchange,
+        call: Call,
+        reason: Reason,
+    ) -> Result<usize> {
+        let members = exchange.members();
+        let own = self.set_aside(pe, members.set(), reason);
+        let released = self.release_together(pe, exchange, call, &own);
+        let state = &mut *lock(&self.state);
+        let mut bytes = 0;
+        for chunk in own {
+            if matches!(released, Ok(true)) {
+                state.chunks.remove(&chunk);
+                bytes += chunk.len();
+            }
+            state.free.give_back(chunk);
+        }
+        match reason {
+            Reason::Surplus if bytes > 0 => state.cache.note_release(bytes),
+            Reason::Surplus => {}
+            _ => state.cache = Cache::default(),
+        }
+        state.cache.stuck = state.idle_bytes();
+        released.map(|_| bytes)
+    }
+
+    /// Collective. Says whether the members have released the chunks that each calls its `own`.
+    fn release_together(
+        &self,
+        pe: &Pe,
+        exchange: &mut Exchange,
+        call: Call,
+        own: &[Range<usize>],
+    ) -> Result<bool> {
+        let message: Vec<_> =
+            own.iter().flat_map(|own| [own.start as u64, own.end as u64]).collect();
+        let all = exchange.all_gather(call, &message)?;
+        if all.iter().all(Vec::is_empty) {
+            return Ok(false);
+        }
+        // Unmapping waits for the whole GPU, where a kernel may be waiting for this PE's next call.
+        if exchange.all_gather(call, &[pe.gpu_falls_idle().into()])?.contains(&vec![0]) {
+            return Ok(false);
+        }
+        for (&owner, chunks) in exchange.members().pes().iter().zip(&all) {
+            for &[start, end] in chunks.as_chunks().0 {
+                let chunk = (owner, start as usize..end as usize);
+                pe.detach(self, &chunk);
+                if owner != pe.me && pe.job.is_here(owner) {
+                    // SAFETY: its owner has no block there, and has set it aside.
+                    unsafe { self.backing.release(&chunk) };
+                }
+            }
+        }
+        exchange.barrier(call)?;
+        // SAFETY: they have no block and are set aside, and all who had access have given it up.
+        own.iter().for_each(|chunk| unsafe { self.backing.release(&(pe.me, chunk.clone())) });
+        // The next allocation may need the memory that the others hold. If this fails, the job has.
+        let _ = exchange.barrier(call);
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loop_keeps_its_memory_until_it_ends() {
+        const BLOCK: usize = 8 * LARGE;
+        let (mut cache, mut releases) = (Cache::default(), 0);
+        for _ in 0..100 {
+            assert!(!cache.is_full(0, 0));
+            if cache.is_full(0, BLOCK) {
+                releases += 1;
+                cache.note_release(BLOCK);
+                cache.note_growth(BLOCK);
+            }
+        }
+        assert_eq!(releases, REPEATS);
+        assert!(!cache.is_full(BLOCK, 0));
+        cache.kept = Some((Instant::now() - 2 * PATIENCE, BLOCK));
+        assert!(cache.is_full(BLOCK, 0));
+    }
+}

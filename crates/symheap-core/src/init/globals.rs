@@ -1,0 +1,69 @@
+//! Mapping the global variables of a C program's PEs into the host window.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+use symheap_device::abi::Call;
+
+use crate::base::Bytes;
+use crate::bootstrap::unix::ExportedChunk;
+use crate::job::segment;
+use crate::pe::Process;
+use crate::team::Exchange;
+use crate::{Error, Result, ensure};
+
+/// A memory file that a program's variables are in.
+pub struct Globals<'a> {
+    /// The file.
+    pub file: BorrowedFd<'a>,
+    /// The program's address of it.
+    pub start: usize,
+    /// Its size, in whole pages.
+    pub bytes: usize,
+    /// The same in programs whose variables are laid out alike.
+    pub fingerprint: u64,
+}
+
+/// Collective. Maps the variables of each PE of this machine in its slot, and returns their size. That is 0 unless all
+/// PEs run the same program.
+pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
+    let (job, me) = (&process.membership.job, world.channel.rank);
+    if let Some(&Globals { file, start, bytes, .. }) = globals {
+        crate::job::note_variables(start..start + bytes, file);
+    }
+    let own = globals.map_or([0; 2], |globals| [globals.bytes as u64, globals.fingerprint]);
+    let all = world.all_gather(Call::Init, &own)?;
+    let Some(&Globals { file, bytes, .. }) =
+        globals.filter(|_| all.iter().all(|theirs| *theirs == own))
+    else {
+        return Ok(0);
+    };
+    let most = 1 << (job.segment_shift() - 1);
+    ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
+    let mapped = Cell::new(0);
+    let map = |pe: usize, file: BorrowedFd| {
+        let at = job.segment_in(&process.host_window, pe) + segment::GLOBALS;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        mapped.set(mapped.get() + 1);
+        // SAFETY: replaces a part of our window that is kept for this, and that nothing uses yet.
+        unsafe {
+            mm::mmap(at as _, bytes, access, flags, file, 0)
+                .map_err(Error::system("map a PE's global variables"))?;
+            let _ = mm::madvise(at as _, bytes, mm::Advice::LinuxDontDump);
+        }
+        process.host_window.open(at..at + bytes)
+    };
+    map(me, file)?;
+    if let Some(link) = &process.membership.link {
+        let (here, own) = (job.here(), job.local_rank(me));
+        let parcel = |step| {
+            Ok(ExportedChunk { pe: here[(own + step) % here.len()], offsets: 0..bytes, file })
+        };
+        let take =
+            |parcel: ExportedChunk<std::os::fd::OwnedFd>| map(parcel.pe, parcel.file.as_fd());
+        link.trade((job, me), (1..here.len()).map(parcel), take, || mapped.get() == here.len())?;
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,202 @@
+//! A PE's joining of its job, and its leaving.
+
+mod globals;
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use symheap_device::abi::Call;
+
+use crate::base::settings;
+use crate::bootstrap::launchers;
+use crate::bootstrap::rendezvous::Rendezvous;
+use crate::gpu::{Choice, Layout};
+use crate::heap::{AllocationTable, FileBacking, GRANULE, Heap};
+use crate::job::trace::Tracer;
+use crate::job::{State, segment};
+use crate::pe::{DeviceState, Pe, Process, bounce};
+use crate::team::Teams;
+use crate::{Error, Result, ensure};
+pub use globals::Globals;
+
+impl Pe {
+    /// Collective. Joins as the one PE of this process, with a C program's variables.
+    pub fn start(
+        choice: Choice,
+        globals: Option<&Globals>,
+        rendezvous: Option<&Rendezvous>,
+    ) -> Result<Arc<Self>> {
+        let process = Process::start(choice, 1, rendezvous)?.remove(0);
+        let Range { start: me, end } = process.membership.pes;
+        ensure!(
+            end == me + 1,
+            Invalid,
+            "this process has several PEs of its job, so each needs a thread"
+        );
+        Self::join(process, me, globals)
+    }
+
+    /// Collective. A failure ends the job.
+    pub fn join(process: Arc<Process>, me: usize, globals: Option<&Globals>) -> Result<Arc<Self>> {
+        let job = Arc::clone(&process.membership.job);
+        let again = job.advance(me, State::Left, State::Joined);
+        let joined = again || job.advance(me, State::Absent, State::Joined);
+        ensure!(joined, Invalid, "PE {me} has a context already");
+        job.pe_waits(me).open();
+        let blame = |error: Error| {
+            let error = error.on(me);
+            job.abort_for(&error);
+            error
+        };
+        Self::set_up(process, me, globals, again).map_err(blame)
+    }
+
+    fn set_up(
+        process: Arc<Process>,
+        me: usize,
+        globals: Option<&Globals>,
+        again: bool,
+    ) -> Result<Arc<Self>> {
+        let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
+        let segment_bytes = 1 << job.segment_shift();
+        let (teams, own) = (Teams::new(&job, window, me), job.segment_in(window, me));
+        let mut world = teams.world.channel.enter();
+        let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
+        if again {
+            // SAFETY: all PEs have left what was there.
+            unsafe { window.discard(own + segment::TEAMS..own + segment_bytes) };
+        }
+        let globals_end = segment::GLOBALS + globals::share(&process, &mut world, globals)?;
+
+        let offsets = globals_end.next_multiple_of(GRANULE)
+            ..segment_bytes - if job.is_multi_node() { bounce::ALL_BYTES } else { 0 };
+        let (allocation_table, team_blocks) =
+            (job.is_checked().then(Arc::<AllocationTable>::default), Arc::default());
+        let backing = Box::new(FileBacking::new(Arc::clone(window), me, true));
+        let host = Heap::new(false, own, offsets, backing, &allocation_table, &team_blocks);
+        world.agree(Call::Init, host.reserve(process.settings.host_bytes))?;
+        drop(world);
+        if me == 0 && !again {
+            settings::introduce();
+        }
+        allocation_table.iter().for_each(|allocation_table| {
+            allocation_table.add(own + segment::GLOBALS..own + globals_end)
+        });
+        let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
+        let pe = Arc::new_cyclic(|this| Self {
+            gpu: OnceLock::new(),
+            before_gpu: OnceLock::new(),
+            after_gpu: OnceLock::new(),
+            opening: Mutex::default(),
+            opener: 0.into(),
+            host: Arc::new(host),
+            globals: own + segment::GLOBALS..own + globals_end,
+            variables: globals.map_or(0, |globals| globals.start),
+            allocation_table,
+            team_blocks,
+            tracer,
+            is_observed: job.is_traced() || job.turns().is_some(),
+            teams,
+            layout: Layout::new(&job, &claims),
+            left: false.into(),
+            stages: Mutex::default(),
+            net: process.membership.net.get().cloned(),
+            this: this.clone(),
+            me,
+            job,
+            process,
+        });
+        pe.debug(format_args!("joined a job of {} PEs", pe.job.pes()));
+        if let Some(net) = &pe.net {
+            net.serve_for(&pe);
+            pe.debug(format_args!(
+                "is on machine {}, and reaches the others by {}",
+                pe.job.node_of(me),
+                net.name
+            ));
+        }
+        Ok(pe)
+    }
+
+    /// Collective. Waits for all PEs to have finished their work, and leaves the job.
+    pub fn finalize(&self) -> Result<()> {
+        let mut world = self.teams.world.channel.enter();
+        let completed = self.complete_all();
+        self.job.pe_waits(self.me).is_finalizing.store(completed.is_ok(), Ordering::Release);
+        let settled = world.agree(Call::Finalize, completed);
+        drop(world);
+        settled.and(self.leave())
+    }
+
+    /// The same for a process that is exiting, whose GPU's driver may have shut down.
+    pub fn finalize_at_exit(&self) -> Result<()> {
+        self.check_mpi()?;
+        let _ = self.quiet();
+        self.teams.world.channel.enter().barrier(Call::Finalize)?;
+        self.stop_observing();
+        self.depart()
+    }
+
+    /// PEs on other machines reach this one's memory through its process, so that waits for them all.
+    fn depart(&self) -> Result<()> {
+        let (job, mut backoff) = (&self.job, self.job.backoff());
+        job.advance(self.me, State::Joined, State::Left);
+        while job.is_multi_node() && job.cluster().released() < job.progress_of(self.me).left {
+            job.check()?;
+            if backoff.pause() {
+                crate::job::check_interrupt()?;
+            }
+        }
+        self.forget_regions();
+        Ok(())
+    }
+
+    /// Not collective: a PE that returns early with an error must get to report it. See also
+    /// [`depart`](Self::depart).
+    pub fn leave(&self) -> Result<()> {
+        if self.left.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let finished = self
+            .check_mpi()
+            .and_then(|()| self.job.check())
+            .and_then(|()| self.quiet())
+            .and_then(|()| self.synchronize());
+        if finished.is_err() {
+            self.drain();
+        }
+        self.stop_observing();
+        self.debug(format_args!("left the job"));
+        self.left.store(true, Ordering::Relaxed);
+        self.gpu_if_open().into_iter().for_each(DeviceState::retire);
+        let departed = self.depart();
+        finished.and(departed)
+    }
+
+    /// The program may have started MPI after it joined.
+    fn check_mpi(&self) -> Result<()> {
+        let membership = &self.process.membership;
+        match membership.has_launcher() {
+            true => launchers::check_mpi(membership).map_err(|error| membership.blame(error)),
+            false => Ok(()),
+        }
+    }
+
+    fn stop_observing(&self) {
+        if let Some(gpu) = self.gpu_if_open() {
+            // A trace is not worth an error.
+            let _ = gpu.finish_trace(self.job.here());
+        }
+        self.job.turns().into_iter().for_each(|turns| turns.end(self.me));
+    }
+
+    /// Gives back the host heap's memory.
+    ///
+    /// # Safety
+    /// All PEs have finalised, and nothing uses the heap again.
+    pub unsafe fn discard_heap(&self) {
+        // SAFETY: the caller's contract.
+        unsafe { self.process.host_window.discard(self.host.addresses()) };
+    }
+}

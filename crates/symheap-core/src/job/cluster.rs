@@ -1,0 +1,157 @@
+//! What a machine's PEs know of a job's other machines. Its delegate keeps it up to date.
+
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+use symheap_device::abi::MAX_WORLD;
+
+use crate::bootstrap::interfaces::{from_octets, to_octets};
+use crate::transport::ofi::NAME_BYTES;
+
+/// How a PE's process is reached. Zeros are a blank one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct NicAddress {
+    /// One more than the process's first PE.
+    process: u32,
+    is_checked: u32,
+    provider: [u8; 24],
+    pub name: [u8; NAME_BYTES],
+}
+
+impl NicAddress {
+    pub const WORDS: usize = size_of::<Self>() / 8;
+
+    pub fn new(first: usize, name: [u8; NAME_BYTES], provider: &str, is_checked: bool) -> Self {
+        let provider = std::array::from_fn(|i| provider.as_bytes().get(i).copied().unwrap_or(0));
+        Self { process: first as u32 + 1, is_checked: is_checked.into(), provider, name }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.process == 0
+    }
+
+    pub fn is_checked(&self) -> bool {
+        self.is_checked != 0
+    }
+
+    pub fn provider(&self) -> String {
+        String::from_utf8_lossy(&self.provider).trim_end_matches('\0').into()
+    }
+
+    pub fn words(&self) -> [u64; Self::WORDS] {
+        bytemuck::cast(*self)
+    }
+}
+
+impl From<[u64; NicAddress::WORDS]> for NicAddress {
+    fn from(words: [u64; NicAddress::WORDS]) -> Self {
+        bytemuck::cast(words)
+    }
+}
+
+/// How far some PEs have got.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The most times that one has joined the job.
+    pub joined: u32,
+    /// The fewest times that one has left it, or [`GONE`](Self::GONE).
+    pub left: u32,
+}
+
+impl Progress {
+    /// Their processes have ended.
+    pub const GONE: u32 = u32::MAX;
+
+    pub fn of_all(each: impl Iterator<Item = Self>) -> Self {
+        let both =
+            |a: Self, b: Self| Self { joined: a.joined.max(b.joined), left: a.left.min(b.left) };
+        each.reduce(both).unwrap_or_default()
+    }
+
+    /// Whether the loss of a machine would be a failure, once all PEs have been `released` that many
+    /// times. Launchers stay until all processes have ended, since each gives the job's status.
+    pub fn needs_all(self, released: u32, is_launcher: bool) -> bool {
+        released != Self::GONE && (is_launcher || released == 0 || self.joined > released)
+    }
+}
+
+#[repr(C)]
+pub struct Cluster {
+    token: AtomicU64,
+    address: [AtomicU64; 2],
+    has_all_nic_addresses: AtomicBool,
+    /// Whether the other machines have been told of the job's failure, or never can be.
+    pub(super) is_relayed: AtomicBool,
+    released: AtomicU32,
+    pub(super) machine: AtomicU32,
+    pub(super) node_of: [AtomicU16; MAX_WORLD],
+    nic_addresses: [[AtomicU64; NicAddress::WORDS]; MAX_WORLD],
+}
+
+impl Cluster {
+    /// Before any PE has the job.
+    pub fn open(&self, token: u64, address: IpAddr) {
+        self.token.store(token, Relaxed);
+        let halves: [u64; 2] = bytemuck::cast(to_octets(address));
+        self.address.iter().zip(halves).for_each(|(to, half)| to.store(half, Relaxed));
+    }
+
+    /// What the job's messages on the fabric begin with.
+    pub fn token(&self) -> u64 {
+        self.token.load(Relaxed)
+    }
+
+    /// This machine's, on the network that the job started over.
+    pub fn address(&self) -> IpAddr {
+        from_octets(bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed))))
+    }
+
+    pub fn nic_address(&self, pe: usize) -> NicAddress {
+        self.nic_addresses[pe].each_ref().map(|word| word.load(Acquire)).into()
+    }
+
+    /// The first PE of the process that has `pe`, once all cards are there.
+    #[inline]
+    pub fn process_of(&self, pe: usize) -> usize {
+        let [process, _]: [u32; 2] = bytemuck::cast(self.nic_addresses[pe][0].load(Relaxed));
+        process.saturating_sub(1) as usize
+    }
+
+    pub fn set_nic_address(&self, pe: usize, nic_address: &NicAddress) {
+        // The first word says that the rest is there.
+        self.nic_addresses[pe]
+            .iter()
+            .zip(nic_address.words())
+            .rev()
+            .for_each(|(to, word)| to.store(word, Release));
+    }
+
+    pub fn set_all_nic_addresses(&self, nic_addresses: impl Iterator<Item = NicAddress>) {
+        nic_addresses
+            .take(MAX_WORLD)
+            .enumerate()
+            .for_each(|(pe, nic_address)| self.set_nic_address(pe, &nic_address));
+        self.has_all_nic_addresses.store(true, Release);
+    }
+
+    pub fn has_all_nic_addresses(&self) -> bool {
+        self.has_all_nic_addresses.load(Acquire)
+    }
+
+    /// How many times all PEs of the job have left it, as in [`Progress::left`].
+    pub fn released(&self) -> u32 {
+        self.released.load(Acquire)
+    }
+
+    pub fn release(&self, times: u32) {
+        self.released.store(times, Release);
+    }
+
+    pub fn note_relayed(&self) {
+        self.is_relayed.store(true, Release);
+    }
+}

@@ -1,0 +1,190 @@
+//! Ending a job early, and saying why.
+
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
+
+use symheap_device::abi::{ABORT_BY_CONTEXT, ABORT_BY_KERNEL, ABORT_PE_BITS};
+
+use super::{Header, Job, SharedText};
+use crate::hang::whereabouts;
+use crate::{Error, ErrorKind, Result};
+
+/// Why a job ended early.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Failure {
+    /// The PE that ended it.
+    pub pe: usize,
+    /// What happened there.
+    pub message: String,
+    /// The job's exit status.
+    pub status: i32,
+    /// Whether it was asked for, by `global_exit`.
+    pub on_purpose: bool,
+}
+
+impl Failure {
+    /// A failure of `pe` that gives the job status 1.
+    pub fn new(pe: usize, message: impl Into<String>) -> Self {
+        Self { pe, message: message.into(), status: 1, on_purpose: false }
+    }
+
+    /// A call of `global_exit`.
+    pub fn exit(pe: usize, status: i32) -> Self {
+        Self { pe, message: format!("called global_exit({status})"), status, on_purpose: true }
+    }
+
+    /// As the error that the other PEs get.
+    pub fn error(&self) -> Error {
+        Error::new(ErrorKind::Aborted, &self.message).on(self.pe)
+    }
+}
+
+/// Who prints a failure's lines after the first.
+#[derive(PartialEq)]
+pub enum Reporter {
+    Launcher,
+    /// The first to hear of it.
+    AnyPe,
+}
+
+/// A [`Failure`] in shared memory. Whoever claims one writes it, and then names it in the abort word.
+#[repr(C)]
+pub(super) struct Cause {
+    claimed: AtomicBool,
+    on_purpose: AtomicBool,
+    pe: AtomicU32,
+    status: AtomicI32,
+    message: SharedText<{ 64 << 10 }>,
+}
+
+impl Job {
+    /// Ends the job, unless it has ended already. Returns the error of whichever cause came first.
+    pub fn abort(&self, failure: Failure) -> Error {
+        self.raise(&failure);
+        self.check().err().unwrap_or_else(|| failure.error())
+    }
+
+    /// The same without waiting for the other machines to hear of it.
+    pub(crate) fn raise(&self, failure: &Failure) {
+        let Header { abort, causes, .. } = self.header();
+        // There are several, since a process may die with its claim.
+        let claim = |cause: &Cause| !cause.claimed.swap(true, Ordering::Relaxed);
+        if let Some(index) = (!self.has_failed()).then(|| causes.iter().position(claim)).flatten() {
+            let cause = &causes[index];
+            cause.on_purpose.store(failure.on_purpose, Ordering::Relaxed);
+            cause.pe.store(failure.pe as u32, Ordering::Relaxed);
+            cause.status.store(failure.status, Ordering::Relaxed);
+            cause.message.set(&failure.message);
+            let _ =
+                abort.compare_exchange(0, index as u32 + 1, Ordering::Release, Ordering::Relaxed);
+        }
+    }
+
+    /// The failure of `pe`, which has left while `waiter` is in a `call` with it.
+    pub(crate) fn desertion(&self, pe: usize, waiter: usize, call: &str) -> Failure {
+        let message = format!("left the job while PE {waiter} waits for it in {call}");
+        let process = self.is_here(pe).then(|| self.pe_waits(pe).process.load(Ordering::Relaxed));
+        match process.unwrap_or(0) {
+            0 => Failure::new(pe, message),
+            process => Failure::new(pe, format!("{message} {}", whereabouts(process))),
+        }
+    }
+
+    /// Ends the job because of `error`, which names its PE.
+    pub fn abort_for(&self, error: &Error) -> Error {
+        self.abort(Failure::new(error.pe().unwrap_or(0), error.message()))
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.header().abort.load(Ordering::Acquire) != 0
+    }
+
+    /// Why the job has ended, if it has. The caller may be about to exit, and with it the delegate, so
+    /// this first gives that a moment to tell the other machines. Kernels that wait then trap.
+    pub fn failure(&self) -> Option<Failure> {
+        let read = || {
+            let is_pending = |_: &u32| {
+                self.is_multi_node() && !self.cluster().is_relayed.load(Ordering::Acquire)
+            };
+            (0..1000)
+                .take_while(is_pending)
+                .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
+            let failure = self.read_failure();
+            if self.header().announces_early.load(Ordering::Relaxed) {
+                self.announce(&failure);
+            }
+            self.header().trap_order.store(1, Ordering::Release);
+            failure
+        };
+        self.has_failed().then(|| self.failure.get_or_init(read).clone())
+    }
+
+    /// Has a failure printed before kernels trap. With no launcher to print it later, a program that
+    /// ends on CUDA's error would lose the cause.
+    pub(crate) fn announce_before_traps(&self) {
+        self.header().announces_early.store(true, Ordering::Relaxed);
+    }
+
+    /// The same for the delegate.
+    pub(crate) fn failure_here(&self) -> Option<Failure> {
+        self.has_failed().then(|| self.read_failure())
+    }
+
+    fn read_failure(&self) -> Failure {
+        let word = self.header().abort.load(Ordering::Acquire);
+        let index = (word % (1 << ABORT_PE_BITS) - 1) as usize;
+        if word & ABORT_BY_CONTEXT != 0 {
+            let number = (word - ABORT_BY_CONTEXT) >> ABORT_PE_BITS;
+            let more =
+                if number + 1 == ABORT_BY_CONTEXT >> ABORT_PE_BITS { " or more" } else { "" };
+            let message = format!(
+                "a kernel failed: PE {number}{more} is out of range for its context's team"
+            );
+            return Failure::new(self.here()[index], message);
+        }
+        if word & ABORT_BY_KERNEL != 0 {
+            return self.kernel_failure(self.here()[index]);
+        }
+        let cause = &self.header().causes[index];
+        Failure {
+            pe: cause.pe.load(Ordering::Relaxed) as usize,
+            message: cause.message.get(),
+            status: cause.status.load(Ordering::Relaxed),
+            on_purpose: cause.on_purpose.load(Ordering::Relaxed),
+        }
+    }
+
+    /// Prints why the job has failed, unless a PE asked for its end or another has printed it.
+    pub fn announce_failure(&self) {
+        self.failure().iter().for_each(|failure| self.announce(failure));
+    }
+
+    fn announce(&self, failure: &Failure) {
+        if !failure.on_purpose && !self.header().announced.swap(true, Ordering::Relaxed) {
+            crate::say(&failure.error().to_string());
+        }
+    }
+
+    /// The job's failure in place of a system `error`, which after a trap is only its consequence.
+    pub fn cause_of(&self, error: Error) -> Error {
+        self.check().err().filter(|_| error.kind() == ErrorKind::System).unwrap_or(error)
+    }
+
+    /// Fails if the job has ended.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.has_failed() { Err(self.error()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn error(&self) -> Error {
+        let mut failure = self.failure().expect("the job has failed");
+        if let Some((reporter, end)) = self.reporter.get().zip(failure.message.find("\n  PE ")) {
+            failure.message.truncate(end);
+            if *reporter == Reporter::AnyPe {
+                self.announce_failure();
+            }
+        }
+        failure.error()
+    }
+}

@@ -1,0 +1,179 @@
+//! The words for a kernel's report.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use symheap_device::abi::{
+    ABORT_BY_KERNEL, ABORT_PE_BITS, Call, CollectiveArgs, Fault, Origin, Report, Text,
+};
+
+use super::{Failure, Job};
+use crate::base::Signature;
+
+/// A kernel may find this, and so may its host.
+pub const CONCURRENT: &str = "two threads, warps, blocks or streams are in collectives of one team \
+    at once; one group makes the call";
+
+impl Failure {
+    /// A failure of one thread of a kernel. `site` is as from [`name_origin`].
+    pub(crate) fn in_kernel(
+        pe: usize,
+        site: &str,
+        block: usize,
+        thread: usize,
+        what: &str,
+    ) -> Self {
+        Self::new(pe, format!("a kernel failed{site} (block {block}, thread {thread}): {what}"))
+    }
+}
+
+pub fn name_call(call: Call) -> String {
+    match call {
+        Call::Refused => "a collective with invalid arguments".into(),
+        _ => format!("{call:?}").to_lowercase(),
+    }
+}
+
+fn text(text: &Text) -> String {
+    let bytes = text.bytes.get(..text.len as usize).unwrap_or_default();
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+}
+
+/// ` at` a line of the source, ` in` a call, or nothing.
+pub fn name_origin(origin: &Origin) -> String {
+    match (origin.line, text(&origin.file)) {
+        (0, call) if call.is_empty() => call,
+        (0, call) => format!(" in {call}"),
+        (line, file) => format!(" at {file}:{line}"),
+    }
+}
+
+/// Whether it is in the library's own kernel, which is what a stream runs for the program's calls.
+pub fn is_a_streams(origin: &Origin) -> bool {
+    text(&origin.file)
+        .split_once("symheap-device")
+        .is_some_and(|(_, path)| path.contains("/src/task/"))
+}
+
+/// The other PE's slot, its call, and ours.
+fn mismatch(report: &Report) -> Option<(usize, Call, Signature)> {
+    let [who, bytes] = report.values;
+    let [theirs, ours] = [16, 24].map(|bit| Call::from_code(who as u32 >> bit & 0xff));
+    let collective_args = CollectiveArgs { bytes: bytes as usize, detail: (who >> 32) as u32 };
+    (report.fault == Fault::Mismatch as u32).then_some(())?;
+    Some((who as u8 as usize, theirs?, Signature::with_collective_args(ours?, collective_args)))
+}
+
+impl Job {
+    fn report(&self, pe: usize) -> Option<&Report> {
+        let report = self.record(pe).report.get();
+        // SAFETY: a report is written once, and that word of it last.
+        unsafe {
+            let is_complete = AtomicU32::from_ptr(&raw mut (*report).is_complete);
+            (is_complete.load(Ordering::Acquire) != 0).then(|| &*report)
+        }
+    }
+
+    /// Whether kernels have ended the job by disagreeing. Each knows its own arguments only.
+    pub(crate) fn kernels_disagree(&self) -> bool {
+        let word = self.header().abort.load(Ordering::Acquire);
+        let report = || self.report(self.here()[(word % (1 << ABORT_PE_BITS) - 1) as usize]);
+        word & ABORT_BY_KERNEL != 0 && report().and_then(mismatch).is_some()
+    }
+
+    pub(super) fn kernel_failure(&self, pe: usize) -> Failure {
+        let Some(report) = self.report(pe) else { return Failure::new(pe, "a kernel failed") };
+        if report.fault == Fault::Exit as u32 {
+            return Failure::exit(pe, report.values[0] as i32);
+        }
+        let what =
+            mismatch(report).map_or_else(|| describe(report), |found| self.disagreement(found));
+        if is_a_streams(&report.origin) {
+            return Failure::new(pe, format!("a call failed on the GPU: {what}"));
+        }
+        let Origin { block, thread, .. } = report.origin;
+        Failure::in_kernel(pe, &name_origin(&report.origin), block as usize, thread as usize, &what)
+    }
+
+    fn disagreement(&self, (slot, call, ours): (usize, Call, Signature)) -> String {
+        let peer = self.here()[slot];
+        // The other kernel has our header by now, and is about to find the same.
+        let report = (0..100).find_map(|_| {
+            self.report(peer).or_else(|| {
+                std::thread::sleep(Duration::from_millis(5));
+                None
+            })
+        });
+        match report
+            .and_then(mismatch)
+            .map(|(.., theirs)| theirs)
+            .filter(|theirs| theirs.call == call)
+        {
+            Some(theirs) if theirs == ours => {
+                format!("it called {ours} with other buffers than PE {peer}")
+            }
+            Some(theirs) => format!("it called {ours} where PE {peer} called {theirs}"),
+            None if call == ours.call => {
+                format!("it called {ours} with other arguments than PE {peer}")
+            }
+            None => format!("it called {ours} where PE {peer} called {}", name_call(call)),
+        }
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let [a, b] = report.values;
+    let letters = (0..12).map(|i| (a >> (5 * i)) as u8 & 31).take_while(|&letter| letter != 0);
+    let argument: String =
+        letters.map(|letter| if letter == 31 { '_' } else { char::from(b'`' + letter) }).collect();
+    match Fault::from_code(report.fault).unwrap_or(Fault::Panic) {
+        Fault::Exit | Fault::Mismatch => "its report is damaged".into(),
+        Fault::Panic if report.message.len == 0 => {
+            "it panicked (the emulator shows the message)".into()
+        }
+        Fault::Panic => format!("it panicked: {}", text(&report.message)),
+        Fault::Index => format!("index {a} is out of bounds for length {b}"),
+        Fault::Range => format!("a range reaches {a}, past its limit of {b}"),
+        Fault::NoSuchPe if a < b => format!("PE {a} has no GPU, and so no device heap"),
+        Fault::NoSuchMember => format!("PE {} is out of range for a context of {b} PEs", a as i64),
+        Fault::TeamWithoutGpu => "it called a collective of a team in which a PE has no GPU".into(),
+        Fault::NoSuchPe => format!("PE {} is out of range for a job of {b} PEs", a as i64),
+        Fault::NoSuchRoot => format!("root {} is out of range for a team of {b} PEs", a as i64),
+        Fault::Length => format!("an array has {a} elements where the call needs {b}"),
+        Fault::Misaligned => format!("address {a:#x} is not a multiple of {b}"),
+        Fault::Overlap => "source and destination overlap in a way \
+             that the call does not allow"
+            .into(),
+        Fault::Concurrent => CONCURRENT.into(),
+        Fault::NotMember => {
+            "it called a collective of a team that it is not in, or that was destroyed".into()
+        }
+        Fault::NotCollective => "grid scope needs `launch_collective`".into(),
+        Fault::PrivateMemory => "a slice can be the local side of a \
+             transfer at thread scope only"
+            .into(),
+        Fault::NoPeerAtomics => format!(
+            "an atomic on PE {a} needs GPUs that are linked \
+             with native atomics, as by NVLink"
+        ),
+        Fault::Offsets => format!(
+            "the offsets of PE {a} of the team fall, or \
+             pass the source's length of {b}"
+        ),
+        Fault::ZeroStride => "a stride is zero or negative".into(),
+        Fault::NotSymmetric => format!("the address {a:#x} is not symmetric"),
+        Fault::NoSuchContext => "its context is invalid, or its team was destroyed".into(),
+        Fault::NoSuchComparison => format!("{} is not a comparison", a as i32),
+        Fault::NoSuchSignalOp => format!("{} is neither SIGNAL_SET nor SIGNAL_ADD", a as i32),
+        Fault::ShortArray => format!("`{argument}` is too short: the call needs {b} elements"),
+        Fault::NotContiguous => format!("`{argument}` is not contiguous"),
+        Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
+        Fault::OtherMachine => {
+            format!("PE {a} is on another machine, which loads and stores do not reach")
+        }
+        Fault::NotInTeam => format!("PE {a} is not in the team that allocated {b:#x}"),
+        Fault::NotAllocated => format!(
+            "{b} bytes at {a:#x} are not within one live block: they pass its end, or it was freed"
+        ),
+    }
+}

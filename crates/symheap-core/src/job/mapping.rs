@@ -1,0 +1,74 @@
+//! A range of address space that is unmapped on drop.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::base::Bytes;
+use crate::{Error, Result};
+
+pub struct Mapping {
+    /// All that was reserved, which alignment may make more than was asked for.
+    reserved: (usize, usize),
+    start: usize,
+}
+
+impl Mapping {
+    /// Zeroed private memory that costs nothing until it is touched.
+    pub fn private(bytes: usize) -> Result<Self> {
+        Self::reserve(bytes, 1, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// `bytes` of `file` from `offset`, at a multiple of `align`.
+    pub fn shared(file: BorrowedFd<'_>, offset: usize, bytes: usize, align: usize) -> Result<Self> {
+        Self::of_file(file, offset, bytes, align, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// The same with that `access`.
+    pub(super) fn of_file(
+        file: BorrowedFd<'_>,
+        offset: usize,
+        bytes: usize,
+        align: usize,
+        access: ProtFlags,
+    ) -> Result<Self> {
+        let mapping = Self::reserve(bytes, align, ProtFlags::empty())?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: replaces part of a reservation that nothing uses yet.
+        unsafe {
+            mm::mmap(mapping.start as _, bytes, access, flags, file, offset as u64)
+                .map_err(Error::system("map the job's memory"))?;
+            // A core dump would fill in the whole sparse file.
+            let _ = mm::madvise(mapping.start as _, bytes, Advice::LinuxDontDump);
+        }
+        Ok(mapping)
+    }
+
+    fn reserve(bytes: usize, align: usize, access: ProtFlags) -> Result<Self> {
+        let len = bytes + align - 1;
+        // SAFETY: a new mapping at an address of the kernel's choosing.
+        let at = unsafe {
+            mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE | MapFlags::NORESERVE)
+        }
+        .map_err(|cause| {
+            Error::system(&format!(
+                "reserve {} of address space (see `ulimit -v`)",
+                Bytes(bytes as u128)
+            ))(cause)
+        })? as usize;
+        Ok(Self { reserved: (at, len), start: at.next_multiple_of(align) })
+    }
+
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whoever holds an address in the mapping keeps the mapping alive.
+        let _ = unsafe { mm::munmap(self.reserved.0 as _, self.reserved.1) };
+    }
+}

@@ -1,0 +1,52 @@
+//! Which machine each PE is on.
+
+use serde::{Deserialize, Serialize};
+use symheap_device::abi::{MAX_PES, MAX_WORLD};
+
+use crate::base::members::PeSet;
+use crate::{Result, ensure};
+
+/// Machines are numbered in the order of their first PEs.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Roster {
+    /// By PE.
+    pub node_of: Vec<u16>,
+    /// The one that this is for.
+    pub machine: usize,
+    /// The PEs that share its cores, which in containers or pretend machines are more than its own.
+    pub neighbours: usize,
+}
+
+impl Roster {
+    /// Of a job on one machine.
+    pub fn alone(pes: usize) -> Result<Self> {
+        Self::check_count(pes).map(|()| Self { node_of: vec![0; pes], machine: 0, neighbours: pes })
+    }
+
+    pub fn here(&self) -> PeSet {
+        (0..self.node_of.len())
+            .filter(|&pe| usize::from(self.node_of[pe]) == self.machine)
+            .collect()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        Self::check_count(self.here().count())
+    }
+
+    /// Of a job that has at least this many PEs.
+    pub fn check_total(pes: usize) -> Result<()> {
+        ensure!(pes <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
+        Ok(())
+    }
+
+    /// Of one machine's PEs.
+    pub fn check_count(pes: usize) -> Result<()> {
+        ensure!(pes > 0, Invalid, "a job needs at least one PE");
+        ensure!(
+            pes <= MAX_PES,
+            Limit,
+            "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,196 @@
+//! Replaying a schedule. Under `SYMHEAP_SEED`, the hosts and the streams of emulated GPUs run one at
+//! a time. Each passes the turn on when it waits or makes a call, to one that the seed picks.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex;
+use symheap_device::abi::MAX_PES;
+
+use super::Job;
+
+/// Seats of a PE: its host's, its proxy's, and then its streams'.
+const SEATS: usize = 64;
+pub const HOST: usize = 0;
+pub const PROXY: usize = 1;
+pub const STREAMS: usize = 2;
+const NOBODY: u32 = u32::MAX;
+
+/// A host that keeps the turn for this long may be waiting for another PE in a way of its own.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
+
+#[repr(C)]
+pub struct Table {
+    is_seeded: AtomicBool,
+    has_warned: AtomicBool,
+    seed: AtomicU64,
+    /// The seat whose turn it is, counted through all PEs.
+    holder: AtomicU32,
+    turns: AtomicU64,
+    is_playing: [AtomicBool; MAX_PES],
+    /// A bit for each seat that wants turns.
+    taken: [AtomicU64; MAX_PES],
+    /// What each seat's thread sleeps on.
+    bells: [AtomicU32; MAX_PES * SEATS],
+}
+
+impl Table {
+    pub fn set_seed(&self, seed: u64) {
+        self.seed.store(seed, Relaxed);
+        self.is_seeded.store(true, Relaxed);
+    }
+}
+
+thread_local! {
+    /// The address of the table that this thread has a seat at, and the seat.
+    static SEAT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
+}
+
+/// A job's turns.
+#[derive(Clone, Copy)]
+pub struct Turns<'a> {
+    job: &'a Job,
+    table: &'a Table,
+}
+
+impl Job {
+    /// `None` unless a PE was given a seed.
+    #[inline]
+    pub(crate) fn turns(&self) -> Option<Turns<'_>> {
+        let table = &self.header().turns;
+        table.is_seeded.load(Relaxed).then_some(Turns { job: self, table })
+    }
+}
+
+fn number(pe: usize, seat: usize) -> u32 {
+    (pe * SEATS + seat % SEATS) as u32
+}
+
+fn place(number: u32) -> (usize, u64) {
+    (number as usize / SEATS, 1 << (number as usize % SEATS))
+}
+
+impl Turns<'_> {
+    pub fn seed(self) -> u64 {
+        self.table.seed.load(Relaxed)
+    }
+
+    /// Gives the first turn to the host of `pe`. No PE is playing.
+    pub fn deal(self, pe: usize) {
+        self.table.turns.store(0, SeqCst);
+        self.table.holder.store(number(pe, HOST), SeqCst);
+    }
+
+    /// Has the threads of `pe` take turns from now on, its host among them.
+    pub fn begin(self, pe: usize) {
+        self.table.taken[pe].store(1 << HOST, SeqCst);
+        self.table.is_playing[pe].store(true, SeqCst);
+    }
+
+    /// Lets them run freely again.
+    pub fn end(self, pe: usize) {
+        if self.table.is_playing[pe].swap(false, SeqCst) {
+            self.table.taken[pe].store(0, SeqCst);
+            let holder = self.table.holder.load(SeqCst);
+            if place(holder).0 == pe {
+                self.hand_on(holder);
+            }
+        }
+    }
+
+    /// Makes a seat the calling thread's for good.
+    pub fn sit(self, pe: usize, seat: usize) {
+        SEAT.set((std::ptr::from_ref(self.table) as usize, number(pe, seat)));
+    }
+
+    /// Has a seat get turns. It replays if the caller has the turn.
+    pub fn invite(self, pe: usize, seat: usize) {
+        if self.table.is_playing[pe].load(SeqCst) {
+            self.table.taken[pe].fetch_or(place(number(pe, seat)).1, SeqCst);
+        }
+    }
+
+    fn own_seat(self) -> Option<u32> {
+        let (table, seat) = SEAT.get();
+        let is_ours = table == std::ptr::from_ref(self.table) as usize;
+        (is_ours && self.table.is_playing[place(seat).0].load(SeqCst) && !self.job.has_failed())
+            .then_some(seat)
+    }
+
+    /// Lets another thread run, and says whether the calling one takes turns.
+    pub fn pass(self) -> bool {
+        self.own_seat().map(|seat| self.hand_on(seat)).is_some() && self.await_turn()
+    }
+
+    /// The calling thread wants no turns until it is invited again.
+    pub fn rest(self) {
+        if let Some(seat) = self.own_seat() {
+            self.evict(seat);
+        }
+    }
+
+    /// Returns when it is the calling thread's turn, and says whether it takes turns.
+    pub fn await_turn(self) -> bool {
+        let (table, mut since) = (self.table, (u64::MAX, Instant::now()));
+        while let Some(seat) = self.own_seat() {
+            let (bell, (pe, bit)) = (&table.bells[seat as usize], place(seat));
+            table.taken[pe].fetch_or(bit, SeqCst);
+            let (rung, holder) = (bell.load(SeqCst), table.holder.load(SeqCst));
+            if holder == seat {
+                return true;
+            }
+            let (turn, (their_pe, their_bit)) = (table.turns.load(SeqCst), place(holder));
+            since = if since.0 == turn { since } else { (turn, Instant::now()) };
+            let is_vacant = holder == NOBODY || table.taken[their_pe].load(SeqCst) & their_bit == 0;
+            // A seat is given up just before its turn is passed on.
+            if is_vacant && (holder == NOBODY || since.1.elapsed() > LONGEST_TURN / 8) {
+                self.hand_on(holder);
+                continue;
+            }
+            if their_bit == 1 << HOST && since.1.elapsed() > LONGEST_TURN {
+                if !table.has_warned.swap(true, Relaxed) {
+                    crate::say(&format!(
+                        "warning: PE {their_pe} made no call for {LONGEST_TURN:?}, so the others \
+                         go on without it, and SYMHEAP_SEED may not replay this run from here"
+                    ));
+                }
+                self.evict(holder);
+                continue;
+            }
+            let limit = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+            let _ = futex::wait(bell, futex::Flags::empty(), rung, Some(&limit));
+        }
+        false
+    }
+
+    fn evict(self, seat: u32) {
+        let (pe, bit) = place(seat);
+        self.table.taken[pe].fetch_and(!bit, SeqCst);
+        self.hand_on(seat);
+    }
+
+    /// Picks the next seat, if the turn is still that of `from`.
+    fn hand_on(self, from: u32) {
+        let table = self.table;
+        if table.holder.load(SeqCst) != from {
+            return;
+        }
+        let mut seats = Vec::new();
+        for pe in 0..self.job.pes() {
+            let taken = table.taken[pe].load(SeqCst);
+            seats.extend(
+                (0..SEATS).filter(|seat| taken >> seat & 1 != 0).map(|seat| number(pe, seat)),
+            );
+        }
+        let draw = crate::base::mix([self.seed(), table.turns.fetch_add(1, SeqCst)]);
+        let next = fastrand::Rng::with_seed(draw).choice(seats).unwrap_or(NOBODY);
+        if table.holder.compare_exchange(from, next, SeqCst, SeqCst).is_ok()
+            && let Some(bell) = table.bells.get(next as usize).filter(|_| next != from)
+        {
+            bell.fetch_add(1, SeqCst);
+            let _ = futex::wake(bell, futex::Flags::empty(), 1);
+        }
+    }
+}

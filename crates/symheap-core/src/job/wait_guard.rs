@@ -1,0 +1,91 @@
+//! One thread's card, for as long as it waits.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use symheap_device::abi::Topic;
+
+use super::wait_table::Waiting;
+use super::{Needs, caller};
+use crate::Result;
+use crate::hang::{SECOND, now, report};
+use crate::job::Job;
+
+/// A card goes up after this long, and is then brought up to date as often.
+const REFRESH: u64 = SECOND / 20;
+
+/// What a wait is for.
+pub struct Wait {
+    needs: Needs,
+    text: String,
+    address: usize,
+}
+
+impl Wait {
+    pub fn new(needs: Needs, text: impl Into<String>) -> Self {
+        Self { needs, text: text.into(), address: 0 }
+    }
+
+    /// For the word that `values` describe, as in a kernel's note.
+    pub fn for_word(topic: Topic, values: [u64; 4]) -> Self {
+        let text = report::word(topic, values).unwrap_or_default();
+        Self { address: values[0] as usize, ..Self::new(Needs::Anyone, text) }
+    }
+
+    /// For the lock at `address`, with so many PEs before this one.
+    pub fn for_lock(address: usize, ahead: u32) -> Self {
+        let lock = format!("waits for the lock at {}", report::ADDRESS);
+        let text = match ahead {
+            ..=1 => format!("{lock}, which is held"),
+            _ => format!("{lock}, which is held and has {} more in line before it", ahead - 1),
+        };
+        Self { address, ..Self::new(Needs::Anyone, text) }
+    }
+}
+
+/// Dropping it takes the card down.
+pub struct WaitGuard<'a> {
+    job: &'a Job,
+    pe: usize,
+    since: u64,
+    refreshed: u64,
+    card: Option<(usize, Waiting)>,
+}
+
+impl<'a> WaitGuard<'a> {
+    pub fn new(job: &'a Job, pe: usize) -> Self {
+        let since = now();
+        Self { job, pe, since, refreshed: since, card: None }
+    }
+
+    /// Follows a poll that has failed. `describe` may find that the wait is hopeless.
+    pub fn keep(&mut self, describe: impl FnOnce() -> Result<Wait>) -> Result<()> {
+        if now() - self.refreshed < REFRESH {
+            return Ok(());
+        }
+        let (wait_table, Wait { needs, text, address }) = (self.job.wait_table(), describe()?);
+        let (pe_waits, old) = (self.job.pe_waits(self.pe), self.card.as_ref());
+        let has_site = wait_table.asked.load(Relaxed) > self.since;
+        let call = match old {
+            Some((_, old)) if old.has_site == has_site => old.call.clone(),
+            _ => caller::describe(has_site),
+        };
+        self.refreshed = now();
+        let card = old.map(|(index, old)| (*index, old.holder)).or_else(|| pe_waits.take());
+        let Some((index, holder)) = card else { return Ok(()) };
+        let new = Waiting { holder, since: self.since, needs, call, has_site, text, address };
+        if old.is_none_or(|(_, old)| *old != new) {
+            pe_waits.write(index, &new);
+        }
+        pe_waits.count_poll(index);
+        self.card = Some((index, new));
+        Ok(())
+    }
+}
+
+impl Drop for WaitGuard<'_> {
+    fn drop(&mut self) {
+        if let Some((index, _)) = self.card {
+            self.job.pe_waits(self.pe).give_up(index);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Where the PEs say what they are waiting for. It is in the job's file, and starts as zeros.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
+
+use symheap_device::abi::{KERNEL_WAITS, MAX_PES};
+
+use crate::base::members::{Members, PeSet};
+use crate::hang::{now, thread_id};
+use crate::job::SharedText;
+
+/// A PE's threads beyond this many wait unseen, and count as busy.
+const RECORDS: usize = 64;
+
+#[repr(C)]
+pub struct WaitTable {
+    /// When someone last asked for the call sites, which take time to find.
+    pub(crate) asked: AtomicU64,
+    /// When a long wait was last warned of.
+    pub(crate) warned: AtomicU64,
+    pub desks: [PeWaits; MAX_PES],
+}
+
+/// One PE's part.
+#[repr(C, align(128))]
+pub struct PeWaits {
+    pub process: AtomicU32,
+    /// The thread that joined the job.
+    pub(crate) thread: AtomicU32,
+    /// Whether its GPU has finished for good.
+    pub is_finalizing: AtomicBool,
+    /// Counts the censuses of its process. The next three are from the latest.
+    pub(crate) beats: AtomicU32,
+    /// Whether no thread of the program can go on, whatever the GPU does.
+    pub(crate) is_blocked: AtomicBool,
+    /// Stands for the threads' states if nothing of the PE can go on, and is otherwise 0.
+    pub(crate) still: AtomicU64,
+    /// The same if it can only go on when one of its collectives ends.
+    pub(crate) cornered: AtomicU64,
+    /// Of its process, if it is the first PE there.
+    pub traffic: Traffic,
+    /// When each note of its kernels was last seen to change.
+    pub(crate) heard: [AtomicU64; KERNEL_WAITS],
+    /// For each card that is up: a serial number above its thread's id.
+    holders: [AtomicU64; RECORDS],
+    cards: [WaitRecord; RECORDS],
+    /// For each note that is of a collective: the members of its team.
+    teams: [Roster; KERNEL_WAITS],
+}
+
+#[repr(C)]
+struct Roster {
+    size: AtomicU32,
+    pes: [AtomicU16; MAX_PES],
+}
+
+impl Roster {
+    /// Keeps as many as fit.
+    fn set(&self, pes: impl Iterator<Item = usize>) {
+        let size = self.pes.iter().zip(pes).map(|(to, pe)| to.store(pe as u16, Relaxed)).count();
+        self.size.store(size as u32, Release);
+    }
+
+    fn get(&self) -> impl Iterator<Item = usize> {
+        self.pes.iter().take(self.size.load(Acquire) as usize).map(|pe| pe.load(Relaxed).into())
+    }
+}
+
+/// Counts what a process has sent to other machines that may end a wait there, and what it has served
+/// of that kind: letters, and the rest.
+#[repr(C)]
+pub struct Traffic([[AtomicU64; 2]; 2]);
+
+impl Traffic {
+    #[inline]
+    pub fn count_sent(&self, is_letter: bool) {
+        self.0[usize::from(!is_letter)][0].fetch_add(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn count_served(&self, is_letter: bool) {
+        self.0[usize::from(!is_letter)][1].fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn read(&self) -> [[u64; 2]; 2] {
+        self.0.each_ref().map(|counts| counts.each_ref().map(|count| count.load(SeqCst)))
+    }
+}
+
+#[repr(C, align(128))]
+struct WaitRecord {
+    /// Odd while the fields after `polls` are being written.
+    version: AtomicU32,
+    /// Counts some of the polls that have failed.
+    polls: AtomicU32,
+    holder: AtomicU64,
+    since: AtomicU64,
+    address: AtomicU64,
+    needs: AtomicU32,
+    missing: Roster,
+    has_site: AtomicBool,
+    call: SharedText<380>,
+    text: SharedText<508>,
+}
+
+/// Who can end a wait.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Needs {
+    /// Only these PEs' hosts, and it takes them all.
+    All(PeSet),
+    /// Any thread or kernel of the job.
+    Anyone,
+    /// The network, or something that is not in the job yet.
+    Outside,
+}
+
+/// What a card says.
+#[derive(Clone, PartialEq)]
+pub struct Waiting {
+    pub holder: u64,
+    pub since: u64,
+    pub needs: Needs,
+    /// The program's call, with its site if that has been looked for.
+    pub call: String,
+    pub has_site: bool,
+    pub text: String,
+    /// Of a word, or 0.
+    pub address: usize,
+}
+
+impl Waiting {
+    pub fn thread(&self) -> u32 {
+        self.holder as u32
+    }
+}
+
+impl PeWaits {
+    /// Called by the thread that joins the job.
+    pub fn open(&self) {
+        self.process.store(std::process::id(), Relaxed);
+        self.thread.store(thread_id(), Relaxed);
+        self.is_finalizing.store(false, SeqCst);
+    }
+
+    pub(crate) fn set_team(&self, note: usize, members: &Members) {
+        self.teams[note].set(members.pes().iter().copied());
+    }
+
+    /// The members of a note's team by rank.
+    pub(crate) fn team(&self, note: usize) -> Vec<usize> {
+        self.teams[note].get().collect()
+    }
+
+    /// Takes a card for the calling thread, and returns its number and its holder.
+    pub(crate) fn take(&self) -> Option<(usize, u64)> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        let holder = u64::from(SERIAL.fetch_add(1, Relaxed)) << 32 | u64::from(thread_id());
+        let take = |word: &AtomicU64| word.compare_exchange(0, holder, SeqCst, Relaxed).is_ok();
+        self.holders.iter().position(take).map(|index| (index, holder))
+    }
+
+    pub(crate) fn give_up(&self, index: usize) {
+        self.holders[index].store(0, SeqCst);
+        // Whoever sees what the thread does next sees that the card is down.
+        fence(SeqCst);
+    }
+
+    pub(crate) fn write(&self, index: usize, waiting: &Waiting) {
+        let card = &self.cards[index];
+        let version = card.version.load(Relaxed) | 1;
+        card.version.store(version, Relaxed);
+        fence(Release);
+        let (needs, missing) = match &waiting.needs {
+            Needs::All(missing) => (0, missing.clone()),
+            Needs::Anyone => (1, PeSet::default()),
+            Needs::Outside => (2, PeSet::default()),
+        };
+        card.holder.store(waiting.holder, Relaxed);
+        card.since.store(waiting.since, Relaxed);
+        card.address.store(waiting.address as u64, Relaxed);
+        card.needs.store(needs, Relaxed);
+        card.missing.set(missing.iter());
+        card.has_site.store(waiting.has_site, Relaxed);
+        card.call.set(&waiting.call);
+        card.text.set(&waiting.text);
+        card.version.store(version.wrapping_add(1), Release);
+    }
+
+    pub(crate) fn count_poll(&self, index: usize) {
+        self.cards[index].polls.fetch_add(1, SeqCst);
+    }
+
+    fn taken(&self) -> impl Iterator<Item = (u64, &WaitRecord)> {
+        let holders = self.holders.iter().map(|holder| holder.load(SeqCst));
+        holders.zip(&self.cards).filter(|&(holder, _)| holder != 0)
+    }
+
+    /// The cards that are up. One that is being written is left out.
+    pub(crate) fn cards(&self) -> Vec<Waiting> {
+        let read = |(holder, card): (u64, &WaitRecord)| {
+            let version = card.version.load(Acquire);
+            let waiting = Waiting {
+                holder: card.holder.load(Relaxed),
+                since: card.since.load(Relaxed),
+                needs: match card.needs.load(Relaxed) {
+                    0 => Needs::All(card.missing.get().collect()),
+                    1 => Needs::Anyone,
+                    _ => Needs::Outside,
+                },
+                call: card.call.get(),
+                has_site: card.has_site.load(Relaxed),
+                text: card.text.get(),
+                address: card.address.load(Relaxed) as usize,
+            };
+            fence(Acquire);
+            let is_whole = version % 2 == 0 && card.version.load(Relaxed) == version;
+            (is_whole && waiting.holder == holder).then_some(waiting)
+        };
+        self.taken().filter_map(read).collect()
+    }
+
+    /// The count of censuses, and then each card's holder with its count of polls.
+    pub(crate) fn pulses(&self) -> Vec<(u64, u32)> {
+        let polls = self.taken().map(|(holder, card)| (holder, card.polls.load(SeqCst)));
+        [(0, self.beats.load(SeqCst))].into_iter().chain(polls).collect()
+    }
+}
+
+impl WaitTable {
+    /// Has the waiting threads of the first `pes` desks find their call sites, and gives them a moment for it.
+    pub fn ask_for_sites(&self, pes: usize) {
+        self.asked.store(now(), Relaxed);
+        let desks = &self.desks[..pes];
+        for _ in 0..100 {
+            if desks.iter().flat_map(PeWaits::cards).all(|waiting| waiting.has_site) {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+}

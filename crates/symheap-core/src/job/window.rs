@@ -1,0 +1,141 @@
+//! A mapping of the job's file, with a segment for each PE of the node.
+//!
+//! It spans terabytes, and `mlockall` or a core dump would fill every page that it can reach. So the
+//! window is inaccessible, except for the ranges that were opened because something is in them.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+
+use rangemap::RangeSet;
+use rustix::fs::FallocateFlags;
+use rustix::mm::{self, Advice, MprotectFlags, ProtFlags};
+use symheap_device::abi::SEGMENT_ALIGN;
+
+use super::{Job, Mapping, WINDOW_BYTES, core_file, fork};
+use crate::{Error, Result, lock};
+
+/// Those of this process.
+pub(super) static WINDOWS: Mutex<Vec<Weak<Window>>> = Mutex::new(Vec::new());
+
+pub struct Window {
+    mapping: Mapping,
+    /// Where it starts in the file.
+    offset: usize,
+    /// Each segment begins with this much that is always open, and that holds none of the program's data.
+    control_bytes: usize,
+    open: Mutex<RangeSet<usize>>,
+    /// The heap memory of this process's own PEs.
+    pub(super) own: Mutex<RangeSet<usize>>,
+    pub(crate) job: Arc<Job>,
+}
+
+impl Window {
+    /// Maps window 0 or 1, and opens the first `control_bytes` of each segment.
+    pub(crate) fn map(job: &Arc<Job>, index: usize, control_bytes: usize) -> Result<Arc<Self>> {
+        let (offset, bytes) =
+            (SEGMENT_ALIGN + index * WINDOW_BYTES, job.here().len() << job.segment_shift());
+        let mapping =
+            Mapping::of_file(job.file(), offset, bytes, SEGMENT_ALIGN, ProtFlags::empty())?;
+        let (open, own) = Default::default();
+        let window = Self { mapping, offset, control_bytes, open, own, job: Arc::clone(job) };
+        window.segments().try_for_each(|start| window.open(start..start + control_bytes))?;
+        let window = Arc::new(window);
+        let mut windows = lock(&WINDOWS);
+        windows.retain(|window| window.strong_count() > 0);
+        windows.push(Arc::downgrade(&window));
+        drop(windows);
+        fork::prepare();
+        core_file::prepare();
+        Ok(window)
+    }
+
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.mapping.start()
+    }
+
+    fn segments(&self) -> impl Iterator<Item = usize> {
+        self.job.here().iter().map(|&pe| self.job.segment_in(self, pe))
+    }
+
+    /// The part of each segment that can hold the program's data.
+    pub(super) fn data(&self) -> impl Iterator<Item = Range<usize>> {
+        self.segments()
+            .map(|start| start + self.control_bytes..start + (1 << self.job.segment_shift()))
+    }
+
+    /// The offset in the job's file of the address `at`.
+    pub(super) fn offset_of(&self, at: usize) -> usize {
+        self.offset + (at - self.start())
+    }
+
+    /// Makes the pages of `range` accessible.
+    pub(crate) fn open(&self, range: Range<usize>) -> Result<()> {
+        let mut open = lock(&self.open);
+        if open.gaps(&range).next().is_some() {
+            let access = MprotectFlags::READ | MprotectFlags::WRITE;
+            // SAFETY: the range is in our mapping, and only gains access.
+            unsafe { mm::mprotect(range.start as _, range.len(), access) }
+                .map_err(Error::system("map symmetric memory (see vm.max_map_count)"))?;
+            open.insert(range);
+        }
+        Ok(())
+    }
+
+    /// The same for heap memory of a PE of this process, which core files and forked children get.
+    pub(crate) fn open_own(&self, range: Range<usize>) -> Result<()> {
+        self.open(range.clone())?;
+        // SAFETY: the advice changes only what a core file holds.
+        let _ = unsafe { mm::madvise(range.start as _, range.len(), Advice::LinuxDoDump) };
+        lock(&self.own).insert(range);
+        Ok(())
+    }
+
+    /// The longest open range that has the address `at`.
+    pub(crate) fn open_around(&self, at: usize) -> Option<Range<usize>> {
+        lock(&self.open).get(&at).cloned()
+    }
+
+    /// Makes the pages of `range` inaccessible.
+    ///
+    /// # Safety
+    /// No thread of this process uses them until they are opened again.
+    pub(crate) unsafe fn close(&self, range: Range<usize>) {
+        let mut open = lock(&self.open);
+        // SAFETY: the range is in our mapping and unused, as this function requires. If a call fails,
+        // the pages stay accessible, which is harmless.
+        unsafe {
+            let _ = mm::madvise(range.start as _, range.len(), Advice::LinuxDontDump);
+            let _ = mm::mprotect(range.start as _, range.len(), MprotectFlags::empty());
+        }
+        open.remove(range.clone());
+        lock(&self.own).remove(range);
+    }
+
+    /// Gives the pages of `range` back to the system. They then read as zeros.
+    ///
+    /// # Safety
+    /// No PE uses them.
+    pub(crate) unsafe fn discard(&self, range: Range<usize>) {
+        // `madvise` would refuse pages that the program has locked.
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let offset = self.offset_of(range.start) as u64;
+        let _ = rustix::fs::fallocate(self.job.file(), hole, offset, range.len() as u64);
+    }
+}
+
+impl Job {
+    /// Adds `bytes` to the host memory that the node's heaps have been promised. Returns how much
+    /// of the promise the system does not count as used yet, since nobody has touched it.
+    pub(crate) fn promise(&self, bytes: usize) -> usize {
+        let promised = self.header().promised.fetch_add(bytes, Relaxed) + bytes;
+        let touched =
+            rustix::fs::fstat(self.file()).map_or(0, |stat| stat.st_blocks as usize * 512);
+        promised.saturating_sub(touched).max(bytes)
+    }
+
+    pub(crate) fn withdraw_promise(&self, bytes: usize) {
+        self.header().promised.fetch_sub(bytes, Relaxed);
+    }
+}

@@ -1,0 +1,291 @@
+//! A PE's collective calls on its heaps.
+
+use std::sync::Arc;
+
+use symheap_device::abi::Call;
+
+use crate::base::Signature;
+use crate::heap::{Block, Extent, GRANULE, Heap, Pool, Request};
+use crate::ops::CopyPath;
+use crate::ops::teams::Predefined;
+use crate::pe::Pe;
+use crate::team::{Exchange, TeamState};
+use crate::transport::{REGION, RemoteAddr};
+use crate::{Result, bail, ensure};
+
+/// What a new block holds.
+#[derive(Clone, Copy)]
+pub enum Fill {
+    /// Whatever was there.
+    Nothing,
+    Zeros,
+    /// The `bytes` at `from`, and after them whatever was there or `zeros`.
+    Copy {
+        from: usize,
+        bytes: usize,
+        zeros: bool,
+    },
+}
+
+/// Where a further space's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Host { numa_node: Option<usize> },
+    Device,
+}
+
+/// What a space offers this PE: `shmem_space_get_caps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Puts and gets.
+    pub rma: bool,
+    /// Collectives.
+    pub collectives: bool,
+    /// Atomics on all PEs that have it.
+    pub atomics: bool,
+    /// The host's loads and stores reach it, on all PEs.
+    pub direct_access: bool,
+    /// All PEs have it.
+    pub world_access: bool,
+    /// A buffer has the same address on all PEs.
+    pub identical_addresses: bool,
+}
+
+impl Capabilities {
+    #[doc(hidden)]
+    pub fn bits(self) -> u64 {
+        let Self { rma, collectives, atomics, direct_access, world_access, identical_addresses } =
+            self;
+        let flags = [rma, collectives, atomics, direct_access, world_access, identical_addresses];
+        flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u64::from(flag))
+    }
+}
+
+impl Pe {
+    pub fn capabilities(&self, on_device: bool) -> Capabilities {
+        let size = |which| self.predefined(which).map(|team| team.members().size());
+        let has = !on_device || self.layout.has_gpu(self.me);
+        Capabilities {
+            rma: has,
+            collectives: has,
+            atomics: !on_device
+                || has && size(Predefined::GpuAtomic) == size(Predefined::GpuShared),
+            direct_access: !on_device && !self.job.is_multi_node(),
+            world_access: !on_device || !self.layout.is_mixed(),
+            // Each PE has a slot of its own.
+            identical_addresses: false,
+        }
+    }
+
+    /// The team of the default device space.
+    pub fn device_team(&self) -> Result<&Arc<TeamState>> {
+        self.gpu_team().ok_or_else(|| self.process.plan.lack(self.me))
+    }
+
+    /// Collective. The default heap of a space, ready for allocations of `team`.
+    pub fn heap(&self, team: &TeamState, on_device: bool) -> Result<&Arc<Heap>> {
+        if on_device { self.link(team, Call::Alloc).map(|gpu| &gpu.heap) } else { Ok(&self.host) }
+    }
+
+    /// Collective. It completes this PE's transfers and waits for its streams.
+    ///
+    /// # Safety
+    /// What `fill` copies is readable.
+    pub unsafe fn allocate(
+        &self,
+        team: &TeamState,
+        heap: &Heap,
+        request: Request,
+        fill: Fill,
+    ) -> Result<Block> {
+        let mut exchange = team.channel.enter();
+        let block = self.place(&mut exchange, heap, request)?;
+        let (at, size) = (block.addresses.start, request.count * request.size);
+        let write = |from, bytes, zeros| {
+            let path = CopyPath::after_streams(self, heap.on_device)?;
+            // SAFETY: the block is mapped and ours, and the caller's contract.
+            unsafe {
+                path.copy(at, from, bytes)?;
+                path.zero(at + bytes, if zeros { size - bytes } else { 0 })?;
+            }
+            path.finish()
+        };
+        // No peer may write the block before it is filled.
+        let filled = match fill {
+            Fill::Nothing => Ok(()),
+            Fill::Zeros => exchange.agree(Call::Alloc, write(at, 0, true)),
+            Fill::Copy { from, bytes, zeros } => {
+                exchange.agree(Call::Alloc, write(from, bytes.min(size), zeros))
+            }
+        };
+        filled.inspect_err(|_| heap.free(at))?;
+        if Arc::as_ptr(&self.host) == heap {
+            self.expose(&block)?;
+        }
+        if self.is_partial(team, heap) {
+            self.team_blocks.add(&block.addresses, &block.members);
+        }
+        self.publish_allocation_table().map(|()| block)
+    }
+
+    /// Whether a PE that has the space of `heap` is not in `team`.
+    #[inline]
+    pub fn is_partial(&self, team: &TeamState, heap: &Heap) -> bool {
+        let all = heap.on_device.then(|| self.gpu_team()).flatten().unwrap_or(&self.teams.world);
+        team.members().size() < all.members().size()
+    }
+
+    fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
+        // Taken first: all work on these blocks was launched before they were dropped.
+        let retired = heap.take_retired(exchange.members());
+        // This also keeps mapping, which waits for the whole GPU, from waiting on a kernel forever.
+        if let Err(error) = self.complete_all() {
+            heap.retire_again(&retired);
+            return Err(exchange.refuse(Call::Alloc, &error));
+        }
+        let block = heap.allocate(self, exchange, request, &retired)?;
+        self.debug(format_args!("allocated {:#x?} in the {} heap", block.addresses, heap.name));
+        Ok(block)
+    }
+
+    /// Checks that `team` allocated a block at `at`, and that it is the one that was `found`.
+    fn check_block(team: &TeamState, heap: &Heap, at: usize, found: Option<&Block>) -> Result<()> {
+        let Some(block) = found.filter(|block| block.addresses.start == at) else {
+            bail!(Invalid, "{at:#x} is not the start of a block of the {} heap", heap.name);
+        };
+        let pes = || block.members.iter().collect::<Vec<_>>();
+        ensure!(
+            block.members == *team.members().set(),
+            Invalid,
+            "the block at {at:#x} belongs to another team, of PEs {:?}",
+            pes()
+        );
+        Ok(())
+    }
+
+    /// Collective. Waits until all members have called with the block at `at` and the same new
+    /// `size`, and returns the block.
+    pub fn meet_at(
+        &self,
+        team: &TeamState,
+        call: Call,
+        heap: &Heap,
+        at: usize,
+        size: usize,
+    ) -> Result<Block> {
+        let (mut exchange, block) = (team.channel.enter(), heap.block_at(at));
+        let ready = Self::check_block(team, heap, at, block.as_ref());
+        self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
+        exchange.barrier(Signature { call, arguments: [self.place_of(at), size as u64, 0] })?;
+        Ok(block.expect("it was checked"))
+    }
+
+    /// Collective. Frees the block at `at` once all members have called.
+    pub fn free(&self, team: &TeamState, heap: &Heap, at: usize) -> Result<()> {
+        let (mut exchange, call) = (team.channel.enter(), Call::Free);
+        let (block, shrinks) = heap.block_to_free(self, at).unzip();
+        let ready = Self::check_block(team, heap, at, block.as_ref());
+        self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
+        // A message that is not empty asks for the heap to shrink, which takes no step of its own.
+        let shrinks = shrinks == Some(true);
+        exchange.step(Signature { call, arguments: [self.place_of(at), 0, 0] }, shrinks.into())?;
+        heap.free(at);
+        let mut others = (0..team.members().size()).filter(|&rank| rank != team.channel.rank);
+        if shrinks || others.any(|rank| exchange.inbox(rank).1 > 0) {
+            heap.shrink(self, &mut exchange, call)?;
+        }
+        self.publish_allocation_table()
+    }
+
+    /// The size of the ranges in which the network may have registered the memory of `heap`.
+    pub(crate) fn registration_unit(&self, heap: &Heap) -> usize {
+        let registers = self.net.as_ref().is_some_and(|net| net.reaches_gpus || !heap.on_device);
+        if registers { REGION } else { GRANULE }
+    }
+
+    /// Ends this process's registrations, with its GPU and with the network, of a chunk that is released.
+    pub(crate) fn detach(&self, heap: &Heap, (pe, offsets): &Extent) {
+        if !heap.on_device {
+            self.conceal([*pe], &(heap.segment + offsets.start..heap.segment + offsets.end));
+        }
+        if let Some(net) = &self.net {
+            net.forget_regions_in(
+                RemoteAddr::new(*pe, heap.on_device, offsets.start),
+                offsets.len(),
+            );
+        }
+    }
+
+    /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
+    pub fn create_space(
+        &self,
+        team: &TeamState,
+        location: Location,
+        bytes: usize,
+    ) -> Result<Arc<Heap>> {
+        let parent = self.heap(team, location == Location::Device)?;
+        let mut exchange = team.channel.enter();
+        let request =
+            Request { count: bytes.div_ceil(GRANULE).max(1), size: GRANULE, align: GRANULE };
+        let mut block = self.place(&mut exchange, parent, request)?;
+        // In a checked job it has a gap behind it.
+        block.addresses.end = block.addresses.start + request.count * GRANULE;
+        let node = if let Location::Host { numa_node } = location { numa_node } else { None };
+        let mut bind = || {
+            // Pages that the range has already stay where they are, so it gets new ones.
+            self.conceal(block.members.iter(), &block.addresses);
+            self.forget_regions();
+            exchange.barrier(Call::Alloc)?;
+            let bound = node.map_or(Ok(()), |_| {
+                // SAFETY: whole granules that are ours, and that no GPU has registered.
+                unsafe { self.process.host_window.discard(block.addresses.clone()) };
+                Pool::bind(&block.addresses, node)
+            });
+            exchange.agree(Call::Alloc, bound)?;
+            self.expose(&block)
+        };
+        if !parent.on_device {
+            bind().inspect_err(|_| {
+                let _ = Pool::bind(&block.addresses, None);
+                parent.free(block.addresses.start);
+            })?;
+        }
+        Ok(Arc::new(Pool::heap(Arc::clone(parent), block.addresses, block.members, node.is_some())))
+    }
+
+    /// Collective. Gives back the memory of both heaps that has no block, and returns its size.
+    pub fn trim(&self) -> Result<usize> {
+        let world = &self.teams.world;
+        let trim = |team: &TeamState, heap: &Heap| {
+            let mut exchange = team.channel.enter();
+            let retired = heap.take_retired(team.members());
+            self.settle(&mut exchange, Call::Trim)?;
+            heap.trim(self, &mut exchange, &retired)
+        };
+        self.settle(&mut world.channel.enter(), Call::Trim)?;
+        self.forget_regions();
+        let open =
+            world.channel.enter().all_gather(Call::Trim, &[self.gpu_if_open().is_some().into()])?;
+        let on_device = match self.gpu_team().filter(|_| open.iter().any(|open| open[0] == 1)) {
+            Some(team) => self.heap(team, true).and_then(|heap| trim(team, heap)),
+            None => Ok(0),
+        };
+        // The PEs without a GPU wait for this one.
+        let on_host = trim(world, &self.host);
+        self.publish_allocation_table().and(Ok(on_device? + on_host?))
+    }
+
+    pub(crate) fn forget_regions(&self) {
+        self.net.iter().for_each(|net| net.forget_regions());
+    }
+
+    /// A number for this PE's symmetric address `at` that is the same on all PEs.
+    #[inline]
+    pub fn place_of(&self, at: usize) -> u64 {
+        match self.gpu_if_open().filter(|_| self.is_device(at)) {
+            Some(gpu) => at.wrapping_sub(gpu.heap.segment) as u64 | Signature::ON_DEVICE,
+            None => at.wrapping_sub(self.own_segment()) as u64,
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Channels for the deprecated active sets, which have no call that creates them.
+//!
+//! Each pair of a set and a `pSync` array has a mailbox in a hash table in each member's slot,
+//! where the others look for it. The array itself is never touched, so reusing it early is harmless.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use symheap_device::abi::MAX_WORLD;
+
+use crate::base::members::Members;
+use crate::base::mix;
+use crate::hang::name_pes;
+use crate::heap::GRANULE;
+use crate::job::segment::{ACTIVE_SETS, MAX_ACTIVE_SETS};
+use crate::job::{Needs, State, Wait};
+use crate::pe::Pe;
+use crate::team::Channel;
+use crate::team::channel::{Mailbox, Owner};
+use crate::{Result, bail, ensure, lock};
+
+impl Pe {
+    /// The channel of `size` PEs from `start` on, `1 << log_stride` apart. `array` is this PE's
+    /// address of the `pSync` array. The first use of a set waits for its members.
+    #[inline]
+    pub fn active_set(
+        &self,
+        [start, log_stride, size]: [i32; 3],
+        array: usize,
+    ) -> Result<&Channel> {
+        // With one member any stride will do.
+        let log_stride = if size == 1 { log_stride.min(0) } else { log_stride };
+        const MOST: i32 = MAX_WORLD as i32;
+        let fits = (0..MOST).contains(&start)
+            && (0..14).contains(&log_stride)
+            && (1..=MOST).contains(&size);
+        let set = (size as u64) << 18 | (start as u64) << 4 | log_stride as u64;
+        // Arrays that are a multiple of 16 GiB apart count as one. No key is a team's number.
+        let key = ((array.wrapping_sub(self.own_segment()) as u64) / 8) << 33 | set;
+        let recent = &self.teams.recent_sets[hash(key) % self.teams.recent_sets.len()];
+        // SAFETY: it points into the map, from which nothing is removed.
+        let cached = || unsafe { recent.load(Ordering::Acquire).as_ref() };
+        if let Some((_, channel)) = cached().filter(|(known, _)| fits && *known == key) {
+            return Ok(channel);
+        }
+        let stride = if fits { 1 << log_stride } else { 0 };
+        let members = self.teams.world.members().strided(start as isize, stride, size as isize);
+        let Some(members) = members.ok().filter(|_| fits) else {
+            bail!(
+                Invalid,
+                "start {start}, log stride {log_stride} and size {size} are not an active set of a job of {} PEs",
+                self.job.pes()
+            );
+        };
+        let known = lock(&self.teams.active_sets).get(&key).cloned();
+        let entry = Arc::as_ptr(&known.map_or_else(|| self.open_set(key, members), Ok)?);
+        recent.store(entry.cast_mut(), Ordering::Release);
+        // SAFETY: likewise.
+        Ok(&unsafe { &*entry }.1)
+    }
+
+    #[cold]
+    fn open_set(&self, key: u64, members: Members) -> Result<Arc<(u64, Channel)>> {
+        ensure!(
+            members.set().contains(self.me),
+            Invalid,
+            "it is not in the active set {:?}",
+            members.pes()
+        );
+        let home = hash(key);
+        // The first mailbox from `home` on that is unused or has the key.
+        let probe = |pe| -> Result<&Mailbox> {
+            let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
+            for index in home.. {
+                let at = table.wrapping_add(index % MAX_ACTIVE_SETS);
+                // Whole granules keep the process's mappings few.
+                let end = (at.wrapping_add(1) as usize).next_multiple_of(GRANULE);
+                self.process.host_window.open(at as usize / GRANULE * GRANULE..end)?;
+                // SAFETY: we keep the window, every slot has a table of that many, and this one is mapped.
+                let mailbox = unsafe { &*at };
+                if [0, key].contains(&mailbox.label.load(Ordering::Acquire)) {
+                    return Ok(mailbox);
+                }
+            }
+            unreachable!("the table is never full")
+        };
+        {
+            let sets = lock(&self.teams.active_sets);
+            let most = MAX_ACTIVE_SETS / 8 * 7;
+            ensure!(
+                sets.len() < most,
+                Limit,
+                "a PE can use {most} pairs of an active set and a pSync array"
+            );
+            probe(self.me)?.label.store(key, Ordering::Release);
+        }
+        let find = |pe: usize| {
+            let ready = || {
+                let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe)?);
+                match mailbox.label.load(Ordering::Acquire) == key {
+                    false if left => {
+                        Err(self.job.abort(self.job.desertion(pe, self.me, "an active set")))
+                    }
+                    found => Ok(found.then_some(std::ptr::from_ref(mailbox) as usize)),
+                }
+            };
+            let describe = || {
+                let is_missing = |&pe: &usize| {
+                    self.job.is_here(pe)
+                        && probe(pe)
+                            .is_ok_and(|mailbox| mailbox.label.load(Ordering::Acquire) != key)
+                };
+                let (all, missing) =
+                    (members.set(), members.set().iter().filter(is_missing).collect());
+                let text = format!(
+                    "the first call on the active set ({}) with this pSync waits for {}",
+                    name_pes(all),
+                    name_pes(&missing)
+                );
+                Ok(Wait::new(Needs::All(missing), text))
+            };
+            self.job.wait(self.me, ready, describe)
+        };
+        // SAFETY: the channel is used through this PE only, which keeps the window.
+        let channel = unsafe {
+            Channel::new(&self.job, members.clone(), self.me, Owner::ActiveSet(key), find)
+        }?;
+        Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
+    }
+}
+
+#[inline]
+fn hash(key: u64) -> usize {
+    (mix([key]) >> 40) as usize
+}

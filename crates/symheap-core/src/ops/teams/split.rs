@@ -1,0 +1,166 @@
+//! Making teams from a parent.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use symheap_device::abi::{CONTROL_BYTES, Call, MAX_TEAMS};
+
+use crate::base::members::Members;
+use crate::base::mix;
+use crate::heap::GRANULE;
+use crate::job::segment;
+use crate::pe::Pe;
+use crate::team::channel::Mailbox;
+use crate::team::{RESERVED, TeamState, Use};
+use crate::{Error, ErrorKind, Result, ensure, lock};
+
+/// Each is collective over `parent`, waits for this PE's streams, and fails on all or on none.
+impl Pe {
+    /// `None` on the PEs that are left out. PEs may ask for different teams if those are disjoint,
+    /// as when one call makes all the rails.
+    pub fn split_strided(
+        &self,
+        parent: &TeamState,
+        request: [isize; 3],
+    ) -> Result<Option<Arc<TeamState>>> {
+        let all = self.gather_requests(parent, request)?;
+        let name = |&[start, stride, size]: &[isize; 3]| {
+            format!("(start {start}, stride {stride}, size {size})")
+        };
+        let (ranks, mut checked) = ((0..all.len()).collect::<Members>(), HashSet::new());
+        for (asker, asked @ &[start, stride, size]) in all.iter().enumerate() {
+            if checked.insert(asked) {
+                let named = ranks.strided(start, stride, size)?;
+                let other = named.pes().iter().find(|&&rank| all[rank] != *asked);
+                if let Some(&other) = other {
+                    return Err(disagreement(parent, [asker, other], |rank| name(&all[rank])));
+                }
+            }
+        }
+        let [start, stride, size] = request;
+        self.split(parent, parent.members().strided(start, stride, size)?)
+    }
+
+    /// This PE's row and column.
+    pub fn split_2d(&self, parent: &TeamState, width: isize) -> Result<[Arc<TeamState>; 2]> {
+        let all = self.gather_requests(parent, [width])?;
+        if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
+            return Err(disagreement(parent, [0, other], |rank| {
+                format!("rows of {}", all[rank][0])
+            }));
+        }
+        let [row, column] = parent.members().lines(parent.channel.rank, width)?;
+        let make = |members| {
+            Result::<_>::Ok(self.split(parent, members)?.expect("a PE is in its row and column"))
+        };
+        Ok([make(row)?, make(column)?])
+    }
+
+    /// Each member's arguments. After this, all that they dropped before the call is seen to be dropped.
+    fn gather_requests<const N: usize>(
+        &self,
+        parent: &TeamState,
+        request: [isize; N],
+    ) -> Result<Vec<[isize; N]>> {
+        let mut exchange = parent.channel.enter();
+        // NVSHMEM synchronises the device here, and programs in C and Python count on that.
+        let waited = self.synchronize().and_then(|()| match self.process.plan.follows_caller() {
+            true => self.wait_for_gpu(),
+            false => Ok(()),
+        });
+        exchange.agree(Call::Split, waited)?;
+        let all = exchange.all_gather(Call::Split, &request.map(|n| n as u64))?;
+        if let Some(other) = all.iter().position(|theirs| theirs.len() != all[0].len()) {
+            let name = |rank: usize| if all[rank].len() == 1 { "2-D" } else { "strided" }.into();
+            return Err(disagreement(parent, [0, other], name));
+        }
+        Ok(all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as isize)).collect())
+    }
+
+    /// Makes disjoint teams. This PE is in the one of `members`, or in none.
+    fn split(&self, parent: &TeamState, members: Members) -> Result<Option<Arc<TeamState>>> {
+        let (numbers, mut exchange) = (&self.teams.numbers, parent.channel.enter());
+        let is_member = members.set().contains(self.me);
+        let mut attempt = 0;
+        let (index, serial) = loop {
+            let taken = if is_member { numbers.taken() } else { [0; _] };
+            let state = [&[numbers.serial.load(Ordering::Relaxed)], &taken[..]].concat();
+            let all = exchange.all_gather(Call::Split, &state)?;
+            let is_free =
+                |index: &usize| all.iter().all(|one| one[1 + index / 64] >> (index % 64) & 1 == 0);
+            // The lowest numbers keep the teams' states in few pages. After a collision, splits of
+            // different parents look further apart.
+            let choices = if attempt == 0 { 1 } else { 8 * attempt };
+            let free: Vec<_> = (RESERVED..MAX_TEAMS).filter(is_free).take(choices).collect();
+            const MOST: usize = MAX_TEAMS - RESERVED;
+            ensure!(
+                !free.is_empty(),
+                Limit,
+                "too many teams: the PEs can have {MOST} at once, so drop one"
+            );
+            let hash = mix([parent.index as u64, attempt as u64]) >> 40;
+            let index = free[hash as usize % free.len()];
+            // Another thread of a member may be taking the same number from another parent.
+            let ours = is_member && {
+                let used = &mut lock(&numbers.uses)[index];
+                matches!(used, Use::Free).then(|| *used = Use::Taken).is_some()
+            };
+            let got = exchange.all_gather(Call::Split, &[(ours == is_member).into()])?;
+            if got.iter().all(|got| got[0] == 1) {
+                break (index, 1 + all.iter().map(|one| one[0]).max().unwrap_or(0));
+            }
+            if ours {
+                lock(&numbers.uses)[index] = Use::Free;
+            }
+            attempt += 1;
+        };
+        numbers.serial.fetch_max(serial, Ordering::Relaxed);
+        let prepared = if is_member { self.prepare_state(&members, index) } else { Ok(false) };
+        let team = numbers.team(members, index, serial, parent.on_device);
+        let is_open = exchange.agree(Call::Split, prepared)?;
+        let connected = team.as_ref().map_or(Ok(()), |team| self.connect_state(team, is_open));
+        exchange.agree(Call::Split, connected.map(|()| team))
+    }
+
+    /// Maps and clears the new team's mailboxes. If this PE's GPU is open it does the same for the
+    /// team's state there, and says so. Otherwise opening the GPU will.
+    fn prepare_state(&self, members: &Members, index: usize) -> Result<bool> {
+        let numbers = &self.teams.numbers;
+        let mut near = members.pes().iter().filter(|&&pe| self.job.is_here(pe));
+        let end = segment::team(2 * MAX_TEAMS + index) + size_of::<Mailbox>();
+        near.try_for_each(|&pe| {
+            let start = numbers.address(pe, 0);
+            numbers.window.open(start..start + end.next_multiple_of(GRANULE))
+        })?;
+        (0..3).for_each(|kind| numbers.mailbox(self.me, kind * MAX_TEAMS + index).clear());
+        let _opening = lock(&self.opening);
+        self.gpu_if_open().map_or(Ok(false), |gpu| gpu.add_team(index).map(|()| true))
+    }
+
+    /// Collective over `team`. Maps the members' states on each other's GPUs. If one has yet to open
+    /// its GPU, linking will do that.
+    fn connect_state(&self, team: &TeamState, is_open: bool) -> Result<()> {
+        let mut exchange = team.channel.enter();
+        let all_are_open = !exchange.all_gather(Call::Split, &[is_open.into()])?.contains(&vec![0]);
+        match self.gpu_if_open().filter(|_| all_are_open) {
+            Some(gpu) => gpu.heap.connect(&mut exchange, Call::Split, 0..CONTROL_BYTES),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The error for two `ranks` of `parent`, whose arguments `name` gives.
+fn disagreement(
+    parent: &TeamState,
+    mut ranks: [usize; 2],
+    name: impl Fn(usize) -> String,
+) -> Error {
+    ranks.sort_unstable();
+    let ([first, other], [ours, theirs]) =
+        (ranks.map(|rank| parent.members().pes()[rank]), ranks.map(name));
+    let message = format!(
+        "PE {first} and PE {other} split a team with different arguments: {ours} and {theirs}"
+    );
+    Error::new(ErrorKind::Invalid, message)
+}

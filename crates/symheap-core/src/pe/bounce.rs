@@ -1,0 +1,61 @@
+//! Host memory that data passes through on its way between machines. In a job on several, it lies at
+//! the top of each slot, so that a PE's neighbours reach it. Pages that nobody touches cost nothing.
+
+use std::ops::Range;
+
+use crate::pe::Pe;
+use crate::{Result, ensure, lock};
+
+/// Of one stage.
+pub const BYTES: usize = 4 << 20;
+/// More than a PE has threads that could be using one.
+const STAGES: usize = 512;
+/// Of them all.
+pub const ALL_BYTES: usize = STAGES * BYTES;
+/// This many are pinned for a GPU, and the lowest that is free is taken.
+const PINNED: usize = 4;
+
+/// It is given back on drop.
+pub struct BounceBuffer<'a> {
+    pe: &'a Pe,
+    pub at: usize,
+}
+
+impl Pe {
+    fn first_stage(&self) -> usize {
+        self.own_segment() + (1 << self.job.segment_shift()) - ALL_BYTES
+    }
+
+    pub(crate) fn pinned_bounce_buffers(&self) -> Result<Range<usize>> {
+        let stages = self.first_stage()..self.first_stage() + PINNED * BYTES;
+        self.process.host_window.open(stages.clone()).map(|()| stages)
+    }
+
+    pub(crate) fn take_bounce_buffer(&self) -> Result<BounceBuffer<'_>> {
+        let mut taken = lock(&self.stages);
+        let index = taken.iter().position(|&is_taken| !is_taken).unwrap_or(taken.len());
+        ensure!(
+            index < STAGES,
+            Limit,
+            "more than {STAGES} threads are moving data between machines"
+        );
+        let len = taken.len().max(index + 1);
+        taken.resize(len, false);
+        let at = self
+            .bounce_buffer_of(self.me, self.first_stage() + index * BYTES - self.own_segment())?;
+        taken[index] = true;
+        Ok(BounceBuffer { pe: self, at })
+    }
+
+    /// Maps the stage at `offset` in the slot of a PE of this node, and returns its address.
+    pub(crate) fn bounce_buffer_of(&self, pe: usize, offset: usize) -> Result<usize> {
+        let at = self.on(pe, self.own_segment() + offset);
+        self.process.host_window.open(at..at + BYTES).map(|()| at)
+    }
+}
+
+impl Drop for BounceBuffer<'_> {
+    fn drop(&mut self) {
+        lock(&self.pe.stages)[(self.at - self.pe.first_stage()) / BYTES] = false;
+    }
+}

@@ -1,0 +1,128 @@
+//! Launching the library's own kernel. Its PTX is committed, so that building symheap needs no
+//! compiler for GPUs. `cargo xtask ptx` writes it.
+
+mod kernel;
+
+use std::sync::LazyLock;
+
+use symheap_device::abi::{CollectiveSync, Image, Reduce, Rows, Task, Work};
+
+use super::DeviceState;
+use crate::gpu::{LaunchConfig, Queue, start};
+use crate::job::caller;
+use crate::{Result, device};
+
+pub fn image() -> &'static Image {
+    static IMAGE: LazyLock<Image> = LazyLock::new(|| Image {
+        compiled: Ok([include_bytes!("kernel.ptx"), b""]),
+        ..*kernel::serve().image()
+    });
+    &IMAGE
+}
+
+/// The contract of these calls is that of [`Task::run`], until it has run.
+#[allow(clippy::missing_safety_doc)]
+impl DeviceState {
+    /// Queues `work`, which has no team.
+    pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.start(queue, CollectiveSync::NONE, work, self.blocks_for(work, 1), false) }
+    }
+
+    /// Queues `fold` over `team`, whose hosts meet around it.
+    pub(crate) unsafe fn fold(
+        &self,
+        queue: &dyn Queue,
+        team: device::Team,
+        fold: Reduce,
+    ) -> Result<()> {
+        let (sync, work) = (CollectiveSync { team, ..CollectiveSync::NONE }, Work::Reduce(fold));
+        // SAFETY: the caller's contract.
+        unsafe { self.start(queue, sync, work, self.blocks_for(work, 1), false) }
+    }
+
+    /// Queues `work` between the steps of `sync`.
+    ///
+    /// Blocks that wait for peers must leave room for other streams and other PEs. So work
+    /// for more than a few is a launch of its own, which waits for nobody. If it `starts_early`, it may
+    /// begin while the stream's last kernel ends, which halves the time from launch to launch on a
+    /// shared GPU.
+    pub(crate) unsafe fn run_collective(
+        &self,
+        queue: &dyn Queue,
+        sync: CollectiveSync,
+        work: Work,
+        starts_early: bool,
+    ) -> Result<()> {
+        /// Below this much work for each, fewer blocks cost less than two more launches.
+        const ROUNDS: usize = 8;
+        let blocks = self.blocks_for(work, sync.team.n_pes());
+        let multiprocessors = self.backend.info().multiprocessors;
+        let few = self.own_share(multiprocessors).min(multiprocessors / 2).max(1);
+        let has_shares = matches!(work, Work::Gather(gather) if gather.by_shares);
+        // SAFETY: the work's ranges stay mapped, and those few blocks are resident together.
+        unsafe {
+            if blocks <= ROUNDS * few && !has_shares {
+                return self.start(queue, sync, work, blocks.min(few), starts_early);
+            }
+            self.start(
+                queue,
+                CollectiveSync { closes: false, ..sync },
+                Work::Nothing,
+                1,
+                starts_early,
+            )?;
+            // The first step admits no grid early, which would hold the GPU while that waits.
+            let (opened, early) = (CollectiveSync { opens: false, ..sync }, sync.has_turn);
+            self.start(queue, CollectiveSync { closes: false, ..opened }, work, blocks, early)?;
+            self.start(queue, opened, Work::Nothing, 1, early)
+        }
+    }
+
+    fn threads_for(&self, work: Work) -> usize {
+        match work {
+            // With fewer threads the driver asks for room for more blocks, and so for more shared
+            // memory than a multiprocessor that runs large blocks is set up for. It would wait for those.
+            Work::Amo(_) if !self.backend.info().is_emulated() => 64,
+            Work::Set { .. } | Work::Amo(_) | Work::Wait(_) | Work::ProxyRequest(..) => 1,
+            Work::Nothing => 32,
+            _ if self.backend.info().is_emulated() => 32,
+            _ => 256,
+        }
+    }
+
+    /// The blocks that `work` for a team of `members` could keep busy.
+    fn blocks_for(&self, work: Work, members: usize) -> usize {
+        let threads = |rows: Rows| if rows.count == 1 { rows.bytes / 64 } else { rows.count };
+        let threads = match work {
+            Work::Reduce(fold) => fold.bytes / 16,
+            Work::Copy(rows) => threads(rows),
+            Work::Gather(gather) if gather.by_shares => threads(gather.rows),
+            Work::Gather(gather) => threads(gather.rows).max(32).saturating_mul(members),
+            _ => 1,
+        };
+        threads.div_ceil(self.threads_for(work)).max(1)
+    }
+
+    unsafe fn start(
+        &self,
+        queue: &dyn Queue,
+        sync: CollectiveSync,
+        work: Work,
+        blocks: usize,
+        starts_early: bool,
+    ) -> Result<()> {
+        let gpu = self.backend.info();
+        let most = if gpu.is_emulated() { 3 } else { 8 * gpu.multiprocessors };
+        let mut launch = LaunchConfig::new(blocks.min(most), self.threads_for(work));
+        launch.starts_early = starts_early;
+        // The host has checked and counted the call.
+        let (handle, task) = (
+            self.handle_for(0, false).observed(false, false).with_team_blocks(false),
+            Task { sync, work },
+        );
+        // SAFETY: the kernel takes a task, and the caller's contract.
+        let launch = || unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) };
+        self.timed(queue, || caller::describe(false), launch)
+    }
+}

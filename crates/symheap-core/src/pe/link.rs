@@ -1,0 +1,100 @@
+//! Linking a team: its members' GPUs come to reach each other's control blocks.
+
+use std::sync::atomic::Ordering;
+
+use symheap_device::abi::{self, Call};
+
+use super::DeviceState;
+use crate::gpu::{cuda, plan};
+use crate::job::turns;
+use crate::pe::Pe;
+use crate::team::{Exchange, TeamState};
+use crate::{Error, ErrorKind, Result, lock};
+
+impl Pe {
+    /// This PE's GPU if `team` is linked already. It is an error if a member has no GPU.
+    pub(crate) fn linked(&self, team: &TeamState) -> Result<Option<&DeviceState>> {
+        let set = team.members().set();
+        if let Some(pe) = set.iter().find(|&pe| !self.layout.has_gpu(pe)) {
+            let why = format!("PE {pe} of the team has no GPU");
+            return Err(if pe == self.me {
+                self.process.plan.lack(pe)
+            } else {
+                Error::new(ErrorKind::Unavailable, why)
+            });
+        }
+        let is_linked = |gpu: &&DeviceState| {
+            gpu.all_linked.load(Ordering::Acquire) || team.linked.load(Ordering::Acquire)
+        };
+        Ok(self.gpu_if_open().filter(is_linked))
+    }
+
+    /// Collective the first time. Opens the members' GPUs, and maps their control blocks on each.
+    pub fn link(&self, team: &TeamState, call: Call) -> Result<&DeviceState> {
+        if let Some(gpu) = self.linked(team)? {
+            return Ok(gpu);
+        }
+        let (set, mut exchange) = (team.members().set(), team.channel.enter());
+        let gpu = exchange.agree(call, self.gpu())?;
+        let uuids = exchange.all_gather(call, &gpu.backend.uuid())?;
+        let peers: Vec<_> = team
+            .members()
+            .pes()
+            .iter()
+            .zip(uuids)
+            .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
+            .collect();
+        let near: Vec<_> = peers.iter().copied().filter(|&(pe, _)| self.job.is_here(pe)).collect();
+        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &near))?;
+        gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
+        peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
+        let own = Some(gpu.backend.uuid());
+        let sharers = lock(&gpu.uuids).iter().filter(|&&uuid| uuid == own).count();
+        gpu.sharers.store(sharers, Ordering::Relaxed);
+        gpu.heap.connect(&mut exchange, call, 0..abi::CONTROL_BYTES)?;
+        if set.count() == self.layout.foreseen.iter().flatten().count() {
+            let found = plan::sharing(&self.job, lock(&gpu.uuids).iter().copied());
+            if found != self.layout.foreseen {
+                let _ = self.layout.corrected.set(found);
+            }
+            gpu.all_linked.store(true, Ordering::Release);
+            self.begin_turns(gpu, &mut exchange, call)?;
+        }
+        team.linked.store(true, Ordering::Release);
+        self.after_gpu.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
+    }
+
+    /// Collective over all PEs that have a GPU. If those are emulated under a seed, they take turns.
+    fn begin_turns(&self, gpu: &DeviceState, exchange: &mut Exchange, call: Call) -> Result<()> {
+        let Some(turns) = self.job.turns().filter(|_| gpu.backend.info().is_emulated()) else {
+            return Ok(());
+        };
+        if exchange.channel.rank == 0 {
+            turns.deal(self.me);
+        }
+        exchange.barrier(call)?;
+        turns.begin(self.me);
+        lock(&gpu.proxy).iter().for_each(|_| turns.invite(self.me, turns::PROXY));
+        exchange.barrier(call)?;
+        turns.sit(self.me, turns::HOST);
+        turns.await_turn();
+        Ok(())
+    }
+
+    /// Whether all PEs that have a GPU have linked together.
+    pub fn is_linked(&self) -> bool {
+        self.gpu_if_open().is_some_and(|gpu| gpu.all_linked.load(Ordering::Acquire))
+    }
+
+    /// Collective over the PEs that have a GPU. Links them if each has a current CUDA context, and
+    /// so has chosen its GPU.
+    pub fn link_if_chosen(&self) -> Result<()> {
+        let Some(team) = self.gpu_team().filter(|_| !self.is_linked()) else { return Ok(()) };
+        let all = team.channel.enter().all_gather(Call::Init, &[cuda::is_chosen().into()])?;
+        if all.iter().all(|chosen| chosen[0] == 1) {
+            self.link(team, Call::Init).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+}

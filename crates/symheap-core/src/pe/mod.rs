@@ -1,0 +1,186 @@
+//! The state of one PE, which its context, buffers, teams, streams and kernels all keep alive.
+
+mod borrow;
+pub mod bounce;
+pub mod builtin;
+pub mod device;
+mod expose;
+mod link;
+pub mod page;
+mod process;
+pub mod registry;
+pub mod streams;
+pub mod timeline;
+mod wait;
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+pub use builtin::image as library_image;
+pub use device::DeviceState;
+pub use process::Process;
+use symheap_device::abi::Call;
+
+use crate::gpu::Layout;
+use crate::heap::{AllocationTable, Heap, TeamBlocks};
+use crate::job::trace::{Flow, Span, Tracer};
+use crate::job::{Caller, Job, caller};
+use crate::team::{Exchange, Teams};
+use crate::transport::{Net, RemoteAddr};
+use crate::{Result, ensure};
+
+/// Fields are dropped in this order: work first, then what it used.
+pub struct Pe {
+    pub(crate) gpu: OnceLock<DeviceState>,
+    /// Called before the GPU is opened.
+    pub before_gpu: OnceLock<fn()>,
+    /// Called after that, and again when more is known of the other PEs' GPUs.
+    pub after_gpu: OnceLock<fn() -> Result<()>>,
+    /// Held while the GPU is being opened.
+    pub(crate) opening: Mutex<()>,
+    /// The thread that holds it, or 0.
+    pub(crate) opener: AtomicU32,
+    /// The default host space.
+    pub host: Arc<Heap>,
+    /// The addresses in this PE's slot where its global variables are too.
+    pub globals: Range<usize>,
+    /// The program's own address of them.
+    pub variables: usize,
+    /// If addresses are checked.
+    pub allocation_table: Option<Arc<AllocationTable>>,
+    pub team_blocks: Arc<TeamBlocks>,
+    pub(crate) tracer: Option<Arc<Tracer>>,
+    /// Whether each call is traced, or passes the turn on.
+    pub is_observed: bool,
+    pub teams: Teams,
+    pub layout: Layout,
+    pub(crate) left: AtomicBool,
+    /// Which of its stages are taken.
+    pub(crate) stages: Mutex<Vec<bool>>,
+    /// If the job is on several machines.
+    pub(crate) net: Option<Arc<Net>>,
+    pub(crate) this: Weak<Self>,
+    pub me: usize,
+    pub job: Arc<Job>,
+    pub process: Arc<Process>,
+}
+
+impl Pe {
+    /// Prints a message if `SHMEM_DEBUG` is set.
+    pub fn debug(&self, message: fmt::Arguments) {
+        if self.process.settings.debug {
+            crate::say(&format!("PE {}: {message}", self.me));
+        }
+    }
+
+    /// The address of this PE's slot of the host window.
+    #[inline]
+    pub fn own_segment(&self) -> usize {
+        self.host.segment
+    }
+
+    /// The address on PE `pe` of this PE's symmetric address `at`, in either space. On another
+    /// machine it is a [`RemoteAddr`].
+    #[inline]
+    pub fn on(&self, pe: usize, at: usize) -> usize {
+        if self.net.is_some() {
+            return self.on_any_machine(pe, at);
+        }
+        at.wrapping_add(pe.wrapping_sub(self.me) << self.job.segment_shift())
+    }
+
+    #[inline(never)]
+    fn on_any_machine(&self, pe: usize, at: usize) -> usize {
+        if !self.job.is_here(pe) {
+            let offset = self.place_of(at) as usize % (1 << self.job.segment_shift());
+            return RemoteAddr::new(pe, self.is_device(at), offset).0;
+        }
+        at.wrapping_add(
+            self.job.local_rank(pe).wrapping_sub(self.job.local_rank(self.me))
+                << self.job.segment_shift(),
+        )
+    }
+
+    /// Whether this PE's symmetric address `at` is in the device space.
+    #[inline]
+    pub fn is_device(&self, at: usize) -> bool {
+        at.wrapping_sub(self.own_segment()) >> self.job.segment_shift() != 0
+    }
+
+    /// This PE's symmetric address `at` as the program knows it.
+    pub(crate) fn as_the_program_has(&self, at: usize) -> usize {
+        if self.globals.contains(&at) { self.variables + (at - self.globals.start) } else { at }
+    }
+
+    /// Does `work` as the program's call, which reports and traces then name.
+    #[inline(always)]
+    pub fn within<T>(&self, caller: &(dyn Caller + 'static), work: impl FnOnce() -> T) -> T {
+        let _span = if self.is_observed { self.observe(caller) } else { None };
+        caller::within(caller, work)
+    }
+
+    #[cold]
+    fn observe(&self, caller: &dyn Caller) -> Option<Span<'_>> {
+        self.job.pass_turn();
+        self.tracer.as_ref()?.begin(caller.name())
+    }
+
+    /// In a traced job, counts `bytes` that the current call moves to or from PE `pe`.
+    #[inline(always)]
+    pub fn count(&self, flow: Flow, pe: usize, bytes: usize) {
+        if let Some(tracer) = &self.tracer {
+            tracer.count(flow, pe, bytes as u64);
+        }
+    }
+
+    /// Runs a call of the Rust interface: only in a live job, and with this PE named in its errors.
+    #[inline]
+    #[track_caller]
+    pub fn call<T>(&self, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let checked = || {
+            self.job.check()?;
+            ensure!(!self.left.load(Ordering::Relaxed), Invalid, "the context has been finalised");
+            call()
+        };
+        self.within(&caller::Rust(name, Location::caller()), checked).map_err(|error| {
+            self.follow_global_exit();
+            self.job.cause_of(error).on(self.me)
+        })
+    }
+
+    /// Ends the process if a PE called `global_exit`.
+    pub fn follow_global_exit(&self) {
+        if let Some(failure) = self.job.failure().filter(|failure| failure.on_purpose) {
+            self.drain();
+            std::process::exit(failure.status);
+        }
+    }
+
+    /// Completes this PE's transfers and streams, and then waits for the other members.
+    pub fn settle(&self, exchange: &mut Exchange, call: Call) -> Result<()> {
+        exchange.agree(call, self.complete_all())
+    }
+
+    /// Completes this PE's transfers and streams, ahead of a step that tells the others so.
+    #[inline]
+    pub(crate) fn complete_all(&self) -> Result<()> {
+        self.complete()?;
+        self.gpu_if_open().map_or(Ok(()), |_| self.synchronize())
+    }
+
+    pub fn has_launcher(&self) -> bool {
+        self.process.membership.has_launcher()
+    }
+
+    /// Whether something ends this process if it stays on after the job has failed.
+    pub fn is_watched(&self) -> bool {
+        self.process.membership.link.is_some()
+    }
+
+    pub fn job_has_gpu(&self) -> bool {
+        self.layout.foreseen.iter().any(Option::is_some)
+    }
+}

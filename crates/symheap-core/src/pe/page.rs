@@ -1,0 +1,59 @@
+//! Filling in the page from which kernels in other languages learn their PE and its teams.
+
+use std::ops::Range;
+
+use symheap_device::abi::{self, PageHeader, PageTeam};
+
+use super::DeviceState;
+use crate::gpu::Pinned;
+use crate::ops::CopyPath;
+use crate::pe::Pe;
+use crate::team::TeamState;
+use crate::{Result, device};
+
+/// A process has one, so it is for a PE that has its process to itself. The emulator has none.
+pub type Page = Option<Pinned>;
+
+impl Pe {
+    /// Maps the page unless it is there, and says in it who this PE is.
+    pub fn publish(&self) -> Result<()> {
+        let gpu = self.gpu()?;
+        let mut page = crate::lock(&gpu.page);
+        if page.is_none() && !gpu.backend.info().is_emulated() {
+            *page = Some(gpu.backend.map_page(abi::PAGE)?);
+            let lane = CopyPath::new(self, true)?;
+            // SAFETY: the page has just been mapped.
+            unsafe { lane.zero(abi::PAGE, abi::PAGE_BYTES) }?;
+        }
+        drop(page);
+        let Range { start: alias, end } = self.globals;
+        let header = PageHeader {
+            handle: gpu.handle_for(0, false).0,
+            host_segment: self.own_segment(),
+            variables: self.variables,
+            variable_bytes: end - alias,
+            alias,
+        };
+        self.write_page(gpu, 0, &header)
+    }
+
+    /// Says in the page which team C's `handle` stands for, if the page is there.
+    pub fn publish_team(&self, handle: i32, team: Option<&TeamState>) -> Result<()> {
+        let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
+        let team =
+            team.map_or(Ok(device::Team::INVALID), |team| self.team_on_device(team, false))?;
+        self.write_page(gpu, abi::page_team(handle), &PageTeam { team, handle, unused: 0 })
+    }
+
+    pub(super) fn write_page<T>(&self, gpu: &DeviceState, offset: usize, value: &T) -> Result<()> {
+        if crate::lock(&gpu.page).is_none() {
+            return Ok(());
+        }
+        let lane = CopyPath::new(self, true)?;
+        // SAFETY: the page is mapped, `value` has no padding, and the copy is waited for.
+        unsafe {
+            lane.copy(abi::PAGE + offset, std::ptr::from_ref(value) as usize, size_of::<T>())
+        }?;
+        lane.finish()
+    }
+}

@@ -1,0 +1,163 @@
+//! A GPU's part of a trace: when its streams ran what symheap gave them, and its kernels' traffic.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use symheap_device::abi::{self, MAX_PES};
+
+use super::DeviceState;
+use crate::gpu::{Queue, QueueEvent};
+use crate::hang::now;
+use crate::job::trace::{Flow, Tracer};
+use crate::{Result, lock};
+
+/// Launches whose times are not read yet, above which the next reads some.
+const MOST_PENDING: usize = 256;
+
+pub struct Timeline {
+    tracer: Arc<Tracer>,
+    state: Mutex<State>,
+}
+
+struct State {
+    origin: Origin,
+    /// What tells the queues apart, in the order of their first use.
+    queues: Vec<usize>,
+    pending: Vec<Launch>,
+}
+
+/// One moment on the GPU's clock and on the host's. A GPU gives the time between two marks as an `f32`,
+/// which after an hour counts in quarters of a millisecond, so this moves on as the job does.
+struct Origin(Box<dyn QueueEvent>, u64);
+
+impl Origin {
+    /// Within this, an `f32` is finer than the GPU's clock.
+    const REACH: Duration = Duration::from_millis(250);
+
+    /// The host's time of `mark`, which has passed. On another stream that may have been earlier.
+    fn time_of(&mut self, mark: Box<dyn QueueEvent>) -> Option<u64> {
+        let (after, before) = (mark.since(&*self.0).ok()??, self.0.since(&*mark).ok()??);
+        let time = (self.1 + after.as_nanos() as u64).saturating_sub(before.as_nanos() as u64);
+        if after.max(before) > Self::REACH {
+            *self = Self(mark, time);
+        }
+        Some(time)
+    }
+}
+
+/// Its stream's number, its name, and its start and end.
+type Launch = (u32, String, [Box<dyn QueueEvent>; 2]);
+
+fn identity(queue: &dyn Queue) -> usize {
+    queue.raw().map_or(std::ptr::from_ref(queue).addr(), |raw| raw.addr())
+}
+
+impl Timeline {
+    /// `main` is idle.
+    pub fn new(tracer: &Arc<Tracer>, main: &dyn Queue) -> Result<Self> {
+        let mark = main.record_event()?;
+        main.finish()?;
+        let (origin, queues) = (Origin(mark, now()), vec![identity(main)]);
+        let state = Mutex::new(State { origin, queues, pending: Vec::new() });
+        Ok(Self { tracer: Arc::clone(tracer), state })
+    }
+
+    /// Moves the launches that have finished to the trace. One with no time is not worth an error.
+    pub fn collect(&self) {
+        let State { origin, pending, .. } = &mut *lock(&self.state);
+        for (stream, name, [start, end]) in std::mem::take(pending) {
+            match end.since(&*start) {
+                Ok(Some(taken)) => {
+                    if let Some(began) = origin.time_of(start) {
+                        self.tracer.record(stream, &name, [began, began + taken.as_nanos() as u64]);
+                    }
+                }
+                Ok(None) => pending.push((stream, name, [start, end])),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl DeviceState {
+    /// Has `launch` queue work, which a trace shows under `name`.
+    #[inline]
+    pub fn timed(
+        &self,
+        queue: &dyn Queue,
+        name: impl FnOnce() -> String,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // A graph runs later, and unseen.
+        let Some(timeline) =
+            self.timeline.as_ref().filter(|_| matches!(queue.is_capturing(), Ok(false)))
+        else {
+            return launch();
+        };
+        let start = queue.record_event()?;
+        launch()?;
+        let (marks, mut state) = ([start, queue.record_event()?], lock(&timeline.state));
+        let known = state.queues.iter().position(|&known| known == identity(queue));
+        let stream = known.unwrap_or_else(|| {
+            state.queues.push(identity(queue));
+            state.queues.len() - 1
+        });
+        state.pending.push((stream as u32, name(), marks));
+        let is_full = state.pending.len() % MOST_PENDING == 0;
+        drop(state);
+        if is_full {
+            timeline.collect();
+        }
+        Ok(())
+    }
+
+    /// Completes this GPU's part of the trace. Its streams are idle, and `here` has each slot's PE.
+    pub(crate) fn finish_trace(&self, here: &[usize]) -> Result<()> {
+        let Some(timeline) = &self.timeline else { return Ok(()) };
+        timeline.collect();
+        let (mut counts, queue) = ([[0u64; MAX_PES]; 2], self.streams.main());
+        // SAFETY: the control block has these counters, and the copy is waited for.
+        unsafe {
+            queue.copy(
+                counts.as_mut_ptr() as usize,
+                self.heap.segment + abi::TRAFFIC,
+                size_of_val(&counts),
+            )
+        }?;
+        queue.finish()?;
+        for (flow, counts) in [Flow::Sent, Flow::Fetched].into_iter().zip(counts) {
+            here.iter()
+                .zip(counts)
+                .for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::own;
+
+    /// Nanoseconds, whose differences are rounded as the driver's are.
+    struct Rounded(u64);
+
+    impl QueueEvent for Rounded {
+        fn since(&self, earlier: &dyn QueueEvent) -> Result<Option<Duration>> {
+            let milliseconds = (self.0.saturating_sub(own::<Self>(earlier).0) as f64 / 1e6) as f32;
+            Ok(Some(Duration::from_secs_f64(f64::from(milliseconds) / 1e3)))
+        }
+    }
+
+    #[test]
+    fn launches_stay_apart_after_a_day() {
+        const DAY: u64 = 86_400_000_000_000;
+        let mut origin = Origin(Box::new(Rounded(0)), 7);
+        let first = origin.time_of(Box::new(Rounded(DAY))).unwrap();
+        assert!(first.abs_diff(DAY) < 10_000_000);
+        for later in [3_000, -5_000, 200_000_000, 400_001_000, 400_002_000] {
+            let time = origin.time_of(Box::new(Rounded(DAY.strict_add_signed(later)))).unwrap();
+            assert!(time.abs_diff(first.strict_add_signed(later)) < 50, "{later}");
+        }
+    }
+}

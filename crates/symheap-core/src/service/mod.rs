@@ -1,0 +1,3 @@
+//! Threads that do work for others: the GPU proxy, and the handler of requests from other nodes.
+
+pub mod proxy;

@@ -1,0 +1,247 @@
+//! The thread that does what a PE's kernels [ask](ProxyOp) of their host.
+//!
+//! It starts all that has been asked, waits for it together, and then answers. A collective waits for
+//! other PEs, so each team's have a thread of their own.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use symheap_device::abi::{
+    AmoOp, Call, DataType, MAX_TEAMS, ProxyOp, REMOTE_PE_SHIFT, REQUESTS, Request, RequestHeader,
+    Rows, perform,
+};
+use symheap_device::for_dtype;
+
+use crate::hang::{Role, spawn};
+use crate::job::CONCURRENT;
+use crate::job::caller::Implicit;
+use crate::job::trace::Flow;
+use crate::job::turns::PROXY;
+use crate::ops::{CopyPath, for_kernel};
+use crate::pe::Pe;
+use crate::team::ProxyTeam;
+use crate::transport::RemoteAddr;
+use crate::{Error, ErrorKind, Result, ensure};
+
+/// Its thread keeps the PE, and ends when this is dropped.
+pub struct Proxy {
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Proxy {
+    pub fn start(pe: &Pe) -> Result<Self> {
+        let (pe, stop) =
+            (pe.this.upgrade().expect("it is in use"), Arc::new(AtomicBool::new(false)));
+        let (name, stopped) = (format!("PE {} proxy", pe.me), Arc::clone(&stop));
+        pe.job.turns().into_iter().for_each(|turns| turns.invite(pe.me, PROXY));
+        let main = move || {
+            if let Some(turns) = pe.job.turns() {
+                turns.sit(pe.me, PROXY);
+                turns.await_turn();
+            }
+            let is_taken = Arc::new([const { AtomicBool::new(false) }; _]);
+            let mut counter = ProxyLoop { pe: &pe, is_taken, agents: HashMap::new() };
+            let mut backoff = pe.job.backoff();
+            while !stopped.load(Relaxed) {
+                match counter.serve() {
+                    Ok(true) => backoff = pe.job.backoff(),
+                    Ok(false) => _ = backoff.pause(),
+                    Err(error) => return drop(pe.job.abort_for(&error.on(pe.me))),
+                }
+            }
+            // A collective that is still under way ends with the job.
+            counter
+                .agents
+                .into_values()
+                .for_each(|(calls, thread)| _ = (drop(calls), thread.join()));
+        };
+        Ok(Self { stop, thread: Some(spawn(name, Role::Helper, main)?) })
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.stop.store(true, Relaxed);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// One of a PE's requests.
+#[derive(Clone, Copy)]
+struct PendingRequest<'a>(&'a [AtomicU64; 8]);
+
+impl<'a> PendingRequest<'a> {
+    fn of(pe: &'a Pe, index: usize) -> Self {
+        const _: () = assert!(offset_of!(Request, words) == 8 && offset_of!(Request, data) == 64);
+        // SAFETY: the PE's slot begins with its requests, and each with these words.
+        Self(unsafe { &*((pe.own_segment() + index * size_of::<Request>()) as *const _) })
+    }
+
+    fn header(self) -> RequestHeader {
+        RequestHeader(self.0[0].load(Acquire))
+    }
+
+    fn words(self) -> [usize; 7] {
+        std::array::from_fn(|i| self.0[1 + i].load(Relaxed) as usize)
+    }
+
+    fn answer(self) -> &'a AtomicU64 {
+        &self.0[2]
+    }
+
+    fn record_event(self, proxy_op: ProxyOp) {
+        self.0[4..].iter().for_each(|word| word.store(0, Relaxed));
+        self.0[0].store(proxy_op as u64, Release);
+    }
+}
+
+/// A request's number, and the team that it is for.
+type Commission = (usize, Arc<ProxyTeam>);
+
+struct ProxyLoop<'a> {
+    pe: &'a Arc<Pe>,
+    /// By request: whether an agent has it.
+    is_taken: Arc<[AtomicBool; REQUESTS]>,
+    /// By the number of a team's state.
+    agents: HashMap<usize, (mpsc::Sender<Commission>, JoinHandle<()>)>,
+}
+
+fn damaged() -> Error {
+    Error::new(ErrorKind::System, "a kernel's request is damaged")
+}
+
+impl ProxyLoop<'_> {
+    /// Says whether there was anything to do.
+    fn serve(&mut self) -> Result<bool> {
+        let (pe, mut started, mut is_busy) = (self.pe, Vec::new(), false);
+        for index in 0..REQUESTS {
+            let slip = PendingRequest::of(pe, index);
+            let header =
+                if self.is_taken[index].load(Acquire) { RequestHeader(0) } else { slip.header() };
+            match header.proxy_op().ok_or_else(damaged)? {
+                ProxyOp::Done | ProxyOp::Taken => continue,
+                ProxyOp::Collective => is_busy |= self.commission(index, header)?,
+                // SAFETY: the kernel has checked its call, and waits.
+                ProxyOp::Amo if unsafe { self.update(slip, header) }? => {
+                    slip.record_event(ProxyOp::Done);
+                    is_busy = true;
+                }
+                ProxyOp::Amo => started.push(slip),
+                way => {
+                    // SAFETY: likewise.
+                    unsafe { self.transfer(slip, way == ProxyOp::Put) }?;
+                    started.push(slip);
+                }
+            }
+        }
+        if let Some(net) = pe.net.as_ref().filter(|_| !started.is_empty()) {
+            net.quiet(pe.me)?;
+            started.iter().for_each(|slip| slip.record_event(ProxyOp::Done));
+        }
+        Ok(is_busy || !started.is_empty())
+    }
+
+    /// The address or the [`RemoteAddr`] that a request names.
+    fn resolve(&self, place: usize) -> usize {
+        match (place >> REMOTE_PE_SHIFT).checked_sub(1).filter(|_| RemoteAddr::of(place).is_none())
+        {
+            Some(pe) => self.pe.on(pe, place % (1 << REMOTE_PE_SHIFT)),
+            None => place,
+        }
+    }
+
+    /// Starts an atomic, and says whether that has done it.
+    ///
+    /// # Safety
+    /// The request is one, on a word of a heap.
+    unsafe fn update(&self, slip: PendingRequest, header: RequestHeader) -> Result<bool> {
+        let ([kind, op], [place, value, expected, ..]) = (header.codes(), slip.words());
+        let (kind, op) = DataType::from_code(kind).zip(AmoOp::from_code(op)).ok_or_else(damaged)?;
+        let (at, [value, expected]) = (self.resolve(place), [value as u64, expected as u64]);
+        // SAFETY: the caller's contract, and the request stays until it is marked.
+        unsafe {
+            if let Some((net, place)) = self.pe.net.as_ref().zip(RemoteAddr::of(at)) {
+                return net
+                    .update(
+                        self.pe.me,
+                        (kind, op),
+                        place,
+                        [value, expected],
+                        slip.answer().as_ptr(),
+                    )
+                    .map(|_| false);
+            }
+            slip.answer()
+                .store(for_dtype!(kind, |T| perform::<T>(op, true, at, value, expected)), Relaxed);
+        }
+        Ok(true)
+    }
+
+    /// # Safety
+    /// The request is a transfer, to or from another machine.
+    unsafe fn transfer(&self, slip: PendingRequest, is_put: bool) -> Result<()> {
+        let (pe, [place, local, bytes, more, remote_step, near_step, _]) = (self.pe, slip.words());
+        let far = RemoteAddr::of(self.resolve(place)).ok_or_else(damaged)?;
+        // A stream's has been counted, and is a place already.
+        if let Some(tracer) = pe.tracer.as_ref().filter(|_| far.0 != place) {
+            tracer.count_aside(
+                if is_put { Flow::Sent } else { Flow::Fetched },
+                far.pe(),
+                bytes as u64,
+            );
+        }
+        let sides = [(far.0, remote_step as isize), (local, near_step as isize)];
+        let [(dst, dst_step), (src, src_step)] = if is_put { sides } else { [sides[1], sides[0]] };
+        let path = CopyPath::between(pe, [dst, src], pe.is_on_gpu(local))?;
+        // SAFETY: the caller's contract.
+        unsafe { path.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count: more + 1 }) }
+    }
+
+    /// Gives a collective to its team's agent, and says whether that is still there.
+    fn commission(&mut self, index: usize, header: RequestHeader) -> Result<bool> {
+        let (pe, state) = (self.pe, header.state().ok_or_else(damaged)?);
+        let proxy_team = pe.teams.proxy_team(state).ok_or_else(damaged)?;
+        ensure!(!proxy_team.is_in_call.swap(true, AcqRel), Invalid, "{CONCURRENT}");
+        let (calls, _) = match self.agents.entry(state) {
+            Entry::Occupied(agent) => agent.into_mut(),
+            Entry::Vacant(vacancy) => {
+                let ((calls, queued), pe, is_taken) =
+                    (mpsc::channel::<Commission>(), Arc::clone(pe), Arc::clone(&self.is_taken));
+                let main = move || {
+                    for (index, proxy_team) in queued {
+                        let caller =
+                            Implicit(if state < MAX_TEAMS { "a kernel" } else { "a stream" });
+                        if let Err(error) = pe.within(&caller, || {
+                            act(&pe, PendingRequest::of(&pe, index), &proxy_team)
+                        }) {
+                            return drop(pe.job.abort_for(&error.on(pe.me)));
+                        }
+                        is_taken[index].store(false, Release);
+                    }
+                };
+                vacancy
+                    .insert((calls, spawn(format!("PE {} agent", self.pe.me), Role::Stream, main)?))
+            }
+        };
+        self.is_taken[index].store(true, Relaxed);
+        Ok(calls.send((index, proxy_team)).is_ok())
+    }
+}
+
+fn act(pe: &Pe, slip: PendingRequest, proxy_team: &ProxyTeam) -> Result<()> {
+    let ([call, _], words) = (slip.header().codes(), slip.words());
+    slip.record_event(ProxyOp::Taken);
+    // SAFETY: those are the request's words.
+    unsafe {
+        for_kernel(pe, &proxy_team.channel, Call::from_code(call).ok_or_else(damaged)?, words)
+    }?;
+    proxy_team.is_in_call.store(false, Release);
+    slip.record_event(ProxyOp::Done);
+    Ok(())
+}

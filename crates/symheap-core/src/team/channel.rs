@@ -1,0 +1,425 @@
+//! The steps of the host's collectives: each member posts a message, and reads all the others'.
+//!
+//! As in kernels, nobody gets more than a step ahead, so two letters each are enough. A message
+//! names its call and arguments, which finds members that disagree.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use symheap_device::abi::{Call, MAX_TEAMS};
+
+use super::InterNodeExchange;
+use crate::base::members::{Members, PeSet};
+use crate::base::{Signature, host_copy};
+use crate::hang::{name_pes, name_team};
+use crate::job::{Failure, Job, Needs, State, Wait, caller, name_call};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// Bytes that one message carries. The first 32 share the header's cache line.
+pub const PAYLOAD: usize = 992;
+
+pub(crate) const ARGUMENTS: usize = 3;
+pub(crate) const WORDS: usize = ARGUMENTS + PAYLOAD / 8;
+
+/// In a header, below the step: the call, whether the sender refuses it, and the payload's length.
+pub(crate) const CALL_SHIFT: u32 = 24;
+const REFUSED: u64 = 1 << 23;
+/// The message is just words, and its length counts those.
+pub(crate) const BARE: u64 = 1 << 22;
+
+#[repr(C, align(128))]
+pub(crate) struct Letter {
+    pub(crate) header: AtomicU64,
+    /// A [`Signature`]'s arguments and then the payload, or just words.
+    pub(crate) words: [AtomicU64; WORDS],
+}
+
+/// One member's side of a channel, in its slot of the host window. Zeros are an unused one.
+#[repr(C)]
+pub struct Mailbox {
+    /// For whoever hands mailboxes out.
+    pub label: AtomicU64,
+    pub(crate) letters: [Letter; 2],
+}
+
+impl Mailbox {
+    pub(crate) fn unused() -> Self {
+        // SAFETY: a mailbox consists of atomic integers, for which zero is valid.
+        unsafe { std::mem::zeroed() }
+    }
+
+    /// Forgets an earlier channel's messages. Nobody may be reading them.
+    pub fn clear(&self) {
+        self.letters.iter().for_each(|letter| letter.header.store(0, Ordering::Relaxed));
+    }
+}
+
+/// Whose channel it is.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    /// A team's state of this number: for hosts, or above those for kernels and for streams.
+    Team(usize),
+    /// By its key.
+    ActiveSet(u64),
+}
+
+/// One member's view of the members' mailboxes.
+pub struct Channel {
+    pub(crate) job: Arc<Job>,
+    pub members: Members,
+    pub rank: usize,
+    pub(crate) owner: Owner,
+    /// All members, of which this may have those of one machine.
+    pub(crate) whole: Members,
+    pub(crate) mailboxes: Box<[AtomicUsize]>,
+    step: Mutex<u32>,
+    /// The thread that has locked `step`, or 0.
+    holder: AtomicUsize,
+    /// If the members are on several machines. Their mailboxes are then copies, which this keeps.
+    pub inter_node: Option<Box<InterNodeExchange>>,
+}
+
+impl Channel {
+    /// Carries on from the latest message of PE `me`, who is a member.
+    ///
+    /// # Safety
+    /// `mailbox` gives the address of that of each member on this machine, and they are mapped
+    /// whenever this is used.
+    pub unsafe fn new(
+        job: &Arc<Job>,
+        members: Members,
+        me: usize,
+        owner: Owner,
+        mailbox: impl FnMut(usize) -> Result<usize>,
+    ) -> Result<Self> {
+        let near: Members = members.pes().iter().copied().filter(|&pe| job.is_here(pe)).collect();
+        let mailboxes = near.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
+        let of = |own: Members, mailboxes: Vec<usize>, inter_node| Self {
+            job: Arc::clone(job),
+            rank: own.rank_of(me).expect("it is a member"),
+            members: own,
+            owner,
+            whole: members.clone(),
+            mailboxes: mailboxes.into_iter().map(AtomicUsize::new).collect(),
+            step: Mutex::new(0),
+            holder: AtomicUsize::new(0),
+            inter_node,
+        };
+        let near = of(near, mailboxes, None);
+        let [even, odd] = [0, 1].map(|step| near.letter(near.rank, step).step());
+        *lock(&near.step) = if odd == even.wrapping_add(1) { odd } else { even };
+        if near.members.size() == members.size() {
+            return Ok(near);
+        }
+        let inter_node = Box::new(InterNodeExchange::new(near));
+        Ok(of(members.clone(), vec![inter_node.own_mailbox(); members.size()], Some(inter_node)))
+    }
+
+    #[inline]
+    pub(crate) fn letter(&self, rank: usize, step: u32) -> &Letter {
+        // SAFETY: the contract of `new`. A circle keeps a step's copies until the next.
+        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters
+            [step as usize % 2]
+    }
+
+    /// The members on this machine.
+    pub fn near(&self) -> &Members {
+        self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.near.members)
+    }
+
+    /// The wait of `call` for `missing`, who are there for `whom` besides themselves.
+    pub(crate) fn wait_for(&self, call: Call, missing: PeSet, whom: &str) -> Wait {
+        let set = self.whole.set();
+        let (name, is_hosts) = match self.owner {
+            Owner::Team(state) => (name_team(state % MAX_TEAMS, set), state < MAX_TEAMS),
+            Owner::ActiveSet(_) => (format!("the active set ({})", name_pes(set)), true),
+        };
+        let text = format!("{} of {name} waits for {}{whom}", name_call(call), name_pes(&missing));
+        let needs = if is_hosts { Needs::All(missing) } else { Needs::Anyone };
+        Wait::new(if call == Call::Init { Needs::Outside } else { needs }, text)
+    }
+
+    /// Begins a collective. Another thread's waits for it to end.
+    #[inline]
+    pub fn enter(&self) -> Exchange<'_> {
+        // SAFETY: `pthread_self` has no precondition.
+        let thread = unsafe { libc::pthread_self() } as usize;
+        let channel =
+            if self.holder.load(Ordering::Relaxed) == thread { self.reentered() } else { self };
+        let step = lock(&channel.step);
+        channel.holder.store(thread, Ordering::Relaxed);
+        Exchange { channel, step }
+    }
+
+    /// Ends the job for a collective in a signal handler, which would wait for its own thread.
+    /// Returns a detached channel, on which that call fails without touching the messages of the
+    /// interrupted one.
+    #[cold]
+    fn reentered(&self) -> &Self {
+        let message = format!(
+            "a signal handler called {} while its thread was in another collective of the same \
+             team; set a flag in the handler, and make the call after it has returned",
+            caller::describe(true)
+        );
+        self.job.abort(Failure::new(self.members.pes()[self.rank], message));
+        let mailbox = Box::into_raw(Box::new(Mailbox::unused())) as usize;
+        Box::leak(Box::new(Self {
+            job: Arc::clone(&self.job),
+            members: self.members.clone(),
+            whole: self.whole.clone(),
+            mailboxes: self.mailboxes.iter().map(|_| mailbox.into()).collect(),
+            step: Mutex::new(0),
+            holder: AtomicUsize::new(0),
+            inter_node: None,
+            ..*self
+        }))
+    }
+}
+
+impl Letter {
+    #[inline]
+    fn step(&self) -> u32 {
+        (self.header.load(Ordering::Acquire) >> 32) as u32
+    }
+
+    /// Has the first cache line leave its readers, who are done with it, while we do other work.
+    #[inline]
+    fn take_back(&self) {
+        // SAFETY: it is only a hint.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags))
+        }
+    }
+
+    #[inline]
+    fn payload(&self) -> usize {
+        self.words[ARGUMENTS..].as_ptr() as usize
+    }
+
+    fn is_refusal(&self) -> bool {
+        self.header.load(Ordering::Relaxed) & REFUSED != 0
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        let call = Call::from_code(self.header.load(Ordering::Relaxed) as u32 >> CALL_SHIFT);
+        let arguments = std::array::from_fn(|i| self.words[i].load(Ordering::Relaxed));
+        Signature { call: call.expect("a member wrote the header"), arguments }
+    }
+}
+
+/// One collective's use of a channel.
+pub struct Exchange<'a> {
+    pub channel: &'a Channel,
+    pub(crate) step: MutexGuard<'a, u32>,
+}
+
+impl Drop for Exchange<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.channel.holder.store(0, Ordering::Relaxed);
+    }
+}
+
+impl<'a> Exchange<'a> {
+    pub fn members(&self) -> &'a Members {
+        &self.channel.members
+    }
+
+    /// The address of the next message's payload.
+    #[inline]
+    pub fn outbox(&self) -> usize {
+        self.channel.letter(self.channel.rank, self.step.wrapping_add(1)).payload()
+    }
+
+    /// The address and length of the payload that member `rank` posted in the latest step. Reading
+    /// our own is as slow as any, since a reader may have taken its cache line away.
+    #[inline]
+    pub fn inbox(&self, rank: usize) -> (usize, usize) {
+        let letter = self.channel.letter(rank, *self.step);
+        (letter.payload(), (letter.header.load(Ordering::Relaxed) % BARE) as usize)
+    }
+
+    /// Posts a message of `len`, and awaits the others'. Fails on all if a member refuses.
+    #[inline]
+    pub fn step(&mut self, signature: Signature, len: usize) -> Result<()> {
+        self.post(signature.call, len as u64, &signature.arguments, true)
+    }
+
+    /// Posts `words`, which if `alike` must be the same on all members.
+    #[inline]
+    fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
+        if self.post_and_await(call, flags, words, alike)? { Ok(()) } else { Err(self.objection()) }
+    }
+
+    /// The same, but it only says whether all is well if all have made the call.
+    #[inline]
+    pub(crate) fn post_and_await(
+        &mut self,
+        call: Call,
+        flags: u64,
+        words: &[u64],
+        alike: bool,
+    ) -> Result<bool> {
+        let channel = self.channel;
+        channel.job.check()?;
+        *self.step = self.step.wrapping_add(1);
+        let (step, own) = (*self.step, channel.letter(channel.rank, *self.step));
+        own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
+        own.header
+            .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
+        if let Some(inter_node) = &channel.inter_node {
+            inter_node.circulate(channel, step, alike)?;
+        }
+
+        let mut all_well = flags & REFUSED == 0;
+        for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
+            let letter = channel.letter(rank, step);
+            if !channel.job.spin(|| letter.step() == step) {
+                self.await_letters(rank, call, alike && flags & REFUSED == 0)?;
+            }
+            let header = letter.header.load(Ordering::Relaxed);
+            if header as u32 >> CALL_SHIFT != call as u32 {
+                // Waiting for the rest could take for ever.
+                return Err(self.mismatch(rank));
+            }
+            let same = |(word, &value): (&AtomicU64, &u64)| word.load(Ordering::Relaxed) == value;
+            all_well &=
+                header & REFUSED == 0 && (!alike || letter.words.iter().zip(words).all(same));
+        }
+        channel.letter(channel.rank, step.wrapping_add(1)).take_back();
+        Ok(all_well)
+    }
+
+    /// Waits for the members from `next` on, or for one of them that makes another call.
+    #[cold]
+    fn await_letters(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
+        let Channel { job, members, rank, .. } = self.channel;
+        let (me, step) = (members.pes()[*rank], *self.step);
+        let posted =
+            |rank| Some(self.channel.letter(rank, step)).filter(|letter| letter.step() == step);
+        let ready = || {
+            while next < members.size() {
+                match posted(next) {
+                    Some(letter) if letter.signature().call == call => next += 1,
+                    other => return Ok(other.map(drop)),
+                }
+            }
+            Ok(Some(()))
+        };
+        // One that is slow must not hide one that has left, or that disagrees.
+        let describe = || {
+            let (ours, mut missing) = (self.channel.letter(*rank, step).signature(), Vec::new());
+            for (rank, &pe) in members.pes().iter().enumerate() {
+                // Read first: a PE that has left may have posted just before.
+                let state = job.state(pe);
+                match posted(rank) {
+                    Some(letter) => {
+                        let (theirs, refuses) = (letter.signature(), letter.is_refusal());
+                        if theirs.call != call || alike && !refuses && theirs != ours {
+                            return Err(self.mismatch(rank));
+                        }
+                    }
+                    None if state == State::Gone || state == State::Left && call != Call::Init => {
+                        return Err(job.abort(job.desertion(pe, me, &name_call(call))));
+                    }
+                    None => missing.push(pe),
+                }
+            }
+            Ok(self.channel.wait_for(call, missing.into_iter().collect(), ""))
+        };
+        job.wait(me, ready, describe)
+    }
+
+    /// The first refusal of the latest step, or else the first disagreement.
+    #[cold]
+    fn objection(&self) -> Error {
+        let (letter, members) = (|rank| self.channel.letter(rank, *self.step), self.members());
+        let refuses = |&rank: &usize| letter(rank).is_refusal();
+        let Some(rank) = (0..members.size()).find(refuses) else {
+            let ours = letter(self.channel.rank).signature();
+            let differs = (0..members.size()).find(|&rank| letter(rank).signature() != ours);
+            return self.mismatch(differs.expect("a member objected"));
+        };
+        let (at, len) = self.inbox(rank);
+        let mut text = vec![0; len];
+        // SAFETY: a payload of that length, which stays until our next step.
+        unsafe { host_copy(text.as_mut_ptr() as usize, at, len) };
+        let kind = ErrorKind::ALL[letter(rank).signature().arguments[0] as usize];
+        Error::new(kind, String::from_utf8_lossy(&text)).on(members.pes()[rank])
+    }
+
+    #[cold]
+    fn mismatch(&self, rank: usize) -> Error {
+        let [(me, ours), (peer, theirs)] = [self.channel.rank, rank].map(|rank| {
+            (self.members().pes()[rank], self.channel.letter(rank, *self.step).signature())
+        });
+        let mut message = format!("called {ours} where PE {peer} called {theirs}");
+        match caller::describe(true) {
+            call if call.is_empty() => {}
+            call => message += &format!(" (in {call})"),
+        }
+        self.channel.job.abort(Failure::new(me, message))
+    }
+
+    /// Takes the place of a [`step`](Self::step), and has that fail on the other members.
+    #[cold]
+    pub fn refuse(&mut self, call: Call, error: &Error) -> Error {
+        let text = &error.message()[..error.message().floor_char_boundary(PAYLOAD)];
+        // SAFETY: the text fits, and all have read what was there.
+        unsafe { host_copy(self.outbox(), text.as_ptr() as usize, text.len()) };
+        self.post(call, REFUSED | text.len() as u64, &[error.kind() as u64], false)
+            .expect_err("we refused")
+    }
+
+    /// Waits for the other members.
+    #[inline]
+    pub fn barrier(&mut self, call: impl Into<Signature>) -> Result<()> {
+        self.step(call.into(), 0)
+    }
+
+    /// Returns `result` if it is good on every member, and otherwise the first one's error on all.
+    pub fn agree<T>(&mut self, call: Call, result: Result<T>) -> Result<T> {
+        match result {
+            Ok(value) => self.barrier(call).map(|()| value),
+            Err(error) => Err(self.refuse(call, &error)),
+        }
+    }
+
+    /// Every member's `message`, in rank order. Their lengths may differ.
+    pub fn all_gather(&mut self, call: Call, message: &[u64]) -> Result<Vec<Vec<u64>>> {
+        let size = self.members().size();
+        Ok(self.compare(call, message)?.unwrap_or_else(|| vec![message.into(); size]))
+    }
+
+    /// The same, or `None` if all are short and alike.
+    pub fn compare(&mut self, call: Call, message: &[u64]) -> Result<Option<Vec<Vec<u64>>>> {
+        let (channel, mut pieces, mut messages) = (self.channel, message.chunks(WORDS), Vec::new());
+        loop {
+            let piece = pieces.next().unwrap_or_default();
+            self.post(call, BARE | piece.len() as u64, piece, false)?;
+            let others = || (0..channel.members.size()).filter(|&rank| rank != channel.rank);
+            let words = |rank| {
+                let words = &channel.letter(rank, *self.step).words[..self.inbox(rank).1];
+                words.iter().map(|word| word.load(Ordering::Relaxed))
+            };
+            if messages.is_empty() {
+                if piece.len() < WORDS && others().all(|rank| words(rank).eq(piece.iter().copied()))
+                {
+                    return Ok(None);
+                }
+                messages.resize(channel.members.size(), Vec::new());
+                messages[channel.rank] = message.into();
+            }
+            // A full piece is followed by another.
+            let mut complete = piece.len() < WORDS;
+            for rank in others() {
+                messages[rank].extend(words(rank));
+                complete &= words(rank).len() < WORDS;
+            }
+            if complete {
+                return Ok(Some(messages));
+            }
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A PE's teams: ordered sets of PEs with collective state of their own.
+
+pub mod channel;
+mod inter_node;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+pub use channel::{Channel, Exchange};
+pub use inter_node::InterNodeExchange;
+use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
+
+use crate::base::members::Members;
+use crate::job::{Job, State, Window, segment};
+use crate::lock;
+use crate::team::channel::{Mailbox, Owner};
+
+/// Team numbers below this are for the predefined teams.
+pub(crate) const RESERVED: usize = 16;
+
+/// One member's side of a team.
+pub struct TeamState {
+    pub channel: Channel,
+    /// The number of its mailbox and of its states on the GPU, alike on all members.
+    pub index: usize,
+    /// Whether it allocates in the device space.
+    pub on_device: bool,
+    /// Whether its members have mapped each other's control blocks on the GPU.
+    pub linked: AtomicBool,
+    /// Set once the GPU has the list of its members.
+    pub listed: OnceLock<()>,
+    pub stream_order: Mutex<StreamOrder>,
+    /// Larger than that of any earlier team of any member.
+    serial: u64,
+    numbers: Arc<Numbers>,
+}
+
+/// A team's stream-ordered collectives outside graphs run in the order of the host's calls.
+pub struct StreamOrder {
+    /// The sequence number of the next one.
+    pub next: u32,
+    /// The id of the queue that has the latest.
+    pub last_stream: Option<u64>,
+}
+
+impl TeamState {
+    #[inline]
+    pub fn members(&self) -> &Members {
+        &self.channel.members
+    }
+}
+
+impl Drop for TeamState {
+    fn drop(&mut self) {
+        if self.index >= RESERVED {
+            let numbers = &self.numbers;
+            numbers.mailbox(numbers.me, self.index).label.store(self.serial, Ordering::Release);
+            lock(&numbers.uses)[self.index] =
+                Use::Closing(self.channel.near().clone(), self.serial);
+        }
+    }
+}
+
+/// Where hosts make the collectives of a team's kernels, or of its streams, if it is on several machines.
+pub struct ProxyTeam {
+    pub channel: Channel,
+    pub is_in_call: AtomicBool,
+}
+
+pub(crate) enum Use {
+    Free,
+    Taken,
+    /// Dropped here. The members on this machine may still read our mailbox, until theirs has this serial.
+    Closing(Members, u64),
+}
+
+/// Which team numbers a PE is using.
+pub(crate) struct Numbers {
+    pub(crate) uses: Mutex<Vec<Use>>,
+    /// By the number of a state on the GPU. Kernels may outlast their team.
+    agencies: Mutex<BTreeMap<usize, Arc<ProxyTeam>>>,
+    pub(crate) serial: AtomicU64,
+    pub(crate) window: Arc<Window>,
+    job: Arc<Job>,
+    me: usize,
+}
+
+impl Numbers {
+    pub(crate) fn address(&self, pe: usize, offset: usize) -> usize {
+        self.job.segment_in(&self.window, pe) + offset
+    }
+
+    pub(crate) fn mailbox(&self, pe: usize, index: usize) -> &Mailbox {
+        // SAFETY: we keep the window, and every slot has a mailbox for each team number.
+        unsafe { &*(self.address(pe, segment::team(index)) as *const Mailbox) }
+    }
+
+    /// A bit for each number that is in use.
+    pub(crate) fn taken(&self) -> [u64; MAX_TEAMS / 64] {
+        let mut taken = [0; _];
+        for (index, used) in lock(&self.uses).iter_mut().enumerate() {
+            if let Use::Closing(members, serial) = used
+                && members.pes().iter().all(|&pe| {
+                    self.mailbox(pe, index).label.load(Ordering::Acquire) >= *serial
+                        || self.job.state(pe) != State::Joined
+                })
+            {
+                *used = Use::Free;
+            }
+            taken[index / 64] |= u64::from(!matches!(used, Use::Free)) << (index % 64);
+        }
+        taken
+    }
+
+    /// This PE's side of a team, if it is among the members.
+    pub(crate) fn team(
+        self: &Arc<Self>,
+        members: Members,
+        index: usize,
+        serial: u64,
+        on_device: bool,
+    ) -> Option<Arc<TeamState>> {
+        members.set().contains(self.me).then_some(())?;
+        lock(&self.job.teams).insert((self.me, index), members.clone());
+        let channel = |number| {
+            let mailbox = |pe| Ok(self.address(pe, segment::team(number)));
+            // SAFETY: the team keeps `self`, and with it the window.
+            unsafe {
+                Channel::new(&self.job, members.clone(), self.me, Owner::Team(number), mailbox)
+            }
+            .ok()
+        };
+        let own = channel(index)?;
+        for state in [index, MAX_TEAMS + index].into_iter().filter(|_| own.inter_node.is_some()) {
+            let proxy_team =
+                ProxyTeam { channel: channel(MAX_TEAMS + state)?, is_in_call: false.into() };
+            lock(&self.agencies).insert(state, Arc::new(proxy_team));
+        }
+        Some(Arc::new(TeamState {
+            channel: own,
+            index,
+            on_device,
+            linked: false.into(),
+            listed: OnceLock::new(),
+            stream_order: Mutex::new(StreamOrder { next: FIRST_EPOCH, last_stream: None }),
+            serial,
+            numbers: Arc::clone(self),
+        }))
+    }
+}
+
+/// All teams of a PE.
+pub struct Teams {
+    pub world: Arc<TeamState>,
+    pub(crate) predefined: [OnceLock<Option<Arc<TeamState>>>; RESERVED],
+    /// By key. None is ever removed.
+    pub(crate) active_sets: Mutex<BTreeMap<u64, Arc<(u64, Channel)>>>,
+    /// Some of those, by a hash of the key, to be found without a lock.
+    pub(crate) recent_sets: [AtomicPtr<(u64, Channel)>; 64],
+    pub(crate) numbers: Arc<Numbers>,
+}
+
+impl Teams {
+    pub fn new(job: &Arc<Job>, window: &Arc<Window>, me: usize) -> Self {
+        let numbers = Arc::new(Numbers {
+            uses: Mutex::new((0..MAX_TEAMS).map(|_| Use::Free).collect()),
+            agencies: Mutex::default(),
+            serial: 0.into(),
+            window: Arc::clone(window),
+            job: Arc::clone(job),
+            me,
+        });
+        let world = numbers.team((0..job.pes()).collect(), 0, 0, false);
+        Self {
+            world: world.expect("a PE is in the world"),
+            predefined: Default::default(),
+            active_sets: Mutex::default(),
+            recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
+            numbers,
+        }
+    }
+
+    /// One more than the highest team number that is in use or predefined.
+    pub fn numbers_in_use(&self) -> usize {
+        let highest = lock(&self.numbers.uses).iter().rposition(|used| !matches!(used, Use::Free));
+        highest.map_or(RESERVED, |index| index + 1)
+    }
+
+    pub fn proxy_team(&self, state: usize) -> Option<Arc<ProxyTeam>> {
+        lock(&self.numbers.agencies).get(&state).cloned()
+    }
+}
