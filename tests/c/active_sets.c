@@ -41,7 +41,7 @@ static void on_set(int first, int log_stride, int size, int n) {
 }
 
 int main(void) {
-  /* As programs of that time did, it never finalises. */
+  /* Like programs written for those versions of the standard, it never finalises. */
   start_pes(0);
   start_pes(0);
   me = _my_pe(), pes = _num_pes();

@@ -5,7 +5,7 @@
 
 #include "common.h"
 
-/* The status of a test that this machine cannot run. */
+/* The exit status of a test that cannot run here. */
 #define SKIPPED 77
 
 static shmem_space_t space;
@@ -21,7 +21,7 @@ static inline void start(int argc, char **argv) {
   space = argc > 1 && !strcmp(argv[1], "device") ? SHMEM_SPACE_DEVICE : SHMEM_SPACE_DEFAULT;
 }
 
-/* A figure of /proc/self/status. */
+/* A field of /proc/self/status. */
 static inline long status_of(const char *name) {
   char line[256];
   long value = -1;
@@ -34,10 +34,10 @@ static inline long status_of(const char *name) {
 
 static inline int is_spread(void) { return shmem_team_n_pes(SHMEM_TEAM_SHARED) < pes; }
 
-/* In kB. Across machines, libfabric's buffers come on top. */
+/* The limit is in kB. In a multi-node job, libfabric's buffers are extra. */
 static inline int holds_under(long limit) { return status_of("VmRSS") < limit + 150000 * is_spread(); }
 
-/* Lines of /proc/self/maps that have `word`. */
+/* Counts the lines of /proc/self/maps that contain `word`. */
 static inline int mappings_with(const char *word) {
   char line[1024];
   int count = 0;

@@ -1,4 +1,4 @@
-/* Teams' collectives of every type, with nothing, a little and a lot to move. */
+/* Team collectives of every type, with empty, small and large buffers. */
 #include <complex.h>
 
 #include "check.h"
@@ -81,7 +81,7 @@ static void movement(void) {
   CHECK(!shmem_fcollectmem(team, NULL, NULL, 0) && !shmem_collectmem(team, NULL, NULL, 0));
 }
 
-/* What the types' own arithmetic must get right, and sources that are constants. */
+/* Edge cases of each type's arithmetic, and sources that are constants. */
 static void particular(void) {
   static const long ones[MOST] = {1, [MOST - 1] = 1};
   static double _Complex turn = I;
@@ -113,7 +113,7 @@ static void particular(void) {
 HALVES(half, 0x3c00, 0x6800)
 HALVES(bfloat16, 0x3f80, 0x4380)
 
-/* Unlike a sync, it completes the puts. */
+/* Unlike a sync, a barrier completes the puts. */
 static void barrier(void) {
   int *word = NEW(int, 1);
   shmem_put_nbi(word, &me, 1, next);

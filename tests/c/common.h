@@ -18,7 +18,7 @@ static inline void join_ring(int my_pe, int n_pes) {
   next = (me + 1) % pes, previous = (me + pes - 1) % pes;
 }
 
-/* Says when the program came to its fault, from which the job has five seconds. */
+/* Prints the time of the fault. The job must end within five seconds of it. */
 static inline void mark(void) {
   struct timeval now;
   gettimeofday(&now, NULL);

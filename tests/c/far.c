@@ -1,4 +1,4 @@
-/* A transfer of more than 4 GiB, and calls on what lies behind it. */
+/* A transfer of more than 4 GiB, and calls at offsets beyond that. */
 #include "check.h"
 
 int main(int argc, char **argv) {

@@ -5,7 +5,7 @@
 #include "check.h"
 
 static long survivor;
-static int slower = 1; /* a cycle is across machines, so there are fewer */
+static int slower = 1; /* a multi-node job runs fewer cycles, since they are slower */
 
 struct usage { long files, mappings, threads, heap, shared; };
 

@@ -1,4 +1,4 @@
-/* The job's memory is bounded, and comes back. The arguments are a space and a case. */
+/* A job's memory is bounded, and is released. The arguments are a space and a case. */
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -16,7 +16,7 @@ static char *touched(shmem_team_t team, size_t bytes) {
   return memset(block, 1 + me, bytes);
 }
 
-/* Large blocks go back from anywhere in the heap, and their neighbours stay intact. */
+/* Large blocks are released from anywhere in the heap, and their neighbours stay intact. */
 static void freed(void) {
   shmem_team_t world = SHMEM_TEAM_WORLD, alone, column;
   char *low = touched(world, 200 * MIB), *small = touched(world, 1), *high = touched(world, 40 * MIB);
@@ -52,7 +52,7 @@ static long page_faults(void) {
   return usage.ru_minflt;
 }
 
-/* A loop soon keeps its memory, and does not pay for its pages again. */
+/* A loop that allocates and frees soon keeps its memory, and stops faulting pages in. */
 static void loop(void) {
   EACH(round, 5) shmem_free(touched(SHMEM_TEAM_WORLD, 80 * MIB));
   long before = page_faults();

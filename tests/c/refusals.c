@@ -36,7 +36,7 @@ static void handler(void) {
   shmem_barrier_all();
 }
 
-/* The calls that return their error do so on all members, who are then still in step. */
+/* A call that returns its error does so on all members, so the team remains usable. */
 static void statuses(void) {
   long *first = shmem_malloc(64);
   shmem_free(first);

@@ -104,7 +104,7 @@ int main(int argc, char **argv) {
   CHECK(shmem_team_n_pes(SHMEM_TEAM_NODE) == near && (near < pes || shmem_team_n_pes(SHMEM_TEAM_SAME_MYPE_NODE) == 1));
   CHECK(shmem_team_is_valid(SHMEM_TEAM_GPU) == has_gpu && !mappings_with("libcuda"));
 
-  /* Neighbours allocate in pairs, which leaves each PE other holes for the world's block. */
+  /* Neighbours allocate in pairs, so each PE has different holes for the world's block. */
   EACH(first, pes - 1) {
     shmem_team_t pair;
     CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, first, 1, 2, NULL, 0, &pair));

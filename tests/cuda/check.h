@@ -10,7 +10,7 @@ static cudaStream_t stream;
 
 #define CUDA(call) CHECK((call) == cudaSuccess)
 #define EACH(i, count) for (size_t i = 0; i < size_t(count); i++)
-// Shares the numbers below `count` among the grid's threads.
+// Distributes the indices below `count` over the grid's threads.
 #define SHARE(i, count) for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size_t(count); i += gridDim.x * blockDim.x)
 #define CASE(name) {#name, name}
 // Calls the driver, which the tests do not link with. Only the first look-up may change the current context.

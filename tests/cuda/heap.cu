@@ -1,4 +1,4 @@
-// Team blocks are their members' alone, and large freed blocks go back to the GPU. It takes four PEs.
+// Only members can access a team block, and large freed blocks return to the GPU. It needs four PEs.
 #include "check.h"
 
 #include <shmem.h>
@@ -20,7 +20,7 @@ __global__ void reach_members(long *block, long *world) {
 }
 
 static void members() {
-  // The first call opens the GPU, so the host's team block comes to a kernel's table later too.
+  // The first call opens the GPU, so the host's team block enters the kernels' table only afterwards.
   long *world = make<long>(1);
   for (shmem_team_t parent : {SHMEM_TEAM_GPU, SHMEM_TEAM_WORLD}) {
     long *block = row_block(parent);
@@ -69,7 +69,7 @@ static void freed() {
   nvshmem_free(low);
   CHECK(!is_mapped(low + count / 2) && !is_mapped(theirs + count / 2) && is_mapped(high));
   passes_on(high, 100);
-  // The hole is filled again, and after a few rounds it stays so.
+  // The hole is mapped again, and after a few rounds it stays mapped.
   EACH(round, 6) {
     low = make<long>(count);
     passes_on(low + count - 1, 10 * round);

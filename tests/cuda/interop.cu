@@ -45,7 +45,7 @@ __global__ void reach_self(uint64_t *plain) {
   nvshmem_uint64_put_signal(plain + 3, plain, 1, plain + 4, 5, NVSHMEM_SIGNAL_ADD, me);
 }
 
-// A PE reaches its own memory though it is not symmetric.
+// A PE can target its own memory even if that is not symmetric.
 void own_memory() {
   uint64_t *plain, nine = 9;
   nvshmem_barrier_all();
@@ -61,7 +61,7 @@ __global__ void idle(long cycles) {
   for (long began = clock64(); clock64() - began < cycles;) {}
 }
 
-// It starts only when it has every thread of the GPU.
+// This kernel can start only when all of the GPU's threads are free.
 __global__ void __launch_bounds__(1024, 2) take_the_gpu(int *data, int value) {
   cooperative_groups::this_grid().sync();
   SHARE(i, 1 << 18) data[i] = value;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(1024) await_peer(uint64_t *flag, int op) {
   __syncthreads();
 }
 
-// The largest collective grid gets a signal from another node.
+// A signal from another node reaches the largest collective grid.
 void full_grid() {
   for (int op : {NVSHMEM_SIGNAL_SET, NVSHMEM_SIGNAL_ADD}) {
     uint64_t *flag = make<uint64_t>(1);
@@ -132,7 +132,7 @@ void callers_context() {
   void *create;
   CUDA(cudaGetDriverEntryPointByVersion("cuCtxCreate", &create, 3020, cudaEnableDefault));
   CHECK(((CUresult(*)(CUcontext *, unsigned, CUdevice))create)(&other, 0, device) == CUDA_SUCCESS);
-  // Creating it has pushed it.
+  // Creating the context has made it current.
   DRIVER(cuCtxPopCurrent, &other);
   for (CUcontext context : {other, CUcontext()}) {
     DRIVER(cuCtxSetCurrent, context);
@@ -198,7 +198,7 @@ void lazy_load() {
   CHECK(cudaDeviceSynchronize() == cudaSuccess);
 }
 
-// A wait that is only long draws no such warning.
+// A wait that is merely long gets no such warning.
 void long_wait() {
   uint64_t *flag = make<uint64_t>(1);
   if (me == 1) sleep(5);

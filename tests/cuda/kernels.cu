@@ -1,5 +1,5 @@
-// What kernels in C++ have beyond the twins' calls: the draft's names and contexts, global
-// variables, collective launches and registered buffers.
+// What the parity tests do not cover: the draft specification's names and contexts, global variables,
+// collective launches and registered buffers.
 #include <shmemg.h>
 
 #include "check.h"
@@ -17,7 +17,7 @@ __global__ void on_host_memory(long *global, long *count, long *heap, long *devi
   device[1] = *(long *)nvshmem_ptr(global + 1, next);
   device[2] = !nvshmem_ptr(own, next) + !nvshmemx_mc_ptr(NVSHMEM_TEAM_WORLD, device);
   nvshmem_long_atomic_add(count, 1 + me, 0);
-  // A variable as the local side, and a collective of nothing at any address.
+  // A variable as the local side, and an empty collective at an arbitrary address.
   nvshmem_long_put(device + 3, global + 1, 1, next);
   nvshmem_long_sum_reduce(NVSHMEM_TEAM_WORLD, me ? global : nullptr, me ? nullptr : heap, 0);
   nvshmem_barrier_all();
@@ -33,7 +33,7 @@ void globals() {
   CHECK(counter == (me ? 0 : sum + pes) && inbox[4] == 10 + previous);
 }
 
-// The context's team has the PEs backwards.
+// The context's team has the PEs in reverse order.
 __global__ void in_context(shmem_ctx_t ctx, shmem_team_t team, long *data, uint64_t *signal) {
   int rank = shmemg_team_my_pe(team), to = (rank + 1) % shmemg_team_n_pes(team);
   data[100 + threadIdx.x] = 1000 * shmemg_my_pe() + threadIdx.x;
@@ -71,7 +71,7 @@ void maxloc() {
   CHECK(got[0].x == 0 && got[0].y == 5 && got[1].x == 1 && got[1].y == 1);
 }
 
-// Every block of every PE must be running for this to end.
+// Terminates only if every block of every PE is resident at once.
 __global__ void count_blocks(int *total) {
   if (threadIdx.x) return;
   EACH(pe, nvshmem_n_pes()) nvshmem_int_atomic_inc(total, pe);
@@ -84,7 +84,7 @@ void launches() {
   const void *kernel = (const void *)count_blocks;
   CHECK(nvshmemx_init_status() >= NVSHMEM_STATUS_IS_INITIALIZED);
   CHECK(!nvshmemx_collective_launch_query_gridsize(kernel, 256, args, 0, &most) && most > 1);
-  // Too large on one PE is refused on all.
+  // A grid that is too large on one PE is refused on all.
   CHECK(nvshmemx_collective_launch(kernel, most + (me == 1), 256, args, 0, stream) == NVSHMEMX_ERROR_COLLECTIVE_LAUNCH_FAILED);
   CHECK(!nvshmemx_collective_launch(kernel, most, 256, args, 0, stream));
   CHECK(read(total, 1)[0] == most * pes);

@@ -1,4 +1,4 @@
-// Compiles a kernel at run time with the include folders that it is given, and with no GPU stops there.
+// Compiles a kernel at run time with the given include folders, and runs it if there is a GPU.
 #include <nvrtc.h>
 
 #include "check.h"

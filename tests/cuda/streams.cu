@@ -6,7 +6,7 @@
 
 constexpr nvshmem_team_t WORLD = NVSHMEM_TEAM_WORLD;
 
-// Small, so that the sums of 8 are exact in any type.
+// The values are small, so that a sum of 8 is exact in every type.
 __host__ __device__ int pattern(int round, int pe, size_t i) { return (i * 7 + i / 1000 + pe * 13 + round * 5) % 31; }
 
 template <class T> __global__ void fill(T *data, size_t count, const int *round) {
@@ -65,7 +65,7 @@ template <class T> void Bench<T>::enqueue(Call call, size_t count, cudaStream_t 
   verify<<<16, 256, 0, on>>>(call, to, count, round, tally);
 }
 
-// From one block to the whole GPU, with ragged ends, out of line and in place.
+// Sizes go from one block to the whole GPU, with ragged ends, misaligned and in place.
 template <class T> void sizes_of() {
   Bench<T> bench((9 << 20) / sizeof(T));
   int calls = 0;
@@ -160,8 +160,8 @@ void one_sided() {
 
 __global__ void put_in_one_block(int *dst, const int *src, size_t count, int pe) { nvshmemx_int_put_block(dst, src, count, pe); }
 
-// Past 4 GiB: on a stream, in a block, and reduced.
-void far() {
+// Transfers of more than 4 GiB: on a stream, in a block, and in a reduction.
+void past_4gib() {
   size_t count = (1 << 30) + 1001;
   int *dst = make<int>(count), *src = make<int>(count), *round = make<int>(3);
   CHECK(dst && src && pes == 2);
@@ -182,5 +182,5 @@ void far() {
 }
 
 int main(int, char **argv) {
-  return run_case(argv, {CASE(sizes), CASE(graphs), CASE(two_streams), CASE(first_call), CASE(one_sided), CASE(far)});
+  return run_case(argv, {CASE(sizes), CASE(graphs), CASE(two_streams), CASE(first_call), CASE(one_sided), CASE(past_4gib)});
 }

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Each example, a piece of its kernels, and what replaces it.
+/// Each example, with a fragment of its kernels and the text that replaces it.
 const BUGS: [(&str, &str, &str); 3] = [
     ("ring", "pe.block().put_signal(", "crate::put_then_signal(pe, "),
     ("heat", "pe.block().put_signal(", "crate::put_then_signal(pe, "),

@@ -55,7 +55,7 @@ class Outcome:
 def start(*command, **variables):
     """With no GPU, the device space is emulated."""
     env = os.environ | {"SYMHEAP_DEVICE": "cuda" if HAS_GPU else "pretend"} | variables
-    # Or each of some 200 processes would compile NumPy's source again.
+    # Otherwise each of some 200 processes would compile NumPy's source again.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen([*map(str, command)], env=env, text=True, process_group=0, **pipes)
@@ -65,7 +65,7 @@ def finish(process, seconds=SECONDS):
     try:
         output, _ = process.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
-        # A launcher that is asked first lets its kernels leave.
+        # Terminate the launcher first, so that it can stop its kernels cleanly.
         process.terminate()
         try:
             output, _ = process.communicate(timeout=5)

@@ -151,7 +151,7 @@ def test_a_clean_environment(tmp_path, monkeypatch):
 
 
 def test_stubs(tmp_path):
-    """They have the module's functions, with the same parameters."""
+    """The type stubs have the module's functions, with the same parameters."""
     pytest.importorskip("mypy")
     (allowed := tmp_path / "allowed").write_text("symheap._native.__all__")
     stubtest = sys.executable, "-m", "mypy.stubtest", "--allowlist", allowed

@@ -1,4 +1,4 @@
-"""Who has an array, and what becomes of its memory."""
+"""Which PEs have an array, and what happens to its memory."""
 
 from jobs import job
 

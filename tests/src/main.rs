@@ -2,9 +2,9 @@
 //!
 //! `suite --program NAME PES` is one such job, and anything else is read as a test filter.
 
+mod cases;
 mod kernels;
 mod programs;
-mod trials;
 
 use std::process::ExitCode;
 
@@ -18,5 +18,5 @@ fn main() -> ExitCode {
             .inspect_err(|error| eprintln!("Error: {error}"))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    trials::run(libtest_mimic::Arguments::from_args())
+    cases::run(libtest_mimic::Arguments::from_args())
 }

@@ -1,4 +1,4 @@
-# find_package(NVSHMEM) gives NVSHMEM's targets and variables, which lead to symheap.
+# find_package(NVSHMEM) defines NVSHMEM's targets and variables, which point to symheap.
 include("${CMAKE_CURRENT_LIST_DIR}/../symheap/symheapConfig.cmake")
 get_filename_component(NVSHMEM_LIB_DIR "${CMAKE_CURRENT_LIST_DIR}/../.." ABSOLUTE)
 get_filename_component(NVSHMEM_INCLUDE_DIR "${NVSHMEM_LIB_DIR}/../include" ABSOLUTE)

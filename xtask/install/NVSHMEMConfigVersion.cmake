@@ -1,4 +1,4 @@
-# The release of NVSHMEM whose interface the headers have.
+# The NVSHMEM release whose API the headers implement.
 set(PACKAGE_VERSION "3.8.0")
 if(NOT PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
   set(PACKAGE_VERSION_COMPATIBLE TRUE)

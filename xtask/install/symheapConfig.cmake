@@ -13,7 +13,7 @@ if(NOT TARGET symheap::symheap)
     IMPORTED_LOCATION "${_symheap_prefix}/lib/libsymheap.a"
     INTERFACE_INCLUDE_DIRECTORIES "${_symheap_prefix}/include"
     INTERFACE_LINK_LIBRARIES "m;dl;pthread")
-  # As -I, and so before the -isystem of FindMPI, whose folder may have Open MPI's shmem.h.
+  # Pass the folder with -I, so that it precedes FindMPI's -isystem, which may have Open MPI's shmem.h.
   set_target_properties(symheap::symheap symheap::static PROPERTIES SYSTEM OFF)
 endif()
 unset(_symheap_prefix)

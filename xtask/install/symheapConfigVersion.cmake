@@ -1,4 +1,4 @@
-# A release serves all programs that were written for earlier ones.
+# A release is compatible with programs that were written for any earlier one.
 set(PACKAGE_VERSION "@VERSION@")
 if(NOT PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
   set(PACKAGE_VERSION_COMPATIBLE TRUE)

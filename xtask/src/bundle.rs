@@ -1,4 +1,4 @@
-//! A folder of stripped programs, with the script that runs them.
+//! The GPU bundle: a folder of stripped programs, with the script that runs them.
 
 use std::path::Path;
 
@@ -18,7 +18,7 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     sh.create_dir(bundle)?;
     let prefix = bundle.join("prefix");
     crate::install::install(sh, built, &prefix)?;
-    // It is large, and no test on a GPU needs it.
+    // The archive is large, and no GPU test needs it.
     sh.remove_path(prefix.join("lib/libsymheap.a"))?;
     cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
     cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;

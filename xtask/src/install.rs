@@ -1,4 +1,4 @@
-//! Building the command, the C library and its headers into a folder that can be moved.
+//! Installs the commands, the C library and its headers into a relocatable folder.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 const SONAME: &str = "libsymheap.so.0";
 
-/// What the installed libraries and programs are built from.
+/// The packages that the installed libraries and programs are built from.
 pub const PACKAGES: [&str; 3] = ["-psymheap-cli", "-psymheap-c", "-psymheap-bindings"];
 
 /// Installs what cargo has put in `built`.
@@ -64,8 +64,9 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "install -D -t {prefix}/bin {built}/symheap").quiet().run()?;
     let links =
         ["oshrun", "oshcc", "oshc++", "oshcxx"].map(|name| ("symheap", format!("bin/{name}")));
-    // Builds that name NVSHMEM's libraries get ours, and an empty one for its device code. The name
-    // with a version stays NVSHMEM's, or a process that loads it, as PyTorch does, would find ours.
+    // A build that links NVSHMEM's libraries gets ours, and an empty archive for the device code.
+    // We do not take the versioned name, or a process that loads NVSHMEM, as PyTorch does, would
+    // get ours.
     let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem.so"];
     // nvlink refuses an archive with no member.
     cmd!(sh, "{cc} {flags...} -c -xc /dev/null -o {work}/empty.o").quiet().run()?;

@@ -22,16 +22,16 @@ enum Task {
     },
     /// Run the tests, on a GPU if there is one
     Test {
-        /// Only tests whose names have this. Those of the Python package begin with `python::`
+        /// Run only the tests whose names contain this. Python tests begin with `python::`
         filter: Option<String>,
     },
-    /// Run rustfmt, clippy, ruff and mypy, on the GPU's side of the code too
+    /// Run the layer check, cargo-deny, rustfmt, clippy (also for the GPU), rustdoc, ruff and mypy
     Lint,
     /// Write the PTX of the library's own kernel, after a change to its source
     Ptx,
     /// Install the commands, the C library and its headers
     Install {
-        /// They go in DIR/bin, DIR/lib and DIR/include
+        /// Install into DIR/bin, DIR/lib and DIR/include
         #[arg(long, value_name = "DIR")]
         prefix: PathBuf,
     },
@@ -43,7 +43,7 @@ enum Task {
     },
 }
 
-/// Where cargo builds, which is where this program is.
+/// Cargo's target folder, found from the path of this program.
 fn target_dir() -> Result<PathBuf> {
     let program = std::env::current_exe()?;
     Ok(program.ancestors().nth(2).unwrap_or(&program).into())
@@ -51,7 +51,7 @@ fn target_dir() -> Result<PathBuf> {
 
 fn main() -> Result<()> {
     let (task, sh) = (Task::parse(), Shell::new()?);
-    // Paths on the command line are from where it was typed.
+    // Paths on the command line are relative to the user's working directory.
     let here = sh.current_dir();
     sh.change_dir(Path::new(&std::env::var("CARGO_MANIFEST_DIR")?).join(".."));
     setup::gpu_core(&sh)?;
@@ -67,11 +67,12 @@ fn main() -> Result<()> {
             setup::build_systems(&sh)?;
             let of_python = filter.as_deref().map(|filter| filter.strip_prefix("python::"));
             let (aside, needs_python) = (sh.clone(), of_python != Some(None));
-            // The build leaves a core idle at times. A failure comes again when the packages are needed.
+            // Download during the build, which leaves a core idle at times. A failure here is
+            // ignored, since it recurs when the packages are needed.
             let fetching = std::thread::spawn(move || {
                 _ = needs_python.then(|| python::environment(&aside));
             });
-            // With the tests' features, so that nothing is built twice.
+            // `--tests` selects the same features as `cargo test`, so that nothing is built twice.
             let build = cmd!(sh, "cargo build --release --bins --lib --tests").run();
             let _ = fetching.join();
             build?;
@@ -79,7 +80,7 @@ fn main() -> Result<()> {
             install::install(&sh, &built, &prefix)?;
             if of_python.flatten().is_none() {
                 let filter = filter.as_deref();
-                cmd!(sh, "cargo test --release {filter...}").run()?;
+                cmd!(sh, "cargo test --release {filter...}").env("SUITE_JOBS", "1").run()?;
             }
             if needs_python {
                 python::test(&sh, &prefix, of_python.flatten())?;
@@ -87,6 +88,9 @@ fn main() -> Result<()> {
         }
         Task::Lint => {
             setup::linters(&sh)?;
+            let deny = setup::cargo_deny(&sh)?;
+            // Advisories need a database from the internet, so the hosted workflow checks those.
+            cmd!(sh, "{deny} check licenses bans sources").run()?;
             python::lint(&sh)?;
             cmd!(sh, "cargo fmt --all --check").run()?;
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;

@@ -9,7 +9,7 @@ use crate::target_dir;
 
 const REQUIREMENTS: &str = "tests/python/requirements.txt";
 
-/// The interpreter of an environment that has the requirements.
+/// Creates a virtual environment with the tests' requirements, and returns its interpreter.
 pub fn environment(sh: &Shell) -> Result<PathBuf> {
     let folder = target_dir()?.join("tools/python");
     let (python, installed) = (folder.join("bin/python"), folder.join("requirements.txt"));
@@ -30,7 +30,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "{python} -m mypy").run()?)
 }
 
-/// Builds it in `folder`, around what is installed in `prefix`.
+/// Builds the wheel in `folder`, from the library that is installed in `prefix`.
 pub fn wheel(sh: &Shell, prefix: &Path, folder: &Path) -> Result<PathBuf> {
     let python = environment(sh)?;
     sh.remove_path(folder)?;
@@ -42,7 +42,7 @@ pub fn wheel(sh: &Shell, prefix: &Path, folder: &Path) -> Result<PathBuf> {
     sh.read_dir(folder)?.pop().context("pip has built no wheel")
 }
 
-/// Runs the tests whose names have `filter`, on the package as the wheel installs it.
+/// Installs the wheel, and runs the tests whose names contain `filter`.
 pub fn test(sh: &Shell, prefix: &Path, filter: Option<&str>) -> Result<()> {
     let (python, wheel) = (environment(sh)?, wheel(sh, prefix, &target_dir()?.join("wheel"))?);
     cmd!(sh, "{python} -m pip install --quiet --no-deps --force-reinstall {wheel}").run()?;

@@ -1,4 +1,4 @@
-//! Fetching what a fresh machine lacks. Nothing is done where it is there already.
+//! Downloads the tools that a fresh machine lacks. A tool that is already present is left alone.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use crate::target_dir;
 
 pub const GPU_TARGET: &str = "nvptx64-nvidia-cuda";
 
-/// Pinned, since the tests hold register counts to limits.
+/// The versions are pinned, since the tests check register counts.
 const CUDA_WHEELS: [&str; 7] = [
     "nvidia-cuda-nvcc==13.0.88",
     "nvidia-cuda-crt==13.0.88",
@@ -20,6 +20,9 @@ const CUDA_WHEELS: [&str; 7] = [
     "nvidia-cuda-nvdisasm==13.2.86",
 ];
 
+/// The version that `deny.toml` is written for.
+const CARGO_DENY: &str = "0.19.0";
+
 fn rustlib(sh: &Shell) -> Result<PathBuf> {
     Ok(Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join("lib/rustlib"))
 }
@@ -29,7 +32,7 @@ pub fn has_gpu_target(sh: &Shell) -> Result<bool> {
     Ok(rustlib(sh)?.join(GPU_TARGET).exists())
 }
 
-/// That, or the source of `core`: from rustup, or else from conda-forge.
+/// Makes sure that `core` is available for the GPU, by fetching its source from rustup or conda-forge.
 pub fn gpu_core(sh: &Shell) -> Result<()> {
     let rustlib = rustlib(sh)?;
     if has_gpu_target(sh)?
@@ -50,7 +53,7 @@ pub fn gpu_core(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "cp -RL {prefix}/lib/rustlib/src {rustlib}").run()?)
 }
 
-/// CUDA's compilers and `nvdisasm`, from NVIDIA's wheels unless they are on the path.
+/// Installs CUDA's compilers and `nvdisasm` from NVIDIA's wheels, unless they are on the path.
 pub fn cuda_tools(sh: &Shell) -> Result<()> {
     if runs(sh, "nvcc") && runs(sh, "nvdisasm") {
         return Ok(());
@@ -64,7 +67,7 @@ pub fn cuda_tools(sh: &Shell) -> Result<()> {
         )
         .run()
         .context("the tests need CUDA's nvcc and nvdisasm, or Python with pip to fetch them")?;
-        // A wheel can hold no links, and linkers look for these names.
+        // Wheels cannot contain symbolic links, and linkers look for these names.
         for name in ["libcudart.so", "libnvrtc.so"] {
             cmd!(sh, "ln -sf {name}.13 {home}/lib/{name}").quiet().run()?;
         }
@@ -73,6 +76,7 @@ pub fn cuda_tools(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Adds rustfmt and clippy to the toolchain.
 pub fn linters(sh: &Shell) -> Result<()> {
     for (command, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if cmd!(sh, "cargo {command} --version").quiet().ignore_stderr().read().is_err() {
@@ -82,7 +86,23 @@ pub fn linters(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// CMake and pkg-config, whose files the tests try, from their wheels unless they are on the path.
+/// Returns the path of cargo-deny. Compiling it takes minutes, so conda-forge's build is tried first.
+pub fn cargo_deny(sh: &Shell) -> Result<PathBuf> {
+    if runs(sh, "cargo-deny") {
+        return Ok("cargo-deny".into());
+    }
+    let prefix = target_dir()?.join("tools/cargo-deny");
+    let program = prefix.join("bin/cargo-deny");
+    let download =
+        cmd!(sh, "micromamba create -yq -p {prefix} -c conda-forge cargo-deny={CARGO_DENY}");
+    if !program.exists() && download.run().is_err() {
+        cmd!(sh, "cargo install --locked --root {prefix} cargo-deny@{CARGO_DENY}").run()?;
+    }
+    Ok(program)
+}
+
+/// Installs CMake and pkg-config from their wheels, unless they are on the path. The tests use them
+/// to check the installed package files.
 pub fn build_systems(sh: &Shell) -> Result<()> {
     let folder = target_dir()?.join("tools/build");
     let tools = [("cmake", "cmake", "cmake/data/bin"), ("pkg-config", "pkgconf", "pkgconf/.bin")];

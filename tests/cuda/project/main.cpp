@@ -3,7 +3,7 @@
 void in_library(int *data), in_program(int *data);
 
 int main() {
-  // The GPU is chosen first here, and after the start in the other tests.
+  // This test selects the GPU before initialisation. The others select it afterwards.
   cudaSetDevice(0);
   nvshmem_init();
   int *data = (int *)nvshmem_malloc(sizeof(int)), me = nvshmem_my_pe();

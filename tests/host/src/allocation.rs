@@ -1,4 +1,4 @@
-//! Allocation by teams, pools, and joining again.
+//! Allocation by teams and pools, and repeated initialisation.
 
 use fastrand::Rng;
 use symheap::{Context, ErrorKind, Host, Op, ProgramResult, Space, Sym, Team};
@@ -12,8 +12,8 @@ pub fn run<S: Space>(ctx: &Context) -> ProgramResult<()> {
     lent(ctx)
 }
 
-/// The model is each buffer's contents: every member fills its neighbour's, so blocks that overlap,
-/// or lie differently on two PEs, spoil one.
+/// Every member fills its neighbour's instance of each buffer. Blocks that overlap, or that have
+/// different offsets on two PEs, would corrupt the contents.
 fn overlapping_teams<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (pes, mut random) = (ctx.n_pes(), Rng::with_seed(7));
     let shapes = [
@@ -55,7 +55,7 @@ fn overlapping_teams<S: Space>(ctx: &Context) -> ProgramResult<()> {
         );
     }
     assert_error(ctx.world().alloc_aligned::<u8, S>(3, 1), ErrorKind::Invalid, &["power of two"]);
-    // All of it is free again.
+    // All the memory is free again.
     ctx.trim()?;
     let first = ctx.alloc_in::<u8, S>(40 << 20)?.as_ptr();
     assert_eq!(first, ctx.alloc_in::<u8, S>(40 << 20)?.as_ptr());
@@ -88,7 +88,7 @@ fn pools<S: Space>(ctx: &Context) -> ProgramResult<()> {
     assert_error(ctx.create_pool::<S>(400 << 30), ErrorKind::OutOfMemory, &["400.0 GiB"]);
     assert_error(ctx.create_pool_on_numa_node(900, 1), ErrorKind::System, &["NUMA node 900"]);
     if std::path::Path::new("/sys/devices/system/node/node0").exists() {
-        // A container may forbid the call.
+        // A container may forbid NUMA system calls.
         match ctx.create_pool_on_numa_node(0, 1) {
             Ok(pool) => {
                 let data = pool.alloc::<usize>(1)?;
@@ -110,7 +110,7 @@ fn lent(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// Contexts one after another, some of whose buffers outlive them.
+/// Creates many contexts in turn. Some buffers outlive their context.
 pub fn again(pes: usize) -> symheap::Result<()> {
     let mut kept = Vec::new();
     for round in 0..200 {
@@ -129,7 +129,7 @@ pub fn again(pes: usize) -> symheap::Result<()> {
     Ok(())
 }
 
-/// Nothing of an earlier context of this process shows in this one.
+/// Checks that no state is left over from an earlier context of this process.
 fn is_fresh(ctx: &Context, round: usize) -> ProgramResult<()> {
     let team = ctx.world().split_strided(0, 1, ctx.n_pes())?.expect("all are in it");
     let data = team.alloc_from::<_, Host>(&[round + ctx.my_pe()])?;

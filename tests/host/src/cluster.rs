@@ -1,4 +1,4 @@
-//! What only a job on several machines can show.
+//! Tests that need a multi-node job.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fs};
@@ -10,12 +10,12 @@ use symheap::{
 
 use crate::checks::assert_error;
 
-/// From `SUITE_LAYOUT`, which has a digit for each PE.
+/// The node of `pe`, from `SUITE_LAYOUT`, which has one digit for each PE.
 pub fn node_of(pe: usize) -> u8 {
     env::var("SUITE_LAYOUT").map_or(0, |layout| layout.as_bytes()[pe])
 }
 
-/// The teams, and what loads and stores reach.
+/// Checks the predefined teams, and which PEs are directly accessible.
 pub fn layout(ctx: &Context) -> ProgramResult<()> {
     let (me, all, word) = (ctx.my_pe(), 0..ctx.n_pes(), ctx.alloc_in::<u64, Host>(1)?);
     let place = |pe: usize| (0..pe).filter(|&before| node_of(before) == node_of(pe)).count();
@@ -35,14 +35,14 @@ pub fn layout(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// Data that takes several pieces, and several registered regions.
+/// Transfers data that spans several pipeline chunks and several registered regions.
 pub fn large<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (me, pes, world) = (ctx.my_pe(), ctx.n_pes(), ctx.world());
     let (next, len) = ((me + 1) % pes, (4 << 20) + 4099);
     let pattern = |pe: usize, len: usize| (0..len as u64).map(move |i| i * 31 + pe as u64);
     let (data, mut back, flag) =
         (ctx.alloc_in::<u64, S>(len)?, vec![0; len], ctx.alloc_in::<Atomic<u64>, S>(1)?);
-    // A small put, a large one over it and a small one over that arrive in this order.
+    // With fences, a small put, a large one and another small one to the same place arrive in order.
     ctx.p(data.at(7), 1, next)?;
     ctx.fence()?;
     let mut values: Vec<_> = pattern(me, len).collect();
@@ -72,14 +72,14 @@ pub fn large<S: Space>(ctx: &Context) -> ProgramResult<()> {
             .eq(pattern(me, part).map(|value| value * pes as u64))
     );
 
-    // A sum that is rounded at each machine would lose the ones.
+    // A sum that was rounded on each node would lose the ones.
     let term = |pe: usize, i: usize| if (pe + i).is_multiple_of(pes) { 256.0 } else { 1.0 };
     let halves = ctx.alloc_in::<bf16, S>(1_200_001)?;
     halves.copy_from(&Vec::from_iter((0..halves.len()).map(|i| bf16::from_f32(term(me, i)))))?;
     world.reduce(&halves, &halves, Op::Sum)?;
     assert!(halves.to_vec()?.into_iter().all(|sum| sum == bf16::from_f32(255.0 + pes as f32)));
 
-    // Where the order matters, all get the same bits, and again the next time.
+    // Where the order of the terms matters, all PEs get identical bits, in every run.
     let term = |pe: usize, i: usize| 1.0 / (3 * pe + i % 1000 + 1) as f32;
     let (terms, sums) = (ctx.alloc_in::<f32, S>(600_001)?, ctx.alloc_in::<f32, S>(600_001)?);
     terms.copy_from(&Vec::from_iter((0..terms.len()).map(|i| term(me, i))))?;
@@ -95,13 +95,13 @@ pub fn large<S: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// The last PE makes no call while the first reads and writes its memory, and neither does the first
-/// after it has started a put.
+/// Transfers make progress without calls: the last PE makes none while the first accesses its
+/// memory, and the first makes none after starting a put.
 pub fn unattended(ctx: &Context) -> ProgramResult<()> {
     let (last, words, bulk) =
         (ctx.n_pes() - 1, ctx.alloc_in::<u64, Host>(1)?, ctx.alloc_in::<u8, Host>(1 << 20)?);
     let counter = ctx.alloc_in::<Atomic<u64>, Host>(1)?;
-    // SAFETY: the word is this PE's, and is only ever written whole.
+    // SAFETY: the word is aligned, is in this PE's live buffer, and is only ever written whole.
     let word = unsafe { AtomicU64::from_ptr(words.as_ptr()) };
     let compute_until = |value| while word.load(Ordering::Acquire) != value {};
     if ctx.my_pe() == 0 {
@@ -116,8 +116,9 @@ pub fn unattended(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// Joins in the `way` of that name with `pes` threads. For an id, `SUITE_ID` has a file, a rank and a size.
-/// For TCP it may have a server, one of two nodes, and that node's PEs.
+/// Runs `pes` threads, with the bootstrap method that `way` names. For a unique id, `SUITE_ID`
+/// holds a file, a rank and a size. For TCP it may hold a server, a node id (of two), and that
+/// node's PE count.
 pub fn start(way: &str, pes: usize) -> symheap::Result<()> {
     let start =
         match (way, &Vec::from_iter(env::var("SUITE_ID").unwrap_or_default().split(' '))[..]) {

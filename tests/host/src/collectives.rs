@@ -61,7 +61,7 @@ struct Case {
 }
 
 impl Case {
-    /// What member `rank` gives to a collect.
+    /// The number of elements that member `rank` contributes to a collect.
     fn share(self, rank: usize) -> usize {
         self.count * (rank % 3) / 2
     }
@@ -78,10 +78,10 @@ impl Case {
         }
     }
 
-    /// Changes `dst` of member `rank` as the call does.
+    /// Applies the call's expected effect to the `dst` of member `rank`.
     fn model<T: Value>(self, dst: &mut [T], sources: &[&[T]], rank: usize) {
         let (n, members) = (self.count, self.members);
-        let fold = |those: usize, i: usize| {
+        let reduce = |those: usize, i: usize| {
             T::reduce(self.op, sources[..those].iter().map(|source| source[i]))
         };
         let result: Vec<T> = match self.call {
@@ -97,11 +97,11 @@ impl Case {
                 return (0..members * n)
                     .for_each(|i| dst[i * to] = sources[i / n][(rank * n + i % n) * from]);
             }
-            Call::Reduce => (0..n).map(|i| fold(members, i)).collect(),
-            Call::ReduceScatter => (0..n).map(|i| fold(members, rank * n + i)).collect(),
-            Call::Inscan => (0..n).map(|i| fold(rank + 1, i)).collect(),
+            Call::Reduce => (0..n).map(|i| reduce(members, i)).collect(),
+            Call::ReduceScatter => (0..n).map(|i| reduce(members, rank * n + i)).collect(),
+            Call::Inscan => (0..n).map(|i| reduce(rank + 1, i)).collect(),
             Call::Exscan => {
-                (0..n).map(|i| if rank == 0 { T::zeroed() } else { fold(rank, i) }).collect()
+                (0..n).map(|i| if rank == 0 { T::zeroed() } else { reduce(rank, i) }).collect()
             }
         };
         dst[..result.len()].copy_from_slice(&result);
@@ -155,7 +155,7 @@ fn cases<T: Value, D: Space, S: Space, O: Reduction<T> + Copy>(
         ];
         let (call, (op, number)) =
             (calls[random.usize(..calls.len())], ops[random.usize(..ops.len())]);
-        // Around what a message holds, and more than a piece of a large call.
+        // The counts lie around the capacity of a sync message, and above one chunk of a large call.
         let counts = [
             0,
             random.usize(1..40),
@@ -194,7 +194,7 @@ fn cases<T: Value, D: Space, S: Space, O: Reduction<T> + Copy>(
             case.make(&collectives, rank, target, src.slice(src_at..src_at + from), op)?;
         }
         case.model(&mut expected[dst_at..][..to], &sources, rank);
-        // A reducescatter in place may use this member's part of its source.
+        // An in-place reducescatter may overwrite this member's part of the source.
         let scratch = if in_place && to < from {
             src_at + rank * count..src_at + (rank + 1) * count
         } else {
@@ -235,7 +235,7 @@ fn complex<S: Space>(team: &Team) -> ProgramResult<()> {
     Ok(())
 }
 
-/// One PE's bad arguments are refused on all, and the team goes on.
+/// One PE's invalid arguments fail the call on all members, and the team remains usable.
 fn refusals(ctx: &Context) -> ProgramResult<()> {
     let (world, last, data) = (ctx.world(), ctx.n_pes() - 1, ctx.alloc_in::<u32, Host>(4000)?);
     let (is_last, blamed) = (ctx.my_pe() == last, format!("PE {last}: "));

@@ -3,12 +3,12 @@
 use symheap::{Builder, Host, Op, Start};
 use symheap_core::bootstrap::{foreign, mpi};
 
-/// Each process is a job of `MPI_COMM_SELF`, and then all are one of the world.
+/// Each process runs a job on `MPI_COMM_SELF`, and then all run one on `MPI_COMM_WORLD`.
 pub fn main(pes: usize) -> symheap::Result<()> {
     let _running = mpi::start()?;
     for name in [c"ompi_mpi_comm_self", c"ompi_mpi_comm_world"] {
         let comm = foreign::find(name).expect("it is Open MPI");
-        // SAFETY: Open MPI's handle is that address, and the variable outlives the job.
+        // SAFETY: in Open MPI, this address is a valid `MPI_Comm`, and `comm` outlives the job.
         let start = unsafe { Start::communicator((&raw const comm).cast()) };
         Builder::new().start(start).run(pes, |ctx| {
             let count = ctx.world().alloc_from::<usize, Host>(&[1])?;

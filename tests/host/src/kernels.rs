@@ -4,7 +4,7 @@ use symheap::device::{
     Atomic, Cmp, Ctx, Op, Pe, SharedCtx, Signal, Slot, Team, View, kernel, thread,
 };
 
-/// Each thread adds to words of PE 0 in three ways, which make 3, 0.5 and 1 a round.
+/// Each thread adds to three words of PE 0 with different atomics: 3, 0.5 and 1 in each round.
 #[kernel]
 pub fn add(
     pe: Pe,
@@ -51,7 +51,7 @@ pub fn sum_later(pe: Pe, team: Team, data: View<u32>, go: Slot<Atomic<u64>>) {
     pe.block().reduce(team, data, data, Op::Sum);
 }
 
-/// Gathers each member's world number, and notes how its own translates.
+/// All-gathers the members' world PE numbers, and logs the translations of this PE's number.
 #[kernel]
 pub fn roll_call(pe: Pe, team: Team, names: View<u32>, log: View<usize>) {
     let own = names.slice(team.my_pe()..=team.my_pe());
@@ -61,7 +61,7 @@ pub fn roll_call(pe: Pe, team: Team, names: View<u32>, log: View<usize>) {
     log.set(1, pe.world().translate_pe(pe.my_pe(), team).unwrap_or(usize::MAX));
 }
 
-/// Writes this PE's world number to the PE that is `ahead` in each context's team.
+/// Writes this PE's world number to the PE that is `ahead` ranks further in each context's team.
 #[kernel]
 pub fn pass_on(pe: Pe, ctx: Ctx, shared: SharedCtx, data: View<usize>, ahead: [usize; 2]) {
     let (checked, direct) = (pe.with(ctx), pe.with(shared));
@@ -73,7 +73,7 @@ pub fn pass_on(pe: Pe, ctx: Ctx, shared: SharedCtx, data: View<usize>, ahead: [u
     direct.p(data.at(1), pe.my_pe(), (direct.my_pe() + 1) % direct.n_pes() + ahead[1]);
 }
 
-/// Writes to `data` of PE `target`, or with none calls a barrier of the world.
+/// Writes to `data` on PE `target`. If that is `usize::MAX`, it calls a world barrier instead.
 #[kernel]
 pub fn reach(pe: Pe, data: View<u32>, target: usize) {
     if target == usize::MAX { pe.thread().barrier_all() } else { pe.p(data.at(0), 77, target) }

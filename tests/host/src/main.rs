@@ -49,7 +49,7 @@ fn main() -> symheap::Result<()> {
     };
     symheap::run(pes, |ctx| {
         programs.iter().enumerate().try_for_each(|(part, program)| {
-            // For whoever has to find a hang.
+            // This shows where a job hung.
             println!("PE {} begins part {part}", ctx.my_pe());
             program(ctx)
         })

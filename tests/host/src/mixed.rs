@@ -1,4 +1,4 @@
-//! A job of five PEs, of which three have a GPU. They are not at equal distances.
+//! A job of five PEs, of which three have a GPU. Those three do not form a strided team.
 
 use symheap::{Builder, Context, Device, ErrorKind, Host, Launch, Op, Predefined, ProgramResult};
 
@@ -42,7 +42,7 @@ fn run(ctx: &Context) -> ProgramResult<()> {
     );
 
     if let Some(team) = ctx.space_team::<Device>() {
-        // Each emulated GPU is one of its own.
+        // On the emulator, every PE has its own GPU.
         let (same, leaders) = if ctx.gpu()?.is_emulated() {
             (vec![me], gpus.clone())
         } else {

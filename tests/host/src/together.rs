@@ -24,17 +24,17 @@ pub fn has_no_driver(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// The hosts of `team` add for as long as the kernels of all PEs with a GPU do. PE 0 has one.
+/// The hosts of `team` add to a word for as long as the kernels do. PE 0 must have a GPU.
 pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
     let (count, sum, swaps) =
         (team.alloc_in::<_, S>(1)?, team.alloc_in::<_, S>(1)?, team.alloc_in::<_, S>(1)?);
     let (mut added, mut blocks, mut rounds) = ([0u64; 3], 0, 0);
     let has_gpu = ctx.predefined(Predefined::Gpu).is_some();
-    // From another machine each atomic on the device is a launch on PE 0, so there are far fewer.
+    // Each remote atomic on device memory is a kernel launch on PE 0, so a multi-node job makes fewer.
     let is_alone = ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes());
     if has_gpu {
         let (kernel, emulated) = (ctx.load(kernels::add)?, ctx.gpu()?.is_emulated());
-        // With all of the GPU taken, the host's atomics on the device must still get their turn.
+        // The host's atomics on device memory must run even when a collective launch fills the GPU.
         let filling = !emulated && is_alone && std::any::type_name::<S>().ends_with("Device");
         (blocks, rounds) = (
             if filling { kernel.max_collective_blocks(Launch::new(1, 64))? } else { 3 },
@@ -45,7 +45,7 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
             (count.at(0), sum.at(0), swaps.at(0), rounds),
         )?;
     }
-    // A distant kernel's compare-and-swap fails for as long as the hosts add, so they must stop.
+    // A remote kernel's compare-and-swap keeps failing while the hosts add, so they must stop.
     let most = if is_alone { 200_000 } else { 1000 };
     while added[2] < 20 || has_gpu && added[2] < most && !ctx.stream()?.is_idle()? {
         ctx.atomic_add(count.at(0), 1, 0)?;
@@ -69,7 +69,8 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
     Ok(())
 }
 
-/// A host's put and signal reach a running kernel in `A`, whose own reach the next host in `B`.
+/// A host sends a put and a signal in space `A` to a running kernel, which forwards them in space
+/// `B` to the next host.
 fn relayed<A: Space, B: Space>(ctx: &Context) -> ProgramResult<()> {
     let (me, pes) = (ctx.my_pe(), ctx.n_pes());
     let (inbox, outbox, fetched) =
@@ -86,7 +87,7 @@ fn relayed<A: Space, B: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// All is queued before the host lets PE 0's stream begin.
+/// Everything is enqueued before the host releases PE 0's stream.
 fn in_stream_order<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (me, pes, stream) = (ctx.my_pe(), ctx.n_pes(), ctx.stream()?);
     let (token, copy, words) =
@@ -116,12 +117,12 @@ fn in_stream_order<S: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// Device memory that the calls know by its address alone, as the local side of hosts and streams.
+/// Uses device memory that is known only by its address as the local side of host and stream calls.
 fn foreign(ctx: &Context) -> ProgramResult<()> {
     let (me, pes, stream) = (ctx.my_pe(), ctx.n_pes(), ctx.stream()?);
     let (next, previous) = ((me + 1) % pes, (me + pes - 1) % pes);
     let (own, inbox) = (ctx.alloc_from(&[me, me + 10, 0, 0])?, ctx.alloc::<usize>(2)?);
-    // SAFETY: kernels reach the buffer, and it outlasts the calls.
+    // SAFETY: the element is in a live device buffer of this PE, which outlives the calls.
     let element = |i| unsafe { Foreign::new(own.at(i).view().as_ptr(), 1) };
     ctx.put(inbox.slice(..1), element(0), next)?;
     stream.put(inbox.slice(1..), element(1), next)?;
@@ -133,7 +134,7 @@ fn foreign(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// The hosts' collectives end while the kernels are in one of the same team.
+/// Host collectives complete while the kernels are inside a collective of the same team.
 fn side_by_side(ctx: &Context) -> ProgramResult<()> {
     let (by_kernels, by_hosts, go) =
         (ctx.alloc_from(&[1u32; 9])?, ctx.alloc_from(&[2u32; 900])?, ctx.alloc(1)?);
@@ -147,7 +148,7 @@ fn side_by_side(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// Collective over the PEs with a GPU.
+/// Tests contexts in kernels. It is collective over the PEs that have a GPU.
 pub fn contexts(ctx: &Context) -> ProgramResult<()> {
     let shared = ctx.predefined(Predefined::GpuShared).expect("this PE has a GPU");
     let (rank, size) = (shared.my_pe(), shared.n_pes());

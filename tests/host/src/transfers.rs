@@ -16,7 +16,8 @@ fn neighbours(ctx: &Context) -> (usize, usize) {
     ((ctx.my_pe() + 1) % ctx.n_pes(), (ctx.my_pe() + ctx.n_pes() - 1) % ctx.n_pes())
 }
 
-/// On both sides of each change of routine, at several alignments, between guard bytes.
+/// Tests lengths on both sides of each threshold of the copy routines, at several alignments, with
+/// guard bytes around the destination.
 fn lengths<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (next, previous) = neighbours(ctx);
     let long = if ctx.n_pes() <= 2 { (16 << 20) + 77 } else { 100_000 };

@@ -24,7 +24,8 @@ pub fn run<S: Space>(ctx: &Context) -> ProgramResult<()> {
     in_threads::<S>(ctx)
 }
 
-/// Each PE works on its neighbour's middle word. `of` keeps the bitwise operations of small numbers.
+/// Each PE operates on its neighbour's middle word. `of` converts a small number to `T`, and
+/// commutes with the bitwise operations.
 fn integers<T: AtomicInteger + Debug, S: Space>(
     ctx: &Context,
     of: fn(i64) -> T,
@@ -38,7 +39,7 @@ fn integers<T: AtomicInteger + Debug, S: Space>(
     assert_eq!(ctx.atomic_fetch_add(word, of(7), pe)?, of(13));
     assert_eq!(ctx.atomic_compare_swap(word, of(1), of(2), pe)?, of(20));
     assert_eq!(ctx.atomic_compare_swap(word, of(20), of(5), pe)?, of(20));
-    // Below 5 for a signed type, and above it for an unsigned one.
+    // -1 is below 5 in a signed type, and above it in an unsigned one.
     assert_eq!(ctx.atomic_fetch_min(word, of(-1), pe)?, of(5));
     assert_eq!(ctx.atomic_fetch_max(word, of(3), pe)?, of(5).min(of(-1)));
     let (mut swapped, mut counted) = (of(0), of(9));
@@ -51,7 +52,7 @@ fn integers<T: AtomicInteger + Debug, S: Space>(
     Ok(())
 }
 
-/// The forms that return nothing and those of a scope, each on a word of its own that holds 12.
+/// Tests the non-fetching and non-blocking atomics, each on its own word, which starts at 12.
 fn other_forms<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (words, pe) = (ctx.alloc_in::<Atomic<i64>, S>(14)?, (ctx.my_pe() + 1) % ctx.n_pes());
     words.copy_from(&[12; 14])?;

@@ -1,4 +1,4 @@
-"""Kernels whose text is the same in Numba and in CuTe DSL, with their input and their results."""
+"""Kernels with one source for Numba and CuTe DSL, with their inputs and expected results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Case:
 
 
 def movement(turn, scope):
-    """Each call has a type of its own, and in twelve turns it has had them all."""
+    """Each call uses a different type, and cycles through all of them in twelve turns."""
     calls = {
         "reduce": "s.reduce{scope}(WORLD, {arrays}, '{first}')",
         "scatter": "s.reducescatter{scope}(WORLD, {arrays}, '{second}')",
@@ -104,7 +104,7 @@ def movement(turn, scope):
 
 
 def logged(steps):
-    """The statements of calls and their results. Those that have one write it to `log`."""
+    """The calls' statements and expected results. A call writes its result to `log`."""
     calls = [call for call, result in steps if result is not None]
     lines = [f"s.{c}" if r is None else f"log[{calls.index(c)}] = s.{c}" for c, r in steps]
     assert len(set(calls)) == len(calls)
@@ -179,8 +179,8 @@ def waits(dtype):
     return Case(f"waits_{dtype}", body, arrays)
 
 
-def meetings(scope):
-    """After each, a PE sees what the one before it has put."""
+def barriers(scope):
+    """After each kind of barrier, a PE sees what the previous PE has put."""
     calls = ["barrier_all{}()", "sync_all{}()", "barrier{}(WORLD)", "sync{}(handles[0])"]
     lines = [
         f"s.p(inbox{i}, me + {i}, after)\ns.quiet{scope}()\ns.{call.format(scope)}\n"
@@ -193,11 +193,11 @@ def meetings(scope):
         inboxes = {f"inbox{i}": (np.array([-1]), got[i : i + 1]) for i in range(4)}
         return inboxes | {"log": (np.full(4, -1), got), "handles": (np.zeros(2, "int64"), None)}
 
-    return Case(f"meetings{scope}", "\n".join(lines), arrays, SCOPES[scope])
+    return Case(f"barriers{scope}", "\n".join(lines), arrays, SCOPES[scope])
 
 
 def others():
-    """`handles` has a team of all PEs backwards, and its context."""
+    """`handles` holds a team of all PEs in reverse order, and its context."""
     body = """
         team = handles[0]
         log[0] = s.my_pe()
@@ -256,9 +256,9 @@ SAMPLES = {
 
 
 def every(sample):
-    """The cases of a sample, which has each turn at one scope, or of "all"."""
+    """The cases of a sample, which runs each turn at one scope, or with "all" every case."""
     turns, integers = (range(12), INTEGERS) if sample == "all" else SAMPLES[sample]
-    cases = [others(), *map(meetings, SCOPES), *map(atomics, FLOATS)]
+    cases = [others(), *map(barriers, SCOPES), *map(atomics, FLOATS)]
     cases += [atomics(dtype) for dtype in INTEGERS[4:] if dtype in integers]
     cases += [waits(dtype) for dtype in INTEGERS[2:] if dtype in integers]
     return cases + [

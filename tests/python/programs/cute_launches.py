@@ -14,7 +14,7 @@ import symheap.cute as s
 
 @cute.kernel
 def count_blocks(total: cute.Tensor, step: cutlass.Int32, rounds: cutlass.Constexpr):
-    """Every block of every PE must be running for this to end."""
+    """Terminates only if every block of every PE is resident at once."""
     if cute.arch.thread_idx()[0] == 0:
         for pe in range(s.n_pes()):
             s.atomic_add(total, step * rounds, pe)

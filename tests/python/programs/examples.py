@@ -7,7 +7,7 @@ from pathlib import Path
 
 path = Path(sys.argv[1])
 tree, names = ast.parse(path.read_text()), {"__name__": "example"}
-# All but the job, which is its last statement.
+# Run everything except the job, which is the last statement.
 assert isinstance(tree.body.pop(), ast.With)
 exec(compile(tree, path, "exec"), names)
 

@@ -1,4 +1,4 @@
-// An extension that makes no call to start, and one that does.
+// An extension with one function that uses an existing job, and one that initialises for itself.
 #include <nvshmem.h>
 
 extern "C" int pass_on(long *word) {

@@ -35,7 +35,7 @@ class Numba:
         self.function, self.threads = getattr(module, case.name), case.threads
 
     def cubin(self, values):
-        """By link-time optimisation, as Numba does it for a launch."""
+        """Compiles with link-time optimisation, as Numba does for a launch."""
         from cuda.core import Linker, LinkerOptions, ObjectCode
         from numba import cuda
         from numba.cuda.typing.typeof import typeof
@@ -46,7 +46,7 @@ class Numba:
         return Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code
 
     def load(self, arrays):
-        """A function that launches it on such arrays."""
+        """Returns a function that launches the kernel on arrays of those types."""
         from numba import cuda
 
         return cuda.jit(self.function).specialize(*arrays)[1, self.threads]
@@ -78,7 +78,7 @@ class Cute:
 
         tensors = map(from_dlpack, arrays)
         compiled, library = symheap.cute.cute_compile_helper(self.function, *tensors)
-        # Neither takes the kernel away.
+        # Neither call unloads the kernel.
         symheap.cute.library_finalize(library)
         symheap.cute.cleanup_cute()
         return lambda *arrays: compiled(*map(from_dlpack, arrays))

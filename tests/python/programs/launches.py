@@ -12,7 +12,7 @@ import symheap.numba as s
 
 @cuda.jit
 def count_blocks(total):
-    """Every block of every PE must be running for this to end."""
+    """Terminates only if every block of every PE is resident at once."""
     if cuda.threadIdx.x == 0:
         for pe in range(s.n_pes()):
             s.atomic_inc(total, pe)

@@ -1,4 +1,4 @@
-"""Who has a team's array, and what becomes of a dropped array's memory. It takes two PEs."""
+"""Which PEs have a team's array, and what happens to a dropped array's memory. Needs two PEs."""
 
 import os
 import re

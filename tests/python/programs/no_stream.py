@@ -54,7 +54,7 @@ def words_follow_the_stream():
             assert s.g(data, 0) == 21
             write_late(data, 22)
             assert s.atomic_fetch_add(data, 1, 0) == 22
-            # An array of symheap's own has no library to ask.
+            # A symheap array has no framework whose stream could be queried.
             write_late(data, 24)
             s.put(s.asarray(data), s.asarray(data), 1)
             assert s.g(data, 1) == 24
@@ -149,7 +149,7 @@ def a_capture_that_no_library_knows_of():
         with pytest.raises(s.InvalidError, match=r"synchronize: .* a graph is being captured"):
             s.synchronize(waited_for)
         status, _ = driver.cuStreamEndCapture(stream)
-        # CUDA tells of a capture only to those who have its stream.
+        # CUDA reveals a capture only to callers that have its stream.
         assert status == driver.CUresult.CUDA_SUCCESS or waited_for is None
     settle()
 

@@ -18,7 +18,7 @@ def fails_on_all(words, call, *args, **mistakes):
     with pytest.raises(s.InvalidError if me != 1 else Exception, match=words) as caught:
         call(*args, **valid | (mistakes if me == 1 else {}))
     assert me == 1 or str(caught.value).startswith("PE 1: ")
-    # The members are still in step.
+    # The members' collectives still match up.
     s.reduce(WORLD, total, ones, "sum")
     assert total.to_numpy()[0] == pes
 

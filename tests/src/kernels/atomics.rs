@@ -1,10 +1,10 @@
-//! Atomics: scripts that one thread runs, and words that all threads fight over.
+//! Atomics: scripted sequences of operations, and words that all threads contend for.
 
 use symheap::device::{
     Atomic, AtomicInteger, AtomicNumber, Ctx, Pe, Slot, View, bf16, f16, kernel, thread,
 };
 
-/// The operations of all types, then those of integers. A script has their positions here.
+/// The operations for all types, then those for integers only. A script holds indices into this list.
 pub const NAMES: [&str; 18] = [
     "fetch",
     "set",
@@ -27,7 +27,7 @@ pub const NAMES: [&str; 18] = [
 ];
 pub const FLOAT_OPERATIONS: usize = 5;
 
-/// `[value, expected]`, the word and the target PE go in; what was fetched, if anything, comes out.
+/// One operation on a word of a target PE, with `[value, expected]`. It returns what it fetched.
 type Step<T> = fn(Pe, u8, Slot<Atomic<T>>, [T; 2], usize) -> Option<T>;
 
 #[inline(always)]
@@ -123,7 +123,7 @@ pub fn locked_count(pe: Pe, lock: Slot<Atomic<u32>>, counter: Slot<u64>, rounds:
     }
 }
 
-/// Adds to the word of each PE of a context, by that PE's number in it.
+/// Adds to the word of every PE of a context, addressed by its rank in the context's team.
 #[kernel]
 pub fn add_in_context(pe: Pe, ctx: Ctx, word: Slot<Atomic<u64>>) {
     let pe = pe.with(ctx);

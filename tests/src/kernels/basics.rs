@@ -1,4 +1,4 @@
-//! What any kernel needs, and the queries.
+//! The CUDA intrinsics and the queries.
 
 use symheap::device::{
     Atomic, Cmp, Dim3, Op, Pe, Slot, Span, Team, View, abi, constant, dynamic_shared, kernel, math,
@@ -7,7 +7,7 @@ use symheap::device::{
 
 pub const NONE: usize = usize::MAX;
 
-/// A row for each thread: its index, block index and both shapes, then its numbers.
+/// Logs a row for each thread: its thread and block indices, both dimensions, and its flat ranks.
 #[kernel]
 pub fn indices(_: Pe, log: View<[usize; 3]>) {
     let row = log.row(thread::grid_rank(), 7);
@@ -18,7 +18,7 @@ pub fn indices(_: Pe, log: View<[usize; 3]>) {
     row.set(6, [thread::cluster_rank(), thread::cluster_size(), 0]);
 }
 
-/// Each block takes the value that the next one of its cluster wrote.
+/// Each block reads the value that the next block of its cluster wrote.
 #[kernel]
 pub fn swap_in_cluster(_: Pe, cells: View<usize>, log: View<usize>) {
     let (block, rank, size) =
@@ -132,7 +132,7 @@ pub fn parameters(
     (0..5).for_each(|i| log.set(values.len() + i, TABLE.get(i).into()));
 }
 
-/// Logs the queries, then each member's number in the world, then each PE's in the team.
+/// Logs the queries, then each member's world number, then each PE's rank in the team.
 #[kernel]
 pub fn queries(pe: Pe, team: Team, log: View<usize>) {
     let (world, pes) = (pe.world(), pe.n_pes());
@@ -199,7 +199,7 @@ pub fn double_foreign(_: Pe, data: Span<u32>) {
     data.set(thread::rank(), 2 * data.get(thread::rank()));
 }
 
-/// Every thread of a full grid must be running for this to end.
+/// Terminates only if every thread of the grid is resident at once.
 #[kernel]
 pub fn count_threads(pe: Pe, total: Slot<Atomic<u64>>) {
     if thread::rank() == 0 {
@@ -214,14 +214,15 @@ pub fn fill_late(_: Pe, data: View<u8>, value: u8) {
     (0..data.len()).for_each(|i| data.set(i, value));
 }
 
-/// Fills the packets of a new team, goes on past the wrap of its epoch, and
-/// logs how many words of packets were set before and after that.
+/// Fills a new team's packet buffers, and then runs until its epoch has wrapped. It logs how many
+/// packet words were nonzero before and after the wrap.
 #[kernel]
 pub fn outlive_packets(pe: Pe, team: Team, data: View<u64>, log: View<usize>) {
-    // SAFETY: a team is six words, of which the fifth is the offset of its state.
+    // SAFETY: `Team` consists of six `u32`s, with no padding. The fifth is the offset of its state.
     let state = unsafe { core::mem::transmute::<Team, [u32; 6]>(team) }[4] as usize;
     let scratch = (data.as_ptr() as usize & !(abi::SEGMENT_ALIGN - 1)) + state + abi::TEAM_SCRATCH;
-    // SAFETY: the heap is small, so the control block is at the start of the buffer's 4 GiB.
+    // SAFETY: the heap is small, so `data` is in the first 4 GiB of the segment, which begins with
+    // the control block. `scratch` therefore points to the team's packet buffers.
     let scratch = unsafe {
         Span::<u64>::from_raw_parts(scratch as *mut u64, 2 * abi::PACKETS * abi::PACKET_BYTES / 8)
     };

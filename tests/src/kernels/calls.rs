@@ -1,4 +1,4 @@
-//! Transfers and collectives, many cases to a launch.
+//! Transfers and collectives, with many cases in each launch.
 
 use symheap::device::{
     Atomic, BitOp, Cmp, Group, Number, Op, Operator, Pe, Pod, Scope, Signal, Slot, Team, View,
@@ -28,7 +28,7 @@ calls! {
 #[repr(C)]
 pub struct Case {
     pub call: usize,
-    /// The operator or the root, or how many ranks on the target of a transfer is.
+    /// The operator, the root, or for a transfer the distance in ranks to its target.
     pub choice: usize,
     /// In elements: the start and the length of each side in the region.
     pub dst: [usize; 2],
@@ -41,12 +41,12 @@ pub struct Case {
     pub log: usize,
 }
 
-// SAFETY: integers, with no padding.
+// SAFETY: all fields are integers, for which zero is valid.
 unsafe impl Zeroable for Case {}
-// SAFETY: integers, with no padding.
+// SAFETY: the struct is `repr(C)`, and has only integer fields and no padding.
 unsafe impl Pod for Case {}
 
-/// The start of what `sender` sends to `receiver` in an all-to-all of uneven parts, out of `len`.
+/// The offset, out of `len`, of what `sender` sends to `receiver` in an `alltoallv`.
 pub fn uneven_offset(
     len: usize,
     round: usize,
@@ -61,13 +61,13 @@ pub fn uneven_offset(
 struct Job {
     pe: Pe,
     team: Team,
-    /// All threads.
+    /// All threads of the launch.
     crew: Group,
     signal: Slot<Atomic<u64>>,
     offsets: View<usize>,
 }
 
-/// Keeps `call` a function of its own: the assembler's time grows faster than a function's size.
+/// Keeps `call` from being inlined, since the assembler's time is superlinear in a function's size.
 #[inline(never)]
 fn apart(call: impl FnOnce()) {
     call();
@@ -127,8 +127,8 @@ fn move_data<T: Pod>(job: Job, group: Group, case: Case, round: usize, work: Vie
     }
 }
 
-/// `reduce` makes the reductions, which not every type has. The other calls know only an element's size
-/// and alignment, so the types that have the same `Bits` share their code.
+/// `reduce` makes the reductions, which not every type supports. The other calls depend only on an
+/// element's size and alignment, so types with the same `Bits` share their code.
 #[inline(always)]
 fn run<T: Pod, Bits: Pod>(
     job: Job,
@@ -171,7 +171,7 @@ fn run<T: Pod, Bits: Pod>(
                 move_data::<Bits>(job, group, case, round, work);
             }
             if matches!(call, Call::PutSignal | Call::PutSignalNbi) {
-                // The signal alone says that the data has come.
+                // Only the signal tells the receiver that the data has arrived.
                 if group.rank() == 0 {
                     pe.signal_wait_until(signal, Cmp::Eq, 1);
                     pe.signal_op(signal, Signal::Set(0), pe.my_pe());
@@ -214,7 +214,7 @@ fn reduce_only<T: Number>(
     group.reduce(team, dst, src, op);
 }
 
-/// The instructions that depend on the type, for a kernel that is only read and assembled.
+/// Only the type-dependent instructions, for a kernel that is inspected and assembled but not run.
 #[inline(always)]
 fn excerpt<T: Pod>(
     pe: Pe,
@@ -273,7 +273,7 @@ kernels! {
     calls_i16: i16 as u16 => integer,
 }
 
-// Whole, each takes a minute to compile and assemble, so `build.rs` asks for that only for a GPU's sake.
+// In full, each kernel takes a minute to compile, so `build.rs` asks for that only if there is a GPU.
 kernels! {
     if cfg!(any(not(target_arch = "nvptx64"), all_kernels)),
     calls_u8: u8 as u8 => integer,

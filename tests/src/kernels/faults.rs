@@ -5,7 +5,7 @@ use symheap::device::{Atomic, Cmp, Op, Pe, Slot, Team, View, kernel, thread};
 /// The PE that fails.
 pub const CULPRIT: usize = 1;
 
-/// The faults of [`fail`], in order. A comment there names each one's line.
+/// The faults of [`fail`], in order. There, each fault's line ends in a comment with its name.
 pub const FAULTS: [&str; 19] = [
     "pe",
     "negative_pe",
@@ -56,15 +56,15 @@ pub fn fail(pe: Pe, fault: usize, data: View<u32>, word: Slot<Atomic<u64>>, no_t
         18 if last => pe.global_exit(0), // exit_zero
         _ => {}
     }
-    // Whoever is left waits for good.
+    // Any thread that gets here waits for ever.
     pe.signal_wait_until(word, Cmp::Eq, u64::MAX);
 }
 
-/// Waits, in each block in a different way, for what never comes.
+/// Each block waits in a different way for something that never happens.
 #[kernel]
 pub fn wait_forever(pe: Pe, word: Slot<Atomic<u64>>) {
     match thread::block_rank() {
-        // Only one of its warps polls, and the others must leave too.
+        // Only one warp of the block polls, but the others must exit too.
         0 if thread::block_size() > 32 => loop {
             pe.block().barrier_all();
         },
@@ -76,13 +76,13 @@ pub fn wait_forever(pe: Pe, word: Slot<Atomic<u64>>) {
     }
 }
 
-/// A loop that never looks at the job. It ends by itself well after it should have been ended.
+/// A loop that never checks for an abort. It ends by itself, well after the job's deadline.
 #[kernel]
 pub fn ignore_everything(_: Pe) {
     super::lag(12_000_000);
 }
 
-/// Every thread makes a call that one should.
+/// Every thread makes a thread-scoped collective call that only one thread may make.
 #[kernel]
 pub fn all_threads_sync(pe: Pe) {
     if pe.my_pe() == CULPRIT {
@@ -100,7 +100,7 @@ pub fn join_grid(pe: Pe) {
     }
 }
 
-/// Sends from offsets that pass the end of the source on the culprit.
+/// Calls `alltoallv` with offsets that, on the culprit, lie past the end of the source.
 #[kernel]
 pub fn bad_offsets(pe: Pe, data: View<u32>, offsets: View<usize>) {
     let lists = pe.n_pes() + 1;
@@ -114,7 +114,7 @@ pub fn bad_offsets(pe: Pe, data: View<u32>, offsets: View<usize>) {
     );
 }
 
-/// The culprit gives a collective another argument: the one that `which` picks.
+/// The culprit passes a different argument to a collective. `which` selects the argument.
 #[kernel]
 pub fn disagree(pe: Pe, which: usize, data: View<u32>) {
     let (block, world, odd) = (pe.block(), pe.world(), pe.my_pe() == CULPRIT);
@@ -130,7 +130,8 @@ pub fn disagree(pe: Pe, which: usize, data: View<u32>) {
 #[kernel]
 pub fn raw_view(pe: Pe, at: usize, len: usize) {
     if pe.my_pe() == CULPRIT {
-        // SAFETY: it is not, and the job is checked. Nothing is accessed.
+        // SAFETY: the range is deliberately invalid, for `SYMHEAP_CHECK` to reject. The view is
+        // never accessed.
         let _ = unsafe { View::<u32>::from_raw_parts(at as _, len) };
     }
     pe.block().barrier_all();

@@ -1,8 +1,8 @@
-//! Kernels that wait long, and kernels whose order or traffic is looked at.
+//! Kernels that wait for a long time, and kernels whose schedule or traffic the tests inspect.
 
 use symheap::device::{Atomic, Cmp, Pe, Signal, Slot, View, kernel, thread};
 
-/// All but the PE `absent` meet. That one waits for `word` if `waits`, and otherwise leaves.
+/// All PEs except `absent` call a barrier. That PE waits for `word` if `waits` is set, or else returns.
 #[kernel]
 pub fn meet_without(pe: Pe, absent: usize, waits: u32, word: Slot<Atomic<i64>>) {
     if pe.my_pe() != absent {
@@ -12,7 +12,7 @@ pub fn meet_without(pe: Pe, absent: usize, waits: u32, word: Slot<Atomic<i64>>) 
     }
 }
 
-/// Is busy for a while, and then adds one to `word` on PE `to`.
+/// Spins for a while, and then adds one to `word` on PE `to`.
 #[kernel]
 pub fn signal_late(pe: Pe, microseconds: u64, word: Slot<Atomic<u64>>, to: usize) {
     super::lag(microseconds);
@@ -27,8 +27,9 @@ pub fn draw(pe: Pe, counter: Slot<Atomic<u64>>, log: View<u64>) {
     }
 }
 
-/// Puts `data[1]` into the next PE's `data[0]` and tells it, with a fence between if `fences`. Writes
-/// what it was sent to `data[2]`, and tells the next PE's `data[3]` with nothing to deliver that.
+/// Puts `data[1]` into the next PE's `data[0]` and signals it, with a fence between if `fences` is
+/// set. It copies what it received to `data[2]`, and writes the next PE's `data[3]` with no later
+/// fence.
 #[kernel]
 pub fn pass_on(pe: Pe, fences: u32, data: View<u64>, word: Slot<Atomic<u64>>) {
     let next = (pe.my_pe() + 1) % pe.n_pes();

@@ -1,4 +1,4 @@
-//! The tests' kernels. They only make calls and log what came back; the host holds the models.
+//! The tests' kernels. They only make calls and log the results, which the host checks against models.
 
 pub mod atomics;
 pub mod basics;

@@ -8,7 +8,7 @@ pub fn add(pe: Pe, words: View<Atomic<u64>>, amount: u64, peer: usize) {
     pe.atomic_add(words.at(0), amount, peer);
 }
 
-/// Notes for each PE whether it has `data`.
+/// Records, for each PE, whether it has `data`.
 #[kernel]
 pub fn who_has(pe: Pe, data: View<u32>, found: View<u32>) {
     for peer in 0..pe.n_pes() {

@@ -1,4 +1,4 @@
-//! Kernels of one call each, whose code the tests read.
+//! Kernels that make one call each, so that the tests can inspect its generated code.
 
 use symheap::device::{Atomic, Cmp, Op, Pe, SharedCtx, Signal, Slot, View, bf16, kernel, thread};
 
@@ -48,7 +48,7 @@ pub fn put_on_shared_context(
     pe.with(ctx).p(dst, value, target);
 }
 
-/// A compiler that does not know better gives each branch its own copy of the barrier.
+/// Without the right flags, the compiler would give each branch its own copy of the barrier.
 fn branch_around_barrier(data: View<f32>) {
     let first = if thread::rank() == 0 { Some(data.get(0)) } else { None };
     meet();

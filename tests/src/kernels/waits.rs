@@ -11,18 +11,18 @@ pub const WORDS: usize = 5;
 pub const LOGGED: usize = 4 + WORDS;
 pub const NONE: usize = usize::MAX;
 
-/// How round `round` compares: the comparison, and whether with a value for each word.
+/// The comparison of round `round`, and whether it uses a separate value for each word.
 pub fn comparison(round: usize) -> (Cmp, bool) {
     (CMPS[round % 6], round / 6 % 2 == 1)
 }
 
-/// Which wait round `round` makes: of word 0, for all, for any or for some.
+/// The kind of wait in round `round`: on word 0, or for all, any or some of the words.
 pub fn wait_kind(round: usize) -> usize {
     round / 12 % 4
 }
 
-/// In each round the words start as `before`, and are tested. The previous PE then sets them to
-/// `after`, late, while this one waits. Each of those logs a row.
+/// In each round the words start as `before`, and are tested. After a delay, the previous PE sets
+/// them to `after` while this PE waits. The test and the wait each log a row.
 #[inline(always)]
 fn run<T: AtomicInteger>(
     pe: Pe,
@@ -61,14 +61,14 @@ fn run<T: AtomicInteger>(
                 2 => waited.set(2, pe.wait_until_any(condition).unwrap_or(NONE)),
                 _ => waited.set(3, pe.wait_until_some(condition, waited.slice(4..))),
             }
-            // Which words hold now. One that does goes on doing so.
+            // Log which words satisfy the condition now. Once one does, it continues to.
             let holds =
                 |i| usize::from(pe.test(words.at(i), cmp, values.get(if vector { i } else { 0 })));
             waited.set(1, (0..WORDS).map(|i| holds(i) << i).sum());
         } else if pe.block().rank() == 32 {
             for i in 0..WORDS {
                 lag(3);
-                // Lets the emulator run the waiter in between.
+                // A fetching atomic lets the emulator run the waiting thread in between.
                 pe.atomic_fetch(words.at(i), me);
                 pe.atomic_set(words.at(i), after.get(round * WORDS + i), next);
             }
@@ -101,7 +101,7 @@ kernels! {
     waits_i64: i64,
 }
 
-/// Counts how often `wait_until_any` picks each of `words`, which all hold.
+/// Counts how often `wait_until_any` picks each of `words`, all of which satisfy the condition.
 #[kernel]
 pub fn pick_any(pe: Pe, words: View<Atomic<u32>>, picks: View<u32>) {
     for _ in 0..2000 {
@@ -110,8 +110,8 @@ pub fn pick_any(pe: Pe, words: View<Atomic<u32>>, picks: View<u32>) {
     }
 }
 
-/// Passes new data round the ring each round, ordered by a fence or a quiet and a signal alone,
-/// and counts the elements that were stale. Reading them keeps the old ones in the cache.
+/// Passes new data around the ring in each round, ordered only by a fence or a quiet and a signal,
+/// and counts the stale elements. Reading the elements keeps their old values in the cache.
 #[kernel]
 pub fn pass_messages(
     pe: Pe,

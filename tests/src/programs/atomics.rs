@@ -5,7 +5,7 @@ use symheap::device::{Atomic, AtomicNumber, KernelFn, Number, View, bf16, f16};
 use symheap::{Context, Kernel, Launch, ProgramResult};
 
 use super::values::{Value, pool};
-use super::{sample, twins};
+use super::{parity, sample};
 use crate::kernels::atomics::{self as kernels, FLOAT_OPERATIONS, NAMES};
 
 type Params<T> = (View<Atomic<T>>, usize, View<u8>, View<[T; 2]>, View<T>, usize);
@@ -20,10 +20,10 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     check(ctx, kernels::atomics_f32, 1.0)?;
     check(ctx, kernels::atomics_f64, 1.0)?;
     // The GPU's own f32 adder would flush this to zero.
-    contend(ctx, &twins::load(ctx, kernels::atomics_f32)?, f32::from_bits(1))?;
+    contend(ctx, &parity::load(ctx, kernels::atomics_f32)?, f32::from_bits(1))?;
 
     let (lock, counter, rounds) = (ctx.alloc(1)?, ctx.alloc(1)?, 50usize.div_ceil(sample()));
-    twins::load(ctx, kernels::locked_count)?
+    parity::load(ctx, kernels::locked_count)?
         .launch_collective(Launch::new(4, 1), (lock.at(0), counter.at(0), rounds as u32))?;
     ctx.barrier_all()?;
     assert_eq!(ctx.g(counter.at(0), 0)?, (4 * rounds * ctx.n_pes()) as u64);
@@ -45,12 +45,12 @@ fn check<T: Value + AtomicNumber>(
     kernel: KernelFn<Params<T>>,
     one: T,
 ) -> ProgramResult<()> {
-    let kernel = twins::load(ctx, kernel)?;
+    let kernel = parity::load(ctx, kernel)?;
     each_operation(ctx, &kernel, one)?;
     contend(ctx, &kernel, one)
 }
 
-/// What the operation leaves in a word that held `old`.
+/// The value that the operation leaves in a word that held `old`.
 fn model<T: Value>(name: &str, old: T, [value, expected]: [T; 2], one: T) -> T {
     let combine = |op, value| T::reduce(op, [old, value].into_iter());
     match name.trim_start_matches("fetch_") {
@@ -83,7 +83,7 @@ fn each_operation<T: Value + AtomicNumber>(
     let operands = |pe: usize| {
         let (values, target, mut random) =
             (pool::<T>(50 + pe, 2 * STEPS), start((pe + 1) % pes), Rng::with_seed(3));
-        // Mostly of the word's own class, and half the comparisons succeed.
+        // Most operands are of the word's own class, and half of the comparisons succeed.
         (0..STEPS)
             .map(|i| {
                 [

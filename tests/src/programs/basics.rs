@@ -1,11 +1,11 @@
-//! Launches, and what any kernel needs.
+//! Kernel launches and the CUDA intrinsics.
 
 use symheap::device::Dim3;
 use symheap::{
     Context, ErrorKind, FunctionAttribute, Host, Launch, LaunchAttribute, ProgramResult, Space, Sym,
 };
 
-use super::{assert_error, twins};
+use super::{assert_error, parity};
 use crate::kernels::basics::{self as kernels, EXACT, TABLE, exact};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -16,7 +16,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     parameters(ctx)?;
     single_elements(ctx, &ctx.alloc(8)?)?;
     single_elements(ctx, &ctx.alloc_in::<_, Host>(8)?)?;
-    // Compute Sanitizer may block every thread's calls until that waiting kernel has ended.
+    // Compute Sanitizer may block all threads' CUDA calls until this test's waiting kernel has ended.
     if std::env::var_os("SUITE_SANITIZER").is_none() {
         streams(ctx)?;
     }
@@ -33,7 +33,7 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
     let launch = Launch::new(dim(grid), dim(block))
         .cluster(dim(cluster))
         .attribute(LaunchAttribute::SpreadClusters(true));
-    twins::load(ctx, kernels::indices)?.launch(launch, (&log,))?;
+    parity::load(ctx, kernels::indices)?.launch(launch, (&log,))?;
     for (i, row) in log.to_vec()?.chunks(7).enumerate() {
         let (thread, [x, y, z]) = (i % 45, place(i / 45, grid));
         let warp = [thread % 32, thread / 32, if thread < 32 { 32 } else { 13 }];
@@ -53,7 +53,7 @@ fn indices(ctx: &Context) -> ProgramResult<()> {
     }
     if ctx.gpu()?.clusters {
         let (cells, log) = (ctx.alloc(8)?, ctx.alloc(8)?);
-        let kernel = twins::load(ctx, kernels::swap_in_cluster)?;
+        let kernel = parity::load(ctx, kernels::swap_in_cluster)?;
         kernel.set_attribute(FunctionAttribute::NonPortableClusterSize(true))?;
         kernel.launch_collective(Launch::new(8, 1).cluster(4), (&cells, &log))?;
         assert_eq!(log.to_vec()?, [101, 102, 103, 100, 105, 106, 107, 104]);
@@ -68,12 +68,12 @@ fn shared_memory(ctx: &Context) -> ProgramResult<()> {
         ctx.alloc(3 * 96)?,
         ctx.alloc_from(&(0..3 * 96).map(|i| 1000 * me + i).collect::<Vec<_>>())?,
     );
-    let kernel = twins::load(ctx, kernels::through_shared)?;
+    let kernel = parity::load(ctx, kernels::through_shared)?;
     let carve_out =
         |percent| kernel.set_attribute(FunctionAttribute::SharedMemoryCarveout(percent));
     assert_error(carve_out(101), ErrorKind::Invalid, &["101%"]);
     carve_out(100)?;
-    // More than a kernel may have without asking.
+    // This is more shared memory than CUDA allows without an opt-in.
     kernel.launch(Launch::new(3, 96).shared_bytes(80_000), (&dst, &src))?;
     ctx.barrier_all()?;
     let expected: Vec<_> =
@@ -84,7 +84,7 @@ fn shared_memory(ctx: &Context) -> ProgramResult<()> {
 
 fn shuffles(ctx: &Context) -> ProgramResult<()> {
     let log = ctx.alloc(45)?;
-    twins::load(ctx, kernels::shuffles)?.launch(Launch::new(1, (9, 5)), (&log,))?;
+    parity::load(ctx, kernels::shuffles)?.launch(Launch::new(1, (9, 5)), (&log,))?;
     for (rank, row) in (0..).zip(log.to_vec()?) {
         let (first, lane, size) = (rank / 32 * 32, rank % 32, if rank < 32 { 32 } else { 13 });
         let of = |from: u64| if from < size { first + from } else { rank };
@@ -108,7 +108,7 @@ fn math(ctx: &Context) -> ProgramResult<()> {
     let inputs: Vec<_> =
         (0..60).map(|i| 0.013 + f64::from(i) * 0.05).chain([2.5, 40.0, 1e9]).collect();
     let logs = (ctx.alloc(inputs.len())?, ctx.alloc(inputs.len())?, ctx.alloc(inputs.len())?);
-    twins::load(ctx, kernels::functions)?.launch(
+    parity::load(ctx, kernels::functions)?.launch(
         Launch::new(1, inputs.len()),
         (&ctx.alloc_from(&inputs)?, &logs.0, &logs.1, &logs.2),
     )?;
@@ -118,7 +118,7 @@ fn math(ctx: &Context) -> ProgramResult<()> {
     for (((x, single), double), fast) in
         inputs.into_iter().zip(logs.0.to_vec()?).zip(logs.1.to_vec()?).zip(logs.2.to_vec()?)
     {
-        // The same bits as on the host, and close to what the standard library gives.
+        // The results equal the host's bit for bit, and are close to the standard library's.
         assert_eq!((single, double), (exact(x as f32, 1.7), exact(x, 1.7)), "at {x}");
         let expected: [f64; EXACT - 1] = [
             x.sqrt(),
@@ -160,7 +160,7 @@ fn math(ctx: &Context) -> ProgramResult<()> {
 
 fn parameters(ctx: &Context) -> ProgramResult<()> {
     let (me, log, kernel) =
-        (ctx.my_pe() as u16, ctx.alloc(13)?, twins::load(ctx, kernels::parameters)?);
+        (ctx.my_pe() as u16, ctx.alloc(13)?, parity::load(ctx, kernels::parameters)?);
     // PEs that are threads must not share constants.
     kernel.set_constant(TABLE, &[me, 1, 2, 3, u16::MAX])?;
     ctx.barrier_all()?;
@@ -180,7 +180,7 @@ where
         [0, 1, ctx.n_pes() - 1].map(|ahead| ((ctx.my_pe() + ahead) % ctx.n_pes()) as u16);
     data.copy_from(&std::array::from_fn::<_, 8, _>(|i| [me, i as u16, 0]))?;
     let log = ctx.alloc(4)?;
-    twins::load(ctx, kernels::single_elements)?.launch(Launch::new(1, 1), (data, &log))?;
+    parity::load(ctx, kernels::single_elements)?.launch(Launch::new(1, 1), (data, &log))?;
     ctx.barrier_all()?;
     assert_eq!(
         data.slice(..5).to_vec()?,
@@ -190,11 +190,11 @@ where
     Ok(())
 }
 
-/// A kernel waits for one that is launched later on another stream, and the host watches meanwhile.
+/// A kernel waits for one that is launched later on another stream, while the host polls.
 fn streams(ctx: &Context) -> ProgramResult<()> {
     let (flag, data) = (ctx.alloc(1)?, ctx.alloc_from(&[3, 4])?);
     let (wait, set) =
-        (twins::load(ctx, kernels::double_when_set)?, twins::load(ctx, kernels::set_flag)?);
+        (parity::load(ctx, kernels::double_when_set)?, parity::load(ctx, kernels::set_flag)?);
     let other = ctx.create_stream()?;
     let start = ctx.stream()?.record()?;
     wait.launch(Launch::new(1, 1), (flag.at(0), &data))?;
@@ -204,7 +204,7 @@ fn streams(ctx: &Context) -> ProgramResult<()> {
     assert!(!ctx.stream()?.record()?.since(&start)?.is_zero());
     assert_eq!(data.to_vec()?, [10, 8]);
 
-    // A stream that was dropped is used again.
+    // Dropped streams are reused.
     drop(other);
     for _ in 0..100 {
         ctx.create_stream()?.synchronize()?;
@@ -214,9 +214,9 @@ fn streams(ctx: &Context) -> ProgramResult<()> {
 
 fn collective_launch(ctx: &Context) -> ProgramResult<()> {
     let (kernel, total, last) =
-        (twins::load(ctx, kernels::count_threads)?, ctx.alloc(1)?, ctx.n_pes() - 1);
+        (parity::load(ctx, kernels::count_threads)?, ctx.alloc(1)?, ctx.n_pes() - 1);
     let most = kernel.max_collective_blocks(Launch::new(1, 256))?;
-    // Too large on one PE is refused on all, and nothing runs.
+    // A grid that is too large on one PE is refused on all, and no kernel runs.
     let refused = kernel.launch_collective(
         Launch::new(most + usize::from(ctx.my_pe() == last), 256),
         (total.at(0),),
@@ -227,7 +227,7 @@ fn collective_launch(ctx: &Context) -> ProgramResult<()> {
         &[&format!("PE {last}: a grid of {} blocks", most + 1), &format!("fits is {most} blocks")],
     );
 
-    // The emulator has a stack for each thread, and older Linux kernels have room for few.
+    // The emulator maps a stack for each thread, and older Linux kernels allow few mappings.
     let blocks = if ctx.gpu()?.is_emulated() { most / ctx.n_pes() } else { most };
     kernel.launch_collective(Launch::new(blocks, 256), (total.at(0),))?;
     assert_eq!(
@@ -239,7 +239,7 @@ fn collective_launch(ctx: &Context) -> ProgramResult<()> {
 
 fn refused_launches(ctx: &Context) -> ProgramResult<()> {
     let (kernel, data, me) =
-        (twins::load(ctx, kernels::fill_late)?, ctx.alloc(4)?, format!("PE {}: ", ctx.my_pe()));
+        (parity::load(ctx, kernels::fill_late)?, ctx.alloc(4)?, format!("PE {}: ", ctx.my_pe()));
     assert_eq!(kernel.resources().max_threads, 64);
     for (launch, kind, words) in [
         (Launch::new(0, 1), ErrorKind::Invalid, "grid of [0, 1, 1]"),

@@ -8,13 +8,13 @@ use symheap::device::{self, Atomic, Dim3, KernelFn, Slot, View, bf16, f16};
 use symheap::{Context, Kernel, Launch, ProgramResult, Sym, Team};
 
 use super::values::{Value, pool};
-use super::{sample, twins};
+use super::{parity, sample};
 use crate::kernels::calls::{self as kernels, CALLS, Call, Case, SCOPES, uneven_offset};
 
 pub type Params =
     (device::Team, usize, View<Case>, View<u8>, View<u8>, View<u8>, Slot<Atomic<u64>>, View<usize>);
 
-/// Bytes that all members together can send one PE as flagged packets.
+/// The most bytes that one PE receives, from all members together, as flagged packets.
 const PACKET_LIMIT: usize = 32 << 10;
 /// A multiple of 16 and of every element's size.
 const GRAIN: usize = 48;
@@ -25,7 +25,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
         return Err("the suite was built with no GPU: build it with SUITE_ALL_KERNELS=1".into());
     }
     let pes = ctx.n_pes();
-    // Backwards, and with gaps from 4 PEs on.
+    // The subteam is in reverse order, and has gaps if there are at least 4 PEs.
     let subteam = if pes < 4 {
         ctx.world().split_strided(pes - 1, -1, pes.min(2))?
     } else {
@@ -61,12 +61,12 @@ fn check<T: Value>(
     let pools: Vec<Vec<T>> =
         (0..ctx.n_pes()).map(|pe| pool(pe, 2 * POOL_BYTES / size_of::<T>())).collect();
     let pool = ctx.alloc_from(bytemuck::cast_slice(&pools[ctx.my_pe()]))?;
-    let tester = Tester { ctx, kernel: twins::load(ctx, kernel)?, pools, pool };
+    let tester = Tester { ctx, kernel: parity::load(ctx, kernel)?, pools, pool };
     let (world, subteam_size) = (
         Some(ctx.world()),
         if ctx.n_pes() < 4 { ctx.n_pes().min(2) } else { ctx.n_pes().div_ceil(2) - 1 },
     );
-    // Warps that are full and short, and blocks that are neither one-dimensional nor whole warps.
+    // These cover full and partial warps, and multi-dimensional blocks that are not whole warps.
     let shapes: [(usize, Dim3); 4] =
         [(1, 2.into()), (1, (5, 1, 7).into()), (1, (3, 6, 2).into()), (3, 5.into())];
     for (scope, (blocks, threads)) in shapes.into_iter().enumerate() {
@@ -80,7 +80,7 @@ fn check<T: Value>(
         tester.launch(subteam, scope, Launch::new(blocks, threads), &plan)?;
     }
 
-    // Members whose groups differ, and the smallest and largest blocks.
+    // Members use different kinds of group, and the smallest and largest blocks.
     let mut plan = Plan::<T>::new(ctx.n_pes(), 20);
     plan.scattered(200);
     let scope = (ctx.my_pe() + size_of::<T>()) % SCOPES.len();
@@ -94,7 +94,7 @@ fn check<T: Value>(
     )
 }
 
-/// A list of cases. All PEs make the same one.
+/// A list of cases. All PEs generate the same list.
 struct Plan<T> {
     cases: Vec<Case>,
     members: usize,
@@ -106,15 +106,15 @@ struct Plan<T> {
 /// Where the source lies.
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
-    /// Apart from the destination, this many elements past a multiple of 16 bytes.
+    /// Separate from the destination, and this many elements past a multiple of 16 bytes.
     Apart(usize),
     /// At the destination's start.
     Same,
-    /// With the shorter side as the caller's own part of the longer.
+    /// In place, with the shorter buffer as the caller's own part of the longer one.
     Own,
 }
 
-/// Stands in a case for the start of the caller's own part.
+/// A placeholder in a case for the offset of the caller's own part.
 const OWN: usize = usize::MAX;
 
 impl<T: Value> Plan<T> {
@@ -146,7 +146,7 @@ impl<T: Value> Plan<T> {
         ][self.random.usize(..6).min(3)]
     }
 
-    /// Every length to 67 at every alignment. Calls that are another one by a second name take turns.
+    /// Adds every length up to 67 at every alignment. Calls that are aliases of each other alternate.
     fn short_lengths(&mut self) {
         for (len, shift) in
             (0..=67).flat_map(|len| (0..Self::ALIGNMENTS).map(move |shift| (len, shift)))
@@ -166,7 +166,8 @@ impl<T: Value> Plan<T> {
 
     fn around_changes_of_algorithm(&mut self) {
         let packets = PACKET_LIMIT / self.members / 8 * 8 / size_of::<T>();
-        // The most that the lanes of a warp or of the small block take, and the range of a relay.
+        // These are the limits of the one-packet-per-lane path, for a warp and the small block, and
+        // of the two-hop path.
         let lanes = 32 / size_of::<T>();
         let least_relayed = (PACKET_LIMIT / 2).div_ceil(self.members).div_ceil(size_of::<T>());
         let most_relayed =
@@ -201,7 +202,7 @@ impl<T: Value> Plan<T> {
                 self.add(call, len, shift, source);
             }
         }
-        // Every operator on the path for large sizes, which the lines above leave to chance.
+        // Cover every operator on the path for large sizes, which the cases above reach only by chance.
         for (op, call) in
             (0..T::OPERATORS).flat_map(|op| [(op, Call::Reduce), (op, Call::ReduceScatter)])
         {
@@ -224,7 +225,7 @@ impl<T: Value> Plan<T> {
                 .expect("the number is in range");
             let most = match self.random.usize(..12) {
                 0 => 2 * PACKET_LIMIT / self.members / size_of::<T>(),
-                // What the largest block has lanes for.
+                // This is around the limit of the one-packet-per-lane path in the largest block.
                 1 => 1100 / size_of::<T>(),
                 _ => 40,
             };
@@ -234,7 +235,7 @@ impl<T: Value> Plan<T> {
         }
     }
 
-    /// Adds `call` on parts of `len` elements, with the destination `shift` elements out of line.
+    /// Adds `call` on parts of `len` elements, with the destination misaligned by `shift` elements.
     fn add(&mut self, call: Call, len: usize, shift: usize, source: Source) {
         if self.random.usize(..sample()) != 0 {
             return;
@@ -282,7 +283,7 @@ impl<T: Value> Plan<T> {
     }
 }
 
-/// `case` as the member of `rank` makes it.
+/// Resolves the [`OWN`] placeholders of `case` for the member `rank`.
 fn for_rank(mut case: Case, rank: usize) -> Case {
     match (case.dst, case.src) {
         ([OWN, len], [start, _]) => case.dst[0] = start + rank * len,
@@ -312,7 +313,7 @@ impl<T: Value> Tester<'_, T> {
             .alloc_from(&plan.cases.iter().map(|&case| for_rank(case, rank)).collect::<Vec<_>>())?;
         let (work, log) = (ctx.alloc(POOL_BYTES)?, ctx.alloc::<u8>(16 * plan.logged)?);
         let (signal, offsets) = (ctx.alloc(1)?, ctx.alloc(2 * plan.members + 2)?);
-        twins::publish(ctx, &[team])?;
+        parity::publish(ctx, &[team])?;
         self.kernel.launch_collective(
             launch,
             (team, scope, &cases, &work, &self.pool, &log, signal.at(0), &offsets),
@@ -347,7 +348,7 @@ impl<T: Value> Tester<'_, T> {
     }
 }
 
-/// The region of member `me` after the case. Where a call leaves it unknown, that is taken from `got`.
+/// The expected region of member `me` after the case. Unspecified parts are copied from `got`.
 fn model<T: Value>(case: Case, round: usize, me: usize, pools: &[&[T]], got: &[T]) -> Vec<T> {
     let members = pools.len();
     let region = |rank: usize| &pools[rank][16 * case.pool / size_of::<T>()..][..got.len()];

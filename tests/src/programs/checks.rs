@@ -1,4 +1,4 @@
-//! What all programs use.
+//! Helpers for all test programs.
 
 use symheap::ErrorKind;
 

@@ -21,7 +21,7 @@ pub fn mark() {
 
 pub fn main(fault: &str, pes: usize) -> symheap::Result<()> {
     match fault.strip_prefix("init:") {
-        // The other way in, where dropping the context is what ends the job.
+        // With `Context::init`, it is dropping the context that ends the job.
         Some(fault) => {
             let ctx = Context::init()?;
             commit(&ctx, fault).unwrap_or_else(|error| eprintln!("{error}"));
@@ -80,7 +80,7 @@ fn commit(ctx: &Context, fault: &str) -> ProgramResult<()> {
             match ctx.my_pe() {
                 0 => return Ok(()),
                 CULPRIT => {
-                    // That of a process that has ended is empty.
+                    // The command line of a process that has exited is empty.
                     while std::fs::read(&first).is_ok_and(|line| !line.is_empty()) {
                         std::thread::sleep(Duration::from_millis(5));
                     }
@@ -127,15 +127,16 @@ fn on_host(ctx: &Context, fault: &str) -> ProgramResult<()> {
         "quit" => std::process::exit(0),
         "abort" => std::process::abort(),
         "sent_segv" => {
-            // SAFETY: signals this process.
+            // SAFETY: `kill` accesses no memory, and the target is this process.
             unsafe { libc::kill(libc::getpid(), libc::SIGSEGV) };
             Ok(ctx.barrier_all()?)
         }
         "kill" | "kill_launcher" | "stop_launcher" => {
-            // The launcher passes on the mark.
+            // Give the launcher time to forward the fault time.
             std::thread::sleep(Duration::from_millis(200));
             let signal = if fault == "stop_launcher" { libc::SIGTERM } else { libc::SIGKILL };
-            // SAFETY: signals this process, or the launcher that the test started it with.
+            // SAFETY: `kill` accesses no memory, and the target is this process or the test's own
+            // launcher.
             unsafe {
                 libc::kill(if fault == "kill" { libc::getpid() } else { libc::getppid() }, signal)
             };

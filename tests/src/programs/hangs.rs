@@ -1,5 +1,5 @@
-//! Jobs of three PEs that wait for ever, and jobs that only seem to. Comments name the lines that
-//! reports must have.
+//! Jobs of three PEs that hang, and jobs that only seem to. Trailing comments name the source lines
+//! that the reports must cite.
 
 use std::sync::mpsc;
 use std::thread::{self, sleep};
@@ -12,7 +12,7 @@ use crate::kernels::faults::CULPRIT;
 use crate::kernels::hangs as kernels;
 
 const FOR_GOOD: Duration = Duration::from_secs(30);
-/// Longer than a deadlock takes to be found.
+/// Longer than it takes to detect a deadlock.
 const A_WHILE: Duration = Duration::from_millis(2200);
 
 pub fn run(ctx: &Context, case: &str) -> ProgramResult<()> {

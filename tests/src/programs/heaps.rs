@@ -24,12 +24,12 @@ fn in_space<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
 
 fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     let heap = format!("the {name} heap cannot grow");
-    // Across machines the host heap has less room.
+    // The host heap is smaller in a multi-node job.
     let end = format!(
         "a PE's heap ends at {}",
         if is_multi_node(ctx) && name == "host" { 509 } else { 51 }
     );
-    // More than there is memory for, more than there are addresses for, and more than can be counted.
+    // These sizes exceed the memory, the address space, and the range of `usize`.
     assert_error(
         ctx.alloc_in::<u8, S>(500 << 30),
         ErrorKind::OutOfMemory,
@@ -46,7 +46,7 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
         &["PE ", &heap, "128.0 EiB"],
     );
     if name == "device" && ctx.n_pes() == 8 && symheap::device_count()? == 1 {
-        // On a large GPU the first PEs get theirs, and must give it back.
+        // On a large GPU the first PEs succeed, and must release their memory again.
         assert_error(ctx.alloc_in::<u8, S>(60 << 30), ErrorKind::OutOfMemory, &[&heap, "60.0 GiB"]);
     }
     if ctx.n_pes() > 1 {
@@ -60,7 +60,7 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     Ok(())
 }
 
-/// Buffers that need new chunks, and that lie across chunks, reach the peers. Then the memory goes back.
+/// Peers can access buffers that need new chunks or span several. The memory is then released.
 fn growth<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let (me, next) = (ctx.my_pe(), (ctx.my_pe() + 1) % ctx.n_pes());
     for _ in 0..2 {
@@ -78,7 +78,7 @@ fn growth<S: Space>(ctx: &Context) -> ProgramResult<()> {
         for (buffer, mark) in buffers.iter().zip(0..) {
             assert!(buffer.to_vec()?.iter().all(|&value| value == 100 * me as u32 + mark));
         }
-        // The first gives back what the heap took ahead of need.
+        // The first trim releases what the heap mapped in advance.
         assert!(ctx.trim()? < 16 << 20 && ctx.trim()? == 0);
         assert_eq!(ctx.g(buffers[4].at((3 << 20) - 1), next)?, 100 * next as u32 + 4);
         drop(buffers);
@@ -87,7 +87,7 @@ fn growth<S: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// A block is used again only when every PE has dropped it, in whatever order they do.
+/// A block is reused only after every PE has dropped it, in any order.
 fn reuse<S: Space>(ctx: &Context) -> ProgramResult<()> {
     let mut buffers =
         (0..40).map(|_| ctx.alloc_in::<u8, S>(1000)).collect::<Result<Vec<_>, _>>()?;
@@ -135,7 +135,7 @@ fn transfers<S: Space>(ctx: &Context) -> ProgramResult<()> {
     Ok(ctx.barrier_all()?)
 }
 
-/// A buffer that is dropped while its kernel runs is not handed out under that kernel.
+/// A buffer that is dropped while a kernel uses it is not reallocated before that kernel ends.
 fn drop_in_flight(ctx: &Context) -> ProgramResult<()> {
     let (kernel, first) = (ctx.load(kernels::fill_late)?, ctx.alloc(64)?);
     let address = first.as_ptr();

@@ -18,7 +18,7 @@ pub fn main(name: &str) -> symheap::Result<()> {
     }
 }
 
-/// Jobs one after another in one process, and what outlives or strays from its context.
+/// Runs jobs in turn in one process, with objects that outlive their context or are used with another.
 fn contexts() -> symheap::Result<()> {
     assert_error(symheap::run(0, |_| Ok(())), ErrorKind::Invalid, &["at least one PE"]);
     assert_error(symheap::run(257, |_| Ok(())), ErrorKind::Limit, &["too many PEs", "257", "256"]);
@@ -60,7 +60,7 @@ fn contexts() -> symheap::Result<()> {
     Ok(())
 }
 
-/// A PE's memory stays for its peers after its process has gone.
+/// A PE's memory remains accessible to its peers after its process has exited.
 fn early_leaver() -> symheap::Result<()> {
     let ctx = Context::init()?;
     let (data, pid) =
@@ -75,7 +75,7 @@ fn early_leaver() -> symheap::Result<()> {
     Ok(())
 }
 
-/// As many threads as one GPU takes, and then one more.
+/// Runs the maximum number of thread PEs on one GPU, and then one more.
 fn many_threads() -> symheap::Result<()> {
     let all_on_one = || Builder::new().choose_gpu(|_| 0);
     let totals = all_on_one().run(32, |ctx| {
@@ -97,11 +97,11 @@ fn many_threads() -> symheap::Result<()> {
     Ok(())
 }
 
-/// A context, a stream, memory and a module that the driver made for someone else.
+/// Uses a CUDA context, a stream, memory and a module that were created outside symheap.
 fn adopt() -> symheap::Result<()> {
     type Raw = *mut c_void;
-    // SAFETY: each call is the driver's, with the arguments that its manual gives, and all that
-    // symheap is lent lasts until the process ends.
+    // SAFETY: each driver function gets the arguments that its documentation requires, and
+    // everything that symheap adopts lives until the process exits.
     unsafe {
         let driver = libloading::Library::new("libcuda.so.1").expect("there is a GPU");
         let call = |name: &str, [a, b, c]: [usize; 3]| {

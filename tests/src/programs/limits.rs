@@ -4,7 +4,7 @@ use symheap::{Context, ErrorKind, Host, Launch, Result};
 
 use crate::kernels::basics as kernels;
 
-/// The kind of the error, words of it, and the calls.
+/// The expected kind of error, part of its message, and the calls that cause it.
 type Case = (ErrorKind, &'static str, fn(&Context) -> Result<()>);
 
 pub const OF_CALLS: [Case; 10] = [
@@ -17,7 +17,7 @@ pub const OF_CALLS: [Case; 10] = [
     (ErrorKind::Limit, "too many teams", |ctx| {
         one_too_many(1008, |_| ctx.world().split_strided(0, 1, 2))
     }),
-    // A PE has one from the start.
+    // A PE starts with one stream.
     (ErrorKind::Limit, "too many streams", |ctx| one_too_many(31, |_| ctx.create_stream())),
     (ErrorKind::Invalid, "has a context already", |_| Context::init().map(drop)),
     (ErrorKind::Invalid, "its sides go from 1 to", |ctx| launch(ctx, Launch::new((1, 65536), 1))),

@@ -8,7 +8,7 @@ fn shared_mib() -> ProgramResult<usize> {
     Ok(kib.ok_or("the status has no RssShmem")?.trim().parse::<usize>()? / 1024)
 }
 
-/// It goes back to the system at the next allocation.
+/// A dropped buffer's memory returns to the system at the next allocation.
 pub fn dropped(ctx: &Context) -> ProgramResult<()> {
     let large = ctx.alloc_in::<u8, Host>(200 << 20)?;
     assert!(shared_mib()? >= 200);
@@ -19,7 +19,7 @@ pub fn dropped(ctx: &Context) -> ProgramResult<()> {
     Ok(())
 }
 
-/// A child keeps the values of the fork, when the parent has put another buffer in their place.
+/// A child keeps the values from the time of the fork, even after the parent has reused the memory.
 pub fn forked(ctx: &Context) -> ProgramResult<()> {
     let buffer = ctx.world().alloc_from::<u64, Host>(&[42])?;
     let (at, mut status) = (buffer.as_ptr(), 0);

@@ -1,4 +1,4 @@
-//! What the PEs of a test's job run. The suite starts itself again for each job.
+//! The programs that the PEs of test jobs run. The suite executes itself again for each job.
 
 pub mod atomics;
 pub mod basics;
@@ -11,10 +11,10 @@ pub mod interop;
 pub mod limits;
 mod memory;
 mod outsiders;
+mod parity;
 pub mod schedules;
 mod soak;
 pub mod teams;
-mod twins;
 pub mod values;
 pub mod waits;
 
@@ -46,8 +46,8 @@ const OTHERS: [(&str, Program); 10] = [
     ("traffic", schedules::traffic),
 ];
 
-/// Runs the program `name` on `pes` PEs, unless a launcher says how many. For `compile`, the
-/// number picks a kernel to load.
+/// Runs the program `name` on `pes` PEs, unless a launcher sets the count. For `compile`, `pes`
+/// instead selects the kernel to load.
 pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     if let Some(fault) = name.strip_prefix("fault:") {
         return faults::main(fault, pes);
@@ -68,7 +68,7 @@ pub fn main(name: &str, pes: usize) -> symheap::Result<()> {
     }
 }
 
-/// Whether the job is on several machines.
+/// Whether the job spans several nodes.
 fn is_multi_node(ctx: &Context) -> bool {
     ctx.predefined(symheap::Predefined::Node).is_none_or(|node| node.n_pes() < ctx.n_pes())
 }

@@ -1,4 +1,4 @@
-//! Only the members of a team have its buffers, in kernels too. Four PEs form two rows.
+//! Only a team's members have its buffers, also for kernels. Four PEs form two rows.
 
 use symheap::{Atomic, Context, Device, ErrorKind, Host, Launch, ProgramResult, Space, Team};
 
@@ -12,7 +12,7 @@ pub fn members(ctx: &Context) -> ProgramResult<()> {
     reach::<Host>(ctx, [(&row, 1), (&column, 2)])
 }
 
-/// With each team comes the bit in which the numbers of its two members differ.
+/// Each team is paired with the bit in which the PE numbers of its two members differ.
 fn reach<S: Space>(ctx: &Context, teams: [(&Team, usize); 2]) -> ProgramResult<()> {
     let (add, who_has) = (ctx.load(kernels::add)?, ctx.load(kernels::who_has)?);
     let store_unchecked = ctx.load(kernels::store_unchecked)?;

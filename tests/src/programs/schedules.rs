@@ -33,11 +33,11 @@ pub fn pass_on(ctx: &Context, fences: bool) -> ProgramResult<()> {
     Ok(())
 }
 
-/// A thread's name has all that JSON escapes.
+/// A thread name with every kind of character that needs escaping.
 pub const THREAD: &str = "a\"b\\c\n<d>";
 
-/// To the next PE go 1000 bytes from the host, 80 on a stream and 512 in a kernel. 256 come back in
-/// that kernel and 8 each time in a loop of the host, and PE 0 broadcasts 8.
+/// Each PE sends the next one 1000 bytes from the host, 80 on a stream and 512 in a kernel. It gets
+/// 256 bytes in that kernel, and 8 in each iteration of a host loop. PE 0 broadcasts 8 bytes.
 pub fn traffic(ctx: &Context) -> ProgramResult<()> {
     let next = (ctx.my_pe() + 1) % ctx.n_pes();
     let (bytes, data, word) =

@@ -1,4 +1,4 @@
-//! A valid program of random steps, in which PEs keep each other waiting in every way that they may.
+//! A valid program of random steps, in which PEs keep each other waiting in every legal way.
 
 use std::sync::mpsc;
 use std::thread::{self, sleep};
@@ -8,7 +8,7 @@ use symheap::{Atomic, Cmp, Context, Host, Launch, Op, ProgramResult, Signal};
 
 use crate::kernels::hangs as kernels;
 
-/// `SUITE_SOAK` has its seed, and the seconds after which it makes no further step.
+/// `SUITE_SOAK` holds the seed, and the number of seconds after which no further step starts.
 pub fn run(ctx: &Context) -> ProgramResult<()> {
     let setting = std::env::var("SUITE_SOAK")?;
     let (seed, seconds) = setting.split_once(' ').ok_or("SUITE_SOAK has two numbers")?;
@@ -22,7 +22,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     loop {
         for _ in 0..8 {
             let (slow, other) = (random.usize(..pes), random.usize(..pes));
-            // Often longer than a deadlock takes to be found.
+            // The delay is often longer than it takes to detect a deadlock.
             let delay = Duration::from_millis(if random.u8(..8) == 0 {
                 random.u64(900..2200)
             } else {
@@ -40,7 +40,8 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
                     row.barrier()?;
                     column.barrier()?;
                 }
-                // Each PE's threads make two teams' collectives, in an order of its own.
+                // Each PE's threads call the collectives of two teams, in an order that depends on
+                // the PE.
                 1 => thread::scope(|scope| {
                     let [first, second] =
                         if me % 2 == 0 { [&row, &column] } else { [&column, &row] };
@@ -55,7 +56,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
                     (me == slow).then(signal).transpose()?;
                     await_signal()?;
                 }
-                // A thread that is parked is woken by one that has slept.
+                // A sleeping thread wakes a parked one.
                 3 => thread::scope(|scope| {
                     let (go, told) = mpsc::channel();
                     scope.spawn(move || told.recv().map(|()| (me == slow).then(signal)));
@@ -95,7 +96,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
         let total = sum.to_vec()?[0];
         assert_eq!(total % 1000, pes as u64);
         if total > 1000 {
-            // The last to leave must not be taken for a deadlock either.
+            // Waiting for the last PE to leave must not be reported as a deadlock either.
             sleep(Duration::from_millis(if me == random.usize(..pes) { 1200 } else { 0 }));
             println!("PE {me} is done");
             return Ok(());

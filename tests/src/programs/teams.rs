@@ -2,7 +2,7 @@
 
 use symheap::{Context, ErrorKind, Launch, ProgramResult, Team};
 
-use super::{assert_error, is_multi_node, sample, twins};
+use super::{assert_error, is_multi_node, parity, sample};
 use crate::kernels::basics::{self as kernels, NONE};
 
 pub fn run(ctx: &Context) -> ProgramResult<()> {
@@ -12,13 +12,13 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     refusals(ctx)
 }
 
-/// A packet left from the last time round would be taken for a current one.
+/// When the epoch wraps, old packets must be cleared, or they would be mistaken for current ones.
 fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
     let (team, data, log) =
         (ctx.world().split_strided(0, 1, ctx.n_pes())?, ctx.alloc(100)?, ctx.alloc(2)?);
-    twins::load(ctx, kernels::outlive_packets)?
+    parity::load(ctx, kernels::outlive_packets)?
         .launch_collective(Launch::new(1, 1), (team.as_ref(), &data, &log))?;
-    // A team on several machines sends no packets.
+    // A multi-node team sends no packets.
     let senders = if is_multi_node(ctx) { 0 } else { ctx.n_pes() };
     assert_eq!(log.to_vec()?, [2 * 2 * 100 * senders, 0]);
     Ok(())
@@ -27,8 +27,8 @@ fn wrap_clears_packets(ctx: &Context) -> ProgramResult<()> {
 /// Checks the host's and a kernel's view of `team`, whose members should be `pes`.
 fn check(ctx: &Context, team: Option<&Team>, pes: &[usize]) -> ProgramResult<()> {
     let (me, all, log) = (ctx.my_pe(), ctx.n_pes(), ctx.alloc(10 + 2 * ctx.n_pes())?);
-    let kernel = twins::load(ctx, kernels::queries)?;
-    twins::publish(ctx, &[team])?;
+    let kernel = parity::load(ctx, kernels::queries)?;
+    parity::publish(ctx, &[team])?;
     kernel.launch(Launch::new(1, 1), (team, &log))?;
     let rank = pes.iter().position(|&pe| pe == me);
     let pes = if rank.is_some() { pes } else { &[] };
@@ -89,8 +89,8 @@ fn rows_and_columns(ctx: &Context) -> ProgramResult<()> {
         // A team starts 16 steps before its epoch wraps.
         let (rounds, data) =
             (if sample() == 1 { 20 } else { 2 }, ctx.alloc_from(&[(me + width) as u64; 2])?);
-        twins::publish(ctx, &[Some(&row), Some(&column)])?;
-        twins::load(ctx, kernels::two_teams)?
+        parity::publish(ctx, &[Some(&row), Some(&column)])?;
+        parity::load(ctx, kernels::two_teams)?
             .launch_collective(Launch::new(2, 40), (&row, &column, &data, rounds))?;
         let total = |line: &Vec<usize>| {
             line.iter()

@@ -8,10 +8,10 @@ use symheap::device::{bf16, f16};
 
 /// An element type under test. Operators are numbered: sum, prod, min, max, and, or, xor.
 pub trait Value: Pod + Debug {
-    /// How many of the operators it has.
+    /// The number of operators that the type supports.
     const OPERATORS: usize;
 
-    /// A value of a `class`. Values that are combined share one, so that rare ones meet.
+    /// Draws a value of a `class`. Values that are combined share a class, so that special values meet.
     fn draw(class: u8, random: &mut Rng) -> Self;
     /// `values` combined in order.
     fn reduce(op: usize, values: impl Iterator<Item = Self>) -> Self;
@@ -23,7 +23,7 @@ pub trait Value: Pod + Debug {
         bytemuck::bytes_of(&self) == bytemuck::bytes_of(&other)
     }
 
-    /// Arithmetic does not fix the bits of a NaN.
+    /// Compares bit for bit, except that all NaNs are equal, since their bits are unspecified.
     fn is_like(self, other: Self) -> bool {
         self.is_same(other) || self.is_nan() && other.is_nan()
     }
@@ -125,7 +125,7 @@ floats! {
     f64, f64, std::convert::identity;
 }
 
-/// `len` values for `pe`. Those at one position have one class on all PEs.
+/// `len` values for `pe`. The values at one index have the same class on all PEs.
 pub fn pool<T: Value>(pe: usize, len: usize) -> Vec<T> {
     let (mut classes, mut random) = (Rng::with_seed(1), Rng::with_seed(100 + pe as u64));
     (0..len).map(|_| T::draw(classes.u8(..12), &mut random)).collect()

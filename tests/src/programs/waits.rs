@@ -4,7 +4,7 @@ use fastrand::Rng;
 use symheap::device::{Atomic, AtomicInteger, Cmp, KernelFn, View};
 use symheap::{Context, Launch, ProgramResult};
 
-use super::{sample, twins};
+use super::{parity, sample};
 use crate::kernels::waits::{self as kernels, LOGGED, NONE, WORDS, comparison, wait_kind};
 
 type Params<T> = (View<Atomic<T>>, View<T>, View<T>, View<T>, View<i32>, View<usize>);
@@ -16,11 +16,11 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     check(ctx, kernels::waits_i64, [i64::MIN, -1, 0, 1 << 32, i64::MAX])?;
 
     let (words, picks) = (ctx.alloc(WORDS)?, ctx.alloc::<u32>(WORDS)?);
-    twins::load(ctx, kernels::pick_any)?.launch(Launch::new(1, 1), (&words, &picks))?;
+    parity::load(ctx, kernels::pick_any)?.launch(Launch::new(1, 1), (&words, &picks))?;
     assert!(!picks.to_vec()?.contains(&0), "wait_until_any never came to some word");
 
     let (kernel, rounds) =
-        (twins::load(ctx, kernels::pass_messages)?, 300usize.div_ceil(sample()) as u64);
+        (parity::load(ctx, kernels::pass_messages)?, 300usize.div_ceil(sample()) as u64);
     for (scope, (blocks, threads)) in [(1, 1), (1, 32), (1, 100), (3, 40)].into_iter().enumerate() {
         let (inbox, signals, stale) = (ctx.alloc(500)?, ctx.alloc(2)?, ctx.alloc(1)?);
         kernel.launch_collective(
@@ -47,7 +47,7 @@ fn holds<T: Ord>(cmp: Cmp, word: T, value: T) -> bool {
     }
 }
 
-/// `ladder` rises, and has values on both sides of the sign bit and of the word's halves.
+/// `ladder` is ascending, and has values on both sides of the sign bit and of the word's upper half.
 fn check<T: AtomicInteger>(
     ctx: &Context,
     kernel: KernelFn<Params<T>>,
@@ -56,7 +56,7 @@ fn check<T: AtomicInteger>(
     let (rounds, mut random) = (384usize.div_ceil(sample()), Rng::with_seed(7));
     let values: Vec<_> = (0..rounds * WORDS).map(|_| ladder[random.usize(1..4)]).collect();
     let before: Vec<_> = (0..rounds * WORDS).map(|_| ladder[random.usize(..5)]).collect();
-    // Some rounds leave out every word, and some none.
+    // Some rounds exclude every word, and some exclude none.
     let status: Vec<_> = (0..rounds * WORDS)
         .map(|i| [0, 7, -i32::from(random.bool())][(i / WORDS % 7).min(2)])
         .collect();
@@ -80,7 +80,7 @@ fn check<T: AtomicInteger>(
         ctx.alloc_from(&values)?,
         ctx.alloc_from(&status)?,
     );
-    twins::load(ctx, kernel)?.launch_collective(
+    parity::load(ctx, kernel)?.launch_collective(
         Launch::new(1, 33),
         (&words, &inputs.0, &inputs.1, &inputs.2, &inputs.3, &log),
     )?;

@@ -1,0 +1,171 @@
+//! `symheap run` and `symheap doctor`, and the settings.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::Trial;
+
+use super::{Finish, has_gpu, needs_gpu, program, symheap, test_case, test_case_if, without_mps};
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        test_case("command::run_statuses", run_statuses),
+        test_case("command::oshrun_has_the_flags_of_run", oshrun_has_the_flags_of_run),
+        test_case("command::most_pes", most_pes),
+        test_case("command::settings", settings),
+        test_case("command::doctor", doctor),
+        test_case("command::keeper_stops_its_daemon", keeper_stops_its_daemon),
+        test_case_if("command::mps_always_stops", needs_gpu, mps_always_stops),
+        test_case_if("command::too_many_for_mps", needs_gpu, too_many_for_mps),
+        test_case_if("command::warns_without_mps", needs_gpu, warns_without_mps),
+    ]
+}
+
+fn shell(pes: &str, script: &str) -> Command {
+    let mut command = symheap(&["run", "-n", pes, "sh", "-c", script]);
+    command.arg(program("ring"));
+    command
+}
+
+fn run_statuses() {
+    shell("3", "echo PE=$SYMHEAP_PE").finish().succeeded().said(&["PE=2"]).said_times(3, "PE=");
+    shell("3", "test $SYMHEAP_PE = 2 && exit 5; exec $0")
+        .finish()
+        .ended_with(5)
+        .said(&["PE 2: exited with status 5"]);
+    shell("2", "test $SYMHEAP_PE = 1 || exec $0")
+        .finish()
+        .ended_with(1)
+        .said(&["PE 1: left the job while PE 0 waits for it in init"]);
+    shell("1", "$0 && $0").finish().ended_with(1).said(&["another process is PE 0"]);
+    symheap(&["run", "-n", "2", "no-such-program"])
+        .finish()
+        .ended_with(127)
+        .said(&["cannot start `no-such-program`"]);
+    shell("0", "true").finish().ended_with(1).said(&["at least one PE"]);
+    Command::new(program("ring"))
+        .env("SYMHEAP_JOB", "stale")
+        .finish()
+        .ended_with(1)
+        .said(&["cannot reach the launcher", "SYMHEAP_JOB"]);
+}
+
+fn oshrun_has_the_flags_of_run() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let flags =
+        ["-np", "2", "--trace=run.json", "--nodes", "1", "--node-id", "0", "echo", "it ran"];
+    let outcome = symheap(&flags).arg0("oshrun").current_dir(&folder).finish();
+    outcome.succeeded().said_times(2, "it ran");
+    assert!(folder.path().join("run.json.svg").exists());
+}
+
+fn most_pes() {
+    shell("256", "exec $0")
+        .env("SYMHEAP_DEVICE", "cpu")
+        .finish()
+        .succeeded()
+        .said(&["PE 0 got [255, 255, 255]"])
+        .said_times(256, " got ");
+}
+
+fn settings() {
+    let ring = |name, value| {
+        // An empty list hides any GPU from the driver.
+        let mut ring = Command::new(program("ring"));
+        ring.env("CUDA_VISIBLE_DEVICES", "").env_remove("SYMHEAP_DEVICE").env(name, value).finish()
+    };
+    ring("SYMHEAP_DEVICE", "").succeeded().said_times(1, "kernels are emulated");
+    ring("SYMHEAP_DEVICE", " CPU ").succeeded().said(&["emulated", "SYMHEAP_DEVICE=cpu"]);
+    ring("SYMHEAP_DEVICE", "cuda").ended_with(1).said(&["SYMHEAP_DEVICE=cuda asks for a GPU, but"]);
+    ring("SYMHEAP_DEVICE", "gpu")
+        .ended_with(1)
+        .said(&["SYMHEAP_DEVICE=gpu is not understood", "`cuda`"]);
+    ring("SYMHEAP_SEED", "-1").ended_with(1).said(&["SYMHEAP_SEED=-1 is not understood"]);
+    ring("SYMHEAP_DUMP", "ptx,asm").ended_with(1).said(&["SYMHEAP_DUMP=ptx,asm is not understood"]);
+    ring("SYMHEAP_DUMP", "ptx, llvm")
+        .succeeded()
+        .said_times(1, ".entry ring_kernel")
+        .said(&["define ptx_kernel"]);
+    let hidden = shell("2", "exec $0")
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("SYMHEAP_DEVICE", "cuda")
+        .finish();
+    hidden.ended_with(1).said(&["symheap: PE ", "asks for a GPU"]);
+}
+
+fn doctor() {
+    let outcome = symheap(&["doctor"]).finish().succeeded().said(&[
+        "ok",
+        "test_case job",
+        if has_gpu() { "NVIDIA" } else { "emulator" },
+    ]);
+    let (problems, mends) =
+        (outcome.output.matches("missing  ").count(), outcome.output.matches("mend: ").count());
+    assert_eq!(problems, mends, "{}", outcome.output);
+    symheap(&["doctor"]).env("PATH", "").finish().succeeded().said(&["missing", "rustc"]);
+    symheap(&["doctor"])
+        .env("SYMHEAP_SEED", "x")
+        .finish()
+        .ended_with(1)
+        .said(&["FAILED", "SYMHEAP_SEED=x"]);
+}
+
+/// Uses a script in place of NVIDIA's control program, so that the test needs no GPU.
+fn keeper_stops_its_daemon() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let (mock, log) = (folder.path().join("nvidia-cuda-mps-control"), folder.path().join("log"));
+    let script = format!(
+        "#!/bin/sh\nread command; echo \"$1$command in $CUDA_MPS_PIPE_DIRECTORY\" >> {}\n",
+        log.display()
+    );
+    fs::write(&mock, script)
+        .and_then(|()| fs::set_permissions(&mock, fs::Permissions::from_mode(0o755)))
+        .expect("the mock is written");
+    let outcome = symheap(&["keep-mps"]).env("PATH", folder.path()).finish().succeeded();
+    let pipes = outcome.output.trim();
+    assert_eq!(
+        fs::read_to_string(log).ok(),
+        Some(format!("-d in {pipes}\nquit -t 5 in {pipes}\n"))
+    );
+    assert!(!Path::new(pipes).exists());
+}
+
+fn mps_always_stops() {
+    let pes = (symheap::device_count().expect("the settings are good") + 1).to_string();
+    for (ending, status) in
+        [("true", 0), ("exit 3", 3), ("kill -INT $PPID", 130), ("kill -KILL $PPID", 137)]
+    {
+        let show = "echo daemon $CUDA_MPS_PIPE_DIRECTORY $(cat $CUDA_MPS_PIPE_DIRECTORY/*.pid)";
+        // The pause gives the launcher time to forward that line.
+        let script = format!("$0; test $SYMHEAP_PE != 0 || {{ {show}; sleep 0.3; {ending}; }}");
+        let outcome = shell(&pes, &script).finish().ended_with(status).said_times(0, "warning");
+        let daemon =
+            outcome.output.lines().find_map(|line| line.strip_prefix("daemon ")?.split_once(' '));
+        let (pipes, pid) = daemon.unwrap_or_else(|| panic!("no daemon ran:\n{}", outcome.output));
+        let is_there = || {
+            Path::new(pipes).exists()
+                || fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+        };
+        // A launcher waits for its daemon to stop, unless the launcher was killed.
+        let began = Instant::now();
+        while status == 137 && is_there() && began.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        assert!(!is_there(), "the daemon outlived `{ending}`");
+    }
+}
+
+fn warns_without_mps() {
+    let gpus = symheap::device_count().expect("the settings are good");
+    let mut job = without_mps(gpus + 1, "waits");
+    job.env("SUITE_SAMPLE", "20").finish().succeeded().said_times(1, "share a GPU without MPS");
+}
+
+fn too_many_for_mps() {
+    let outcome = shell("49", "exec $0").env("CUDA_VISIBLE_DEVICES", "0").finish();
+    outcome.ended_with(1).said(&["symheap: PE ", "too many PEs: MPS takes 48"]);
+}

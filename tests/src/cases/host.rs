@@ -1,0 +1,47 @@
+//! The host's calls from Rust, in both spaces.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::start::{mpirun, needs_open_mpi};
+use super::{Finish, Pes, program, test_case, test_case_if};
+
+const FAULTS: [(&str, &str); 4] = [
+    ("no_gpu", "PE 2 has no GPU"),
+    ("world", "a team in which a PE has no GPU"),
+    ("context", "PE 7 is out of range for a context of 3 PEs"),
+    ("shared_context", "PE 7 is out of range for its context's team"),
+];
+
+fn job(name: &str, pes: Pes) -> Command {
+    pes.command(program("host-tests"), &[name])
+}
+
+pub fn cases() -> Vec<Trial> {
+    let mut cases = vec![test_case_if("host::communicator", needs_open_mpi, || {
+        let outcome = mpirun(2).arg(program("host-tests")).args(["communicator", "2"]).finish();
+        outcome.succeeded().said_times(4, "counts [2]").said_times(4, "counts [4]");
+    })];
+    let sizes: [(_, &[_]); 4] =
+        [("host_only", &[2]), ("again", &[3]), ("calls", &[1, 2, 3, 8]), ("mixed", &[5])];
+    for (name, sizes) in sizes {
+        for pes in sizes.iter().flat_map(|&count| Pes::both(count)) {
+            cases.push(test_case(format!("host::{name}::{}", pes.label()), move || {
+                let outcome = job(name, pes).finish().succeeded().said_times(0, "warning");
+                if name == "host_only" {
+                    outcome.said_times(0, "emulated");
+                }
+            }));
+        }
+    }
+    for (name, words) in FAULTS {
+        cases.push(test_case(format!("host::faults::{name}"), move || {
+            job(name, Pes::Threads(5))
+                .finish()
+                .ended_with(1)
+                .said(&["PE 1: a kernel failed", words]);
+        }));
+    }
+    cases
+}
