@@ -26,41 +26,54 @@ macro_rules! variables {
 }
 
 variables! {
-    DEVICE "SYMHEAP_DEVICE" => "`auto` (the default) uses a GPU if there is one, `cuda` insists on \
-        one, `cpu` uses the emulator, `pretend` gives it to C programs too, `none` has no GPU at all",
-    TIMEOUT "SYMHEAP_TIMEOUT" => "seconds in one wait after which the job ends with a report; \
-        0 (the default) is never",
-    WARN_AFTER "SYMHEAP_WARN_AFTER" => "seconds in one wait after which that report is a warning; \
-        60 by default, and 0 is never",
-    DEADLOCK "SYMHEAP_DEADLOCK" => "1 (the default) ends a job that is in a deadlock, and 0 is for \
-        one that something outside it may wake",
-    CHECK "SYMHEAP_CHECK" => "1 holds every address against its block, on the host and in kernels; \
-        0 by default",
-    SEED "SYMHEAP_SEED" => "a whole number that picks one schedule of the emulator, with puts \
-        delivered late; with none, PEs run freely",
-    MACHINES "SYMHEAP_MACHINES" => "a number of machines for a job's PEs to pretend to be on, in equal \
-        runs; 1 by default",
-    STANDALONE "SYMHEAP_STANDALONE" => "1 ignores MPI and every launcher but ours, so that a process that \
-        another has started is a job of its own; 0 by default",
-    NODES "SYMHEAP_NODES" => "the number of nodes of a job that starts over TCP",
-    NODE_ID "SYMHEAP_NODE_ID" => "which of them this is, from 0",
-    PES_PER_NODE "SYMHEAP_PES_PER_NODE" => "the number of this node's PEs, if it has several processes \
-        and no launcher",
-    SERVER "SYMHEAP_SERVER" => "the `HOST:PORT` at which node 0 listens",
-    SECRET "SYMHEAP_SECRET" => "any text that the nodes of that job have, and nobody else",
-    INTERFACE "SYMHEAP_INTERFACE" => "the network interface whose address goes into a unique id; by \
-        default all do",
-    START_TIMEOUT "SYMHEAP_START_TIMEOUT" => "seconds that a job waits for all its processes to start; \
-        120 by default, and 0 is for ever",
-    DUMP "SYMHEAP_DUMP" => "what to dump of each Rust kernel as it is loaded: any of `ptx,llvm,sass,registers`",
-    DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder for those dumps, in place of standard error",
-    SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" => "how much of each heap a PE is sure to get: \
-        bytes, or a number with k, m, g or t, such as `1.5g`; heaps grow beyond it on demand",
+    DEVICE "SYMHEAP_DEVICE" =>
+        "`auto` (the default) uses a GPU if there is one, `cuda` requires one, `cpu` uses the \
+        emulator in Rust programs, `pretend` uses it in C and Python too, and `none` uses neither",
+    TIMEOUT "SYMHEAP_TIMEOUT" =>
+        "seconds that one wait may last before the job ends with a hang report; 0 (the default) \
+        means no limit",
+    WARN_AFTER "SYMHEAP_WARN_AFTER" =>
+        "seconds that one wait may last before a hang report is printed as a warning; 60 by \
+        default, and 0 means never",
+    DEADLOCK "SYMHEAP_DEADLOCK" =>
+        "1 (the default) ends a deadlocked job; use 0 if something outside the job may end its \
+        waits",
+    CHECK "SYMHEAP_CHECK" =>
+        "1 checks every access against the bounds of its allocation, on the host and in kernels; 0 \
+        by default",
+    SEED "SYMHEAP_SEED" =>
+        "a whole number that selects a deterministic schedule of the emulator, with delayed puts; \
+        if unset, PEs run freely",
+    MACHINES "SYMHEAP_MACHINES" =>
+        "the number of simulated nodes to split the job into, each with an equal range of \
+        consecutive PEs; 1 by default",
+    STANDALONE "SYMHEAP_STANDALONE" =>
+        "1 ignores MPI and every launcher except symheap's, so that each process they start is a \
+        job of its own; 0 by default",
+    NODES "SYMHEAP_NODES" => "the number of nodes in a job that bootstraps over TCP",
+    NODE_ID "SYMHEAP_NODE_ID" => "the index of this node in such a job, from 0",
+    PES_PER_NODE "SYMHEAP_PES_PER_NODE" =>
+        "the number of PEs on this node, if it has several processes and no launcher",
+    SERVER "SYMHEAP_SERVER" => "the `HOST:PORT` on which node 0 listens",
+    SECRET "SYMHEAP_SECRET" =>
+        "any text that only the nodes of the job know, with which they authenticate each other",
+    INTERFACE "SYMHEAP_INTERFACE" =>
+        "the network interface whose address is put in a unique id; by default, all of them",
+    START_TIMEOUT "SYMHEAP_START_TIMEOUT" =>
+        "seconds that a job waits for all its processes to start; 120 by default, and 0 means no \
+        limit",
+    DUMP "SYMHEAP_DUMP" =>
+        "what to dump for each Rust kernel when it is loaded: any of `ptx,llvm,sass,registers`",
+    DUMP_DIR "SYMHEAP_DUMP_DIR" => "a folder to write kernel dumps to, instead of standard error",
+    SIZE "SHMEM_SYMMETRIC_SIZE" "SMA_SYMMETRIC_SIZE" =>
+        "the guaranteed size of each heap of a PE, in bytes or with the suffix k, m, g or t, such \
+        as `1.5g`; heaps grow beyond it on demand",
     DEVICE_SIZE "SHMEM_DEVICE_SYMMETRIC_SIZE" "SHMEM_GPU_SYMMETRIC_SIZE" "NVSHMEM_SYMMETRIC_SIZE" =>
-        "the same for the device heap alone, as a size such as `512m`",
-    VERSION "SHMEM_VERSION" "SMA_VERSION" => "if set, PE 0 prints the version at the start",
-    INFO "SHMEM_INFO" "SMA_INFO" => "if set, PE 0 prints this table at the start",
-    DEBUG "SHMEM_DEBUG" "SMA_DEBUG" => "if set, each PE says when it joins, opens its GPU, allocates and leaves",
+        "the guaranteed size of the device heap alone, such as `512m`",
+    VERSION "SHMEM_VERSION" "SMA_VERSION" => "if set, PE 0 prints the version at start-up",
+    INFO "SHMEM_INFO" "SMA_INFO" => "if set, PE 0 prints this table at start-up",
+    DEBUG "SHMEM_DEBUG" "SMA_DEBUG" =>
+        "if set, each PE prints a line when it joins the job, opens its GPU, allocates and leaves",
 }
 
 impl Variable {
