@@ -25,7 +25,7 @@ const ENDINGS: &[(&str, i32, &[&[&str]])] = &[
         1,
         &[
             &["deadlock: every thread of every PE waits"],
-            &["PE 0 and PE 2: barrier_all at", "waits for PE 1 on another machine"],
+            &["PE 0 and PE 2: barrier_all at", "waits for PE 1 on another node"],
             &["PE 1: wait_until at", "is >= 5, and sees 2"],
         ],
     ),

@@ -4,6 +4,7 @@ pub(crate) mod environment;
 pub(crate) mod error;
 pub mod members;
 pub(crate) mod memcpy;
+pub(crate) mod os;
 pub mod panic;
 pub(crate) mod reduce;
 pub mod settings;

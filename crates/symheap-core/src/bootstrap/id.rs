@@ -8,8 +8,9 @@ use std::sync::Mutex;
 use bytemuck::{Pod, Zeroable};
 
 use super::interfaces::{addresses, from_octets, machine, to_octets};
-use super::secret::{Secret, random};
+use super::secret::Secret;
 use super::wire::bind;
+use crate::base::os::random;
 use crate::base::settings::Settings;
 use crate::{Result, ensure, lock};
 

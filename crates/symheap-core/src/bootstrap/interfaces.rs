@@ -4,6 +4,8 @@ use std::ffi::CStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::net::{IpAddr, Ipv6Addr};
 
+use crate::base::os::address_of;
+
 pub fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
@@ -32,28 +34,6 @@ pub fn to_octets(address: IpAddr) -> [u8; 16] {
 
 pub fn from_octets(octets: [u8; 16]) -> IpAddr {
     Ipv6Addr::from(octets).to_canonical()
-}
-
-/// # Safety
-/// `at` is null or a socket's address.
-pub unsafe fn address_of(at: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's contract, and its family says which kind it is.
-    unsafe {
-        match i32::from(at.as_ref()?.sa_family) {
-            libc::AF_INET => Some(
-                at.cast::<libc::sockaddr_in>()
-                    .read_unaligned()
-                    .sin_addr
-                    .s_addr
-                    .to_ne_bytes()
-                    .into(),
-            ),
-            libc::AF_INET6 => {
-                Some(at.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into())
-            }
-            _ => None,
-        }
-    }
 }
 
 /// Those by which other machines may reach this one, IPv4 first: of one `interface`, or of all.

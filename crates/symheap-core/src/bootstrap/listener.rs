@@ -11,9 +11,10 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use super::message::{LIMIT, Message};
 use super::participants::Participants;
 use super::root::Machine;
-use super::secret::{Nonce, Secret, random};
+use super::secret::{Nonce, Secret};
 use super::wire::Wire;
 use super::{unix, wire};
+use crate::base::os::random;
 use crate::job::VERSION;
 use crate::{Error, ErrorKind, Result, bail};
 

@@ -8,9 +8,9 @@ use rustix::net::{self, RecvFlags, SocketFlags, SocketType};
 
 use super::link::Link;
 use super::rendezvous::Rendezvous;
-use super::secret::random;
 use super::unix::{connect, is_ours, listen, receive_job, send};
 use super::{GRACE, Membership, abandon, environment, marker};
+use crate::base::os::random;
 use crate::hang::Role;
 use crate::job::{Failure, Job, State};
 use crate::{Error, Result, ensure, hang, lock};

@@ -1,7 +1,8 @@
 //! Where the processes of a job meet, and which of them this one is.
 
 use super::id::UniqueId;
-use super::secret::{Secret, random};
+use super::secret::Secret;
+use crate::base::os::random;
 use crate::job::Roster;
 use crate::{Result, ensure};
 

@@ -2,8 +2,6 @@
 
 use hmac_sha256::{HMAC, Hash};
 
-use crate::{Error, Result};
-
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
 
@@ -29,11 +27,4 @@ impl Secret {
     pub fn number(&self, purpose: &str, bytes: &[u8]) -> u64 {
         bytemuck::pod_read_unaligned(&self.derive(purpose, bytes)[..8])
     }
-}
-
-pub fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
-        .map_err(Error::system("get random bytes"))?;
-    Ok(bytes)
 }

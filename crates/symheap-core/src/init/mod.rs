@@ -16,6 +16,7 @@ use crate::heap::{AllocationTable, FileBacking, GRANULE, Heap};
 use crate::job::trace::Tracer;
 use crate::job::{State, segment};
 use crate::pe::{DeviceState, Pe, Process, bounce};
+use crate::service::network::HostHeaps;
 use crate::team::Teams;
 use crate::{Error, Result, ensure};
 pub use globals::Globals;
@@ -60,7 +61,13 @@ impl Pe {
     ) -> Result<Arc<Self>> {
         let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
         let segment_bytes = 1 << job.segment_shift();
-        let (teams, own) = (Teams::new(&job, window, me), job.segment_in(window, me));
+        let net = process.membership.net.get().cloned();
+        if let Some(net) = &net {
+            // No peer can send a request until all PEs have taken the first step below.
+            let heaps = HostHeaps { job: Arc::clone(&job), window: Arc::clone(window) };
+            net.set_host_handler(Box::new(heaps));
+        }
+        let (teams, own) = (Teams::new(&job, net.clone(), window, me), job.segment_in(window, me));
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
@@ -101,7 +108,7 @@ impl Pe {
             layout: Layout::new(&job, &claims),
             left: false.into(),
             stages: Mutex::default(),
-            net: process.membership.net.get().cloned(),
+            net,
             this: this.clone(),
             me,
             job,
@@ -109,7 +116,7 @@ impl Pe {
         });
         pe.debug(format_args!("joined a job of {} PEs", pe.job.pes()));
         if let Some(net) = &pe.net {
-            net.serve_for(&pe);
+            net.set_device_handler(me, Arc::<Self>::downgrade(&pe));
             pe.debug(format_args!(
                 "is on machine {}, and reaches the others by {}",
                 pe.job.node_of(me),

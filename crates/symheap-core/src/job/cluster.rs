@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use symheap_device::abi::MAX_WORLD;
 
 use crate::bootstrap::interfaces::{from_octets, to_octets};
-use crate::transport::ofi::NAME_BYTES;
+
+/// The most bytes in the name of a network endpoint.
+pub(crate) const NAME_BYTES: usize = 112;
 
 /// How a PE's process is reached. Zeros are a blank one.
 #[derive(Clone, Copy, Pod, Zeroable)]

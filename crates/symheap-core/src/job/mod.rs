@@ -10,6 +10,7 @@ mod failure;
 mod fault;
 mod fork;
 mod mapping;
+pub(crate) mod progress;
 mod roster;
 pub mod segment;
 mod sparse;
@@ -27,9 +28,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Mutex, OnceLock, Weak};
 
 pub use caller::Caller;
+pub(crate) use cluster::NAME_BYTES;
 pub use cluster::{Cluster, NicAddress, Progress};
 pub use core_file::note_variables;
 pub use failure::{Failure, Reporter};
@@ -50,7 +52,6 @@ pub use window::Window;
 use crate::base::Bytes;
 use crate::base::members::Members;
 use crate::base::settings::Settings;
-use crate::transport::Net;
 use crate::{Error, Result, ensure};
 
 /// Goes up with any change to what a job's processes share: this file with its slots, and their
@@ -121,7 +122,7 @@ pub struct Job {
     here: Box<[usize]>,
     is_multi_node: bool,
     /// This process's way to the other machines.
-    net: OnceLock<Weak<Net>>,
+    net: OnceLock<Weak<dyn progress::Progress>>,
     shift: u32,
     crowded: bool,
     failure: OnceLock<Failure>,
@@ -241,16 +242,6 @@ impl Job {
 
     pub(crate) fn check_if(&self, is_wanted: bool) {
         self.header().checked.fetch_or(is_wanted, Ordering::Relaxed);
-    }
-
-    /// Has this process's waits make the network's progress.
-    pub(crate) fn attach(&self, net: &Arc<Net>) {
-        self.net.get_or_init(|| Arc::downgrade(net));
-    }
-
-    #[inline]
-    pub(crate) fn net(&self) -> Option<Arc<Net>> {
-        self.net.get()?.upgrade()
     }
 
     #[inline]

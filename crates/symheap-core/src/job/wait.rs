@@ -31,7 +31,7 @@ impl Backoff<'_> {
     /// Says whether the wait is no longer a short one.
     pub fn pause(&mut self) -> bool {
         if self.spins_left > 0 {
-            self.job.attend(true);
+            self.job.make_progress(true);
             self.spins_left -= 1;
             std::hint::spin_loop();
             return false;
@@ -42,9 +42,9 @@ impl Backoff<'_> {
         }
         if waited < Self::YIELD_FOR {
             std::thread::yield_now();
-            self.job.attend(true);
+            self.job.make_progress(true);
         } else {
-            self.job.attend(false);
+            self.job.make_progress(false);
             // Oversleeping then costs a few percent at most.
             crate::base::signals::nap((waited / 32).min(Self::LONGEST_SLEEP));
         }
@@ -57,14 +57,6 @@ impl Job {
         // With more PEs than cores, spinning only keeps the awaited PE from running.
         let spins_left = if self.crowded { 0 } else { Backoff::SPINS };
         Backoff { job: self, spins_left, yielding_since: None }
-    }
-
-    /// Makes the network's progress, for a thread that `stays` at it or not.
-    #[inline]
-    fn attend(&self, stays: bool) {
-        if let Some(net) = self.net() {
-            net.attend(stays);
-        }
     }
 
     /// Lets another thread run if the calling one takes turns, and says whether it does.
@@ -86,7 +78,7 @@ impl Job {
         if self.crowded {
             std::thread::yield_now();
         }
-        self.attend(true);
+        self.make_progress(true);
         self.check()
     }
 

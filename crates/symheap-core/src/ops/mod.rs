@@ -11,5 +11,6 @@ pub mod teams;
 mod wait;
 
 pub use amo::Word;
-pub use coll::{Collective, Pattern, Via, for_kernel};
+pub(crate) use coll::for_kernel;
+pub use coll::{Collective, Pattern, Via};
 pub use copy_path::CopyPath;

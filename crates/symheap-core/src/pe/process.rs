@@ -51,7 +51,6 @@ impl Process {
             let opened = Net::open(job, pes.clone(), self.plan.gpus.is_ok());
             let _ = net.set(opened.map_err(|error| self.membership.blame(error))?);
         }
-        net.get().into_iter().for_each(|net| net.serve_from(&self.host_window));
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use crate::base::members::{Members, PeSet};
 use crate::base::{Signature, host_copy};
 use crate::hang::{name_pes, name_team};
 use crate::job::{Failure, Job, Needs, State, Wait, caller, name_call};
+use crate::transport::Net;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Bytes that one message carries. The first 32 share the header's cache line.
@@ -76,7 +77,7 @@ pub struct Channel {
     /// The thread that has locked `step`, or 0.
     holder: AtomicUsize,
     /// If the members are on several machines. Their mailboxes are then copies, which this keeps.
-    pub inter_node: Option<Box<InterNodeExchange>>,
+    pub(crate) inter_node: Option<Box<InterNodeExchange>>,
 }
 
 impl Channel {
@@ -85,8 +86,9 @@ impl Channel {
     /// # Safety
     /// `mailbox` gives the address of that of each member on this machine, and they are mapped
     /// whenever this is used.
-    pub unsafe fn new(
+    pub(crate) unsafe fn new(
         job: &Arc<Job>,
+        net: Option<&Arc<Net>>,
         members: Members,
         me: usize,
         owner: Owner,
@@ -111,7 +113,8 @@ impl Channel {
         if near.members.size() == members.size() {
             return Ok(near);
         }
-        let inter_node = Box::new(InterNodeExchange::new(near));
+        let net = net.expect("a job on several nodes has a network");
+        let inter_node = Box::new(InterNodeExchange::new(near, Arc::clone(net)));
         Ok(of(members.clone(), vec![inter_node.own_mailbox(); members.size()], Some(inter_node)))
     }
 
@@ -125,6 +128,12 @@ impl Channel {
     /// The members on this machine.
     pub fn near(&self) -> &Members {
         self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.near.members)
+    }
+
+    /// The number of nodes that have members.
+    #[inline]
+    pub(crate) fn nodes(&self) -> usize {
+        self.inter_node.as_ref().map_or(1, |inter_node| inter_node.nodes())
     }
 
     /// The wait of `call` for `missing`, who are there for `whom` besides themselves.
@@ -269,7 +278,7 @@ impl<'a> Exchange<'a> {
         own.header
             .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
         if let Some(inter_node) = &channel.inter_node {
-            inter_node.circulate(channel, step, alike)?;
+            inter_node.exchange(channel, step, alike)?;
         }
 
         let mut all_well = flags & REFUSED == 0;

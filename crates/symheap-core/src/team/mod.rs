@@ -1,5 +1,6 @@
 //! A PE's teams: ordered sets of PEs with collective state of their own.
 
+pub(crate) mod bruck;
 pub mod channel;
 mod inter_node;
 
@@ -8,13 +9,14 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use channel::{Channel, Exchange};
-pub use inter_node::InterNodeExchange;
+pub(crate) use inter_node::InterNodeExchange;
 use symheap_device::abi::{FIRST_EPOCH, MAX_TEAMS};
 
 use crate::base::members::Members;
 use crate::job::{Job, State, Window, segment};
 use crate::lock;
 use crate::team::channel::{Mailbox, Owner};
+use crate::transport::Net;
 
 /// Team numbers below this are for the predefined teams.
 pub(crate) const RESERVED: usize = 16;
@@ -83,6 +85,7 @@ pub(crate) struct Numbers {
     pub(crate) serial: AtomicU64,
     pub(crate) window: Arc<Window>,
     job: Arc<Job>,
+    net: Option<Arc<Net>>,
     me: usize,
 }
 
@@ -127,7 +130,14 @@ impl Numbers {
             let mailbox = |pe| Ok(self.address(pe, segment::team(number)));
             // SAFETY: the team keeps `self`, and with it the window.
             unsafe {
-                Channel::new(&self.job, members.clone(), self.me, Owner::Team(number), mailbox)
+                Channel::new(
+                    &self.job,
+                    self.net.as_ref(),
+                    members.clone(),
+                    self.me,
+                    Owner::Team(number),
+                    mailbox,
+                )
             }
             .ok()
         };
@@ -162,13 +172,19 @@ pub struct Teams {
 }
 
 impl Teams {
-    pub fn new(job: &Arc<Job>, window: &Arc<Window>, me: usize) -> Self {
+    pub(crate) fn new(
+        job: &Arc<Job>,
+        net: Option<Arc<Net>>,
+        window: &Arc<Window>,
+        me: usize,
+    ) -> Self {
         let numbers = Arc::new(Numbers {
             uses: Mutex::new((0..MAX_TEAMS).map(|_| Use::Free).collect()),
             agencies: Mutex::default(),
             serial: 0.into(),
             window: Arc::clone(window),
             job: Arc::clone(job),
+            net,
             me,
         });
         let world = numbers.team((0..job.pes()).collect(), 0, 0, false);

@@ -1,133 +1,145 @@
-//! What travels over the fabric. A message is a [`Header`] and then records, each a [`Record`] and its
-//! payload, filled up to a multiple of eight bytes. All machines of a job have one byte order.
+//! The wire format. A message is a [`Header`] followed by records. Each record is a [`Record`] and a
+//! payload, padded to a multiple of eight bytes. All nodes of a job have the same byte order.
 
 use bytemuck::{Pod, Zeroable};
-use symheap_device::abi::MAX_WORLD;
+use symheap_device::abi::{AmoOp, DataType};
 
-/// The most bytes of a message.
-pub const MESSAGE: usize = 64 << 10;
-/// The most data in a record, which leaves room for a few words before it.
-pub const CHUNK: usize = MESSAGE - 256;
+use super::RemoteAddr;
 
-/// A symmetric address on a PE of any machine. No other address has the top bit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct RemoteAddr(pub usize);
+/// The largest message, in bytes.
+pub const MAX_MESSAGE: usize = 64 << 10;
+/// The most data in one record. It leaves room for the headers and a few words of arguments.
+pub const MAX_DATA: usize = MAX_MESSAGE - 256;
 
-impl RemoteAddr {
-    const MARK: usize = 1 << 63;
-    const ON_DEVICE: usize = 1 << 62;
-    const PE_SHIFT: u32 = 44;
-
-    pub fn new(pe: usize, on_device: bool, offset: usize) -> Self {
-        Self(
-            Self::MARK | (usize::from(on_device) * Self::ON_DEVICE) | pe << Self::PE_SHIFT | offset,
-        )
-    }
-
-    #[inline]
-    pub fn of(address: usize) -> Option<Self> {
-        (address & Self::MARK != 0).then_some(Self(address))
-    }
-
-    pub fn pe(self) -> usize {
-        (self.0 >> Self::PE_SHIFT) % MAX_WORLD
-    }
-
-    pub fn on_device(self) -> bool {
-        self.0 & Self::ON_DEVICE != 0
-    }
-
-    /// In the PE's slot.
-    pub fn offset(self) -> usize {
-        self.0 % (1 << Self::PE_SHIFT)
-    }
-
-    /// The start of the piece of the heap in which it is registered.
-    pub fn region(self) -> Self {
-        Self(self.0 - self.offset() % super::REGION)
-    }
-
-    pub fn plus(self, bytes: usize) -> Self {
-        Self(self.0 + bytes)
-    }
-}
-
+/// The start of every message.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// The job's. A message with another is dropped.
+    /// The job's random token. A message with another token is dropped.
     pub token: u64,
     /// The first PE of the sending process.
     pub from: u64,
-    /// Counts the messages from there to here, which are served in that order. A header with no
-    /// record only acknowledges, and does not count.
-    pub number: u32,
-    /// How many of those from here the sender has served.
+    /// The message's sequence number between this pair of processes. A message without records is
+    /// only an acknowledgement, and uses up no number.
+    pub sequence: u32,
+    /// The cumulative acknowledgement: how many of the receiver's messages the sender has served.
     pub served: u32,
 }
 
-/// Each lists its payload. A ticket is a word that comes back in the answer.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Op {
-    /// the data
+/// The type of a record. A ticket is a number that the response repeats, to identify its request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Opcode {
+    /// The payload is the data.
     Put,
-    /// a ticket, the length
+    /// The payload is a ticket and the length.
     Get,
-    /// a ticket or 0, the operand, the expected value
+    /// The payload is a ticket (0 for no response), the operand and the expected value.
     Amo,
-    /// a ticket
+    /// The payload is a ticket. The response follows once the whole message has been served.
     Flush,
-    /// a ticket; the answer is a [`RemoteKey`] of the region around the place
+    /// The payload is a ticket. The response is the [`RemoteKey`] of the region around the address.
     Key,
-    /// the ticket, the data
-    Answer,
-    /// the channel, the sending PE, a part of a letter; its first code says whether more follow
-    Mail,
+    /// The payload is the request's ticket and the data.
+    Response,
+    /// The payload is a tag, the sending PE and a fragment of a two-sided message.
+    Send,
 }
 
+/// The header of a record.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Record {
-    op: u16,
-    /// Of an update: its `DataType` and its `AmoOp`.
+    opcode: u16,
+    /// An atomic has its dtype and operation here. A send has whether more fragments follow.
     pub codes: [u8; 2],
-    /// Of the payload.
+    /// The length of the payload, without padding.
     len: u32,
-    pub place: RemoteAddr,
+    /// The target. Records that access no memory use only its PE.
+    pub address: RemoteAddr,
 }
 
 impl Record {
-    pub fn new(op: Op, place: RemoteAddr) -> Self {
-        Self { op: op as u16, codes: [0; 2], len: 0, place }
+    pub fn new(opcode: Opcode, address: RemoteAddr) -> Self {
+        Self { opcode: opcode as u16, codes: [0; 2], len: 0, address }
+    }
+
+    /// A record for PE `pe` that accesses no memory.
+    pub fn for_pe(opcode: Opcode, pe: usize) -> Self {
+        Self::new(opcode, RemoteAddr::new(pe, false, 0))
     }
 
     pub fn with_len(self, len: usize) -> Self {
         Self { len: len as u32, ..self }
     }
 
-    pub fn op(&self) -> Option<Op> {
-        use Op::*;
-        [Put, Get, Amo, Flush, Key, Answer, Mail].get(usize::from(self.op)).copied()
+    pub fn opcode(&self) -> Option<Opcode> {
+        use Opcode::*;
+        [Put, Get, Amo, Flush, Key, Response, Send].get(usize::from(self.opcode)).copied()
     }
 }
 
-/// How to reach a region by RMA.
+/// What a record does to a PE's memory.
+#[derive(Clone, Copy)]
+pub enum Action<'a> {
+    /// Writes the data.
+    Put(&'a [u8]),
+    /// Reads this many bytes, at most [`MAX_DATA`].
+    Get(usize),
+    /// Applies an atomic operation, with its operand and its expected value.
+    Amo(DataType, AmoOp, [u64; 2]),
+    /// Registers the region around the address for RMA.
+    Key,
+}
+
+impl<'a> Action<'a> {
+    /// Returns a record's ticket and action, or `None` if it is malformed or accesses no memory.
+    pub(super) fn decode(record: &Record, mut payload: &'a [u8]) -> Option<(u64, Self)> {
+        let mut word = || take::<u64>(&mut payload);
+        Some(match record.opcode()? {
+            Opcode::Put => (0, Self::Put(payload)),
+            Opcode::Get => (word()?, Self::Get(word().filter(|&n| n <= MAX_DATA as u64)? as usize)),
+            Opcode::Amo => {
+                let kind = DataType::from_code(record.codes[0].into())?;
+                let op = AmoOp::from_code(record.codes[1].into())?;
+                (word()?, Self::Amo(kind, op, [word()?, word()?]))
+            }
+            Opcode::Key => (word()?, Self::Key),
+            _ => return None,
+        })
+    }
+
+    /// Returns the number of bytes accessed, and the alignment that they need.
+    pub fn extent(&self) -> [usize; 2] {
+        match *self {
+            Self::Put(data) => [data.len(), 1],
+            Self::Get(bytes) => [bytes, 1],
+            Self::Amo(kind, ..) => [kind.size(); 2],
+            Self::Key => [1, 1],
+        }
+    }
+
+    pub(super) fn writes(&self) -> bool {
+        !matches!(self, Self::Get(_) | Self::Amo(_, AmoOp::Fetch, _) | Self::Key)
+    }
+}
+
+/// What an initiator needs to access a peer's region by RMA.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct RemoteKey {
     pub key: u64,
+    /// The RMA address of the region's first byte.
     pub base: u64,
-    /// The offset that `base` stands for.
+    /// The offset of that byte in the PE's segment.
     pub start: usize,
-    /// 0 if it is to be reached by messages.
+    /// This is 0 if the region could not be registered, so that transfers must use messages.
     pub bytes: usize,
 }
 
 impl RemoteKey {
-    /// What RMA calls `place`, if the region has the `bytes` there.
-    pub fn address_of(&self, place: RemoteAddr, bytes: usize) -> Option<u64> {
-        let skip = place.offset().checked_sub(self.start)?;
+    /// Returns the RMA address of `address`, if the region covers `bytes` from there on.
+    pub fn rma_address(&self, address: RemoteAddr, bytes: usize) -> Option<u64> {
+        let skip = address.offset().checked_sub(self.start)?;
         (skip + bytes <= self.bytes).then_some(self.base + skip as u64)
     }
 }
@@ -137,7 +149,7 @@ pub fn take<T: Pod>(bytes: &mut &[u8]) -> Option<T> {
     bytes.split_off(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
-/// The records of what follows a header, each with its payload.
+/// Splits what follows a [`Header`] into records and their payloads.
 pub fn records(mut body: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
     std::iter::from_fn(move || {
         let record: Record = take(&mut body)?;

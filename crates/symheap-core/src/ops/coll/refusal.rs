@@ -10,7 +10,8 @@ use crate::pe::Pe;
 use crate::team::TeamState;
 
 impl Pe {
-    /// Takes the place of this member's `call`, and makes it fail on the other members too.
+    /// Takes the place of this member's `call`, and makes it fail on the other members too. Returns the
+    /// error to report, which is that of the first member that refuses.
     #[cold]
     pub fn refuse(&self, via: Via, call: Call, error: Error) -> Error {
         match via {
@@ -19,10 +20,10 @@ impl Pe {
         }
     }
 
-    /// The same for a stream collective, whose `queue` is `None` if the stream itself is at fault.
+    /// Refuses a stream collective. `queue` is `None` if the stream itself is the invalid argument.
     ///
     /// The other members' calls may have returned already. So this queues a step that matches only
-    /// their refusals: if all members refuse nothing happens, and otherwise the job ends.
+    /// their refusals: if all members refuse, nothing happens, and otherwise the job ends.
     #[cold]
     pub fn refuse_on_stream(
         &self,

@@ -123,7 +123,14 @@ impl Pe {
         };
         // SAFETY: the channel is used through this PE only, which keeps the window.
         let channel = unsafe {
-            Channel::new(&self.job, members.clone(), self.me, Owner::ActiveSet(key), find)
+            Channel::new(
+                &self.job,
+                self.net.as_ref(),
+                members.clone(),
+                self.me,
+                Owner::ActiveSet(key),
+                find,
+            )
         }?;
         Ok(Arc::clone(lock(&self.teams.active_sets).entry(key).or_insert(Arc::new((key, channel)))))
     }

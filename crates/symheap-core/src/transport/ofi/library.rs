@@ -1,16 +1,16 @@
-//! Loading libfabric, and choosing among what it offers.
+//! Loading libfabric at run time, and choosing a provider and a domain.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use super::sys;
-use super::sys::{Fid, Info};
-use crate::bootstrap::interfaces::address_of;
+use super::Owned;
+use super::sys::{self, Fid, Info};
+use crate::base::os::address_of;
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
-/// The functions that it exports. It is never unloaded.
+/// The functions that libfabric exports, without their prefix `fi_`. It is never unloaded.
 pub struct Library {
     version: unsafe extern "C" fn() -> u32,
     getinfo: unsafe extern "C" fn(u32, usize, usize, u64, *const Info, *mut *mut Info) -> c_int,
@@ -20,11 +20,11 @@ pub struct Library {
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-/// Runs `load`, and undoes what libraries under libfabric do to signals as they are loaded: some
-/// turn a crash into a file in the working folder.
+/// Runs `load`, and then restores the signal handlers. Some libraries that libfabric loads install
+/// their own, which turn a crash into a file in the working directory.
 fn keeping_signals<T>(load: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
-    // SAFETY: zeros are an action, and each signal gets back the one that it had.
+    // SAFETY: zeros are a valid `sigaction`, and each signal gets back the action that it had.
     unsafe {
         let actions = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| {
             let mut action = std::mem::zeroed();
@@ -32,17 +32,18 @@ fn keeping_signals<T>(load: impl FnOnce() -> T) -> T {
             (signal, action)
         });
         let loaded = load();
-        actions
-            .iter()
-            .for_each(|(signal, action)| _ = libc::sigaction(*signal, action, null_mut()));
+        for (signal, action) in actions {
+            libc::sigaction(signal, &action, null_mut());
+        }
         loaded
     }
 }
 
 impl Library {
+    /// Loads the library on first use.
     pub fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
-        // SAFETY: these are the signatures in its headers, and the library is kept.
+        // SAFETY: the fields have the signatures of libfabric's headers, and the library stays loaded.
         let load = || unsafe {
             let library = std::mem::ManuallyDrop::new(libloading::Library::new("libfabric.so.1")?);
             Ok(Self {
@@ -58,29 +59,41 @@ impl Library {
             std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
         };
         LOADED.get_or_init(|| keeping_signals(load).map_err(why)).as_ref().map_err(|why| {
-            let message = format!("a job on several machines needs libfabric: {why}");
+            let message = format!("a job on several nodes needs libfabric: {why}");
             Error::new(ErrorKind::Unavailable, message)
         })
     }
 
+    /// Returns the text for an error code of either sign.
     pub fn explain(&self, code: c_int) -> String {
-        // SAFETY: it gives a static text for any code.
+        // SAFETY: `fi_strerror` returns a static C string for any code.
         unsafe { text((self.strerror)(code.abs())) }
     }
 
-    /// What suits us, best first, which reaches GPU memory too if `hmem`.
-    fn offers(&'static self, hmem: bool) -> Result<Offer> {
-        // SAFETY: the hints come zeroed, with all their parts.
+    /// Turns a negative `status` into an error that says what we were `doing`.
+    pub fn check(&self, doing: &str, status: c_int) -> Result<()> {
+        if status < 0 { Err(Error::system(doing)(self.explain(status))) } else { Ok(()) }
+    }
+
+    /// Returns the object that `call` opens through its argument.
+    pub(super) fn open(&self, doing: &str, call: impl FnOnce(*mut Fid) -> c_int) -> Result<Owned> {
+        let mut fid = null_mut();
+        self.check(doing, call(&mut fid)).map(|()| Owned(fid))
+    }
+
+    /// Lists the configurations that suit us, best first. With `hmem`, they must reach GPU memory.
+    fn candidates(&'static self, hmem: bool) -> Result<InfoList> {
+        // SAFETY: `fi_dupinfo(NULL)` allocates an `fi_info` with all its attribute structures zeroed.
         unsafe {
             let version = (self.version)().min(*sys::VERSIONS.end());
             ensure!(sys::VERSIONS.contains(&version), Unavailable, "libfabric is older than 1.9");
-            let hints = Offer((self.dupinfo)(null()), self);
+            let hints = InfoList((self.dupinfo)(null()), self);
             let Some(wanted) = hints.0.as_mut() else { bail!(System, "libfabric has no memory") };
             wanted.caps = sys::MSG | sys::RMA | sys::REMOTE_COMM | if hmem { sys::HMEM } else { 0 };
-            wanted.mode = sys::CONTEXTS;
-            (*wanted.ep).kind = sys::EP_RDM;
-            (*wanted.tx).op_flags = sys::DELIVERY_COMPLETE;
-            let domain = &mut *wanted.domain;
+            wanted.mode = sys::CONTEXT | sys::CONTEXT2;
+            (*wanted.ep_attr).r#type = sys::EP_RDM;
+            (*wanted.tx_attr).op_flags = sys::DELIVERY_COMPLETE;
+            let domain = &mut *wanted.domain_attr;
             (domain.threading, domain.resource_mgmt) = (sys::THREAD_DOMAIN, sys::RM_ENABLED);
             domain.mr_mode = sys::MR_LOCAL
                 | sys::MR_VIRT_ADDR
@@ -88,60 +101,64 @@ impl Library {
                 | sys::MR_PROV_KEY
                 | sys::MR_ENDPOINT
                 | sys::MR_HMEM;
-            let mut list = Offer(null_mut(), self);
+            let mut list = InfoList(null_mut(), self);
             keeping_signals(|| (self.getinfo)(version, 0, 0, 0, hints.0, &mut list.0));
             Ok(list)
         }
     }
 
-    /// The best provider's best domain: that of the address `near`, if it has one there.
-    pub fn choose(&'static self, near: IpAddr, wants_hmem: bool) -> Result<Offer> {
-        let lists = [wants_hmem.then(|| self.offers(true)).transpose()?, Some(self.offers(false)?)];
-        // SAFETY: each is a list of whole offers, until it is dropped.
+    /// Returns the best provider's domain that has the IP address `preferred`, or else its first.
+    pub fn choose(&'static self, preferred: IpAddr, wants_hmem: bool) -> Result<InfoList> {
+        let with_hmem = wants_hmem.then(|| self.candidates(true)).transpose()?;
+        let lists = [with_hmem, Some(self.candidates(false)?)];
+        // SAFETY: the lists own complete `fi_info`s and outlive all references to them. A source
+        // address is read as a `sockaddr` only if its format is one.
         unsafe {
             let all = lists
                 .iter()
                 .flatten()
                 .flat_map(|list| std::iter::successors(list.0.as_ref(), |info| info.next.as_ref()));
-            let provider = |info: &Info| text((*info.fabric).prov_name);
+            let provider = |info: &Info| text((*info.fabric_attr).prov_name);
             let Some(best) = all.clone().next() else {
                 let chosen =
                     std::env::var("FI_PROVIDER").map(|name| format!(" (FI_PROVIDER={name})"));
                 bail!(
                     Unavailable,
-                    "libfabric has no provider with reliable messages and RMA between machines{}: see `fi_info`",
+                    "libfabric has no provider with reliable messages and RMA between nodes{}: see `fi_info`",
                     chosen.unwrap_or_default()
                 );
             };
-            let is_near = |info: &&Info| {
+            let is_preferred = |info: &&Info| {
                 provider(info) == provider(best)
-                    && sys::SOCKET_FORMATS.contains(&info.addr_format)
-                    && address_of(info.src_addr) == Some(near)
+                    && (sys::SOCKADDR..=sys::SOCKADDR_IN6).contains(&info.addr_format)
+                    && address_of(info.src_addr) == Some(preferred)
             };
-            let chosen = Offer((self.dupinfo)(all.clone().find(is_near).unwrap_or(best)), self);
-            ensure!(!chosen.0.is_null(), System, "libfabric has no memory");
-            Ok(chosen)
+            let chosen = (self.dupinfo)(all.clone().find(is_preferred).unwrap_or(best));
+            ensure!(!chosen.is_null(), System, "libfabric has no memory");
+            Ok(InfoList(chosen, self))
         }
     }
 }
 
-/// A list of `fi_info`s.
-pub struct Offer(pub *mut Info, &'static Library);
+/// An owned list of `fi_info`s. A null pointer is the empty list.
+pub struct InfoList(pub *mut Info, &'static Library);
 
-impl Drop for Offer {
+impl Drop for InfoList {
     fn drop(&mut self) {
-        // SAFETY: libfabric made the list, which may be empty.
+        // SAFETY: libfabric allocated the list, and `fi_freeinfo` accepts null.
         unsafe { (self.1.freeinfo)(self.0) }
     }
 }
 
+/// Copies a C string. Null gives the empty string.
+///
 /// # Safety
-/// `at` is null or a C string.
+/// `at` is null or points to a C string.
 pub unsafe fn text(at: *const c_char) -> String {
+    // SAFETY: `at` is not null there, so it points to a C string.
     if at.is_null() {
         String::new()
     } else {
-        // SAFETY: the caller's contract.
         unsafe { CStr::from_ptr(at) }.to_string_lossy().into()
     }
 }

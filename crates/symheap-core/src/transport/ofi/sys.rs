@@ -1,10 +1,13 @@
-//! The part of libfabric's ABI that we use. Most of its calls are entries of an object's tables.
+//! The part of libfabric's ABI that we use. Most of its calls are inline functions in C, which go
+//! through an object's tables of function pointers.
 //!
-//! A structure that only libfabric allocates is declared as far as we read it.
+//! Constants have their C names without `FI_`, and fields have theirs. A field that begins with `_`
+//! or is called `rest` stands for members that we do not use. A structure that only libfabric
+//! allocates is declared as far as we read it. `tests/headers` compares all this with the headers.
 
 use std::ffi::{c_char, c_int, c_void};
 
-/// The interface that these declarations are of: 1.17, or an older one from 1.9 on.
+/// The API versions that these declarations are right for: 1.9 to 1.17.
 pub const VERSIONS: std::ops::RangeInclusive<u32> = 1 << 16 | 9..=1 << 16 | 17;
 
 pub const MSG: u64 = 1 << 1;
@@ -19,8 +22,8 @@ pub const COMPLETION: u64 = 1 << 24;
 pub const DELIVERY_COMPLETE: u64 = 1 << 28;
 pub const HMEM: u64 = 1 << 47;
 pub const REMOTE_COMM: u64 = 1 << 52;
-/// The modes `FI_CONTEXT` and `FI_CONTEXT2`.
-pub const CONTEXTS: u64 = 1 << 59 | 1 << 52;
+pub const CONTEXT: u64 = 1 << 59;
+pub const CONTEXT2: u64 = 1 << 52;
 
 pub const MR_LOCAL: c_int = 1 << 2;
 pub const MR_VIRT_ADDR: c_int = 1 << 4;
@@ -36,10 +39,12 @@ pub const CQ_FORMAT_MSG: c_int = 2;
 pub const WAIT_NONE: c_int = 0;
 pub const WAIT_FD: c_int = 3;
 pub const HMEM_CUDA: c_int = 1;
-/// `FI_SOCKADDR`, `FI_SOCKADDR_IN` and `FI_SOCKADDR_IN6`.
-pub const SOCKET_FORMATS: std::ops::RangeInclusive<u32> = 1..=3;
+pub const SOCKADDR: u32 = 1;
+pub const SOCKADDR_IN6: u32 = 3;
 pub const GETWAIT: c_int = 5;
 pub const ENABLE: c_int = 6;
+/// The status of a call that is to be tried again.
+pub const AGAIN: c_int = -libc::EAGAIN;
 pub const EAVAIL: c_int = 259;
 pub const ADDR_UNSPEC: u64 = u64::MAX;
 
@@ -52,11 +57,11 @@ pub struct Info {
     _addrlens: [usize; 2],
     pub src_addr: *const libc::sockaddr,
     _dest_addr_and_handle: [usize; 2],
-    pub tx: *mut TxAttr,
-    _rx: usize,
-    pub ep: *mut EpAttr,
-    pub domain: *mut DomainAttr,
-    pub fabric: *mut FabricAttr,
+    pub tx_attr: *mut TxAttr,
+    _rx_attr: usize,
+    pub ep_attr: *mut EpAttr,
+    pub domain_attr: *mut DomainAttr,
+    pub fabric_attr: *mut FabricAttr,
 }
 
 #[repr(C)]
@@ -69,7 +74,7 @@ pub struct TxAttr {
 
 #[repr(C)]
 pub struct EpAttr {
-    pub kind: c_int,
+    pub r#type: c_int,
     _protocol: [u32; 2],
     pub max_msg_size: usize,
 }
@@ -95,7 +100,7 @@ pub struct FabricAttr {
 #[derive(Default)]
 #[repr(C)]
 pub struct AvAttr {
-    pub kind: c_int,
+    pub r#type: c_int,
     pub rx_ctx_bits: c_int,
     pub count: usize,
     pub rest: [usize; 4],
@@ -114,22 +119,22 @@ pub struct CqAttr {
 #[derive(Default)]
 #[repr(C)]
 pub struct MrAttr {
-    pub iov: usize,
+    pub mr_iov: usize,
     pub iov_count: usize,
     pub access: u64,
     pub offset: u64,
     pub requested_key: u64,
-    pub context_and_auth_key: [usize; 3],
+    pub _context_and_auth_key: [usize; 3],
     pub iface: c_int,
     pub device: u64,
-    /// What later versions have added.
+    /// Zeroed room for the members that later versions have added.
     pub rest: [usize; 4],
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct CqEntry {
-    pub context: usize,
+    pub op_context: usize,
     pub flags: u64,
     pub len: usize,
 }
@@ -137,28 +142,30 @@ pub struct CqEntry {
 #[derive(Default)]
 #[repr(C)]
 pub struct CqError {
-    pub context: usize,
-    pub rest: [usize; 6],
-    pub code: c_int,
-    pub provider_code: c_int,
-    /// With what later versions have added.
-    pub data: [usize; 4],
+    pub op_context: usize,
+    pub _flags_to_olen: [usize; 6],
+    pub err: c_int,
+    pub prov_errno: c_int,
+    /// The provider's error data, and room for the members that later versions have added.
+    pub rest: [usize; 4],
 }
 
 #[repr(C)]
 pub struct RmaMessage {
-    pub local: *const [usize; 2],
-    pub descriptors: *const usize,
-    pub count: usize,
-    pub peer: u64,
+    /// An address and a length.
+    pub msg_iov: *const [usize; 2],
+    pub desc: *const usize,
+    pub iov_count: usize,
+    pub addr: u64,
     /// An address, a length and a key.
-    pub remote: *const [u64; 3],
-    pub remote_count: usize,
+    pub rma_iov: *const [u64; 3],
+    pub rma_iov_count: usize,
     pub context: usize,
     pub data: u64,
 }
 
-/// Any object: a `fid`, and then its own fields, which are tables but in a memory region.
+/// Any object: a `struct fid`, followed by the fields of its class. Those point to tables of functions,
+/// except in a memory region.
 #[repr(C)]
 pub struct Object {
     _class_and_context: [usize; 2],
@@ -178,9 +185,9 @@ pub struct Ops {
     pub control: unsafe extern "C" fn(Fid, c_int, *mut c_void) -> c_int,
 }
 
-/// One of an object's tables.
+/// One of an object's tables of functions.
 pub trait Table {
-    /// Among its [`fields`](Object::fields).
+    /// The position of the pointer to the table among the object's [`fields`](Object::fields).
     const INDEX: usize;
 }
 

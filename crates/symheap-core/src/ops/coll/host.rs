@@ -1,0 +1,84 @@
+//! What the host's algorithms of more than one step have in common.
+
+use crate::base::{Signature, host_copy};
+use crate::ops::CopyPath;
+use crate::pe::Pe;
+use crate::team::{Channel, Exchange};
+use crate::{Result, ensure};
+
+/// One member's state during a collective on the host.
+pub struct HostCall<'a> {
+    pub pe: &'a Pe,
+    pub channel: &'a Channel,
+    /// Makes the copies: the CPU does, or the GPU if either buffer is in the device space.
+    pub path: CopyPath<'a>,
+    pub exchange: Exchange<'a>,
+    pub signature: Signature,
+    /// See [`Collective::is_constant`](super::Collective::is_constant).
+    pub is_constant: bool,
+}
+
+impl HostCall<'_> {
+    /// Returns the number of members, and this one's rank.
+    pub fn team(&self) -> (usize, usize) {
+        (self.channel.members.size(), self.channel.rank)
+    }
+
+    /// Translates this PE's symmetric address `at` to member `rank`.
+    pub fn on(&self, rank: usize, at: usize) -> usize {
+        self.pe.on(self.channel.members.pes()[rank], at)
+    }
+
+    /// Translates an address in the source to member `rank`. A constant is read locally instead.
+    pub fn source(&self, rank: usize, at: usize) -> usize {
+        if self.is_constant { at } else { self.on(rank, at) }
+    }
+
+    /// Completes this member's copies, and waits until the others have completed theirs.
+    pub fn sync(&mut self) -> Result<()> {
+        self.sync_with_share(0)
+    }
+
+    /// Does the same, and tells the others how many bytes this member gives to a collect.
+    pub fn sync_with_share(&mut self, share: usize) -> Result<()> {
+        if let Err(error) = self.path.finish() {
+            return Err(self.exchange.refuse(self.signature.call, &error));
+        }
+        // SAFETY: the outbox is ours until the step, and has room for a word.
+        unsafe { host_copy(self.exchange.outbox(), &raw const share as usize, size_of::<usize>()) };
+        self.exchange.step(self.signature, size_of::<usize>())
+    }
+
+    /// Returns the shares that the members posted in the latest step of a collect, and checks them
+    /// against the buffers. Those may overlap if no share is larger than `buffered`, which is how
+    /// much of each the algorithm reads before it writes.
+    pub fn shares(
+        &self,
+        [dst, src]: [usize; 2],
+        room: usize,
+        buffered: usize,
+    ) -> Result<Vec<usize>> {
+        // SAFETY: a member's payload is aligned, begins with its share, and stays until our next step.
+        let share = |rank| unsafe { (self.exchange.inbox(rank).0 as *const usize).read_volatile() };
+        let shares: Vec<_> = (0..self.channel.members.size()).map(share).collect();
+        let (total, most) = (shares.iter().sum::<usize>(), shares.iter().max().unwrap_or(&0));
+        check_room(total, room)?;
+        let is_safe = *most <= buffered || dst + total <= src || src + most <= dst;
+        ensure!(
+            is_safe || shares.len() == 1 && dst == src,
+            Invalid,
+            "source and destination overlap"
+        );
+        Ok(shares)
+    }
+}
+
+/// Checks that the `total` bytes of a collect fit its destination.
+pub fn check_room(total: usize, room: usize) -> Result<()> {
+    ensure!(
+        total <= room,
+        Invalid,
+        "the members give {total} bytes, and the destination has {room}"
+    );
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! The two-shot algorithm for reductions and scans on one node: a direct reduce-scatter and a direct
+//! all-gather, fused. Between two steps, each member combines one slice of all sources in rank order,
+//! and writes the results to all destinations. A reduce-scatter is only the first half.
+
+use symheap_device::abi::{Reduce, Rows, Spread, Work};
+
+use super::Collective;
+use super::host::HostCall;
+use super::schedule::slice;
+use super::stream::OnStream;
+use crate::base::{ReduceOp, Signature};
+use crate::ops::CopyPath;
+use crate::pe::Pe;
+use crate::{Result, device};
+
+/// Returns the operator, who gets the results, and the range that member `rank` combines.
+fn part(
+    call: &Collective,
+    (members, rank): (usize, usize),
+    overlaps: bool,
+) -> (&ReduceOp, Spread, Rows) {
+    let (Collective { dst, src, .. }, bytes) = (*call, call.bytes());
+    let (op, spread) = call.pattern.reduction().expect("the call is a reduction");
+    if spread == Spread::Own {
+        // In place, the others may still be reading `dst`. The result moves there after the last step.
+        let own = src + rank * bytes;
+        return (op, spread, Rows::contiguous(if overlaps { own } else { dst }, own, bytes));
+    }
+    let own = slice(bytes, members, rank);
+    (op, spread, Rows::contiguous(dst + own.start, src + own.start, own.len()))
+}
+
+/// # Safety
+/// `call` is a checked reduction or scan, and has its buffers mapped on all members.
+pub unsafe fn run(host: &mut HostCall, call: &Collective, overlaps: bool) -> Result<()> {
+    let (op, spread, part) = part(call, host.team(), overlaps);
+    host.sync()?;
+    // SAFETY: all members are in this call until the next step, and their parts are disjoint.
+    unsafe { combine(host, op, spread, part) }?;
+    host.sync()?;
+    if overlaps && spread == Spread::Own {
+        // SAFETY: both blocks are in this member's own source, which the others have finished reading.
+        unsafe { host.path.copy(call.dst, part.dst, part.bytes) }?;
+        host.path.finish()?;
+    }
+    Ok(())
+}
+
+/// Combines the members' ranges at `part.src`, and writes the results at `part.dst` as `spread` says.
+///
+/// # Safety
+/// Both ranges are aligned and mapped on all members, and no other member is using them.
+unsafe fn combine(host: &HostCall, op: &ReduceOp, spread: Spread, part: Rows) -> Result<()> {
+    let (team @ (members, rank), Rows { dst, src, bytes, .. }) = (host.team(), part);
+    // SAFETY: every access is to those ranges, or to `copies`, which outlives the GPU's use of it.
+    unsafe {
+        let Some((gpu, queue)) = host.path.queue() else {
+            op.fold(team, spread, bytes, |k| host.source(k, src), |k| host.on(k, dst));
+            return Ok(());
+        };
+        // The kernel needs no team state if the members are evenly spaced.
+        let spacing = host.pe.spacing(&host.channel.members).filter(|_| !host.is_constant);
+        if let Some((spacing, (kind, code))) = spacing.zip(op.native) {
+            let team = device::Team::new(spacing, members, rank, 0, [false; 2]);
+            return gpu.fold(queue, team, Reduce { kind, code, spread, dst, src, bytes });
+        }
+        // Otherwise the CPU combines copies, a piece at a time.
+        let step = (1 << 20).min(bytes.next_multiple_of(16)).max(16);
+        let mut copies = vec![0u128; members * step / 16];
+        let first = copies.as_mut_ptr() as usize;
+        let copy = |member| first + member * step;
+        let combine_piece = |offset| {
+            let len = step.min(bytes - offset);
+            (0..members)
+                .try_for_each(|k| host.path.copy(copy(k), host.source(k, src) + offset, len))?;
+            host.path.finish()?;
+            op.fold(team, spread, len, copy, copy);
+            let mut takers = (0..members).filter(|&k| spread != Spread::Own || k == rank);
+            takers.try_for_each(|k| host.path.copy(host.on(k, dst) + offset, copy(k), len))?;
+            host.path.finish()
+        };
+        (0..bytes).step_by(step).try_for_each(combine_piece).inspect_err(|_| _ = host.path.finish())
+    }
+}
+
+/// Queues the same on a stream.
+///
+/// # Safety
+/// As for [`run`], until the stream has run the call. Kernels have the call's operator.
+pub unsafe fn queue(
+    pe: &Pe,
+    on @ (team, queue): OnStream,
+    call: &Collective,
+    signature: Signature,
+    overlaps: bool,
+) -> Result<()> {
+    let (op, spread, Rows { dst, src, bytes, .. }) =
+        part(call, (team.members().size(), team.channel.rank), overlaps);
+    let (kind, code) = op.native.expect("the call has been checked");
+    let work = Work::Reduce(Reduce { kind, code, spread, dst, src, bytes });
+    let path = CopyPath::Stream(pe.link(team, signature.call)?, queue);
+    // SAFETY: the work and the copy are within the call's extents, which stay mapped until they have run.
+    unsafe {
+        pe.queue_between_steps(on, signature, work, call.bytes())?;
+        if overlaps && spread == Spread::Own { path.copy(call.dst, dst, bytes) } else { Ok(()) }
+    }
+}

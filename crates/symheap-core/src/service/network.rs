@@ -1,0 +1,138 @@
+//! Executing the puts, gets and atomics that PEs on other nodes send to this process.
+//!
+//! The owner of a word executes remote atomics on it, with the same instructions as its own atomics.
+//! A NIC's atomics are not used, because they would not be atomic against the owner's.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use symheap_device::abi::{DataType, perform};
+use symheap_device::for_dtype;
+
+use crate::base::host_copy;
+use crate::job::{Job, Window, segment};
+use crate::ops::{CopyPath, Word};
+use crate::pe::Pe;
+use crate::transport::{Action, Export, Handler, REGION, Request, Response};
+use crate::{Error, ErrorKind, Result};
+
+/// The handler of the host heaps of all PEs in this process.
+pub(crate) struct HostHeaps {
+    pub job: Arc<Job>,
+    pub window: Arc<Window>,
+}
+
+#[cold]
+fn outside_heap(request: &Request, at: usize, space: &str) -> Error {
+    let (from, pe, [bytes, _]) = (request.from, request.address.pe(), request.action.extent());
+    let message = format!(
+        "PE {from} reaches for {bytes} bytes at {at:#x} of PE {pe}, which are in no block of its {space} heap"
+    );
+    Error::new(ErrorKind::Invalid, message)
+}
+
+// SAFETY: responses name only accessible pages of the window, which `self` keeps mapped. The regions
+// are forgotten before a handler is replaced, and before a heap gives pages back.
+unsafe impl Handler for HostHeaps {
+    fn serve(
+        &self,
+        request: &Request,
+        open: &mut Range<usize>,
+        respond: &mut dyn FnMut(Response),
+    ) -> Result<()> {
+        let &Request { address, action, .. } = request;
+        let (offset, [bytes, align]) = (address.offset(), action.extent());
+        if offset < segment::GLOBALS
+            || offset + bytes > 1 << self.job.segment_shift()
+            || offset % align != 0
+        {
+            return Err(Request::damaged());
+        }
+        let at = self.job.segment_in(&self.window, address.pe()) + offset;
+        if !open.contains(&at) || open.end < at + bytes {
+            *open = self.window.open_around(at).unwrap_or_default();
+        }
+        if at + bytes > open.end {
+            return Err(outside_heap(request, at, "host"));
+        }
+        // A thread that sees this request's effect also sees those of the requests before it.
+        fence(Ordering::Release);
+        match action {
+            // SAFETY: the `bytes` at `at` are accessible, as checked above, and `data` is that long.
+            Action::Put(data) => unsafe { host_copy(at, data.as_ptr() as usize, bytes) },
+            Action::Get(_) => respond(Response::Data(at, bytes)),
+            // SAFETY: the word at `at` is accessible and aligned, as checked above.
+            Action::Amo(kind, op, [value, expected]) => respond(Response::Old(unsafe {
+                for_dtype!(kind, |T| perform::<T>(op, true, at, value, expected))
+            })),
+            Action::Key => {
+                let region = at - offset % REGION;
+                let (at, end) = (open.start.max(region), open.end.min(region + REGION));
+                let start = address.region().plus(at - region);
+                respond(Response::Export(Some(Export { start, at, bytes: end - at, gpu: None })));
+            }
+        }
+        Ok(())
+    }
+}
+
+// A PE is the handler of its own device heap.
+// SAFETY: a get's data is in a bounce buffer that is held until `respond` has returned. Exported memory
+// is backed by the heap, which has the regions forgotten before it gives a chunk back.
+unsafe impl Handler for Pe {
+    fn serve(
+        &self,
+        request: &Request,
+        _: &mut Range<usize>,
+        respond: &mut dyn FnMut(Response),
+    ) -> Result<()> {
+        let &Request { address, action, .. } = request;
+        let gpu = self.gpu_if_open().ok_or_else(|| request.no_device_heap())?;
+        let (at, [bytes, align]) = (gpu.heap.segment + address.offset(), action.extent());
+        let is_allocated =
+            gpu.heap.block_at(at).is_some_and(|block| at + bytes <= block.addresses.end);
+        if !is_allocated && !matches!(action, Action::Key) || at % align != 0 {
+            return Err(outside_heap(request, at, "device"));
+        }
+        let (path, bounce) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
+        // SAFETY: one side is always the allocated range at `at`. The other is the operand or the bounce
+        // buffer, which is larger than any record. The copy is complete when this returns.
+        let copy = |dst, src| unsafe { path.copy(dst, src, bytes) }.and(path.finish());
+        match action {
+            Action::Put(data) => {
+                // SAFETY: `data` has `bytes` bytes, and the bounce buffer is larger than any record.
+                unsafe { host_copy(bounce.at, data.as_ptr() as usize, bytes) };
+                copy(at, bounce.at)?;
+            }
+            Action::Get(_) => {
+                copy(bounce.at, at)?;
+                respond(Response::Data(bounce.at, bytes));
+            }
+            // The built-in kernel has no atomics on these sizes. They are only ever stores, which a copy is.
+            Action::Amo(DataType::U8 | DataType::U16, _, [value, _]) => {
+                copy(at, &raw const value as usize)?;
+                respond(Response::Old(0));
+            }
+            Action::Amo(kind, op, operands) => {
+                // SAFETY: the word at `at` is allocated and aligned, as checked above.
+                let old =
+                    unsafe { self.atomic_on_gpu(kind, op, Word { at, pe: self.me }, operands) }?;
+                respond(Response::Old(old));
+            }
+            Action::Key => {
+                let region = address.region().offset();
+                let backed = gpu.heap.backed_around(address.offset(), region..region + REGION);
+                let export =
+                    backed.zip(gpu.backend.info().ordinal).map(|(backed, ordinal)| Export {
+                        start: address.region().plus(backed.start - region),
+                        at: gpu.heap.segment + backed.start,
+                        bytes: backed.len(),
+                        gpu: Some(ordinal),
+                    });
+                respond(Response::Export(export));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,250 @@
+//! The target's side: decoding the records that arrive, and passing requests to a [`Handler`].
+//!
+//! Whichever thread polls serves host memory at once. Access to GPU memory blocks, so messages that
+//! need it go to a staging thread. While that has work, all later messages follow them, to stay in order.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak, mpsc};
+
+use super::net::State;
+use super::protocol::Protocol;
+use super::two_sided::Inbox;
+use super::wire::{self, Action, Opcode, Record, RemoteKey};
+use super::{Net, RemoteAddr};
+use crate::base::host_copy;
+use crate::hang::{Role, spawn};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// Executes the requests of other nodes on the memory of this process's PEs.
+///
+/// # Safety
+/// The memory that a [`Response`] names is valid as its variant says.
+pub unsafe trait Handler: Send + Sync {
+    /// Checks and executes `request`, and calls `respond` once unless it is a put. An error ends the job.
+    ///
+    /// `checked` starts empty with each message. The handler may keep addresses there that it has
+    /// found to be accessible, to skip the look-up for the message's later records.
+    fn serve(
+        &self,
+        request: &Request,
+        checked: &mut Range<usize>,
+        respond: &mut dyn FnMut(Response),
+    ) -> Result<()>;
+}
+
+/// An access to memory that another node asks for.
+pub struct Request<'a> {
+    /// The first PE of the initiating process.
+    pub from: usize,
+    pub address: RemoteAddr,
+    pub action: Action<'a>,
+}
+
+impl Request<'_> {
+    /// The error for a request that no correct initiator sends.
+    pub fn damaged() -> Error {
+        Error::new(ErrorKind::System, "a message from another node is damaged")
+    }
+
+    /// The error for a request to a PE that has not opened a GPU.
+    pub fn no_device_heap(&self) -> Error {
+        let (from, pe) = (self.from, self.address.pe());
+        let message = format!("PE {from} reaches for the device heap of PE {pe}, which has none");
+        Error::new(ErrorKind::Invalid, message)
+    }
+}
+
+/// The result of a [`Request`].
+pub enum Response {
+    /// The address and length of a get's data, in host memory that is valid during `respond`.
+    Data(usize, usize),
+    /// The previous value of an atomic's word.
+    Old(u64),
+    /// The memory to register for a key request, or `None` if the initiator must use messages.
+    Export(Option<Export>),
+}
+
+/// Memory that peers may access by RMA. It stays mapped until its region is forgotten.
+pub struct Export {
+    /// Its first byte as peers name it, and as this process does.
+    pub start: RemoteAddr,
+    pub at: usize,
+    pub bytes: usize,
+    /// The ordinal of the GPU that it is on, if any.
+    pub gpu: Option<usize>,
+}
+
+/// What a process needs to serve incoming messages.
+#[derive(Default)]
+pub(super) struct Target {
+    host: Option<Box<dyn Handler>>,
+    /// The handlers of the device heaps, by PE.
+    devices: HashMap<usize, Weak<dyn Handler>>,
+    pub inbox: Inbox,
+    /// The staging thread's queue of senders and their records, once that thread has started.
+    staging: Option<mpsc::Sender<(usize, Vec<u8>)>>,
+    /// The messages that the staging thread has not finished.
+    staged: usize,
+}
+
+impl Protocol {
+    /// Queues the response to the request of process `to` that has `ticket`, unless that is 0.
+    ///
+    /// # Safety
+    /// The memory that `response` names is valid as its variant says.
+    unsafe fn respond(&mut self, to: usize, ticket: u64, response: Response) {
+        let key;
+        let data = match response {
+            Response::Data(at, bytes) => (at, bytes),
+            Response::Old(ref old) => (&raw const *old as usize, size_of::<u64>()),
+            Response::Export(export) => {
+                // SAFETY: exported memory stays mapped until its region is forgotten.
+                key = export.map(|export| unsafe { self.export(export) }).unwrap_or_default();
+                (&raw const key as usize, size_of::<RemoteKey>())
+            }
+        };
+        if ticket != 0 {
+            // SAFETY: `data` is a live local or a get's data, whose length `Action::decode` has limited.
+            unsafe { self.append(Record::for_pe(Opcode::Response, to), &[ticket], data, false) }
+        }
+    }
+
+    /// Counts a message from process `from` as served, and responds to the flushes among its records.
+    fn finish_message(&mut self, from: usize, body: &[u8]) {
+        self.mark_served(from);
+        let flushes =
+            wire::records(body).filter(|(record, _)| record.opcode() == Some(Opcode::Flush));
+        for ticket in flushes.filter_map(|(_, mut payload)| wire::take(&mut payload)) {
+            self.append_words(Record::for_pe(Opcode::Response, from), &[ticket], false);
+        }
+    }
+
+    /// Closes the ticket that a response's `payload` begins with, and delivers the data after it.
+    fn accept_response(&mut self, mut payload: &[u8]) -> Option<()> {
+        let ticket = self.tickets.remove(&wire::take(&mut payload)?);
+        // Once the transport is closed, the ticket's owner may have returned and freed its buffer.
+        let Some(ticket) = ticket.filter(|_| !self.transport.is_closed()) else { return Some(()) };
+        // SAFETY: a ticket's buffer is valid until the ticket is removed, and has the payload's length.
+        let deliver = || unsafe { host_copy(ticket.at, payload.as_ptr() as usize, ticket.bytes) };
+        (ticket.bytes == payload.len()).then(deliver)
+    }
+}
+
+impl Net {
+    /// Replaces the handler of the host heaps. No peer may still be using the earlier heaps.
+    pub(crate) fn set_host_handler(&self, handler: Box<dyn Handler>) {
+        let mut state = lock(&self.state);
+        state.protocol.forget_regions();
+        state.target.host = Some(handler);
+    }
+
+    /// Sets the handler of the device heap of PE `pe`. It is called on the staging thread, and may block.
+    pub(crate) fn set_device_handler(&self, pe: usize, handler: Weak<dyn Handler>) {
+        lock(&self.state).target.devices.insert(pe, handler);
+    }
+
+    /// Serves the records in `body`, which are from process `from`, or hands them to the staging thread.
+    pub(super) fn dispatch(
+        self: &Arc<Self>,
+        protocol: &mut Protocol,
+        target: &mut Target,
+        from: usize,
+        body: &[u8],
+    ) -> Result<()> {
+        if target.staged == 0 && wire::records(body).all(|(record, _)| !record.address.on_device())
+        {
+            let mut checked = 0..0;
+            for record in wire::records(body) {
+                self.serve_on_host(protocol, target, from, record, &mut checked)?;
+            }
+            // This comes last, so that no acknowledgement can leave before the records have taken effect.
+            protocol.finish_message(from, body);
+            return Ok(());
+        }
+        if target.staging.is_none() {
+            let ((sender, messages), net) = (mpsc::channel::<(_, Vec<_>)>(), Arc::downgrade(self));
+            let main = move || {
+                for (from, body) in messages {
+                    let Some(net) = net.upgrade() else { return };
+                    if let Err(error) = net.serve_staged(from, &body) {
+                        net.job.abort_for(&error.on(net.pes.start));
+                    }
+                }
+            };
+            spawn("symheap staging", Role::Helper, main)?;
+            target.staging = Some(sender);
+        }
+        target.staged += 1;
+        target.staging.iter().for_each(|sender| _ = sender.send((from, body.into())));
+        Ok(())
+    }
+
+    /// Serves one message on the staging thread, which holds no lock while it waits for the GPU.
+    fn serve_staged(&self, from: usize, body: &[u8]) -> Result<()> {
+        for (record, payload) in wire::records(body) {
+            if record.address.on_device() {
+                self.serve_on_device(from, &record, payload)?;
+            } else {
+                let State { protocol, target } = &mut *lock(&self.state);
+                self.serve_on_host(protocol, target, from, (record, payload), &mut (0..0))?;
+            }
+        }
+        let mut state = lock(&self.state);
+        state.protocol.finish_message(from, body);
+        state.target.staged -= 1;
+        self.push(state);
+        Ok(())
+    }
+
+    fn serve_on_host(
+        &self,
+        protocol: &mut Protocol,
+        target: &mut Target,
+        from: usize,
+        (record, mut payload): (Record, &[u8]),
+        checked: &mut Range<usize>,
+    ) -> Result<()> {
+        let (address, traffic) = (record.address, &self.job.pe_waits(self.pes.start).traffic);
+        let opcode = record.opcode().filter(|_| self.pes.contains(&address.pe()));
+        match opcode.ok_or_else(Request::damaged)? {
+            Opcode::Flush => {}
+            Opcode::Response => protocol.accept_response(payload).ok_or_else(Request::damaged)?,
+            Opcode::Send => {
+                let [tag, sender]: [u64; 2] =
+                    wire::take(&mut payload).ok_or_else(Request::damaged)?;
+                let envelope = (address.pe(), tag, sender as usize);
+                target.inbox.deliver(envelope, payload, record.codes[0] != 0);
+                traffic.count_served(true);
+            }
+            _ => {
+                let decoded = Action::decode(&record, payload).zip(target.host.as_ref());
+                let ((ticket, action), handler) = decoded.ok_or_else(Request::damaged)?;
+                // SAFETY: the response is a `Handler`'s, which vouches for its memory.
+                let mut respond = |response| unsafe { protocol.respond(from, ticket, response) };
+                handler.serve(&Request { from, address, action }, checked, &mut respond)?;
+                if action.writes() {
+                    traffic.count_served(false);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_on_device(&self, from: usize, record: &Record, payload: &[u8]) -> Result<()> {
+        let (ticket, action) = Action::decode(record, payload).ok_or_else(Request::damaged)?;
+        let (request, pe) =
+            (Request { from, address: record.address, action }, record.address.pe());
+        let handler = lock(&self.state).target.devices.get(&pe).and_then(Weak::upgrade);
+        let mut respond = |response| {
+            // SAFETY: the response is a `Handler`'s, which vouches for its memory.
+            unsafe { lock(&self.state).protocol.respond(from, ticket, response) }
+        };
+        let handler = handler.ok_or_else(|| request.no_device_heap())?;
+        handler.serve(&request, &mut (0..0), &mut respond)?;
+        if action.writes() {
+            self.job.pe_waits(self.pes.start).traffic.count_served(false);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,231 @@
+//! A process's connection to the other nodes, and its progress thread.
+//!
+//! A thread of the program that waits makes the progress itself. Otherwise the progress thread does,
+//! so that transfers continue while the program computes.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use super::dispatch::Target;
+use super::interface::Properties;
+use super::protocol::Protocol;
+use super::{RemoteAddr, Transport, ofi, wire};
+use crate::hang::{Role, spawn};
+use crate::job::progress::Progress;
+use crate::job::{Job, Needs, NicAddress, State as PeState, Wait};
+use crate::{Error, Result, ensure, lock};
+
+/// How long the progress thread sleeps at a time while the program's threads make the progress.
+const STAND_BY: Duration = Duration::from_millis(1);
+/// How long it keeps polling after the last completion before it blocks.
+const SPIN: Duration = Duration::from_micros(100);
+/// How long a network error waits before it ends the job. Meanwhile the real cause, such as a PE
+/// that was killed, may be reported.
+const ERROR_DELAY: Duration = Duration::from_secs(3);
+
+/// The connection to the other nodes, which all PEs of a process share.
+pub struct Net {
+    pub(super) job: Arc<Job>,
+    /// The PEs of this process.
+    pub(super) pes: Range<usize>,
+    pub(super) state: Mutex<State>,
+    /// Whether a thread of the program has polled since the progress thread last looked.
+    program_polls: AtomicBool,
+    /// Whether the progress thread is blocked, until a message arrives or `wake_up` is written.
+    is_asleep: AtomicBool,
+    wake_up: OwnedFd,
+    /// See [`Properties`].
+    pub(super) max_bytes: usize,
+    pub(crate) reaches_gpus: bool,
+    /// The provider and the NIC, for messages.
+    pub(crate) name: String,
+}
+
+/// Fields are dropped in this order: the registrations before the handlers that keep their memory.
+pub(super) struct State {
+    pub protocol: Protocol,
+    pub target: Target,
+}
+
+impl Net {
+    /// Opens libfabric and starts the progress thread, for the process that has `pes`. It prefers a
+    /// provider with GPUDirect RDMA if `has_gpus`. This is collective over the job's processes.
+    pub(crate) fn open(job: &Arc<Job>, pes: Range<usize>, has_gpus: bool) -> Result<Arc<Self>> {
+        let (cluster, me) = (job.cluster(), pes.start);
+        let open = || ofi::Endpoint::open(cluster.address(), job.pes(), has_gpus);
+        let net = Self::new(job, pes, Box::new(Role::Transport.adopt(open)?))?;
+        let describe =
+            || Ok(Wait::new(Needs::Outside, "waits for the PEs of all nodes to initialise"));
+        let ours = cluster.nic_address(me).provider();
+        job.wait(me, || Ok(cluster.has_all_nic_addresses().then_some(())), describe)?;
+        for pe in 0..job.pes() {
+            let peer = cluster.nic_address(pe);
+            if peer.is_blank() {
+                return Err(job.abort(job.desertion(pe, me, "init")));
+            }
+            let theirs = peer.provider();
+            ensure!(
+                ours == theirs,
+                Unavailable,
+                "it has libfabric's provider {ours}, and PE {pe} has {theirs}: set FI_PROVIDER"
+            );
+            job.check_if(peer.is_checked());
+        }
+        job.set_progress(Arc::<Self>::downgrade(&net));
+        let weak = Arc::downgrade(&net);
+        let main = move || while weak.upgrade().is_some_and(|net| net.run_once()) {};
+        spawn("symheap network", Role::Helper, main).map(|_| net)
+    }
+
+    /// Starts the protocol on `transport`, and publishes the endpoint's name for all of `pes`.
+    pub(super) fn new(
+        job: &Arc<Job>,
+        pes: Range<usize>,
+        transport: Box<dyn Transport>,
+    ) -> Result<Arc<Self>> {
+        let Properties { provider, nic, max_bytes, reaches_gpus, .. } =
+            transport.properties().clone();
+        ensure!(
+            max_bytes >= wire::MAX_MESSAGE,
+            Unavailable,
+            "the messages of libfabric's provider {provider} are too short"
+        );
+        let nic_address =
+            NicAddress::new(pes.start, transport.name()?, &provider, job.is_checked());
+        let wake_up = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(Error::system("make an event"))?;
+        let protocol = Protocol::new(Arc::clone(job), transport, pes.start);
+        pes.clone().for_each(|pe| job.cluster().set_nic_address(pe, &nic_address));
+        Ok(Arc::new(Self {
+            job: Arc::clone(job),
+            pes,
+            state: Mutex::new(State { protocol, target: Target::default() }),
+            program_polls: false.into(),
+            is_asleep: false.into(),
+            wake_up,
+            max_bytes,
+            reaches_gpus,
+            name: format!("{provider} on {nic}"),
+        }))
+    }
+
+    /// Ends all registrations, because their pages may be about to change. All PEs call this
+    /// together, with no transfer in flight.
+    pub(crate) fn forget_regions(&self) {
+        lock(&self.state).protocol.forget_regions();
+    }
+
+    /// Ends the registrations that overlap the `bytes` at `start`. No transfer may be using them.
+    pub(crate) fn forget_regions_in(&self, start: RemoteAddr, bytes: usize) {
+        let regions = start.region().0..start.0 + bytes;
+        lock(&self.state).protocol.forget_regions_in(start.pe(), regions);
+    }
+
+    /// Serves what has arrived, unless another thread holds the lock, and returns whether anything
+    /// completed. It sends queued records if `flushes`, or if responses may be among them.
+    fn poll(self: &Arc<Self>, flushes: bool) -> bool {
+        let Ok(mut state) = self.state.try_lock() else { return false };
+        let (State { protocol, target }, mut served) = (&mut *state, Ok(()));
+        let is_active = !self.job.has_failed()
+            && protocol.poll(|protocol, from, body| {
+                if served.is_ok() {
+                    served = self.dispatch(protocol, target, from, body);
+                }
+            });
+        if flushes || is_active {
+            protocol.push();
+        }
+        drop(state);
+        if let Err(error) = served {
+            self.job.abort_for(&error.on(self.pes.start));
+        }
+        is_active
+    }
+
+    /// Sends the queued records. If the transport is busy, the progress thread does so later.
+    pub(super) fn push(&self, mut state: MutexGuard<State>) {
+        if !state.protocol.push() {
+            self.wake();
+        }
+    }
+
+    /// Has the progress thread send the queued records within [`STAND_BY`], unless the program does.
+    pub(crate) fn send_later(&self) {
+        self.program_polls.store(true, Relaxed);
+        self.wake();
+    }
+
+    fn wake(&self) {
+        if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
+            let _ = rustix::io::write(&self.wake_up, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Runs one iteration of the progress thread. Returns false once the job has failed.
+    fn run_once(self: &Arc<Self>) -> bool {
+        if self.program_polls.swap(false, Relaxed) {
+            thread::sleep(STAND_BY);
+            self.poll(true);
+        } else if self.poll(true) {
+            let mut since = Instant::now();
+            while since.elapsed() < SPIN && !self.program_polls.load(Relaxed) {
+                match self.poll(false) {
+                    true => since = Instant::now(),
+                    false => thread::yield_now(),
+                }
+            }
+        } else {
+            self.sleep();
+        }
+        // If this thread queued for the lock, a polling thread would pay for waking it.
+        let Ok(mut state) = self.state.try_lock() else { return !self.job.has_failed() };
+        let overdue = state.protocol.error.take_if(|(since, _)| since.elapsed() > ERROR_DELAY);
+        drop(state);
+        // Connections also break when a job ends normally, so an error needs a PE that is still in it.
+        let joined = self.pes.clone().find(|&pe| self.job.state(pe) == PeState::Joined);
+        if let Some(((_, error), pe)) = overdue.zip(joined) {
+            self.job.abort_for(&error.on(pe));
+        }
+        !self.job.has_failed()
+    }
+
+    /// Blocks until the transport has work, [`wake`](Self::wake) is called, or a short time is up.
+    fn sleep(&self) {
+        let mut state = lock(&self.state);
+        let is_busy = !state.protocol.push() || !state.protocol.tickets.is_empty();
+        let file = state.protocol.transport.wait_fd();
+        self.is_asleep.store(true, SeqCst);
+        drop(state);
+        // SAFETY: the transport keeps the descriptor open until it is dropped with `self`.
+        let file = file.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
+        let files = [self.wake_up.as_fd()].into_iter().chain(file);
+        let mut files: Vec<_> =
+            files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
+        // A provider may have to be polled to finish connecting, or to continue a transfer.
+        let tv_nsec = match file {
+            None => 50_000,
+            Some(_) if is_busy => 1_000_000,
+            Some(_) => 10_000_000,
+        };
+        let _ = rustix::event::poll(&mut files, Some(&Timespec { tv_sec: 0, tv_nsec }));
+        if !self.is_asleep.swap(false, SeqCst) || !files[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.wake_up, &mut [0; 8]);
+        }
+    }
+}
+
+impl Progress for Net {
+    fn progress(self: Arc<Self>, keeps_polling: bool) {
+        if keeps_polling {
+            self.program_polls.store(true, Relaxed);
+        }
+        self.poll(true);
+    }
+}

@@ -1,0 +1,64 @@
+//! Tagged send and receive, which node leaders use in collectives.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::Net;
+use super::wire::{MAX_DATA, Opcode, Record};
+use crate::job::Wait;
+use crate::{Result, lock};
+
+/// What a receive matches on: the receiving PE, the tag and the sending PE.
+type Envelope = (usize, u64, usize);
+
+/// Messages that no receive has taken yet, in the order of arrival. Each has a flag that says
+/// whether more of its fragments are to come.
+#[derive(Default)]
+pub struct Inbox(HashMap<Envelope, VecDeque<(Vec<u8>, bool)>>);
+
+impl Inbox {
+    pub fn deliver(&mut self, envelope: Envelope, fragment: &[u8], has_more: bool) {
+        let messages = self.0.entry(envelope).or_default();
+        match messages.back_mut() {
+            Some((message, is_partial @ true)) => {
+                message.extend_from_slice(fragment);
+                *is_partial = has_more;
+            }
+            _ => messages.push_back((fragment.into(), has_more)),
+        }
+    }
+
+    fn take(&mut self, envelope: Envelope) -> Option<Vec<u8>> {
+        let messages = self.0.get_mut(&envelope)?;
+        let (message, _) = messages.pop_front_if(|(_, is_partial)| !*is_partial)?;
+        if messages.is_empty() {
+            self.0.remove(&envelope);
+        }
+        Some(message)
+    }
+}
+
+impl Net {
+    /// Like `MPI_Sendrecv`: sends `message` from PE `me` to PE `to`, and returns the next message with
+    /// the same `tag` from PE `from`. A long wait calls `describe`, for hang reports.
+    pub(crate) fn send_receive(
+        &self,
+        (me, tag): (usize, u64),
+        [to, from]: [usize; 2],
+        message: &[u8],
+        describe: impl FnMut() -> Result<Wait>,
+    ) -> Result<Vec<u8>> {
+        let mut state = lock(&self.state);
+        // An empty message still takes one fragment.
+        let count = message.len().div_ceil(MAX_DATA).max(1);
+        for (index, fragment) in message.chunks(MAX_DATA).chain([message]).take(count).enumerate() {
+            let mut record = Record::for_pe(Opcode::Send, to);
+            record.codes[0] = (index + 1 < count).into();
+            self.job.pe_waits(self.pes.start).traffic.count_sent(true);
+            let data = (fragment.as_ptr() as usize, fragment.len());
+            // SAFETY: `data` is a slice of at most `MAX_DATA` bytes.
+            unsafe { state.protocol.append(record, &[tag, me as u64], data, false) };
+        }
+        self.push(state);
+        self.job.wait(me, || Ok(lock(&self.state).target.inbox.take((me, tag, from))), describe)
+    }
+}
