@@ -120,8 +120,9 @@ pub struct Collective {
 }
 
 impl Collective {
+    /// See [`Pattern::call`].
     #[inline]
-    pub(crate) fn call(&self) -> Call {
+    pub fn call(&self) -> Call {
         self.pattern.call()
     }
 
