@@ -2,6 +2,7 @@
 
 mod bundle;
 mod install;
+mod layers;
 mod python;
 mod setup;
 
@@ -27,6 +28,8 @@ enum Task {
     },
     /// Run the layer check, cargo-deny, rustfmt, clippy (also for the GPU), rustdoc, ruff and mypy
     Lint,
+    /// Check that modules import in one direction. `lint` does this too
+    Layers,
     /// Write the PTX of the library's own kernel, after a change to its source
     Ptx,
     /// Install the commands, the C library and its headers
@@ -54,7 +57,9 @@ fn main() -> Result<()> {
     // Paths on the command line are relative to the user's working directory.
     let here = sh.current_dir();
     sh.change_dir(Path::new(&std::env::var("CARGO_MANIFEST_DIR")?).join(".."));
-    setup::gpu_core(&sh)?;
+    if !matches!(task, Task::Layers) {
+        setup::gpu_core(&sh)?;
+    }
     let built = target_dir()?.join("release");
     match task {
         Task::Demo { args } => {
@@ -86,7 +91,9 @@ fn main() -> Result<()> {
                 python::test(&sh, &prefix, of_python.flatten())?;
             }
         }
+        Task::Layers => layers::check(&sh.current_dir())?,
         Task::Lint => {
+            layers::check(&sh.current_dir())?;
             setup::linters(&sh)?;
             let deny = setup::cargo_deny(&sh)?;
             // Advisories need a database from the internet, so the hosted workflow checks those.

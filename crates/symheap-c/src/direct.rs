@@ -46,18 +46,18 @@ impl Host {
         {
             region.start.store(start, Relaxed);
             region.len.store(own.len(), Relaxed);
-            region.on_first.store(pe.on(pe.job.here()[0], own.start), Relaxed);
+            region.on_first.store(pe.on(pe.job.local_pes()[0], own.start), Relaxed);
         }
         self.segment_bytes.store(1 << pe.job.segment_shift(), Relaxed);
         // Calls that are checked or traced take the long way, as do those on a PE that is not its slot.
         let in_place =
-            pe.job.here().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
+            pe.job.local_pes().iter().enumerate().take_while(|&(slot, &pe)| slot == pe).count();
         let pes = if pe.is_observed || pe.allocation_table.is_some() { 0 } else { in_place };
         self.pes.store(pes, Relaxed);
         self.inline_pes.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);
         self.plain_pes
             .store(if pe.job.is_multi_node() { 0 } else { self.inline_pes.load(Relaxed) }, Relaxed);
-        let _ = pe.before_gpu.set(|| HOST.plain_pes.store(0, Relaxed));
+        let _ = pe.device_observer.before_open.set(|| HOST.plain_pes.store(0, Relaxed));
     }
 
     /// Leaves the heap from `at` on to the calls that check a peer against a block's team.

@@ -36,7 +36,7 @@ impl Runtime {
 
     pub fn install(pe: Arc<Pe>) {
         HOST.set(&pe);
-        let _ = pe.after_gpu.set(|| Self::get().map_or(Ok(()), Self::publish));
+        let _ = pe.device_observer.after_open.set(|| Self::get().map_or(Ok(()), Self::publish));
         let runtime = Self {
             dropped: Arc::default(),
             contexts: Contexts::default(),

@@ -10,7 +10,7 @@ use crate::runtime::Runtime;
 use crate::site::Site;
 use crate::space::Space;
 use crate::{exit, invalid, lock};
-use symheap_core::ops::teams::Predefined;
+use symheap_core::base::Predefined;
 use symheap_core::team::TeamState;
 use symheap_core::{ErrorKind, Result};
 use symheap_device::abi::{Call, MAX_TEAMS, TEAM_INDEX_BITS as INDEX_BITS};

@@ -59,7 +59,7 @@ impl Runtime {
         let word = self.remote(ctx, lowest, span, pe)?;
         self.pe.count(flow, word.pe, bytes.saturating_mul(count));
         *at = self.pe.on(word.pe, word.at) + (*at - lowest);
-        Ok(self.pe.is_device(word.at) && self.pe.job.is_here(word.pe))
+        Ok(self.pe.is_device(word.at) && !self.pe.job.is_remote(word.pe))
     }
 
     /// Starts a transfer, and returns its lane. `on_host` says that the local side surely is.

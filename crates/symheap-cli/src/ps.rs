@@ -50,11 +50,11 @@ fn printable(text: &str) -> String {
 }
 
 fn table(job: &Job, first: u32) -> String {
-    job.wait_table().ask_for_sites(job.here().len());
+    job.wait_table().ask_for_sites(job.local_pes().len());
     let command = fs::read(format!("/proc/{first}/cmdline")).unwrap_or_default();
     let command = printable(String::from_utf8_lossy(&command).replace('\0', " ").trim_end());
     let part = if job.is_multi_node() {
-        format!(" with {} here", job.here().len())
+        format!(" with {} here", job.local_pes().len())
     } else {
         String::new()
     };
@@ -63,7 +63,7 @@ fn table(job: &Job, first: u32) -> String {
         let _ = writeln!(table, "{pe:<7} {process:>8} {waited:>9}  {}", printable(what));
     };
     row("PE", "PROCESS", "WAITED", "IN");
-    for &pe in job.here() {
+    for &pe in job.local_pes() {
         let (name, state, waits) = (format!("PE {pe}"), job.state(pe), activities(job, pe));
         let id = job.pe_waits(pe).process.load(Ordering::Relaxed);
         let process = if id == 0 { "-".into() } else { id.to_string() };

@@ -38,10 +38,11 @@ pub use num_complex::Complex;
 #[doc(inline)]
 pub use symheap_core::{
     Error, ErrorKind, Result,
+    base::Predefined,
     bootstrap::{id::UniqueId, tcp::Tcp},
     gpu::listing::{Listing, listing},
     gpu::{FunctionAttribute, Gpu, Placement, Resources, device_count},
-    ops::{memory::Capabilities, teams::Predefined},
+    ops::memory::Capabilities,
 };
 pub use symheap_device as device;
 pub use symheap_device::{Atomic, BitOp, Cmp, Op, Signal, bf16, f16};

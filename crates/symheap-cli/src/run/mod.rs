@@ -24,8 +24,8 @@ pub use program::Program;
 use signals::Signals;
 use symheap::device::abi::MAX_PES;
 use symheap_core::base::settings::Settings;
+use symheap_core::base::system::whereabouts;
 use symheap_core::bootstrap::local::Server;
-use symheap_core::hang::whereabouts;
 use symheap_core::job::{Failure, INTERRUPT, Job, State};
 use symheap_core::say;
 
@@ -88,15 +88,16 @@ pub fn main(options: &Options) -> Result<u8> {
         if jobs[0].pes() > MAX_PES {
             let message =
                 format!("a trace takes up to {MAX_PES} PEs, and the job has {}", jobs[0].pes());
-            return Err(jobs[0].abort(Failure::new(jobs[0].here()[0], message)).into());
+            return Err(jobs[0].abort(Failure::new(jobs[0].local_pes()[0], message)).into());
         }
         jobs.iter().for_each(|job| job.start_trace());
     }
 
     let (mut outputs, mut running, mut orphans) =
         (Outputs::default(), Vec::new(), Orphans::adopt());
-    let pes =
-        servers.iter().flat_map(|server| server.job().here().iter().map(move |&pe| (server, pe)));
+    let pes = servers
+        .iter()
+        .flat_map(|server| server.job().local_pes().iter().map(move |&pe| (server, pe)));
     let programs = options.programs().flat_map(|program| std::iter::repeat_n(program, program.pes));
     for (slot, ((server, pe), program)) in pes.zip(programs).enumerate() {
         let mut command =
@@ -164,13 +165,13 @@ fn supervise(
     under_mps: bool,
 ) {
     let (jobs, mut failed_at, mut stop) = (|| servers.iter().map(Server::job), None, None);
-    let job_of = |pe| jobs().find(|job| job.is_here(pe)).expect("we started it");
+    let job_of = |pe| jobs().find(|job| !job.is_remote(pe)).expect("we started it");
     let stopped = |pe, number| {
         let message = format!("was stopped, since the launcher got {}", signals::name(number));
         Failure { status: 128 + number, ..Failure::new(pe, message) }
     };
     while !running.is_empty() || failed_at.is_none() && !jobs().all(Job::is_over) {
-        let first = running.first().map_or(servers[0].job().here()[0], |(pe, _)| *pe);
+        let first = running.first().map_or(servers[0].job().local_pes()[0], |(pe, _)| *pe);
         if let Some(signal) = signals.next(Duration::from_millis(20)) {
             // A second one is not kept waiting, and an MPS client must not die with its kernel running.
             if signal.stops()

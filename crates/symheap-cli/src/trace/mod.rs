@@ -26,7 +26,7 @@ impl Files {
 
     /// The PEs have ended. There is a job for each machine that this one pretends to be.
     pub fn write(self, jobs: &[&Job], command: &[OsString]) -> Result<()> {
-        let job_of = |pe| jobs.iter().find(|job| job.is_here(pe)).unwrap_or(&jobs[0]);
+        let job_of = |pe| jobs.iter().find(|job| !job.is_remote(pe)).unwrap_or(&jobs[0]);
         let traces = (0..jobs[0].pes())
             .map(|pe| Trace::read(job_of(pe), pe))
             .collect::<symheap::Result<Vec<_>>>()?;

@@ -44,12 +44,3 @@ pub fn latest() -> Panic {
 pub fn catch<R>(f: impl FnOnce() -> R) -> Result<R, Panic> {
     panic::catch_unwind(AssertUnwindSafe(f)).map_err(|_| latest())
 }
-
-impl Panic {
-    /// As the cause of a job's end.
-    pub fn failure(&self, pe: usize) -> crate::job::Failure {
-        let message = format!("panicked at {}: {}", self.site, self.message);
-        // The status of a Rust program that panics.
-        crate::job::Failure { status: 101, ..crate::job::Failure::new(pe, message) }
-    }
-}

@@ -5,8 +5,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::bootstrap::tcp::Tcp;
-use crate::gpu::listing::Listing;
 use crate::{Error, ErrorKind, Result};
 
 /// An environment variable.
@@ -118,6 +116,44 @@ pub(crate) enum DeviceChoice {
     None,
 }
 
+/// A stage of a kernel's compilation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Listing {
+    /// The optimised LLVM IR of its functions.
+    LlvmIr,
+    /// The PTX that the driver is given.
+    Ptx,
+    /// The machine code. It needs CUDA's `ptxas` and `nvdisasm`.
+    Sass,
+    /// The assembler's report of registers, stack and spills. It needs CUDA's `ptxas`.
+    Registers,
+}
+
+/// Each stage's name in `SYMHEAP_DUMP`, and its file's ending.
+pub(crate) const LISTINGS: [(Listing, &str, &str); 4] = [
+    (Listing::LlvmIr, "llvm", "ll"),
+    (Listing::Ptx, "ptx", "ptx"),
+    (Listing::Sass, "sass", "sass"),
+    (Listing::Registers, "registers", "registers.txt"),
+];
+
+impl Listing {
+    fn named(name: &str) -> Option<Self> {
+        LISTINGS.iter().find(|stage| stage.1 == name).map(|stage| stage.0)
+    }
+}
+
+/// The options of a start over TCP.
+#[derive(Clone, Default)]
+pub(crate) struct TcpSettings {
+    pub nodes: Option<usize>,
+    pub node_id: Option<usize>,
+    pub pes_per_node: Option<usize>,
+    pub server: Option<String>,
+    pub secret: Option<Vec<u8>>,
+}
+
 /// What is done about waits that last.
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
@@ -127,7 +163,7 @@ pub struct Patience {
 }
 
 /// What the environment asks for.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Settings {
     pub(crate) device: DeviceChoice,
     pub(crate) patience: Patience,
@@ -135,7 +171,7 @@ pub struct Settings {
     pub(crate) seed: Option<u64>,
     pub(crate) machines: usize,
     pub(crate) standalone: bool,
-    pub(crate) tcp: Tcp,
+    pub(crate) tcp: TcpSettings,
     pub(crate) interface: Option<String>,
     pub(crate) start_timeout: Duration,
     pub(crate) dump: Vec<Listing>,
@@ -181,7 +217,7 @@ impl Settings {
             seed: SEED.read(|text| text.parse().ok())?,
             machines: MACHINES.read(count)?.unwrap_or(1),
             standalone: STANDALONE.read(switch)?.unwrap_or(false),
-            tcp: Tcp {
+            tcp: TcpSettings {
                 nodes: NODES.read(count)?,
                 node_id: NODE_ID.read(|text| text.parse().ok())?,
                 pes_per_node: PES_PER_NODE.read(count)?,

@@ -5,7 +5,6 @@ use std::fmt;
 use symheap_device::abi::{Call, CollectiveArgs, DataType};
 
 use super::ReduceOp;
-use crate::job::name_call;
 
 /// A call, and arguments whose meaning depends on it.
 ///
@@ -67,6 +66,14 @@ pub fn mix<const N: usize>(words: [u64; N]) -> u64 {
     words
         .into_iter()
         .fold(0, |hash, word| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+/// The name of `call` in messages.
+pub fn name_call(call: Call) -> String {
+    match call {
+        Call::Refused => "a collective with invalid arguments".into(),
+        _ => format!("{call:?}").to_lowercase(),
+    }
 }
 
 impl From<Call> for Signature {

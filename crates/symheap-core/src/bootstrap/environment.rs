@@ -3,11 +3,11 @@
 use std::{env, fmt};
 
 use super::id::UniqueId;
-use super::interfaces::hash;
 use super::local;
 use super::rendezvous::Rendezvous;
 use super::tcp::Tcp;
 use crate::Result;
+use crate::base::system::hash;
 
 /// The variables in which a launcher gives a process its rank and the job's size.
 #[derive(Clone, Copy, PartialEq)]

@@ -7,11 +7,11 @@ use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::interfaces::{addresses, from_octets, machine, to_octets};
+use super::interfaces::{addresses, machine};
 use super::secret::Secret;
 use super::wire::bind;
-use crate::base::os::random;
 use crate::base::settings::Settings;
+use crate::base::system::{from_octets, random, to_octets};
 use crate::{Result, ensure, lock};
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -28,7 +28,7 @@ struct Fields {
 }
 
 /// What the first process of a job makes, and the program passes to the others: see
-/// [`Start::unique_id`](crate::Start::unique_id). Whoever has it can join the job.
+/// `Start::unique_id`. Whoever has it can join the job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct UniqueId(Fields);

@@ -1,14 +1,9 @@
 //! This machine's identity and addresses.
 
 use std::ffi::CStr;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
-use crate::base::os::address_of;
-
-pub fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
+use crate::base::system::{address_of, hash};
 
 /// The same for all processes that share cores.
 pub fn computer() -> u64 {
@@ -18,22 +13,6 @@ pub fn computer() -> u64 {
 /// Differs between network namespaces too, whose sockets are apart.
 pub fn machine() -> u64 {
     hash((computer(), std::fs::read_link("/proc/thread-self/ns/net").ok()))
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
-}
-
-/// One form for both kinds of address.
-pub fn to_octets(address: IpAddr) -> [u8; 16] {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-        IpAddr::V6(address) => address.octets(),
-    }
-}
-
-pub fn from_octets(octets: [u8; 16]) -> IpAddr {
-    Ipv6Addr::from(octets).to_canonical()
 }
 
 /// Those by which other machines may reach this one, IPv4 first: of one `interface`, or of all.

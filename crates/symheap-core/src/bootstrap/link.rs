@@ -42,7 +42,7 @@ impl Link {
         let mut step = || {
             loop {
                 match receive(socket, RecvFlags::DONTWAIT) {
-                    Ok(Some((parcel, true))) if job.is_here(parcel.pe) => take(parcel)?,
+                    Ok(Some((parcel, true))) if !job.is_remote(parcel.pe) => take(parcel)?,
                     Ok(_) => {}
                     Err(Errno::AGAIN) => break,
                     Err(cause) => return Err(failed(cause)),

@@ -14,7 +14,7 @@ use super::root::Machine;
 use super::secret::{Nonce, Secret};
 use super::wire::Wire;
 use super::{unix, wire};
-use crate::base::os::random;
+use crate::base::system::random;
 use crate::job::VERSION;
 use crate::{Error, ErrorKind, Result, bail};
 
@@ -69,7 +69,7 @@ impl Listener {
                 for ((seat, mut wire), (hello, _)) in
                     seats.into_iter().zip(wires).zip(participants.all)
                 {
-                    let pes = seat.charge.as_ref().map(|charge| charge.roster.here());
+                    let pes = seat.charge.as_ref().map(|charge| charge.roster.local_pes());
                     wire.send(&Message::Seat(seat));
                     machines.extend(pes.map(|pes| Machine::new(wire, hello, pes)));
                 }

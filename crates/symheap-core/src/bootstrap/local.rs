@@ -10,7 +10,7 @@ use super::link::Link;
 use super::rendezvous::Rendezvous;
 use super::unix::{connect, is_ours, listen, receive_job, send};
 use super::{GRACE, Membership, abandon, environment, marker};
-use crate::base::os::random;
+use crate::base::system::random;
 use crate::hang::Role;
 use crate::job::{Failure, Job, State};
 use crate::{Error, Result, ensure, hang, lock};
@@ -93,7 +93,7 @@ pub fn join(name: String, pe: usize) -> Result<Membership> {
     // An error that blames a PE is left to the launcher, which cannot be told of this one.
     let unheard = |error: Error| Error::new(error.kind(), format!("PE {pe}: {error}"));
     let job = Arc::new(Job::open(file).map_err(unheard)?);
-    ensure!(job.is_here(pe), Invalid, "{PE} is not a PE of this job of {}", job.pes());
+    ensure!(!job.is_remote(pe), Invalid, "{PE} is not a PE of this job of {}", job.pes());
     ensure!(job.state(pe) == State::Absent, Invalid, "another process is PE {pe} of this job");
 
     let link = Link::bind(name, pe..pe + 1)
@@ -107,5 +107,5 @@ pub fn join(name: String, pe: usize) -> Result<Membership> {
         thread::sleep(GRACE);
         abandon(&watched);
     })?;
-    Ok(Membership::of(job, pe..pe + 1, Some(link), None))
+    Ok(Membership { job, pes: pe..pe + 1, link: Some(link), rendezvous: None })
 }

@@ -23,22 +23,20 @@ pub mod rendezvous;
 mod root;
 pub mod secret;
 pub mod tcp;
-pub mod threads;
 pub mod unix;
 mod wire;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rendezvous::Rendezvous;
 
+use crate::Result;
 use crate::base::settings::Settings;
 use crate::base::signals::BlockedSignals;
-use crate::hang::{Role, Watchdog, spawn};
+use crate::hang::{Role, spawn};
 use crate::job::{Job, Reporter};
-use crate::transport::Net;
-use crate::{Result, lock};
 
 /// How long a failed job's PEs get to leave by themselves.
 pub const GRACE: Duration = Duration::from_secs(3);
@@ -52,10 +50,6 @@ pub struct Membership {
     pub link: Option<link::Link>,
     /// Where those met, if our launcher did not start them.
     pub rendezvous: Option<Rendezvous>,
-    /// Started with the first PE.
-    pub watchdog: OnceLock<Watchdog>,
-    /// Opened then too, if the job is on several machines.
-    pub net: OnceLock<Arc<Net>>,
 }
 
 /// Does `each` for all `items` at once, since each waits for the others.
@@ -72,39 +66,23 @@ pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Syn
 }
 
 impl Membership {
-    fn of(
-        job: Arc<Job>,
-        pes: Range<usize>,
-        link: Option<link::Link>,
-        rendezvous: Option<Rendezvous>,
-    ) -> Self {
-        Self { job, pes, link, rendezvous, watchdog: OnceLock::new(), net: OnceLock::new() }
-    }
-
-    /// The job that meets at `rendezvous`, to which this process brings `pes` PEs. With none it is
-    /// the one that this process was started in or has last been in, or else a new one of `pes` PEs,
-    /// all here. There is a membership for each machine that the process pretends to be.
-    pub fn all(pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Vec<Arc<Self>>> {
-        /// A process stays in its job, so that it can join again.
-        static JOINED: Mutex<Option<Arc<Membership>>> = Mutex::new(None);
-        let mut joined = lock(&JOINED);
-        let found = match (rendezvous, &*joined) {
-            (None, Some(_)) => None,
-            (Some(_), Some(known)) if known.rendezvous.as_ref() == rendezvous => None,
-            (Some(rendezvous), _) => Some(neighbours::join(rendezvous, pes)?),
-            (None, None) => launchers::join(pes)?,
+    /// Joins the job that meets at `rendezvous`, or with none the job that a launcher has started this
+    /// process in. The process brings `pes` PEs. Returns `None` if there is no such job.
+    pub(crate) fn join(pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Option<Self>> {
+        let found = match rendezvous {
+            Some(rendezvous) => Some(neighbours::join(rendezvous, pes)?),
+            None => launchers::join(pes)?,
         };
-        if let Some(found) = found {
+        Ok(found.inspect(|found| {
             let reporter = if found.has_launcher() { Reporter::Launcher } else { Reporter::AnyPe };
             found.job.reporter.get_or_init(|| reporter);
-            *joined = Some(Arc::new(found));
-        }
-        if let Some(known) = joined.clone() {
-            return Ok(vec![known]);
-        }
-        drop(joined);
+        }))
+    }
+
+    /// Creates a job whose `pes` PEs are all in this process, with a membership for each simulated node.
+    pub(crate) fn create(pes: usize) -> Result<impl Iterator<Item = Self>> {
         let jobs = Self::jobs_here(pes, false)?.into_iter();
-        Ok(jobs.map(|(job, pes)| Arc::new(Self::of(job, pes, None, None))).collect())
+        Ok(jobs.map(|(job, pes)| Self { job, pes, link: None, rendezvous: None }))
     }
 
     /// A new job of `pes` PEs on this machine, as the machines that it is to pretend to be.

@@ -21,7 +21,8 @@ use super::rendezvous::Rendezvous;
 use super::{GRACE, Membership, abandon, unix, wire};
 use crate::base::members::PeSet;
 use crate::base::signals::nap;
-use crate::hang::{Role, name_pes, spawn, whereabouts};
+use crate::base::system::whereabouts;
+use crate::hang::{Role, name_pes, spawn};
 use crate::job::{Failure, Job, State, check_interrupt};
 use crate::{Error, Result, bail, ensure};
 
@@ -58,11 +59,11 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
     let (link, job, peers) = meet().map_err(|error: Error| error.on(pes.start))?;
     let (watched, own) = (Arc::downgrade(&job), pes.clone());
     // Each begins behind itself, so that all are looked at in every tick.
-    let here = job.here();
+    let here = job.local_pes();
     let others =
         [&here[job.local_rank(own.end - 1) + 1..], &here[..job.local_rank(own.start)]].concat();
     spawn("symheap link", Role::Helper, move || watch(&watched, own, peers, &others))?;
-    Ok(Membership::of(job, pes, Some(link), Some(rendezvous.clone())))
+    Ok(Membership { job, pes, link: Some(link), rendezvous: Some(rendezvous.clone()) })
 }
 
 fn serve(
@@ -78,7 +79,8 @@ fn serve(
         if !is_readable(&listener, deadline)? {
             let has_come =
                 |pe: &usize| own.contains(pe) || peers.iter().any(|(pes, _)| pes.contains(pe));
-            let missing: PeSet = job.here().iter().copied().filter(|pe| !has_come(pe)).collect();
+            let missing: PeSet =
+                job.local_pes().iter().copied().filter(|pe| !has_come(pe)).collect();
             bail!(Unavailable, "{} went away as the job started", name_pes(&missing));
         }
         let Ok(connection) = net::accept_with(&listener, SocketFlags::CLOEXEC) else { continue };

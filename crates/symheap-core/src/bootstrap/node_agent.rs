@@ -129,15 +129,15 @@ impl NodeAgent {
         }
         let has_nic_address =
             |&pe: &usize| job.state(pe) == State::Gone || !cluster.nic_address(pe).is_blank();
-        if !self.has_sent_nic_addresses && job.here().iter().all(has_nic_address) {
+        if !self.has_sent_nic_addresses && job.local_pes().iter().all(has_nic_address) {
             self.has_sent_nic_addresses = true;
             self.wire.send(&Message::NicAddresses(
-                job.here().iter().flat_map(|&pe| cluster.nic_address(pe).words()).collect(),
+                job.local_pes().iter().flat_map(|&pe| cluster.nic_address(pe).words()).collect(),
             ));
         }
         let (progress, (told, was_long, sent)) = (job.progress(), self.beat);
         if progress != told || sent.elapsed() > BEAT {
-            let longest = self.awake.longest(job, job.here().iter().copied());
+            let longest = self.awake.longest(job, job.local_pes().iter().copied());
             let is_long = longest.0 >= SUSPICIOUS;
             if progress != told || is_long || was_long || self.hearing.is_launcher {
                 self.wire.send(&Message::Beat(progress, longest));

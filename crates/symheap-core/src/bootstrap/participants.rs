@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use symheap_device::abi::MAX_PES;
 
-use super::interfaces::host_name;
 use super::message::{Charge, Hello, Seat};
 use super::secret::Nonce;
+use crate::base::system::host_name;
 use crate::hang::name_all;
 use crate::job::Roster;
 use crate::{Result, ensure};

@@ -2,7 +2,7 @@
 
 use super::id::UniqueId;
 use super::secret::Secret;
-use crate::base::os::random;
+use crate::base::system::random;
 use crate::job::Roster;
 use crate::{Result, ensure};
 

@@ -1,6 +1,7 @@
 //! A job's secret. It never travels over a connection of ours: each side proves that it has it.
 
 use hmac_sha256::{HMAC, Hash};
+use subtle::ConstantTimeEq;
 
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
@@ -20,8 +21,7 @@ impl Secret {
 
     /// Whether `proof` is that value. It takes as long wherever they differ.
     pub fn confirms(&self, purpose: &str, bytes: &[u8], proof: &Proof) -> bool {
-        let differences = self.derive(purpose, bytes).into_iter().zip(proof).map(|(a, b)| a ^ b);
-        differences.fold(0, |all, bits| std::hint::black_box(all | bits)) == 0
+        self.derive(purpose, bytes).ct_eq(proof).into()
     }
 
     pub fn number(&self, purpose: &str, bytes: &[u8]) -> u64 {

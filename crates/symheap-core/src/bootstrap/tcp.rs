@@ -3,22 +3,16 @@
 use std::fmt;
 
 use super::rendezvous::Rendezvous;
-use crate::base::settings::Settings;
+use crate::base::settings::{Settings, TcpSettings};
 use crate::{Error, ErrorKind, Result, ensure};
 
-/// How the nodes of a job meet over TCP: see [`Start::tcp`](crate::Start::tcp). What is not given
+/// How the nodes of a job meet over TCP: see `Start::tcp`. What is not given
 /// comes from the environment.
 ///
 /// Each node is a machine of the job, and its PEs are numbered after those of the nodes before it.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Tcp {
-    pub(crate) nodes: Option<usize>,
-    pub(crate) node_id: Option<usize>,
-    pub(crate) pes_per_node: Option<usize>,
-    pub(crate) server: Option<String>,
-    pub(crate) secret: Option<Vec<u8>>,
-}
+pub struct Tcp(TcpSettings);
 
 impl Tcp {
     /// With all from the environment.
@@ -28,28 +22,28 @@ impl Tcp {
 
     /// How many nodes there are: `SYMHEAP_NODES`.
     pub fn nodes(self, nodes: usize) -> Self {
-        Self { nodes: Some(nodes), ..self }
+        Self(TcpSettings { nodes: Some(nodes), ..self.0 })
     }
 
     /// Which of them this is, from 0: `SYMHEAP_NODE_ID`.
     pub fn node_id(self, id: usize) -> Self {
-        Self { node_id: Some(id), ..self }
+        Self(TcpSettings { node_id: Some(id), ..self.0 })
     }
 
     /// The PEs of this node, if it has more than this process: `SYMHEAP_PES_PER_NODE`. Its
     /// processes get their numbers in the order in which they come.
     pub fn pes_per_node(self, pes: usize) -> Self {
-        Self { pes_per_node: Some(pes), ..self }
+        Self(TcpSettings { pes_per_node: Some(pes), ..self.0 })
     }
 
     /// The `HOST:PORT` at which node 0 listens: `SYMHEAP_SERVER`.
     pub fn server(self, server: impl Into<String>) -> Self {
-        Self { server: Some(server.into()), ..self }
+        Self(TcpSettings { server: Some(server.into()), ..self.0 })
     }
 
     /// What all nodes have, and nobody else: `SYMHEAP_SECRET`.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        Self { secret: Some(secret.as_ref().into()), ..self }
+        Self(TcpSettings { secret: Some(secret.as_ref().into()), ..self.0 })
     }
 
     #[doc(hidden)]
@@ -63,11 +57,12 @@ impl Tcp {
         let lacks =
             |what: &str| Error::new(ErrorKind::Invalid, format!("{why}, which needs {what}"));
         let server = self
+            .0
             .server
             .clone()
             .or(set.server)
             .ok_or_else(|| lacks("the HOST:PORT of the first in SYMHEAP_SERVER"))?;
-        let secret = self.secret.clone().or(set.secret).filter(|secret| !secret.is_empty());
+        let secret = self.0.secret.clone().or(set.secret).filter(|secret| !secret.is_empty());
         Ok((
             server,
             secret.ok_or_else(|| {
@@ -84,19 +79,19 @@ impl Tcp {
     #[doc(hidden)]
     pub fn rendezvous(&self) -> Result<Rendezvous> {
         let set = Settings::from_env()?.tcp;
-        let nodes = self.nodes.or(set.nodes).unwrap_or(0);
+        let nodes = self.0.nodes.or(set.nodes).unwrap_or(0);
         ensure!(
             nodes > 0,
             Invalid,
             "a start over TCP needs the number of nodes: set SYMHEAP_NODES"
         );
-        let id = self.node_id.or(set.node_id).or((nodes == 1).then_some(0));
+        let id = self.0.node_id.or(set.node_id).or((nodes == 1).then_some(0));
         ensure!(
             id.is_some(),
             Invalid,
             "a job of {nodes} nodes needs this one's number: set SYMHEAP_NODE_ID"
         );
-        let (id, quota) = (id.unwrap_or(0), self.pes_per_node.or(set.pes_per_node).unwrap_or(0));
+        let (id, quota) = (id.unwrap_or(0), self.0.pes_per_node.or(set.pes_per_node).unwrap_or(0));
         ensure!(id < nodes, Invalid, "node {id} is out of range for a job of {nodes} nodes");
         if nodes == 1 && quota == 0 {
             return Ok(Rendezvous::pretend(1, 1)?.remove(0).0);
@@ -110,8 +105,8 @@ impl Tcp {
 impl fmt::Debug for Tcp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Tcp");
-        fields.field("nodes", &self.nodes).field("node_id", &self.node_id);
-        fields.field("pes_per_node", &self.pes_per_node);
-        fields.field("server", &self.server).finish_non_exhaustive()
+        fields.field("nodes", &self.0.nodes).field("node_id", &self.0.node_id);
+        fields.field("pes_per_node", &self.0.pes_per_node);
+        fields.field("server", &self.0.server).finish_non_exhaustive()
     }
 }

@@ -7,38 +7,11 @@ use std::{env, fs};
 use symheap_device::abi::Image;
 use symheap_device::{KernelFn, Params};
 
-use crate::base::settings::Settings;
+pub use crate::base::settings::Listing;
+use crate::base::settings::{LISTINGS, Settings};
 use crate::gpu::Gpu;
 use crate::gpu::cuda::code;
 use crate::{Error, ErrorKind, Result, ensure};
-
-/// A stage of a kernel's compilation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Listing {
-    /// The optimised LLVM IR of its functions.
-    LlvmIr,
-    /// The PTX that the driver is given.
-    Ptx,
-    /// The machine code. It needs CUDA's `ptxas` and `nvdisasm`.
-    Sass,
-    /// The assembler's report of registers, stack and spills. It needs CUDA's `ptxas`.
-    Registers,
-}
-
-/// Each stage's name in `SYMHEAP_DUMP`, and its file's ending.
-const STAGES: [(Listing, &str, &str); 4] = [
-    (Listing::LlvmIr, "llvm", "ll"),
-    (Listing::Ptx, "ptx", "ptx"),
-    (Listing::Sass, "sass", "sass"),
-    (Listing::Registers, "registers", "registers.txt"),
-];
-
-impl Listing {
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        STAGES.iter().find(|stage| stage.1 == name).map(|stage| stage.0)
-    }
-}
 
 /// The text of `kernel` at a stage, for GPUs of architecture `sm`, such as 90. It needs no GPU.
 ///
@@ -70,7 +43,7 @@ pub fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {
 
 /// Writes the listings that `SYMHEAP_DUMP` asks for.
 pub fn dump(image: &Image, gpu: &Gpu, settings: &Settings) -> Result<()> {
-    for (stage, name, ending) in STAGES.iter().filter(|stage| settings.dump.contains(&stage.0)) {
+    for (stage, name, ending) in LISTINGS.iter().filter(|stage| settings.dump.contains(&stage.0)) {
         let text = render(image, *stage, gpu.sm.unwrap_or(90))?;
         let Some(folder) = &settings.dump_dir else {
             eprintln!("symheap: {name} of `{}`:\n{text}", image.name);

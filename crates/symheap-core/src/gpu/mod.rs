@@ -6,6 +6,7 @@ mod launch;
 pub mod listing;
 mod pins;
 pub(crate) mod plan;
+mod platform;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -16,12 +17,11 @@ use std::time::Duration;
 
 pub use launch::{FunctionAttribute, LaunchConfig, Resources, start};
 pub use plan::{Choice, Layout, Placement, Plan, visible_gpus};
+pub use platform::device_count;
+pub(crate) use platform::{Attached, Platform};
 use symheap_device::abi::{Handle, Image, Rows};
 
-use crate::base::settings::Settings;
-use crate::heap::Backing;
-use crate::pe::Process;
-use crate::{Result, bail};
+use crate::Result;
 
 /// A GPU, real or emulated.
 #[derive(Clone, Debug)]
@@ -48,12 +48,6 @@ impl Gpu {
     }
 }
 
-/// The GPUs that a job in this process would use. With none it would use the emulator.
-pub fn device_count() -> Result<usize> {
-    let wanted = !Settings::from_env()?.shuns_gpu();
-    Ok(wanted.then(|| cuda::survey().ok()).flatten().map_or(0, |survey| survey.usable().count()))
-}
-
 /// The error of a call that would wait for the GPU during a stream capture.
 pub(crate) fn during_capture() -> crate::Error {
     let why = "the call waits for the GPU, which CUDA forbids while a graph is being captured: \
@@ -73,7 +67,11 @@ pub trait Backend: Send + Sync {
     fn uuid(&self) -> Uuid;
     /// Whether only a GPU reaches the address `at`.
     fn holds(&self, at: usize) -> bool;
-    fn is_under_mps(&self) -> bool;
+    /// The percentage of the GPU that this process is limited to. [`Module::resident_blocks`] counts that
+    /// part only.
+    fn compute_percent(&self) -> usize {
+        100
+    }
     /// Whether the driver knows the memory at `at`, so that kernels reach it.
     fn knows(&self, at: usize) -> bool;
     /// Waits for all work in the context, whoever launched it.
@@ -82,7 +80,7 @@ pub trait Backend: Send + Sync {
     fn become_default(&self) -> Result<()> {
         Ok(())
     }
-    fn raw_context(&self) -> Option<*mut c_void>;
+    fn native_handle(&self) -> Option<*mut c_void>;
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
     /// # Safety
     /// `stream` is a stream of this context that outlives the queue.
@@ -174,71 +172,4 @@ pub trait Module: Send + Sync {
 /// A back end's own type behind one of the traits above.
 pub fn own<T: Any>(value: &dyn Any) -> &T {
     value.downcast_ref().expect("a PE has one back end")
-}
-
-/// The GPUs of this process's PEs.
-pub struct Platform {
-    pub(crate) pins: pins::Pins,
-    kind: PlatformKind,
-}
-
-enum PlatformKind {
-    Cuda(cuda::Platform),
-    Emulator(emulator::Platform),
-}
-
-/// One PE's share of the platform.
-pub(crate) struct Attached {
-    pub backend: Arc<dyn Backend>,
-    pub backing: Box<dyn Backing>,
-    /// The address of its slot of the device window.
-    pub segment: usize,
-}
-
-impl Platform {
-    pub(crate) fn open(process: &Process) -> Result<Self> {
-        let Process { plan, membership, .. } = process;
-        let is_first = membership.job.note_gpu();
-        let found = plan.gpus.clone().and_then(|_| cuda::find().map_err(|why| why.to_string()));
-        let kind = match found {
-            Ok(survey) => {
-                PlatformKind::Cuda(cuda::Platform::open(survey, membership, &plan.picks)?)
-            }
-            Err(why) if plan.may_emulate => {
-                static SAID: std::sync::Once = std::sync::Once::new();
-                if is_first {
-                    SAID.call_once(|| {
-                        crate::say(&format!("kernels are emulated on the CPU ({why})"))
-                    });
-                }
-                PlatformKind::Emulator(emulator::Platform::open(&membership.job)?)
-            }
-            Err(why) => bail!(Unavailable, "it has no usable GPU: {why}"),
-        };
-        Ok(Self { pins: pins::Pins::default(), kind })
-    }
-
-    pub(crate) fn attach(&self, me: usize) -> Attached {
-        match &self.kind {
-            PlatformKind::Cuda(platform) => platform.attach(me),
-            PlatformKind::Emulator(platform) => platform.attach(me),
-        }
-    }
-
-    /// Checks that PE `me` can map the memory of its `peers`, among which it is, and says whether
-    /// its atomics are atomic there.
-    pub(crate) fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
-        let with =
-            |real: bool| peers.iter().find(|&&(pe, uuid)| (uuid != emulator::uuid(pe)) == real);
-        if let (Some((real, _)), Some((emulated, _))) = (with(true), with(false)) {
-            bail!(
-                Unavailable,
-                "PE {real} has a GPU, and that of PE {emulated} turned out to be unusable"
-            );
-        }
-        match &self.kind {
-            PlatformKind::Cuda(platform) => platform.check_peers(me, peers),
-            PlatformKind::Emulator(_) => Ok(true),
-        }
-    }
 }

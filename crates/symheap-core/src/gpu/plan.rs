@@ -8,8 +8,8 @@ use std::{env, fs};
 
 use super::cuda;
 use crate::base::settings::{DeviceChoice, Settings};
+use crate::base::system::hash;
 use crate::bootstrap::Membership;
-use crate::bootstrap::interfaces::hash;
 use crate::job::Job;
 use crate::{Error, ErrorKind, Result, ensure};
 
@@ -197,7 +197,8 @@ impl Layout {
     /// Emulated GPUs count only in a job with no real one.
     pub fn new(job: &Job, claims: &[Vec<u64>]) -> Self {
         let real = || claims.iter().filter(|claim| claim.len() == 2);
-        let here = || job.here().iter().map(|&pe| &claims[pe]).filter(|claim| claim.len() == 2);
+        let here =
+            || job.local_pes().iter().map(|&pe| &claims[pe]).filter(|claim| claim.len() == 2);
         let emulated = real().next().is_none();
         let name = |(pe, claim): (usize, &Vec<u64>)| match claim[..] {
             [name, _] => Some(name),

@@ -69,7 +69,7 @@ impl Deadlock {
 
 impl Snapshot {
     pub fn take(job: &Job) -> Self {
-        let desks = || job.here().iter().map(|&pe| job.pe_waits(pe));
+        let desks = || job.local_pes().iter().map(|&pe| job.pe_waits(pe));
         let before: Vec<_> = desks().map(|pe_waits| pe_waits.traffic.read()).collect();
         let before: Vec<_> = desks().map(|pe_waits| pe_waits.pulses()).zip(before).collect();
         let see = |(&pe, (pulses, traffic))| Seen {
@@ -86,7 +86,7 @@ impl Snapshot {
             pulses: [pulses, Vec::new()],
             traffic: [traffic; 2],
         };
-        let mut pes: Vec<_> = job.here().iter().zip(before).map(see).collect();
+        let mut pes: Vec<_> = job.local_pes().iter().zip(before).map(see).collect();
         pes.iter_mut().zip(desks()).for_each(|(seen, pe_waits)| seen.pulses[1] = pe_waits.pulses());
         pes.iter_mut()
             .zip(desks())

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{SECOND, Snapshot, activities, now};
+use super::{Snapshot, activities};
 use crate::base::settings::Patience;
+use crate::base::system::{SECOND, now};
 use crate::job::{Failure, Job};
 
 /// Waits that are shorter than this get no census.

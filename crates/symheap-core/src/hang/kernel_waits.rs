@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicU32, fence};
 use symheap_device::abi::{Awaited, KERNEL_WAITS, KernelWait, MAX_TEAMS, TICK_SHIFT};
 
 use super::report::Activity;
-use super::{SECOND, name_pes, name_team, now, report};
-use crate::base::host_copy;
+use super::{name_pes, name_team};
 use crate::base::members::PeSet;
-use crate::job::{Failure, Job, State, is_a_streams, name_call, name_origin};
+use crate::base::system::{SECOND, now};
+use crate::base::{host_copy, name_call};
+use crate::job::{Failure, Job, State, describe_word, is_a_streams, name_origin};
 use crate::lock;
 
 /// A note that has not changed for this long is of a wait that has ended.
@@ -61,7 +62,7 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
                     call +=
                         &format!(" (block {}, thread {})", note.origin.block, note.origin.thread);
                 }
-                (report::word(note.topic, note.values)?, note.values[0] as usize)
+                (describe_word(note.topic, note.values)?, note.values[0] as usize)
             }
             Awaited::Team => {
                 let (state, members, missing) = team(job, pe, index, &note)?;

@@ -4,15 +4,12 @@ use std::collections::HashMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use symheap_device::abi::Topic;
-use symheap_device::{Cmp, Number, for_dtype};
 
-use super::{SECOND, kernel_waits, now};
+use super::kernel_waits;
 use crate::base::members::PeSet;
-use crate::job::Job;
-
-/// Stands in a text for its address, which differs between PEs that are otherwise alike.
-pub const ADDRESS: &str = "@";
+use crate::base::predefined::{Predefined, predefined_at};
+use crate::base::system::{SECOND, now};
+use crate::job::{ADDRESS, Job};
 
 /// One wait, of a thread or of a kernel.
 #[derive(Serialize, Deserialize)]
@@ -90,8 +87,8 @@ fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
 
 /// Those of this machine.
 pub fn groups(job: &Job) -> Vec<Group> {
-    job.wait_table().ask_for_sites(job.here().len());
-    merge(job.here().iter().map(|&pe| Group {
+    job.wait_table().ask_for_sites(job.local_pes().len());
+    merge(job.local_pes().iter().map(|&pe| Group {
         pes: vec![pe],
         state: job.state(pe).to_string(),
         waits: activities(job, pe),
@@ -112,26 +109,6 @@ pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String
         }
     }
     report
-}
-
-/// A wait for a word, from the values of a note.
-pub fn word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<String> {
-    let (cmp, kind) = topic.comparison()?;
-    let [value, seen] =
-        [value, seen].map(|word| for_dtype!(kind, |T| T::from_word(word).to_string()));
-    let sign = match cmp {
-        Cmp::Eq => "==",
-        Cmp::Ne => "!=",
-        Cmp::Gt => ">",
-        Cmp::Le => "<=",
-        Cmp::Lt => "<",
-        Cmp::Ge => ">=",
-    };
-    let one = format!("the word at {ADDRESS} is {sign} {value}, and sees {seen}");
-    Some(match words {
-        ..=1 => format!("waits until {one}"),
-        _ => format!("waits for any of {words} words: the first until {one}"),
-    })
 }
 
 /// Such as `PE 0, PE 2 and PE 4 to PE 63`.
@@ -166,16 +143,11 @@ pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
 
 /// The team numbered `index`.
 pub fn name_team(index: usize, members: &PeSet) -> String {
-    match crate::ops::teams::predefined_at(index) {
-        Some(crate::ops::teams::Predefined::World) => "the world".into(),
+    match predefined_at(index) {
+        Some(Predefined::World) => "the world".into(),
         Some(which) => format!("the team {which:?} ({})", name_pes(members)),
         None => format!("team {index} ({})", name_pes(members)),
     }
-}
-
-/// Where to look for a PE whose process has this id.
-pub fn whereabouts(process: u32) -> String {
-    format!("(process {process} on host {})", crate::bootstrap::interfaces::host_name())
 }
 
 #[cfg(test)]

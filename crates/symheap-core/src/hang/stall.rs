@@ -3,12 +3,12 @@
 //! The driver loads a kernel at its first launch, and first waits for all the context's streams. If
 //! one of those waits for what that launch would send, the job hangs, and no call of ours is to blame.
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::thread::JoinHandle;
 
-use super::{Role, SECOND, kernel_waits, now, spawn};
+use super::{GpuProbe, Role, kernel_waits, spawn};
 use crate::Result;
-use crate::gpu::Queue;
+use crate::base::system::{SECOND, now};
 use crate::job::Job;
 
 /// How long a wait on the GPU lasts before the context is probed.
@@ -23,15 +23,15 @@ pub const HEADLINE: &str = "its GPU starts no new work while a kernel or a strea
 /// Probes one PE's context.
 pub struct StallProbe {
     pub pe: usize,
-    queue: Weak<dyn Queue>,
+    pub gpu: Weak<dyn GpuProbe>,
     /// When the probe that is under way began, and its thread.
     running: Option<(u64, JoinHandle<Result<()>>)>,
     has_warned: bool,
 }
 
 impl StallProbe {
-    pub fn new(pe: usize, queue: &Arc<dyn Queue>) -> Self {
-        Self { pe, queue: Arc::downgrade(queue), running: None, has_warned: false }
+    pub fn new(pe: usize, gpu: Weak<dyn GpuProbe>) -> Self {
+        Self { pe, gpu, running: None, has_warned: false }
     }
 
     /// Says, once in a job, that the context has stalled.
@@ -42,28 +42,15 @@ impl StallProbe {
         {
             return false;
         }
-        match (&self.running, self.queue.upgrade()) {
+        match (&self.running, self.gpu.upgrade()) {
             (Some((began, _)), _) => self.has_warned = now() - began > CERTAIN,
-            (None, Some(queue)) => {
+            (None, Some(gpu)) => {
                 // Any of the driver's calls may block, so they have a thread of their own.
-                let probe = move || match !queue.is_capturing()? && queue.is_idle()? {
-                    true => wait_for_event(&*queue),
-                    false => Ok(()),
-                };
-                let thread = spawn("symheap probe", Role::Helper, probe);
+                let thread = spawn("symheap probe", Role::Helper, move || gpu.run_empty_work());
                 self.running = thread.ok().map(|thread| (now(), thread));
             }
             (None, None) => {}
         }
         self.has_warned
     }
-}
-
-/// Records an event in `queue`, and sleeps until it has passed.
-fn wait_for_event(queue: &dyn Queue) -> Result<()> {
-    let event = queue.record_event()?;
-    while event.since(&*event)?.is_none() {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
-    Ok(())
 }

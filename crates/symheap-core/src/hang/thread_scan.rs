@@ -5,8 +5,8 @@ use std::fs;
 use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 
-use super::thread_id;
 use crate::base::signals::BlockedSignals;
+use crate::base::system::thread_id;
 use crate::{Error, Result, lock};
 
 /// What one of the library's own threads is for.

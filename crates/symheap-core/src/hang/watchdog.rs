@@ -12,24 +12,31 @@ use super::kernel_waits::Listener;
 use super::last_thread::exit_if_last;
 use super::stall::StallProbe;
 use super::thread_scan::{Doing, Thread};
-use super::{
-    Awake, DeadlockDetector, Role, Snapshot, groups, now, render, spawn, stall, thread_scan,
-};
+use super::{Awake, DeadlockDetector, Role, Snapshot, groups, render, spawn, stall, thread_scan};
 use crate::Result;
 use crate::base::settings::Patience;
 use crate::base::signals::SignalMask;
-use crate::gpu::{Backend, Queue};
+use crate::base::system::hash;
+use crate::base::system::now;
 use crate::job::wait_table::Waiting;
 use crate::job::{Failure, Job, Needs, State};
 
 const BEAT: Duration = Duration::from_millis(200);
 
+/// What the watchdog asks of a real GPU. Both calls may block.
+pub trait GpuProbe: Send + Sync {
+    /// Waits for all work on the GPU, whoever launched it.
+    fn finish_all(&self) -> Result<()>;
+    /// If the PE's main queue is idle, records an event there and waits for it.
+    fn run_empty_work(&self) -> Result<()>;
+}
+
 /// Its thread ends when it is dropped.
-pub struct Watchdog(mpsc::Sender<(Weak<dyn Backend>, StallProbe)>);
+pub struct Watchdog(mpsc::Sender<StallProbe>);
 
 impl Watchdog {
     pub fn start(job: &Arc<Job>, pes: Range<usize>, patience: Patience) -> Result<Self> {
-        let (sender, gpus) = mpsc::channel::<(_, StallProbe)>();
+        let (sender, gpus) = mpsc::channel::<StallProbe>();
         let mut watch = Watch {
             job: Arc::clone(job),
             listeners: pes.clone().map(|_| Listener::default()).collect(),
@@ -45,8 +52,8 @@ impl Watchdog {
         let main = move || {
             while !watch.job.has_failed() {
                 match gpus.recv_timeout(BEAT) {
-                    Ok((gpu, probe)) => {
-                        watch.gpus.push(gpu);
+                    Ok(probe) => {
+                        watch.gpus.push(probe.gpu.clone());
                         watch.stalls.retain(|earlier| earlier.pe != probe.pe);
                         watch.stalls.push(probe);
                     }
@@ -64,8 +71,8 @@ impl Watchdog {
     }
 
     /// Tells it of the real GPU of `pe`, whose work only the driver knows, and of a `queue` there.
-    pub fn add_gpu(&self, pe: usize, gpu: &Arc<dyn Backend>, queue: &Arc<dyn Queue>) {
-        let _ = self.0.send((Arc::downgrade(gpu), StallProbe::new(pe, queue)));
+    pub fn add_gpu(&self, pe: usize, gpu: &Arc<dyn GpuProbe>) {
+        let _ = self.0.send(StallProbe::new(pe, Arc::downgrade(gpu)));
     }
 }
 
@@ -74,7 +81,7 @@ struct Watch {
     pes: Range<usize>,
     judge: DeadlockDetector,
     listeners: Vec<Listener>,
-    gpus: Vec<Weak<dyn Backend>>,
+    gpus: Vec<Weak<dyn GpuProbe>>,
     stalls: Vec<StallProbe>,
     /// A thread that waits for the GPUs, and the mark of the census that it was started in.
     probe: Option<(u64, JoinHandle<bool>)>,
@@ -85,7 +92,7 @@ struct Watch {
 
 /// Never 0.
 fn mark(value: impl Hash) -> u64 {
-    crate::bootstrap::interfaces::hash(value) | 1
+    hash(value) | 1
 }
 
 impl Watch {
@@ -165,7 +172,7 @@ impl Watch {
         // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
         let job = &self.job;
         if job
-            .here()
+            .local_pes()
             .iter()
             .all(|&pe| job.state(pe) != State::Joined || job.pe_waits(pe).is_blocked.load(Relaxed))
         {

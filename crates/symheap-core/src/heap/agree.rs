@@ -3,10 +3,9 @@
 
 use symheap_device::abi::{Call, SEGMENT_ALIGN};
 
-use super::{Block, GRANULE, Heap, LARGE, Reason, Request};
+use super::{Block, GRANULE, Heap, LARGE, Owner, Reason, Request};
 use crate::base::Bytes;
 use crate::base::members::Members;
-use crate::pe::Pe;
 use crate::team::Exchange;
 use crate::{Error, ErrorKind, Result, bail, ensure, lock};
 
@@ -22,19 +21,19 @@ impl Heap {
     /// before all have called.
     pub fn allocate(
         &self,
-        pe: &Pe,
+        owner: &dyn Owner,
         exchange: &mut Exchange,
         request: Request,
         retired: &[u64],
     ) -> Result<Block> {
         let bytes = request.count as u128 * request.size as u128;
-        let mut placed = self.place(pe, exchange, request, retired, true)?;
+        let mut placed = self.place(owner, exchange, request, retired, true)?;
         // Idle chunks may make the room. After a second failure, this undoes what it acquired in vain.
         for may_retry in [true, false] {
             if placed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory) {
-                self.release_idle(pe, exchange, Call::Alloc, Reason::Shortage)?;
+                self.release_idle(owner, exchange, Call::Alloc, Reason::Shortage)?;
                 if may_retry {
-                    placed = self.place(pe, exchange, request, &[], false)?;
+                    placed = self.place(owner, exchange, request, &[], false)?;
                 }
             }
         }
@@ -63,9 +62,11 @@ impl Heap {
 
     /// The offset from which a block goes. A team block of the host heap goes to the upper half, so
     /// that C's inline calls can take all below it without asking which PEs have it.
-    fn start_for(&self, pe: &Pe, members: &Members, bytes: usize) -> usize {
+    fn start_for(&self, exchange: &Exchange, bytes: usize) -> usize {
         let half = (self.offsets.end / 2).next_multiple_of(LARGE);
-        let is_apart = members.size() < pe.job.pes() && !self.on_device && !self.is_pool;
+        let is_apart = exchange.members().size() < exchange.channel.job.pes()
+            && !self.on_device
+            && !self.is_pool;
         if is_apart && bytes < half / 2 { half } else { 0 }
     }
 
@@ -73,7 +74,7 @@ impl Heap {
     /// members have come to together, whereas a member that refuses the call has left it.
     fn place(
         &self,
-        pe: &Pe,
+        owner: &dyn Owner,
         exchange: &mut Exchange,
         request: Request,
         mut retired: &[u64],
@@ -87,7 +88,7 @@ impl Heap {
             LARGE.. if !self.is_pool => (bytes.next_multiple_of(GRANULE), align.max(GRANULE)),
             _ => (bytes, align),
         };
-        let (start, mut from) = (self.start_for(pe, members, bytes), None);
+        let (start, mut from) = (self.start_for(exchange, bytes), None);
         loop {
             let mut state = lock(&self.state);
             state.is_split |= start > 0;
@@ -103,7 +104,7 @@ impl Heap {
             });
             let is_backed =
                 range.as_ref().is_none_or(|range| state.chunks.reach(range, members.set()));
-            let shrinks = self.has_surplus(&mut state, pe, members.set(), &(0..0));
+            let shrinks = self.has_surplus(&mut state, owner, members.set(), &(0..0));
             let needs = (u64::from(!is_backed) * GROW) | (u64::from(shrinks) * SHRINK);
             let serial = state.serial;
             drop(state);
@@ -140,7 +141,7 @@ impl Heap {
                 if agreed {
                     let needs = all.iter().fold(0, |needs, theirs| needs | theirs[6]);
                     if needs & SHRINK != 0 {
-                        self.shrink(pe, exchange, Call::Alloc)?;
+                        self.shrink(owner, exchange, Call::Alloc)?;
                     }
                     let grown =
                         if needs & GROW != 0 { self.grow(exchange, range, ahead) } else { Ok(()) };

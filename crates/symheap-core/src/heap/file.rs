@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::{Backing, Extent, LARGE, available_memory};
+use super::{Backing, Extent, LARGE};
 use crate::base::Bytes;
+use crate::base::available_memory;
 use crate::job::Window;
 use crate::{Result, bail, lock};
 

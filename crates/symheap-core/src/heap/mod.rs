@@ -2,7 +2,6 @@
 
 mod agree;
 mod allocation_table;
-mod available;
 mod borrowed;
 mod chunks;
 mod file;
@@ -19,7 +18,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use allocation_table::AllocationTable;
-pub use available::available_memory;
 use chunks::Chunks;
 pub use file::FileBacking;
 pub use pool::Pool;
@@ -29,7 +27,6 @@ use symheap_device::abi::Call;
 pub use team_blocks::TeamBlocks;
 
 use crate::base::members::{Members, PeSet};
-use crate::pe::Pe;
 use crate::team::Exchange;
 use crate::{Result, lock};
 
@@ -70,6 +67,16 @@ pub trait Backing: Send + Sync {
     }
     /// Unmaps those.
     fn give_back(&self, _offset: usize) {}
+}
+
+/// What a heap needs from its PE in order to release memory.
+pub trait Owner {
+    /// The size of the ranges in which the network may have registered the memory of `heap`.
+    fn registration_unit(&self, heap: &Heap) -> usize;
+    /// Whether all work on the PE's GPU, whoever launched it, ends within a moment.
+    fn gpu_falls_idle(&self) -> bool;
+    /// Deregisters a chunk that is being released from this process's GPUs and from the network.
+    fn detach(&self, heap: &Heap, chunk: &Extent);
 }
 
 /// What an allocation asks for. All members ask for the same.
@@ -205,17 +212,23 @@ impl Heap {
 
     /// The block that starts at `at`, and whether this PE wants its members to [shrink](Self::shrink)
     /// the heap once they have freed it.
-    pub(crate) fn block_to_free(&self, pe: &Pe, at: usize) -> Option<(Block, bool)> {
+    pub(crate) fn block_to_free(&self, owner: &dyn Owner, at: usize) -> Option<(Block, bool)> {
         let (state, offset) = (&mut *lock(&self.state), at.wrapping_sub(self.segment));
         let block = state.blocks.get(&offset)?.clone();
         let offsets = offset..offset + block.addresses.len();
-        let shrinks = !block.is_borrowed && self.has_surplus(state, pe, &block.members, &offsets);
+        let shrinks =
+            !block.is_borrowed && self.has_surplus(state, owner, &block.members, &offsets);
         Some((block, shrinks))
     }
 
     /// Collective. Gives back the memory that the heap has to spare.
-    pub(crate) fn shrink(&self, pe: &Pe, exchange: &mut Exchange, call: Call) -> Result<()> {
-        self.release_idle(pe, exchange, call, Reason::Surplus).map(drop)
+    pub(crate) fn shrink(
+        &self,
+        owner: &dyn Owner,
+        exchange: &mut Exchange,
+        call: Call,
+    ) -> Result<()> {
+        self.release_idle(owner, exchange, call, Reason::Surplus).map(drop)
     }
 
     /// Frees the block at `at`, which all its members are done with.
@@ -268,9 +281,14 @@ impl Heap {
 
     /// Collective over all PEs that have the heap. Gives back every chunk that has no block, and
     /// returns their size.
-    pub(crate) fn trim(&self, pe: &Pe, exchange: &mut Exchange, retired: &[u64]) -> Result<usize> {
+    pub(crate) fn trim(
+        &self,
+        owner: &dyn Owner,
+        exchange: &mut Exchange,
+        retired: &[u64],
+    ) -> Result<usize> {
         self.settle(exchange.members(), &exchange.all_gather(Call::Trim, retired)?, 0);
-        self.release_idle(pe, exchange, Call::Trim, Reason::Trim)
+        self.release_idle(owner, exchange, Call::Trim, Reason::Trim)
     }
 
     fn release(&self, state: &mut State, offset: usize) -> Option<Block> {

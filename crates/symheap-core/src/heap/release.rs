@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use symheap_device::abi::Call;
 
-use super::{GRANULE, Heap, LARGE, State};
+use super::{GRANULE, Heap, LARGE, Owner, State};
 use crate::base::members::PeSet;
-use crate::pe::Pe;
 use crate::team::Exchange;
 use crate::{Result, lock};
 
@@ -100,7 +99,7 @@ impl Heap {
     pub(super) fn has_surplus(
         &self,
         state: &mut State,
-        pe: &Pe,
+        owner: &dyn Owner,
         members: &PeSet,
         freed: &Range<usize>,
     ) -> bool {
@@ -108,7 +107,7 @@ impl Heap {
         if !state.cache.is_full(idle, freed.len()) {
             return false;
         }
-        let chunks = self.idle_chunks(state, members, freed, pe.registration_unit(self));
+        let chunks = self.idle_chunks(state, members, freed, owner.registration_unit(self));
         state.cache.stuck = idle + freed.len();
         chunks.iter().map(Range::len).sum::<usize>() > state.cache.kept()
     }
@@ -139,9 +138,9 @@ impl Heap {
     }
 
     /// Picks the chunks to release, and keeps other threads' allocations out of them.
-    fn set_aside(&self, pe: &Pe, members: &PeSet, reason: Reason) -> Vec<Range<usize>> {
+    fn set_aside(&self, owner: &dyn Owner, members: &PeSet, reason: Reason) -> Vec<Range<usize>> {
         let state = &mut *lock(&self.state);
-        let unit = if reason == Reason::Trim { GRANULE } else { pe.registration_unit(self) };
+        let unit = if reason == Reason::Trim { GRANULE } else { owner.registration_unit(self) };
         let mut chunks = self.idle_chunks(state, members, &(0..0), unit);
         let kept = if reason == Reason::Surplus { state.cache.kept() } else { 0 };
         let mut idle: usize = chunks.iter().map(Range::len).sum();
@@ -156,14 +155,14 @@ impl Heap {
     /// Collective. Releases the idle chunks that only members have access to, and returns their size.
     pub(super) fn release_idle(
         &self,
-        pe: &Pe,
+        owner: &dyn Owner,
         exchange: &mut Exchange,
         call: Call,
         reason: Reason,
     ) -> Result<usize> {
         let members = exchange.members();
-        let own = self.set_aside(pe, members.set(), reason);
-        let released = self.release_together(pe, exchange, call, &own);
+        let own = self.set_aside(owner, members.set(), reason);
+        let released = self.release_together(owner, exchange, call, &own);
         let state = &mut *lock(&self.state);
         let mut bytes = 0;
         for chunk in own {
@@ -185,7 +184,7 @@ impl Heap {
     /// Collective. Says whether the members have released the chunks that each calls its `own`.
     fn release_together(
         &self,
-        pe: &Pe,
+        owner: &dyn Owner,
         exchange: &mut Exchange,
         call: Call,
         own: &[Range<usize>],
@@ -197,14 +196,15 @@ impl Heap {
             return Ok(false);
         }
         // Unmapping waits for the whole GPU, where a kernel may be waiting for this PE's next call.
-        if exchange.all_gather(call, &[pe.gpu_falls_idle().into()])?.contains(&vec![0]) {
+        if exchange.all_gather(call, &[owner.gpu_falls_idle().into()])?.contains(&vec![0]) {
             return Ok(false);
         }
-        for (&owner, chunks) in exchange.members().pes().iter().zip(&all) {
+        let (job, me) = (&exchange.channel.job, exchange.members().pes()[exchange.channel.rank]);
+        for (&pe, chunks) in exchange.members().pes().iter().zip(&all) {
             for &[start, end] in chunks.as_chunks().0 {
-                let chunk = (owner, start as usize..end as usize);
-                pe.detach(self, &chunk);
-                if owner != pe.me && pe.job.is_here(owner) {
+                let chunk = (pe, start as usize..end as usize);
+                owner.detach(self, &chunk);
+                if pe != me && !job.is_remote(pe) {
                     // SAFETY: its owner has no block there, and has set it aside.
                     unsafe { self.backing.release(&chunk) };
                 }
@@ -212,7 +212,7 @@ impl Heap {
         }
         exchange.barrier(call)?;
         // SAFETY: they have no block and are set aside, and all who had access have given it up.
-        own.iter().for_each(|chunk| unsafe { self.backing.release(&(pe.me, chunk.clone())) });
+        own.iter().for_each(|chunk| unsafe { self.backing.release(&(me, chunk.clone())) });
         // The next allocation may need the memory that the others hold. If this fails, the job has.
         let _ = exchange.barrier(call);
         Ok(true)

@@ -57,7 +57,7 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     };
     map(me, file)?;
     if let Some(link) = &process.membership.link {
-        let (here, own) = (job.here(), job.local_rank(me));
+        let (here, own) = (job.local_pes(), job.local_rank(me));
         let parcel = |step| {
             Ok(ExportedChunk { pe: here[(own + step) % here.len()], offsets: 0..bytes, file })
         };

@@ -1,6 +1,8 @@
 //! A PE's joining of its job, and its leaving.
 
 mod globals;
+mod process;
+pub mod threads;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -15,8 +17,9 @@ use crate::gpu::{Choice, Layout};
 use crate::heap::{AllocationTable, FileBacking, GRANULE, Heap};
 use crate::job::trace::Tracer;
 use crate::job::{State, segment};
-use crate::pe::{DeviceState, Pe, Process, bounce};
+use crate::pe::{DeviceObserver, DeviceState, Pe, Process, bounce};
 use crate::service::network::HostHeaps;
+use crate::service::proxy::Proxy;
 use crate::team::Teams;
 use crate::{Error, Result, ensure};
 pub use globals::Globals;
@@ -61,7 +64,7 @@ impl Pe {
     ) -> Result<Arc<Self>> {
         let (job, window) = (Arc::clone(&process.membership.job), &process.host_window);
         let segment_bytes = 1 << job.segment_shift();
-        let net = process.membership.net.get().cloned();
+        let net = process.services.net.get().cloned();
         if let Some(net) = &net {
             // No peer can send a request until all PEs have taken the first step below.
             let heaps = HostHeaps { job: Arc::clone(&job), window: Arc::clone(window) };
@@ -93,8 +96,11 @@ impl Pe {
         let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
         let pe = Arc::new_cyclic(|this| Self {
             gpu: OnceLock::new(),
-            before_gpu: OnceLock::new(),
-            after_gpu: OnceLock::new(),
+            device_observer: DeviceObserver {
+                start_proxy: |pe| Ok(Box::new(Proxy::start(pe)?)),
+                before_open: OnceLock::new(),
+                after_open: OnceLock::new(),
+            },
             opening: Mutex::default(),
             opener: 0.into(),
             host: Arc::new(host),
@@ -193,7 +199,7 @@ impl Pe {
     fn stop_observing(&self) {
         if let Some(gpu) = self.gpu_if_open() {
             // A trace is not worth an error.
-            let _ = gpu.finish_trace(self.job.here());
+            let _ = gpu.finish_trace(self.job.local_pes());
         }
         self.job.turns().into_iter().for_each(|turns| turns.end(self.me));
     }

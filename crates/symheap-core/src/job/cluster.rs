@@ -8,10 +8,10 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use symheap_device::abi::MAX_WORLD;
 
-use crate::bootstrap::interfaces::{from_octets, to_octets};
+use crate::base::system::{from_octets, to_octets};
 
-/// The most bytes in the name of a network endpoint.
-pub(crate) const NAME_BYTES: usize = 112;
+/// The most bytes that a transport's name for an endpoint may have.
+pub const NAME_BYTES: usize = 112;
 
 /// How a PE's process is reached. Zeros are a blank one.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
 use symheap_device::abi::{ABORT_BY_CONTEXT, ABORT_BY_KERNEL, ABORT_PE_BITS};
 
 use super::{Header, Job, SharedText};
-use crate::hang::whereabouts;
+use crate::base::panic::Panic;
+use crate::base::system::whereabouts;
 use crate::{Error, ErrorKind, Result};
 
 /// Why a job ended early.
@@ -35,6 +36,15 @@ impl Failure {
     /// As the error that the other PEs get.
     pub fn error(&self) -> Error {
         Error::new(ErrorKind::Aborted, &self.message).on(self.pe)
+    }
+}
+
+impl Panic {
+    /// As the cause of a job's end.
+    pub fn failure(&self, pe: usize) -> Failure {
+        let message = format!("panicked at {}: {}", self.site, self.message);
+        // The status of a Rust program that panics.
+        Failure { status: 101, ..Failure::new(pe, message) }
     }
 }
 
@@ -82,7 +92,8 @@ impl Job {
     /// The failure of `pe`, which has left while `waiter` is in a `call` with it.
     pub(crate) fn desertion(&self, pe: usize, waiter: usize, call: &str) -> Failure {
         let message = format!("left the job while PE {waiter} waits for it in {call}");
-        let process = self.is_here(pe).then(|| self.pe_waits(pe).process.load(Ordering::Relaxed));
+        let process =
+            (!self.is_remote(pe)).then(|| self.pe_waits(pe).process.load(Ordering::Relaxed));
         match process.unwrap_or(0) {
             0 => Failure::new(pe, message),
             process => Failure::new(pe, format!("{message} {}", whereabouts(process))),
@@ -140,10 +151,10 @@ impl Job {
             let message = format!(
                 "a kernel failed: PE {number}{more} is out of range for its context's team"
             );
-            return Failure::new(self.here()[index], message);
+            return Failure::new(self.local_pes()[index], message);
         }
         if word & ABORT_BY_KERNEL != 0 {
-            return self.kernel_failure(self.here()[index]);
+            return self.kernel_failure(self.local_pes()[index]);
         }
         let cause = &self.header().causes[index];
         Failure {

@@ -9,6 +9,7 @@ use symheap_device::abi::{
 
 use super::{Failure, Job};
 use crate::base::Signature;
+use crate::base::name_call;
 
 /// A kernel may find this, and so may its host.
 pub const CONCURRENT: &str = "two threads, warps, blocks or streams are in collectives of one team \
@@ -24,13 +25,6 @@ impl Failure {
         what: &str,
     ) -> Self {
         Self::new(pe, format!("a kernel failed{site} (block {block}, thread {thread}): {what}"))
-    }
-}
-
-pub fn name_call(call: Call) -> String {
-    match call {
-        Call::Refused => "a collective with invalid arguments".into(),
-        _ => format!("{call:?}").to_lowercase(),
     }
 }
 
@@ -77,7 +71,7 @@ impl Job {
     /// Whether kernels have ended the job by disagreeing. Each knows its own arguments only.
     pub(crate) fn kernels_disagree(&self) -> bool {
         let word = self.header().abort.load(Ordering::Acquire);
-        let report = || self.report(self.here()[(word % (1 << ABORT_PE_BITS) - 1) as usize]);
+        let report = || self.report(self.local_pes()[(word % (1 << ABORT_PE_BITS) - 1) as usize]);
         word & ABORT_BY_KERNEL != 0 && report().and_then(mismatch).is_some()
     }
 
@@ -96,7 +90,7 @@ impl Job {
     }
 
     fn disagreement(&self, (slot, call, ours): (usize, Call, Signature)) -> String {
-        let peer = self.here()[slot];
+        let peer = self.local_pes()[slot];
         // The other kernel has our header by now, and is about to find the same.
         let report = (0..100).find_map(|_| {
             self.report(peer).or_else(|| {

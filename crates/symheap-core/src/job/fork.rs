@@ -14,7 +14,7 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use super::sparse::{copy_data, data_in};
 use super::window::WINDOWS;
 use super::{Mapping, Window};
-use crate::heap::available_memory;
+use crate::base::available_memory;
 use crate::lock;
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
@@ -53,7 +53,7 @@ impl Window {
         let offsets = |range: &Range<usize>| self.offset_of(range.start)..self.offset_of(range.end);
         let touched = own.iter().flat_map(|range| data_in(file, offsets(range)));
         // All PEs of the node may be forking, and the job must be able to go on.
-        let needed = 2 * self.job.here().len() * touched.map(|part| part.len()).sum::<usize>();
+        let needed = 2 * self.job.local_pes().len() * touched.map(|part| part.len()).sum::<usize>();
         if needed > 0 && available_memory().is_some_and(|free| free < needed) {
             return None;
         }

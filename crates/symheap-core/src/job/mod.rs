@@ -31,11 +31,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering}
 use std::sync::{Mutex, OnceLock, Weak};
 
 pub use caller::Caller;
-pub(crate) use cluster::NAME_BYTES;
-pub use cluster::{Cluster, NicAddress, Progress};
+pub use cluster::{Cluster, NAME_BYTES, NicAddress, Progress};
 pub use core_file::note_variables;
 pub use failure::{Failure, Reporter};
-pub use fault::{CONCURRENT, is_a_streams, name_call, name_origin};
+pub use fault::{CONCURRENT, is_a_streams, name_origin};
 pub use mapping::Mapping;
 pub use roster::Roster;
 use rustix::fs::MemfdFlags;
@@ -45,7 +44,7 @@ pub use state::State;
 use symheap_device::abi::{KERNEL_WAITS, KernelWait, MAX_PES, Report, SEGMENT_ALIGN, TRAP_ORDER};
 pub use text::SharedText;
 pub use wait::{INTERRUPT, check_interrupt};
-pub use wait_guard::{Wait, WaitGuard};
+pub(crate) use wait_guard::{ADDRESS, Wait, WaitGuard, describe_word};
 pub use wait_table::{Needs, PeWaits, WaitTable};
 pub use window::Window;
 
@@ -211,7 +210,7 @@ impl Job {
             if machine == own { counts[machine] - 1 } else { FAR }
         };
         self.slots = (0..pes).map(|pe| self.node_of(pe)).map(slot).collect();
-        self.here = (0..pes).filter(|&pe| self.is_here(pe)).collect();
+        self.here = (0..pes).filter(|&pe| !self.is_remote(pe)).collect();
         self.is_multi_node = self.here.len() < pes;
         self.crowded = self.header().crowded.load(Ordering::Relaxed);
         // Heaps have the same limit on all machines.
@@ -295,14 +294,15 @@ impl Job {
 
     /// Those on this machine, by slot.
     #[inline]
-    pub fn here(&self) -> &[usize] {
+    pub fn local_pes(&self) -> &[usize] {
         &self.here
     }
 
-    /// Whether `pe` is one of them.
+    /// Whether `pe` is not on this node, so that only the network reaches it. This is the host's one
+    /// test of locality. It is also true of a number that is out of range.
     #[inline]
-    pub fn is_here(&self, pe: usize) -> bool {
-        self.slots.get(pe).is_some_and(|&slot| slot != FAR)
+    pub fn is_remote(&self, pe: usize) -> bool {
+        self.slots.get(pe).is_none_or(|&slot| slot == FAR)
     }
 
     /// The slot of one of them.

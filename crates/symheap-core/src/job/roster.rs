@@ -23,14 +23,14 @@ impl Roster {
         Self::check_count(pes).map(|()| Self { node_of: vec![0; pes], machine: 0, neighbours: pes })
     }
 
-    pub fn here(&self) -> PeSet {
+    pub fn local_pes(&self) -> PeSet {
         (0..self.node_of.len())
             .filter(|&pe| usize::from(self.node_of[pe]) == self.machine)
             .collect()
     }
 
     pub fn check(&self) -> Result<()> {
-        Self::check_count(self.here().count())
+        Self::check_count(self.local_pes().count())
     }
 
     /// Of a job that has at least this many PEs.

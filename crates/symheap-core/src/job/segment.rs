@@ -2,8 +2,8 @@
 
 use symheap_device::abi::{MAX_TEAMS, REQUESTS, Request};
 
-use crate::team::channel::Mailbox;
-
+/// The size of a team's mailbox.
+pub const MAILBOX_BYTES: usize = 2176;
 /// The slot begins with the [`Request`]s of this PE's kernels. Here the library's kernel leaves
 /// the old value of an atomic.
 pub const ANSWER: usize = REQUESTS * size_of::<Request>();
@@ -26,8 +26,8 @@ pub const GLOBALS: usize = 256 << 20;
 /// numbers that are higher by `MAX_TEAMS` and by twice that.
 pub const fn team(index: usize) -> usize {
     let place = index % MAX_TEAMS * 3 + index / MAX_TEAMS;
-    if index == 0 { WORLD } else { TEAMS + place * size_of::<Mailbox>() }
+    if index == 0 { WORLD } else { TEAMS + place * MAILBOX_BYTES }
 }
 
 const _: () = assert!(ANSWER < KERNEL_BYTES && team(3 * MAX_TEAMS - 1) < ACTIVE_SETS - (1 << 20));
-const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * size_of::<Mailbox>() <= GLOBALS);
+const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * MAILBOX_BYTES <= GLOBALS);

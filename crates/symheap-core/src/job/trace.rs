@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use symheap_device::abi::MAX_PES;
 
 use crate::Result;
-use crate::hang::{now, thread_id};
+use crate::base::system::{now, thread_id};
 use crate::job::{Job, Mapping, SharedText};
 
 /// Where the PEs' logs begin in the job's file, and the most that they take.
@@ -101,7 +101,7 @@ pub struct Span<'a> {
 
 impl Tracer {
     pub fn open(job: &Job, pe: usize) -> Result<Self> {
-        let bytes = (BYTES / job.here().len()).min(MOST_PER_PE) >> 16 << 16;
+        let bytes = (BYTES / job.local_pes().len()).min(MOST_PER_PE) >> 16 << 16;
         let log = Mapping::shared(
             job.file(),
             OFFSET + job.local_rank(pe) * bytes,
@@ -237,7 +237,7 @@ pub struct Trace {
 impl Trace {
     /// That of `pe`, which has ended. It is empty if that was on another machine.
     pub fn read(job: &Job, pe: usize) -> Result<Self> {
-        if !job.is_here(pe) {
+        if job.is_remote(pe) {
             let traffic = [0; 2].map(|none| vec![none; job.pes()]);
             return Ok(Self { events: Vec::new(), threads: Vec::new(), lost: 0, traffic });
         }

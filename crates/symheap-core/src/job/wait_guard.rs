@@ -3,15 +3,19 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use symheap_device::abi::Topic;
+use symheap_device::{Cmp, Number, for_dtype};
 
 use super::wait_table::Waiting;
 use super::{Needs, caller};
 use crate::Result;
-use crate::hang::{SECOND, now, report};
+use crate::base::system::{SECOND, now};
 use crate::job::Job;
 
 /// A card goes up after this long, and is then brought up to date as often.
 const REFRESH: u64 = SECOND / 20;
+
+/// Stands in a text for its address, which differs between PEs that are otherwise alike.
+pub const ADDRESS: &str = "@";
 
 /// What a wait is for.
 pub struct Wait {
@@ -27,19 +31,39 @@ impl Wait {
 
     /// For the word that `values` describe, as in a kernel's note.
     pub fn for_word(topic: Topic, values: [u64; 4]) -> Self {
-        let text = report::word(topic, values).unwrap_or_default();
+        let text = describe_word(topic, values).unwrap_or_default();
         Self { address: values[0] as usize, ..Self::new(Needs::Anyone, text) }
     }
 
     /// For the lock at `address`, with so many PEs before this one.
     pub fn for_lock(address: usize, ahead: u32) -> Self {
-        let lock = format!("waits for the lock at {}", report::ADDRESS);
+        let lock = format!("waits for the lock at {ADDRESS}");
         let text = match ahead {
             ..=1 => format!("{lock}, which is held"),
             _ => format!("{lock}, which is held and has {} more in line before it", ahead - 1),
         };
         Self { address, ..Self::new(Needs::Anyone, text) }
     }
+}
+
+/// A wait for a word, from the values of a note.
+pub fn describe_word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<String> {
+    let (cmp, kind) = topic.comparison()?;
+    let [value, seen] =
+        [value, seen].map(|word| for_dtype!(kind, |T| T::from_word(word).to_string()));
+    let sign = match cmp {
+        Cmp::Eq => "==",
+        Cmp::Ne => "!=",
+        Cmp::Gt => ">",
+        Cmp::Le => "<=",
+        Cmp::Lt => "<",
+        Cmp::Ge => ">=",
+    };
+    let one = format!("the word at {ADDRESS} is {sign} {value}, and sees {seen}");
+    Some(match words {
+        ..=1 => format!("waits until {one}"),
+        _ => format!("waits for any of {words} words: the first until {one}"),
+    })
 }
 
 /// Dropping it takes the card down.

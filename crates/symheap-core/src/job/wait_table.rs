@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
 use symheap_device::abi::{KERNEL_WAITS, MAX_PES};
 
 use crate::base::members::{Members, PeSet};
-use crate::hang::{now, thread_id};
+use crate::base::system::{now, thread_id};
 use crate::job::SharedText;
 
 /// A PE's threads beyond this many wait unseen, and count as busy.

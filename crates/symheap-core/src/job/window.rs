@@ -34,7 +34,7 @@ impl Window {
     /// Maps window 0 or 1, and opens the first `control_bytes` of each segment.
     pub(crate) fn map(job: &Arc<Job>, index: usize, control_bytes: usize) -> Result<Arc<Self>> {
         let (offset, bytes) =
-            (SEGMENT_ALIGN + index * WINDOW_BYTES, job.here().len() << job.segment_shift());
+            (SEGMENT_ALIGN + index * WINDOW_BYTES, job.local_pes().len() << job.segment_shift());
         let mapping =
             Mapping::of_file(job.file(), offset, bytes, SEGMENT_ALIGN, ProtFlags::empty())?;
         let (open, own) = Default::default();
@@ -56,7 +56,7 @@ impl Window {
     }
 
     fn segments(&self) -> impl Iterator<Item = usize> {
-        self.job.here().iter().map(|&pe| self.job.segment_in(self, pe))
+        self.job.local_pes().iter().map(|&pe| self.job.segment_in(self, pe))
     }
 
     /// The part of each segment that can hold the program's data.

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use symheap_device::abi::Call;
 
-use crate::base::Signature;
-use crate::heap::{Block, Extent, GRANULE, Heap, Pool, Request};
+use crate::base::{Predefined, Signature};
+use crate::heap::{Block, GRANULE, Heap, Pool, Request};
 use crate::ops::CopyPath;
-use crate::ops::teams::Predefined;
 use crate::pe::Pe;
 use crate::team::{Exchange, TeamState};
-use crate::transport::{REGION, RemoteAddr};
 use crate::{Result, bail, ensure};
 
 /// What a new block holds.
@@ -198,25 +196,6 @@ impl Pe {
         self.publish_allocation_table()
     }
 
-    /// The size of the ranges in which the network may have registered the memory of `heap`.
-    pub(crate) fn registration_unit(&self, heap: &Heap) -> usize {
-        let registers = self.net.as_ref().is_some_and(|net| net.reaches_gpus || !heap.on_device);
-        if registers { REGION } else { GRANULE }
-    }
-
-    /// Ends this process's registrations, with its GPU and with the network, of a chunk that is released.
-    pub(crate) fn detach(&self, heap: &Heap, (pe, offsets): &Extent) {
-        if !heap.on_device {
-            self.conceal([*pe], &(heap.segment + offsets.start..heap.segment + offsets.end));
-        }
-        if let Some(net) = &self.net {
-            net.forget_regions_in(
-                RemoteAddr::new(*pe, heap.on_device, offsets.start),
-                offsets.len(),
-            );
-        }
-    }
-
     /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
     pub fn create_space(
         &self,
@@ -274,18 +253,5 @@ impl Pe {
         // The PEs without a GPU wait for this one.
         let on_host = trim(world, &self.host);
         self.publish_allocation_table().and(Ok(on_device? + on_host?))
-    }
-
-    pub(crate) fn forget_regions(&self) {
-        self.net.iter().for_each(|net| net.forget_regions());
-    }
-
-    /// A number for this PE's symmetric address `at` that is the same on all PEs.
-    #[inline]
-    pub fn place_of(&self, at: usize) -> u64 {
-        match self.gpu_if_open().filter(|_| self.is_device(at)) {
-            Some(gpu) => at.wrapping_sub(gpu.heap.segment) as u64 | Signature::ON_DEVICE,
-            None => at.wrapping_sub(self.own_segment()) as u64,
-        }
     }
 }

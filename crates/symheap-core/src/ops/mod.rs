@@ -3,10 +3,12 @@
 //! A symmetric address is this PE's own, in one of its slots, and a PE number is the world's.
 
 mod amo;
+mod borrow;
 mod coll;
 mod copy_path;
 pub mod memory;
 mod remote;
+mod settle;
 pub mod teams;
 mod wait;
 

@@ -1,9 +1,10 @@
 //! A PE's side of its GPU. Opening it involves no other PE.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use symheap_device::abi::{self, Handle, MAX_TEAMS, Rows};
 
@@ -13,19 +14,50 @@ use super::registry::Registry;
 use super::streams::Streams;
 use super::timeline::Timeline;
 use crate::base::members::Members;
+use crate::base::system::thread_id;
 use crate::gpu::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid};
-use crate::hang::thread_id;
+use crate::hang::GpuProbe;
 use crate::heap::{GRANULE, Heap};
 use crate::job::segment;
-use crate::pe::Pe;
-use crate::service::proxy::Proxy;
+use crate::pe::{Pe, Process};
 use crate::team::TeamState;
 use crate::{Error, Result, device, lock};
+
+/// What the layers above do when a PE opens its GPU. `init` installs it as the PE joins.
+pub struct DeviceObserver {
+    /// Starts the proxy thread, which runs until the returned value is dropped.
+    pub(crate) start_proxy: fn(&Pe) -> Result<Box<dyn Any + Send>>,
+    /// A front end's hook, called before the GPU is opened.
+    pub before_open: OnceLock<fn()>,
+    /// A front end's hook, called after the GPU is opened, and again when more is known about the
+    /// other PEs' GPUs.
+    pub after_open: OnceLock<fn() -> Result<()>>,
+}
+
+/// The watchdog's view of a real GPU and its main queue.
+struct Probe(Arc<dyn Backend>, Weak<dyn Queue>);
+
+impl GpuProbe for Probe {
+    fn finish_all(&self) -> Result<()> {
+        self.0.finish_all()
+    }
+
+    fn run_empty_work(&self) -> Result<()> {
+        let Some(queue) = self.1.upgrade() else { return Ok(()) };
+        if !queue.is_capturing()? && queue.is_idle()? {
+            let event = queue.record_event()?;
+            while event.since(&*event)?.is_none() {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        }
+        Ok(())
+    }
+}
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct DeviceState {
     pub streams: Streams,
-    pub(super) proxy: Mutex<Option<Proxy>>,
+    pub(super) proxy: Mutex<Option<Box<dyn Any + Send>>>,
     pub(super) timeline: Option<Timeline>,
     /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
     pub modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
@@ -39,6 +71,8 @@ pub struct DeviceState {
     pub heap: Arc<Heap>,
     /// The GPU.
     pub backend: Arc<dyn Backend>,
+    /// The watchdog follows the GPU for as long as this lives.
+    _probe: Arc<dyn GpuProbe>,
     pub handle: Handle,
     /// The GPU of each PE that this one is linked with.
     pub(super) uuids: Mutex<Vec<Option<Uuid>>>,
@@ -81,7 +115,7 @@ impl Pe {
     }
 
     fn open_gpu(&self) -> Result<()> {
-        self.before_gpu.get().into_iter().for_each(|hook| hook());
+        self.device_observer.before_open.get().into_iter().for_each(|hook| hook());
         let gpu = DeviceState::open(self)?;
         self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
         let gpu = self.gpu.get_or_init(|| gpu);
@@ -93,7 +127,7 @@ impl Pe {
             self.start_proxy(gpu)?;
         }
         self.publish_allocation_table()?;
-        self.after_gpu.get().map_or(Ok(()), |hook| hook())
+        self.device_observer.after_open.get().map_or(Ok(()), |hook| hook())
     }
 
     /// Tells this PE's kernels which team blocks it has now, and in a checked job which are live.
@@ -124,14 +158,16 @@ impl Pe {
     }
 
     pub(super) fn platform(&self) -> Result<&Platform> {
-        let opened = self.process.platform.get_or_init(|| Platform::open(&self.process));
+        let Process { platform, plan, membership, .. } = &*self.process;
+        let is_for_rdma = self.net.as_ref().is_some_and(|net| net.reaches_gpus);
+        let opened = platform.get_or_init(|| Platform::open(plan, membership, is_for_rdma));
         opened.as_ref().map_err(|error| Error::new(error.kind(), error.message()))
     }
 
     pub(super) fn start_proxy(&self, gpu: &DeviceState) -> Result<()> {
         let mut proxy = lock(&gpu.proxy);
         if proxy.is_none() {
-            *proxy = Some(Proxy::start(self)?);
+            *proxy = Some((self.device_observer.start_proxy)(self)?);
         }
         Ok(())
     }
@@ -144,7 +180,7 @@ impl Pe {
         };
         members
             .spacing()
-            .filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| !job.is_here(pe)))
+            .filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| job.is_remote(pe)))
     }
 
     /// `team` as kernels take it, with the state for kernels or for the `stream`-ordered calls.
@@ -197,7 +233,7 @@ impl DeviceState {
         let handle = Handle::new(
             segment,
             job.local_rank(me),
-            job.here().len(),
+            job.local_pes().len(),
             job.segment_shift(),
             pe.layout.is_mixed(),
         )
@@ -205,9 +241,12 @@ impl DeviceState {
         .observed(pe.allocation_table.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
         let membership = &pe.process.membership;
-        if let Some(watchdog) = membership.watchdog.get().filter(|_| !backend.info().is_emulated())
+        let probe: Arc<dyn GpuProbe> =
+            Arc::new(Probe(Arc::clone(&backend), Arc::downgrade(&streams.main)));
+        if let Some(watchdog) =
+            pe.process.services.watchdog.get().filter(|_| !backend.info().is_emulated())
         {
-            watchdog.add_gpu(me, &backend, &streams.main);
+            watchdog.add_gpu(me, &probe);
             // `run` returns the failure of a job of threads.
             let is_returned = membership.link.is_none() && !pe.process.plan.follows_caller();
             if !membership.has_launcher() && !is_returned {
@@ -239,6 +278,7 @@ impl DeviceState {
             sharers: 1.into(),
             modules: Mutex::default(),
             backend,
+            _probe: probe,
             handle,
             started: 0.into(),
             completed: 0.into(),
@@ -256,13 +296,13 @@ impl DeviceState {
             start[field..][..size_of::<usize>()].copy_from_slice(&address.to_ne_bytes());
         }
         let above =
-            [me - job.local_rank(me), job.pes() - job.here().len()].map(|count| count as u32);
+            [me - job.local_rank(me), job.pes() - job.local_pes().len()].map(|count| count as u32);
         start[abi::ABOVE_SEGMENTS..][..size_of_val(&above)]
             .copy_from_slice(bytemuck::bytes_of(&above));
         gpu.write(gpu.streams.main(), 0, &start)?;
         let entry = |peer| {
             let place =
-                if job.is_here(peer) { job.local_rank(peer) as u16 } else { abi::IS_REMOTE };
+                if !job.is_remote(peer) { job.local_rank(peer) as u16 } else { abi::IS_REMOTE };
             place | if pe.layout.has_gpu(peer) { abi::HAS_GPU } else { 0 }
         };
         gpu.write(
@@ -328,13 +368,7 @@ impl DeviceState {
 
     /// This PE's part of the `blocks` that the driver says the GPU holds at once.
     pub fn own_share(&self, blocks: usize) -> usize {
-        /// Under such a limit, the driver already speaks of that part of the GPU only.
-        static PERCENT: LazyLock<usize> = LazyLock::new(|| {
-            let limit = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
-            limit.and_then(|limit| limit.parse::<f64>().ok()).map_or(100, |limit| limit as usize)
-        });
-        let percent = if self.backend.is_under_mps() { *PERCENT } else { 100 };
-        blocks * 100 / (self.sharers() * percent).max(100)
+        blocks * 100 / (self.sharers() * self.backend.compute_percent()).max(100)
     }
 
     /// The same less one, in which the library's kernel performs atomics and signals for hosts.

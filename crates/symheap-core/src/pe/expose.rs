@@ -19,7 +19,7 @@ impl Pe {
         let Some(gpu) = self.gpu_if_open().filter(|_| !range.is_empty()) else { return Ok(()) };
         let expose = || {
             let pins = &self.platform()?.pins;
-            for &pe in self.job.here().iter().filter(|&&pe| members.contains(pe)) {
+            for &pe in self.job.local_pes().iter().filter(|&&pe| members.contains(pe)) {
                 pins.cover(&*gpu.backend, self.on(pe, range.start)..self.on(pe, range.end))?;
             }
             self.start_proxy(gpu)
@@ -30,7 +30,7 @@ impl Pe {
     /// Undoes [`expose`](Self::expose) for this PE's `range` on `pes`, where no block is in use.
     pub(crate) fn conceal(&self, pes: impl IntoIterator<Item = usize>, range: &Range<usize>) {
         if let Some(Ok(platform)) = self.process.platform.get() {
-            pes.into_iter().filter(|&pe| self.job.is_here(pe)).for_each(|pe| {
+            pes.into_iter().filter(|&pe| !self.job.is_remote(pe)).for_each(|pe| {
                 platform.pins.uncover(self.on(pe, range.start)..self.on(pe, range.end))
             });
         }

@@ -44,7 +44,8 @@ impl Pe {
             .zip(uuids)
             .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
             .collect();
-        let near: Vec<_> = peers.iter().copied().filter(|&(pe, _)| self.job.is_here(pe)).collect();
+        let near: Vec<_> =
+            peers.iter().copied().filter(|&(pe, _)| !self.job.is_remote(pe)).collect();
         let native = exchange.agree(call, self.platform()?.check_peers(self.me, &near))?;
         gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
         peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
@@ -61,7 +62,7 @@ impl Pe {
             self.begin_turns(gpu, &mut exchange, call)?;
         }
         team.linked.store(true, Ordering::Release);
-        self.after_gpu.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
+        self.device_observer.after_open.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
     }
 
     /// Collective over all PEs that have a GPU. If those are emulated under a seed, they take turns.

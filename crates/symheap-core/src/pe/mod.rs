@@ -1,16 +1,17 @@
 //! The state of one PE, which its context, buffers, teams, streams and kernels all keep alive.
 
-mod borrow;
-pub mod bounce;
-pub mod builtin;
-pub mod device;
+pub(crate) mod bounce;
+mod builtin;
+mod device;
 mod expose;
+mod heap_owner;
 mod link;
-pub mod page;
+mod page;
+mod predefined;
 mod process;
-pub mod registry;
-pub mod streams;
-pub mod timeline;
+mod registry;
+mod streams;
+mod timeline;
 mod wait;
 
 use std::fmt;
@@ -20,25 +21,24 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use builtin::image as library_image;
-pub use device::DeviceState;
+pub use device::{DeviceObserver, DeviceState};
+pub(crate) use process::JobServices;
 pub use process::Process;
-use symheap_device::abi::Call;
 
+use crate::base::Signature;
 use crate::gpu::Layout;
 use crate::heap::{AllocationTable, Heap, TeamBlocks};
 use crate::job::trace::{Flow, Span, Tracer};
 use crate::job::{Caller, Job, caller};
-use crate::team::{Exchange, Teams};
+use crate::team::Teams;
 use crate::transport::{Net, RemoteAddr};
 use crate::{Result, ensure};
 
 /// Fields are dropped in this order: work first, then what it used.
 pub struct Pe {
     pub(crate) gpu: OnceLock<DeviceState>,
-    /// Called before the GPU is opened.
-    pub before_gpu: OnceLock<fn()>,
-    /// Called after that, and again when more is known of the other PEs' GPUs.
-    pub after_gpu: OnceLock<fn() -> Result<()>>,
+    /// What the layers above do when the GPU is opened.
+    pub device_observer: DeviceObserver,
     /// Held while the GPU is being opened.
     pub(crate) opening: Mutex<()>,
     /// The thread that holds it, or 0.
@@ -69,10 +69,12 @@ pub struct Pe {
 }
 
 impl Pe {
-    /// Prints a message if `SHMEM_DEBUG` is set.
+    /// Prints a message if `SHMEM_DEBUG` is set. Otherwise it goes to the `log` crate, at debug level.
     pub fn debug(&self, message: fmt::Arguments) {
         if self.process.settings.debug {
             crate::say(&format!("PE {}: {message}", self.me));
+        } else {
+            log::debug!(target: "symheap", "PE {}: {message}", self.me);
         }
     }
 
@@ -94,7 +96,7 @@ impl Pe {
 
     #[inline(never)]
     fn on_any_machine(&self, pe: usize, at: usize) -> usize {
-        if !self.job.is_here(pe) {
+        if self.job.is_remote(pe) {
             let offset = self.place_of(at) as usize % (1 << self.job.segment_shift());
             return RemoteAddr::new(pe, self.is_device(at), offset).0;
         }
@@ -102,6 +104,19 @@ impl Pe {
             self.job.local_rank(pe).wrapping_sub(self.job.local_rank(self.me))
                 << self.job.segment_shift(),
         )
+    }
+
+    pub(crate) fn forget_regions(&self) {
+        self.net.iter().for_each(|net| net.forget_regions());
+    }
+
+    /// A number for this PE's symmetric address `at` that is the same on all PEs.
+    #[inline]
+    pub fn place_of(&self, at: usize) -> u64 {
+        match self.gpu_if_open().filter(|_| self.is_device(at)) {
+            Some(gpu) => at.wrapping_sub(gpu.heap.segment) as u64 | Signature::ON_DEVICE,
+            None => at.wrapping_sub(self.own_segment()) as u64,
+        }
     }
 
     /// Whether this PE's symmetric address `at` is in the device space.
@@ -157,18 +172,6 @@ impl Pe {
             self.drain();
             std::process::exit(failure.status);
         }
-    }
-
-    /// Completes this PE's transfers and streams, and then waits for the other members.
-    pub fn settle(&self, exchange: &mut Exchange, call: Call) -> Result<()> {
-        exchange.agree(call, self.complete_all())
-    }
-
-    /// Completes this PE's transfers and streams, ahead of a step that tells the others so.
-    #[inline]
-    pub(crate) fn complete_all(&self) -> Result<()> {
-        self.complete()?;
-        self.gpu_if_open().map_or(Ok(()), |_| self.synchronize())
     }
 
     pub fn has_launcher(&self) -> bool {

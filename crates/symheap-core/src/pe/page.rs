@@ -6,7 +6,6 @@ use symheap_device::abi::{self, PageHeader, PageTeam};
 
 use super::DeviceState;
 use crate::gpu::Pinned;
-use crate::ops::CopyPath;
 use crate::pe::Pe;
 use crate::team::TeamState;
 use crate::{Result, device};
@@ -21,9 +20,9 @@ impl Pe {
         let mut page = crate::lock(&gpu.page);
         if page.is_none() && !gpu.backend.info().is_emulated() {
             *page = Some(gpu.backend.map_page(abi::PAGE)?);
-            let lane = CopyPath::new(self, true)?;
+            let queue = gpu.streams.transfers(&*gpu.backend)?;
             // SAFETY: the page has just been mapped.
-            unsafe { lane.zero(abi::PAGE, abi::PAGE_BYTES) }?;
+            unsafe { queue.zero(abi::PAGE, abi::PAGE_BYTES) }?;
         }
         drop(page);
         let Range { start: alias, end } = self.globals;
@@ -49,11 +48,11 @@ impl Pe {
         if crate::lock(&gpu.page).is_none() {
             return Ok(());
         }
-        let lane = CopyPath::new(self, true)?;
+        let queue = gpu.streams.transfers(&*gpu.backend)?;
         // SAFETY: the page is mapped, `value` has no padding, and the copy is waited for.
         unsafe {
-            lane.copy(abi::PAGE + offset, std::ptr::from_ref(value) as usize, size_of::<T>())
+            queue.copy(abi::PAGE + offset, std::ptr::from_ref(value) as usize, size_of::<T>())
         }?;
-        lane.finish()
+        queue.finish()
     }
 }

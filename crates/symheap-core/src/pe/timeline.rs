@@ -6,8 +6,8 @@ use std::time::Duration;
 use symheap_device::abi::{self, MAX_PES};
 
 use super::DeviceState;
+use crate::base::system::now;
 use crate::gpu::{Queue, QueueEvent};
-use crate::hang::now;
 use crate::job::trace::{Flow, Tracer};
 use crate::{Result, lock};
 

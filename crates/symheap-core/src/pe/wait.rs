@@ -1,7 +1,7 @@
 //! Waiting on the host for a PE's GPU.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::timeline::Timeline;
 use crate::bootstrap::{GRACE, abandon};
@@ -61,15 +61,6 @@ impl Pe {
         self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
         let finished = waiter.join().expect("the driver's calls do not panic");
         finished.map_err(|error| self.wait_failed(error)).and(self.job.check())
-    }
-
-    /// Whether all work on this PE's GPU, whoever launched it, ends within a moment.
-    pub(crate) fn gpu_falls_idle(&self) -> bool {
-        const MOMENT: Duration = Duration::from_millis(250);
-        let Some(gpu) = self.gpu_if_open() else { return true };
-        let (backend, (done, outcome)) = (Arc::clone(&gpu.backend), std::sync::mpsc::channel());
-        spawn("symheap waiter", Role::Helper, move || _ = done.send(backend.finish_all())).is_ok()
-            && matches!(outcome.recv_timeout(MOMENT), Ok(Ok(())))
     }
 
     fn queues(&self) -> Vec<Arc<dyn Queue>> {

@@ -95,7 +95,7 @@ impl<'a> PendingRequest<'a> {
         &self.0[2]
     }
 
-    fn record_event(self, proxy_op: ProxyOp) {
+    fn set_state(self, proxy_op: ProxyOp) {
         self.0[4..].iter().for_each(|word| word.store(0, Relaxed));
         self.0[0].store(proxy_op as u64, Release);
     }
@@ -129,7 +129,7 @@ impl ProxyLoop<'_> {
                 ProxyOp::Collective => is_busy |= self.commission(index, header)?,
                 // SAFETY: the kernel has checked its call, and waits.
                 ProxyOp::Amo if unsafe { self.update(slip, header) }? => {
-                    slip.record_event(ProxyOp::Done);
+                    slip.set_state(ProxyOp::Done);
                     is_busy = true;
                 }
                 ProxyOp::Amo => started.push(slip),
@@ -142,7 +142,7 @@ impl ProxyLoop<'_> {
         }
         if let Some(net) = pe.net.as_ref().filter(|_| !started.is_empty()) {
             net.quiet(pe.me)?;
-            started.iter().for_each(|slip| slip.record_event(ProxyOp::Done));
+            started.iter().for_each(|slip| slip.set_state(ProxyOp::Done));
         }
         Ok(is_busy || !started.is_empty())
     }
@@ -236,12 +236,12 @@ impl ProxyLoop<'_> {
 
 fn act(pe: &Pe, slip: PendingRequest, proxy_team: &ProxyTeam) -> Result<()> {
     let ([call, _], words) = (slip.header().codes(), slip.words());
-    slip.record_event(ProxyOp::Taken);
+    slip.set_state(ProxyOp::Taken);
     // SAFETY: those are the request's words.
     unsafe {
         for_kernel(pe, &proxy_team.channel, Call::from_code(call).ok_or_else(damaged)?, words)
     }?;
     proxy_team.is_in_call.store(false, Release);
-    slip.record_event(ProxyOp::Done);
+    slip.set_state(ProxyOp::Done);
     Ok(())
 }

@@ -10,9 +10,9 @@ use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::InterNodeExchange;
 use crate::base::members::{Members, PeSet};
-use crate::base::{Signature, host_copy};
+use crate::base::{Signature, host_copy, name_call};
 use crate::hang::{name_pes, name_team};
-use crate::job::{Failure, Job, Needs, State, Wait, caller, name_call};
+use crate::job::{Failure, Job, Needs, State, Wait, caller};
 use crate::transport::Net;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -42,6 +42,8 @@ pub struct Mailbox {
     pub label: AtomicU64,
     pub(crate) letters: [Letter; 2],
 }
+
+const _: () = assert!(size_of::<Mailbox>() == crate::job::segment::MAILBOX_BYTES);
 
 impl Mailbox {
     pub(crate) fn unused() -> Self {
@@ -94,7 +96,8 @@ impl Channel {
         owner: Owner,
         mailbox: impl FnMut(usize) -> Result<usize>,
     ) -> Result<Self> {
-        let near: Members = members.pes().iter().copied().filter(|&pe| job.is_here(pe)).collect();
+        let near: Members =
+            members.pes().iter().copied().filter(|&pe| !job.is_remote(pe)).collect();
         let mailboxes = near.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
         let of = |own: Members, mailboxes: Vec<usize>, inter_node| Self {
             job: Arc::clone(job),

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use crate::{Context, Error, ErrorKind, Placement, Result, Start};
 use symheap_core::base::{panic, signals};
-use symheap_core::bootstrap::threads;
 use symheap_core::gpu::Choice;
+use symheap_core::init::threads;
 use symheap_core::lock;
 use symheap_core::pe::{Pe, Process};
 

@@ -83,7 +83,7 @@ impl Context {
     /// This PE's `CUcontext`, or `None` on the emulator.
     #[track_caller]
     pub fn cuda_context(&self) -> Result<Option<*mut c_void>> {
-        self.pe.call("cuda_context", || Ok(self.pe.gpu()?.backend.raw_context()))
+        self.pe.call("cuda_context", || Ok(self.pe.gpu()?.backend.native_handle()))
     }
 
     /// The stream that launches go to unless they name another.

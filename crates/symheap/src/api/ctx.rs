@@ -76,7 +76,7 @@ impl Ctx {
         pe: usize,
     ) -> Option<*mut T::Value> {
         let Word { at, pe } = self.remote(view.into(), pe).ok()?;
-        self.team.pe.job.is_here(pe).then(|| self.team.pe.on(pe, at) as _)
+        (!self.team.pe.job.is_remote(pe)).then(|| self.team.pe.on(pe, at) as _)
     }
 
     #[inline]

@@ -112,7 +112,7 @@ impl Ctx {
     #[inline]
     fn remote_side<T: Pod, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Side> {
         let (word, this) = (self.remote(view, pe)?, &self.team().pe);
-        let on_gpu = S::IS_DEVICE && this.job.is_here(word.pe);
+        let on_gpu = S::IS_DEVICE && !this.job.is_remote(word.pe);
         Ok(Side { at: this.on(word.pe, word.at), len: view.len(), on_gpu })
     }
 

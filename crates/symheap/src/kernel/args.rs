@@ -146,7 +146,7 @@ impl Arg<device::SharedCtx> for &Ctx {
         let team = self.team().resolve(owner)?;
         for &pe in self.team().state.members().pes() {
             ensure!(
-                owner.0.layout.has_gpu(pe) && owner.0.job.is_here(pe),
+                owner.0.layout.has_gpu(pe) && !owner.0.job.is_remote(pe),
                 Invalid,
                 "PE {pe} of the context's team is not in GpuShared"
             );

@@ -150,11 +150,11 @@ impl<const N: usize> Arrays<N> {
                     register.write(R::load_nth(at + first * size_of::<A>(), k * loads + i));
                 }
             }
-            for path in 0..lanes {
+            for lane in 0..lanes {
                 let operands = std::array::from_fn(|n| {
-                    inputs[n].as_ptr().cast::<A>().add(path).read_unaligned()
+                    inputs[n].as_ptr().cast::<A>().add(lane).read_unaligned()
                 });
-                out.as_mut_ptr().cast::<B>().add(path).write_unaligned(body(operands));
+                out.as_mut_ptr().cast::<B>().add(lane).write_unaligned(body(operands));
             }
             for (i, register) in out[..stores].iter().enumerate() {
                 register.assume_init().store_nth(self.out + first * size_of::<B>(), k * stores + i);
@@ -163,7 +163,7 @@ impl<const N: usize> Arrays<N> {
     }
 }
 
-/// A [`Combine`](crate::ops::Combine).
+/// A [`Combine`](super::Combine).
 pub unsafe extern "C" fn combine<O: Operation>(out: usize, a: usize, b: usize, len: usize) {
     // SAFETY: each array has `len` elements, which are numbers, and `out` is apart from the others.
     unsafe {

@@ -60,6 +60,8 @@ pub struct Memory {
     context: Arc<Context>,
     membership: Arc<Membership>,
     me: usize,
+    /// Whether a NIC is to reach the memory (GPUDirect RDMA).
+    is_for_rdma: bool,
 }
 
 struct State {
@@ -77,6 +79,7 @@ impl Memory {
         window: Arc<Window>,
         membership: Arc<Membership>,
         me: usize,
+        is_for_rdma: bool,
     ) -> Self {
         let pes = membership.job.pes();
         let state = State {
@@ -84,7 +87,7 @@ impl Memory {
             sent: BTreeSet::new(),
             borrowed: BTreeMap::new(),
         };
-        Self { state: Mutex::new(state), window, context, membership, me }
+        Self { state: Mutex::new(state), window, context, membership, me, is_for_rdma }
     }
 
     /// The first of our chunks in `offsets` that `pe` has not been sent.
@@ -97,7 +100,7 @@ impl Memory {
 
     /// Whether `pe` is in another process of this machine.
     fn is_other(&self, pe: usize) -> bool {
-        self.membership.job.is_here(pe) && !self.membership.pes.contains(&pe)
+        !self.membership.job.is_remote(pe) && !self.membership.pes.contains(&pe)
     }
 
     /// Those of `members` that are.
@@ -121,10 +124,7 @@ impl Backing for Memory {
     }
 
     fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
-        let uses = [
-            self.membership.link.is_some(),
-            self.membership.net.get().is_some_and(|net| net.reaches_gpus),
-        ];
+        let uses = [self.membership.link.is_some(), self.is_for_rdma];
         let chunk = self.window.create(&self.context, self.segment(), offsets.clone(), uses)?;
         lock(&self.state).chunks[self.me].insert(offsets.start, Arc::new(chunk));
         Ok(vec![offsets])

@@ -11,7 +11,7 @@ mod survey;
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use context::Context;
 pub use context::{ask_for_connections, is_chosen};
@@ -35,6 +35,7 @@ pub struct Platform {
     contexts: Vec<Option<Arc<Context>>>,
     survey: Survey,
     membership: Arc<Membership>,
+    is_for_rdma: bool,
 }
 
 /// The GPUs, if one of them is usable.
@@ -67,10 +68,11 @@ impl Platform {
         survey: Survey,
         membership: &Arc<Membership>,
         picks: &[Option<Pick>],
+        is_for_rdma: bool,
     ) -> Result<Self> {
         let usable: Vec<_> = survey.usable().collect();
         let (pes, under_mps) = (
-            membership.job.here().len(),
+            membership.job.local_pes().len(),
             survey.driver.attribute(cu::DEVICE_MPS_ENABLED, usable[0].device) != 0,
         );
         ensure!(
@@ -116,13 +118,14 @@ impl Platform {
             _job_pages: memory::Registration::shared(&open[0], job.kernel_pages())?,
             window: Arc::new(chunk::Window::reserve(
                 &open,
-                job.here().len(),
+                job.local_pes().len(),
                 job.segment_shift(),
                 0,
             )?),
             contexts,
             survey,
             membership: Arc::clone(membership),
+            is_for_rdma,
         })
     }
 
@@ -132,8 +135,13 @@ impl Platform {
 
     pub(super) fn attach(&self, me: usize) -> Attached {
         let (context, window) = (self.context(me), Arc::clone(&self.window));
-        let memory =
-            memory::Memory::new(Arc::clone(context), window, Arc::clone(&self.membership), me);
+        let memory = memory::Memory::new(
+            Arc::clone(context),
+            window,
+            Arc::clone(&self.membership),
+            me,
+            self.is_for_rdma,
+        );
         let (backend, backing) = (Arc::new(Arc::clone(context)), Box::new(memory));
         Attached { backend, backing, segment: self.window.slot(self.membership.job.local_rank(me)) }
     }
@@ -183,8 +191,12 @@ impl Backend for Arc<Context> {
         self.memory_type(at) == cu::MEMORY_DEVICE
     }
 
-    fn is_under_mps(&self) -> bool {
-        self.under_mps
+    fn compute_percent(&self) -> usize {
+        static PERCENT: LazyLock<usize> = LazyLock::new(|| {
+            let limit = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
+            limit.and_then(|limit| limit.parse::<f64>().ok()).map_or(100, |limit| limit as usize)
+        });
+        if self.under_mps { *PERCENT } else { 100 }
     }
 
     fn knows(&self, at: usize) -> bool {
@@ -204,7 +216,7 @@ impl Backend for Arc<Context> {
         Context::become_default(self)
     }
 
-    fn raw_context(&self) -> Option<*mut c_void> {
+    fn native_handle(&self) -> Option<*mut c_void> {
         Some(self.raw.0 as _)
     }
 

@@ -84,10 +84,6 @@ impl Backend for Emulator {
         false
     }
 
-    fn is_under_mps(&self) -> bool {
-        false
-    }
-
     fn knows(&self, _: usize) -> bool {
         true
     }
@@ -101,7 +97,7 @@ impl Backend for Emulator {
         Ok(())
     }
 
-    fn raw_context(&self) -> Option<*mut c_void> {
+    fn native_handle(&self) -> Option<*mut c_void> {
         None
     }
 

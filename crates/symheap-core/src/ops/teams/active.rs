@@ -106,7 +106,7 @@ impl Pe {
             };
             let describe = || {
                 let is_missing = |&pe: &usize| {
-                    self.job.is_here(pe)
+                    !self.job.is_remote(pe)
                         && probe(pe)
                             .is_ok_and(|mailbox| mailbox.label.load(Ordering::Acquire) != key)
                 };

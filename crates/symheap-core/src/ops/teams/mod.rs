@@ -1,7 +1,4 @@
-//! Creating teams: by splitting, for active sets, and the predefined ones.
+//! Creating teams: by splitting, and for active sets.
 
 mod active;
-mod predefined;
 mod split;
-
-pub use predefined::{Predefined, predefined_at};

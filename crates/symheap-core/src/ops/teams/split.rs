@@ -127,7 +127,7 @@ impl Pe {
     /// team's state there, and says so. Otherwise opening the GPU will.
     fn prepare_state(&self, members: &Members, index: usize) -> Result<bool> {
         let numbers = &self.teams.numbers;
-        let mut near = members.pes().iter().filter(|&&pe| self.job.is_here(pe));
+        let mut near = members.pes().iter().filter(|&&pe| !self.job.is_remote(pe));
         let end = segment::team(2 * MAX_TEAMS + index) + size_of::<Mailbox>();
         near.try_for_each(|&pe| {
             let start = numbers.address(pe, 0);

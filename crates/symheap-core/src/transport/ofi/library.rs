@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use super::Owned;
-use super::sys::{self, Fid, Info};
-use crate::base::os::address_of;
+use super::sys::{Fid, Info};
+use super::{Owned, sys};
+use crate::base::system::address_of;
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
 /// The functions that libfabric exports, without their prefix `fi_`. It is never unloaded.

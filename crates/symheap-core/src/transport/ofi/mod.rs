@@ -16,7 +16,7 @@ use sys::{Fid, Table};
 
 use super::Transport;
 use super::interface::{Access, Buffer, Completion, Failed, Properties, Region, Rma};
-use crate::base::os::random;
+use crate::base::system::random;
 use crate::job::NAME_BYTES;
 use crate::{Error, Result, ensure};
 

@@ -4,43 +4,9 @@
 use std::sync::Arc;
 
 use crate::base::members::Members;
+use crate::base::predefined::{CORRECTED, Predefined};
 use crate::pe::Pe;
 use crate::team::TeamState;
-
-/// The teams that every job has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Predefined {
-    /// All PEs.
-    World,
-    /// The PEs whose host heaps this one reaches by loads and stores.
-    Shared,
-    /// The PEs of this machine.
-    Node,
-    /// The PEs that have the same number in their `Node` as this one.
-    SameMypeNode,
-    /// The PEs that use this one's GPU.
-    SameGpu,
-    /// The first PE of each GPU.
-    GpuLeaders,
-    /// All PEs that have a GPU.
-    Gpu,
-    /// The PEs whose device heaps this one's kernels reach by loads and stores.
-    GpuShared,
-    /// The PEs between whose GPUs atomics are native.
-    GpuAtomic,
-}
-
-/// The numbers of the teams that replace `SameGpu`, `GpuLeaders` and `GpuAtomic` if the PEs turn
-/// out to have other GPUs than was foreseen.
-const CORRECTED: usize = 9;
-
-/// The team that has the number `index`, if it is one of these.
-pub fn predefined_at(index: usize) -> Option<Predefined> {
-    use Predefined::*;
-    let first = [World, Shared, Node, SameMypeNode, SameGpu, GpuLeaders, Gpu, GpuShared, GpuAtomic];
-    first.into_iter().chain([SameGpu, GpuLeaders, GpuAtomic]).nth(index)
-}
 
 impl Pe {
     /// `None` if this PE is not in the team.
@@ -59,7 +25,7 @@ impl Pe {
             let (job, mut counts) = (&self.job, vec![0; self.job.pes()]);
             let mut has = |pe: usize| match which {
                 World => true,
-                Shared | Node => job.is_here(pe),
+                Shared | Node => !job.is_remote(pe),
                 SameMypeNode => {
                     counts[job.node_of(pe)] += 1;
                     counts[job.node_of(pe)] == job.local_rank(self.me) + 1
@@ -67,8 +33,8 @@ impl Pe {
                 _ if layout[pe].is_none() => false,
                 Gpu => true,
                 GpuLeaders => layout[pe] == Some(pe),
-                GpuShared => job.is_here(pe),
-                GpuAtomic if self.layout.has_native_atomics() => job.is_here(pe),
+                GpuShared => !job.is_remote(pe),
+                GpuAtomic if self.layout.has_native_atomics() => !job.is_remote(pe),
                 SameGpu | GpuAtomic => layout[pe] == layout[self.me],
             };
             let members: Members = (0..self.job.pes()).filter(|&pe| has(pe)).collect();

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{GRACE, abandon};
+use crate::bootstrap::{GRACE, abandon};
 use crate::hang::Role;
 use crate::pe::Process;
 use crate::{Error, Result};
