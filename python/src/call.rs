@@ -1,4 +1,4 @@
-//! One call of the core: its site, the GIL, signals and errors.
+//! One call into libsymheap: its call site, the GIL, signals and exceptions.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::{PyTypeInfo, import_exception};
+use symheap_abi::{ByteSlice, ErrorCode, FunctionTable, Site};
 
-use crate::abi::{Core, Site, Text, Trouble};
 use crate::dtype::DType;
-use crate::library::core;
+use crate::library::library;
 use crate::stream::Stream;
 
 import_exception!(symheap._errors, Error);
@@ -22,46 +22,45 @@ import_exception!(symheap._errors, LimitError);
 import_exception!(symheap._errors, OutOfMemoryError);
 import_exception!(symheap._errors, UnavailableError);
 
-/// `SHMEM_CTX_DEFAULT`.
-pub const DEFAULT: usize = 1;
-
-/// For messages. It is negative before the first `init`.
+/// This PE's number, for error messages. It is negative before the first `init`.
 pub static PE: AtomicI32 = AtomicI32::new(-1);
-/// Calls that are under way without the GIL.
+/// Counts the calls that are running with the GIL released.
 pub static BLOCKED: AtomicUsize = AtomicUsize::new(0);
-/// Whether the job is on several machines, so that any call may wait.
+/// Whether the job spans several nodes, in which case any call may block.
 pub static IS_MULTI_NODE: AtomicBool = AtomicBool::new(false);
+/// Whether this process is a forked child of a PE.
 pub static IS_FORKED: AtomicBool = AtomicBool::new(false);
-/// Set while a thread frees what the others' calls would use.
+/// Set while `finalize` frees the state that other threads' calls would use.
 pub static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static TROUBLE: Cell<Option<(Trouble, String)>> = const { Cell::new(None) };
-    /// What a signal's handler has raised during the call.
+    /// The error that the library has reported for the current call.
+    static ERROR: Cell<Option<(ErrorCode, String)>> = const { Cell::new(None) };
+    /// The exception that a signal handler has raised during the current call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-    /// In a call without the GIL: when signals were last looked at, if they were.
-    static LOOKED: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
+    /// `Some` during a call without the GIL. It holds the time of the last check for signals.
+    static SIGNALS_CHECKED: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
 }
 
-extern "C" fn report(trouble: Trouble, text: Text) {
-    TROUBLE.set(Some((trouble, text.string())));
+extern "C" fn report(code: ErrorCode, text: ByteSlice) {
+    ERROR.set(Some((code, text.string())));
 }
 
-/// Asked by a wait that has gone to sleep. It runs Python's signal handlers.
+/// Runs Python's signal handlers, and returns whether one raised. Sleeping waits poll this.
 pub extern "C" fn is_interrupted() -> bool {
     const EVERY: Duration = Duration::from_millis(20);
-    let Some(looked) = LOOKED.get() else { return false };
+    let Some(checked) = SIGNALS_CHECKED.get() else { return false };
     let mut raised = RAISED.take();
-    if raised.is_none() && looked.is_none_or(|looked| looked.elapsed() > EVERY) {
+    if raised.is_none() && checked.is_none_or(|checked| checked.elapsed() > EVERY) {
         raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-        LOOKED.set(Some(Some(Instant::now())));
+        SIGNALS_CHECKED.set(Some(Some(Instant::now())));
     }
     let answer = raised.is_some();
     RAISED.set(raised);
     answer
 }
 
-/// Asked by a wait that is being reported: the innermost line that is not of this package.
+/// Writes the innermost `file:line` outside this package to `text`, for a hang report.
 pub extern "C" fn locate(text: &mut [u8; 256]) -> usize {
     let find = |py: Python| {
         let package = py.import("symheap")?.getattr("__path__")?.get_item(0)?.to_string() + "/";
@@ -80,15 +79,16 @@ pub extern "C" fn locate(text: &mut [u8; 256]) -> usize {
     site.len()
 }
 
+/// The state of one Python call, which may call the library several times.
 pub struct Call<'py> {
     pub py: Python<'py>,
     pub site: Site,
     pub name: &'py str,
-    /// Whether peers depend on it, so that the job ends if a signal cuts it short.
-    pub is_binding: bool,
-    /// Whether it follows nvshmem4py in leaving out the elements that do not fit.
+    /// Whether other PEs wait for this call, so that the job must end if a signal interrupts it.
+    pub has_waiting_peers: bool,
+    /// Whether elements that do not fit are dropped, as in nvshmem4py, instead of raising.
     pub truncates: bool,
-    /// A stream that it has waited for.
+    /// The stream that the call has already synchronised with.
     pub awaited: Cell<Option<Stream>>,
 }
 
@@ -97,7 +97,7 @@ impl<'py> Call<'py> {
     pub fn new(py: Python<'py>, name: &'py str) -> Self {
         let mut site = Site {
             size: 1,
-            kind: u32::MAX,
+            dtype: u32::MAX,
             op: 0,
             call: 0,
             blocks: true,
@@ -106,15 +106,15 @@ impl<'py> Call<'py> {
             report: Some(report),
         };
         site.name[..name.len()].copy_from_slice(name.as_bytes());
-        Self { py, site, name, is_binding: true, truncates: false, awaited: Cell::new(None) }
+        Self { py, site, name, has_waiting_peers: true, truncates: false, awaited: Cell::new(None) }
     }
 
     pub fn set_type(&mut self, dtype: DType) {
         self.site.size = dtype.size as u32;
-        self.site.kind = dtype.kind.map_or(u32::MAX, |kind| kind as u32);
+        self.site.dtype = dtype.native.map_or(u32::MAX, |kind| kind as u32);
     }
 
-    /// An error that names the PE and the call.
+    /// Builds an exception whose message names the PE and the call.
     #[cold]
     pub fn error<E: PyTypeInfo>(&self, message: impl Display) -> PyErr {
         PyErr::new::<E, _>(match PE.load(Relaxed) {
@@ -128,36 +128,45 @@ impl<'py> Call<'py> {
         self.error::<InvalidError>(message)
     }
 
-    /// Makes a call that is over at once.
+    /// Runs a library function that returns at once, and keeps the GIL.
     #[inline(always)]
-    pub fn quick<T>(&self, call: impl FnOnce(&Core, &Site) -> T) -> PyResult<T> {
+    pub fn with_gil<T>(&self, call: impl FnOnce(&FunctionTable, &Site) -> T) -> PyResult<T> {
         self.check_process()?;
-        let value = call(core(), &self.site);
+        let value = call(library(), &self.site);
         self.outcome().map(|()| value)
     }
 
-    /// Makes a call that may wait, without the GIL.
+    /// Runs a library function that may block, with the GIL released.
     #[inline(always)]
-    pub fn slow<T: Send>(&self, call: impl FnOnce(&Core, &Site) -> T + Send) -> PyResult<T> {
+    pub fn without_gil<T: Send>(
+        &self,
+        call: impl FnOnce(&FunctionTable, &Site) -> T + Send,
+    ) -> PyResult<T> {
         self.check_process()?;
-        // A signal's handler may make a call inside a call.
-        let (site, outer) = (&self.site, LOOKED.replace(Some(None)));
+        // A signal handler may make a nested call, so the outer call's state is restored
+        // afterwards.
+        let (site, outer) = (&self.site, SIGNALS_CHECKED.replace(Some(None)));
         BLOCKED.fetch_add(1, Relaxed);
-        let value = self.py.detach(|| call(core(), site));
+        let value = self.py.detach(|| call(library(), site));
         BLOCKED.fetch_sub(1, Relaxed);
-        LOOKED.set(outer);
+        SIGNALS_CHECKED.set(outer);
         let outcome = self.outcome();
         RAISED.take().map_or(outcome, |raised| Err(self.interrupted(raised))).map(|()| value)
     }
 
-    /// The one or the other. Beside other threads, taking the GIL again may cost milliseconds.
+    /// Keeps the GIL if the call `is_quick` and the job has one node. When other threads run,
+    /// taking the GIL back can cost milliseconds.
     #[inline(always)]
     pub fn run<T: Send>(
         &self,
         is_quick: bool,
-        call: impl FnOnce(&Core, &Site) -> T + Send,
+        call: impl FnOnce(&FunctionTable, &Site) -> T + Send,
     ) -> PyResult<T> {
-        if is_quick && !IS_MULTI_NODE.load(Relaxed) { self.quick(call) } else { self.slow(call) }
+        if is_quick && !IS_MULTI_NODE.load(Relaxed) {
+            self.with_gil(call)
+        } else {
+            self.without_gil(call)
+        }
     }
 
     #[inline(always)]
@@ -171,39 +180,39 @@ impl<'py> Call<'py> {
 
     #[inline(always)]
     fn outcome(&self) -> PyResult<()> {
-        TROUBLE.take().map_or(Ok(()), |(trouble, text)| Err(Self::exception(trouble, text)))
+        ERROR.take().map_or(Ok(()), |(code, text)| Err(Self::exception(code, text)))
     }
 
     #[cold]
     fn interrupted(&self, raised: PyErr) -> PyErr {
-        if self.is_binding {
+        if self.has_waiting_peers {
             let why = format!("was interrupted in {}", self.name);
-            // SAFETY: it has no precondition.
-            unsafe { (core().abort)(&self.site, Text::new(&why), 130, false) };
+            // SAFETY: `abort` only reads the site and the message, and both outlive the call.
+            unsafe { (library().abort)(&self.site, ByteSlice::new(&why), 130, false) };
         }
         raised
     }
 
     #[cold]
-    fn exception(trouble: Trouble, text: String) -> PyErr {
-        match trouble {
-            Trouble::Invalid => InvalidError::new_err(text),
-            Trouble::OutOfMemory => OutOfMemoryError::new_err(text),
-            Trouble::Limit => LimitError::new_err(text),
-            Trouble::Unavailable => UnavailableError::new_err(text),
-            Trouble::System => Error::new_err(text),
-            Trouble::Aborted => AbortedError::new_err(text),
-            Trouble::Exit(status) => PySystemExit::new_err(status),
+    fn exception(code: ErrorCode, text: String) -> PyErr {
+        match code {
+            ErrorCode::Invalid => InvalidError::new_err(text),
+            ErrorCode::OutOfMemory => OutOfMemoryError::new_err(text),
+            ErrorCode::Limit => LimitError::new_err(text),
+            ErrorCode::Unavailable => UnavailableError::new_err(text),
+            ErrorCode::System => Error::new_err(text),
+            ErrorCode::Aborted => AbortedError::new_err(text),
+            ErrorCode::Exit(status) => PySystemExit::new_err(status),
         }
     }
 }
 
-/// Calls a function of the core whose arguments are valid whatever they are, or have been checked.
+/// Calls a function of the library. Local addresses among the arguments must have been checked.
 macro_rules! invoke {
     ($call:ident.$how:ident($($is_quick:expr)?), $function:ident($($argument:expr),*)) => {
-        // SAFETY: the core checks handles, PE numbers and symmetric addresses. Any other address
-        // is that of an operand, which was checked for its length, or of a variable.
-        $call.$how($($is_quick,)? |core, site| unsafe { (core.$function)(site, $($argument),*) })
+        // SAFETY: the library checks handles, PE numbers and symmetric addresses. Every other
+        // address is a local variable, or an operand whose length the caller has checked.
+        $call.$how($($is_quick,)? |library, site| unsafe { (library.$function)(site, $($argument),*) })
     };
 }
 pub(crate) use invoke;

@@ -1,35 +1,36 @@
-//! Collectives. Counts come from the arrays.
+//! Collectives. Their element counts are derived from the arrays' lengths.
 
 use pyo3::prelude::*;
+use symheap_abi::{CollectiveData, SPACE_INVALID, TEAM_WORLD, Team};
 use symheap_device::abi::{Call as Which, Code};
 
-use crate::abi::{Data, Team};
 use crate::call::{Call, invoke};
 use crate::operand::{Operand, Use};
-use crate::refusal::{Deferred, GivenTeam, NO_SPACE, WORLD};
+use crate::refusal::{Deferred, GivenTeam};
 use crate::stream::Stream;
 
-/// Makes the call with the data that `check` gives, or refuses it on all members.
+/// Runs a collective with the arguments that `check` returns. If `check` fails, the collective
+/// fails on all members.
 #[inline]
 fn make<'py>(
     mut call: Call<'py>,
     which: Which,
     team: GivenTeam,
     stream: Option<Deferred<Stream>>,
-    check: impl FnOnce(&mut Call<'py>, Team, Option<Stream>) -> PyResult<Option<Data>>,
+    check: impl FnOnce(&mut Call<'py>, Team, Option<Stream>) -> PyResult<Option<CollectiveData>>,
 ) -> PyResult<()> {
     call.site.call = which as u32;
     let (given, on) = (team, stream.as_ref().map(Deferred::or_default));
     let team = given.handle();
     let stream = stream.map(|stream| stream.get(&call, "stream")).transpose();
     let data = given
-        .check(&call, NO_SPACE)
+        .check(&call, SPACE_INVALID)
         .and(stream)
         .and_then(|stream| check(&mut call, team, stream))
         .map_err(|error| {
-            // To the other members a sync is a barrier.
+            // On the wire a sync is a barrier, so the refusal must match a barrier.
             call.site.call = if which == Which::Sync { Which::Barrier } else { which } as u32;
-            call.refuse(team, NO_SPACE, on, error)
+            call.refuse(team, SPACE_INVALID, on, error)
         })?;
     match on {
         Some(stream) => invoke!(call.collective(), on_stream(team, data.as_ref(), stream.raw())),
@@ -38,32 +39,32 @@ fn make<'py>(
     .map(drop)
 }
 
-macro_rules! meetings {
+macro_rules! barriers {
     ($($name:ident($($team:ident)?): $which:ident, $doc:literal;)*) => {$(
         #[doc = $doc]
         #[pyfunction]
         #[pyo3(signature = ($($team,)? *, stream = None))]
         fn $name(py: Python, $($team: GivenTeam,)? stream: Option<Deferred<Stream>>) -> PyResult<()> {
             let call = Call::new(py, stringify!($name));
-            let team = None$(.or(Some($team)))?.unwrap_or(Deferred(Ok(Some(WORLD))));
+            let team = None$(.or(Some($team)))?.unwrap_or(Deferred(Ok(Some(TEAM_WORLD))));
             make(call, Which::$which, team, stream, |call, _, stream| call.order(stream, true).map(|()| None))
         }
     )*};
 }
 
-meetings! {
+barriers! {
     sync(team): Sync, "Waits for the team's other members.";
     sync_all(): Sync, "Waits for all other PEs.";
     barrier(team): Barrier, "Completes this PE's transfers, and waits for the team's other members.";
     barrier_all(): Barrier, "Completes this PE's transfers, and waits for all other PEs.";
 }
 
-/// What a collective has besides its arrays.
+/// The arguments of a collective other than its two arrays.
 enum More<'a> {
     Nothing,
     Operator(Deferred<&'a str>),
     Root(Deferred<isize>),
-    /// The two strides, and the count.
+    /// The destination's stride, the source's stride, and the count.
     Strides([Deferred<isize>; 2], Deferred<usize>),
 }
 
@@ -74,14 +75,16 @@ fn operator(call: &Call, name: &str, dst: &Operand) -> PyResult<Code> {
     let code =
         code.ok_or_else(|| call.invalid(format!("`op` is {name:?}, and not one of {NAMES:?}")))?;
     let (holds, wanted) = match code {
-        Code::Sum | Code::Prod => (dst.dtype.kind.is_some() || dst.dtype.letter == 'c', "a number"),
-        Code::Min | Code::Max => (dst.dtype.kind.is_some(), "an integer or a float"),
+        Code::Sum | Code::Prod => {
+            (dst.dtype.native.is_some() || dst.dtype.letter == 'c', "a number")
+        }
+        Code::Min | Code::Max => (dst.dtype.native.is_some(), "an integer or a float"),
         _ => (dst.dtype.is_integer(), "an integer"),
     };
     dst.expect_type(call, holds, format_args!("{wanted} for {name:?}")).map(|()| code)
 }
 
-/// Checks the arguments, and waits for the data unless there is a `stream`.
+/// Checks the arguments. Without a `stream`, it also waits for the work that produces the data.
 #[inline]
 fn data_of<'py>(
     call: &mut Call<'py>,
@@ -90,11 +93,11 @@ fn data_of<'py>(
     objects: [&Bound<'py, PyAny>; 2],
     more: More,
     stream: Option<Stream>,
-) -> PyResult<Data> {
+) -> PyResult<CollectiveData> {
     let (dst, src) = call.pair(objects, [Use::Modify, Use::Share])?;
-    // The core refuses a team that this PE is not in.
-    let members = invoke!(call.quick(), team_n_pes(team))?.max(1) as usize;
-    let mut data = Data { dst: dst.at, src: src.at, count: 0, more: [0; 2] };
+    // If this PE is not in the team, the collective itself reports that.
+    let members = invoke!(call.with_gil(), team_n_pes(team))?.max(1) as usize;
+    let mut data = CollectiveData { dst: dst.at, src: src.at, count: 0, more: [0; 2] };
     match which {
         Which::ReduceScatter => {
             data.count = dst.len;
@@ -117,7 +120,7 @@ fn data_of<'py>(
             }
             dst.expect_len(call, members * data.count)?;
         }
-        // The core checks the total against this.
+        // The library checks the members' total against the size of `dst`.
         Which::Collect => (data.count, data.more) = (src.len, [1, dst.bytes() as isize]),
         Which::Alltoalls => {}
         _ => data.count = call.count(&dst, &src)?,
@@ -163,7 +166,7 @@ fn on_data<'py>(
     })
 }
 
-/// The collectives of `symheap.core`, which leave out the elements that do not fit.
+/// The collectives of `symheap.core`, which drop the elements that do not fit.
 #[pyfunction]
 fn truncating_collective<'py>(
     name: &str,
@@ -190,7 +193,8 @@ fn truncating_collective<'py>(
     on_data(call, which, team, [dst, src], more, stream)
 }
 
-/// A function with a default value also gives the signature that Python shows.
+/// Defines the collectives on data. One that has a default argument also spells out the signature
+/// that `help` shows.
 macro_rules! on_data {
     ($($(#[$doc:meta])* $name:ident($($parameter:ident: $ty:ty $(= $default:tt)?),*) $($shown:literal)?: $which:ident, $more:expr;)*) => {
         $(
@@ -206,22 +210,23 @@ macro_rules! on_data {
 }
 
 on_data! {
-    /// Combines the members' `src` into each one's `dst`, which has room for all of it.
+    /// All-reduce: combines the members' `src` with `op` into every member's `dst`.
     reduce(op: &str): Reduce, More::Operator(op);
-    /// Combines the members' `src`, and gives each member one part of the size of `dst`.
+    /// Combines the members' `src` with `op`, and gives member i the i-th part of the size of
+    /// `dst`.
     reducescatter(op: &str): ReduceScatter, More::Operator(op);
-    /// Gives each member the total of the members up to it, itself included.
+    /// Inclusive scan: member i gets the reduction of `src` over members 0 to i.
     inscan(op: &str = "sum") "(team, dst, src, op='sum', *, stream=None)": Inscan, More::Operator(op);
-    /// Gives each member the total of the members before it, and the first zeros.
+    /// Exclusive scan: member i gets the reduction over members 0 to i - 1. Member 0 gets zeros.
     exscan(op: &str = "sum") "(team, dst, src, op='sum', *, stream=None)": Exscan, More::Operator(op);
     /// Copies the `src` of member `root` to every member's `dst`.
     broadcast(root: isize = 0) "(team, dst, src, root=0, *, stream=None)": Broadcast, More::Root(root);
-    /// Joins the members' `src`, which are of one size, in each one's `dst`.
+    /// All-gather: concatenates the members' `src`, all of one size, in every member's `dst`.
     fcollect(): Fcollect, More::Nothing;
-    /// Joins the members' `src`, which may differ in size, in each one's `dst`.
+    /// Concatenates the members' `src`, which may differ in size, in every member's `dst`.
     collect(): Collect, More::Nothing;
-    /// Sends each member an equal part of `src`, and joins those that arrive in `dst`.
+    /// Sends each member an equal part of `src`, and concatenates the parts that arrive in `dst`.
     alltoall(): Alltoall, More::Nothing;
-    /// An `alltoall` of `count` elements for each member, which lie a stride apart.
+    /// A strided `alltoall`, with `count` elements for each member.
     alltoalls(dst_stride: isize, src_stride: isize, count: usize): Alltoalls, More::Strides([dst_stride, src_stride], count);
 }

@@ -1,4 +1,4 @@
-//! Element types, and their bits as Python's numbers.
+//! Element types, and the conversion of an element's bits to a Python number.
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Dl};
 use pyo3::IntoPyObjectExt;
@@ -10,8 +10,9 @@ use symheap_device::{Number, bf16, f16};
 pub struct DType {
     pub name: &'static str,
     pub size: usize,
-    pub kind: Option<DataType>,
-    /// Its letter in the array interfaces.
+    /// The type in the runtime, if it can be reduced and used in atomics there.
+    pub native: Option<DataType>,
+    /// The type's letter in the `typestr` of the array interfaces.
     pub letter: char,
     pub dlpack: Dl,
 }
@@ -19,11 +20,11 @@ pub struct DType {
 const fn row(
     name: &'static str,
     size: usize,
-    kind: Option<DataType>,
+    native: Option<DataType>,
     letter: char,
     dlpack: Dl,
 ) -> DType {
-    DType { name, size, kind, letter, dlpack }
+    DType { name, size, native, letter, dlpack }
 }
 
 const ALL: [DType; 17] = [
@@ -54,12 +55,12 @@ impl DType {
         ALL.iter().find(|dtype| dtype.name == name).copied()
     }
 
-    /// Data that can only be moved.
+    /// A type that can be copied, but not reduced or compared.
     pub fn opaque(size: usize) -> Self {
         row("a record", size, None, 'V', Dl::OPAQUEHANDLE)
     }
 
-    /// From a format of the buffer protocol. `None` if it may hold Python's objects.
+    /// Parses a format of the buffer protocol. Returns `None` if it may hold Python objects.
     pub fn of_buffer(format: &[u8], size: usize) -> Option<Self> {
         let letter = match format.strip_prefix(b"<").or(format.strip_prefix(b"=")).unwrap_or(format)
         {
@@ -69,7 +70,7 @@ impl DType {
             b"Zf" | b"Zd" => 'c',
             b"?" => 'b',
             _ => {
-                // A record's names stand between colons.
+                // In a record's format, the field names are enclosed in colons.
                 let mut types = format.split(|&byte| byte == b':').step_by(2);
                 return types.all(|part| !part.contains(&b'O')).then(|| Self::opaque(size));
             }
@@ -91,9 +92,10 @@ impl DType {
         matches!(self.letter, 'i' | 'u')
     }
 
+    /// Converts the low bytes of `bits` to a Python number.
     pub fn number(self, py: Python, bits: u64) -> PyResult<Py<PyAny>> {
         let unused = 64 - 8 * self.size;
-        match self.kind {
+        match self.native {
             Some(DataType::F16) => f16::from_word(bits).to_f64().into_py_any(py),
             Some(DataType::Bf16) => bf16::from_word(bits).to_f64().into_py_any(py),
             Some(DataType::F32) => f32::from_word(bits).into_py_any(py),

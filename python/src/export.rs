@@ -1,4 +1,4 @@
-//! Showing an array to other libraries: the array interfaces, and DLPack.
+//! Exports an array to other libraries, through the array interfaces and DLPack.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::Array;
 
-/// NumPy's interface and CUDA's have the same form.
+/// Builds `__array_interface__` or `__cuda_array_interface__`, which have the same form.
 pub fn interface<'py>(
     py: Python<'py>,
     array: &Array,
@@ -37,7 +37,7 @@ impl Array {
         let dtype =
             DLDataType { code: self.dtype.dlpack, bits: 8 * self.dtype.size as u8, lanes: 1 };
         tensor.set_data(self.at as _).set_device(self.device()).set_dtype(dtype);
-        // SAFETY: the tensor keeps the block, which has its shape.
+        // SAFETY: the tensor's context keeps the block alive, and the block covers the shape.
         Ok(unsafe { tensor.finish() })
     }
 }
@@ -51,7 +51,7 @@ impl DlpackExporter for Array {
         DlpackFlags::empty()
     }
 
-    /// An array has no stream of its own.
+    /// An array has no stream of its own, so there is nothing to synchronise.
     fn prepare_export(&self, _: Python, _: &ExportRequest) -> PyResult<()> {
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Finding the elements of another library's array, by the quickest way that it offers.
+//! Finds the elements of another library's array, through the fastest protocol that it offers.
 
 use dlpark::ffi::{DLDataTypeCode, DLDeviceType, DLTensor};
 use dlpark::python::consumer::exchange::ExchangeApi;
@@ -11,11 +11,12 @@ use pyo3::types::PyString;
 use crate::dtype::DType;
 use crate::stream::Stream;
 
-/// A function of the package's Python side.
+/// Looks up a function of `symheap._foreign`.
 pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     py.import("symheap._foreign")?.getattr(name)
 }
 
+/// The location, type and layout of an array's elements.
 pub struct Elements {
     pub at: usize,
     pub len: usize,
@@ -23,14 +24,14 @@ pub struct Elements {
     pub on_gpu: bool,
     pub is_contiguous: bool,
     pub is_read_only: bool,
-    /// The one on which their library works, if that is known without asking.
+    /// The stream that the array's library is working on, if the protocol has told us.
     pub stream: Option<Stream>,
-    /// Keeps their owner from moving them.
+    /// Prevents the owner from moving or freeing the elements.
     pub _buffer: Option<PyUntypedBuffer>,
 }
 
 impl Elements {
-    /// Contiguous ones that may be written.
+    /// Describes contiguous, writable elements.
     #[inline]
     pub fn plain(
         at: usize,
@@ -51,7 +52,7 @@ impl Elements {
         }
     }
 
-    /// `None` if it is not an array of plain data.
+    /// Returns `None` if `object` is not an array of plain data.
     pub fn of(object: &Bound<PyAny>) -> PyResult<Option<Self>> {
         match Self::of_buffer(object).or_else(|| Self::of_exchange(object)) {
             None => Self::described(object),
@@ -60,7 +61,7 @@ impl Elements {
     }
 
     fn of_buffer(object: &Bound<PyAny>) -> Option<Self> {
-        // SAFETY: the object is alive.
+        // SAFETY: a `Bound` is a live object, and proves that this thread holds the GIL.
         let has_buffer = unsafe { pyo3::ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
         let buffer = has_buffer.then(|| PyUntypedBuffer::get(object).ok())??;
         let dtype = DType::of_buffer(buffer.format().to_bytes(), buffer.item_size())?;
@@ -69,14 +70,14 @@ impl Elements {
         Some(Self { is_contiguous, is_read_only, _buffer: Some(buffer), ..plain })
     }
 
-    /// By DLPack's C interface, if it is an ordinary case.
+    /// Uses DLPack's C exchange API. Returns `None` for any case that needs the slower path.
     fn of_exchange(object: &Bound<PyAny>) -> Option<Self> {
         let exchange = ExchangeApi::from_object(object.as_borrowed()).ok()??;
         let read = |tensor: &DLTensor, stream| {
-            // SAFETY: the producer's description, which lasts for this call.
+            // SAFETY: DLPack keeps the producer's `DLTensor` valid until this callback returns.
             let tensor = unsafe { TensorRef::from_raw(tensor) }.ok()?;
             let (device, dtype) = (tensor.device().device_type, DType::of_dlpack(tensor.dtype())?);
-            // A complex tensor may be conjugated by a flag.
+            // A complex tensor may be lazily conjugated, which DLPack does not show.
             let is_ordinary = [DLDeviceType::CPU, DLDeviceType::CUDA].contains(&device)
                 && dtype.dlpack != DLDataTypeCode::COMPLEX
                 && tensor.is_compact().ok()?;

@@ -1,4 +1,4 @@
-//! Starting and ending, and the PE's GPU.
+//! Joining and leaving a job, and the PE's GPU.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use symheap_abi::{Bootstrap, ByteSlice, Id};
 
-use crate::abi::{Bootstrap, Id, Text};
 use crate::array::BLOCKS;
 use crate::call::{
     BLOCKED, Call, IS_ENDING, IS_FORKED, IS_MULTI_NODE, PE, invoke, is_interrupted, locate,
@@ -20,14 +20,14 @@ fn start(py: Python) -> PyResult<()> {
     join(py, &Bootstrap::Launcher)
 }
 
-/// Joins the job that has `id`. `machines` is 0 if that is not known.
+/// Joins the job that has the unique id `id`. `nodes` is 0 if their number is not known.
 #[pyfunction]
-fn start_by_id(py: Python, id: &[u8], pe: c_int, pes: c_int, machines: c_int) -> PyResult<()> {
+fn start_by_id(py: Python, id: &[u8], pe: c_int, pes: c_int, nodes: c_int) -> PyResult<()> {
     let refuse = |_| Call::new(py, "init").invalid("`unique_id` is not one that symheap made");
-    join(py, &Bootstrap::Id { id: id.try_into().map_err(refuse)?, pe, pes, machines })
+    join(py, &Bootstrap::Id { id: id.try_into().map_err(refuse)?, pe, pes, nodes })
 }
 
-/// Joins over TCP. The environment has the numbers that are negative, and the texts that are empty.
+/// Joins over TCP. Negative numbers and empty strings are taken from the environment.
 #[pyfunction]
 fn start_over_tcp(
     py: Python,
@@ -37,8 +37,8 @@ fn start_over_tcp(
     server: &str,
     secret: &[u8],
 ) -> PyResult<()> {
-    let (server, secret) = (Text::new(server), Text::new(secret));
-    join(py, &Bootstrap::Tcp { nodes, node_id, pes_per_node, server, secret })
+    let (server, secret) = (ByteSlice::new(server), ByteSlice::new(secret));
+    join(py, &Bootstrap::Tcp { numbers: [nodes, node_id, pes_per_node], server, secret })
 }
 
 fn join(py: Python, bootstrap: &Bootstrap) -> PyResult<()> {
@@ -47,7 +47,7 @@ fn join(py: Python, bootstrap: &Bootstrap) -> PyResult<()> {
     static LAST_ID: Mutex<Option<Id>> = Mutex::new(None);
     let last_id = || LAST_ID.lock().expect("its holders do not panic");
     let id = if let Bootstrap::Id { id, .. } = bootstrap { Some(**id) } else { None };
-    // A job with a new id has new host memory. Any other way joins the last job again.
+    // A new id gives new host memory. Every other method reuses the previous job's memory file.
     let is_new = id.is_some() && id != *last_id();
     if !is_new && BLOCKS.load(Relaxed) > 0 && !is_initialized(py)? {
         py.import("gc")?.call_method0("collect")?;
@@ -57,19 +57,19 @@ fn join(py: Python, bootstrap: &Bootstrap) -> PyResult<()> {
             )));
         }
     }
-    PE.store(invoke!(call.slow(), embed(bootstrap, is_interrupted, locate))?, Relaxed);
+    PE.store(invoke!(call.without_gil(), embed(bootstrap, is_interrupted, locate))?, Relaxed);
     if is_new {
         *last_id() = id;
     }
-    IS_MULTI_NODE.store(invoke!(call.quick(), is_multi_node())?, Relaxed);
+    IS_MULTI_NODE.store(invoke!(call.with_gil(), is_multi_node())?, Relaxed);
     Ok(())
 }
 
-/// Collective. Lets kernels run, if all PEs have chosen their GPU.
+/// Collective. Connects the PEs' GPUs so that kernels can run, if every PE has chosen one.
 #[pyfunction]
 fn ready(py: Python) -> PyResult<()> {
     let call = Call::new(py, "init");
-    invoke!(call.slow(), ready())
+    invoke!(call.without_gil(), ready())
 }
 
 /// Collective. Waits for all PEs and their GPUs, and leaves the job. Arrays keep their values.
@@ -86,7 +86,7 @@ fn finalize(py: Python) -> PyResult<()> {
         );
     }
     IS_ENDING.store(true, Relaxed);
-    let ended = invoke!(call.slow(), finalize());
+    let ended = invoke!(call.without_gil(), finalize());
     IS_ENDING.store(false, Relaxed);
     ended
 }
@@ -95,20 +95,20 @@ fn finalize(py: Python) -> PyResult<()> {
 #[pyfunction]
 pub fn is_initialized(py: Python) -> PyResult<bool> {
     let call = Call::new(py, "is_initialized");
-    Ok(!IS_FORKED.load(Relaxed) && invoke!(call.quick(), is_running())?)
+    Ok(!IS_FORKED.load(Relaxed) && invoke!(call.with_gil(), is_running())?)
 }
 
 #[pyfunction]
 fn init_status(py: Python) -> PyResult<c_int> {
     let call = Call::new(py, "init_status");
-    invoke!(call.quick(), init_status())
+    invoke!(call.with_gil(), init_status())
 }
 
-/// A name for a new job. One process makes it, and passes it to the `init` of all.
+/// Creates the unique id of a new job. One process calls this, and all pass the id to `init`.
 #[pyfunction]
 fn unique_id(py: Python) -> PyResult<Bound<PyBytes>> {
     let (call, mut id) = (Call::new(py, "unique_id"), [0; size_of::<Id>()]);
-    invoke!(call.quick(), new_id(&mut id)).map(|()| PyBytes::new(py, &id))
+    invoke!(call.with_gil(), new_id(&mut id)).map(|()| PyBytes::new(py, &id))
 }
 
 /// Ends the job, if there is one.
@@ -116,16 +116,16 @@ fn unique_id(py: Python) -> PyResult<Bound<PyBytes>> {
 fn abort(py: Python, why: &str, status: c_int, on_purpose: bool) -> PyResult<()> {
     let call = Call::new(py, "abort");
     match is_initialized(py)? {
-        true => invoke!(call.quick(), abort(Text::new(why), status, on_purpose)),
+        true => invoke!(call.with_gil(), abort(ByteSlice::new(why), status, on_purpose)),
         false => Ok(()),
     }
 }
 
-/// If the job has failed, waits until its kernels have left.
+/// If the job has failed, waits until its kernels have exited.
 #[pyfunction]
 fn await_kernels(py: Python) -> PyResult<()> {
     let call = Call::new(py, "exit");
-    if is_initialized(py)? { invoke!(call.slow(), await_kernels()) } else { Ok(()) }
+    if is_initialized(py)? { invoke!(call.without_gil(), await_kernels()) } else { Ok(()) }
 }
 
 #[pyfunction]
@@ -133,14 +133,14 @@ fn note_fork() {
     IS_FORKED.store(PE.load(Relaxed) >= 0, Relaxed);
 }
 
-/// Opens this PE's GPU, which is `wanted` if that is given. Returns its number, unless it is emulated.
+/// Opens this PE's GPU, which is `wanted` if given. Returns its number, or None if it is emulated.
 #[pyfunction]
 fn open_gpu(py: Python, wanted: Option<u16>) -> PyResult<Option<c_int>> {
     let call = Call::new(py, "device");
     if call.gpu()?.is_none() {
         call.may_open_gpu()?;
     }
-    Ok(Some(invoke!(call.slow(), open_gpu(wanted.map_or(-1, c_int::from)))?)
+    Ok(Some(invoke!(call.without_gil(), open_gpu(wanted.map_or(-1, c_int::from)))?)
         .filter(|&gpu| gpu >= 0))
 }
 
@@ -148,7 +148,7 @@ fn open_gpu(py: Python, wanted: Option<u16>) -> PyResult<Option<c_int>> {
 #[pyfunction]
 fn device_count(py: Python) -> PyResult<usize> {
     let call = Call::new(py, "device_count");
-    invoke!(call.slow(), count_gpus())
+    invoke!(call.without_gil(), count_gpus())
 }
 
 /// Waits for `stream`, or for all work on this PE's GPU. It raises if a kernel has ended the job.
@@ -158,22 +158,22 @@ fn synchronize(py: Python, stream: Option<Stream>) -> PyResult<()> {
     wait_for_gpu(py, "synchronize", stream)
 }
 
-/// The same as a part of the call `name`.
+/// Waits for `stream`, or for the whole GPU, on behalf of the call `name`.
 pub fn wait_for_gpu(py: Python, name: &str, stream: Option<Stream>) -> PyResult<()> {
     let mut call = Call::new(py, name);
-    call.is_binding = false;
+    call.has_waiting_peers = false;
     call.order(None, false)?;
-    invoke!(call.slow(), synchronize(stream.map(Stream::raw).as_ref()))
+    invoke!(call.without_gil(), synchronize(stream.map(Stream::raw).as_ref()))
 }
 
-/// This PE's part of the `blocks` that its GPU holds at once.
+/// Returns this PE's share of the `blocks` that can be resident on its GPU at once.
 #[pyfunction]
 fn share_of_gpu(py: Python, blocks: c_int) -> PyResult<c_int> {
     let call = Call::new(py, "max_collective_blocks");
     invoke!(call.collective(), share_of_gpu(blocks))
 }
 
-/// Collective. Raises on all PEs unless each one's `blocks` are from 1 to its `most`.
+/// Collective. Raises on all PEs unless every PE's `blocks` is between 1 and its `most`.
 #[pyfunction]
 fn agree_launch(py: Python, blocks: usize, most: c_int) -> PyResult<()> {
     let call = Call::new(py, "collective_launch");

@@ -1,11 +1,12 @@
-//! The extension module: Python's objects and errors over the core of libsymheap. It loads that
-//! library, so that C and C++ extensions of the process are in the same job.
+//! The extension module, which maps Python's objects and exceptions onto libsymheap. It loads that
+//! shared library instead of linking the runtime, so the process's C and C++ extensions are in the
+//! same job.
 
 #![allow(clippy::too_many_arguments)]
 
-#[path = "../../crates/symheap-c/src/abi.rs"]
-mod abi;
+mod amo;
 mod array;
+mod array_methods;
 mod call;
 mod collective;
 mod dtype;
@@ -15,13 +16,14 @@ mod job;
 mod library;
 mod memory;
 mod operand;
+mod order;
 mod refusal;
+mod rma;
 mod scalar;
 mod stream;
 mod team;
-mod transfer;
+
 mod wait;
-mod word;
 
 use pyo3::prelude::*;
 
@@ -47,11 +49,11 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
         memory::register,
         refusal::register,
         scalar::register,
-        stream::register,
+        order::register,
         team::register,
-        transfer::register,
+        rma::register,
         wait::register,
-        word::register,
+        amo::register,
     ];
     parts.into_iter().try_for_each(|register| register(module))
 }

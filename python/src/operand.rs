@@ -1,4 +1,4 @@
-//! The arrays that a call is given, from any library, and the checks that name them.
+//! The array arguments of a call, from any library. Errors name the argument at fault.
 
 use std::ops::Deref;
 
@@ -11,7 +11,7 @@ use crate::dtype::DType;
 use crate::foreign::{Elements, helper};
 use crate::stream::Stream;
 
-/// An argument whose elements are contiguous.
+/// An array argument whose elements are contiguous.
 pub struct Operand<'a, 'py> {
     name: &'static str,
     object: &'a Bound<'py, PyAny>,
@@ -28,14 +28,14 @@ impl Deref for Operand<'_, '_> {
     }
 }
 
-/// What a call does with an operand.
+/// How a call accesses an operand.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
     Read,
     Write,
-    /// It is symmetric.
+    /// The operand must be symmetric, and is only read.
     Share,
-    /// It is symmetric, and written on this PE or on another.
+    /// The operand must be symmetric, and is written on this PE or on another.
     Modify,
 }
 
@@ -57,7 +57,7 @@ impl<'py> Call<'py> {
         let operand = Operand { name, object, elements, is_ours: ours.is_some() };
         if matches!(usage, Use::Share | Use::Modify) && operand.len > 0 {
             let (at, bytes) = (operand.at, operand.bytes());
-            let ask = || invoke!(self.quick(), is_symmetric(at, bytes));
+            let ask = || invoke!(self.with_gil(), is_symmetric(at, bytes));
             if !ours.map_or_else(ask, |array| Ok(array.at == array.own))? {
                 return Err(self.invalid(format!(
                     "`{name}` is not symmetric: it must be this PE's own array from \
@@ -66,8 +66,8 @@ impl<'py> Call<'py> {
             }
         } else if operand.on_gpu && ours.is_none() && self.gpu()?.is_none() {
             self.may_open_gpu()?;
-            // Until then, the core takes any address for the host's.
-            invoke!(self.slow(), open_gpu(-1))?;
+            // Until the GPU is open, the library treats every local address as host memory.
+            invoke!(self.without_gil(), open_gpu(-1))?;
         }
         Ok(operand)
     }
@@ -87,7 +87,7 @@ impl<'py> Call<'py> {
         Ok(elements)
     }
 
-    /// Two operands of one type, which becomes the call's.
+    /// Converts `dst` and `src`, which must have one type, and makes that the call's type.
     #[inline]
     pub fn pair<'a>(
         &mut self,
@@ -112,7 +112,7 @@ impl<'py> Call<'py> {
         Ok((dst, src))
     }
 
-    /// The count of a call that copies or combines all of `src` into `dst`.
+    /// Returns the element count of a call that copies or reduces all of `src` into `dst`.
     #[inline]
     pub fn count(&self, dst: &Operand, src: &Operand) -> PyResult<usize> {
         if self.truncates {
@@ -121,7 +121,8 @@ impl<'py> Call<'py> {
         dst.expect_len(self, src.len).map(|()| src.len)
     }
 
-    /// A symmetric operand of which the call uses the first element, whose type becomes the call's.
+    /// Converts a symmetric operand whose first element is used, and makes its type the call's
+    /// type.
     #[inline]
     pub fn element<'a>(
         &mut self,
@@ -136,7 +137,7 @@ impl<'py> Call<'py> {
         operand.expect_len(self, 1).map(|()| operand)
     }
 
-    /// A signal or a lock. That may also be the bytes of one.
+    /// Converts a signal or a lock, which is a 64-bit integer or an array of at least 8 bytes.
     #[inline]
     pub fn word<'a>(
         &self,
@@ -155,7 +156,7 @@ impl<'py> Call<'py> {
     }
 }
 
-/// The types that a call takes, and their description.
+/// A predicate for the types that a call accepts, and their description for error messages.
 pub type Types = (fn(DType) -> bool, &'static str);
 
 impl Operand<'_, '_> {
@@ -186,7 +187,8 @@ impl Operand<'_, '_> {
         if self.len >= needed { Ok(()) } else { Err(call.invalid(message())) }
     }
 
-    /// Before an eager call: waits for the stream on which its library works, if it is on a GPU.
+    /// If the operand is on a GPU, waits for its library's stream. Calls without a stream need
+    /// this.
     #[inline]
     pub fn await_producer(&self, call: &Call) -> PyResult<()> {
         if !self.on_gpu {
@@ -195,4 +197,11 @@ impl Operand<'_, '_> {
         let ask = || helper(call.py, "stream_of")?.call1((self.object,))?.extract();
         call.wait_for(self.stream.map_or_else(ask, Ok)?)
     }
+}
+
+/// Converts a `dtype` argument of any library.
+pub fn dtype_of(call: &Call, dtype: &Bound<PyAny>) -> PyResult<DType> {
+    let name: String = helper(call.py, "dtype_name")?.call1((dtype,))?.extract()?;
+    DType::named(&name)
+        .ok_or_else(|| call.error::<PyTypeError>(format!("`dtype` cannot be {name}")))
 }

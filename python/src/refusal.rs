@@ -5,22 +5,35 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
+use symheap_abi::{
+    ByteSlice, FunctionTable, SPACE_INVALID, Site, Space, TEAM_INVALID, TEAM_WORLD, Team,
+};
 use symheap_device::abi::Call as Which;
 
-use crate::abi::{Core, Site, Space, Team, Text};
 use crate::call::{Call, PE, invoke};
 use crate::stream::Stream;
 
-/// The attribute of an exception that the other members know of.
+/// The attribute that marks an exception which the other members have been told about.
 const IS_SHARED: &str = "_symheap_is_shared";
 
-pub const WORLD: Team = 0;
-/// `SHMEM_TEAM_INVALID`.
-const NO_TEAM: Team = -1;
-/// `SHMEM_SPACE_INVALID`.
-pub const NO_SPACE: Space = -1;
+/// The names by which the package's Python code gives the first synchronisation of a collective.
+const FIRST_STEPS: [(&str, Which); 13] = [
+    ("alloc", Which::Alloc),
+    ("realloc", Which::Realloc),
+    ("trim", Which::Trim),
+    ("split", Which::Split),
+    ("destroy", Which::Destroy),
+    ("launch", Which::Launch),
+    ("borrow", Which::Borrow),
+    ("return", Which::Return),
+    ("reduce", Which::Reduce),
+    ("reducescatter", Which::ReduceScatter),
+    ("broadcast", Which::Broadcast),
+    ("alltoall", Which::Alltoall),
+    ("fcollect", Which::Fcollect),
+];
 
-/// An argument whose conversion error is kept until the call can refuse with it.
+/// An argument whose conversion error is delayed, so that the call can report it to all members.
 pub struct Deferred<T>(pub PyResult<T>);
 
 impl<'a, 'py, T: FromPyObject<'a, 'py>> FromPyObject<'a, 'py> for Deferred<T> {
@@ -46,67 +59,75 @@ impl<T> Deferred<T> {
 }
 
 impl Deferred<Stream> {
-    /// Where the refusal goes: the other members are on streams even if this one is not valid.
+    /// Returns the stream for a refusal. If the argument is invalid that is the default stream,
+    /// because the other members are waiting on streams too.
     pub fn or_default(&self) -> Stream {
         *self.0.as_ref().unwrap_or(&Stream(0))
     }
 }
 
-/// A collective's team. None is what a split gives the PEs that it leaves out.
+/// The `team` argument of a collective. A split returns None on the PEs that it leaves out.
 pub type GivenTeam = Deferred<Option<Team>>;
 
 impl GivenTeam {
-    /// The handle by which a refusal finds the members. For a wrong type that is the world's.
+    /// Returns the team that a refusal is sent to. If the argument has a wrong type, that is the
+    /// world.
     pub fn handle(&self) -> Team {
-        self.0.as_ref().map_or(WORLD, |team| team.unwrap_or(NO_TEAM))
+        self.0.as_ref().map_or(TEAM_WORLD, |team| team.unwrap_or(TEAM_INVALID))
     }
 
-    /// Raises unless it and `space` are valid.
+    /// Raises unless the team and `space` are valid handles.
     #[inline]
     pub fn check(self, call: &Call, space: Space) -> PyResult<()> {
         match self.get(call, "team")? {
             None => Err(call.error::<PyTypeError>("`team` is None: this PE is not a member")),
-            Some(WORLD) if space == NO_SPACE => Ok(()),
-            Some(team) => invoke!(call.quick(), check_handles(team, space)),
+            Some(TEAM_WORLD) if space == SPACE_INVALID => Ok(()),
+            Some(team) => invoke!(call.with_gil(), check_handles(team, space)),
         }
     }
 }
 
 impl Call<'_> {
-    /// Makes a collective call of the core, whose errors reach all members.
+    /// Runs a collective function of the library, which reports its errors to all members itself.
     #[inline(always)]
-    pub fn collective<T: Send>(&self, call: impl FnOnce(&Core, &Site) -> T + Send) -> PyResult<T> {
-        self.slow(call).map_err(|error| self.shared(error))
+    pub fn collective<T: Send>(
+        &self,
+        call: impl FnOnce(&FunctionTable, &Site) -> T + Send,
+    ) -> PyResult<T> {
+        self.without_gil(call).map_err(|error| self.shared(error))
     }
 
-    /// Marks an error that all members have.
+    /// Marks `error` as known to all members, so that it is not sent again.
     #[cold]
     pub fn shared(&self, error: PyErr) -> PyErr {
         error.value(self.py).setattr(IS_SHARED, true).err().unwrap_or(error)
     }
 
-    /// Makes the site's collective fail on the other members, unless `error` has reached them.
-    /// They are those of `team`, or with `TEAM_INVALID` those of `space`.
+    /// Makes this collective fail on the other members, unless they know of `error` already. The
+    /// members are those of `team`, or for `TEAM_INVALID` the PEs that have `space`.
     #[cold]
     pub fn refuse(&self, team: Team, space: Space, stream: Option<Stream>, error: PyErr) -> PyErr {
         let value = error.value(self.py);
         if value.hasattr(IS_SHARED).unwrap_or(false) {
             return error;
         }
-        // Each member's exception begins with these again.
+        // The library adds the PE and the call's name to the message again.
         let (why, prefix) =
             (value.to_string(), format!("PE {}: {}: ", PE.load(Relaxed), self.name));
-        let why = Text::new(why.strip_prefix(&prefix).unwrap_or(&why));
-        match invoke!(self.slow(), refuse(team, space, why, stream.map(Stream::raw).as_ref())) {
+        let why = ByteSlice::new(why.strip_prefix(&prefix).unwrap_or(&why));
+        match invoke!(
+            self.without_gil(),
+            refuse(team, space, why, stream.map(Stream::raw).as_ref())
+        ) {
             Err(exit) if !exit.is_instance_of::<PyException>(self.py) => exit,
             _ => self.shared(error),
         }
     }
 }
 
-/// Makes the collective `name`, whose first step is of this `kind`, fail on the other members.
+/// Makes the collective `name` fail on the other members. `kind` names its first synchronisation.
 #[pyfunction]
-#[pyo3(signature = (error, name, kind, team, space = NO_SPACE, stream = None))]
+#[pyo3(signature = (error, name, kind, team, space = SPACE_INVALID, stream = None))]
 fn refuse(
     error: Bound<PyAny>,
     name: &str,
@@ -117,15 +138,15 @@ fn refuse(
 ) -> PyResult<()> {
     let py = error.py();
     let mut call = Call::new(py, name);
-    let mut kinds = (0..).map_while(Which::from_code);
-    let kind = kinds.find(|known| format!("{known:?}").eq_ignore_ascii_case(kind));
-    call.site.call = kind.expect("the package names a collective") as u32;
+    let first_step = FIRST_STEPS.iter().find(|(name, _)| *name == kind);
+    call.site.call = first_step.expect("the package names a collective").1 as u32;
     let stream = stream.map(|stream| stream.or_default());
     let raised = call.refuse(team.handle(), space, stream, PyErr::from_value(error.clone()));
     if raised.value(py).is(&error) { Ok(()) } else { Err(raised) }
 }
 
-/// The checks with which the collective `name` begins.
+/// Checks the handles of the collective `name`, and that no graph is being captured if it cannot
+/// be.
 #[pyfunction]
 fn check_collective(
     py: Python,

@@ -1,4 +1,4 @@
-//! Python's numbers as the bits of an element. A number that the type cannot hold raises.
+//! Converts Python numbers to the bits of an element. A number that the type cannot hold raises.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -6,25 +6,25 @@ use pyo3::types::{PyFloat, PyInt};
 use symheap_device::abi::DataType;
 use symheap_device::{Number, bf16, f16};
 
-use crate::array::dtype_of;
 use crate::call::Call;
 use crate::dtype::DType;
+use crate::operand::dtype_of;
 
-/// What a number is to its call, which decides the integers that it may be.
+/// How a call uses a number, which decides the range of integers that it accepts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// It is stored or compared, so it is in the type's range.
+    /// The number is stored or compared, so it must be in the type's range.
     Value,
-    /// It is added. A negative one subtracts, from an unsigned word too.
+    /// The number is added. A negative one subtracts, even from an unsigned word.
     Addend,
-    /// Its bits are used, so both `~1` and `0xfffffffe` are masks of 32 bits.
+    /// The number is a bit mask, so both `~1` and `0xfffffffe` are valid for 32 bits.
     Mask,
 }
 
 impl DType {
-    /// The bits of the nearest value of a float type, and whether that is finite.
+    /// Rounds `value` to this float type. Returns the bits, and whether the result is finite.
     fn round(self, value: f64) -> (u64, bool) {
-        match self.kind {
+        match self.native {
             Some(DataType::F16) => {
                 (f16::from_f64(value).to_word(), f16::from_f64(value).is_finite())
             }
@@ -48,7 +48,7 @@ impl DType {
     }
 }
 
-/// `None` unless `value` equals an integer of up to 128 bits.
+/// Returns `None` unless `value` equals an integer of up to 128 bits.
 #[inline]
 fn whole(value: &Bound<PyAny>) -> Option<i128> {
     value.extract::<i64>().map(i128::from).ok().or_else(|| {
@@ -57,7 +57,7 @@ fn whole(value: &Bound<PyAny>) -> Option<i128> {
     })
 }
 
-/// `None` unless `value` is real. NumPy's complex scalars would drop their imaginary part.
+/// Returns `None` unless `value` is real. NumPy's complex scalars would drop their imaginary part.
 #[inline]
 fn real(value: &Bound<PyAny>) -> Option<f64> {
     let is_plain = value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>();
@@ -67,7 +67,7 @@ fn real(value: &Bound<PyAny>) -> Option<f64> {
 }
 
 impl Call<'_> {
-    /// The argument `name` as an element of `dtype`. Floats are rounded to the nearest.
+    /// Converts the argument `name` to an element of `dtype`. Floats are rounded to nearest.
     #[inline]
     pub fn bits(
         &self,
@@ -99,12 +99,12 @@ impl Call<'_> {
     }
 }
 
-/// `value` cast as in a kernel, where integers wrap, fractions are dropped and floats overflow.
+/// Casts `value` as a kernel would: integers wrap, fractions are dropped and floats overflow.
 #[pyfunction]
 fn cast(value: &Bound<PyAny>, dtype: &Bound<PyAny>) -> PyResult<Py<PyAny>> {
     let dtype = dtype_of(&Call::new(value.py(), "cast"), dtype)?;
-    let bits = match dtype.kind {
-        // The call that takes the value refuses this type.
+    let bits = match dtype.native {
+        // The call that receives the value rejects this type, with a better message.
         None => return Ok(value.clone().unbind()),
         _ if !dtype.is_integer() => dtype.round(value.extract()?).0,
         _ => {

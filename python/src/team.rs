@@ -1,11 +1,13 @@
-//! Teams, contexts and spaces, which are all C's handles.
+//! Teams, contexts and spaces. Python uses the same integer handles for them as C.
 
 use std::ffi::{c_int, c_long};
 
 use pyo3::prelude::*;
+use symheap_abi::{
+    CTX_DEFAULT, Ctx, NODE_SHIFT, NUM_CONTEXTS, Space, SpaceConfig, TEAM_WORLD, Team, TeamConfig,
+};
 
-use crate::abi::{Ctx, NODE_SHIFT, NUM_CONTEXTS, Space, SpaceConfig, Team, TeamConfig};
-use crate::call::{Call, DEFAULT, LimitError, invoke};
+use crate::call::{Call, LimitError, invoke};
 
 fn valid(handle: c_int) -> Option<c_int> {
     (handle >= 0).then_some(handle)
@@ -15,35 +17,35 @@ fn valid(handle: c_int) -> Option<c_int> {
 #[pyfunction]
 fn my_pe(py: Python) -> PyResult<c_int> {
     let call = Call::new(py, "my_pe");
-    invoke!(call.quick(), team_my_pe(0))
+    invoke!(call.with_gil(), team_my_pe(TEAM_WORLD))
 }
 
 /// The number of PEs.
 #[pyfunction]
 fn n_pes(py: Python) -> PyResult<c_int> {
     let call = Call::new(py, "n_pes");
-    invoke!(call.quick(), team_n_pes(0))
+    invoke!(call.with_gil(), team_n_pes(TEAM_WORLD))
 }
 
 /// This PE's number in the team, or -1 if it is not a member.
 #[pyfunction]
 fn team_my_pe(py: Python, team: Team) -> PyResult<c_int> {
     let call = Call::new(py, "team_my_pe");
-    invoke!(call.quick(), team_my_pe(team))
+    invoke!(call.with_gil(), team_my_pe(team))
 }
 
 /// The size of the team, or -1 if this PE is not a member.
 #[pyfunction]
 fn team_n_pes(py: Python, team: Team) -> PyResult<c_int> {
     let call = Call::new(py, "team_n_pes");
-    invoke!(call.quick(), team_n_pes(team))
+    invoke!(call.with_gil(), team_n_pes(team))
 }
 
-/// The number in `dst_team` of member `pe` of `src_team`, or -1.
+/// Translates member `pe` of `src_team` to its number in `dst_team`, or -1 if it is not in both.
 #[pyfunction]
 fn team_translate_pe(py: Python, src_team: Team, pe: c_int, dst_team: Team) -> PyResult<c_int> {
     let call = Call::new(py, "team_translate_pe");
-    invoke!(call.quick(), team_translate_pe(src_team, pe, dst_team))
+    invoke!(call.with_gil(), team_translate_pe(src_team, pe, dst_team))
 }
 
 #[pyfunction]
@@ -81,11 +83,11 @@ fn team_split_2d(
     Ok((row, column))
 }
 
-/// The `num_contexts` that the team was made with. It is no limit.
+/// The `num_contexts` that the team was created with. It does not limit the team's contexts.
 #[pyfunction]
 fn team_num_contexts(py: Python, team: Team) -> PyResult<c_int> {
     let (call, mut config) = (Call::new(py, "team_num_contexts"), TeamConfig { num_contexts: 0 });
-    match invoke!(call.quick(), team_get_config(team, NUM_CONTEXTS, &raw mut config))? {
+    match invoke!(call.with_gil(), team_get_config(team, NUM_CONTEXTS, &raw mut config))? {
         0 => Ok(config.num_contexts),
         _ => Err(call.invalid("this PE is not in the team")),
     }
@@ -97,11 +99,11 @@ fn team_destroy(py: Python, team: Team) -> PyResult<()> {
     invoke!(call.collective(), team_destroy(team))
 }
 
-/// A context, in whose calls PE numbers are the team's.
+/// Creates a context whose calls use the team's PE numbers.
 #[pyfunction]
 fn team_create_ctx(py: Python, team: Team) -> PyResult<Ctx> {
     let (call, mut ctx) = (Call::new(py, "team_create_ctx"), 0);
-    match invoke!(call.quick(), team_create_ctx(team, 0, &mut ctx))? {
+    match invoke!(call.with_gil(), team_create_ctx(team, 0, &mut ctx))? {
         0 => Ok(ctx),
         _ => Err(call.error::<LimitError>("this PE has too many contexts, or is not in the team")),
     }
@@ -111,22 +113,22 @@ fn team_create_ctx(py: Python, team: Team) -> PyResult<Ctx> {
 #[pyfunction]
 fn ctx_get_team(py: Python, ctx: Ctx) -> PyResult<Team> {
     let (call, mut team) = (Call::new(py, "ctx_get_team"), -1);
-    invoke!(call.quick(), ctx_get_team(ctx, &mut team)).map(|_| team)
+    invoke!(call.with_gil(), ctx_get_team(ctx, &mut team)).map(|_| team)
 }
 
-/// Either end of a session.
+/// Marks the start or the end of a session.
 #[pyfunction]
 fn mark_session(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
     let call = Call::new(py, "session");
-    invoke!(call.quick(), session(ctx.unwrap_or(DEFAULT)))
+    invoke!(call.with_gil(), session(ctx.unwrap_or(CTX_DEFAULT)))
 }
 
-/// Completes the context's transfers, and ends it.
+/// Completes the context's transfers, and destroys it.
 #[pyfunction]
 fn ctx_destroy(py: Python, ctx: Ctx) -> PyResult<()> {
     let call = Call::new(py, "ctx_destroy");
     call.order(None, false)?;
-    invoke!(call.slow(), ctx_destroy(ctx))
+    invoke!(call.without_gil(), ctx_destroy(ctx))
 }
 
 #[pyfunction]
@@ -155,13 +157,13 @@ fn space_destroy(py: Python, space: Space) -> PyResult<()> {
 #[pyfunction]
 fn space_get_team(py: Python, space: Space) -> PyResult<Option<Team>> {
     let (call, mut team) = (Call::new(py, "space_get_team"), -1);
-    invoke!(call.quick(), space_get_team(space, &mut team)).map(|_| valid(team))
+    invoke!(call.with_gil(), space_get_team(space, &mut team)).map(|_| valid(team))
 }
 
 #[pyfunction]
 fn space_get_caps(py: Python, space: Space) -> PyResult<u64> {
     let (call, mut caps) = (Call::new(py, "space_get_caps"), 0);
-    invoke!(call.slow(), space_get_caps(space, &mut caps)).map(|_| caps)
+    invoke!(call.without_gil(), space_get_caps(space, &mut caps)).map(|_| caps)
 }
 
 crate::functions!(

@@ -1,4 +1,4 @@
-//! Waiting for, and testing, this PE's words.
+//! Point-to-point synchronisation: waits and tests on this PE's symmetric words.
 
 use std::ffi::c_int;
 
@@ -16,13 +16,13 @@ const INTEGERS: Types =
 
 fn begin<'py>(py: Python<'py>, name: &'static str, blocks: bool) -> Call<'py> {
     let mut call = Call::new(py, name);
-    (call.site.blocks, call.is_binding) = (blocks, false);
+    (call.site.blocks, call.has_waiting_peers) = (blocks, false);
     call
 }
 
-/// What a wait on the host saw, or whether a test holds.
+/// Returns the value that a host wait saw, 1 or 0 for a test, and `None` for a wait on a stream.
 #[inline]
-fn watch(
+fn wait(
     call: &Call,
     word: &Operand,
     cmp: c_int,
@@ -33,14 +33,15 @@ fn watch(
     let at = word.at;
     match stream {
         Some(stream) => {
-            invoke!(call.slow(), watch_on_stream(at, 1, 0, cmp, value, 0, stream.raw()))
+            invoke!(call.without_gil(), wait_on_stream(at, 1, 0, cmp, value, 0, stream.raw()))
                 .map(|()| None)
         }
-        None => invoke!(call.slow(), watch(at, cmp, value)).map(Some),
+        None => invoke!(call.without_gil(), wait(at, cmp, value)).map(Some),
     }
 }
 
-/// Waits until this PE's signal compares so with `signal_val`. With no stream it returns what it saw.
+/// Waits until this PE's signal satisfies `cmp` against `signal_val`. Without a stream, it returns
+/// the value that it saw.
 #[pyfunction]
 #[pyo3(signature = (signal_var, cmp, signal_val, *, stream = None))]
 fn signal_wait_until<'py>(
@@ -52,10 +53,10 @@ fn signal_wait_until<'py>(
     let mut call = begin(signal_var.py(), "signal_wait_until", true);
     call.set_type(DType::WORD);
     let word = call.word("signal_var", signal_var, Use::Share)?;
-    watch(&call, &word, cmp, call.bits("signal_val", signal_val, DType::WORD, Role::Value)?, stream)
+    wait(&call, &word, cmp, call.bits("signal_val", signal_val, DType::WORD, Role::Value)?, stream)
 }
 
-/// Waits until the first element of the symmetric `ivar` compares so with `value`.
+/// Waits until the first element of the symmetric `ivar` satisfies `cmp` against `value`.
 #[pyfunction]
 #[pyo3(signature = (ivar, cmp, value, *, stream = None))]
 fn wait_until<'py>(
@@ -66,19 +67,19 @@ fn wait_until<'py>(
 ) -> PyResult<()> {
     let mut call = begin(ivar.py(), "wait_until", true);
     let word = call.element("ivar", ivar, INTEGERS, Use::Share)?;
-    watch(&call, &word, cmp, call.bits("value", value, word.dtype, Role::Value)?, stream).map(drop)
+    wait(&call, &word, cmp, call.bits("value", value, word.dtype, Role::Value)?, stream).map(drop)
 }
 
-/// Whether the first element of the symmetric `ivar` compares so with `value`.
+/// Whether the first element of the symmetric `ivar` satisfies `cmp` against `value`.
 #[pyfunction]
 fn test<'py>(ivar: &Bound<'py, PyAny>, cmp: c_int, value: &Bound<'py, PyAny>) -> PyResult<bool> {
     let mut call = begin(ivar.py(), "test", false);
     let word = call.element("ivar", ivar, INTEGERS, Use::Share)?;
     let value = call.bits("value", value, word.dtype, Role::Value)?;
-    Ok(watch(&call, &word, cmp, value, None)? == Some(1))
+    Ok(wait(&call, &word, cmp, value, None)? == Some(1))
 }
 
-/// The core's `Site::op`.
+/// The `Site::op` of a wait on several words.
 #[derive(Clone, Copy)]
 enum Quantifier {
     All,
@@ -86,7 +87,7 @@ enum Quantifier {
     Some,
 }
 
-fn watch_many<'py>(
+fn wait_many<'py>(
     mut call: Call<'py>,
     quantifier: Quantifier,
     ivars: &Bound<'py, PyAny>,
@@ -111,7 +112,7 @@ fn watch_many<'py>(
             )));
         }
     }
-    // The elements side by side, in words for their alignment.
+    // The values are packed like a C array. `u64` storage aligns them for every type.
     let (size, mut packed) = (words.dtype.size, vec![0u64; values.len()]);
     for (i, value) in values.iter().enumerate() {
         let bits = call.bits("value", value, words.dtype, Role::Value)?;
@@ -121,8 +122,8 @@ fn watch_many<'py>(
     let mut found = vec![0; len];
     let status = status.as_ref().map_or(0, |status| status.as_ptr() as usize);
     let result = invoke!(
-        call.slow(),
-        watch_many(at, len, found.as_mut_ptr(), status, cmp, packed.as_ptr() as usize, is_vector)
+        call.without_gil(),
+        wait_many(at, len, found.as_mut_ptr(), status, cmp, packed.as_ptr() as usize, is_vector)
     )?;
     match quantifier {
         Quantifier::All if call.site.blocks => Ok(py.None()),
@@ -137,11 +138,12 @@ macro_rules! on_many {
         $(
             #[doc = $doc]
             ///
-            /// `value` is one for all words, or a sequence. Words whose `status` is not 0 take no part.
+            /// `value` is one number for all words, or a sequence. Words whose `status` is not 0
+            /// are ignored.
             #[pyfunction]
             #[pyo3(signature = (ivars, cmp, value, status = None))]
             fn $name<'py>(ivars: &Bound<'py, PyAny>, cmp: c_int, value: &Bound<'py, PyAny>, status: Option<Vec<c_int>>) -> PyResult<Py<PyAny>> {
-                watch_many(begin(ivars.py(), stringify!($name), $blocks), Quantifier::$quantifier, ivars, cmp, value, status)
+                wait_many(begin(ivars.py(), stringify!($name), $blocks), Quantifier::$quantifier, ivars, cmp, value, status)
             }
         )*
         crate::functions!($($name)* signal_wait_until wait_until test);
@@ -149,10 +151,10 @@ macro_rules! on_many {
 }
 
 on_many! {
-    wait_until_all: All true, "Waits until each word has compared so.";
-    wait_until_any: Any true, "Waits for a word that compares so, and returns its index, or None if none takes part.";
-    wait_until_some: Some true, "Waits for words that compare so, and returns their indices.";
-    test_all: All false, "Whether all words compare so.";
-    test_any: Any false, "The index of a word that compares so, or None.";
-    test_some: Some false, "The indices of the words that compare so.";
+    wait_until_all: All true, "Waits until each word has satisfied `cmp`.";
+    wait_until_any: Any true, "Waits for a word that satisfies `cmp`, and returns its index, or None if all are ignored.";
+    wait_until_some: Some true, "Waits for words that satisfy `cmp`, and returns their indices.";
+    test_all: All false, "Whether all words satisfy `cmp`.";
+    test_any: Any false, "The index of a word that satisfies `cmp`, or None.";
+    test_some: Some false, "The indices of the words that satisfy `cmp`.";
 }

@@ -1,4 +1,4 @@
-"""The commands that pip installs. Each becomes the program in the package, under its own name."""
+"""The commands that pip installs. Each one executes the package's binary under its own name."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from ._prefix import PREFIX
 
 
 def main() -> NoReturn:
-    # Python ignores these, and the program would inherit that.
+    # Python ignores these signals, and the binary would inherit that.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
     os.execv(PREFIX / "bin" / "symheap", sys.argv)

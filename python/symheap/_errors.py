@@ -18,7 +18,7 @@ class LimitError(Error):
 
 
 class UnavailableError(Error):
-    """There is no GPU, or it lacks something."""
+    """There is no GPU, or it lacks a feature that the call needs."""
 
 
 class AbortedError(Error):

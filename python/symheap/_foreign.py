@@ -1,4 +1,4 @@
-"""Other libraries' arrays and types, for the extension module. This imports none of them first."""
+"""Describes other libraries' arrays and types to the extension module, without importing them."""
 
 import functools
 import math
@@ -96,7 +96,7 @@ def _reader(kind: type) -> Callable[[Any], Description | None]:
 
 
 def describe(array: Any) -> Description | None:
-    """None if it is not an array of plain data."""
+    """Describes an array of any library, or returns None if it is not one of plain data."""
     return _reader(type(array))(array)  # type: ignore[arg-type]
 
 
@@ -125,7 +125,7 @@ def new_numpy(shape: Sequence[int], name: str) -> Any:
 
 
 def _changed(given: Any, cast: Any) -> Any:
-    """Where a cast has done more than round a float."""
+    """Marks the elements that a cast has changed by more than rounding a float."""
     import numpy
 
     if cast.dtype.kind in "biu":
@@ -136,7 +136,7 @@ def _changed(given: Any, cast: Any) -> Any:
 
 
 def as_numpy(call: str, values: Any, shape: Sequence[int], name: str) -> Any:
-    """`values` in a contiguous array of the type `name`, which must hold each of them."""
+    """Converts `values` to a contiguous array of the type `name`, which must hold them all."""
     import numpy
 
     cast = given = numpy.asarray(values)
@@ -155,7 +155,7 @@ def as_numpy(call: str, values: Any, shape: Sequence[int], name: str) -> Any:
 
 
 def differing_types(*arrays: Any) -> tuple[str, str] | None:
-    """The types of two arrays whose elements symheap only moves, if they are not the same."""
+    """Names the types of two arrays of opaque elements, or returns None if they are equal."""
     import numpy
 
     a, b = ((array if hasattr(array, "dtype") else numpy.asarray(array)).dtype for array in arrays)

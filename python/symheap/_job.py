@@ -1,4 +1,4 @@
-"""Starting a job, and ending it however the program ends."""
+"""Joining a job, and leaving or ending it on every path by which the program can exit."""
 
 import atexit
 import functools
@@ -46,17 +46,17 @@ class Context:
 
 @dataclass(frozen=True, kw_only=True)
 class Tcp:
-    """How a job's nodes meet with no launcher. What is not given comes from the environment."""
+    """The TCP rendezvous of a job with no launcher. Omitted fields come from the environment."""
 
     #: How many nodes there are: `SYMHEAP_NODES`.
     nodes: int | None = None
-    #: Which of them this is, from 0: `SYMHEAP_NODE_ID`.
+    #: This node's number, from 0: `SYMHEAP_NODE_ID`.
     node_id: int | None = None
-    #: This node's processes, if it has several: `SYMHEAP_PES_PER_NODE`.
+    #: The number of processes on this node, if it has several: `SYMHEAP_PES_PER_NODE`.
     pes_per_node: int | None = None
     #: The `HOST:PORT` at which node 0 listens: `SYMHEAP_SERVER`.
     server: str | None = None
-    #: What all nodes have, and nobody else: `SYMHEAP_SECRET`.
+    #: A secret that the job's nodes share, and nobody else knows: `SYMHEAP_SECRET`.
     secret: str | bytes | None = field(default=None, repr=False)
 
     def _start(self) -> None:
@@ -117,7 +117,7 @@ def init(
 
 
 def device() -> int | None:
-    """The CUDA number of this PE's GPU, which this opens. None for an emulated one."""
+    """Opens this PE's GPU, and returns its CUDA device number, or None if it is emulated."""
     return _native.open_gpu(None)
 
 
@@ -131,14 +131,14 @@ def global_exit(status: int) -> NoReturn:
 def session(
     ctx: int | None = None, *, batch: bool = False, total_ops: int | None = None
 ) -> Iterator[None]:
-    """A `with` block of a context's operations. Its hints never change results."""
+    """Runs a `with` block as a session of a context. The hints never change results."""
     _native.mark_session(ctx)
     yield
     _native.mark_session(ctx)
 
 
 def _start_among(comm: Any, group: Any) -> None:
-    """All make an id, and use the first. Its beginning tells machines apart."""
+    """Every rank makes a unique id and all use rank 0's. An id's first bytes identify its node."""
     if comm is not None:
         pe, ids = comm.Get_rank(), comm.allgather(_native.unique_id())
     else:
@@ -149,7 +149,7 @@ def _start_among(comm: Any, group: Any) -> None:
 
 
 def _has_job() -> bool:
-    """Whether the library can find it by itself, as under `torchrun` it can on one machine."""
+    """Whether the library can find the job by itself, as it can under `torchrun` on one node."""
     variables = os.environ
     if variables.get("SYMHEAP_STANDALONE", "").strip().lower() in ("1", "on", "true", "yes"):
         return True
@@ -170,7 +170,7 @@ def _default_peers() -> tuple[Any, Any]:
 
 
 def _buffer_by_line() -> None:
-    """A launcher reads the output from a pipe, where a crash would lose the last 8 KiB."""
+    """Buffers by line: output goes to the launcher's pipe, and a crash would lose 8 KiB."""
     stdout = sys.stdout
     if not isinstance(stdout, io.TextIOWrapper) or stdout.closed or stdout.seekable():
         return

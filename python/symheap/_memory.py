@@ -18,12 +18,12 @@ Shape = int | Sequence[int]
 
 @dataclass(frozen=True)
 class Space:
-    """A further space, from `space_create`."""
+    """A memory space that `space_create` has made."""
 
     handle: int
-    #: The team that came with it.
+    #: The team that was created with the space.
     team: int
-    #: The memory that it was taken from.
+    #: The default space, host or device, that its memory was taken from.
     kind: Literal["host", "device"]
 
 
@@ -69,7 +69,7 @@ def empty(
     team: int | None = None,
     align: int = 256,
 ) -> Array:
-    """Collective over `team`, or over all PEs that have the space. An array of unknown values.
+    """Collective over `team`, or all PEs that have the space. Allocates an uninitialised array.
 
     `dtype` is a name, or a type of NumPy, PyTorch or CuTe. With no `space` it is in the team's own,
     and with neither on the host.
@@ -86,7 +86,7 @@ def zeros(
     team: int | None = None,
     align: int = 256,
 ) -> Array:
-    """Like `empty`, with zeros."""
+    """Like `empty`, but the array is filled with zeros."""
     with allocation("zeros", space, team):
         return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, True)
 
@@ -99,7 +99,7 @@ def array(
     team: int | None = None,
     align: int = 256,
 ) -> Array:
-    """Like `empty`, with each PE's own `values`, which NumPy can read. All have them on return."""
+    """Like `empty`, but filled from this PE's array-like `values` before any PE returns."""
     import numpy
 
     with allocation("array", space, team):
@@ -113,7 +113,7 @@ def array(
 
 
 def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int = 256) -> Array:
-    """Collective over the `team` that made `array`. A new one of its type, in its space.
+    """Collective over the `team` that made `array`. Returns a new array of its type and space.
 
     It begins with the same elements, and any further ones are zero. `array` stays as it is.
     """
@@ -123,13 +123,13 @@ def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int =
 
 
 def trim() -> int:
-    """Collective over all PEs. Gives the system the heaps' unused memory, and returns its size."""
+    """Collective over all PEs. Releases the heaps' unused memory, and returns its size in bytes."""
     with collective("trim", "trim", Teams.TEAM_WORLD):
         return _native.trim()
 
 
 def asarray(array: Any) -> Array:
-    """Another library's view of a symmetric array, as an `Array` again."""
+    """Converts another library's view of a symmetric array back to an `Array`."""
     if isinstance(array, Array):
         return array
     row = _native.adopt(array)
@@ -144,14 +144,14 @@ def get_peer_array(array: Any, pe: int) -> Array:
 def space_create(
     kind: Literal["host", "device"], size: int, *, numa_node: int | None = None
 ) -> Space | None:
-    """Collective over all PEs. A space of `size` bytes on each, or None on those with no GPU."""
+    """Collective over all PEs. Creates a space of `size` bytes each, or None on PEs without it."""
     with collective("space_create", "alloc", Teams.TEAM_WORLD):
         made = _native.space_create(_handle(kind) == 1, size, numa_node)
     return made and Space(*made, kind)
 
 
 def space_destroy(space: Space) -> None:
-    """Collective, once its teams are destroyed. Its memory goes when its arrays have gone."""
+    """Collective. Destroys a space that has no teams left. Its memory lasts until its arrays go."""
     members = DEVICE if getattr(space, "kind", None) == "device" else HOST
     with collective("space_destroy", "destroy", space=members):
         _native.check_collective("space_destroy", Teams.TEAM_INVALID, space.handle, True)
@@ -169,6 +169,6 @@ def space_get_caps(space: Where) -> Capabilities:
 
 
 def space_get_device_type(space: Where) -> Literal["host", "device"]:
-    """Whose memory the space is."""
+    """Whether the space is in host or in device memory."""
     _handle(space)
     return space.kind if isinstance(space, Space) else space

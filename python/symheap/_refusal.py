@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from . import _native
 from ._constants import Teams
 
-#: The core's handles of spaces.
+#: The library's handles of the predefined spaces.
 SPACE_INVALID, HOST, DEVICE = -1, 0, 1
 
 
@@ -22,7 +22,7 @@ def collective(
     *,
     is_capturable: bool = False,
 ) -> Iterator[None]:
-    """A block that checks the arguments of the collective `name`, and ends by making it.
+    """Wraps the argument checks and the call of the collective `name`, and shares their errors.
 
     The members are those of `team`, or else the PEs that have `space`. `kind` is the core's name
     for the collective's first step.

@@ -21,7 +21,7 @@ def signal_add(
 
 
 def ctx_create() -> int:
-    """A context of the world."""
+    """Creates a context of the world team."""
     return _native.team_create_ctx(Teams.TEAM_WORLD)
 
 
@@ -30,7 +30,7 @@ def pe_accessible(pe: int) -> bool:
     return 0 <= pe < _native.n_pes()
 
 
-# Each takes a value for every word as it is.
+# The plain calls already accept one value for each word.
 wait_until_all_vector, test_all_vector = _native.wait_until_all, _native.test_all
 wait_until_any_vector, test_any_vector = _native.wait_until_any, _native.test_any
 wait_until_some_vector, test_some_vector = _native.wait_until_some, _native.test_some

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def _torch() -> Any:
-    """PyTorch, once it has streams."""
+    """The `torch` module, if it is imported and has initialised CUDA."""
     torch = sys.modules.get("torch")
     return torch if torch and torch.cuda.is_initialized() else None
 
@@ -14,7 +14,7 @@ def current(gpu: int) -> list[int]:
     """The handles of each library's current stream on `gpu`, or else that of the default stream."""
     streams = []
     if torch := _torch():
-        # `current_stream` makes an object, which takes longer than a barrier does.
+        # `current_stream` creates an object, which takes longer than a barrier.
         streams.append(torch._C._cuda_getCurrentRawStream(gpu))
     if cupy := sys.modules.get("cupy"):
         streams.append(cupy.cuda.get_current_stream(gpu).ptr)

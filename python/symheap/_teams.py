@@ -7,7 +7,7 @@ from ._refusal import collective
 def team_split_strided(
     parent: int, start: int, stride: int, size: int, *, num_contexts: int = 0
 ) -> int | None:
-    """Collective over `parent`. The team of `size` of its members, or None on the others."""
+    """Collective over `parent`. Returns a team of `size` members, or None on the other PEs."""
     with collective("team_split_strided", "split", parent):
         return _native.team_split_strided(parent, start, stride, size, num_contexts)
 
@@ -15,12 +15,12 @@ def team_split_strided(
 def team_split_2d(
     parent: int, width: int, *, num_contexts: tuple[int, int] = (0, 0)
 ) -> tuple[int, int]:
-    """Collective over `parent`. This PE's row and column, with the members in rows of `width`."""
+    """Collective over `parent`. Returns this PE's row and column teams, for rows of `width`."""
     with collective("team_split_2d", "split", parent):
         return _native.team_split_2d(parent, width, num_contexts)
 
 
 def team_destroy(team: int) -> None:
-    """Collective over the team, which no other thread is using. Its contexts go with it."""
+    """Collective. Destroys the team and its contexts. No other thread may be using it."""
     with collective("team_destroy", "destroy", team):
         _native.team_destroy(team)

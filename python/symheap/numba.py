@@ -1,4 +1,4 @@
-"""The calls for Numba-CUDA kernels, and collective launches."""
+"""Device calls for Numba-CUDA kernels, and collective launches."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ _TO_BF16 = Assembly(
 
 
 class _Typed(NamedTuple):
-    """A value of the kernel. While Numba infers types, it has a type only."""
+    """A value in the kernel. During Numba's type inference only its type is known."""
 
     type: Any
     value: Any = None
@@ -48,7 +48,7 @@ def _is_number(kind: Any) -> bool:
 
 
 class _Typer:
-    """Checks a call and finds its result's type, and emits nothing."""
+    """Checks a call and infers its result's type, without emitting code."""
 
     sm_90 = False
 
@@ -94,12 +94,12 @@ class _Typer:
 
 
 class _Builder(_Typer):
-    """Emits a call."""
+    """Emits the code of a call."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
         target = getattr(ConfigStack.top_or_none(), "compute_capability", None) or (0, 0)
-        # One-way fences came with CUDA 12.8.
+        # Acquire-only and release-only fences need CUDA 12.8.
         self.sm_90 = tuple(target[:2]) >= (9, 0) and nvrtc._get_nvrtc_version() >= (12, 8)
 
     def assemble(self, assembly: Assembly, *operands: Word) -> Word:
@@ -109,7 +109,7 @@ class _Builder(_Typer):
         constraints = assembly.constraints(len(operands))
         function = ir.InlineAsm(kind, text, constraints, side_effect=not assembly.is_pure)
         values = [_I64(word) if isinstance(word, int) else word for word in operands]
-        # It may have a barrier, which must not be copied into both arms of a branch.
+        # The assembly may contain a barrier, which must not be duplicated into two branches.
         attributes = "nounwind", "readnone" if assembly.is_pure else "convergent"
         return self.builder.call(function, values, attrs=attributes)
 
@@ -134,7 +134,7 @@ class _Builder(_Typer):
     def _cast(self, number: _Typed, dtype: str) -> Word:
         kind = _type(dtype)
         if dtype == "bfloat16" and number.type != kind:
-            # Numba's own cast has NVRTC compile a header first.
+            # Numba's own cast would make NVRTC compile a header first.
             return self.assemble(_TO_BF16, self._cast(number, "float32"))
         value = self.context.cast(self.builder, number.value, number.type, kind)
         if not isinstance(value.type, ir.IntType):
@@ -175,7 +175,7 @@ def _intrinsic(call: Call) -> Any:
     def infer(context: Any, *args: Any, **kwargs: Any) -> Any:
         given = call.bind(*args, **kwargs)
         kinds = [given.get(name, types.Omitted(p.default)) for name, p in parameters.items()]
-        # Only an operator's value matters.
+        # The operator is the only argument whose literal value affects the code.
         kinds = [k if isinstance(k, types.StringLiteral) else types.unliteral(k) for k in kinds]
         result = emit(_Typer(), kinds)
         return (types.none if result is None else result.type)(*kinds), generate
@@ -197,13 +197,13 @@ __all__ += CALLS
 
 
 def __getattr__(name: str) -> Any:
-    """Tells type checkers of the calls above."""
+    """Declares the generated device calls to type checkers."""
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @functools.cache
 def _cooperative(kernel: Any, kinds: tuple[Any, ...]) -> Any:
-    """The kernel once more, for launches whose blocks start together."""
+    """A second compilation of the kernel, for cooperative launches."""
     copy = type(kernel)(kernel.py_func, targetoptions=kernel.targetoptions)
     copy.compile(kinds)
     copy.disable_compile()

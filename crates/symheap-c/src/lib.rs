@@ -1,35 +1,22 @@
-//! The core of libsymheap. Each function of the C interface is a generated one-liner that calls one
-//! of the `symheap_` functions here, with a `Site` that gives its name and type.
+//! The untyped half of libsymheap. Each function of the C interface is a generated one-liner that
+//! calls a `symheap_` function here, with a `Site` that gives its name and type.
 //!
-//! The contract of them all is that of the OpenSHMEM call: local pointers are valid for what it reads
-//! and writes. Symmetric addresses, PE numbers and handles are checked.
+//! As in OpenSHMEM, the program vouches for its local pointers. Symmetric addresses, PE numbers and
+//! handles are checked. Each module imports only those before it in this list:
+//!
+//! 1. `state`: the process's PE, and its tables of handles and addresses.
+//! 2. `exit`, `origin` and `site`: ending the process, and the call site with its error handling.
+//! 3. `exports`: the functions that C and Python call.
 
-#![allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
+#![allow(clippy::too_many_arguments)]
 
-mod abi;
-mod collective;
-mod context;
-mod direct;
-mod embed;
 mod exit;
-mod foreign;
-mod globals;
-mod hold;
-mod memory;
-mod nvshmem;
+mod exports;
 mod origin;
-mod refusal;
-mod runtime;
-mod setup;
 mod site;
-mod space;
-mod stream;
-mod team;
-mod transfer;
-mod wait;
-mod word;
+mod state;
 
-use symheap_core::{Error, ErrorKind, lock, say};
+use symheap_core::{Error, ErrorKind};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)

@@ -1,12 +1,11 @@
-//! Where the program made the call that this thread is in.
+//! Finds the line of the program that made the current call, for hang reports.
 
-use std::backtrace::Backtrace;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use crate::abi::Locate;
+use symheap_abi::Locate;
 
-/// Python knows its own lines.
+/// The Python module's function that finds the current line.
 pub static PYTHON: OnceLock<Locate> = OnceLock::new();
 
 pub fn in_python() -> Option<String> {
@@ -15,9 +14,9 @@ pub fn in_python() -> Option<String> {
     (len > 0).then(|| String::from_utf8_lossy(&text[..len]).into())
 }
 
-/// The file and the start of the loaded object that holds `at`.
+/// Returns the file name and the base address of the loaded object that contains `at`.
 fn object(at: usize) -> Option<(String, usize)> {
-    // SAFETY: zeros are a description, which the call fills in with a string of the loader's.
+    // SAFETY: all zeros is a valid `Dl_info`, and on success `dli_fname` is null or a C string.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(at as _, &mut info) != 0 && !info.dli_fname.is_null()).then(|| {
@@ -26,59 +25,61 @@ fn object(at: usize) -> Option<(String, usize)> {
     }
 }
 
-struct Frame<'a> {
+/// One function of a backtrace. Inlined functions share the address of their caller's frame.
+struct Frame {
+    /// The return address.
     at: usize,
-    function: &'a str,
-    line: Option<&'a str>,
+    function: Option<String>,
+    /// Its `file:line`.
+    line: Option<String>,
 }
 
-/// The frames of a backtrace in its long form, which is the only way to them in stable Rust.
-fn frames(text: &str) -> Vec<Frame<'_>> {
-    let mut frames = Vec::<Frame>::new();
-    for line in text.lines().map(str::trim) {
-        if let (Some(place), Some(frame)) = (line.strip_prefix("at "), frames.last_mut()) {
-            // The column goes.
-            let is_line =
-                |text: &&str| text.rsplit_once(':').is_some_and(|(_, n)| n.parse::<u32>().is_ok());
-            frame.line =
-                place.rsplit_once(':').map(|(line, _)| line).filter(is_line).or(Some(place));
-        } else if let Some((head, function)) = line.split_once(" - ") {
-            let at = head.rsplit_once("0x").and_then(|(_, at)| usize::from_str_radix(at, 16).ok());
-            frames.extend(at.map(|at| Frame { at, function, line: None }));
+/// Returns this thread's frames, innermost first.
+fn frames() -> Vec<Frame> {
+    let mut frames = Vec::new();
+    for frame in backtrace::Backtrace::new().frames() {
+        let at = frame.ip() as usize;
+        frames.extend(frame.symbols().iter().map(|symbol| {
+            let line = symbol.filename().zip(symbol.lineno());
+            let line = line.map(|(file, line)| format!("{}:{line}", file.display()));
+            Frame { at, function: symbol.name().map(|name| name.to_string()), line }
+        }));
+        if frame.symbols().is_empty() {
+            frames.push(Frame { at, function: None, line: None });
         }
     }
     frames
 }
 
-/// A line if the program has debugging information, and otherwise what `addr2line` takes.
+/// Finds the C caller of the library. Returns its `file:line` if the program has debugging
+/// information, and otherwise an offset for `addr2line`.
 pub fn in_c() -> Option<String> {
-    let text = format!("{:#}", Backtrace::force_capture());
-    let (frames, own) = (frames(&text), object(in_c as *const () as usize)?);
+    let (frames, own) = (frames(), object(in_c as *const () as usize)?);
+    let has_prefix = |frame: &Frame, prefix| {
+        frame.function.as_ref().is_some_and(|name| name.starts_with(prefix))
+    };
     let is_in_library = |frame: &Frame| {
-        frame.function.starts_with("symheap_")
+        has_prefix(frame, "symheap_")
             || own.0.contains("libsymheap") && object(frame.at).as_ref() == Some(&own)
     };
-    // The headers have inline functions.
-    let is_in_header = |frame: &&Frame| {
-        ["shmem", "pshmem", "nvshmem"].iter().any(|start| frame.function.starts_with(start))
+    // The headers' inline functions are compiled into the program, but are not its own code.
+    let is_in_header = |frame: &Frame| {
+        ["shmem", "pshmem", "nvshmem"].into_iter().any(|prefix| has_prefix(frame, prefix))
     };
-    let frame = frames[frames.iter().rposition(is_in_library)? + 1..]
-        .iter()
-        .find(|frame| !is_in_header(frame))?;
+    let callers = &frames[frames.iter().rposition(is_in_library)? + 1..];
+    let frame = callers.iter().find(|frame| !is_in_header(frame))?;
     let (file, start) = object(frame.at)?;
     let file = file.rsplit('/').next()?;
-    match frame.line {
-        // Returning from `main` finalises.
+    match &frame.line {
+        // The caller is libc when a return from `main` finalises the PE.
         _ if file.starts_with("libc.so") => None,
         Some(line) => Some(line.trim_start_matches("./").into()),
         None => {
-            // The frame has the address behind the call. Only a program at a fixed one starts this low.
+            // The call is just before the return address. Only a non-PIE program is loaded below
+            // 4 GiB, and `addr2line` takes its addresses as they are.
             let offset = frame.at - 1 - if start < 1 << 32 { 0 } else { start };
-            let function = Some(frame.function).filter(|name| !name.starts_with('<'));
-            Some(format!(
-                "{file}+{offset:#x}{}",
-                function.map_or(String::new(), |name| format!(" in {name}"))
-            ))
+            let function = frame.function.as_ref().map(|name| format!(" in {name}"));
+            Some(format!("{file}+{offset:#x}{}", function.unwrap_or_default()))
         }
     }
 }

@@ -1,17 +1,30 @@
-//! What a generated function tells the core about itself.
+//! The call site: the name and the type of the C or Python function, and how it handles errors.
 
 use std::ffi::{CStr, c_int};
+use std::ops::Deref;
 
-use crate::abi::{Text, Trouble};
-use crate::runtime::Runtime;
-use crate::{exit, invalid, origin};
+use symheap_abi::{ByteSlice, ErrorCode};
 use symheap_core::base::ReduceOp;
 use symheap_core::job::Caller;
-use symheap_core::{Error, ErrorKind, Result};
+use symheap_core::{Error, ErrorKind, Result, say};
+use symheap_device::Cmp;
 use symheap_device::abi::{AmoOp, Call, Code, DataType};
-use symheap_device::{Cmp, Signal};
 
-pub use crate::abi::Site;
+use crate::state::runtime::Runtime;
+use crate::{exit, invalid, origin};
+
+/// A call site as the C or Python function passes it.
+#[repr(transparent)]
+pub struct Site(symheap_abi::Site);
+
+impl Deref for Site {
+    type Target = symheap_abi::Site;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
 
 impl Caller for Site {
     fn name(&self) -> &str {
@@ -31,13 +44,14 @@ impl Site {
             .unwrap_or("?")
     }
 
-    /// Runs a call. Unless the site takes errors, one ends the job.
+    /// Runs a call. An error ends the job, unless the site takes errors.
     #[inline(always)]
     pub fn run<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
-        self.run_unseen(|runtime| runtime.pe.within(self, || call(runtime)))
+        self.run_untraced(|runtime| runtime.pe.within(self, || call(runtime)))
     }
 
-    /// The same for a call that never waits for a peer, and takes less time than noting its name.
+    /// Like [`run`](Self::run), for a call that never waits for a peer. Recording its name for hang
+    /// reports would take longer than the call itself.
     #[inline(always)]
     pub fn run_quick<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
         #[cold]
@@ -50,66 +64,78 @@ impl Site {
         }
         match Runtime::get() {
             Some(runtime) if runtime.pe.is_observed => observed(self, call),
-            _ => self.run_unseen(call),
+            _ => self.run_untraced(call),
         }
     }
 
-    /// The same for a query, which is in no trace either.
+    /// Like [`run`](Self::run), for a query that appears in neither hang reports nor traces.
     #[inline(always)]
-    pub fn run_unseen<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
+    pub fn run_untraced<T: Default>(&self, call: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
         match Runtime::get().map(call) {
             Some(Ok(value)) => return value,
             Some(Err(error)) => self.fail(error),
             None if self.takes_errors() => {
                 self.fail(invalid("the process is in no job: call `symheap.init` first"))
             }
-            None => exit::uninitialised(self),
+            None => exit::uninitialised(self.name()),
         }
         T::default()
     }
 
+    /// Whether errors are reported to the caller, as for Python, instead of ending the job.
     #[inline]
     pub fn takes_errors(&self) -> bool {
         self.report.is_some()
     }
 
-    /// Gives the site `error` if it takes errors, and otherwise ends the job.
+    /// Reports `error` to the site if that takes errors, and otherwise ends the job.
     #[cold]
     pub fn fail(&self, error: Error) {
         let Some(report) = self.report else { exit::fail(self.name(), error) };
         let pe = Runtime::get().map(|runtime| &runtime.pe);
         let error = if let Some(pe) = pe { pe.job.cause_of(error) } else { error };
-        let trouble = match (error.kind(), pe.and_then(|pe| pe.job.failure())) {
-            (ErrorKind::Invalid, _) => Trouble::Invalid,
-            (ErrorKind::OutOfMemory, _) => Trouble::OutOfMemory,
-            (ErrorKind::Limit, _) => Trouble::Limit,
-            (ErrorKind::Unavailable, _) => Trouble::Unavailable,
+        let code = match (error.kind(), pe.and_then(|pe| pe.job.failure())) {
+            (ErrorKind::Invalid, _) => ErrorCode::Invalid,
+            (ErrorKind::OutOfMemory, _) => ErrorCode::OutOfMemory,
+            (ErrorKind::Limit, _) => ErrorCode::Limit,
+            (ErrorKind::Unavailable, _) => ErrorCode::Unavailable,
             (ErrorKind::Aborted, Some(failure)) if failure.on_purpose => {
-                Trouble::Exit(failure.status)
+                ErrorCode::Exit(failure.status)
             }
-            (ErrorKind::Aborted, _) => Trouble::Aborted,
-            _ => Trouble::System,
+            (ErrorKind::Aborted, _) => ErrorCode::Aborted,
+            _ => ErrorCode::System,
         };
-        let text = match (trouble, error.pe().or(pe.map(|pe| pe.me))) {
-            (Trouble::Aborted, _) => format!("the job has ended: {error}"),
+        let text = match (code, error.pe().or(pe.map(|pe| pe.me))) {
+            (ErrorCode::Aborted, _) => format!("the job has ended: {error}"),
             (_, Some(pe)) => format!("PE {pe}: {}: {}", self.name(), error.message()),
             (_, None) => format!("{}: {error}", self.name()),
         };
-        report(trouble, Text::new(&text));
+        report(code, ByteSlice::new(&text));
     }
 
-    /// Whether a call that has a status for `error` must pass it on all the same.
+    /// Prints an error that is in no job's record.
+    pub fn complain(&self, error: &Error) {
+        say(&format!("{}: {error}", self.name()));
+    }
+
+    /// Prints an error that the call also returns as a status.
+    pub fn warn(&self, runtime: &Runtime, error: &Error) {
+        let pe = error.pe().unwrap_or(runtime.pe.me);
+        say(&format!("PE {pe}: {}: {}", self.name(), error.message()));
+    }
+
+    /// Whether `error` must be raised even by a call that could return a status for it.
     pub fn passes_on(&self, error: &Error) -> bool {
         error.kind() == ErrorKind::Aborted || self.takes_errors()
     }
 
     #[inline]
-    pub fn kind(&self) -> DataType {
-        DataType::from_code(self.kind).expect("the table gives the call a number type")
+    pub fn dtype(&self) -> DataType {
+        DataType::from_code(self.dtype).expect("the table gives the call a number type")
     }
 
     #[inline]
-    pub fn update(&self) -> AmoOp {
+    pub fn amo_op(&self) -> AmoOp {
         AmoOp::from_code(self.op).expect("the table gives the call an atomic operation")
     }
 
@@ -121,14 +147,14 @@ impl Site {
     #[inline(always)]
     pub fn reduce_op(&self) -> ReduceOp {
         let code = Code::from_code(self.op).expect("the table gives the call an operator");
-        match (DataType::from_code(self.kind), self.combine) {
+        match (DataType::from_code(self.dtype), self.combine) {
             (Some(kind), _) => ReduceOp::new(kind, code),
             (None, Some(combine)) => ReduceOp::long_double(code, combine),
             (None, None) => ReduceOp::complex(self.size == 16, code),
         }
     }
 
-    /// The size of `count` elements. One that overflows fits no buffer.
+    /// Returns the size of `count` elements. It saturates, so a size that overflows fits no buffer.
     #[inline]
     pub fn bytes(&self, count: usize) -> usize {
         count.saturating_mul(self.size as usize)
@@ -138,10 +164,4 @@ impl Site {
 #[inline]
 pub fn comparison(cmp: c_int) -> Result<Cmp> {
     Cmp::from_code(cmp as u32).ok_or_else(|| invalid(format!("{cmp} is not a SHMEM_CMP_ constant")))
-}
-
-#[inline]
-pub fn signal(op: c_int, value: u64) -> Result<Signal> {
-    Signal::from_code(op, value)
-        .ok_or_else(|| invalid(format!("{op} is neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD")))
 }

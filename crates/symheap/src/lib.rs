@@ -24,8 +24,9 @@
 //! # Ok::<(), symheap::Error>(())
 //! ```
 //!
-//! Start at [`run`], [`Context`], [`Ctx`] and [`Team`] for the host, and at [`device`] for kernels. For the GPU,
-//! kernels go in a module that `build.rs` gives to `symheap_build::kernels`.
+//! For the host, start at [`run`], [`Context`], [`Ctx`] and [`Team`]. For kernels, start at
+//! [`device`]. To run on a GPU, kernels go in a module that `build.rs` passes to
+//! `symheap_build::kernels`.
 //!
 //! A call marked *collective* is made by every PE of the job, or of its team, in the same order.
 
@@ -62,7 +63,8 @@ mod manual {
 
 mod sealed {
     pub trait Sealed {}
-    /// Without these, another crate could make a `Sink` or a `Lasting` of any slice of its own type.
+    /// Without these two, another crate could implement `Sink` or `Lasting` for a slice of its own
+    /// type.
     pub trait Writable {}
     pub trait Mapped {}
 }

@@ -1,4 +1,4 @@
-"""The calls from kernels, written once for Numba and CuTe DSL on the device library's leaves."""
+"""The device calls, written once for Numba and CuTe DSL on top of the device intrinsics."""
 
 from . import collectives, one_sided, waits
 from .table import CALLS

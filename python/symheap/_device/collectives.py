@@ -1,4 +1,4 @@
-"""Collectives. Counts come from the arrays."""
+"""Collectives in kernels. Their element counts are derived from the arrays' lengths."""
 
 import functools
 from typing import Any
@@ -49,7 +49,7 @@ def _move(k: Kernel, team: Word, dst: View, src: View, count: Word, *more: Word)
 
 @collective()
 def reduce(k: Kernel, team: Any, dst: Any, src: Any, op: Any) -> None:
-    """Combines the members' `src` into each one's `dst`, as many elements as the shorter has."""
+    """All-reduce of `src` into `dst`, over as many elements as the shorter array has."""
     to, source = k.pair(dst, src, NUMBERS)
     _fold(k, k.scalar("team", team), to, source, k.compute("min", to.size, source.size), op)
 
@@ -74,7 +74,7 @@ def broadcast(k: Kernel, team: Any, dst: Any, src: Any, root: Any = 0) -> None:
 
 @collective()
 def fcollect(k: Kernel, team: Any, dst: Any, src: Any) -> None:
-    """Joins the members' `src` in each one's `dst`."""
+    """All-gather: concatenates the members' `src` in every member's `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src)
     k.expect_global("src", source)
     _expect_parts(k, team, "dst", to, source.size)
@@ -83,7 +83,7 @@ def fcollect(k: Kernel, team: Any, dst: Any, src: Any) -> None:
 
 @collective()
 def alltoall(k: Kernel, team: Any, dst: Any, src: Any) -> None:
-    """Sends each member an equal part of `src`, and joins those that arrive in `dst`."""
+    """Sends each member an equal part of `src`, and concatenates what arrives in `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src)
     k.expect_global("src", source)
     count = k.compute("div", source.size, k.leaf("team_n_pes", team))

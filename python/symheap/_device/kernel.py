@@ -1,4 +1,4 @@
-"""What a call needs of a compiler, and the checks and arithmetic that are built on that."""
+"""The primitives that a compiler supplies, and the checks and arithmetic built on them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -25,38 +25,38 @@ class View:
     size: Word
     dtype: str
     itemsize: int
-    #: Not 0 if its elements have no gaps.
+    #: Non-zero if the elements are contiguous.
     is_contiguous: Word
 
 
 class Compiler(Protocol):
-    #: Whether it may use the instructions of sm_90.
+    #: Whether the kernel may use the instructions of sm_90.
     sm_90: bool
 
     def assemble(self, assembly: Assembly, *operands: Word) -> Word: ...
 
     def assemble_once(self, assembly: Assembly) -> Word:
-        """The same for a value that never changes, outside all loops."""
+        """Emits assembly whose result never changes, outside all loops."""
 
     def view(self, value: Any) -> View | None:
-        """None if it is not an array."""
+        """Describes an array argument, or returns None if it is not an array."""
 
     def text(self, value: Any) -> str | None:
-        """None if it is not a constant string."""
+        """Returns the value of a constant string, or None for any other argument."""
 
     def bits(self, value: Any, dtype: str) -> Word | None:
-        """A number, cast to `dtype`, in a word's low bits. None if it is not a number."""
+        """Casts a number to `dtype`, in a word's low bits. Returns None for a non-number."""
 
     def number(self, bits: Word, dtype: str) -> Any:
-        """The reverse, which also makes a `bool`."""
+        """Converts a word's low bits to a number of the given type, which may be `bool`."""
 
     def moved(self, array: Any, address: Word) -> Any:
-        """A like array at another address."""
+        """Returns an array of the same type and shape at another address."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call in a kernel."""
+    """The state of one device call while its code is emitted."""
 
     compiler: Compiler
     name: str
@@ -70,7 +70,7 @@ class Kernel:
         return self.compiler.assemble(leaves.leaf(name, self.compiler.sm_90), handle, *operands)
 
     def compute(self, instruction: str, a: Word, b: Word) -> Word:
-        """`min`, `add`, `mul.lo` or `div`, with signs."""
+        """Emits a signed `min`, `add`, `mul.lo` or `div`."""
         if instruction == "mul.lo" and isinstance(b, int) and b == 1:
             return a
         return self.compiler.assemble(Assembly(f"{instruction}.s64 $0,$1,$2;"), a, b)
@@ -80,7 +80,7 @@ class Kernel:
         return self.refuse(f"`{name}` is not a number") if bits is None else bits
 
     def pe(self, pe: Any, ctx: Any) -> Word:
-        """The world's number for the context's PE."""
+        """Translates a PE number of the context to the world team."""
         number = self.scalar("pe", pe)
         return number if ctx is None else self.leaf("context_pe", self.scalar("ctx", ctx), number)
 
@@ -91,7 +91,7 @@ class Kernel:
         return view
 
     def array(self, name: str, array: Any, types: Collection[str] | None = None) -> View:
-        """An array without gaps, of one of `types`."""
+        """Checks that an argument is a contiguous array of one of `types`."""
         view = self._view(name, array, types)
         self._require(view.is_contiguous, "NotContiguous", name)
         return view
@@ -101,7 +101,7 @@ class Kernel:
         return to, self.array("src", src, [to.dtype])
 
     def element(self, name: str, array: Any, types: Collection[str]) -> View:
-        """An array of which the call uses the first element."""
+        """Checks an array argument whose first element the call uses."""
         view = self._view(name, array, types)
         self.expect_size(name, view, 1)
         return view
@@ -127,7 +127,7 @@ class Kernel:
         return self.compiler.assemble(Assembly(text), *operands)
 
     def _require(self, holds: Word, fault: str, name: str, needed: Word = 0) -> None:
-        """Refuses the call if it is known to be wrong, and else has it end the job if it is."""
+        """Rejects a call that is known to be wrong, or else emits a check that ends the job."""
         if isinstance(holds, int):
             if not holds:
                 self.refuse(
@@ -140,7 +140,7 @@ class Kernel:
         self.compiler.assemble(leaves.leaf("check", self.compiler.sm_90), *operands)
 
     def units(self, view: View, count: Word) -> tuple[int, Word]:
-        """The size of the units in which elements are copied, and the units in `count` of them."""
+        """Returns the size of the words that copy these elements, and how many `count` takes."""
         is_aligned = view.dtype in NUMBERS or view.dtype.startswith("complex")
         unit = min(view.itemsize // (2 if "complex" in view.dtype else 1), 8) if is_aligned else 1
         return unit, self.compute("mul.lo", count, view.itemsize // unit)

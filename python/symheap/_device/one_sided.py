@@ -23,7 +23,7 @@ def of_team(k: Kernel, team: Any) -> Any:
 
 @call()
 def team_translate_pe(k: Kernel, src_team: Any, pe: Any, dst_team: Any) -> Any:
-    """The number in `dst_team` of member `pe` of `src_team`, or -1."""
+    """Translates member `pe` of `src_team` to its number in `dst_team`, or -1."""
     operands = k.scalar("src_team", src_team), k.scalar("pe", pe), k.scalar("dst_team", dst_team)
     return k.compiler.number(k.leaf(k.name, *operands), "int32")
 

@@ -1,4 +1,4 @@
-"""The list of calls, from which each language makes its own functions."""
+"""The table of device calls, from which Numba and CuTe DSL each generate their functions."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ SCOPES = "", "_warp", "_block"
 @dataclass(frozen=True)
 class Call:
     name: str
-    #: It takes a `Kernel`, and then the call's arguments.
+    #: Emits the call. It takes a `Kernel`, and then the call's own arguments.
     body: Callable[..., Any]
     scope: int
     is_collective: bool
@@ -48,7 +48,7 @@ CALLS: dict[str, Call] = {}
 
 
 def call(*names: str, scoped: bool = False, is_collective: bool = False) -> Callable[[Body], Body]:
-    """Adds calls for a thread, and if `scoped` for a warp and a block."""
+    """Registers the thread form of each call, and if `scoped` its warp and block forms."""
 
     def add(body: Body) -> Body:
         for name in names or [body.__name__]:

@@ -15,14 +15,14 @@ def _names(quantifier: str) -> list[str]:
 
 @call("signal_wait_until", "signal_wait")
 def signal_wait_until(k: Kernel, signal_var: Any, cmp: Any, signal_val: Any) -> Any:
-    """Waits until the signal compares so with `signal_val`, and returns what it saw."""
+    """Waits until the signal satisfies `cmp` against `signal_val`, and returns its value."""
     operands = k.scalar("cmp", cmp), k.scalar("signal_val", signal_val, "uint64")
     return k.compiler.number(k.leaf("wait_until_u64", k.signal(signal_var), *operands), "uint64")
 
 
 @call("wait_until", "test")
 def on_one(k: Kernel, ivar: Any, cmp: Any, value: Any) -> Any:
-    """Waits until, or says whether, the first element of `ivar` compares so with `value`."""
+    """Waits for, or tests, the comparison `cmp` of the first element of `ivar` with `value`."""
     word = k.element("ivar", ivar, TYPES)
     kind, operands = (
         INTEGERS[word.dtype],
@@ -57,20 +57,20 @@ def _watch(k: Kernel, ivars: Any, indices: Any, cmp: Any, value: Any, status: An
 
 @call(*_names("all"))
 def on_all(k: Kernel, ivars: Any, cmp: Any, value: Any, status: Any = None) -> Any:
-    """Waits until, or says whether, all words whose `status` is 0 compare so."""
+    """Waits for, or tests, the comparison of every word whose `status` is 0."""
     holds = _watch(k, ivars, None, cmp, value, status)
     return None if "wait" in k.name else k.compiler.number(holds, "bool")
 
 
 @call(*_names("any"))
 def on_any(k: Kernel, ivars: Any, cmp: Any, value: Any, status: Any = None) -> Any:
-    """The index of a word whose `status` is 0 and that compares so, or -1."""
+    """Returns the index of a word whose `status` is 0 and that satisfies `cmp`, or -1."""
     return k.compiler.number(_watch(k, ivars, None, cmp, value, status), "int64")
 
 
 @call(*_names("some"))
 def on_some(k: Kernel, ivars: Any, indices: Any, cmp: Any, value: Any, status: Any = None) -> Any:
-    """Counts the words whose `status` is 0 and that compare so, and writes their `indices`."""
+    """Counts the words whose `status` is 0 and that satisfy `cmp`, and writes their `indices`."""
     if indices is None:
         k.refuse("`indices` is not an array")
     return k.compiler.number(_watch(k, ivars, indices, cmp, value, status), "int64")

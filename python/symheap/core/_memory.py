@@ -9,7 +9,7 @@ from .._memory import Shape
 from .._native import Array
 from .._refusal import DEVICE, collective
 
-#: By their address: the arrays that stay until they are freed.
+#: The arrays that live until they are freed explicitly, by address.
 KEPT: dict[int, Array] = {}
 #: The addresses of the views of peers' memory that the program has asked for.
 PEER_VIEWS: set[int] = set()
@@ -18,7 +18,7 @@ _TYPES = {"half": "float16", "float": "float32", "double": "float64", "int": "in
 
 
 def allocate(name: str, shape: Shape, dtype: Any, release: bool, morder: str = "C") -> Array:
-    """For the order "F" its axes are reversed."""
+    """Allocates a device array. For the order "F", its axes are reversed."""
     with _memory.allocation(name, "device", None):
         if morder not in ("C", "F"):
             raise InvalidError(f'`morder` is {morder!r}, and not "C" or "F"')
@@ -39,7 +39,7 @@ def is_column_major(array: Any) -> bool:
 
 
 def in_memory_order(array: Any) -> Any:
-    """An array of either order, as one in row-major order."""
+    """Views a row-major or column-major array as a row-major one."""
     return transposed(array) if is_column_major(array) else array
 
 
@@ -66,7 +66,7 @@ def peer(array: Any, pe: int) -> Array:
 
 
 def get_buffer(array: Any) -> tuple[Any, int, str]:
-    """A buffer of the same memory, its size in bytes, and the array's type."""
+    """Registers an array's memory. Returns the buffer, its size in bytes, and the array's type."""
     own = _memory.asarray(in_memory_order(array))
     return as_buffer(own), own.nbytes, str(getattr(array, "dtype", own.dtype))
 
@@ -83,7 +83,7 @@ def register(name: str, array: Any, preferred_address: Any = None) -> Array:
 
 
 def unregister(buffer: Any) -> None:
-    """Collective. Unmaps such an alias, of which no view may be used again."""
+    """Collective. Unmaps a registered buffer. No view of it may be used afterwards."""
     with collective("unregister_external_buffer", "return", space=DEVICE):
         alias = _memory.asarray(buffer)
         _native.synchronize()

@@ -1,4 +1,4 @@
-"""The stream of a call that is given none."""
+"""Chooses the stream of a call that is given none."""
 
 from typing import Any
 
@@ -6,5 +6,5 @@ from .. import _native
 
 
 def or_capturing(stream: Any) -> Any:
-    """The stream of a call. With none it is eager, unless the current stream is being captured."""
+    """Returns `stream`, or else the current stream if it is being captured, or else None."""
     return _native.capturing_stream() if stream is None else stream

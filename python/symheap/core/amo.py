@@ -1,4 +1,4 @@
-"""Atomics, which are always eager."""
+"""Atomics. They always run at once, and not on a stream."""
 
 from collections.abc import Callable
 from typing import Any

@@ -55,7 +55,7 @@ def collective_on_buffer(
     root: int = 0,
     stream: Any = None,
 ) -> None:
-    """The collective named `coll`, on the arrays' bytes as elements of `dtype`."""
+    """Runs the collective named `coll` on the arrays' bytes, as elements of `dtype`."""
     stream = or_capturing(stream)
     try:
         if dtype is not None or getattr(dest, "dtype", 0) != getattr(src, "dtype", 1):
@@ -84,7 +84,7 @@ def alltoall(team: int, dst_array: Any, src_array: Any, stream: Any = None) -> N
 
 
 def fcollect(team: int, dst_array: Any, src_array: Any, stream: Any = None) -> None:
-    """Joins the members' `src_array` in each one's `dst_array`."""
+    """All-gather: concatenates the members' `src_array` in every member's `dst_array`."""
     collective_on_buffer("fcollect", team, dst_array, src_array, stream=stream)
 
 

@@ -22,7 +22,7 @@ __all__ = [
 
 
 class InitStatus(IntEnum):
-    """How far `init` has come. The last two are for PEs that share a GPU."""
+    """The progress of initialisation. The last two values are for PEs that share a GPU."""
 
     STATUS_NOT_INITIALIZED = 0
     STATUS_IS_BOOTSTRAPPED = 1
@@ -41,12 +41,12 @@ class ThreadSupport(IntEnum):
 
 
 def init_status() -> int:
-    """An `InitStatus`."""
+    """Returns the progress of initialisation."""
     return InitStatus(_native.init_status())
 
 
 def query_thread() -> int:
-    """Any thread may make any call."""
+    """Returns the thread level, at which any thread may make any call."""
     return ThreadSupport.THREAD_MULTIPLE
 
 

@@ -1,4 +1,4 @@
-"""Starting and ending, and modules of kernels."""
+"""Initialisation and finalisation, of the job and of kernel modules."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ __all__ = [
 
 
 class UniqueID:
-    """It can be pickled, and programs also send the bytes of its `_data`."""
+    """A job's unique id. Programs send it pickled, or send the bytes of its `_data`."""
 
     def __init__(self) -> None:
         import numpy
@@ -31,7 +31,7 @@ class UniqueID:
 
 
 def get_unique_id(empty: bool = False) -> UniqueID:
-    """A name for a new job, or room for one."""
+    """Creates the unique id of a new job, or an empty one to receive an id into."""
     made = UniqueID()
     if not empty:
         made._data[:] = [*_native.unique_id()]
@@ -63,7 +63,7 @@ def init(
 
 
 def finalize() -> None:
-    """Leaves the job, and frees what the program has not."""
+    """Leaves the job, and frees the buffers that the program has not freed."""
     _native.finalize()
     if not _native.is_initialized():
         _memory.KEPT.clear()

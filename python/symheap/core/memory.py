@@ -25,12 +25,12 @@ __all__ = [
 
 
 def buffer(size: int, release: bool = False, except_on_del: bool = True) -> Any:
-    """Collective. A `cuda.core.Buffer`, which stays until `free` unless `release`."""
+    """Collective. Allocates a `cuda.core.Buffer`, which lives until `free` unless `release`."""
     return as_buffer(allocate("buffer", size, "uint8", release))
 
 
 def free(buffer: Any) -> None:
-    """Lets the memory go once all PEs have dropped their views of it. It waits for nobody.
+    """Frees the buffer once all PEs have dropped their views of it. It does not block.
 
     For a view of a peer's memory it does nothing.
     """
@@ -46,7 +46,7 @@ def get_peer_buffer(buffer: Any, pe: int) -> Any:
 
 
 def register_external_buffer(buffer: Any, preferred_address: Any = None) -> Any:
-    """Collective. A symmetric alias of a whole `cuMemCreate` allocation."""
+    """Collective. Maps a whole `cuMemCreate` allocation into the symmetric heap."""
     return as_buffer(register("register_external_buffer", buffer, preferred_address))
 
 

@@ -43,5 +43,5 @@ class NvshmemKernelObject:
 
 
 def NvshmemStream(pt_stream: Any) -> Any:
-    """The stream itself: PyTorch's need no wrapper here."""
+    """Returns the stream unchanged, since symheap takes PyTorch's streams as they are."""
     return pt_stream

@@ -28,7 +28,7 @@ __all__ = [
 
 
 def _sides(dst: Any, src: Any) -> tuple[Any, Any]:
-    """nvshmem4py copies bytes, whatever the types."""
+    """Prepares the operands of a transfer. nvshmem4py copies bytes, whatever the types are."""
     if getattr(dst, "dtype", 0) != getattr(src, "dtype", 1):
         return row(dst, "uint8"), row(src, "uint8")
     return in_memory_order(dst), in_memory_order(src)
@@ -67,7 +67,7 @@ def signal_op(
 
 
 def signal_wait(signal_var: Any, signal_val: int, signal_op: int, stream: Any = None) -> None:
-    """Waits for the signal. The value comes before the comparison, and in kernels after it."""
+    """Waits for the signal. Unlike in kernels, the value comes before the comparison."""
     value = _native.cast(signal_val, "uint64")
     _native.signal_wait_until(signal_var, signal_op, value, stream=or_capturing(stream))
 

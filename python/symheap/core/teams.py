@@ -18,7 +18,7 @@ __all__ = [
 
 @dataclass
 class TeamConfig:
-    """What a team is made with. It is no limit."""
+    """A team's configuration. `num_contexts` does not limit the team's contexts."""
 
     version: int = 0
     num_contexts: int = 0
@@ -43,7 +43,7 @@ def team_split_strided(
     config_mask: int = 0,
     new_team_name: str | None = None,
 ) -> int | None:
-    """Collective. The new team, which `Teams` then has by name, or None on the other PEs."""
+    """Collective. Returns the new team and adds it to `Teams`. Other PEs get None."""
     with collective("team_split_strided", "split", parent_team):
         contexts = _num_contexts(config, config_mask)
         team = _native.team_split_strided(parent_team, start, stride, size, contexts)
@@ -59,7 +59,7 @@ def team_split_2d(
     yaxis_mask: int = 0,
     new_team_name: str | None = None,
 ) -> tuple[int, int]:
-    """Collective. This PE's row and column, which `Teams` then has by name."""
+    """Collective. Returns this PE's row and column teams, and adds them to `Teams` by name."""
     with collective("team_split_2d", "split", parent_team):
         contexts = _num_contexts(xaxis_config, xaxis_mask), _num_contexts(yaxis_config, yaxis_mask)
         x, y = _native.team_split_2d(parent_team, xrange, contexts)
@@ -69,7 +69,7 @@ def team_split_2d(
 
 
 def team_destroy(team: int | str) -> None:
-    """Collective over the team, which may be given by its name."""
+    """Collective. Destroys a team, which is given by its handle or its name."""
     handle = Teams[team] if isinstance(team, str) else team
     _teams.team_destroy(handle)
     for name in [name for name, known in NAMED_TEAMS.items() if known == handle]:
@@ -77,10 +77,10 @@ def team_destroy(team: int | str) -> None:
 
 
 def team_translate_pe(src_team: int, src_pe: int, dest_team: int) -> int:
-    """The number in `dest_team` of member `src_pe` of `src_team`, or -1."""
+    """Translates member `src_pe` of `src_team` to its number in `dest_team`, or -1."""
     return _native.team_translate_pe(src_team, src_pe, dest_team)
 
 
 def team_get_config(team: int) -> TeamConfig:
-    """What the team was made with."""
+    """Returns the configuration that the team was created with."""
     return TeamConfig(num_contexts=_native.team_num_contexts(team))

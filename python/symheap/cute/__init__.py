@@ -1,4 +1,4 @@
-"""The calls for CuTe DSL kernels, and their hosts' symmetric tensors and launches."""
+"""Device calls for CuTe DSL kernels, and symmetric tensors and launches for their host code."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ _peer_in_kernel = globals()["get_peer_tensor"]
 
 
 def __getattr__(name: str) -> Any:
-    """Tells type checkers of the calls above."""
+    """Declares the generated device calls to type checkers."""
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -48,7 +48,7 @@ def tensor(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """Collective. A tensor on the device, which stays until `free_tensor` unless `release`."""
+    """Collective. Allocates a device tensor, which lives until `free_tensor` unless `release`."""
     if morder != "C":
         with _memory.allocation("tensor", "device", None):
             raise InvalidError(
@@ -64,7 +64,7 @@ def bytetensor(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """A `tensor` of `Int8`."""
+    """Allocates a `tensor` of `Int8`."""
     return tensor(shape, "int8", release, morder)
 
 
@@ -77,10 +77,10 @@ def get_peer_tensor(tensor: Any, pe: Any) -> Any:
 
 
 def cute_compile_helper(function: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """`cute.compile` for this PE's GPU, and an object for `library_finalize`, which is optional."""
+    """Runs `cute.compile` for this PE's GPU. Also returns an object for `library_finalize`."""
     compiled = cute.compile(function, *args, **kwargs).to(_native.open_gpu(None))
     return compiled, NvshmemKernelObject(compiled)
 
 
 def cleanup_cute() -> None:
-    """Does nothing: symheap keeps no state of CuTe's."""
+    """Does nothing, and need not be called: symheap keeps no state for a CuTe library."""

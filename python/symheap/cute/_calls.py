@@ -1,4 +1,4 @@
-"""Emitting the calls while CuTe DSL traces a kernel."""
+"""Emits the device calls while CuTe DSL traces a kernel."""
 
 import itertools
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def _word(integer: Any) -> Word:
 
 
 def _surroundings() -> Iterator[Any]:
-    """The operations around the one that is being traced, from the inside out."""
+    """The MLIR operations that enclose the one being traced, innermost first."""
     try:
         operation = ir.InsertionPoint.current.block.owner.operation
     except (ValueError, AttributeError):
@@ -45,7 +45,7 @@ def _kernel_body() -> Any:
 
 
 def _keep_loops_rolled() -> None:
-    """LLVM takes assembly to be tiny, and would unroll until the instruction cache overflows."""
+    """Stops unrolling. LLVM takes assembly to be tiny, and would overflow the instruction cache."""
     rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     for around in _surroundings():
         if around.operation.name == "scf.for" and "loop_annotation" not in around.attributes:
@@ -72,7 +72,7 @@ class _Tracer:
         )
 
     def assemble_once(self, assembly: Assembly) -> Word:
-        # LLVM is not told that it reads nothing that changes, and would leave it in a loop.
+        # LLVM does not know that this value is constant, and would not hoist it out of a loop.
         with ir.InsertionPoint.at_block_begin(_kernel_body()):
             return self.assemble(assembly)
 
@@ -119,7 +119,7 @@ class _Tracer:
         return kind(arith.bitcast(kind.mlir_type, native) if "float" in dtype else native)
 
     def moved(self, array: Any, address: Word) -> Any:
-        # Slots lie multiples of 4 GiB apart, so the alignment stays.
+        # Heap segments are multiples of 4 GiB apart, so a peer's address is aligned alike.
         space, alignment = cutlass.AddressSpace.gmem, array.iterator.alignment
         pointer = cute.make_ptr(
             array.element_type, cutlass.Int64(address), space, assumed_align=alignment

@@ -1,4 +1,4 @@
-"""Launches whose blocks are all resident together, on all PEs."""
+"""Collective launches, in which all blocks of all PEs are resident at the same time."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ def _ask(function: Any, *args: Any) -> Any:
 
 
 class CollectiveKernel:
-    """A `cute.kernel`, compiled for such launches with this `block` and arguments like `args`.
+    """A `cute.kernel`, compiled for collective launches with `block` and arguments like `args`.
 
     `shared_bytes` is all its dynamic shared memory, and `options` are those of `cute.compile`.
     Bind a `Constexpr` parameter with `functools.partial`.
@@ -47,7 +47,7 @@ class CollectiveKernel:
             )
 
         self._threads, self._shared_bytes = math.prod(sides), shared_bytes
-        #: What `cute.compile` gave, which has the PTX or the cubin if `options` keep them.
+        #: The result of `cute.compile`. It has the PTX or the cubin if `options` keep them.
         self.compiled = cute.compile(launch, 1, 1, 1, driver.CUstream(0), args, options=options)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-//! Atomics, signals and locks.
+//! Atomic memory operations (AMOs), and the signals and locks that are built on them.
 
 use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
@@ -13,28 +13,24 @@ use crate::pe::Pe;
 use crate::transport::RemoteAddr;
 use crate::{Result, lock};
 
-/// A word on a PE.
+/// An aligned word in symmetric memory on some PE, as [`Pe::resolve_words`] returns it.
 #[derive(Clone, Copy)]
 pub struct Word {
-    /// This PE's symmetric address of it.
+    /// The calling PE's symmetric address of the word.
     pub at: usize,
+    /// The PE whose word it is.
     pub pe: usize,
 }
 
-/// The contract of these calls: the word is aligned, and mapped on its PE.
-#[allow(clippy::missing_safety_doc)]
 impl Pe {
-    /// Does `op` with the first operand, and returns what the word held. A compare-and-swap
-    /// expects the second.
+    /// Applies `op` to `word` with the first operand, and returns the previous value. A
+    /// compare-and-swap compares with the second operand. Unless `fetches` is set, the result is
+    /// meaningless and the next quiet completes the operation.
+    ///
+    /// # Safety
+    /// The word is aligned for `T`, and stays mapped on its PE until the operation is complete.
     #[inline(always)]
-    pub unsafe fn atomic<T: Number>(&self, op: AmoOp, word: Word, operands: [T; 2]) -> Result<T> {
-        // SAFETY: the caller's contract.
-        unsafe { self.update(op, true, word, operands) }
-    }
-
-    /// The same, but unless it `fetches`, the result means nothing and a quiet completes it.
-    #[inline(always)]
-    pub unsafe fn update<T: Number>(
+    pub unsafe fn amo<T: Number>(
         &self,
         op: AmoOp,
         fetches: bool,
@@ -47,7 +43,8 @@ impl Pe {
             word.pe,
             size_of::<T>(),
         );
-        // SAFETY: the caller's contract.
+        // SAFETY: the word is aligned and mapped, as this function requires. The network writes
+        // `old` only before `complete` returns, and the CPU accesses only this node's host memory.
         Ok(T::from_word(unsafe {
             let at = self.on(word.pe, word.at);
             if let Some((net, place)) = self.net.as_ref().zip(RemoteAddr::of(at)) {
@@ -66,7 +63,11 @@ impl Pe {
         }))
     }
 
-    /// The GPU owns the space, so it does the update: by a kernel, unless that is a plain store.
+    /// Runs an AMO on the GPU, so that it is atomic with respect to kernels. That takes a launch,
+    /// unless it is a plain store.
+    ///
+    /// # Safety
+    /// The word is aligned, and mapped in the device space of a PE of this node.
     pub(crate) unsafe fn atomic_on_gpu(
         &self,
         kind: DataType,
@@ -77,13 +78,13 @@ impl Pe {
         let (path, answer) = (CopyPath::new(self, true)?, self.own_segment() + segment::ANSWER);
         let (gpu, queue) = path.queue().expect("the lane is the GPU's");
         if op == AmoOp::Set && kind.size() >= 4 {
-            // The kernel that waits for this signal may fill the GPU.
-            // SAFETY: the word is aligned and mapped on its PE, and the store is waited for.
+            // The driver makes this store, because the kernel that waits for it may fill the GPU.
             unsafe { queue.write_word(self.on(word.pe, word.at), kind.size(), operands[0]) }?;
             return self.wait_for(queue).map(|()| 0);
         }
         let _answering = lock(&gpu.answering);
-        // SAFETY: the caller's contract; kernels reach the answer word, and the lock makes it ours.
+        // SAFETY: the word is aligned and mapped, as this function requires. Kernels can write the
+        // result word, and the lock keeps other threads from using it.
         unsafe {
             gpu.run(
                 queue,
@@ -94,11 +95,14 @@ impl Pe {
         }
     }
 
-    /// Updates a signal after the copies of `path`.
+    /// Updates a signal after the copies that were started on `path`.
+    ///
+    /// # Safety
+    /// The word is an aligned `u64` that stays mapped on its PE until the update is complete.
     #[inline]
     pub unsafe fn signal(&self, path: &CopyPath, word: Word, signal: Signal) -> Result<()> {
         let (op, value) = signal.parts();
-        // SAFETY: the caller's contract.
+        // SAFETY: the word is aligned and stays mapped, as this function requires.
         unsafe {
             if let CopyPath::Stream(gpu, queue) = path {
                 let (Word { at, pe }, operands) = (word, [value; 2]);
@@ -110,21 +114,23 @@ impl Pe {
             }
             path.finish_for_signal()?;
             fence(Ordering::Release);
-            self.update(op, false, word, [value; 2]).map(drop)
+            self.amo(op, false, word, [value; 2]).map(drop)
         }
     }
 }
 
-/// A lock is a word on one PE: the next ticket in its high half, and in its low half the one that
-/// is served. It is 0 when nobody holds it.
+/// A lock is a ticket lock in one word on one PE. The high half is the next ticket, and the low
+/// half the ticket being served. The word is 0 when the lock is free.
 const TICKET: u64 = 1 << 32;
 
-#[allow(clippy::missing_safety_doc)]
 impl Pe {
-    /// Takes the lock. PEs get it in the order in which they ask.
+    /// Takes the lock. PEs acquire it in the order in which they ask.
+    ///
+    /// # Safety
+    /// The word is an aligned `u64` that is mapped on its PE.
     pub unsafe fn set_lock(&self, word: Word) -> Result<()> {
-        // SAFETY: the caller's contract.
-        let atomic = |op, value| unsafe { self.atomic(op, word, [value; 2]) };
+        // SAFETY: the word is aligned and mapped, as this function requires.
+        let atomic = |op, value| unsafe { self.amo(op, true, word, [value; 2]) };
         let seen = atomic(AmoOp::Add, TICKET)?;
         let ahead = Cell::new(0);
         let is_ours = |word: u64| {
@@ -141,23 +147,29 @@ impl Pe {
         )
     }
 
-    /// Takes the lock if it is free, and says whether it was.
+    /// Takes the lock if it is free, and returns whether it was.
+    ///
+    /// # Safety
+    /// The word is an aligned `u64` that is mapped on its PE.
     pub unsafe fn try_lock(&self, word: Word) -> Result<bool> {
-        // SAFETY: the caller's contract.
-        let was_free = unsafe { self.atomic(AmoOp::CompareSwap, word, [TICKET, 0]) }? == 0;
+        // SAFETY: the word is aligned and mapped, as this function requires.
+        let was_free = unsafe { self.amo(AmoOp::CompareSwap, true, word, [TICKET, 0]) }? == 0;
         if was_free { Ok(true) } else { self.job.look_up().map(|()| false) }
     }
 
-    /// Completes this PE's transfers, and passes the lock on.
+    /// Completes this PE's transfers, and releases the lock.
+    ///
+    /// # Safety
+    /// The word is an aligned `u64` that is mapped on its PE.
     pub unsafe fn clear_lock(&self, word: Word) -> Result<()> {
         self.quiet()?;
-        // The likeliest: we have the first ticket, and nobody waits.
+        // The first guess is the commonest case: we hold the first ticket, and nobody waits.
         let mut expected = TICKET;
         loop {
             let (next, served) = ((expected / TICKET) as u32, (expected as u32).wrapping_add(1));
             let new = if next == served { 0 } else { u64::from(next) * TICKET + u64::from(served) };
-            // SAFETY: the caller's contract.
-            let seen = unsafe { self.atomic(AmoOp::CompareSwap, word, [new, expected]) }?;
+            // SAFETY: the word is aligned and mapped, as this function requires.
+            let seen = unsafe { self.amo(AmoOp::CompareSwap, true, word, [new, expected]) }?;
             if seen == expected {
                 return Ok(());
             }

@@ -1,4 +1,4 @@
-//! Making the program's own allocations on the GPU symmetric.
+//! Registering the program's own GPU allocations as symmetric buffers.
 
 use symheap_device::abi::Call;
 
@@ -8,8 +8,8 @@ use crate::pe::Pe;
 use crate::{Error, ErrorKind, Result, ensure};
 
 impl Pe {
-    /// Collective over the PEs that have a GPU. Maps each one's allocation of `bytes` at `from`
-    /// into the device heap, at `wanted` if that is free, and returns the address.
+    /// Collective over the PEs that have a GPU. Maps each PE's allocation of `bytes` at `from` into
+    /// the device heap, at `wanted` if that is free, and returns the symmetric address.
     pub fn borrow(&self, from: usize, bytes: usize, wanted: usize) -> Result<usize> {
         let team = self.device_team()?;
         let heap = &self.link(team, Call::Borrow)?.heap;
@@ -28,7 +28,8 @@ impl Pe {
         self.publish_allocation_table().map(|()| at)
     }
 
-    /// Collective likewise. Unmaps the `bytes` at `at` that [`borrow`](Self::borrow) gave.
+    /// Collective over the PEs that have a GPU. Unmaps the `bytes` at `at` that
+    /// [`borrow`](Self::borrow) returned.
     pub fn give_back(&self, at: usize, bytes: usize) -> Result<()> {
         let team = self.device_team()?;
         let heap = &self.link(team, Call::Return)?.heap;

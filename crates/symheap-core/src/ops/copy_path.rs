@@ -1,4 +1,4 @@
-//! Moving bytes: by the CPU, or through a GPU's queue if either side is in GPU memory.
+//! Copy paths, which move bytes by the CPU, the GPU or the network, and the calls that order them.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -6,69 +6,73 @@ use std::sync::atomic::{Ordering, fence};
 use symheap_device::abi::Rows;
 
 use super::remote;
-use super::remote::Far;
+use super::remote::RemoteCopies;
 use crate::Result;
 use crate::base::{host_copy, host_zero};
 use crate::gpu::Queue;
 use crate::pe::{DeviceState, Pe};
 use crate::transport::RemoteAddr;
 
-/// Where copies are made, in order.
+/// What makes a call's copies. The copies on one path run in order.
 pub enum CopyPath<'a> {
-    /// By the calling thread.
+    /// The calling thread copies. Both sides must be in this node's host memory.
     Cpu,
-    /// In the PE's queue for transfers. Its copies wait for no kernel, and its atomics need room for a block.
-    Transfers(&'a DeviceState, Arc<dyn Queue>),
-    /// In one of the program's streams, by a kernel, which must reach both sides. The driver would
-    /// make the host wait for a copy from host memory to host memory.
+    /// The PE's transfer queue on the GPU. Its copies wait for no kernel, and its atomics need room
+    /// for one block.
+    Gpu(&'a DeviceState, Arc<dyn Queue>),
+    /// A kernel on one of the program's streams, which must reach both sides. The driver is not
+    /// used, because it blocks the host during a copy from host memory to host memory.
     Stream(&'a DeviceState, &'a dyn Queue),
-    /// Over the network.
-    Far(Far<'a>),
+    /// The network copies to or from another node.
+    Remote(RemoteCopies<'a>),
 }
 
-/// The contract of the copying methods: the ranges stay mapped, and the destination free of
-/// references, until the copy is complete. The CPU's lane is given host memory only.
-#[allow(clippy::missing_safety_doc)]
 impl<'a> CopyPath<'a> {
-    /// The lane of a call of the host, which may involve memory `on_gpu`.
+    /// Chooses the path of a host call on this node, which involves GPU memory if `on_gpu` is set.
     #[inline]
     pub fn new(pe: &'a Pe, on_gpu: bool) -> Result<Self> {
         if on_gpu { Self::transfers(pe) } else { Ok(Self::Cpu) }
     }
 
-    /// The same for copies between two addresses, of which one may be a [`RemoteAddr`]. That one does
-    /// not count as `on_gpu`.
+    /// Chooses the path between two addresses, one of which may be a [`RemoteAddr`]. Memory on
+    /// another node does not count as `on_gpu`.
     #[inline]
     pub fn between(pe: &'a Pe, [dst, src]: [usize; 2], on_gpu: bool) -> Result<Self> {
         match pe.net.as_ref().filter(|_| RemoteAddr::of(dst | src).is_some()) {
-            Some(net) => Ok(Self::Far(Far::new(pe, net, on_gpu))),
+            Some(net) => Ok(Self::Remote(RemoteCopies::new(pe, net, on_gpu))),
             None => Self::new(pe, on_gpu),
         }
     }
 
-    /// The same for a PE that has just waited for its streams. It takes no connection to the GPU.
+    /// Like [`new`](Self::new), for a PE that has just waited for its streams. It uses the main
+    /// stream, and so does not take another of the GPU's hardware queues.
     pub fn after_streams(pe: &'a Pe, on_gpu: bool) -> Result<Self> {
         let gpu = on_gpu.then(|| pe.gpu()).transpose()?;
-        Ok(gpu.map_or(Self::Cpu, |gpu| Self::Transfers(gpu, Arc::clone(&gpu.streams.main))))
+        Ok(gpu.map_or(Self::Cpu, |gpu| Self::Gpu(gpu, Arc::clone(&gpu.streams.main))))
     }
 
     fn transfers(pe: &'a Pe) -> Result<Self> {
         let gpu = pe.gpu()?;
-        Ok(Self::Transfers(gpu, gpu.streams.transfers(&*gpu.backend)?))
+        Ok(Self::Gpu(gpu, gpu.streams.transfers(&*gpu.backend)?))
     }
 
     #[inline]
     pub(crate) fn queue(&self) -> Option<(&DeviceState, &dyn Queue)> {
         match self {
-            Self::Cpu | Self::Far(_) => None,
-            Self::Transfers(gpu, queue) => Some((gpu, &**queue)),
+            Self::Cpu | Self::Remote(_) => None,
+            Self::Gpu(gpu, queue) => Some((gpu, &**queue)),
             Self::Stream(gpu, queue) => Some((gpu, *queue)),
         }
     }
 
+    /// Starts a copy of `bytes`.
+    ///
+    /// # Safety
+    /// Both ranges are reachable by this path. They stay mapped, and no reference that is in use
+    /// points at the destination, until the copy is complete.
     #[inline]
     pub unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: this path reaches the memory, which stays mapped, as this function requires.
         unsafe {
             match self {
                 _ if bytes == 0 || dst == src => Ok(()),
@@ -76,18 +80,22 @@ impl<'a> CopyPath<'a> {
                     host_copy(dst, src, bytes);
                     Ok(())
                 }
-                Self::Transfers(_, queue) => queue.copy(dst, src, bytes),
+                Self::Gpu(_, queue) => queue.copy(dst, src, bytes),
                 Self::Stream(gpu, queue) => {
                     gpu.run(*queue, remote::copy(Rows::contiguous(dst, src, bytes)))
                 }
-                Self::Far(far) => far.copy(dst, src, bytes),
+                Self::Remote(copies) => copies.copy(dst, src, bytes),
             }
         }
     }
 
+    /// Starts a strided copy.
+    ///
+    /// # Safety
+    /// Each row meets the requirements of [`copy`](Self::copy).
     pub unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
         let rows @ Rows { dst, src, bytes, count, .. } = rows.merged();
-        // SAFETY: the caller's contract.
+        // SAFETY: this path reaches the memory, which stays mapped, as this function requires.
         unsafe {
             match self {
                 _ if count == 1 => self.copy(dst, src, bytes),
@@ -95,22 +103,31 @@ impl<'a> CopyPath<'a> {
                     rows.each().for_each(|(dst, src)| host_copy(dst, src, bytes));
                     Ok(())
                 }
-                Self::Transfers(_, queue) => queue.copy_rows(rows),
+                Self::Gpu(_, queue) => queue.copy_rows(rows),
                 Self::Stream(gpu, queue) => gpu.run(*queue, remote::copy(rows)),
-                Self::Far(far) => rows.each().try_for_each(|(dst, src)| far.copy(dst, src, bytes)),
+                Self::Remote(copies) => {
+                    rows.each().try_for_each(|(dst, src)| copies.copy(dst, src, bytes))
+                }
             }
         }
     }
 
-    /// Has a stream store the low `bytes` of `value`, which are at most 8 and aligned.
+    /// Queues a store of the low `bytes` of `value`, at most 8. The path must be a stream.
+    ///
+    /// # Safety
+    /// `at` is aligned, and stays mapped until the stream has passed the store.
     pub unsafe fn set(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
-        let (gpu, queue) = self.queue().expect("the lane is a stream");
-        // SAFETY: the caller's contract.
+        let (gpu, queue) = self.queue().expect("the copy path is a stream");
+        // SAFETY: this path reaches the memory, which stays mapped, as this function requires.
         unsafe { gpu.run(queue, remote::set(at, bytes, value)) }
     }
 
+    /// Starts to fill `bytes` with zeros.
+    ///
+    /// # Safety
+    /// The range meets the requirements of a destination of [`copy`](Self::copy).
     pub(crate) unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: this path reaches the memory, which stays mapped, as this function requires.
         unsafe {
             match self.queue() {
                 _ if bytes == 0 => {}
@@ -121,28 +138,29 @@ impl<'a> CopyPath<'a> {
         Ok(())
     }
 
-    /// Completes the copies of a call of the host, or at least their local side.
+    /// Completes a host call's copies, at least on the local side.
     #[inline]
     pub fn finish(&self) -> Result<()> {
         match self {
-            Self::Transfers(_, queue) => queue.finish(),
-            Self::Far(far) => far.finish(),
+            Self::Gpu(_, queue) => queue.finish(),
+            Self::Remote(copies) => copies.finish(),
             _ => Ok(()),
         }
     }
 
-    /// The same before a signal to the same PE, which a small copy can then travel with.
+    /// Like [`finish`](Self::finish), before a signal to the same PE. A small remote copy stays
+    /// queued, and is sent together with the signal.
     #[inline]
     pub fn finish_for_signal(&self) -> Result<()> {
-        if let Self::Far(far) = self { far.settle() } else { self.finish() }
+        if let Self::Remote(copies) = self { copies.finish_for_signal() } else { self.finish() }
     }
 
-    /// Leaves that to the next [`Pe::quiet`].
+    /// Leaves the completion of the copies to the next [`Pe::quiet`].
     #[inline]
     pub fn finish_later(&self) {
         match self {
-            Self::Transfers(gpu, _) => _ = gpu.started.fetch_add(1, Ordering::AcqRel),
-            Self::Far(far) => far.finish_later(),
+            Self::Gpu(gpu, _) => _ = gpu.started.fetch_add(1, Ordering::AcqRel),
+            Self::Remote(copies) => copies.finish_later(),
             _ => {}
         }
     }
@@ -175,16 +193,18 @@ impl Pe {
         self.complete_transfers()
     }
 
-    /// Completes them for whoever sees this PE's next message.
+    /// Completes this PE's puts, signals and atomics, as seen by any PE that receives its next
+    /// message.
     #[inline]
     pub(crate) fn complete(&self) -> Result<()> {
         fence(Ordering::Release);
         let sent = self.net.as_ref().map_or(Ok(()), |net| net.quiet(self.me));
-        // Even if that failed, since the caller may now free what the GPU is copying.
+        // The GPU's copies are waited for even after an error, since the caller may now free their
+        // memory.
         sent.and(self.complete_transfers())
     }
 
-    /// Completes them.
+    /// Completes this PE's earlier transfers, signals and atomics.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
         fence(Ordering::SeqCst);

@@ -1,4 +1,4 @@
-//! A PE's collective calls on its heaps.
+//! Collective allocation, freeing and trimming of a PE's heaps, and the creation of memory spaces.
 
 use std::sync::Arc;
 
@@ -11,40 +11,49 @@ use crate::pe::Pe;
 use crate::team::{Exchange, TeamState};
 use crate::{Result, bail, ensure};
 
-/// What a new block holds.
+/// The initial contents of a new block.
 #[derive(Clone, Copy)]
 pub enum Fill {
-    /// Whatever was there.
+    /// The block is not initialised.
     Nothing,
+    /// The block is filled with zeros.
     Zeros,
-    /// The `bytes` at `from`, and after them whatever was there or `zeros`.
+    /// The block begins with a copy of other memory.
     Copy {
+        /// The address of the source.
         from: usize,
+        /// The size of the source, of which as much as fits is copied.
         bytes: usize,
+        /// Whether the rest of the block is zeroed.
         zeros: bool,
     },
 }
 
-/// Where a further space's memory is.
+/// Where the memory of a created space is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Location {
-    Host { numa_node: Option<usize> },
+    /// In host memory.
+    Host {
+        /// The NUMA node to bind the memory to.
+        numa_node: Option<usize>,
+    },
+    /// In GPU memory.
     Device,
 }
 
-/// What a space offers this PE: `shmem_space_get_caps`.
+/// The operations that a space supports on this PE: `shmem_space_get_caps`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// Puts and gets.
+    /// Puts and gets work.
     pub rma: bool,
-    /// Collectives.
+    /// Collectives work.
     pub collectives: bool,
-    /// Atomics on all PEs that have it.
+    /// Atomics work between all PEs that have the space.
     pub atomics: bool,
-    /// The host's loads and stores reach it, on all PEs.
+    /// The host's loads and stores reach the space on all PEs.
     pub direct_access: bool,
-    /// All PEs have it.
+    /// All PEs have the space.
     pub world_access: bool,
     /// A buffer has the same address on all PEs.
     pub identical_addresses: bool,
@@ -61,6 +70,7 @@ impl Capabilities {
 }
 
 impl Pe {
+    /// Returns the capabilities of the default device space, or of the host space.
     pub fn capabilities(&self, on_device: bool) -> Capabilities {
         let size = |which| self.predefined(which).map(|team| team.members().size());
         let has = !on_device || self.layout.has_gpu(self.me);
@@ -71,25 +81,26 @@ impl Pe {
                 || has && size(Predefined::GpuAtomic) == size(Predefined::GpuShared),
             direct_access: !on_device && !self.job.is_multi_node(),
             world_access: !on_device || !self.layout.is_mixed(),
-            // Each PE has a slot of its own.
+            // Each PE has its own segment, at its own address.
             identical_addresses: false,
         }
     }
 
-    /// The team of the default device space.
+    /// Returns the team of the default device space, or the reason why this PE has no GPU.
     pub fn device_team(&self) -> Result<&Arc<TeamState>> {
         self.gpu_team().ok_or_else(|| self.process.plan.lack(self.me))
     }
 
-    /// Collective. The default heap of a space, ready for allocations of `team`.
+    /// Collective. Returns the default heap of a space, ready for allocations by `team`.
     pub fn heap(&self, team: &TeamState, on_device: bool) -> Result<&Arc<Heap>> {
         if on_device { self.link(team, Call::Alloc).map(|gpu| &gpu.heap) } else { Ok(&self.host) }
     }
 
-    /// Collective. It completes this PE's transfers and waits for its streams.
+    /// Collective. Allocates a block, after completing this PE's transfers and waiting for its
+    /// streams.
     ///
     /// # Safety
-    /// What `fill` copies is readable.
+    /// The source of a [`Fill::Copy`] is readable.
     pub unsafe fn allocate(
         &self,
         team: &TeamState,
@@ -102,7 +113,8 @@ impl Pe {
         let (at, size) = (block.addresses.start, request.count * request.size);
         let write = |from, bytes, zeros| {
             let path = CopyPath::after_streams(self, heap.on_device)?;
-            // SAFETY: the block is mapped and ours, and the caller's contract.
+            // SAFETY: the new block is mapped and unused, and the source is readable, as this
+            // function requires.
             unsafe {
                 path.copy(at, from, bytes)?;
                 path.zero(at + bytes, if zeros { size - bytes } else { 0 })?;
@@ -127,7 +139,7 @@ impl Pe {
         self.publish_allocation_table().map(|()| block)
     }
 
-    /// Whether a PE that has the space of `heap` is not in `team`.
+    /// Whether `team` lacks some of the PEs that have the space of `heap`.
     #[inline]
     pub fn is_partial(&self, team: &TeamState, heap: &Heap) -> bool {
         let all = heap.on_device.then(|| self.gpu_team()).flatten().unwrap_or(&self.teams.world);
@@ -135,9 +147,10 @@ impl Pe {
     }
 
     fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
-        // Taken first: all work on these blocks was launched before they were dropped.
+        // These are taken before the wait below, which then covers all work that was launched on
+        // them.
         let retired = heap.take_retired(exchange.members());
-        // This also keeps mapping, which waits for the whole GPU, from waiting on a kernel forever.
+        // Mapping waits for the whole GPU, so it could otherwise wait for ever on a running kernel.
         if let Err(error) = self.complete_all() {
             heap.retire_again(&retired);
             return Err(exchange.refuse(Call::Alloc, &error));
@@ -147,7 +160,7 @@ impl Pe {
         Ok(block)
     }
 
-    /// Checks that `team` allocated a block at `at`, and that it is the one that was `found`.
+    /// Checks that the block that was `found` starts at `at`, and that `team` allocated it.
     fn check_block(team: &TeamState, heap: &Heap, at: usize, found: Option<&Block>) -> Result<()> {
         let Some(block) = found.filter(|block| block.addresses.start == at) else {
             bail!(Invalid, "{at:#x} is not the start of a block of the {} heap", heap.name);
@@ -164,7 +177,7 @@ impl Pe {
 
     /// Collective. Waits until all members have called with the block at `at` and the same new
     /// `size`, and returns the block.
-    pub fn meet_at(
+    pub fn barrier_on_block(
         &self,
         team: &TeamState,
         call: Call,
@@ -185,7 +198,7 @@ impl Pe {
         let (block, shrinks) = heap.block_to_free(self, at).unzip();
         let ready = Self::check_block(team, heap, at, block.as_ref());
         self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
-        // A message that is not empty asks for the heap to shrink, which takes no step of its own.
+        // A non-empty message asks the members to shrink the heap, which saves a separate step.
         let shrinks = shrinks == Some(true);
         exchange.step(Signature { call, arguments: [self.place_of(at), 0, 0] }, shrinks.into())?;
         heap.free(at);
@@ -196,7 +209,7 @@ impl Pe {
         self.publish_allocation_table()
     }
 
-    /// Collective over all PEs that have the space. A further space of at least `bytes` on each.
+    /// Collective over the PEs that have the parent space. Creates a space of at least `bytes`.
     pub fn create_space(
         &self,
         team: &TeamState,
@@ -208,16 +221,17 @@ impl Pe {
         let request =
             Request { count: bytes.div_ceil(GRANULE).max(1), size: GRANULE, align: GRANULE };
         let mut block = self.place(&mut exchange, parent, request)?;
-        // In a checked job it has a gap behind it.
+        // In a checked job the block has a guard gap behind it, which is not part of the space.
         block.addresses.end = block.addresses.start + request.count * GRANULE;
         let node = if let Location::Host { numa_node } = location { numa_node } else { None };
         let mut bind = || {
-            // Pages that the range has already stay where they are, so it gets new ones.
+            // Binding does not move existing pages, so they are discarded first.
             self.conceal(block.members.iter(), &block.addresses);
             self.forget_regions();
             exchange.barrier(Call::Alloc)?;
             let bound = node.map_or(Ok(()), |_| {
-                // SAFETY: whole granules that are ours, and that no GPU has registered.
+                // SAFETY: the range is whole granules of the new block, and no GPU has them
+                // registered.
                 unsafe { self.process.host_window.discard(block.addresses.clone()) };
                 Pool::bind(&block.addresses, node)
             });
@@ -233,7 +247,7 @@ impl Pe {
         Ok(Arc::new(Pool::heap(Arc::clone(parent), block.addresses, block.members, node.is_some())))
     }
 
-    /// Collective. Gives back the memory of both heaps that has no block, and returns its size.
+    /// Collective. Releases the memory of both heaps that holds no block, and returns its size.
     pub fn trim(&self) -> Result<usize> {
         let world = &self.teams.world;
         let trim = |team: &TeamState, heap: &Heap| {
@@ -250,7 +264,7 @@ impl Pe {
             Some(team) => self.heap(team, true).and_then(|heap| trim(team, heap)),
             None => Ok(0),
         };
-        // The PEs without a GPU wait for this one.
+        // This runs even after an error above, because the PEs without a GPU wait in it.
         let on_host = trim(world, &self.host);
         self.publish_allocation_table().and(Ok(on_device? + on_host?))
     }

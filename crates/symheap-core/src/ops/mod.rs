@@ -1,13 +1,24 @@
-//! The host's calls, on addresses and bytes. The Rust and C interfaces are typed layers over them.
+//! The host's operations, on addresses and bytes. Rust, C and Python are typed layers over them.
 //!
-//! A symmetric address is this PE's own, in one of its slots, and a PE number is the world's.
+//! A *symmetric address* is the calling PE's own address of an object, in one of its segments. PE
+//! numbers are those of the world team. Each kind of operation has one entry, which checks its
+//! operands through the front end's [`Resolver`]:
+//!
+//! | operation | entry |
+//! |---|---|
+//! | put, get, put with a signal | [`Pe::rma`](crate::pe::Pe::rma) |
+//! | atomic, signal, lock, wait | [`Pe::resolve_words`](crate::pe::Pe::resolve_words), then [`Pe::amo`](crate::pe::Pe::amo) or its like |
+//! | collective on data | [`Pe::checked_collective`](crate::pe::Pe::checked_collective) |
 
 mod amo;
 mod borrow;
 mod coll;
+mod collective;
 mod copy_path;
 pub mod memory;
 mod remote;
+mod resolve;
+mod rma;
 mod settle;
 pub mod teams;
 mod wait;
@@ -15,4 +26,7 @@ mod wait;
 pub use amo::Word;
 pub(crate) use coll::for_kernel;
 pub use coll::{Collective, Pattern, Via};
+pub use collective::Operands;
 pub use copy_path::CopyPath;
+pub use resolve::{Resolver, check_members};
+pub use rma::{Completion, Direction, Strides, Transfer};

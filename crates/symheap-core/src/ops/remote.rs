@@ -1,4 +1,5 @@
-//! Copies to and from other machines. GPU memory goes through a stage, unless the network reaches it.
+//! Copies to and from other nodes. GPU memory goes through a bounce buffer, unless the NIC reaches
+//! it.
 
 use std::cell::Cell;
 
@@ -9,8 +10,8 @@ use crate::Result;
 use crate::pe::{Pe, bounce};
 use crate::transport::{Net, Pending, RemoteAddr};
 
-/// The copies of one call of the host.
-pub struct Far<'a> {
+/// The inter-node copies of one host call.
+pub struct RemoteCopies<'a> {
     pe: &'a Pe,
     net: &'a Net,
     /// Whether their local side is GPU memory.
@@ -18,24 +19,25 @@ pub struct Far<'a> {
     pending: Cell<Pending>,
 }
 
-impl<'a> Far<'a> {
-    pub fn new(pe: &'a Pe, net: &'a Net, on_gpu: bool) -> Self {
+impl<'a> RemoteCopies<'a> {
+    pub(super) fn new(pe: &'a Pe, net: &'a Net, on_gpu: bool) -> Self {
         Self { pe, net, on_gpu, pending: Cell::new(0) }
     }
 
     /// # Safety
-    /// As for [`CopyPath::copy`].
+    /// One address is a [`RemoteAddr`]. The other is valid for `bytes` until the copy is complete.
     #[inline(never)]
-    pub unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
+    pub(super) unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
         let (&Self { pe, net, .. }, is_put) = (self, RemoteAddr::of(dst).is_some());
-        let (place, local) = if is_put { (RemoteAddr(dst), src) } else { (RemoteAddr(src), dst) };
+        let (remote, local) = if is_put { (RemoteAddr(dst), src) } else { (RemoteAddr(src), dst) };
         let note = |pending: Pending| self.pending.set(self.pending.get().max(pending));
-        // SAFETY: the caller's contract, and a piece fits the stage, which is waited for.
+        // SAFETY: the local side is valid, as this function requires. Each piece fits the bounce
+        // buffer, and is complete before the buffer is reused.
         unsafe {
             if !self.on_gpu {
-                return net.transfer(pe.me, is_put, place, local, bytes).map(note);
+                return net.transfer(pe.me, is_put, remote, local, bytes).map(note);
             }
-            // Only the heap is known to be fit for a network card.
+            // Only the heap is known to be memory that a NIC can register.
             let gpu = pe.gpu()?;
             let device = gpu
                 .backend
@@ -43,46 +45,51 @@ impl<'a> Far<'a> {
                 .ordinal
                 .filter(|_| net.reaches_gpus && gpu.heap.is_backed(local));
             let direct = device.map(|device| {
-                net.transfer_directly(pe.me, is_put, place, (local, bytes, Some(device)))
+                net.transfer_directly(pe.me, is_put, remote, (local, bytes, Some(device)))
             });
             let (done, pending) = direct.transpose()?.unwrap_or_default();
             note(pending);
-            let (path, stage) = (CopyPath::new(pe, true)?, pe.take_bounce_buffer()?);
+            let (path, buffer) = (CopyPath::new(pe, true)?, pe.take_bounce_buffer()?);
             for done in (done..bytes).step_by(bounce::BYTES) {
                 let len = bounce::BYTES.min(bytes - done);
                 if is_put {
-                    path.copy(stage.at, local + done, len).and(path.finish())?;
+                    path.copy(buffer.at, local + done, len).and(path.finish())?;
                 }
-                net.complete(pe.me, net.transfer(pe.me, is_put, place.plus(done), stage.at, len)?)?;
+                net.complete(
+                    pe.me,
+                    net.transfer(pe.me, is_put, remote.plus(done), buffer.at, len)?,
+                )?;
                 if !is_put {
-                    path.copy(local + done, stage.at, len).and(path.finish())?;
+                    path.copy(local + done, buffer.at, len).and(path.finish())?;
                 }
             }
         }
         Ok(())
     }
 
+    /// Sends the queued copies, and waits until their local side is complete.
     #[inline(never)]
-    pub fn finish(&self) -> Result<()> {
+    pub(super) fn finish(&self) -> Result<()> {
         self.net.complete(self.pe.me, self.pending.get())
     }
 
-    /// The same, but what is queued stays so.
+    /// Waits until the local side is complete, but leaves small copies queued for the next message.
     #[inline(never)]
-    pub fn settle(&self) -> Result<()> {
+    pub(super) fn finish_for_signal(&self) -> Result<()> {
         self.net.await_tickets(self.pe.me, self.pending.get())
     }
 
+    /// Leaves the queued copies to be sent later.
     #[inline(never)]
-    pub fn finish_later(&self) {
+    pub(super) fn finish_later(&self) {
         self.net.send_later();
     }
 }
 
-/// A stream's work for `rows`, of which one side may be a [`RemoteAddr`].
+/// Returns the stream work that copies `rows`. If one side is remote, that is a proxy request.
 pub fn copy(rows: Rows) -> Work {
     let Rows { dst, dst_step, src, src_step, bytes, count } = rows;
-    let (proxy_op, [far, near], [remote_step, near_step]) =
+    let (proxy_op, [remote, local], [remote_step, local_step]) =
         match (RemoteAddr::of(dst), RemoteAddr::of(src)) {
             (Some(_), _) => (ProxyOp::Put, [dst, src], [dst_step, src_step]),
             (_, Some(_)) => (ProxyOp::Get, [src, dst], [src_step, dst_step]),
@@ -90,11 +97,11 @@ pub fn copy(rows: Rows) -> Work {
         };
     Work::ProxyRequest(
         RequestHeader::new(proxy_op, [0; 2], 0),
-        [far, near, bytes, count - 1, remote_step as usize, near_step as usize, 0],
+        [remote, local, bytes, count - 1, remote_step as usize, local_step as usize, 0],
     )
 }
 
-/// The same for a store of the low `bytes` of `value`.
+/// Returns the stream work that stores the low `bytes` of `value` at `at`, which may be remote.
 pub fn set(at: usize, bytes: usize, value: u64) -> Work {
     if RemoteAddr::of(at).is_none() {
         return Work::Set { at, bytes, value };

@@ -1,4 +1,4 @@
-//! Waiting for, and testing, this PE's words. Those in GPU memory are copied for each look.
+//! Waits and tests on this PE's words. Words in GPU memory are copied to the host for each poll.
 
 use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
@@ -10,18 +10,20 @@ use super::CopyPath;
 use crate::Result;
 use crate::pe::Pe;
 
-/// The contract of these calls: the words are aligned, and in this PE's symmetric memory. Unless
-/// told to `wait` they look once.
-#[allow(clippy::missing_safety_doc)]
+/// Each of these calls polls until it succeeds if `wait` is set, and otherwise polls once.
 impl Pe {
-    /// Gives `look` the address of the words of `condition`, or of a copy, until it finds something.
-    /// `awaited` gives the word that it waits for, unless any would do.
+    /// Calls `inspect` with the address of the words of `condition`, or of a host copy, until it finds
+    /// something. For a hang report, `awaited` gives the index of the missing word, unless any
+    /// would do.
+    ///
+    /// # Safety
+    /// The words are aligned and in this PE's symmetric memory.
     #[inline(always)]
-    unsafe fn watch<'a, T: Integer, R>(
+    unsafe fn poll_words<'a, T: Integer, R>(
         &self,
         condition: Condition<'a, T>,
         wait: bool,
-        mut look: impl FnMut(usize) -> Option<R>,
+        mut inspect: impl FnMut(usize) -> Option<R>,
         awaited: impl Fn() -> Option<usize>,
     ) -> Result<Option<R>> {
         let (at, len) = condition.words();
@@ -29,28 +31,29 @@ impl Pe {
         if wait && !on_device {
             let mut found = None;
             if self.job.spin(|| {
-                found = look(at);
+                found = inspect(at);
                 found.is_some()
             }) {
                 return Ok(found);
             }
         }
         let mut copy = vec![T::zeroed(); if on_device { len } else { 0 }];
-        let looked_at = if on_device { copy.as_mut_ptr() as usize } else { at };
+        let polled_at = if on_device { copy.as_mut_ptr() as usize } else { at };
         let mut poll = || {
             if !on_device {
-                return Ok(look(at));
+                return Ok(inspect(at));
             }
-            let (path, to) = (CopyPath::new(self, true)?, looked_at);
-            // SAFETY: the caller's contract; the copy has that size, and is waited for.
+            let (path, to) = (CopyPath::new(self, true)?, polled_at);
+            // SAFETY: the words are mapped, as this function requires. The copy has their size, and
+            // is waited for.
             unsafe { path.copy(to, at, len * size_of::<T>()) }.and_then(|()| path.finish())?;
             fence(Ordering::Acquire);
-            Ok(look(to))
+            Ok(inspect(to))
         };
         let describe = || {
-            // SAFETY: the words, or the copy that the latest poll made.
-            let (topic, mut values) = unsafe { condition.on_copy(looked_at) }.describe(awaited());
-            values[0] = self.as_the_program_has(at + (values[0] as usize - looked_at)) as u64;
+            // SAFETY: this is the address of the words, or of the copy that the latest poll made.
+            let (topic, mut values) = unsafe { condition.on_copy(polled_at) }.describe(awaited());
+            values[0] = self.as_the_program_has(at + (values[0] as usize - polled_at)) as u64;
             Ok(crate::job::Wait::for_word(topic, values))
         };
         match poll()? {
@@ -60,107 +63,130 @@ impl Pe {
         }
     }
 
-    /// What the word at `at` holds, if it compares so with `value`.
+    /// Returns the value of the word at `at`, if it satisfies `cmp` against `value`.
+    ///
+    /// # Safety
+    /// The word is aligned and in this PE's symmetric memory.
     #[inline(always)]
-    pub unsafe fn watch_one<T: Integer>(
+    pub unsafe fn wait_one<T: Integer>(
         &self,
         at: usize,
         cmp: Cmp,
         value: T,
         wait: bool,
     ) -> Result<Option<T>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
         unsafe {
-            let look = |at| {
+            let inspect = |at| {
                 let seen = T::from_word(perform::<T>(AmoOp::Fetch, true, at, 0, 0));
                 cmp.holds(seen, value).then_some(seen)
             };
-            self.watch(
+            self.poll_words(
                 Condition::from_raw_parts((at, 1), cmp, value, None, None),
                 wait,
-                look,
+                inspect,
                 || Some(0),
             )
         }
     }
 
     /// Reads this PE's signal at `at`.
+    ///
+    /// # Safety
+    /// The word is an aligned `u64` in this PE's symmetric memory.
     pub unsafe fn signal_fetch(&self, at: usize) -> Result<u64> {
-        // Users loop on this.
+        // Programs spin on this call, so it has to notice a failed job.
         self.job.look_up()?;
-        // SAFETY: the caller's contract.
-        unsafe { self.watch_one(at, Cmp::Ge, 0, false) }.map(Option::unwrap_or_default)
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
+        unsafe { self.wait_one(at, Cmp::Ge, 0, false) }.map(Option::unwrap_or_default)
     }
 
-    unsafe fn watch_many<'a, T: Integer, R>(
+    /// Polls the words of `condition` with `inspect`, unless it ignores them all.
+    ///
+    /// # Safety
+    /// The words are aligned and in this PE's symmetric memory.
+    unsafe fn poll_many<'a, T: Integer, R>(
         &self,
         condition: Condition<'a, T>,
         wait: bool,
-        mut look: impl FnMut(Condition<'a, T>) -> Option<R>,
+        mut inspect: impl FnMut(Condition<'a, T>) -> Option<R>,
         awaited: impl Fn() -> Option<usize>,
     ) -> Result<Option<R>> {
         if condition.is_empty() {
             return Ok(None);
         }
-        // SAFETY: the caller's contract.
-        unsafe { self.watch(condition, wait, |at| look(condition.on_copy(at)), awaited) }
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
+        unsafe { self.poll_words(condition, wait, |at| inspect(condition.on_copy(at)), awaited) }
     }
 
-    /// Whether each word that takes part has held.
-    pub unsafe fn watch_all<T: Integer>(
-        &self,
-        condition: Condition<T>,
-        wait: bool,
-    ) -> Result<bool> {
+    /// Returns whether each word that is not ignored has satisfied its comparison.
+    ///
+    /// # Safety
+    /// The words are aligned and in this PE's symmetric memory.
+    pub unsafe fn wait_all<T: Integer>(&self, condition: Condition<T>, wait: bool) -> Result<bool> {
         let first = Cell::new(0);
-        let look = |condition: Condition<T>| match condition.first_failing(first.get()) {
+        let inspect = |condition: Condition<T>| match condition.first_failing(first.get()) {
             Some(failing) => {
                 first.set(failing);
                 None
             }
             None => Some(()),
         };
-        // SAFETY: the caller's contract.
-        let found = unsafe { self.watch_many(condition, wait, look, || Some(first.get())) }?;
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
+        let found = unsafe { self.poll_many(condition, wait, inspect, || Some(first.get())) }?;
         Ok(found.is_some() || condition.is_empty())
     }
 
-    /// The index of a word that holds.
-    pub unsafe fn watch_any<T: Integer>(
+    /// Returns the index of a word that satisfies its comparison.
+    ///
+    /// # Safety
+    /// The words are aligned and in this PE's symmetric memory.
+    pub unsafe fn wait_any<T: Integer>(
         &self,
         condition: Condition<T>,
         wait: bool,
     ) -> Result<Option<usize>> {
-        // SAFETY: the caller's contract.
-        unsafe { self.watch_many(condition, wait, Condition::any, || None) }
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
+        unsafe { self.poll_many(condition, wait, Condition::any, || None) }
     }
 
-    /// Writes the indices of the words that hold to `found`, which has a place for each word, and
-    /// returns how many.
-    pub unsafe fn watch_some<T: Integer>(
+    /// Writes the indices of the words that satisfy their comparison to `found`, and returns how
+    /// many.
+    ///
+    /// # Safety
+    /// The words are aligned and in this PE's symmetric memory. `found` has room for an index for
+    /// each.
+    pub unsafe fn wait_some<T: Integer>(
         &self,
         condition: Condition<T>,
         found: *mut usize,
         wait: bool,
     ) -> Result<usize> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
         unsafe {
-            let look =
+            let inspect =
                 |condition: Condition<T>| Some(condition.some(found as usize)).filter(|&n| n > 0);
-            self.watch_many(condition, wait, look, || None).map(Option::unwrap_or_default)
+            self.poll_many(condition, wait, inspect, || None).map(Option::unwrap_or_default)
         }
     }
 }
 
 impl CopyPath<'_> {
-    /// Has a stream do `wait`.
+    /// Queues `wait`. The path must be a stream.
     ///
     /// # Safety
-    /// Its words are aligned and in this PE's symmetric memory, and kernels reach its arrays, until
-    /// the stream has passed.
+    /// The words are aligned and in this PE's symmetric memory. They, and the arrays of `wait`,
+    /// stay accessible to kernels until the stream has passed it.
     pub unsafe fn wait(&self, wait: Wait) -> Result<()> {
         let (gpu, queue) = self.queue().expect("the lane is a stream");
-        // SAFETY: the caller's contract.
+        // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
+        // of them readable.
         unsafe { gpu.run(queue, Work::Wait(wait)) }
     }
 }

@@ -13,15 +13,16 @@ use crate::{Capabilities, Context, Host, Result, Space, Sym, Team};
 use symheap_core::heap::{ALIGN, Heap, Request};
 use symheap_core::ops::memory::{Fill, Location};
 
-/// These are collective over the space's team, which for the device is the PEs that have a GPU.
-/// Any other PE gets an error at once. See [`Team::alloc_in`] for the rest.
+/// These allocations are collective over the space's team. For the device space that is the PEs
+/// that have a GPU, and any other PE gets an error at once. [`Team::alloc_in`] has the other rules.
 impl Context {
-    /// The PEs that have the space `S`, if this is one: `shmem_space_get_team`.
+    /// Returns the team of the PEs that have the space `S`, if this PE is one:
+    /// `shmem_space_get_team`.
     pub fn space_team<S: Space>(&self) -> Option<Team> {
         self.team_of::<S>().ok()
     }
 
-    /// What the space `S` offers this PE.
+    /// Returns the operations that the space `S` supports on this PE.
     pub fn capabilities<S: Space>(&self) -> Capabilities {
         self.pe.capabilities(S::IS_DEVICE)
     }
@@ -31,25 +32,26 @@ impl Context {
         Ok(Team::new(&self.pe, team))
     }
 
-    /// A zeroed buffer of `len` elements on the device.
+    /// Allocates a zeroed buffer of `len` elements on the device.
     #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Sym<T>> {
         self.alloc_in(len)
     }
 
-    /// A buffer on the device that holds this PE's `values`.
+    /// Allocates a buffer on the device, and fills this PE's part with `values`.
     #[track_caller]
     pub fn alloc_from<T: Pod>(&self, values: &[T]) -> Result<Sym<T>> {
         self.team_of::<crate::Device>()?.alloc_from(values)
     }
 
-    /// A zeroed buffer of `len` elements in the space `S`: `shmem_space_calloc`.
+    /// Allocates a zeroed buffer of `len` elements in the space `S`: `shmem_space_calloc`.
     #[track_caller]
     pub fn alloc_in<T: Element, S: Space>(&self, len: usize) -> Result<Sym<T, S>> {
         self.team_of::<S>()?.alloc_in(len)
     }
 
-    /// A further space of at least `bytes` on each PE, taken from `S`: `shmem_space_create`.
+    /// Creates a pool of at least `bytes` on each PE, taken from the space `S`:
+    /// `shmem_space_create`.
     #[track_caller]
     pub fn create_pool<S: Space>(&self, bytes: usize) -> Result<Pool<S>> {
         self.pool(
@@ -58,7 +60,7 @@ impl Context {
         )
     }
 
-    /// A further host space whose memory is on a NUMA node, which each PE picks for itself.
+    /// Creates a pool of host memory that is bound to a NUMA node. Each PE picks its own `node`.
     #[track_caller]
     pub fn create_pool_on_numa_node(&self, node: usize, bytes: usize) -> Result<Pool<Host>> {
         self.pool(Location::Host { numa_node: Some(node) }, bytes)
@@ -72,25 +74,25 @@ impl Context {
         Ok(Pool { heap, team, space: PhantomData })
     }
 
-    /// Collective over all PEs. Gives back what both heaps keep for later buffers,
-    /// and returns how many bytes that was on this PE.
+    /// Collective over all PEs. Releases the unused memory that both heaps keep for later buffers,
+    /// and returns the number of bytes released on this PE.
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {
         self.pe.call("trim", || self.pe.trim())
     }
 }
 
-/// These are collective over the team alone, and only its members have the buffer. They wait for
-/// this PE's streams. If the members ask for different lengths, or the heap cannot grow, all get an
-/// error and the heap stays usable.
+/// These allocations are collective over the team, and only its members get the buffer. They wait
+/// for this PE's streams. If the members ask for different lengths, or the heap cannot grow, all
+/// members get an error and the heap stays usable.
 impl Team {
-    /// A zeroed buffer of `len` elements in the space `S`: `shmem_team_malloc`.
+    /// Allocates a zeroed buffer of `len` elements in the space `S`: `shmem_team_malloc`.
     #[track_caller]
     pub fn alloc_in<T: Element, S: Space>(&self, len: usize) -> Result<Sym<T, S>> {
         self.alloc_aligned(ALIGN, len)
     }
 
-    /// The same at a multiple of `align` bytes, a power of two: `shmem_align`.
+    /// Like [`alloc_in`](Self::alloc_in), aligned to `align` bytes, a power of two: `shmem_align`.
     #[track_caller]
     pub fn alloc_aligned<T: Element, S: Space>(
         &self,
@@ -100,7 +102,7 @@ impl Team {
         self.allocate(None, align, len, Fill::Zeros)
     }
 
-    /// A buffer in the space `S` that holds this PE's `values`.
+    /// Allocates a buffer in the space `S`, and fills this PE's part with `values`.
     #[track_caller]
     pub fn alloc_from<T: Pod, S: Space>(&self, values: &[T]) -> Result<Sym<T, S>> {
         let fill =
@@ -108,11 +110,11 @@ impl Team {
         self.allocate(None, ALIGN, values.len(), fill)
     }
 
-    /// Gives a buffer of this team `len` elements, of which the new ones are zero: `shmem_realloc`.
-    /// After an error it is as it was.
+    /// Resizes a buffer of this team to `len` elements, and zeroes the new ones: `shmem_realloc`.
+    /// After an error the buffer is unchanged.
     #[track_caller]
     pub fn realloc<T: Element, S: Space>(&self, buffer: &mut Sym<T, S>, len: usize) -> Result<()> {
-        self.meet_at(Call::Realloc, buffer)?;
+        self.barrier_on_block(Call::Realloc, buffer)?;
         let (from, bytes) = (buffer.as_ptr() as usize, buffer.len() * size_of::<T::Value>());
         *buffer = self.allocate(
             Some(buffer.heap()),
@@ -123,37 +125,41 @@ impl Team {
         Ok(())
     }
 
-    /// Lends each member its own part of a buffer of this team as a slice, with no copy. No peer
-    /// can write it meanwhile, since they are all in this call too. A panic in `compute` ends the job.
+    /// Lends each member its own part of a buffer of this team as a slice, without a copy. No peer
+    /// can write the slice, because all members are in this call. A panic in `compute` ends the
+    /// job.
     #[track_caller]
     pub fn with_local<T: Pod, R>(
         &self,
         buffer: &mut Sym<T, Host>,
         compute: impl FnOnce(&mut [T]) -> R,
     ) -> Result<R> {
-        self.meet_at(Call::Borrow, buffer)?;
-        // SAFETY: every PE that has the buffer has finished its streams and holds it mutably, until
-        // the second meeting or the end of the job, after which no call does anything.
+        self.barrier_on_block(Call::Borrow, buffer)?;
+        // SAFETY: every PE that has the buffer has finished its streams and borrows it mutably.
+        // That lasts until the second barrier, or until the job ends and all calls fail.
         let part = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) };
-        // A PE that caught the panic could write the parts that its peers still hold.
+        // A PE that caught the panic could write the slices that its peers still hold.
         let result = catch_unwind(AssertUnwindSafe(|| compute(part))).unwrap_or_else(|payload| {
             self.pe.job.abort(symheap_core::base::panic::latest().failure(self.pe.me));
             resume_unwind(payload)
         });
-        self.meet_at(Call::Return, buffer).map(|()| result)
+        self.barrier_on_block(Call::Return, buffer).map(|()| result)
     }
 
+    /// A barrier that also checks that all members name the same buffer.
     #[track_caller]
-    fn meet_at<T: Element, S: Space>(&self, call: Call, buffer: &Sym<T, S>) -> Result<()> {
+    fn barrier_on_block<T: Element, S: Space>(&self, call: Call, buffer: &Sym<T, S>) -> Result<()> {
         self.pe.call("a collective on a buffer", || {
             if let Err(error) = buffer.view().on(&self.pe, self.pe.me) {
                 return Err(self.state.channel.enter().refuse(call, &error));
             }
-            self.pe.meet_at(&self.state, call, buffer.heap(), buffer.as_ptr() as usize, 0).map(drop)
+            self.pe
+                .barrier_on_block(&self.state, call, buffer.heap(), buffer.as_ptr() as usize, 0)
+                .map(drop)
         })
     }
 
-    /// In `heap`, or in the default one of `S`.
+    /// Allocates in `heap`, or else in the default heap of `S`.
     #[track_caller]
     fn allocate<T: Element, S: Space>(
         &self,
@@ -168,14 +174,16 @@ impl Team {
             let align =
                 if align.is_power_of_two() { align.max(align_of::<T::Value>()) } else { align };
             let request = Request { count: len, size: size_of::<T::Value>(), align };
-            // SAFETY: the callers borrow what `fill` copies.
+            // SAFETY: `fill` copies from a slice or a buffer that the caller of this method
+            // borrows.
             let block = unsafe { pe.allocate(&self.state, heap, request, fill) }?;
             Ok(Sym::new(pe, heap, &block, len))
         })
     }
 }
 
-/// A further space, of a fixed size. It goes back to `S` once all PEs have dropped it and its buffers.
+/// A memory space of a fixed size. Its memory returns to `S` once all PEs have dropped the pool and
+/// its buffers.
 pub struct Pool<S: Space> {
     heap: Arc<Heap>,
     team: Team,
@@ -190,12 +198,13 @@ impl<S: Space> fmt::Debug for Pool<S> {
 }
 
 impl<S: Space> Pool<S> {
-    /// The PEs that have it.
+    /// Returns the team of the PEs that have the pool.
     pub fn team(&self) -> &Team {
         &self.team
     }
 
-    /// Collective over its team. A zeroed buffer of `len` elements: `shmem_space_calloc`.
+    /// Collective over the pool's team. Allocates a zeroed buffer of `len` elements:
+    /// `shmem_space_calloc`.
     #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Sym<T, S>> {
         self.team.allocate(Some(&self.heap), ALIGN, len, Fill::Zeros)

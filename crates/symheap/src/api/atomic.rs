@@ -15,23 +15,23 @@ macro_rules! updates {
             #[inline]
             #[track_caller]
             pub fn $name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<()> {
-                self.update(AmoOp::$op, false, word, [value; 2], pe).map(drop)
+                self.amo(AmoOp::$op, false, word, [value; 2], pe).map(drop)
             }
 
-            #[doc = concat!($what, " on PE `pe`, and returns what it held.")]
+            #[doc = concat!($what, " on PE `pe`, and returns its previous value.")]
             #[inline]
             #[track_caller]
             pub fn $fetch_name<T: $bound, S: Space>(&self, word: Slot<'_, Atomic<T>, S>, value: T, pe: usize) -> Result<T> {
-                self.update(AmoOp::$op, true, word, [value; 2], pe)
+                self.amo(AmoOp::$op, true, word, [value; 2], pe)
             }
         )*}
 
-        started! { $($bound: $fetch_name(value),)* }
+        non_blocking! { $($bound: $fetch_name(value),)* }
     };
 }
 
-/// The `_nbi` forms.
-macro_rules! started {
+/// Defines the non-blocking (`_nbi`) forms of fetching atomics.
+macro_rules! non_blocking {
     ($($bound:ident: $name:ident($($operand:ident),*),)*) => {
         impl<'scope> Scope<'scope, '_> {$(
             #[doc = concat!("Starts a [`Ctx::", stringify!($name), "`], whose result goes to `fetched`.")]
@@ -58,19 +58,19 @@ updates! {
     AtomicInteger: Max, atomic_max, atomic_fetch_max, "Raises `word` to at least `value`";
 }
 
-started! {
+non_blocking! {
     AtomicNumber: atomic_fetch(),
     AtomicNumber: atomic_swap(value),
     AtomicInteger: atomic_compare_swap(expected, value),
     AtomicInteger: atomic_fetch_inc(),
 }
 
-/// The atomics of all hosts and kernels on one word are atomic against each other. On the device
-/// a host's takes a kernel launch.
+/// All atomics on one word are atomic with respect to each other, whether hosts or kernels issue
+/// them. A host's atomic on device memory costs a kernel launch.
 impl Ctx {
     #[inline]
     #[track_caller]
-    fn update<T: AtomicNumber, S: Space>(
+    fn amo<T: AtomicNumber, S: Space>(
         &self,
         op: AmoOp,
         fetches: bool,
@@ -78,9 +78,9 @@ impl Ctx {
         operands: [T; 2],
         pe: usize,
     ) -> Result<T> {
-        // SAFETY: a slot is a word on the PEs that have its buffer.
+        // SAFETY: the word has been resolved on its PE, and the slot keeps its buffer borrowed.
         self.call("atomic", |this| unsafe {
-            this.update(op, fetches, self.remote(word.view(), pe)?, operands)
+            this.amo(op, fetches, self.remote(word.view(), pe)?, operands)
         })
     }
 
@@ -92,7 +92,7 @@ impl Ctx {
         word: Slot<'_, Atomic<T>, S>,
         pe: usize,
     ) -> Result<T> {
-        self.update(AmoOp::Fetch, true, word, [T::zeroed(); 2], pe)
+        self.amo(AmoOp::Fetch, true, word, [T::zeroed(); 2], pe)
     }
 
     /// Writes `word` on PE `pe`.
@@ -104,10 +104,10 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<()> {
-        self.update(AmoOp::Set, false, word, [value; 2], pe).map(drop)
+        self.amo(AmoOp::Set, false, word, [value; 2], pe).map(drop)
     }
 
-    /// Writes `word` on PE `pe`, and returns what it held.
+    /// Writes `word` on PE `pe`, and returns its previous value.
     #[inline]
     #[track_caller]
     pub fn atomic_swap<T: AtomicNumber, S: Space>(
@@ -116,10 +116,10 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(AmoOp::Swap, true, word, [value; 2], pe)
+        self.amo(AmoOp::Swap, true, word, [value; 2], pe)
     }
 
-    /// Writes `value` to `word` on PE `pe` if it holds `expected`, and returns what it held.
+    /// Writes `value` to `word` on PE `pe` if it equals `expected`, and returns its previous value.
     #[inline]
     #[track_caller]
     pub fn atomic_compare_swap<T: AtomicInteger, S: Space>(
@@ -129,7 +129,7 @@ impl Ctx {
         value: T,
         pe: usize,
     ) -> Result<T> {
-        self.update(AmoOp::CompareSwap, true, word, [value, expected], pe)
+        self.amo(AmoOp::CompareSwap, true, word, [value, expected], pe)
     }
 
     /// Adds one to `word` on PE `pe`.
@@ -143,7 +143,7 @@ impl Ctx {
         self.atomic_add(word, T::from_word(1), pe)
     }
 
-    /// Adds one to `word` on PE `pe`, and returns what it held.
+    /// Adds one to `word` on PE `pe`, and returns its previous value.
     #[inline]
     #[track_caller]
     pub fn atomic_fetch_inc<T: AtomicInteger, S: Space>(
@@ -163,24 +163,24 @@ impl Ctx {
         signal: Signal,
         pe: usize,
     ) -> Result<()> {
-        // SAFETY: a slot is a word on the PEs that have its buffer.
+        // SAFETY: the word has been resolved on its PE, and the slot keeps its buffer borrowed.
         self.call("signal_op", |this| unsafe {
             this.signal(&CopyPath::Cpu, self.remote(word.view(), pe)?, signal)
         })
     }
 
-    /// Takes the lock `word`, which starts as 0 and is used for nothing else: `shmem_set_lock`.
-    /// All PEs that have the buffer share the lock, and get it in the order in which they ask.
+    /// Takes the lock `word`: `shmem_set_lock`. The word must start as 0 and have no other use. All
+    /// PEs that have the buffer share the lock, and acquire it in the order in which they ask.
     #[track_caller]
     pub fn lock<'a, S: Space>(&'a self, word: Slot<'a, Atomic<u64>, S>) -> Result<LockGuard<'a>> {
         self.call("lock", |this| {
             let word = word.view().on(this, word.view().first_member())?;
-            // SAFETY: a slot is a word on the PEs that have its buffer.
+            // SAFETY: the word has been resolved on its PE, and the slot keeps its buffer borrowed.
             unsafe { this.set_lock(word) }.map(|()| LockGuard { ctx: self, word })
         })
     }
 
-    /// Like [`lock`](Self::lock), but `None` if it is taken: `shmem_test_lock`.
+    /// Like [`lock`](Self::lock), but returns `None` if the lock is held: `shmem_test_lock`.
     #[track_caller]
     pub fn try_lock<'a, S: Space>(
         &'a self,
@@ -188,13 +188,13 @@ impl Ctx {
     ) -> Result<Option<LockGuard<'a>>> {
         self.call("try_lock", |this| {
             let word = word.view().on(this, word.view().first_member())?;
-            // SAFETY: a slot is a word on the PEs that have its buffer.
+            // SAFETY: the word has been resolved on its PE, and the slot keeps its buffer borrowed.
             Ok(unsafe { this.try_lock(word) }?.then(|| LockGuard { ctx: self, word }))
         })
     }
 }
 
-/// A lock that this PE holds. Dropping it completes this PE's transfers and passes the lock on:
+/// A lock that this PE holds. Dropping it completes this PE's transfers and releases the lock:
 /// `shmem_clear_lock`.
 #[must_use = "dropping it clears the lock"]
 pub struct LockGuard<'a> {
@@ -210,9 +210,9 @@ impl fmt::Debug for LockGuard<'_> {
 
 impl Drop for LockGuard<'_> {
     fn drop(&mut self) {
-        // SAFETY: the word's buffer is still borrowed.
+        // SAFETY: the word was resolved when the lock was taken, and the guard borrows its buffer.
         if let Err(error) = self.ctx.call("unlock", |this| unsafe { this.clear_lock(self.word) }) {
-            // The other PEs would wait for ever.
+            // Otherwise the other PEs would wait for the lock for ever.
             self.ctx.team().pe.job.abort_for(&error);
         }
     }

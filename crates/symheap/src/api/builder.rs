@@ -12,17 +12,17 @@ use symheap_core::init::threads;
 use symheap_core::lock;
 use symheap_core::pe::{Pe, Process};
 
-/// What a PE's closure returns. `?` takes any error into it.
+/// The result of a PE's closure. `?` converts any error into it.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs `program` on every PE of this process, and returns their results in order.
 ///
-/// Under `symheap run -n N`, `mpirun` or `srun` this process is one PE of N, and `pes` is not used.
-/// Otherwise it has a thread for each of `pes` PEs. Those are the whole job, unless `SYMHEAP_NODES`
-/// is set or there is a [`Builder::start`].
+/// Under `symheap run -n N`, `mpirun` or `srun`, this process is one PE of N, and `pes` is ignored.
+/// Otherwise it starts a thread for each of `pes` PEs. Those threads are the whole job, unless
+/// `SYMHEAP_NODES` is set or [`Builder::start`] was called.
 ///
-/// An error or a panic on one PE ends the job, and is what this returns. If a thread or a kernel
-/// has not left three seconds later, the cause is printed and the process exits.
+/// An error or a panic on one PE ends the job, and this function returns it. If a thread or a
+/// kernel is still running three seconds later, the cause is printed and the process exits.
 pub fn run<R: Send>(
     pes: usize,
     program: impl Fn(&Context) -> ProgramResult<R> + Sync,
@@ -39,12 +39,13 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The defaults: PE `i` of a machine takes GPU `i % gpus`.
+    /// Creates the default options, with which PE `i` of a node takes GPU `i % gpus`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Has `choose` give each PE's GPU, as a number below [`Placement::gpus`], or `None` for none.
+    /// Calls `choose` to pick each PE's GPU: a number below [`Placement::gpus`], or `None` for no
+    /// GPU.
     pub fn choose_gpu<N: Into<Option<usize>>>(
         mut self,
         choose: impl Fn(Placement) -> N + 'static,
@@ -53,19 +54,20 @@ impl Builder {
         self
     }
 
-    /// Has this process's PEs use an existing `CUcontext`, and so its GPU.
+    /// Makes this process's PEs use an existing `CUcontext`, and therefore that context's GPU.
     ///
     /// By default they use their GPU's primary context, which is the one that the CUDA runtime,
     /// PyTorch and cudarc use.
     ///
     /// # Safety
-    /// The context outlives the job's contexts and all that was made from them.
+    /// `context` is a valid `CUcontext` that outlives the job's [`Context`]s and everything made
+    /// from them.
     pub unsafe fn adopt_cuda_context(mut self, context: *mut c_void) -> Self {
         self.choice = Choice::Context(context as usize);
         self
     }
 
-    /// Has this process join the others in that way, whoever has launched it.
+    /// Makes this process join the others by the method `start`, whichever launcher started it.
     pub fn start(mut self, start: Start) -> Self {
         self.start = Some(start);
         self
@@ -75,7 +77,7 @@ impl Builder {
     pub fn init(self) -> Result<Context> {
         signals::honour_sent_faults();
         let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
-        // After a failure, finalising would wait for the other processes.
+        // On an early return MPI must not be finalised, which would wait for the other processes.
         let mpi = ManuallyDrop::new(mpi.flatten());
         let mut context = Context::new(Pe::start(self.choice, None, rendezvous.as_ref())?);
         context.mpi = ManuallyDrop::into_inner(mpi);
@@ -90,10 +92,11 @@ impl Builder {
     ) -> Result<Vec<R>> {
         signals::honour_sent_faults();
         let (rendezvous, mpi) = self.start.map(Start::open).transpose()?.unzip();
-        // As in `init`.
+        // After a failure MPI must not be finalised, which would wait for the other processes.
         let mpi = ManuallyDrop::new(mpi);
         let processes = Process::start(self.choice, pes, rendezvous.as_ref())?;
-        // Kept until all threads are done, since peers use a PE's memory after it has left.
+        // The PEs stay alive until all threads are done, since peers use a PE's memory after it
+        // leaves.
         let joined = Mutex::new(Vec::new());
         let results = threads::run(&processes, |process, me| {
             let (pe, job) = (Pe::join(Arc::clone(process), me, None)?, &process.membership.job);
@@ -112,7 +115,8 @@ impl Builder {
             drop(ManuallyDrop::into_inner(mpi));
             return results.into_iter().collect();
         };
-        // The error that began it, if this process has it, says more than its echoes.
+        // Prefer the original error, if this process has it, to the `Aborted` errors that it
+        // caused.
         let began_it =
             |error: &Error| error.kind() != ErrorKind::Aborted && error.pe() == failure.pe();
         Err(results.into_iter().filter_map(Result::err).find(began_it).unwrap_or(failure))

@@ -11,22 +11,22 @@ use symheap_device::{BitOp, Integer, Number, Op, Operator};
 use crate::sealed::Sealed;
 use crate::{Error, ErrorKind, Result, Space, Stream, View};
 use symheap_core::base::ReduceOp;
-use symheap_core::ensure;
-use symheap_core::ops::{Collective, Pattern, Via};
+
+use symheap_core::ops::{Collective, Operands, Pattern, Via};
 use symheap_core::pe::Pe;
 use symheap_core::team::TeamState;
 
-/// Reductions of complex numbers. Streams do not have them.
+/// Reductions of complex numbers. They are not available on streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ComplexOp {
     /// Adds the members' values.
     Sum,
-    /// Multiplies them.
+    /// Multiplies the members' values.
     Prod,
 }
 
-/// An operator that applies to `T`: an [`Op`], for integers a [`BitOp`], or a [`ComplexOp`].
+/// A reduction operator for `T`: an [`Op`], a [`BitOp`] for integers, or a [`ComplexOp`].
 pub trait Reduction<T>: Sealed {
     #[doc(hidden)]
     fn reduce_op(self) -> ReduceOp;
@@ -67,14 +67,15 @@ impl ComplexOp {
     }
 }
 
-/// The collectives of a team: a [`Team`](crate::Team)'s own, which return when they are done, or
-/// those of [`Team::on`](crate::Team::on), which a stream makes.
+/// The collectives of a team. Called on a [`Team`](crate::Team), they block until they are done.
+/// Called on the result of [`Team::on`](crate::Team::on), they are queued on a stream.
 ///
 /// All members make the same calls in the same order, with the same buffers, in either space. A
-/// member's buffers are used only while it is in the call, so no barrier is needed around one. The
-/// host's do not wait for kernels, and can run beside a kernel's collective of the same team.
+/// member's buffers are accessed only while it is in the call, so no barrier is needed around one.
+/// Host collectives do not wait for kernels, and can overlap a kernel's collective on the same
+/// team.
 ///
-/// Reductions combine in the members' order, so all get the same bits, run after run.
+/// Reductions combine values in rank order, so every member gets the same bits in every run.
 #[derive(Clone)]
 pub struct Collectives<'s> {
     pub(crate) state: Arc<TeamState>,
@@ -111,7 +112,7 @@ impl Collectives<'_> {
         self.pe.call("barrier", || self.pe.barrier(self.via(Call::Barrier)?, true))
     }
 
-    /// Makes a call of `count` elements, if the views have its extents.
+    /// Runs a collective of `count` elements, if the views have the lengths that it needs.
     #[track_caller]
     fn run<T: Pod, D: Space, S: Space>(
         &self,
@@ -121,44 +122,24 @@ impl Collectives<'_> {
         src: View<'_, T, S>,
         count: usize,
     ) -> Result<()> {
-        let (pe, members, size) = (&*self.pe, self.state.members(), size_of::<T>());
-        let call = Collective {
+        let mut call = Collective {
             pattern,
             dst: dst.as_ptr() as usize,
             src: src.as_ptr() as usize,
             count,
-            size,
+            size: size_of::<T>(),
             is_constant: false,
         };
-        let check = || {
-            dst.is_on_all(pe, members).and(src.is_on_all(pe, members))?;
-            let is_strided = matches!(pattern, Pattern::Alltoalls(_));
-            for (len, bytes) in [dst.len(), src.len()].into_iter().zip(call.extents(members.size()))
-            {
-                let fits = len * size == bytes || is_strided && len * size > bytes;
-                ensure!(
-                    fits,
-                    Invalid,
-                    "a view has {len} elements where the call needs {}",
-                    bytes / size
-                );
-            }
-            if matches!(pattern, Pattern::Collect { .. }) {
-                let apart =
-                    call.dst + dst.len() * size <= call.src || call.src + count * size <= call.dst;
-                ensure!(apart || count == 0, Invalid, "source and destination overlap");
-            }
-            Ok(())
-        };
-        pe.call(name, || {
-            let via = self.via(call.call())?;
-            check().map_err(|error| pe.refuse(via, call.call(), error))?;
-            // SAFETY: all members have both views, and buffers outlast the streams' work.
-            unsafe { pe.collective(via, &call) }
+        let lens = Some([dst.len(), src.len()]);
+        let operands = Operands { dst: &dst, src: &src, lens, errors_are_fatal: false };
+        // SAFETY: views are aligned, and a buffer is not reused before the streams' work has finished.
+        self.pe.call(name, || unsafe {
+            self.pe.checked_collective(self.via(call.call())?, &mut call, operands)
         })
     }
 
-    /// Copies `src` of member `root` to `dst` of all members: `shmem_broadcast`. They may be one buffer.
+    /// Copies `src` of member `root` to `dst` of all members: `shmem_broadcast`. `src` and `dst`
+    /// may be the same buffer.
     #[track_caller]
     pub fn broadcast<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -176,8 +157,8 @@ impl Collectives<'_> {
         )
     }
 
-    /// Lines up the members' `src` in `dst`, which is that long: `shmem_fcollect`. `src` may be
-    /// the first part of `dst`, or this member's.
+    /// All-gather. Concatenates the members' `src` in `dst`, which has exactly that length:
+    /// `shmem_fcollect`. `src` may be the first part of `dst`, or this member's own part.
     #[track_caller]
     pub fn fcollect<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -188,8 +169,8 @@ impl Collectives<'_> {
         self.run("fcollect", Pattern::Fcollect, dst.into(), src, src.len())
     }
 
-    /// Lines up the members' `src`, which start alike and may differ in length, at the start of
-    /// `dst`: `shmem_collect`.
+    /// Concatenates the members' `src` at the start of `dst`: `shmem_collect`. The sources start at
+    /// the same symmetric address, and may differ in length.
     #[track_caller]
     pub fn collect<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -223,7 +204,7 @@ impl Collectives<'_> {
         )
     }
 
-    /// An [`alltoall`](Self::alltoall) with parts of `count` elements that lie a stride apart:
+    /// A strided [`alltoall`](Self::alltoall) with `count` elements in each part:
     /// `shmem_alltoalls`.
     #[track_caller]
     pub fn alltoalls<'a, T: Pod, D: Space, S: Space>(
@@ -243,8 +224,8 @@ impl Collectives<'_> {
         )
     }
 
-    /// Combines the members' `src` into `dst` of all: `shmem_sum_reduce` and its kin. They may be
-    /// one buffer.
+    /// All-reduce. Combines the members' `src` into every member's `dst`: `shmem_sum_reduce` and
+    /// the other operators. `src` and `dst` may be the same buffer.
     #[track_caller]
     pub fn reduce<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -257,7 +238,7 @@ impl Collectives<'_> {
     }
 
     /// Combines part `i` of the members' `src` into `dst` of member `i`. `dst` may be the first
-    /// part of `src`, or this member's.
+    /// part of `src`, or this member's own part.
     #[track_caller]
     pub fn reducescatter<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -275,7 +256,8 @@ impl Collectives<'_> {
         )
     }
 
-    /// Combines `src` of this member and of those before it into `dst`: `shmem_sum_inscan`.
+    /// Inclusive scan. Combines `src` of this member and of all lower ranks into `dst`:
+    /// `shmem_sum_inscan`.
     #[track_caller]
     pub fn inscan<'a, T: Pod, D: Space, S: Space>(
         &self,
@@ -287,7 +269,7 @@ impl Collectives<'_> {
         self.run("inscan", Pattern::Inscan(op.reduce_op()), dst.into(), src, src.len())
     }
 
-    /// Combines `src` of the members before this one into `dst`: `shmem_sum_exscan`. The first
+    /// Exclusive scan. Combines `src` of all lower ranks into `dst`: `shmem_sum_exscan`. The first
     /// member gets zeros.
     #[track_caller]
     pub fn exscan<'a, T: Pod, D: Space, S: Space>(

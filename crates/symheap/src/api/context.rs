@@ -1,4 +1,4 @@
-//! The value that stands for a PE's part in a job.
+//! [`Context`], the handle of one PE of a job.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,17 +15,17 @@ use symheap_core::pe::Pe;
 
 /// One PE of a job. [`run`](crate::run) lends one to each PE, and [`init`](Self::init) makes one.
 ///
-/// It is also the default [`Ctx`], which has the one-sided calls. The GPU is opened when a call
-/// first needs it.
+/// It dereferences to the default [`Ctx`], which has the one-sided calls. The GPU is opened when a
+/// call first needs it.
 ///
-/// Dropping it waits for this PE's streams and leaves the job. Its memory stays for the peers.
-/// On several machines that takes its process, so it then waits until all PEs have left.
-/// Dropping it during a panic ends the job.
+/// Dropping it waits for this PE's streams and leaves the job, and its memory stays accessible to
+/// peers. In a multi-node job the process must serve those accesses, so dropping then waits until
+/// all PEs have left. Dropping it during a panic ends the job.
 pub struct Context {
     stream: OnceLock<Stream>,
     ctx: Ctx,
     pub(crate) pe: Arc<Pe>,
-    /// Finalised last.
+    /// Declared last, so that MPI is finalised after everything else.
     pub(super) mpi: Option<symheap_core::bootstrap::mpi::Started>,
 }
 
@@ -44,8 +44,8 @@ impl Context {
         &self.pe
     }
 
-    /// Joins the job that a launcher started this process in, or starts a job of one PE.
-    /// A process has one context of such a job at a time, and may join again after it has left.
+    /// Joins the job that a launcher started this process in, or else starts a job of one PE. A
+    /// process has one such context at a time, and may join again after it has left.
     pub fn init() -> Result<Self> {
         Builder::new().init()
     }
@@ -59,7 +59,7 @@ impl Context {
         self.pe.me
     }
 
-    /// PEs in the job: `shmem_n_pes`.
+    /// The number of PEs in the job: `shmem_n_pes`.
     pub fn n_pes(&self) -> usize {
         self.pe.job.pes()
     }
@@ -69,7 +69,7 @@ impl Context {
         self.ctx.team()
     }
 
-    /// One of the teams that every job has, if this PE is in it. It is not collective.
+    /// Returns a predefined team, if this PE is a member. It is not collective.
     pub fn predefined(&self, which: Predefined) -> Option<Team> {
         self.pe.predefined(which).map(|team| Team::new(&self.pe, team))
     }
@@ -86,7 +86,7 @@ impl Context {
         self.pe.call("cuda_context", || Ok(self.pe.gpu()?.backend.native_handle()))
     }
 
-    /// The stream that launches go to unless they name another.
+    /// The default stream, which launches use unless they name another.
     #[track_caller]
     pub fn stream(&self) -> Result<&Stream> {
         if let Some(stream) = self.stream.get() {
@@ -96,7 +96,7 @@ impl Context {
         Ok(self.stream.get_or_init(|| stream))
     }
 
-    /// Waits for all that this PE has launched, on any of its streams.
+    /// Waits for all work that this PE has launched on any of its streams.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         self.pe.call("synchronize", || self.pe.synchronize())
@@ -115,7 +115,7 @@ impl Context {
     pub fn global_exit(&self, status: i32) -> ! {
         let error = self.pe.job.abort(Failure::exit(self.pe.me, status));
         self.pe.follow_global_exit();
-        // The job had failed already, which must not be taken for success.
+        // The job had already failed, and that must not look like a successful exit.
         symheap_core::say(&error.to_string());
         self.pe.drain();
         std::process::exit(1)
@@ -142,10 +142,10 @@ impl Drop for Context {
             self.pe.job.abort(panic::latest().failure(self.pe.me));
         }
         if self.pe.job.has_failed() {
-            // That would wait for the other processes.
+            // Finalising MPI would wait for the other processes.
             std::mem::forget(self.mpi.take());
         }
-        // A launcher reports the job's failure, and without one it must not pass in silence.
+        // A launcher reports the job's failure. Without one, it has to be printed here.
         if let Err(error) = self.leave()
             && !self.pe.has_launcher()
         {

@@ -1,42 +1,44 @@
-//! Communication contexts: what one-sided calls are made on.
+//! Communication contexts, on which one-sided calls are made.
 
 use std::fmt;
 
 use symheap_device::Element;
 
 use crate::{Result, Space, Team, View};
-use symheap_core::ensure;
+
 use symheap_core::ops::Word;
 use symheap_core::pe::Pe;
 
 /// A communication context: `shmem_ctx_t`. PE numbers in its calls are those of its team.
 ///
-/// A [`Context`](crate::Context) is also the default one, of the world. Any number of threads may
-/// use one at once, and a kernel can take it as an argument. Its calls do not wait for kernels.
+/// A [`Context`](crate::Context) dereferences to the default context, whose team is the world. Any
+/// number of threads may use a context at once, and a kernel can take one as an argument. Its calls
+/// do not wait for kernels.
 #[derive(Clone)]
 pub struct Ctx {
     team: Team,
 }
 
-/// What a [session](Ctx::session) is going to do: `shmem_ctx_session_config_t`.
+/// Hints about the operations of a [session](Ctx::session): `shmem_ctx_session_config_t`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Session {
-    /// Whether its operations may be delayed and sent together.
+    /// Whether the operations may be delayed and sent together.
     pub batch: bool,
-    /// The most transfers that it will make.
+    /// An upper bound on the number of transfers in the session.
     pub total_ops: Option<usize>,
 }
 
 impl Team {
-    /// A context whose PE numbers are this team's: `shmem_team_create_ctx`. It is not collective.
+    /// Creates a context that uses this team's PE numbers: `shmem_team_create_ctx`. It is not
+    /// collective.
     pub fn create_ctx(&self) -> Ctx {
         Ctx { team: self.clone() }
     }
 }
 
 impl Ctx {
-    /// The team that it was made from: `shmem_ctx_get_team`.
+    /// The team that the context was created from: `shmem_ctx_get_team`.
     pub fn team(&self) -> &Team {
         &self.team
     }
@@ -53,7 +55,7 @@ impl Ctx {
         self.call("quiet", Pe::quiet)
     }
 
-    /// Completes at least those to `pes`: `shmem_pe_quiet`.
+    /// Completes at least the transfers, signals and atomics to `pes`: `shmem_pe_quiet`.
     #[track_caller]
     pub fn pe_quiet(&self, pes: &[usize]) -> Result<()> {
         self.call("pe_quiet", |this| {
@@ -63,13 +65,13 @@ impl Ctx {
     }
 
     /// Runs `operations` as a session: `shmem_ctx_session_start` and `_stop`. The hints never
-    /// change results. Small transfers to other machines are sent together with or without them.
+    /// change results, and small transfers to other nodes are batched with or without them.
     pub fn session<R>(&self, _hints: Session, operations: impl FnOnce(&Self) -> R) -> R {
         operations(self)
     }
 
-    /// PE `pe`'s address of `view`, if it has the buffer and is on this machine: `shmem_ptr`.
-    /// In the device space it is a pointer for this PE's kernels.
+    /// Returns the address of `view` on PE `pe`, if that PE has the buffer and is on this node:
+    /// `shmem_ptr`. In the device space, the pointer is for this PE's kernels.
     pub fn ptr<'a, T: Element, S: Space>(
         &self,
         view: impl Into<View<'a, T, S>>,
@@ -89,20 +91,13 @@ impl Ctx {
         self.team.pe.call(name, || call(&self.team.pe))
     }
 
+    /// Translates this context's PE `pe` to its number in the world team.
     #[inline]
     pub(super) fn world_number(&self, pe: usize) -> Result<usize> {
-        let pes = self.team.state.members().pes();
-        let whole = if self.team.state.index == 0 { "job" } else { "context" };
-        ensure!(
-            pe < pes.len(),
-            Invalid,
-            "PE {pe} is out of range for a {whole} of {} PEs",
-            pes.len()
-        );
-        Ok(pes[pe])
+        self.team.state.world_number(pe)
     }
 
-    /// The start of `view` on this context's PE `pe`, if that has it.
+    /// Returns the first element of `view` on this context's PE `pe`, if that PE has the buffer.
     #[inline]
     pub(super) fn remote<T, S: Space>(&self, view: View<'_, T, S>, pe: usize) -> Result<Word> {
         view.on(&self.team.pe, self.world_number(pe)?)

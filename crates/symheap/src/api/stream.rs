@@ -10,7 +10,7 @@ use symheap_core::ensure;
 use symheap_core::gpu::{Queue, QueueEvent};
 use symheap_core::pe::{DeviceState, Pe};
 
-/// Runs launches one after another. Different streams run side by side.
+/// A queue that runs launches in order. Different streams run concurrently.
 pub struct Stream {
     queue: Arc<dyn Queue>,
     pub(crate) pe: Arc<Pe>,
@@ -19,7 +19,7 @@ pub struct Stream {
 }
 
 impl Context {
-    /// A further stream.
+    /// Creates another stream.
     #[track_caller]
     pub fn create_stream(&self) -> Result<Stream> {
         self.take_stream(false, |gpu| gpu.backend.create_queue())
@@ -39,14 +39,15 @@ impl Context {
         Ok(Stream { pe: Arc::clone(pe), number, queue, adopted })
     }
 
-    /// A stream that is an existing `CUstream`, such as PyTorch's or cudarc's. Dropping it waits
-    /// for its work, since the owner may destroy the `CUstream` next.
+    /// Wraps an existing `CUstream`, such as PyTorch's or cudarc's. Dropping the result waits for
+    /// the stream's work, since the owner may destroy the `CUstream` next.
     ///
     /// # Safety
     /// `stream` is a stream of [`cuda_context`](Self::cuda_context), and outlives the result.
     #[track_caller]
     pub unsafe fn adopt_cuda_stream(&self, stream: *mut c_void) -> Result<Stream> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `stream` is of this PE's CUDA context and outlives the queue, as the caller
+        // promises.
         self.take_stream(true, |gpu| unsafe { gpu.backend.adopt_queue(stream) })
     }
 }
@@ -61,13 +62,13 @@ impl Stream {
         &*self.queue
     }
 
-    /// Waits for all that was launched on the stream.
+    /// Waits for all work that was launched on the stream.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         self.pe.call("synchronize", || self.pe.wait_for(self.queue()))
     }
 
-    /// Whether all that was launched on the stream has finished.
+    /// Whether all work that was launched on the stream has finished.
     #[track_caller]
     pub fn is_idle(&self) -> Result<bool> {
         self.pe.call("is_idle", || {
@@ -76,11 +77,11 @@ impl Stream {
         })
     }
 
-    /// Marks the moment when the work launched so far has finished.
+    /// Records an event that completes when the work launched so far has finished.
     #[track_caller]
     pub fn record(&self) -> Result<Event> {
         Ok(Event {
-            mark: self.pe.call("record", || self.queue.record_event())?,
+            event: self.pe.call("record", || self.queue.record_event())?,
             pe: Arc::clone(&self.pe),
         })
     }
@@ -107,14 +108,15 @@ impl fmt::Debug for Stream {
     }
 }
 
-/// A moment in a [`Stream`].
+/// A point in a [`Stream`]'s work, for timing.
 pub struct Event {
-    mark: Box<dyn QueueEvent>,
+    event: Box<dyn QueueEvent>,
     pe: Arc<Pe>,
 }
 
 impl Event {
-    /// Waits for both events, and returns the time from `earlier` to this one, or zero if it is later.
+    /// Waits for both events, and returns the time from `earlier` to this one, or zero if `earlier`
+    /// came later.
     #[track_caller]
     pub fn since(&self, earlier: &Event) -> Result<Duration> {
         self.pe.call("since", || {
@@ -123,7 +125,7 @@ impl Event {
                 Invalid,
                 "the events belong to different PEs"
             );
-            self.pe.wait_on_gpu("an event", || self.mark.since(&*earlier.mark))
+            self.pe.wait_on_gpu("an event", || self.event.since(&*earlier.event))
         })
     }
 }

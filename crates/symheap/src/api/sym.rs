@@ -9,10 +9,10 @@ use symheap_device::Element;
 
 use crate::Result;
 use crate::sealed::Sealed;
-use symheap_core::base::members::{Members, PeSet};
+use symheap_core::base::members::PeSet;
 use symheap_core::ensure;
 use symheap_core::heap::{Block, Heap};
-use symheap_core::ops::{CopyPath, Word};
+use symheap_core::ops::{CopyPath, Resolver, Word, check_members};
 use symheap_core::pe::Pe;
 
 /// A kind of memory that has a symmetric heap: [`Device`] or [`Host`].
@@ -38,7 +38,7 @@ impl Space for Host {
     const IS_DEVICE: bool = false;
 }
 
-/// What a [`Sym`] is, whatever its type.
+/// The untyped part of a [`Sym`].
 struct Buffer {
     heap: Arc<Heap>,
     pe: Arc<Pe>,
@@ -48,8 +48,8 @@ struct Buffer {
 
 /// A buffer that every PE of a team has, with the same length.
 ///
-/// Dropping it does not wait. Its memory is used again once every PE has dropped it and the
-/// kernels that were launched with it have finished.
+/// Dropping it does not block. Its memory is reused once every PE has dropped it and the kernels
+/// that were launched with it have finished.
 pub struct Sym<T, S: Space = Device> {
     buffer: Buffer,
     len: usize,
@@ -80,7 +80,7 @@ impl<T: Element, S: Space> Sym<T, S> {
         &self.buffer.heap
     }
 
-    /// The whole buffer.
+    /// Returns a view of the whole buffer.
     pub fn view(&self) -> View<'_, T, S> {
         View { buffer: &self.buffer, at: self.buffer.at, len: self.len, marker: PhantomData }
     }
@@ -90,7 +90,7 @@ impl<T: Element, S: Space> Sym<T, S> {
         self.len
     }
 
-    /// Whether there is no element.
+    /// Whether the length is zero.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -137,27 +137,30 @@ impl Drop for Buffer {
     }
 }
 
-impl<T, S: Space> View<'_, T, S> {
-    /// The start of the view on PE `pe`, if that has it and the view is `caller`'s.
+/// A view is always inside its buffer, so only the buffer's owner and members need a check.
+#[doc(hidden)]
+impl<T, S: Space> Resolver for View<'_, T, S> {
+    const IS_ALIGNED: bool = true;
+
     #[inline]
-    pub(crate) fn on(self, caller: &Pe, pe: usize) -> Result<Word> {
+    fn resolve(&self, caller: &Pe, at: usize, _: usize, pes: &[usize]) -> Result<usize> {
         let Buffer { pe: owner, members, .. } = self.buffer;
-        ensure!(
-            std::ptr::eq(&**owner, caller),
-            Invalid,
-            "the buffer belongs to another context, of PE {}",
-            owner.me
-        );
-        ensure!(
-            members.contains(pe),
-            Invalid,
-            "PE {pe} is not in the team that allocated the buffer"
-        );
-        Ok(Word { at: self.at, pe })
+        let is_ours = std::ptr::eq(&**owner, caller);
+        ensure!(is_ours, Invalid, "the buffer belongs to another context, of PE {}", owner.me);
+        check_members(members, at, pes).map(|()| at)
     }
 
-    pub(super) fn is_on_all(self, caller: &Pe, members: &Members) -> Result<()> {
-        members.pes().iter().try_for_each(|&pe| self.on(caller, pe).map(drop))
+    #[inline]
+    fn is_device(&self, _: &Pe, _: usize) -> bool {
+        S::IS_DEVICE
+    }
+}
+
+impl<T, S: Space> View<'_, T, S> {
+    /// Returns the view's first element on PE `pe`, if the view is `caller`'s and `pe` has the buffer.
+    #[inline]
+    pub(crate) fn on(self, caller: &Pe, pe: usize) -> Result<Word> {
+        caller.resolve_words(&self, self.at, (1, 0), pe)
     }
 
     pub(super) fn first_member(self) -> usize {
@@ -171,25 +174,25 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
         self.len
     }
 
-    /// Whether there is no element.
+    /// Whether the length is zero.
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
-    /// The elements in `range`.
+    /// Returns a view of the elements in `range`.
     ///
     /// # Panics
     /// If the range is out of bounds.
     #[track_caller]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
-        // A slice of nothing checks the range, and words the panic, as any other slice would.
+        // Indexing a slice of `()` checks the range, and panics with the standard message.
         let (all, start) = (&[(); usize::MAX][..self.len], range.start_bound().cloned());
         let len = all[(start, range.end_bound().cloned())].len();
         let skipped = self.len - all[(start, std::ops::Bound::Unbounded)].len();
         Self { at: self.at + skipped * size_of::<T::Value>(), len, ..self }
     }
 
-    /// The element at `index`.
+    /// Returns the element at `index`.
     ///
     /// # Panics
     /// If the index is out of bounds.
@@ -199,28 +202,29 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
         Slot(self.slice(index..=index))
     }
 
-    /// The address of this PE's first element, for other libraries. On a GPU, one in the device
-    /// space is a device pointer. Work on streams that are not this PE's must end before the
-    /// buffer is dropped.
+    /// Returns the address of this PE's first element, for other libraries. In the device space of
+    /// a real GPU it is a device pointer. Work on streams that symheap does not know of must finish
+    /// before the buffer is dropped.
     pub fn as_ptr(self) -> *mut T::Value {
         self.at as _
     }
 
-    /// Copies `values`, which has the same length, into this PE's part, after its streams' work.
+    /// Waits for this PE's streams, and copies `values`, of the same length, into this PE's part.
     #[track_caller]
     pub fn copy_from(self, values: &[T::Value]) -> Result<()> {
-        // SAFETY: `values` is borrowed.
+        // SAFETY: the destination is the view, and `values` is borrowed until the copy is complete.
         unsafe { self.copy(self.at, values.as_ptr() as usize, values.len()) }
     }
 
-    /// Copies this PE's part into `values`, which has the same length, after its streams' work.
+    /// Waits for this PE's streams, and copies this PE's part into `values`, of the same length.
     #[track_caller]
     pub fn copy_to(self, values: &mut [T::Value]) -> Result<()> {
-        // SAFETY: `values` is borrowed mutably.
+        // SAFETY: the source is the view, and `values` is borrowed mutably until the copy is
+        // complete.
         unsafe { self.copy(values.as_mut_ptr() as usize, self.at, values.len()) }
     }
 
-    /// Copies this PE's part into a new vector, after its streams' work.
+    /// Waits for this PE's streams, and copies this PE's part into a new vector.
     #[track_caller]
     pub fn to_vec(self) -> Result<Vec<T::Value>> {
         let mut values = bytemuck::zeroed_vec(self.len());
@@ -228,7 +232,8 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
     }
 
     /// # Safety
-    /// One address is the view's, and the other that of `len` elements for the caller to use.
+    /// One address is the view's. The other is valid for `len` elements, and writable if it is
+    /// `dst`.
     #[track_caller]
     unsafe fn copy(self, dst: usize, src: usize, len: usize) -> Result<()> {
         let pe = &self.buffer.pe;
@@ -241,16 +246,17 @@ impl<'a, T: Element, S: Space> View<'a, T, S> {
             );
             pe.synchronize()?;
             let path = CopyPath::after_streams(pe, S::IS_DEVICE)?;
-            // SAFETY: the caller's contract, and the copy is waited for.
+            // SAFETY: both addresses are valid for `len` elements, and the copy is complete on
+            // return.
             unsafe { path.copy(dst, src, len * size_of::<T::Value>()) }?;
-            // What a failed job left is not a result.
+            // If the job has failed, the data may be incomplete.
             path.finish().and_then(|()| pe.job.check())
         })
     }
 }
 
 impl<'a, T, S: Space> Slot<'a, T, S> {
-    /// The element as a view of length one.
+    /// Returns the element as a view of length one.
     pub fn view(self) -> View<'a, T, S> {
         self.0
     }

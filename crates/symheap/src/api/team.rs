@@ -10,7 +10,8 @@ use symheap_core::team::TeamState;
 
 /// An ordered set of PEs that this PE is in. It has the [`Collectives`], and a kernel can take it.
 ///
-/// The team ends here when its last clone or context is dropped, which waits for no other member.
+/// This PE's handle is released when its last clone or context is dropped. That does not wait for
+/// the other members.
 #[derive(Clone)]
 pub struct Team(Collectives<'static>);
 
@@ -42,26 +43,29 @@ impl Team {
         self.state.channel.rank
     }
 
-    /// PEs in the team: `shmem_team_n_pes`.
+    /// The number of PEs in the team: `shmem_team_n_pes`.
     pub fn n_pes(&self) -> usize {
         self.state.members().size()
     }
 
-    /// The number in `other` of this team's PE `pe`, if both have it: `shmem_team_translate_pe`.
+    /// Translates this team's PE `pe` to its number in `other`, if it is a member of both:
+    /// `shmem_team_translate_pe`.
     pub fn translate_pe(&self, pe: usize, other: &Team) -> Option<usize> {
         self.state.members().translate(pe, other.state.members())
     }
 
-    /// The team's collectives in the order of `stream`: the `_on_stream` calls. They return at once,
-    /// and a CUDA graph can capture them. All members have a GPU, and use one stream at a time.
+    /// Returns the team's collectives in the order of `stream`: the `_on_stream` calls. They return
+    /// at once, and a CUDA graph can capture them. Every member must have a GPU, and use one stream
+    /// at a time.
     ///
-    /// The first waits for the other members, unless they have used their GPUs together before.
+    /// The first such call blocks until the other members make it, unless the members have used
+    /// their GPUs together before.
     pub fn on<'s>(&self, stream: &'s Stream) -> Collectives<'s> {
         Collectives { stream: Some(stream), ..self.0.clone() }
     }
 
-    /// Collective. The team of this one's `size` PEs `start`, `start + stride` and so on, or
-    /// `None` on the other PEs: `shmem_team_split_strided`. It waits for this PE's streams.
+    /// Collective. Creates a team of the `size` members `start`, `start + stride` and so on, and
+    /// returns `None` on the other PEs: `shmem_team_split_strided`. It waits for this PE's streams.
     #[track_caller]
     pub fn split_strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Team>> {
         let request = [start as isize, stride, size as isize];

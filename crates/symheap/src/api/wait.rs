@@ -1,4 +1,4 @@
-//! Waiting for, and testing, this PE's words.
+//! Point-to-point synchronisation: waits and tests on this PE's symmetric words.
 
 use std::fmt;
 
@@ -43,12 +43,12 @@ impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
         Self { words: words.into(), cmp, values: Values::ForAll(value), status: None }
     }
 
-    /// Compares each of `words` with its own one of `values`: the `_vector` calls.
+    /// Compares each of `words` with the corresponding element of `values`: the `_vector` calls.
     pub fn vector(words: impl Into<View<'a, Atomic<T>, S>>, cmp: Cmp, values: &'a [T]) -> Self {
         Self { words: words.into(), cmp, values: Values::ForEach(values), status: None }
     }
 
-    /// Leaves out each word whose `status` is not zero.
+    /// Ignores each word whose `status` is not zero.
     pub fn except(self, status: &'a [i32]) -> Self {
         Self { status: Some(status), ..self }
     }
@@ -59,7 +59,7 @@ impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
         for len in [values, self.status.map_or(words, <[i32]>::len)] {
             ensure!(len == words, Invalid, "the slice has {len} elements and the view has {words}");
         }
-        // SAFETY: this PE's part of a buffer that stays borrowed.
+        // SAFETY: the words are this PE's part of a buffer that stays borrowed for `'a`.
         let words = unsafe { device::View::from_raw_parts(at as _, words) };
         let condition = match self.values {
             Values::ForEach(values) => device::Condition::vector(words, self.cmp, values),
@@ -69,8 +69,8 @@ impl<'a, T: AtomicInteger, S: Space> Condition<'a, T, S> {
     }
 }
 
-/// These look at this PE's words, and acquire: once a word holds, the caller sees all that its
-/// writer had fenced before it.
+/// These calls read this PE's words with acquire ordering. Once a word satisfies its comparison,
+/// the caller sees everything that the writer had fenced before writing it.
 impl Ctx {
     #[inline]
     #[track_caller]
@@ -81,9 +81,9 @@ impl Ctx {
         value: T,
         wait: bool,
     ) -> Result<Option<T>> {
-        // SAFETY: this PE's word of a buffer.
+        // SAFETY: a slot is an aligned word, and `on` checks that this PE has its buffer.
         self.call(if wait { "wait_until" } else { "test" }, |this| unsafe {
-            this.watch_one(word.view().on(this, this.me)?.at, cmp, value, wait)
+            this.wait_one(word.view().on(this, this.me)?.at, cmp, value, wait)
         })
     }
 
@@ -93,9 +93,9 @@ impl Ctx {
         condition: Condition<'_, T, S>,
         wait: bool,
     ) -> Result<bool> {
-        // SAFETY: this PE's words of a buffer.
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
         self.call(if wait { "wait_until_all" } else { "test_all" }, |this| unsafe {
-            this.watch_all(condition.checked(this)?, wait)
+            this.wait_all(condition.checked(this)?, wait)
         })
     }
 
@@ -105,9 +105,9 @@ impl Ctx {
         condition: Condition<'_, T, S>,
         wait: bool,
     ) -> Result<Option<usize>> {
-        // SAFETY: this PE's words of a buffer.
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
         self.call(if wait { "wait_until_any" } else { "test_any" }, |this| unsafe {
-            this.watch_any(condition.checked(this)?, wait)
+            this.wait_any(condition.checked(this)?, wait)
         })
     }
 
@@ -118,16 +118,17 @@ impl Ctx {
         wait: bool,
     ) -> Result<Vec<usize>> {
         let mut found = vec![0; condition.words.len()];
-        // SAFETY: this PE's words of a buffer, and a place for each.
+        // SAFETY: `checked` returns aligned words of this PE, and `found` has room for each index.
         let count = self
             .call(if wait { "wait_until_some" } else { "test_some" }, |this| unsafe {
-                this.watch_some(condition.checked(this)?, found.as_mut_ptr(), wait)
+                this.wait_some(condition.checked(this)?, found.as_mut_ptr(), wait)
             })?;
         found.truncate(count);
         Ok(found)
     }
 
-    /// Waits until `word` compares so with `value`, and returns what it saw: `shmem_wait_until`.
+    /// Waits until `word` satisfies `cmp` against `value`, and returns the value that it saw:
+    /// `shmem_wait_until`.
     #[inline]
     #[track_caller]
     pub fn wait_until<T: AtomicInteger, S: Space>(
@@ -139,7 +140,7 @@ impl Ctx {
         self.one(word, cmp, value, true).map(|seen| seen.unwrap_or(value))
     }
 
-    /// Waits until each word has held.
+    /// Waits until each word has satisfied its comparison.
     #[track_caller]
     pub fn wait_until_all<T: AtomicInteger, S: Space>(
         &self,
@@ -148,7 +149,8 @@ impl Ctx {
         self.all(condition, true).map(drop)
     }
 
-    /// Waits until a word holds, and returns its index, or `None` if no word takes part.
+    /// Waits until a word satisfies its comparison, and returns its index. Returns `None` at once
+    /// if every word is ignored.
     #[track_caller]
     pub fn wait_until_any<T: AtomicInteger, S: Space>(
         &self,
@@ -157,7 +159,8 @@ impl Ctx {
         self.any(condition, true)
     }
 
-    /// Waits until a word holds, and returns the indices of all that do: none if no word takes part.
+    /// Waits until a word satisfies its comparison, and returns the indices of all that do. Returns
+    /// no index, at once, if every word is ignored.
     #[track_caller]
     pub fn wait_until_some<T: AtomicInteger, S: Space>(
         &self,
@@ -166,7 +169,7 @@ impl Ctx {
         self.some(condition, true)
     }
 
-    /// Whether `word` compares so with `value`.
+    /// Whether `word` satisfies `cmp` against `value`: `shmem_test`.
     #[inline]
     #[track_caller]
     pub fn test<T: AtomicInteger, S: Space>(
@@ -178,7 +181,7 @@ impl Ctx {
         self.one(word, cmp, value, false).map(|seen| seen.is_some())
     }
 
-    /// Whether every word that takes part holds.
+    /// Whether every word that is not ignored satisfies its comparison.
     #[track_caller]
     pub fn test_all<T: AtomicInteger, S: Space>(
         &self,
@@ -187,7 +190,7 @@ impl Ctx {
         self.all(condition, false)
     }
 
-    /// The index of a word that holds.
+    /// Returns the index of a word that satisfies its comparison, if there is one.
     #[track_caller]
     pub fn test_any<T: AtomicInteger, S: Space>(
         &self,
@@ -196,7 +199,7 @@ impl Ctx {
         self.any(condition, false)
     }
 
-    /// The indices of all words that hold.
+    /// Returns the indices of all words that satisfy their comparison.
     #[track_caller]
     pub fn test_some<T: AtomicInteger, S: Space>(
         &self,
@@ -205,7 +208,8 @@ impl Ctx {
         self.some(condition, false)
     }
 
-    /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
+    /// Waits until this PE's signal `word` satisfies `cmp` against `value`, and returns the value
+    /// that it saw.
     #[inline]
     #[track_caller]
     pub fn signal_wait_until<S: Space>(
@@ -220,7 +224,7 @@ impl Ctx {
     /// Reads this PE's signal `word`.
     #[track_caller]
     pub fn signal_fetch<S: Space>(&self, word: Slot<'_, Atomic<u64>, S>) -> Result<u64> {
-        // SAFETY: this PE's word of a buffer.
+        // SAFETY: a slot is an aligned word, and `on` checks that this PE has its buffer.
         self.call("signal_fetch", |this| unsafe {
             this.signal_fetch(word.view().on(this, this.me)?.at)
         })

@@ -10,20 +10,21 @@ use crate::{Ctx, Error, Result, Slot, Space, Sym, Team, View, device};
 use symheap_core::ensure;
 use symheap_core::pe::Pe;
 
-/// The PE that launches. Nothing outside this crate can name it, which seals [`Arg`] and [`Args`].
+/// The launching PE. Other crates cannot name this type, which seals [`Arg`] and [`Args`].
 pub struct Owner<'a>(&'a Arc<Pe>, RefCell<Unchecked>);
 
-/// The arguments so far that a kernel could combine without a check.
+/// Arguments that a kernel could combine without a membership check. They are collected only if
+/// this PE has team allocations, and are checked against each other before the launch.
 #[derive(Default)]
 struct Unchecked {
-    /// The addresses of buffers, if the PE has team blocks.
+    /// The addresses of the buffer arguments.
     buffers: Vec<usize>,
-    /// The PEs of its `SharedCtx`s, likewise.
+    /// The members of the `SharedCtx` arguments.
     peers: Vec<usize>,
 }
 
 impl<'a> Owner<'a> {
-    /// The parameters for `args`.
+    /// Converts `args` to the kernel's parameters.
     pub(super) fn resolve<P>(pe: &'a Arc<Pe>, args: impl Args<P>) -> Result<P> {
         let owner = Self(pe, RefCell::default());
         let params = args.resolve(&owner)?;
@@ -76,7 +77,8 @@ impl<T: Element, S: Space> Arg<device::View<T>> for View<'_, T, S> {
         if owner.0.team_blocks.has_any() && !self.is_empty() {
             owner.1.borrow_mut().buffers.push(self.as_ptr() as usize);
         }
-        // SAFETY: this PE's part of a buffer, which stays mapped until the kernel has finished.
+        // SAFETY: the view is this PE's part of a buffer, which is not reused before the kernel
+        // ends.
         Ok(unsafe { device::View::from_raw_parts(self.as_ptr(), self.len()) })
     }
 }
@@ -99,11 +101,11 @@ impl<T: Element, S: Space> Arg<device::Slot<T>> for Slot<'_, T, S> {
 pub struct Foreign<T>(pub(crate) *mut T, pub(crate) usize);
 
 impl<T: Pod> Foreign<T> {
-    /// The `len` elements at `ptr`.
+    /// Wraps the `len` elements at `ptr`.
     ///
     /// # Safety
-    /// They are aligned, this PE's kernels reach them, and they stay allocated, with no reference
-    /// pointing at them, until the kernels and transfers that get them have finished.
+    /// The elements are aligned, and accessible to this PE's kernels. They stay allocated, with no
+    /// Rust reference to them, until the kernels and transfers that use them have finished.
     pub unsafe fn new(ptr: *mut T, len: usize) -> Self {
         Self(ptr, len)
     }
@@ -111,7 +113,7 @@ impl<T: Pod> Foreign<T> {
 
 impl<T: Pod> Arg<device::Span<T>> for Foreign<T> {
     fn resolve(self, _: &Owner<'_>) -> Result<device::Span<T>> {
-        // SAFETY: the contract of `new`.
+        // SAFETY: `Foreign::new` requires aligned elements that kernels can access until they end.
         Ok(unsafe { device::Span::from_raw_parts(self.0, self.1) })
     }
 }
@@ -154,7 +156,7 @@ impl Arg<device::SharedCtx> for &Ctx {
         if owner.0.team_blocks.has_any() {
             owner.1.borrow_mut().peers.extend(self.team().state.members().pes());
         }
-        // SAFETY: loading the kernel linked all PEs that have a GPU.
+        // SAFETY: every member has a GPU on this node, and loading the kernel mapped their heaps.
         Ok(unsafe { device::SharedCtx::new(team) })
     }
 }

@@ -13,7 +13,7 @@ pub struct Launch<'a> {
     pub(crate) stream: Option<&'a Stream>,
 }
 
-/// A hint for one launch. A GPU that lacks the feature, and the emulator, pass over it.
+/// A hint for one launch. The emulator, and a GPU that lacks the feature, ignore it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LaunchAttribute {
@@ -27,7 +27,8 @@ pub enum LaunchAttribute {
 }
 
 impl<'a> Launch<'a> {
-    /// A `grid` of blocks of `block` threads, each `n`, `(x, y)` or `(x, y, z)`, on the context's stream.
+    /// Describes a launch of `grid` blocks of `block` threads on the default stream. Each shape is
+    /// `n`, `(x, y)` or `(x, y, z)`.
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
         Self { config: LaunchConfig::new(grid, block), stream: None }
     }

@@ -30,10 +30,11 @@ pub struct Kernel<P> {
 impl Context {
     /// Collective over the PEs that have a GPU. Loads a kernel, or finds it loaded already.
     ///
-    /// It waits for this PE's streams, so do it before launching any kernel that waits for this one.
+    /// It waits for this PE's streams, so load a kernel before launching any kernel that waits for
+    /// it.
     #[track_caller]
     pub fn load<P: Params>(&self, kernel: KernelFn<P>) -> Result<Kernel<P>> {
-        // SAFETY: the contract of `KernelCode`.
+        // SAFETY: `KernelCode` guarantees that its image takes the parameters `P`.
         unsafe { self.load_image(kernel().image()) }
     }
 
@@ -59,15 +60,15 @@ impl Context {
             let team = pe.device_team()?;
             let gpu = pe.link(team, Call::Load)?;
             let mut exchange = team.channel.enter();
-            // The driver waits for the whole GPU, so no PE may have a kernel running meanwhile.
+            // Loading waits for the whole GPU, so no PE may have a kernel running at that time.
             pe.settle(&mut exchange, Call::Load)?;
             exchange.agree(Call::Load, load(gpu, team.channel.rank == 0))
         })?;
         Ok(Kernel { module, image, pe: Arc::clone(pe), params: PhantomData })
     }
 
-    /// Prepares a `CUmodule` of symheap kernels that someone else loaded, so that their failures
-    /// are reported. Any other module is accepted and left as it is.
+    /// Initialises a `CUmodule` of symheap kernels that other code has loaded, so that their
+    /// failures are reported. Any other module is accepted and left unchanged.
     ///
     /// # Safety
     /// `module` is loaded in [`cuda_context`](Self::cuda_context).
@@ -76,7 +77,7 @@ impl Context {
         self.synchronize()?;
         self.pe.call("module_init", || {
             let gpu = self.pe.gpu()?;
-            // SAFETY: the caller's contract.
+            // SAFETY: `module` is loaded in this PE's CUDA context, as this function requires.
             unsafe { gpu.backend.init_module(module, gpu.handle, gpu.streams.main()) }
         })
     }
@@ -91,15 +92,17 @@ impl Context {
 impl<P: Params> Kernel<P> {
     /// Queues the kernel and returns. `args` is a tuple of an [`Arg`] for each parameter.
     ///
-    /// Blocks may run one after another, so a kernel that waits for other blocks or PEs needs
-    /// [`launch_collective`](Self::launch_collective) unless its grid is surely small enough.
+    /// Blocks may run one after another. A kernel that waits for other blocks or PEs therefore
+    /// needs [`launch_collective`](Self::launch_collective), unless its grid is certain to be
+    /// resident.
     #[track_caller]
     pub fn launch(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
         self.pe.call("launch", || self.start(&launch, self.prepare(&launch, args)?, false))
     }
 
-    /// Collective over the PEs that have a GPU. Like [`launch`](Self::launch), but all blocks of all PEs run at the same time,
-    /// so they may wait for each other. If one PE's launch is refused, no PE launches.
+    /// Collective over the PEs that have a GPU. Like [`launch`](Self::launch), but all blocks of
+    /// all PEs are resident at the same time, so they may wait for each other. If one PE's launch
+    /// is refused, no PE launches.
     #[track_caller]
     pub fn launch_collective(&self, launch: Launch<'_>, args: impl Args<P>) -> Result<()> {
         let prepare = || {
@@ -118,16 +121,17 @@ impl<P: Params> Kernel<P> {
         };
         self.pe.call("launch_collective", || {
             let params = self.pe.device_team()?.channel.enter().agree(Call::Launch, prepare())?;
-            // The peers' kernels would wait for this one.
+            // A failure ends the job, because the peers' kernels would wait for this one.
             self.start(&launch, params, true)
                 .map_err(|error| self.pe.job.abort_for(&error.on(self.pe.me)))
         })
     }
 
-    /// The largest grid, in blocks, for a collective launch that is otherwise like `launch`.
+    /// Returns the largest grid, in blocks, for a collective launch that is otherwise like
+    /// `launch`.
     ///
-    /// PEs that share a GPU get equal parts of it. Each leaves room for one more block or cluster,
-    /// in which the host's atomics on device memory run.
+    /// PEs that share a GPU get equal shares of it. Each leaves room for one more block or cluster,
+    /// which the host's atomics on device memory need.
     #[track_caller]
     pub fn max_collective_blocks(&self, launch: Launch<'_>) -> Result<usize> {
         let mut launch = launch;
@@ -187,7 +191,7 @@ impl<P: Params> Kernel<P> {
         })
     }
 
-    /// Sets an attribute for all later launches. The emulator has no use for any.
+    /// Sets an attribute for all later launches. The emulator ignores attributes.
     #[track_caller]
     pub fn set_attribute(&self, attribute: FunctionAttribute) -> Result<()> {
         self.pe.call("set_attribute", || {
@@ -198,7 +202,7 @@ impl<P: Params> Kernel<P> {
         })
     }
 
-    /// What the kernel uses on this GPU.
+    /// Returns the resources that the kernel uses on this GPU.
     pub fn resources(&self) -> Resources {
         self.module.resources()
     }

@@ -38,7 +38,7 @@ def array(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """Collective. A CuPy array, which stays until `free_array` unless `release`."""
+    """Collective. Allocates a CuPy array, which lives until `free_array` unless `release`."""
     return _as_cupy(allocate("array", shape, dtype, release, morder), morder == "F")
 
 
@@ -50,7 +50,7 @@ def bytearray(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """An `array` of `int8`."""
+    """Allocates an `array` of `int8`."""
     return array(shape, "int8", release, morder)
 
 

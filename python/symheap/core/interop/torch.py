@@ -39,7 +39,7 @@ def tensor(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """Collective. A PyTorch tensor, which stays until `free_tensor` unless `release`."""
+    """Collective. Allocates a tensor, which lives until `free_tensor` unless `release`."""
     import torch
 
     made = allocate("tensor", shape, dtype or torch.get_default_dtype(), release, morder)
@@ -53,7 +53,7 @@ def bytetensor(
     morder: str = "C",
     except_on_del: bool = True,
 ) -> Any:
-    """A `tensor` of `uint8`."""
+    """Allocates a `tensor` of `uint8`."""
     return tensor(shape, "uint8", release, morder)
 
 

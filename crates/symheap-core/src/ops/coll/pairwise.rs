@@ -15,8 +15,7 @@ use crate::{Result, ensure};
 /// # Safety
 /// Both sides stay mapped until the PE has completed its transfers.
 unsafe fn start_copy(host: &HostCall, rows: Rows) -> Result<()> {
-    let is_on_gpu =
-        |at| RemoteAddr::of(at).is_none() && matches!(host.path, CopyPath::Transfers(..));
+    let is_on_gpu = |at| RemoteAddr::of(at).is_none() && matches!(host.path, CopyPath::Gpu(..));
     let path = CopyPath::between(
         host.pe,
         [rows.dst, rows.src],

@@ -1,7 +1,8 @@
-//! Channels for the deprecated active sets, which have no call that creates them.
+//! Channels for OpenSHMEM's deprecated active sets, which are used without being created.
 //!
-//! Each pair of a set and a `pSync` array has a mailbox in a hash table in each member's slot,
-//! where the others look for it. The array itself is never touched, so reusing it early is harmless.
+//! Each pair of a set and a `pSync` array gets a mailbox in a hash table in each member's segment,
+//! where the other members look it up. The array itself is never accessed, so reusing it early is
+//! harmless.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,8 +21,9 @@ use crate::team::channel::{Mailbox, Owner};
 use crate::{Result, bail, ensure, lock};
 
 impl Pe {
-    /// The channel of `size` PEs from `start` on, `1 << log_stride` apart. `array` is this PE's
-    /// address of the `pSync` array. The first use of a set waits for its members.
+    /// Returns the channel of the `size` PEs that begin at `start` and are `1 << log_stride` apart.
+    /// `array` is this PE's address of the `pSync` array. The first use of a set waits for its
+    /// members.
     #[inline]
     pub fn active_set(
         &self,
@@ -35,10 +37,12 @@ impl Pe {
             && (0..14).contains(&log_stride)
             && (1..=MOST).contains(&size);
         let set = (size as u64) << 18 | (start as u64) << 4 | log_stride as u64;
-        // Arrays that are a multiple of 16 GiB apart count as one. No key is a team's number.
+        // Arrays that are a multiple of 16 GiB apart get the same key. No key equals a team's
+        // number.
         let key = ((array.wrapping_sub(self.own_segment()) as u64) / 8) << 33 | set;
         let recent = &self.teams.recent_sets[hash(key) % self.teams.recent_sets.len()];
-        // SAFETY: it points into the map, from which nothing is removed.
+        // SAFETY: a cached pointer is null or points into `active_sets`, from which nothing is
+        // removed.
         let cached = || unsafe { recent.load(Ordering::Acquire).as_ref() };
         if let Some((_, channel)) = cached().filter(|(known, _)| fits && *known == key) {
             return Ok(channel);
@@ -55,7 +59,7 @@ impl Pe {
         let known = lock(&self.teams.active_sets).get(&key).cloned();
         let entry = Arc::as_ptr(&known.map_or_else(|| self.open_set(key, members), Ok)?);
         recent.store(entry.cast_mut(), Ordering::Release);
-        // SAFETY: likewise.
+        // SAFETY: the entry is in `active_sets`, from which nothing is removed.
         Ok(&unsafe { &*entry }.1)
     }
 
@@ -68,15 +72,16 @@ impl Pe {
             members.pes()
         );
         let home = hash(key);
-        // The first mailbox from `home` on that is unused or has the key.
+        // Linear probing: finds the first mailbox from `home` on that is unused or has the key.
         let probe = |pe| -> Result<&Mailbox> {
             let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
             for index in home.. {
                 let at = table.wrapping_add(index % MAX_ACTIVE_SETS);
-                // Whole granules keep the process's mappings few.
+                // Mapping whole granules keeps the number of the process's mappings low.
                 let end = (at.wrapping_add(1) as usize).next_multiple_of(GRANULE);
                 self.process.host_window.open(at as usize / GRANULE * GRANULE..end)?;
-                // SAFETY: we keep the window, every slot has a table of that many, and this one is mapped.
+                // SAFETY: this PE keeps the window alive, the index is inside the table, and `open`
+                // has mapped it.
                 let mailbox = unsafe { &*at };
                 if [0, key].contains(&mailbox.label.load(Ordering::Acquire)) {
                     return Ok(mailbox);

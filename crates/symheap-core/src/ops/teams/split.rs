@@ -1,4 +1,4 @@
-//! Making teams from a parent.
+//! Splitting a parent team.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,10 +15,12 @@ use crate::team::channel::Mailbox;
 use crate::team::{RESERVED, TeamState, Use};
 use crate::{Error, ErrorKind, Result, ensure, lock};
 
-/// Each is collective over `parent`, waits for this PE's streams, and fails on all or on none.
+/// A split is collective over `parent`, waits for this PE's streams, and fails on all members or on
+/// none.
 impl Pe {
-    /// `None` on the PEs that are left out. PEs may ask for different teams if those are disjoint,
-    /// as when one call makes all the rails.
+    /// Creates the team of the `[start, stride, size]` in `request`, and returns `None` on the
+    /// other PEs. PEs may ask for different teams if those are disjoint, so one call can create all
+    /// the rails.
     pub fn split_strided(
         &self,
         parent: &TeamState,
@@ -42,7 +44,7 @@ impl Pe {
         self.split(parent, parent.members().strided(start, stride, size)?)
     }
 
-    /// This PE's row and column.
+    /// Lays `parent` out in rows of `width`, and returns this PE's row and column.
     pub fn split_2d(&self, parent: &TeamState, width: isize) -> Result<[Arc<TeamState>; 2]> {
         let all = self.gather_requests(parent, [width])?;
         if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
@@ -57,7 +59,8 @@ impl Pe {
         Ok([make(row)?, make(column)?])
     }
 
-    /// Each member's arguments. After this, all that they dropped before the call is seen to be dropped.
+    /// Gathers every member's arguments. Afterwards, teams that any member dropped before the call
+    /// are seen to be dropped.
     fn gather_requests<const N: usize>(
         &self,
         parent: &TeamState,
@@ -78,7 +81,8 @@ impl Pe {
         Ok(all.iter().map(|theirs| std::array::from_fn(|i| theirs[i] as isize)).collect())
     }
 
-    /// Makes disjoint teams. This PE is in the one of `members`, or in none.
+    /// Creates disjoint teams that share one team number. This PE joins the team of `members` if it
+    /// is in it.
     fn split(&self, parent: &TeamState, members: Members) -> Result<Option<Arc<TeamState>>> {
         let (numbers, mut exchange) = (&self.teams.numbers, parent.channel.enter());
         let is_member = members.set().contains(self.me);
@@ -89,8 +93,8 @@ impl Pe {
             let all = exchange.all_gather(Call::Split, &state)?;
             let is_free =
                 |index: &usize| all.iter().all(|one| one[1 + index / 64] >> (index % 64) & 1 == 0);
-            // The lowest numbers keep the teams' states in few pages. After a collision, splits of
-            // different parents look further apart.
+            // Taking the lowest free number keeps the teams' states in few pages. After a
+            // collision, splits of different parents choose from a wider range.
             let choices = if attempt == 0 { 1 } else { 8 * attempt };
             let free: Vec<_> = (RESERVED..MAX_TEAMS).filter(is_free).take(choices).collect();
             const MOST: usize = MAX_TEAMS - RESERVED;
@@ -123,8 +127,8 @@ impl Pe {
         exchange.agree(Call::Split, connected.map(|()| team))
     }
 
-    /// Maps and clears the new team's mailboxes. If this PE's GPU is open it does the same for the
-    /// team's state there, and says so. Otherwise opening the GPU will.
+    /// Maps and clears the new team's mailboxes. If this PE's GPU is open, it does the same for the
+    /// team's state there, and returns true. Otherwise opening the GPU will do that.
     fn prepare_state(&self, members: &Members, index: usize) -> Result<bool> {
         let numbers = &self.teams.numbers;
         let mut near = members.pes().iter().filter(|&&pe| !self.job.is_remote(pe));
@@ -138,8 +142,8 @@ impl Pe {
         self.gpu_if_open().map_or(Ok(false), |gpu| gpu.add_team(index).map(|()| true))
     }
 
-    /// Collective over `team`. Maps the members' states on each other's GPUs. If one has yet to open
-    /// its GPU, linking will do that.
+    /// Collective over `team`. Maps the members' team states on each other's GPUs. If a member has
+    /// not opened its GPU yet, this is left until the GPUs are linked.
     fn connect_state(&self, team: &TeamState, is_open: bool) -> Result<()> {
         let mut exchange = team.channel.enter();
         let all_are_open = !exchange.all_gather(Call::Split, &[is_open.into()])?.contains(&vec![0]);
@@ -150,7 +154,7 @@ impl Pe {
     }
 }
 
-/// The error for two `ranks` of `parent`, whose arguments `name` gives.
+/// Builds the error for two `ranks` of `parent` that disagree. `name` describes a rank's arguments.
 fn disagreement(
     parent: &TeamState,
     mut ranks: [usize; 2],

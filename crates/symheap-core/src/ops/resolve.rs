@@ -1,0 +1,91 @@
+//! Checking a call's operands: PE numbers, and addresses in symmetric memory.
+
+use std::fmt::Display;
+
+use super::{Transfer, Word};
+use crate::base::members::PeSet;
+use crate::pe::Pe;
+use crate::team::TeamState;
+use crate::{Result, bail, ensure};
+
+/// Finds an operand in symmetric memory. It is the only part of a call that differs by language:
+/// a Rust view knows its buffer, while C and Python pass addresses that have to be looked up.
+///
+/// The provided methods suit an operand that is known to be in a symmetric buffer.
+pub trait Resolver {
+    /// Whether every operand is aligned for its type, so that no check is needed.
+    const IS_ALIGNED: bool;
+
+    /// Checks that all of `pes` have the `bytes` at the program's address `at`, and returns the
+    /// symmetric address of them.
+    fn resolve(&self, caller: &Pe, at: usize, bytes: usize, pes: &[usize]) -> Result<usize>;
+
+    /// Whether the resolved address `at` is in the device space.
+    fn is_device(&self, caller: &Pe, at: usize) -> bool;
+
+    /// Checks the local side of a transfer.
+    #[inline]
+    fn check_local(&self, _at: usize, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the bytes are not symmetric, but constants of the program. Those are the same on all
+    /// PEs, so a get or a collective reads the caller's own.
+    #[inline]
+    fn is_constant(&self, _at: usize, _bytes: usize) -> bool {
+        false
+    }
+
+    /// Whether `at` is the caller's own GPU memory outside the heap, which NVSHMEM lets a PE name
+    /// as the symmetric side of a transfer to itself.
+    #[inline]
+    fn is_private_gpu_memory(&self, _at: usize) -> bool {
+        false
+    }
+
+    /// Returns the address at which a stream accesses the local side of `transfer`, and whether a
+    /// kernel can make the copy.
+    #[inline]
+    fn for_stream(&self, transfer: &Transfer) -> (usize, bool) {
+        (transfer.local(), true)
+    }
+}
+
+/// Checks that all of `pes` are among the `members` that allocated the block at `at`.
+#[inline]
+pub fn check_members(members: &PeSet, at: usize, pes: &[usize]) -> Result<()> {
+    for &pe in pes {
+        ensure!(members.contains(pe), Invalid, "PE {pe} is not in the team that allocated {at:#x}");
+    }
+    Ok(())
+}
+
+impl TeamState {
+    /// Translates the PE number `pe` of a context of this team to its number in the world team.
+    #[inline]
+    pub fn world_number(&self, pe: impl TryInto<usize> + Display + Copy) -> Result<usize> {
+        let pes = self.members().pes();
+        let Some(&found) = pe.try_into().ok().and_then(|pe| pes.get(pe)) else {
+            let whole = if self.index == 0 { "job" } else { "context" };
+            bail!(Invalid, "PE {pe} is out of range for a {whole} of {} PEs", pes.len());
+        };
+        Ok(found)
+    }
+}
+
+impl Pe {
+    /// Resolves the operand of an atomic, a signal, a lock or a wait: `count` aligned words of `size`
+    /// bytes on PE `pe`. Returns the first of them.
+    #[inline(always)]
+    pub fn resolve_words<R: Resolver>(
+        &self,
+        memory: &R,
+        at: usize,
+        (size, count): (usize, usize),
+        pe: usize,
+    ) -> Result<Word> {
+        let is_aligned = R::IS_ALIGNED || at & (size - 1) == 0;
+        ensure!(is_aligned, Invalid, "the address {at:#x} is not a multiple of {size}");
+        Ok(Word { at: memory.resolve(self, at, size.saturating_mul(count), &[pe])?, pe })
+    }
+}

@@ -1,0 +1,91 @@
+//! The local side of a transfer.
+
+use bytemuck::Pod;
+
+use crate::sealed::{Mapped, Sealed, Writable};
+use crate::{Foreign, Result, Space, Sym, View};
+use symheap_core::pe::Pe;
+
+/// The location and the length of a transfer's local operand.
+pub struct LocalOperand {
+    pub(super) at: usize,
+    pub(super) len: usize,
+    pub(super) on_gpu: bool,
+}
+
+/// The local source of a put: a slice, an array, a vector, this PE's part of a buffer in either
+/// space, or [`Foreign`] memory.
+pub trait Source<T>: Sealed {
+    #[doc(hidden)]
+    fn locate(self, pe: &Pe) -> Result<LocalOperand>;
+}
+
+/// The local destination of a get.
+pub trait Sink<T>: Source<T> + Writable {}
+
+/// A local operand that stays valid for as long as a stream needs it: a symmetric buffer, or
+/// [`Foreign`] memory.
+pub trait Lasting<T>: Sink<T> + Mapped {}
+
+macro_rules! references {
+    ($([$($n:ident)?] $ty:ty, $as_ptr:ident;)*) => {$(
+        impl<T $(, const $n: usize)?> Sealed for $ty {}
+        impl<T: Pod $(, const $n: usize)?> Source<T> for $ty {
+            #[inline]
+            fn locate(self, _: &Pe) -> Result<LocalOperand> {
+                Ok(LocalOperand { at: self.$as_ptr() as usize, len: self.len(), on_gpu: false })
+            }
+        }
+    )*};
+}
+
+references! {
+    [] &[T], as_ptr;
+    [N] &[T; N], as_ptr;
+    [] &Vec<T>, as_ptr;
+    [] &mut [T], as_mut_ptr;
+    [N] &mut [T; N], as_mut_ptr;
+    [] &mut Vec<T>, as_mut_ptr;
+}
+
+impl<T> Writable for &mut [T] {}
+impl<T, const N: usize> Writable for &mut [T; N] {}
+impl<T> Writable for &mut Vec<T> {}
+impl<T: Pod> Sink<T> for &mut [T] {}
+impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}
+impl<T: Pod> Sink<T> for &mut Vec<T> {}
+
+impl<T, S: Space> Sealed for View<'_, T, S> {}
+impl<T, S: Space> Writable for View<'_, T, S> {}
+impl<T, S: Space> Mapped for View<'_, T, S> {}
+impl<T: Pod, S: Space> Sink<T> for View<'_, T, S> {}
+impl<T: Pod, S: Space> Lasting<T> for View<'_, T, S> {}
+impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
+    #[inline]
+    fn locate(self, pe: &Pe) -> Result<LocalOperand> {
+        Ok(LocalOperand { at: self.on(pe, pe.me)?.at, len: self.len(), on_gpu: S::IS_DEVICE })
+    }
+}
+
+impl<T, S: Space> Sealed for &Sym<T, S> {}
+impl<T, S: Space> Writable for &Sym<T, S> {}
+impl<T, S: Space> Mapped for &Sym<T, S> {}
+impl<T: Pod, S: Space> Sink<T> for &Sym<T, S> {}
+impl<T: Pod, S: Space> Lasting<T> for &Sym<T, S> {}
+impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
+    #[inline]
+    fn locate(self, pe: &Pe) -> Result<LocalOperand> {
+        self.view().locate(pe)
+    }
+}
+
+impl<T> Sealed for Foreign<T> {}
+impl<T> Writable for Foreign<T> {}
+impl<T> Mapped for Foreign<T> {}
+impl<T: Pod> Sink<T> for Foreign<T> {}
+impl<T: Pod> Lasting<T> for Foreign<T> {}
+impl<T: Pod> Source<T> for Foreign<T> {
+    fn locate(self, _: &Pe) -> Result<LocalOperand> {
+        Ok(LocalOperand { at: self.0 as usize, len: self.1, on_gpu: true })
+    }
+}
