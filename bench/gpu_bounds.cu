@@ -7,7 +7,7 @@
 
 constexpr int PES = 8, BLOCK = 512, PART = 256 << 10, STAGE = 8 << 10, STAGES = 5;
 
-// Bounded by the clock, so that it ends by itself.
+// Keeps a stream busy. The clock bounds it, so that it ends by itself.
 __global__ void idle(long long cycles) {
   for (long long began = clock64(); clock64() - began < cycles;) __nanosleep(1000);
 }
@@ -22,20 +22,20 @@ template <bool FENCED> __global__ void barrier(uint64_t *flags, int iters) {
   }
 }
 
-// Each block sends each 4 KiB. A packet is two words of 4 bytes and a flag, or one of 12 and a flag.
+// Each block sends 4 KiB to every block. A packet is two words of 4 bytes and a flag each, or one of 12 and a flag.
 template <bool SCALAR> __global__ void packets(uint64_t *scratch, int iters) {
   const bool has_one = threadIdx.x * (SCALAR ? 12 : 8) < 4096;
   for (uint64_t i = 1; i <= iters; i++) {
-    auto place = [&](int to, int from) { return scratch + 2 * (((i % 2 * PES + to) * PES + from) * BLOCK + threadIdx.x); };
+    auto packet = [&](int to, int from) { return scratch + 2 * (((i % 2 * PES + to) * PES + from) * BLOCK + threadIdx.x); };
     for (int pe = 0; has_one && pe < PES; pe++) {
-      if (SCALAR) asm volatile("{ .reg .b128 p; mov.b128 p, {%1, %1}; st.relaxed.sys.b128 [%0], p; }" ::"l"(place(pe, blockIdx.x)), "l"(i) : "memory");
-      else asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %1};" ::"l"(place(pe, blockIdx.x)), "l"(i) : "memory");
+      if (SCALAR) asm volatile("{ .reg .b128 p; mov.b128 p, {%1, %1}; st.relaxed.sys.b128 [%0], p; }" ::"l"(packet(pe, blockIdx.x)), "l"(i) : "memory");
+      else asm volatile("st.relaxed.sys.v2.u64 [%0], {%1, %1};" ::"l"(packet(pe, blockIdx.x)), "l"(i) : "memory");
     }
     for (bool is_stale = has_one; is_stale;) {
       uint64_t low[PES], high[PES];
       for (int pe = 0; pe < PES; pe++) {
-        if (SCALAR) asm volatile("{ .reg .b128 p; ld.relaxed.sys.b128 p, [%2]; mov.b128 {%0, %1}, p; }" : "=l"(low[pe]), "=l"(high[pe]) : "l"(place(blockIdx.x, pe)) : "memory");
-        else asm volatile("ld.relaxed.sys.v2.u64 {%0, %1}, [%2];" : "=l"(low[pe]), "=l"(high[pe]) : "l"(place(blockIdx.x, pe)) : "memory");
+        if (SCALAR) asm volatile("{ .reg .b128 p; ld.relaxed.sys.b128 p, [%2]; mov.b128 {%0, %1}, p; }" : "=l"(low[pe]), "=l"(high[pe]) : "l"(packet(blockIdx.x, pe)) : "memory");
+        else asm volatile("ld.relaxed.sys.v2.u64 {%0, %1}, [%2];" : "=l"(low[pe]), "=l"(high[pe]) : "l"(packet(blockIdx.x, pe)) : "memory");
       }
       is_stale = false;
       for (int pe = 0; pe < PES; pe++) is_stale |= high[pe] != i || (!SCALAR && low[pe] != i);
@@ -75,7 +75,7 @@ template <bool LOADS> __global__ void bulk(char *dst, const char *src, int iters
 static char *memory;
 static cudaStream_t streams[PES];
 
-// Meanwhile an event waits behind a running kernel in `others` further streams.
+// Times `launch` while an event waits behind a running kernel in `others` further streams.
 template <class Launch> static void row(const char *name, int iters, int others, Launch launch) {
   cudaEvent_t start, stops[PES];
   cudaEventCreate(&start);

@@ -1,4 +1,4 @@
-/* Between PE 0 and the last PE, which should be on two machines. Each row checks its result. */
+/* Times communication between PE 0 and the last PE, which should be on different nodes. Each row checks its result. */
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +21,7 @@ static void require(int holds, const char *name) {
   if (!holds) printf("WRONG %s\n", name), shmem_global_exit(1);
 }
 
-/* A round trip, of `bytes` each way besides the flag. */
+/* One round trip, which carries `bytes` and a flag each way. */
 static void trip(size_t bytes) {
   int peer = me ? 0 : last;
   turn++;
@@ -50,7 +50,7 @@ static void put_nbi(int i) {
   require(i || shmem_long_g(words + WORDS - 1, last) == WORDS - 1, "put_nbi");
 }
 
-/* Microseconds of one call, after a tenth as many to warm up. */
+/* The microseconds of one call. A tenth as many calls as are timed warm up first. */
 static double timed(void (*call)(int), int calls) {
   int takes_part = !me || me == last || call == barrier;
   for (int i = 0; takes_part && i < calls / 10; i++) call(i);

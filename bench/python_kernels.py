@@ -61,7 +61,7 @@ def in_cute(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, La
     ) -> None:
         kernel(reduces, dst, src, iters).launch(grid=(1, 1, 1), block=(BLOCK, 1, 1), stream=on)
 
-    # With dynamic sizes, as the count is in C++.
+    # The sizes are dynamic, as the count is in C++.
     tensors = [cute.runtime.from_dlpack(array).mark_layout_dynamic() for array in (dst, src)]
     compiled = functools.cache(lambda reduces: cute.compile(start, reduces, *tensors, 0, stream))
     return {
@@ -77,7 +77,7 @@ def checked(result: Any) -> Any:
 
 
 def microseconds(stream: Any, iters: int, launch: Launch) -> float:
-    """The median of one iteration. The stream is held until Python has queued the kernel."""
+    """The median time of an iteration. The stream is blocked until the kernel is queued."""
     gate, samples = symheap.zeros(1, "uint64"), []
     start, stop = (checked(driver.cuEventCreate(0)) for _ in range(2))
     for run in range(1, SAMPLES + 2):

@@ -54,7 +54,7 @@ static void blocks(long n) {
   EACH(i, n) shmem_free(all[i]);
 }
 
-/* Each leaves a hole that is large enough for the next, and of no use to it. */
+/* Each block leaves a hole that is large enough for the next one, but misaligned for it. */
 static void aligned_blocks(long n) { EACH(i, n) CHECK(shmem_align(4096, 256)); }
 
 /* PE 0 has blocks of its own, so the PEs' holes differ. */
@@ -66,7 +66,7 @@ static void team_blocks(long n) {
   }
 }
 
-/* Two buffers of n MiB, a put and a sum. */
+/* Allocates two buffers of n MiB, and does a put and a sum on them. */
 static void mebibytes(long n) {
   long count = (n << 20) / sizeof(long), *src = shmem_malloc(n << 20), *dst = shmem_malloc(n << 20);
   CHECK(src && dst);
@@ -77,7 +77,7 @@ static void mebibytes(long n) {
   EACH(i, count) CHECK(src[i] == i * pes);
 }
 
-/* A figure of /proc/self/status, in MiB. */
+/* Reads a field of /proc/self/status, in MiB. */
 static double status_of(const char *name) {
   char line[256];
   double kib = 0;

@@ -1,4 +1,5 @@
-//! Tells dependants where this source and its macros' are: `symheap-build` compiles them again.
+//! Tells dependent crates where the sources of this crate and of its macros are, so that
+//! `symheap-build` can compile them again for the GPU.
 
 fn main() {
     for (key, name) in [("source", "CARGO_MANIFEST_DIR"), ("macros", "DEP_SYMHEAP_MACROS_SOURCE")] {

@@ -15,8 +15,8 @@ from numba.cuda.extending import _Intrinsic
 from . import _native
 from ._constants import ComparisonType, SignalOp, Teams
 from ._device import CALLS
+from ._device.intrinsics import Assembly
 from ._device.kernel import View, Word
-from ._device.leaves import Assembly
 from ._device.table import Call
 from ._refusal import DEVICE, collective
 

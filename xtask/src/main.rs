@@ -103,7 +103,7 @@ fn main() -> Result<()> {
             cmd!(sh, "cargo clippy --release --workspace --all-targets -- -D warnings").run()?;
             let (target, core) =
                 (setup::GPU_TARGET, (!setup::has_gpu_target(&sh)?).then_some("-Zbuild-std=core"));
-            for features in ["--features=", "--features=_leaves"] {
+            for features in ["--features=", "--features=_intrinsics"] {
                 cmd!(sh, "cargo clippy --release -p symheap-device {features} --target={target} {core...} -- -D warnings")
                     .env("RUSTC_BOOTSTRAP", "1")
                     .env("CARGO_TARGET_DIR", target_dir()?.join("lint-gpu"))

@@ -1,16 +1,17 @@
-//! The CUDA C++ headers: the leaves, and the functions that call them.
+//! Generates the CUDA C++ headers: the device intrinsics, and the functions that call them.
 
 use std::fmt::Write;
 
 use crate::function::{Function, replace_word};
-use crate::leaf::{self, Leaf, Line};
+use crate::intrinsic::{self, Intrinsic, Line};
 use crate::types::class;
 
+/// The C++ type and the `asm` constraint of an operand of `bits`.
 fn integer(bits: u32) -> (&'static str, char) {
     if bits == 64 { ("word", 'l') } else { ("unsigned", 'r') }
 }
 
-/// The lines as adjacent string literals.
+/// Writes `lines` as adjacent C string literals, after passing each through `edit`.
 fn literals(lines: &[Line], mut edit: impl FnMut(&str) -> String) -> String {
     let mut text = String::from("\"");
     for (i, Line { portable, sm_90 }) in lines.iter().enumerate() {
@@ -25,48 +26,48 @@ fn literals(lines: &[Line], mut edit: impl FnMut(&str) -> String) -> String {
             }
             _ => write!(text, "{portable}"),
         };
-        // Short enough for any tool that reads by lines.
+        // Break the text up for tools that limit the length of a line.
         text += if i % 32 == 31 { "\\n\" \\\n\"" } else { "" };
     }
     text + "\\n\""
 }
 
-/// A function for each leaf.
-pub fn leaves(leaves: &[Leaf]) -> String {
-    let Some((report, leaves)) = leaf::split(leaves) else {
+/// A C++ function around the inline assembly of each intrinsic.
+pub fn intrinsics(intrinsics: &[Intrinsic]) -> String {
+    let Some((report, intrinsics)) = intrinsic::split(intrinsics) else {
         return "#error \"symheap was installed with no device code: run `rustup component add rust-src` and install it again\"\n".into();
     };
     let from_registers = |line: &str| report.on_registers("fault", line);
     let mut text = format!("#define SYMHEAP_REPORT {}\n", literals(&report.body, from_registers));
-    for leaf in leaves {
+    for intrinsic in intrinsics {
         let each = |write: &dyn Fn(usize, (&str, char)) -> String| {
-            let parameters = leaf.parameters.iter().enumerate();
+            let parameters = intrinsic.parameters.iter().enumerate();
             parameters.map(|(i, &bits)| write(i, integer(bits))).collect::<Vec<_>>().join(", ")
         };
         let parameters = each(&|i, (ty, _)| format!("{ty} a{i}"));
         let inputs = each(&|i, (_, class)| {
             format!("\"{class}\"(a{i}{})", if class == 'l' { ".bits" } else { "" })
         });
-        let (result, output, returns) = match leaf.result {
+        let (result, output, returns) = match intrinsic.result {
             Some(64) => ("unsigned long long", "\"=l\"(result)", "return result;"),
             Some(_) => ("int", "\"=r\"(result)", "return result;"),
             None => ("void", "", ""),
         };
-        let [before, after] = leaf.frame("\" SYMHEAP_REPORT \"");
+        let [before, after] = intrinsic.frame("\" SYMHEAP_REPORT \"");
         let (volatile, clobbers) =
-            if leaf.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
+            if intrinsic.is_pure() { ("", "") } else { (" volatile", " : \"memory\"") };
         let _ = writeln!(
             text,
             "SYMHEAP_DEVICE {result} {}({parameters}) {{\n{}asm{volatile}(\"{before}\" \\\n{} \"{after}\"\n  : {output} : {inputs}{clobbers});\n{returns}}}",
-            leaf.name,
-            leaf.result.map_or(String::new(), |_| format!("{result} result;\n")),
-            literals(&leaf.body, str::to_owned),
+            intrinsic.name,
+            intrinsic.result.map_or(String::new(), |_| format!("{result} result;\n")),
+            literals(&intrinsic.body, str::to_owned),
         );
     }
     text
 }
 
-/// What `function` does in a kernel at `scope`.
+/// The body of `function` in a kernel at `scope`, if kernels have it.
 fn in_kernel(function: &Function, scope: usize) -> Option<String> {
     let pe = if function.has_ctx { "context_pe(...ctx, pe)" } else { "pe" };
     let body = replace_word(
@@ -74,14 +75,14 @@ fn in_kernel(function: &Function, scope: usize) -> Option<String> {
         "PE",
         pe,
     );
-    // Qualified, since the program may have a `sync` or a `barrier` of its own.
+    // Qualify the intrinsics' names, since the program may have a `sync` or a `barrier` of its own.
     let mut text = String::new();
     let mut pieces: Vec<_> = body.split("(...").collect();
     let last = pieces.pop()?;
     for piece in pieces {
-        let (before, leaf) =
+        let (before, intrinsic) =
             piece.split_at(piece.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len());
-        let _ = write!(text, "{before}symheap::{leaf}(symheap::handle(), ");
+        let _ = write!(text, "{before}symheap::{intrinsic}(symheap::handle(), ");
     }
     Some((text + last).replace("bits(", "symheap::bits(").replace("element<", "symheap::element<"))
 }
@@ -102,9 +103,9 @@ fn is_half(function: &Function) -> bool {
     function.ty.is_some_and(|ty| ty.classes & class::HALF != 0)
 }
 
-/// The functions of `nvshmem.h`. On the host each is the library's `symheap_` function of its name.
+/// The functions of `nvshmem.h`. On the host, each is bound to the library's symbol `symheap_NAME`.
 pub fn nvshmem(functions: &[Function]) -> String {
-    // Without and with the 16-bit floats.
+    // The second text has the functions on 16-bit floats, which need CUDA's headers.
     let mut texts = [String::new(), String::new()];
     for function in functions {
         let Function { result, name, parameters, family, .. } = function;
@@ -134,7 +135,7 @@ fn unprefixed(name: &str) -> &str {
     name.split_once('_').map_or(name, |(_, rest)| rest)
 }
 
-/// The calls that the draft specification's kernels make.
+/// The kernel calls of the draft specification for GPUs.
 pub fn shmemg(functions: &[Function]) -> String {
     let mut text = String::new();
     for function in functions.iter().filter(|function| !is_half(function)) {

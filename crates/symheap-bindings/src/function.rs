@@ -1,23 +1,25 @@
-//! The functions that the table's rows stand for.
+//! Expands each row of the table into the C functions that it stands for.
 
 use crate::calls::Family;
 use crate::types::{self, TYPES, Type, class};
 
-/// A set of names for the table's calls.
+/// One of the C interfaces under which the table's calls appear.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Interface {
-    /// The host's calls of OpenSHMEM, with our extensions.
+    /// The host calls of OpenSHMEM, with symheap's extensions.
     Shmem,
+    /// NVSHMEM's calls, for hosts and kernels.
     Nvshmem,
-    /// The kernels' calls of the draft specification for GPUs.
+    /// The kernel calls of the draft specification for GPUs.
     Shmemg,
 }
 
+/// One C function: a row of the table with its placeholders filled in.
 pub struct Function<'a> {
     pub family: &'a Family,
     pub ty: Option<Type>,
     pub has_ctx: bool,
-    /// It ends in a space or a `*`.
+    /// The return type, which ends in a space or a `*`.
     pub result: String,
     pub name: String,
     /// Its name without the type, if it has a generic form.
@@ -31,6 +33,7 @@ pub struct Function<'a> {
 }
 
 impl Family {
+    /// The functions that this row contributes to `interface`.
     pub fn functions(&self, interface: Interface) -> Vec<Function<'_>> {
         let is_nvshmems =
             self.signature.split('(').next().is_some_and(|head| head.contains("nvshmem"));
@@ -45,7 +48,7 @@ impl Family {
         let is_in = |ty: &&Type| {
             ty.classes & self.classes != 0
                 && (self.within == 0 || ty.classes & self.within != 0)
-                && (interface == Interface::Shmem || ty.kind.is_some())
+                && (interface == Interface::Shmem || ty.dtype.is_some())
         };
         let sized = self.sizes.iter().map(|size| types::sized(size));
         let mut types: Vec<_> =
@@ -66,12 +69,9 @@ impl Family {
     fn function(&self, interface: Interface, ty: Option<Type>, has_ctx: bool) -> Function<'_> {
         let fill = |text: &str| {
             ty.map_or(text.into(), |ty| {
-                let (kind, unit) = (
-                    ty.kind.map(|kind| format!("{kind:?}")),
-                    if ty.c == "void" { 1 } else { ty.size },
-                );
+                let unit = if ty.c == "void" { 1 } else { ty.size };
                 let text = replace_word(text, "T", ty.c).replace('$', &ty.size.to_string());
-                text.replace('^', &kind.unwrap_or_default().to_lowercase())
+                text.replace('^', ty.dtype.map_or("", |dtype| dtype.name()))
                     .replace('~', &unit.to_string())
             })
         };
@@ -128,7 +128,7 @@ impl Family {
 }
 
 impl Function<'_> {
-    /// With its name after `prefix`.
+    /// The C signature, with `prefix` before the name.
     pub fn signature(&self, prefix: &str) -> String {
         format!("{}{prefix}{}({})", self.result, self.name, self.parameters)
     }
@@ -148,6 +148,7 @@ impl Function<'_> {
     }
 }
 
+/// Replaces `word` in `text` wherever it is a whole C identifier.
 pub fn replace_word(text: &str, word: &str, with: &str) -> String {
     let is_part = |c: char| c.is_alphanumeric() || c == '_';
     let pieces = text.split_inclusive(|c| !is_part(c));
@@ -159,4 +160,31 @@ pub fn replace_word(text: &str, word: &str, with: &str) -> String {
                 .map_or(piece.into(), |rest| format!("{with}{rest}"))
         })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn only_whole_words_are_replaced() {
+        assert_eq!(replace_word("T *a, SITE, T_x, (T)b", "T", "int"), "int *a, SITE, T_x, (int)b");
+    }
+
+    #[test]
+    fn each_interface_names_a_function_once() {
+        let families = crate::calls::all();
+        for (interface, name) in [
+            (Interface::Shmem, "shmem_ctx_long_put"),
+            (Interface::Nvshmem, "nvshmem_half_sum_reduce"),
+        ] {
+            let mut names = HashSet::new();
+            for function in families.iter().flat_map(|family| family.functions(interface)) {
+                assert!(names.insert(function.name.clone()), "{} is repeated", function.name);
+            }
+            assert!(names.contains(name), "{name} is missing");
+        }
+    }
 }

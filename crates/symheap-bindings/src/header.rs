@@ -1,10 +1,12 @@
-//! Declarations, with C11's generic macros and C++'s overloads.
+//! Generates the host headers' declarations, C11 generic macros, C++ overloads and inline fast
+//! paths.
 
 use std::collections::BTreeMap;
 
 use crate::function::Function;
 use crate::types::class;
 
+/// The prototypes of `functions`, each with `prefix` before its name.
 pub fn declarations(functions: &[&Function], prefix: &str) -> String {
     let lines: String = functions
         .iter()
@@ -13,6 +15,7 @@ pub fn declarations(functions: &[&Function], prefix: &str) -> String {
     format!("#ifdef __cplusplus\nextern \"C\" {{\n#endif\n{lines}#ifdef __cplusplus\n}}\n#endif\n")
 }
 
+/// The type-generic forms of `functions`: macros for C11, and overloads for C++.
 pub fn generics(functions: &[&Function]) -> String {
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for &function in functions {
@@ -20,7 +23,7 @@ pub fn generics(functions: &[&Function]) -> String {
     }
     let macros: String =
         by_name.iter().map(|(name, functions)| selection(name, functions)).collect();
-    // Where the generic name is a function too, that is the overload for its type.
+    // Where a function already has the generic name, it serves as the overload for its type.
     let is_declared = |name: &str, function: &Function| {
         functions.iter().any(|other| other.name == name && other.parameters == function.parameters)
     };
@@ -38,7 +41,7 @@ pub fn generics(functions: &[&Function]) -> String {
             overloads += &volatile_overload(function, alias).unwrap_or_default();
         }
         if let Some(ty) = function.ty.filter(|ty| ty.classes & class::COMPLEX != 0) {
-            // For `std::complex`, without the cost of its header.
+            // A template accepts `std::complex` without the cost of including its header.
             let complex = if ty.size == 8 { "C<float>" } else { "C<double>" };
             let cast = |argument: &str| {
                 if ["dest", "source", "pWrk"].contains(&argument) {
@@ -63,8 +66,9 @@ pub fn generics(functions: &[&Function]) -> String {
     )
 }
 
-/// `function` as `alias`, for a `volatile` word to wait on or lock. OpenSHMEM declared them so up to
-/// 1.3 and Open MPI still does, and C++ does not drop the qualifier as C does.
+/// An overload of `function`, named `alias`, that takes a `volatile` word to wait on or lock.
+/// OpenSHMEM declared these calls that way up to 1.3 and Open MPI still does, and C++ does not drop
+/// the qualifier as C does.
 fn volatile_overload(function: &Function, alias: &str) -> Option<String> {
     let Function { result, name, parameters, .. } = function;
     let arguments = function.arguments();
@@ -100,7 +104,8 @@ fn selection(name: &str, functions: &[&Function]) -> String {
     format!("#define {name}(...) _Generic({selector},{}{with_ctx})(__VA_ARGS__)\n", choices(false))
 }
 
-/// Inline bodies. Their fallback has the function's own symbol, which a profiler may have replaced.
+/// The inline fast paths. Each falls back on the function's own symbol, which a profiler may have
+/// replaced.
 pub fn inlines(functions: &[&Function]) -> String {
     let mut text = String::new();
     for function in functions {

@@ -5,7 +5,7 @@ mod calls;
 mod cuda;
 mod function;
 mod header;
-mod leaf;
+mod intrinsic;
 mod python;
 mod source;
 mod types;
@@ -23,7 +23,7 @@ macro_rules! template {
     };
 }
 
-/// Writes `template` in `folder`, with `text` in place of its mark.
+/// Writes `template` under `folder`, with `text` in place of its `GENERATED` marker.
 fn write(folder: &Path, (path, template): (&str, &str), text: &str) -> io::Result<()> {
     let path = folder.join(path);
     fs::create_dir_all(path.parent().unwrap_or(&path))?;
@@ -35,7 +35,7 @@ fn main() -> io::Result<()> {
     else {
         return Err(io::Error::other("usage: symheap-bindings PREFIX SOURCES"));
     };
-    let (include, families, leaves) = (&prefix.join("include"), calls::all(), leaf::all());
+    let (include, families, intrinsics) = (&prefix.join("include"), calls::all(), intrinsic::all());
     let [shmem, nvshmem, shmemg] =
         [Interface::Shmem, Interface::Nvshmem, Interface::Shmemg].map(|interface| {
             families.iter().flat_map(|family| family.functions(interface)).collect::<Vec<_>>()
@@ -62,9 +62,9 @@ fn main() -> io::Result<()> {
     write(include, template!("nvshmem.h"), &(layout + &cuda::nvshmem(&nvshmem)))?;
     write(include, ("nvshmem_host.h", template!("nvshmemx.h").1), "")?;
     write(include, template!("symheap/shmemg_kernels.h"), &cuda::shmemg(&shmemg))?;
-    write(include, template!("symheap/leaves.h"), &cuda::leaves(&leaves))?;
-    for (name, text) in python::files(&leaves) {
-        write(&prefix.join("share/symheap/leaves"), (&name, &text), "")?;
+    write(include, template!("symheap/intrinsics.h"), &cuda::intrinsics(&intrinsics))?;
+    for (name, text) in python::files(&intrinsics) {
+        write(&prefix.join("share/symheap/intrinsics"), (&name, &text), "")?;
     }
     for template in [
         template!("nvshmemx.h"),

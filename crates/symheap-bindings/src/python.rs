@@ -1,51 +1,57 @@
-//! The leaves as LLVM's inline assembly, which the Python package gives to Numba and CuTe DSL.
+//! Writes the device intrinsics as LLVM inline assembly, which the Python package gives to Numba
+//! and CuTe DSL.
 
-use std::fmt::{Debug, Write};
+use std::fmt::Write;
 
 use symheap_device::abi::{AmoOp, Code, Fault};
 
-use crate::leaf::{self, ALTERNATIVE, Leaf, Line};
+use crate::intrinsic::{self, ALTERNATIVE, Intrinsic, Line};
 
-/// Each file's name and text.
-pub fn files(leaves: &[Leaf]) -> Vec<(String, String)> {
-    let Some((report, leaves)) = leaf::split(leaves) else { return Vec::new() };
+/// The name and text of each file: one for each intrinsic, and `codes.json`, which lists the enums'
+/// names by code.
+pub fn files(intrinsics: &[Intrinsic]) -> Vec<(String, String)> {
+    let Some((report, intrinsics)) = intrinsic::split(intrinsics) else { return Vec::new() };
     let report = body(report, "fault");
-    let codes = [names(Code::from_code), names(AmoOp::from_code), names(Fault::from_code)];
-    let [operators, updates, faults] = codes;
-    let codes =
-        format!(r#"{{"operators": {operators:?}, "updates": {updates:?}, "faults": {faults:?}}}"#);
-    let files = leaves.map(|leaf| (format!("{}.ptx", leaf.name), block(leaf, &report)));
+    let reduce_ops = names(Code::from_code, Code::name);
+    let amo_ops = names(AmoOp::from_code, AmoOp::name);
+    let faults = names(Fault::from_code, Fault::name);
+    let codes = format!(
+        r#"{{"reduce_ops": {reduce_ops:?}, "amo_ops": {amo_ops:?}, "faults": {faults:?}}}"#
+    );
+    let files =
+        intrinsics.map(|intrinsic| (format!("{}.ptx", intrinsic.name), block(intrinsic, &report)));
     files.chain([("codes.json".into(), codes)]).collect()
 }
 
-/// An enumeration's variants, in the order of their numbers.
-fn names<T: Debug>(from_code: fn(u32) -> Option<T>) -> Vec<String> {
-    (0..).map_while(from_code).map(|variant| format!("{variant:?}")).collect()
+/// The names of an enum's variants, in the order of their codes.
+fn names<T>(from_code: fn(u32) -> Option<T>, name: fn(T) -> &'static str) -> Vec<&'static str> {
+    (0..).map_while(from_code).map(name).collect()
 }
 
-fn body(leaf: &Leaf, registers: &str) -> String {
+fn body(intrinsic: &Intrinsic, registers: &str) -> String {
     let line = |Line { portable, sm_90 }: &Line| match sm_90 {
         Some(sm_90) => format!("\n{portable}{ALTERNATIVE}{sm_90}"),
         None => format!("\n{portable}"),
     };
-    let text: String = leaf.body.iter().map(line).collect();
-    leaf.on_registers(registers, &text).replace("%%", "%").replace('$', "$$") + "\n"
+    let text: String = intrinsic.body.iter().map(line).collect();
+    intrinsic.on_registers(registers, &text).replace("%%", "%").replace('$', "$$") + "\n"
 }
 
-/// The first line says what it is. All its operands have 64 bits, so that a caller needs no signature.
-fn block(leaf: &Leaf, report: &str) -> String {
-    let traits = [(leaf.result.is_some(), " returns"), (leaf.is_pure(), " pure")];
+/// The file of one intrinsic. Its first line says whether it returns a value and whether it is
+/// pure. All operands have 64 bits, so that a caller needs no signature.
+fn block(intrinsic: &Intrinsic, report: &str) -> String {
+    let traits = [(intrinsic.result.is_some(), " returns"), (intrinsic.is_pure(), " pure")];
     let mut text: String =
         traits.into_iter().filter_map(|(has, word)| has.then_some(word)).collect();
     text = format!("//{text}\n{{");
-    for (i, bits) in leaf.result.iter().chain(&leaf.parameters).enumerate() {
+    for (i, bits) in intrinsic.result.iter().chain(&intrinsic.parameters).enumerate() {
         let _ = write!(text, ".reg .b{bits} operand{i};");
-        if i > 0 || leaf.result.is_none() {
+        if i > 0 || intrinsic.result.is_none() {
             let _ = write!(text, "cvt.u{bits}.u64 operand{i},${i};");
         }
     }
     let result =
-        leaf.result.map(|bits| format!("cvt.s64.s{bits} $0,operand0;")).unwrap_or_default();
-    let [before, after] = leaf.frame(report);
-    format!("{text}{before}{}{after}{result}}}\n", body(leaf, "operand"))
+        intrinsic.result.map(|bits| format!("cvt.s64.s{bits} $0,operand0;")).unwrap_or_default();
+    let [before, after] = intrinsic.frame(report);
+    format!("{text}{before}{}{after}{result}}}\n", body(intrinsic, "operand"))
 }

@@ -1,4 +1,4 @@
-//! The one table of C's element types.
+//! The table of C's element types.
 
 use symheap_device::abi::DataType;
 
@@ -6,12 +6,15 @@ use symheap_device::abi::DataType;
 pub mod class {
     /// The standard RMA types.
     pub const RMA: u32 = 1;
+    /// Integers of any width.
     pub const INTEGER: u32 = 2;
     /// The standard AMO types: integers of 32 and 64 bits.
     pub const AMO: u32 = 4;
     /// `float` and `double`.
     pub const FLOAT: u32 = 8;
+    /// `long double`.
     pub const LONG_DOUBLE: u32 = 16;
+    /// The two complex types.
     pub const COMPLEX: u32 = 32;
     /// `short` and `unsigned short`, which some waits still take.
     pub const SHORT: u32 = 64;
@@ -22,22 +25,24 @@ pub mod class {
 }
 use class::*;
 
+/// A C element type.
 #[derive(Clone, Copy)]
 pub struct Type {
-    /// As it stands in functions' names.
+    /// Its spelling in function names, such as `ulonglong`.
     pub name: &'static str,
+    /// Its spelling in C.
     pub c: &'static str,
     pub size: usize,
-    /// `None` if Rust has no such number.
-    pub kind: Option<DataType>,
+    /// Its dtype, or `None` if Rust has no such number type.
+    pub dtype: Option<DataType>,
     pub classes: u32,
     /// Whether it is another name for an earlier type, so that generic calls must leave it out.
     pub is_alias: bool,
 }
 
 macro_rules! types {
-    ($($name:literal $c:literal $size:literal $kind:expr, $classes:expr, $alias:literal;)*) => {
-        &[$(Type { name: $name, c: $c, size: $size, kind: $kind, classes: $classes, is_alias: $alias }),*]
+    ($($name:literal $c:literal $size:literal $dtype:expr, $classes:expr, $alias:literal;)*) => {
+        &[$(Type { name: $name, c: $c, size: $size, dtype: $dtype, classes: $classes, is_alias: $alias }),*]
     };
 }
 
@@ -75,8 +80,8 @@ pub const TYPES: &[Type] = types! {
     "bfloat16" "shmemx_bfloat16_t" 2 Some(DataType::Bf16), HALF, false;
 };
 
-/// What the calls whose names have a number of bits, or `mem`, take.
+/// The pseudo-type of the calls whose names have a number of bits, or `mem`.
 pub fn sized(name: &'static str) -> Type {
     let size = name.parse().map_or(1, |bits: usize| bits / 8);
-    Type { name, c: "void", size, kind: None, classes: 0, is_alias: true }
+    Type { name, c: "void", size, dtype: None, classes: 0, is_alias: true }
 }

@@ -1,4 +1,4 @@
-/* The core, crates/symheap-c, as the library's C functions see it. */
+/* The entry points of crates/symheap-c, which the generated C functions call. */
 #define SYMHEAP_NO_INLINE
 #include <pshmem.h>
 #include <stdbool.h>
@@ -24,11 +24,11 @@ struct data {
 #define DATA(count, a, b) (&(struct data){dest, source, count, {a, b}})
 #define WEAK(name) extern __typeof__(p##name) name __attribute__((weak, alias("p" #name)))
 #define REPLACED(name) ({ void *volatile own = (void *)p##name; own != (void *)name; })
-/* Hints that are not understood are ignored altogether. */
+/* If any hint is unknown, all of them are ignored. */
 #define ON_DEVICE (SHMEM_DEVICE_MALLOC_HOST_INIT | SHMEM_DEVICE_MALLOC_KERNEL_INIT)
 #define KNOWN_HINTS (ON_DEVICE | SHMEM_MALLOC_ATOMICS_REMOTE | SHMEM_MALLOC_SIGNAL_REMOTE)
 #define SPACE_FOR(hints) ((hints & ON_DEVICE) && !(hints & ~KNOWN_HINTS) ? SHMEM_SPACE_DEVICE : SHMEM_SPACE_DEFAULT)
-/* An element is the low bytes of a word. */
+/* An element is passed in the low bytes of a 64-bit word. */
 #define BITS(value) ({ uint64_t word = 0; memcpy(&word, &value, sizeof value); word; })
 #define VALUE(T, bits) ({ uint64_t from = bits; T to; memcpy(&to, &from, sizeof to); to; })
 

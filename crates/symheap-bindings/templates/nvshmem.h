@@ -9,7 +9,7 @@
 #include "symheap/nvshmem_types.h"
 
 #ifndef __CUDACC_RTC__
-/* Programs count on NVSHMEM's header for these. */
+/* Programs rely on NVSHMEM's header to include these. */
 #include <assert.h>
 #include <ctype.h>
 #include <errno.h>
@@ -22,7 +22,7 @@
 #include <unistd.h>
 #endif
 
-/* Most host calls do without CUDA's headers. */
+/* Most host calls work without CUDA's headers. */
 #if !defined(__CUDACC_RTC__) && __has_include(<cuda_runtime.h>)
 #define SYMHEAP_HAS_CUDA 1
 #include <cuda.h>
@@ -39,7 +39,7 @@ typedef struct CUstream_st *cudaStream_t;
 #define SYMHEAP_HAS_HALVES 0
 #endif
 
-/* And CUDA C++ programs for these. */
+/* CUDA C++ programs rely on it to include these too. */
 #if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
 #include <algorithm>
 #include <chrono>
@@ -61,7 +61,7 @@ extern "C++" {
 
 #include "symheap/device.h"
 
-/* A function of the library, and one that kernels have too. */
+/* SYMHEAP_HOST declares a host function of the library. SYMHEAP_BOTH declares one that kernels can call too. */
 #ifdef __CUDACC_RTC__
 #define SYMHEAP_HOST(signature, name)
 #define SYMHEAP_BOTH(signature, name, ...) SYMHEAP_KERNEL(signature, __VA_ARGS__)
@@ -99,13 +99,13 @@ SYMHEAP_INLINE_BOTH void nvshmemx_vendor_get_version_info(int *major, int *minor
 /* No team has a multicast address. */
 SYMHEAP_INLINE_BOTH void *nvshmemx_mc_ptr(nvshmem_team_t team, const void *ptr) { return 0; }
 
-/* Each pair with the greatest x. Of several, that with the least y. */
+/* MAXLOC: for each element, the pair with the greatest x. Ties go to the least y. */
 SYMHEAP_KERNEL(int nvshmemx_double2_maxloc_reduce_block(nvshmem_team_t team, double2 *dest, const double2 *source, size_t nreduce),
   for (size_t i = 0; i < nreduce; i++) {
     __syncthreads();
     double2 own = source[i];
     nvshmemx_double_max_reduce_block(team, &dest[i].x, &source[i].x, 1);
-    /* The least is taken of those that are not NaN. */
+    /* The losers contribute a NaN, which the min reduction ignores. */
     if (symheap::thread_in_block() == 0) dest[i].y = own.x == dest[i].x ? own.y : symheap::element<double>(~0ull);
     nvshmemx_double_min_reduce_block(team, &dest[i].y, &dest[i].y, 1);
   }

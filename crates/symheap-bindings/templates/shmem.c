@@ -3,10 +3,10 @@
 
 struct symheap_direct symheap_direct_1;
 
-/* Before the program's own constructors, which may start threads. */
+/* Runs before the program's own constructors, which may start threads. */
 __attribute__((constructor(101))) static void load(void) { symheap_load(); }
 
-/* Rust has no long double. As for the other floats, min and max pass over a NaN and put -0 below 0. */
+/* Rust has no long double. As for the other floats, min and max ignore a NaN and order -0 below 0. */
 #define COMBINE(name, result) \
   static void long_double_##name(long double *out, const long double *x, const long double *y, size_t count) { \
     for (size_t i = 0; i < count; i++) { \

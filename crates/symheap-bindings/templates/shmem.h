@@ -13,7 +13,7 @@
 #define SHMEM_THREAD_FUNNELED 1
 #define SHMEM_THREAD_SERIALIZED 2
 #define SHMEM_THREAD_MULTIPLE 3
-/* With a thread level, either of these starts the GPUs at once. */
+/* Combined with a thread level, either of these opens the GPUs during initialization. */
 #define SHMEM_DEVICE_HOST_INIT (1 << 8)
 #define SHMEM_DEVICE_KERNEL_INIT (1 << 9)
 
@@ -29,7 +29,7 @@
 
 #define SHMEM_MALLOC_ATOMICS_REMOTE 1L
 #define SHMEM_MALLOC_SIGNAL_REMOTE 2L
-/* With either of these the block is in the device space. */
+/* With either of these hints, the block is allocated in the device space. */
 #define SHMEM_DEVICE_MALLOC_HOST_INIT (1L << 8)
 #define SHMEM_DEVICE_MALLOC_KERNEL_INIT (1L << 9)
 
@@ -101,11 +101,11 @@ typedef uint64_t shmem_space_cap_t;
 #define _SHMEM_CMP_LT SHMEM_CMP_LT
 #define _SHMEM_CMP_GE SHMEM_CMP_GE
 
-/* What follows serves the declarations, and is not for programs. */
+/* What follows supports the declarations. Programs must not use it. */
 #ifndef __CUDACC_RTC__
 __extension__ typedef float _Complex symheap_complexf;
 __extension__ typedef double _Complex symheap_complexd;
-/* Many calls take less time than a jump through the procedure linkage table. */
+/* Bypass the procedure linkage table: many calls take less time than a jump through it. */
 #if defined(__GNUC__) && __GNUC__ >= 6 && !defined(__clang__) && !defined(__CUDACC__) && defined(__x86_64__)
 #define SYMHEAP_API __attribute__((__noplt__))
 #else
@@ -124,10 +124,10 @@ void symheap_unsupported_type(void);
 #define SYMHEAP_GENERICS 0
 #endif
 
-/* Where the host space is on each PE. Inline calls read it, and fall back on the library. */
+/* Where each PE's host space is mapped. The inline fast paths read this, and fall back on the library. */
 struct symheap_direct {
   struct { uintptr_t start, size, on_first; } heap, variables;
-  uintptr_t slot_size, inline_pes, plain_pes, reserved;
+  uintptr_t segment_size, inline_pes, plain_pes, reserved;
 };
 #ifdef __cplusplus
 extern "C" struct symheap_direct symheap_direct_1;
@@ -137,16 +137,16 @@ extern struct symheap_direct symheap_direct_1;
 
 #if defined(__OPTIMIZE__) && !defined(SYMHEAP_NO_INLINE) && !defined(__CUDACC__) && !defined(__NVCOMPILER)
 #define SYMHEAP_INLINE extern __inline__ __attribute__((__gnu_inline__))
-/* PE pe's address of an aligned element, or NULL. */
+/* The address on PE pe of an aligned symmetric element, or NULL if the library must be called. */
 SYMHEAP_INLINE __attribute__((__always_inline__))
 void *symheap_there(const void *own, uintptr_t size, int pe, uintptr_t pes) {
   const struct symheap_direct *direct = &symheap_direct_1;
-  uintptr_t at = (uintptr_t)own, slot = (uintptr_t)pe * direct->slot_size;
+  uintptr_t at = (uintptr_t)own, segment = (uintptr_t)pe * direct->segment_size;
   if (__builtin_expect((uintptr_t)pe >= pes || at % size != 0, 0)) return NULL;
   if (__builtin_expect(at - direct->heap.start < direct->heap.size, 1))
-    return (void *)(at - direct->heap.start + direct->heap.on_first + slot);
+    return (void *)(at - direct->heap.start + direct->heap.on_first + segment);
   at -= direct->variables.start;
-  return at < direct->variables.size ? (void *)(at + direct->variables.on_first + slot) : NULL;
+  return at < direct->variables.size ? (void *)(at + direct->variables.on_first + segment) : NULL;
 }
 #endif
 #endif

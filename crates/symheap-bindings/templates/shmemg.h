@@ -1,4 +1,4 @@
-/* The spellings of the draft specification for GPUs. */
+/* The interface of the draft OpenSHMEM specification for GPUs. */
 #ifndef SYMHEAP_SHMEMG_H
 #define SYMHEAP_SHMEMG_H
 

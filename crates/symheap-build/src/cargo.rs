@@ -1,4 +1,5 @@
-//! The second compilation: a generated package around the kernel modules, built by a nested cargo.
+//! Compiles the kernel modules for the GPU, by generating a package around them and running a
+//! nested cargo.
 
 use std::fmt::Write;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,11 +11,12 @@ use crate::{Build, Result, variable};
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-/// For every crate of the build. The last two keep a block's barrier from being duplicated into
-/// branches that a warp's threads take separately, as clang does for CUDA.
+/// The compiler flags of every crate in the build. The last two keep a block barrier from being
+/// duplicated into branches that a warp's threads take separately, as clang does for CUDA.
 const FLAGS: [&str; 4] = [
     "-Ctarget-cpu=sm_80",
-    // A table is a load, and hides from the assembler what a constant operand picks.
+    // A jump table costs a load, and hides from the assembler which case a constant operand
+    // selects.
     "-Cjump-tables=no",
     "-Cllvm-args=-force-attribute=convergent",
     "-Zmir-enable-passes=-JumpThreading",
@@ -26,9 +28,9 @@ pub struct Compiled {
     pub ir: String,
 }
 
-/// Returns `None` if the toolchain has no `core` for the GPU.
+/// Compiles the build's kernels. Returns `None` if the toolchain has no `core` for the GPU.
 pub fn compile(build: &Build) -> Result<Option<Compiled>> {
-    // Clippy runs nothing that it checks.
+    // Clippy never runs the code that it checks, so skip the slow compilation.
     println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
     if env::var_os("CLIPPY_ARGS").is_some() {
         return Ok(Some(Compiled { ptx: String::new(), ir: String::new() }));
@@ -39,12 +41,12 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
     let rustlib = Path::new(String::from_utf8(sysroot)?.trim()).join("lib/rustlib");
     let prebuilt = rustlib.join(TARGET).exists();
     if !prebuilt && !rustlib.join("src/rust/library/core").exists() {
-        // So that adding the component is noticed.
+        // Run again when the component is added.
         println!("cargo::rerun-if-changed={}", rustlib.display());
         return Ok(None);
     }
 
-    // One folder for all packages and profiles, so that `core` is compiled once.
+    // All packages and profiles share one target folder, so that `core` is compiled once.
     let target_dir = out.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists()).unwrap_or(&out);
     let target_dir = target_dir.join("symheap-gpu");
     let features = variable("CARGO_CFG_FEATURE").unwrap_or_default();
@@ -55,7 +57,7 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
     (&root, &build.files, &cfgs).hash(&mut hasher);
     let package = target_dir.join(format!("{}-{:x}", variable("CARGO_PKG_NAME")?, hasher.finish()));
     fs::create_dir_all(&package)?;
-    // Held until the results are read, since other builds write the same files.
+    // The lock is held until the results are read, since other builds write the same files.
     let lock = fs::File::create(target_dir.join("lock"))?;
     lock.lock()?;
     write_package(build, &root, &package)?;
@@ -74,10 +76,17 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
     // An array stays in registers only if the loops and closures that index it are flattened.
     cargo.arg("-Cllvm-args=-unroll-threshold=2000 -inline-threshold=5000");
     cargo.args(cfgs.iter().flat_map(|cfg| ["--cfg", cfg]));
-    // The outer build's flags, wrappers and profile are for the host.
+    // The outer build's flags, wrappers and profile are for the host. Even incremental compilation
+    // would change the generated code.
     for (name, _) in env::vars_os() {
-        let for_host =
-            ["RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_PROFILE_", "CARGO_BUILD_", "CLIPPY_"];
+        let for_host = [
+            "RUSTFLAGS",
+            "RUSTC_WORKSPACE_WRAPPER",
+            "CARGO_PROFILE_",
+            "CARGO_BUILD_",
+            "CARGO_INCREMENTAL",
+            "CLIPPY_",
+        ];
         if for_host.iter().any(|start| name.to_string_lossy().starts_with(start)) {
             cargo.env_remove(name);
         }
@@ -98,6 +107,7 @@ pub fn compile(build: &Build) -> Result<Option<Compiled>> {
     Ok(Some(Compiled { ptx: fs::read_to_string(ptx)?, ir: fs::read_to_string(ir)? }))
 }
 
+/// Writes the manifest, crate root and lock file of the generated package.
 fn write_package(build: &Build, root: &Path, package: &Path) -> Result<()> {
     let manifest = format!(
         r#"[workspace]
@@ -145,7 +155,7 @@ pub use symheap_device as device;
 
     write_if_changed(&package.join("Cargo.toml"), &manifest)?;
     write_if_changed(&package.join("lib.rs"), &source)?;
-    // The host's versions of shared crates, so that both sides agree on their types.
+    // Use the host's versions of shared crates, so that both sides agree on their types.
     if let Some(lock) =
         root.ancestors().map(|dir| dir.join("Cargo.lock")).find(|lock| lock.exists())
     {
@@ -155,6 +165,7 @@ pub use symheap_device as device;
     Ok(())
 }
 
+/// Leaves an unchanged file alone, since cargo rebuilds when a file's time changes.
 fn write_if_changed(path: &Path, text: &str) -> Result<()> {
     if fs::read_to_string(path).ok().as_deref() != Some(text) {
         fs::write(path, text)?;
@@ -162,7 +173,7 @@ fn write_if_changed(path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Has the build script run again when a file in this makefile rule changes.
+/// Makes cargo rerun the build script when a prerequisite of this makefile `rule` changes.
 fn watch_sources(rule: &str, package: &Path) {
     for word in rule.replace("\\ ", "\0").split_whitespace().skip(1) {
         let file = PathBuf::from(word.replace('\0', " "));

@@ -37,7 +37,7 @@ pub struct Build {
 }
 
 impl Build {
-    /// A build of no module.
+    /// Starts a build with no modules.
     pub fn new() -> Self {
         Self::default()
     }
@@ -55,7 +55,8 @@ impl Build {
         self
     }
 
-    /// Sets a `cfg` for the kernels, as rustc's `--cfg` does. The package's features are set unasked.
+    /// Sets a `cfg` for the kernels, as rustc's `--cfg` does. The package's features are set
+    /// automatically.
     pub fn cfg(mut self, cfg: &str) -> Self {
         self.cfgs.push(cfg.into());
         self
@@ -66,7 +67,8 @@ impl Build {
         self.try_compile().unwrap_or_else(|error| fail(&*error));
     }
 
-    /// The PTX of all exported functions in one piece, unless the toolchain cannot compile for GPUs.
+    /// Returns the PTX of all exported functions as one module, or `None` if the toolchain cannot
+    /// compile for GPUs.
     #[doc(hidden)]
     pub fn functions(self) -> Option<String> {
         cargo::compile(&self).unwrap_or_else(|error| fail(&*error)).map(|compiled| compiled.ptx)
@@ -74,7 +76,7 @@ impl Build {
 
     fn try_compile(&self) -> Result<()> {
         let folder = Path::new(&variable("OUT_DIR")?).join("symheap-kernels");
-        // What an earlier run of the build script left may be out of date.
+        // Files from an earlier run of the build script may be out of date.
         static CLEAR: Once = Once::new();
         CLEAR.call_once(|| drop(fs::remove_dir_all(&folder)));
         fs::create_dir_all(&folder)?;
@@ -89,7 +91,8 @@ impl Build {
         let (ptx, ir) = (ptx::Module::parse(&compiled.ptx), llvm::Module::parse(&compiled.ir));
         for symbol in ptx.kernels() {
             for (ending, text) in [("ptx", ptx.extract(symbol)?), ("ll", ir.extract(symbol))] {
-                // Both end up in the program, where they would be most of its size.
+                // Both are embedded in the program, and uncompressed they would be most of its
+                // size.
                 let packed = miniz_oxide::deflate::compress_to_vec(text.as_bytes(), 3);
                 fs::write(folder.join(format!("{symbol}.{ending}.deflate")), packed)?;
             }

@@ -1,4 +1,4 @@
-//! Cuts one kernel's functions out of a module of LLVM IR, for reading.
+//! Extracts one kernel's functions from a module of LLVM IR, for people to read.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,4 @@
-//! Cuts a module of PTX into one for each kernel, so that loading a kernel compiles no other.
+//! Splits a PTX module into one module for each kernel, so that loading a kernel compiles no other.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
@@ -6,7 +6,8 @@ use std::fmt::Write;
 use crate::Result;
 use crate::symbols::{self, reachable};
 
-/// How `#[kernel]` begins a symbol. Then come a hash, the two launch bounds and the name.
+/// The prefix of the symbols that `#[kernel]` makes. A hash, the two launch bounds and the name
+/// follow it.
 const KERNEL: &str = "symheap_kernel_";
 /// PTX 8.0 has all that the portable code needs, and loads from CUDA 12.0 on.
 const HEADER: &str = ".version 8.0\n.target sm_80\n.address_size 64\n";
@@ -22,6 +23,7 @@ struct Item<'a> {
     text: String,
 }
 
+/// The top-level items of a PTX module.
 pub struct Module<'a> {
     items: Vec<Item<'a>>,
     by_name: HashMap<&'a str, Vec<usize>>,
@@ -39,7 +41,8 @@ impl<'a> Module<'a> {
             if is_header || code.is_empty() && !line.contains("sm_90:") {
                 continue;
             }
-            // Comments inside a function may be the loader's alternatives, so they stay.
+            // Keep the comments inside a function, since they may hold `sm_90:` alternatives for
+            // the loader.
             lines.push(if depth > 0 { line } else { code });
             depth += code.matches('{').count();
             depth -= code.matches('}').count();
@@ -92,8 +95,9 @@ impl<'a> Module<'a> {
         else {
             return Err(format!("{kernel} was not made by #[kernel]").into());
         };
-        // A panic's arguments point at their formatters, which nothing calls but which would cost
-        // the kernel all its registers. Where no call is indirect, no function's address matters.
+        // A panic's arguments point at their formatters. Nothing calls those, but keeping them
+        // would raise the kernel to the maximum register count. If the kernel makes no indirect
+        // call, function addresses can be replaced by null.
         let calls_indirectly =
             self.needs(kernel, false).iter().any(|item| item.text.contains(".callprototype"));
         let mut body = String::new();
@@ -138,7 +142,8 @@ fn is_from_driver(name: &str) -> bool {
     ["vprintf", "malloc", "free", "__assertfail"].contains(&name)
 }
 
-/// In an array of bytes an address is written a byte at a time, as `0xFF00(name)`.
+/// Replaces the address of `function` by null. In a byte array, PTX writes an address one byte at a
+/// time, as `0xFF00(name)`.
 fn null_address(line: String, function: &str) -> String {
     let masks = (0..8).map(|byte| format!("0xFF{}({function})", "00".repeat(byte)));
     masks.fold(line, |line, mask| line.replace(&mask, "0")).replace(function, "0")

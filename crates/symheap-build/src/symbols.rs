@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-/// The runs of `text` that could be a name, with the punctuation that a name may hold.
+/// Splits `text` into possible names, which may contain the given `punctuation`.
 pub fn words<'a>(text: &'a str, punctuation: &'static str) -> impl Iterator<Item = &'a str> {
     text.split(|c: char| !c.is_alphanumeric() && !punctuation.contains(c))
         .filter(|word| !word.is_empty())
 }
 
-/// `start` and all names that it leads to, where `next` gives those that one name uses.
+/// Returns `start` and all names reachable from it. `next` lists the names that one name uses.
 pub fn reachable<'a>(start: &'a str, next: impl Fn(&'a str) -> Vec<&'a str>) -> BTreeSet<&'a str> {
     let (mut found, mut pending) = (BTreeSet::new(), vec![start]);
     while let Some(name) = pending.pop() {

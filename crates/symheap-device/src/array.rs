@@ -9,7 +9,7 @@ use crate::abi::Fault;
 use crate::arch::{self, Bits, Load, Store};
 use crate::element::Element;
 use crate::fault::require;
-use crate::observe::audit;
+use crate::observe::check_allocated;
 use crate::sealed::{Sealed, Writable};
 
 /// Where an [`Array`] lies: [`Symmetric`] or [`Anywhere`].
@@ -42,7 +42,8 @@ impl Memory for Anywhere {
 pub struct Array<T, M> {
     pub(crate) at: usize,
     len: usize,
-    // A pointer keeps the handle from leaving the kernel through a `static`.
+    // The raw pointer makes the handle `!Send`, so that it cannot leave the kernel through a
+    // `static`.
     marker: PhantomData<(*mut T, M)>,
 }
 
@@ -76,8 +77,8 @@ impl<T: Element, M: Memory> Array<T, M> {
     /// A handle to `len` elements at `ptr`.
     ///
     /// # Safety
-    /// They are aligned, stay mapped and have no reference pointing at them while the handle is
-    /// in use. For a [`View`] they lie in this PE's part of one symmetric buffer, which a
+    /// The elements are aligned, stay mapped and have no reference pointing at them while the
+    /// handle is in use. For a [`View`] they lie in this PE's part of one symmetric buffer, which a
     /// kernel checks under `SYMHEAP_CHECK=1`.
     #[inline(always)]
     #[track_caller]
@@ -88,14 +89,17 @@ impl<T: Element, M: Memory> Array<T, M> {
         {
             core::hint::cold_path();
             require(bytes == 0 || handle.is_own(at), Fault::NotSymmetric, at, 0);
-            audit(handle, at, bytes);
+            check_allocated(handle, at, bytes);
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the elements are aligned, mapped and unborrowed, as this function requires.
         unsafe { Self::unchecked(at, len) }
     }
 
+    /// Makes a handle without the check of a checked job.
+    ///
     /// # Safety
-    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    /// The elements are aligned, mapped and unborrowed while the handle is in use, and those of a
+    /// [`View`] lie in one symmetric buffer.
     #[inline(always)]
     pub(crate) unsafe fn unchecked(at: usize, len: usize) -> Self {
         Self { at, len, marker: PhantomData }
@@ -138,7 +142,7 @@ impl<T: Element, M: Memory> Array<T, M> {
         Self { at: self.at + start * size_of::<T::Value>(), len: end - start, marker: PhantomData }
     }
 
-    /// Run number `index` of `len` elements each, as of a row-major matrix.
+    /// Row `index` of a row-major matrix whose rows have `len` elements.
     #[inline(always)]
     #[track_caller]
     pub fn row(self, index: usize, len: usize) -> Self {
@@ -146,6 +150,7 @@ impl<T: Element, M: Memory> Array<T, M> {
         self.slice(start..start.saturating_add(len))
     }
 
+    /// The address of element `index`, after a bounds check.
     #[inline(always)]
     #[track_caller]
     fn address(self, index: usize) -> usize {
@@ -193,7 +198,7 @@ impl<T: Pod, M: Memory> Array<T, M> {
         unsafe { arch::write::<M::Access, T, T>(self.address(index), value) }
     }
 
-    /// The same bytes as elements of `U`, leaving out a remainder.
+    /// Views the same bytes as elements of `U`. Bytes that do not fill an element are left out.
     #[inline(always)]
     #[track_caller]
     pub fn cast<U: Pod>(self) -> Array<U, M> {
@@ -229,6 +234,7 @@ impl<T: Pod, M: Memory> Array<T, M> {
         })
     }
 
+    /// The address of vector `index`, after checking its bounds and its alignment for `U`.
     #[inline(always)]
     #[track_caller]
     fn vector<const N: usize, U>(self, index: usize) -> usize {
@@ -268,7 +274,7 @@ impl<T: Pod> Slot<T> {
 pub trait Source<T>: Sealed {
     #[doc(hidden)]
     type Access: Load + Store;
-    /// Whether each thread may mean other memory by it.
+    /// Whether it is private to a thread, so that each thread of a group may mean different memory.
     #[doc(hidden)]
     const PRIVATE: bool;
     /// The address and the length.
@@ -317,3 +323,23 @@ references! {
 impl<T: ?Sized> Writable for &mut T {}
 impl<T: Pod> Sink<T> for &mut [T] {}
 impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_rows_and_casts_address_the_right_elements() {
+        let mut data: [u32; 12] = core::array::from_fn(|i| i as u32);
+        // SAFETY: the array is aligned, outlasts the span, and is not borrowed meanwhile.
+        let span = unsafe { Span::<u32>::from_raw_parts(data.as_mut_ptr(), 12) };
+        let ends = |part: Span<u32>| (part.get(0), part.len());
+        assert_eq!(
+            [span.slice(2..5), span.slice(..=3), span.slice(9..), span.row(2, 4)].map(ends),
+            [(2, 3), (0, 4), (9, 3), (8, 4)]
+        );
+        assert!(span.slice(12..).is_empty());
+        let triples = span.slice(1..).cast::<[u32; 3]>();
+        assert_eq!((triples.len(), triples.get(1)), (3, [4, 5, 6]));
+    }
+}

@@ -1,12 +1,12 @@
 //! Atomics and signals.
 
 use crate::abi::{DataType, Fault};
-use crate::arch::{self, AmoOp, Ordered, Relaxed, Store};
+use crate::arch::{self, AmoOp, Ordered};
 use crate::element::Number;
 use crate::fault::require;
 use crate::observe::Traffic;
-use crate::route::Peer;
-use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, poll, proxy, word};
+use crate::peer::{Path, with_path};
+use crate::{Atomic, AtomicInteger, AtomicNumber, Cmp, Pe, Route, Slot, poll, word};
 
 /// What to do to a signal word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Signal {
 }
 
 impl Signal {
-    /// That of C's constant.
+    /// Converts one of C's `SHMEM_SIGNAL_` constants.
     #[doc(hidden)]
     #[inline(always)]
     pub fn from_code(code: i32, value: u64) -> Option<Self> {
@@ -30,6 +30,7 @@ impl Signal {
         }
     }
 
+    /// The atomic operation and its operand.
     #[doc(hidden)]
     #[inline(always)]
     pub fn parts(self) -> (AmoOp, u64) {
@@ -63,43 +64,26 @@ macro_rules! updates {
 /// None of them is ordered after earlier puts without a [`fence`](crate::Group::fence). Those
 /// that return a value acquire: they see all that its writer had fenced before it.
 ///
-/// A word in the host space or on another machine is updated through this PE's CPU, which takes
+/// A word in the host space or on another node is updated by this PE's proxy thread, which takes
 /// microseconds.
 impl<R: Route> Pe<R> {
     /// Reads `word` on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub fn atomic_fetch<T: AtomicNumber>(self, word: Slot<Atomic<T>>, pe: usize) -> T {
-        let Peer { at, is_remote } = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
+        let peer = self.peer(word.at, pe, Traffic::fetched(size_of::<T>()));
         poll::checkpoint(self.handle);
-        // SAFETY: a slot is a `T` on every PE.
-        unsafe {
-            if is_remote {
-                return T::from_word(proxy::update(
-                    self.handle,
-                    T::DTYPE,
-                    AmoOp::Fetch,
-                    at,
-                    [0; 2],
-                ));
-            }
-            arch::read::<Ordered, T, T>(at)
-        }
+        // SAFETY: a `Slot` is an aligned `T` on every PE.
+        with_path!(peer, |path| unsafe { path.atomic_fetch(self.handle) })
     }
 
     /// Writes `word` on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub fn atomic_set<T: AtomicNumber>(self, word: Slot<Atomic<T>>, value: T, pe: usize) {
-        let Peer { at, is_remote } = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
-        // SAFETY: a slot is a `T` on every PE.
-        unsafe {
-            if is_remote {
-                proxy::update(self.handle, T::DTYPE, AmoOp::Set, at, [value.to_word(); 2]);
-            } else {
-                Relaxed::store::<T>(at, value.to_word().into());
-            }
-        }
+        let peer = self.peer(word.at, pe, Traffic::sent(size_of::<T>()));
+        // SAFETY: a `Slot` is an aligned `T` on every PE.
+        with_path!(peer, |path| unsafe { path.atomic_set(self.handle, value) })
     }
 
     /// Writes `word` on PE `pe`, and returns what it held.
@@ -159,24 +143,26 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     pub fn signal_fetch(self, word: Slot<Atomic<u64>>) -> u64 {
         poll::checkpoint(self.handle);
-        // SAFETY: a slot is a word of this PE.
+        // SAFETY: a `Slot` is an aligned word in this PE's heap.
         unsafe { arch::read::<Ordered, u64, u64>(word.at) }
     }
 
-    /// Waits until this PE's signal `word` compares so with `value`, and returns what it saw.
+    /// Waits until this PE's signal `word` satisfies `cmp` against `value`, and returns what it
+    /// saw.
     #[inline(always)]
     #[track_caller]
     pub fn signal_wait_until(self, word: Slot<Atomic<u64>>, cmp: Cmp, value: u64) -> u64 {
         self.wait_until(word, cmp, value)
     }
 
+    /// Ends the job unless this GPU's atomics are atomic on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn require_atomics(self, pe: usize) {
         require(self.handle.has_peer_atomics() || pe == self.my_pe(), Fault::NoPeerAtomics, pe, 0);
     }
 
-    /// `word` is this PE's address of a `T` in a heap.
+    /// Does any atomic on PE `pe`. `word` is this PE's address of a `T` in a heap.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn update<T: Number>(
@@ -188,8 +174,9 @@ impl<R: Route> Pe<R> {
         pe: usize,
     ) -> T {
         let (value, expected) = (value.to_word(), expected.to_word());
-        // A program may loop until another PE changes the word, unless each call changes it too.
-        // Half of the bits are enough to tell most operands from zero, and a float's high ones.
+        // A program may poll with a fetching atomic, which must then notice that the job has
+        // failed. An add counts as polling only if it adds zero. Testing 32 bits (the high ones of
+        // an `f64`) tells most operands from zero.
         let half = if matches!(T::DTYPE, DataType::F64) { value >> 32 << 1 } else { value };
         let may_add_nothing = fetch & (op == AmoOp::Add) & (half as u32 == 0);
         if fetch && op != AmoOp::Add {
@@ -197,7 +184,7 @@ impl<R: Route> Pe<R> {
         } else if fetch {
             arch::pause(false);
         }
-        // SAFETY: the word is a `T` on every PE.
+        // SAFETY: `word` comes from a `Slot`, so it is an aligned `T` on every PE.
         T::from_word(unsafe {
             let perform = |at| word::perform::<T>(op, fetch, at, value, expected);
             if let Some(at) = self.route.direct(self.handle, word, pe).filter(|_| !may_add_nothing)
@@ -208,37 +195,38 @@ impl<R: Route> Pe<R> {
                 if may_add_nothing {
                     poll::checkpoint(self.handle);
                 }
-                self.route_update(T::DTYPE, op, word, [value, expected], pe, perform)
+                self.route_atomic(T::DTYPE, op, word, [value, expected], pe, perform)
             }
         })
     }
 
-    /// Has the host do an update of its space or of another machine, and otherwise calls `perform` with the address.
+    /// The general path of an atomic. The proxy does it if the word is remote, or if it is a
+    /// read-modify-write in the host space. Otherwise `perform` is called with the peer's address.
     ///
     /// # Safety
-    /// `word` is this PE's address of an element of that kind in a heap.
+    /// `word` is this PE's address of an aligned heap word of dtype `dtype`.
     #[inline(always)]
     #[track_caller]
-    pub(crate) unsafe fn route_update(
+    pub(crate) unsafe fn route_atomic(
         self,
-        kind: DataType,
+        dtype: DataType,
         op: AmoOp,
         word: usize,
         [value, expected]: [u64; 2],
         pe: usize,
         perform: impl FnOnce(usize) -> u64,
     ) -> u64 {
-        let size = kind.size();
+        let size = dtype.size();
         let traffic = if op == AmoOp::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
-        let (handle, Peer { at, is_remote }) = (self.handle, self.peer(word, pe, traffic));
+        let (handle, peer) = (self.handle, self.peer(word, pe, traffic));
         let is_plain = matches!(op, AmoOp::Fetch | AmoOp::Set);
-        if is_remote || !is_plain && self.route.is_in_host_space(handle, word) {
-            // SAFETY: the caller's contract.
-            return unsafe { proxy::update(handle, kind, op, at, [value, expected]) };
-        }
-        if !is_plain {
-            self.require_atomics(pe);
-        }
-        perform(at)
+        let peer = peer.or_proxied(
+            #[inline(always)]
+            || !is_plain && self.route.is_in_host_space(handle, word),
+        );
+        // SAFETY: `word` is an aligned word of dtype `dtype`, so the peer's copy is one too.
+        with_path!(peer, |path| unsafe {
+            path.atomic(self, pe, dtype, op, [value, expected], perform)
+        })
     }
 }

@@ -42,8 +42,8 @@ macro_rules! constant {
     };
 }
 
-/// A number for this declaration. The host's and the GPU's compiler agree on it if they agree on
-/// `$more`, which they do not for a module's path.
+/// A number that identifies this declaration. The host's and the GPU's compilation agree on it if
+/// they agree on `$more`, which they do not for a module path.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! site_id {
@@ -52,8 +52,9 @@ macro_rules! site_id {
     };
 }
 
-/// FNV-1a of the file's own name, since the two compilers are given different paths, and `place`.
-pub const fn site_id(file: &str, place: &str) -> u64 {
+/// Hashes `site` and the base name of `file` with FNV-1a. The two compilations see different
+/// folders.
+pub const fn site_id(file: &str, site: &str) -> u64 {
     const fn mix(mut hash: u64, mut bytes: &[u8]) -> u64 {
         while let [byte, rest @ ..] = bytes {
             hash = (hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3);
@@ -66,7 +67,7 @@ pub const fn site_id(file: &str, place: &str) -> u64 {
     while start > 0 && file[start - 1] != b'/' {
         start -= 1;
     }
-    mix(mix(0xcbf2_9ce4_8422_2325, file.split_at(start).1), place.as_bytes())
+    mix(mix(0xcbf2_9ce4_8422_2325, file.split_at(start).1), site.as_bytes())
 }
 
 /// What [`shared!`] expands to.

@@ -1,21 +1,24 @@
-//! The one copy routine: a group's threads share a range, in the widest units that it allows.
+//! The copy routine of all transfers. A group's threads share a range, in the widest units that its
+//! alignment allows.
 
 use core::marker::PhantomData;
 
 use crate::arch::{self, Bits, Global, Load, Store, Streamed, WARP, unit};
 use crate::{Group, Route, Scope};
 
-/// This many loads in flight fill a multiprocessor's path to the cache.
+/// The loads in flight in each thread that saturate a multiprocessor's path to the L2 cache.
 pub const DEEP: u32 = 4;
 
-/// Where a copy puts what it read.
+/// Where a copy stores what it read: at one address, or on every member of a team.
 pub trait Target: Copy {
+    /// Stores one unit.
+    ///
     /// # Safety
-    /// As for [`Store::store`], at every place that `at` stands for.
+    /// [`Store::store`] may write a `U` at every address that `at` stands for.
     unsafe fn store<U>(self, at: usize, bits: Bits);
 }
 
-/// Just the address itself, reached through `S`.
+/// The target that is just the given address, written through `S`.
 pub struct One<S>(PhantomData<S>);
 
 impl<S> One<S> {
@@ -32,22 +35,22 @@ impl<S> Copy for One<S> {}
 impl<S: Store> Target for One<S> {
     #[inline(always)]
     unsafe fn store<U>(self, at: usize, bits: Bits) {
-        // SAFETY: the caller's contract.
+        // SAFETY: `Target::store` requires `at` to be writable through `S`.
         unsafe { S::store::<U>(at, bits) }
     }
 }
 
-/// A range cut into a body of whole units and the edges on either side of it.
+/// A range split into a body of whole aligned units, and the head and tail on either side of it.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Split {
     pub head: usize,
     pub body: usize,
     /// Bytes in the head and the tail together.
     pub edges: usize,
 }
 
-impl Cut {
-    /// Cuts `bytes` at `at` into units of `width`, a power of two.
+impl Split {
+    /// Splits the `bytes` at `at` for units of `width`, a power of two.
     #[inline(always)]
     pub fn new(at: usize, bytes: usize, width: usize) -> Self {
         let head = (at.wrapping_neg() & (width - 1)).min(bytes);
@@ -63,7 +66,8 @@ impl Cut {
 }
 
 impl<R: Route> Group<R> {
-    /// Calls `f` with the offset of each of the calling thread's steps through a few `bytes`.
+    /// A group-stride loop over a small range: calls `f` with each offset below `bytes` that falls
+    /// to the calling thread, in units of `step`.
     #[inline(always)]
     pub(crate) fn share(self, bytes: u32, step: u32, mut f: impl FnMut(u32)) {
         let mut offset = self.rank * step;
@@ -73,8 +77,8 @@ impl<R: Route> Group<R> {
         }
     }
 
-    /// Like [`share`](Self::share) for any size, with one call for each `run` of steps. `f` is
-    /// also told how many bytes are left, as far as 32 bits count.
+    /// Like [`share`](Self::share) for a range of any size, with one call for each `run` of steps.
+    /// `f` also gets the bytes that are left, capped at `u32::MAX`.
     #[inline(always)]
     pub(crate) fn share_runs(
         self,
@@ -102,14 +106,14 @@ impl<R: Route> Group<R> {
         src: usize,
         bytes: usize,
     ) {
-        // SAFETY: the caller's contract.
+        // SAFETY: both ranges are mapped and aligned for `T`, and `dst` is not borrowed.
         unsafe { self.copy_at::<T, L>(DEEP, to, dst, src, bytes) }
     }
 
-    /// The same with `depth` loads in flight in each thread, which is at most [`DEEP`].
+    /// Like [`copy`](Self::copy), with `depth` loads in flight in each thread, at most [`DEEP`].
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy).
+    /// Both ranges are mapped and aligned for `T`, and no live reference points at `dst`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) unsafe fn copy_at<T, L: Load>(
         self,
@@ -119,7 +123,7 @@ impl<R: Route> Group<R> {
         src: usize,
         bytes: usize,
     ) {
-        let (dst, src) = (arch::moved(dst, 0), arch::moved(src, 0));
+        let (dst, src) = (arch::add_high(dst, 0), arch::add_high(src, 0));
         let skew = dst ^ src;
         let wide = skew.is_multiple_of(16);
         let words = const { unit::<T>() < 4 } && skew.is_multiple_of(4);
@@ -130,21 +134,22 @@ impl<R: Route> Group<R> {
         } else {
             unit::<T>()
         };
-        let cut = Cut::new(dst, bytes, width);
-        let (body_dst, body_src) = (dst + cut.head, src + cut.head);
-        // SAFETY: the caller's contract; both addresses are aligned alike up to `width`.
+        let split = Split::new(dst, bytes, width);
+        let (body_dst, body_src) = (dst + split.head, src + split.head);
+        // SAFETY: both ranges are mapped, `dst` is not borrowed, and both bodies are aligned to
+        // `width`.
         unsafe {
-            // First, so that the body has all registers to itself.
-            self.share(cut.edges as u32, unit::<T>() as u32, |i| {
+            // The edges come first, so that the body's loop has all registers to itself.
+            self.share(split.edges as u32, unit::<T>() as u32, |i| {
                 let i = i as usize;
-                to.store::<T>(dst + cut.edge(i), L::load::<T>(src + cut.edge(i)));
+                to.store::<T>(dst + split.edge(i), L::load::<T>(src + split.edge(i)));
             });
             if wide {
-                self.copy_units::<Bits, L>(depth, to, body_dst, body_src, cut.body);
+                self.copy_units::<Bits, L>(depth, to, body_dst, body_src, split.body);
             } else if words {
-                self.copy_units::<u32, L>(depth, to, body_dst, body_src, cut.body);
+                self.copy_units::<u32, L>(depth, to, body_dst, body_src, split.body);
             } else {
-                self.copy_units::<T, L>(depth, to, body_dst, body_src, cut.body);
+                self.copy_units::<T, L>(depth, to, body_dst, body_src, split.body);
             }
         }
     }
@@ -152,10 +157,11 @@ impl<R: Route> Group<R> {
     /// Exchanges the calling thread's share of `bytes` of `T`s in two heaps.
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy), in both directions.
+    /// Both ranges are mapped and aligned for `T`, and no live reference points at either.
     #[inline(always)]
     pub(crate) unsafe fn swap<T>(self, a: usize, b: usize, bytes: usize) {
-        // SAFETY: the caller's contract, and wide units are aligned.
+        // SAFETY: both ranges are mapped and unborrowed, and 16-byte units are used only if all is
+        // aligned to them.
         unsafe {
             if (a | b | bytes).is_multiple_of(size_of::<Bits>()) {
                 self.swap_units::<Bits>(a, b, bytes);
@@ -166,10 +172,10 @@ impl<R: Route> Group<R> {
     }
 
     /// # Safety
-    /// As for [`swap`](Self::swap), with `U` for `T`.
+    /// Both ranges are mapped, unborrowed and made of whole aligned `U`s.
     #[inline(always)]
     unsafe fn swap_units<U>(self, a: usize, b: usize, bytes: usize) {
-        // SAFETY: the caller's contract.
+        // SAFETY: `i` is the offset of a whole aligned unit in both ranges.
         self.share_runs(bytes, unit::<U>() as u32, 1, |i, _| unsafe {
             let (from_a, from_b) = (Streamed::load::<U>(a + i), Streamed::load::<U>(b + i));
             Global::store::<U>(a + i, from_b);
@@ -178,7 +184,8 @@ impl<R: Route> Group<R> {
     }
 
     /// # Safety
-    /// As for [`copy`](Self::copy), with `U` for `T`.
+    /// Both ranges are mapped and made of whole aligned `U`s, and no live reference points at
+    /// `dst`.
     #[inline(always)]
     unsafe fn copy_units<U, L: Load>(
         self,
@@ -188,17 +195,19 @@ impl<R: Route> Group<R> {
         src: usize,
         bytes: usize,
     ) {
-        // A warp takes `depth` runs of neighbouring units: at constant distances, they need one address.
+        // A warp takes `depth` runs of neighbouring units. Their distances are constant, so one
+        // address register serves them all.
         let (lanes, unit) =
             (if self.scope == Scope::Thread { 1 } else { WARP }, unit::<U>() as u32);
         let (gap, whole) = (lanes * unit, self.size / lanes * lanes);
-        // With less than a warp each thread takes one unit at a time, and of more only whole ones work.
+        // In a group smaller than a warp, each thread takes one unit at a time. In a larger group,
+        // only the full warps work.
         let (first, step) = if whole == 0 {
             (self.rank * unit, self.size * unit)
         } else {
             (self.rank / lanes * depth * gap + self.rank % lanes * unit, depth * whole * unit)
         };
-        let (mut from, mut at) = (arch::advanced(src, first), arch::advanced(dst, first));
+        let (mut from, mut at) = (arch::add_offset(src, first), arch::add_offset(dst, first));
         let mut left =
             if whole == 0 || self.rank < whole { bytes as isize - first as isize } else { 0 };
         while left > 0 {
@@ -207,7 +216,8 @@ impl<R: Route> Group<R> {
                 if step < gap { 0 } else { left.min(u32::MAX as isize) as u32 },
             );
             let is_wanted = |k| k == 0 || k < depth && k * gap < near;
-            // SAFETY: the caller's contract; each unit is checked against what is left.
+            // SAFETY: both ranges are whole aligned units, and each unit is checked against the
+            // bytes that are left.
             unsafe {
                 unroll!(k in [0 1 2 3] {
                     if is_wanted(k as u32) {
@@ -220,8 +230,41 @@ impl<R: Route> Group<R> {
                     }
                 });
             }
-            (from, at) = (arch::advanced(from, step), arch::advanced(at, step));
+            (from, at) = (arch::add_offset(from, step), arch::add_offset(at, step));
             left -= step as isize;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::vec::Vec;
+
+    use super::*;
+    use crate::abi::Handle;
+    use crate::{Pe, World};
+
+    #[test]
+    fn the_threads_of_a_group_copy_exactly_the_range() {
+        let pe = Pe { handle: Handle(0), route: World, in_kernel: PhantomData };
+        let src: Vec<u8> = (0..5000).map(|i| (i % 251 + 1) as u8).collect();
+        for (scope, size) in [(Scope::Thread, 1), (Scope::Warp, 7), (Scope::Block, 70)] {
+            for (to, from, bytes) in
+                [(0, 0, 4096), (3, 3, 4999 - 3), (1, 5, 777), (2, 7, 100), (5, 5, 3)]
+            {
+                let mut dst = std::vec![0u8; 5000];
+                let (dst_at, src_at) =
+                    (dst.as_mut_ptr() as usize + to, src.as_ptr() as usize + from);
+                for rank in 0..size {
+                    let group = Group { pe, scope, rank, size };
+                    // SAFETY: both ranges are within their vectors, and `dst` is not borrowed.
+                    unsafe {
+                        group.copy::<u8, Streamed>(One::<Global>::TARGET, dst_at, src_at, bytes)
+                    };
+                }
+                assert_eq!(dst[to..to + bytes], src[from..from + bytes]);
+                assert!(dst[..to].iter().chain(&dst[to + bytes..]).all(|&byte| byte == 0));
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Element types and reduction operators: the one table of both.
+//! Element types and reduction operators.
 
 use core::marker::PhantomData;
 
@@ -14,7 +14,8 @@ pub struct Atomic<T>(PhantomData<T>);
 /// What a symmetric buffer can hold: any plain data, or [`Atomic`] words.
 ///
 /// # Safety
-/// Implemented here for all that qualifies. Make a type an element by implementing [`Pod`].
+/// This crate implements it for every type that qualifies. Implement [`Pod`] to make a type an
+/// element.
 pub unsafe trait Element: 'static {
     /// What each element stores.
     type Value: Pod;
@@ -31,30 +32,55 @@ unsafe impl<T: AtomicNumber> Element for Atomic<T> {
 }
 
 coded! {
-    /// A number type, for code that must tell them apart.
-    DataType { U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64, }
+    /// The dtype of a [`Number`], for code that handles types as values.
+    DataType {
+        /// `u8`.
+        U8 = "u8",
+        /// `i8`.
+        I8 = "i8",
+        /// `u16`.
+        U16 = "u16",
+        /// `i16`.
+        I16 = "i16",
+        /// `u32`.
+        U32 = "u32",
+        /// `i32`.
+        I32 = "i32",
+        /// `u64` and `usize`.
+        U64 = "u64",
+        /// `i64` and `isize`.
+        I64 = "i64",
+        /// IEEE half precision.
+        F16 = "f16",
+        /// bfloat16.
+        Bf16 = "bf16",
+        /// `f32`.
+        F32 = "f32",
+        /// `f64`.
+        F64 = "f64",
+    }
 }
 
-/// Evaluates `$body` with `$T` as the type of `$kind`.
+/// Evaluates `$body` with `$T` as the type of `$dtype`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! for_dtype {
-    ($kind:expr, |$T:ident| $body:expr) => {
-        $crate::for_dtype!($kind, $T, $body, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32,
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        $crate::for_dtype!($dtype, $T, $body, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32,
             U64 u64, I64 i64, F16 $crate::f16, Bf16 $crate::bf16, F32 f32, F64 f64)
     };
-    ($kind:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
-        match $kind {
+    ($dtype:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
+        match $dtype {
             $($crate::abi::DataType::$name => { type $T = $ty; $body })*
         }
     };
 }
 
 impl DataType {
-    /// In bytes.
+    /// The size of an element in bytes.
     #[inline(always)]
     pub const fn size(self) -> usize {
-        // A digit for each, from the right: a table would be a load on a GPU.
+        // Each dtype has one hex digit, from the right. A table would cost a load on a GPU.
         0x8422_8844_2211 >> (4 * self as u32) & 0xf
     }
 }
@@ -71,13 +97,16 @@ pub trait Number: Pod + Sealed {
     /// Rounds to the nearest value, in hardware on a GPU.
     fn narrow(wide: Self::Wide) -> Self;
 
+    /// The value's bits, in the low bytes of a word.
     #[doc(hidden)]
     fn to_word(self) -> u64;
+    /// The value whose bits are the low bytes of `word`.
     #[doc(hidden)]
     fn from_word(word: u64) -> Self;
-    /// The value that `op` leaves any other unchanged by.
+    /// The identity element of `op`.
     #[doc(hidden)]
     fn identity(op: Code) -> Self::Wide;
+    /// Applies `op`.
     #[doc(hidden)]
     fn combine(op: Code, a: Self::Wide, b: Self::Wide) -> Self::Wide;
 }
@@ -93,31 +122,51 @@ pub trait AtomicNumber: Number {}
 )]
 pub trait AtomicInteger: AtomicNumber + Integer {}
 
-/// Reductions of any [`Number`]. Integers wrap. `Min` and `Max` pass over a NaN unless all
-/// values are NaN, and put -0.0 below 0.0.
+/// Reductions of any [`Number`]. Integers wrap. `Min` and `Max` ignore a NaN unless all values are
+/// NaN, and order -0.0 below 0.0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Op {
+    /// The sum.
     Sum,
+    /// The product.
     Prod,
+    /// The least value.
     Min,
+    /// The greatest value.
     Max,
 }
 
 /// Reductions of [`Integer`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum BitOp {
+    /// Bitwise and.
     And,
+    /// Bitwise or.
     Or,
+    /// Bitwise exclusive or.
     Xor,
 }
 
 coded! {
-    /// Any operator, once its element type has been checked.
-    Code { Sum, Prod, Min, Max, And, Or, Xor, }
+    /// Any reduce op, once it has been checked against its element type.
+    Code {
+        /// [`Op::Sum`].
+        Sum = "sum",
+        /// [`Op::Prod`].
+        Prod = "prod",
+        /// [`Op::Min`].
+        Min = "min",
+        /// [`Op::Max`].
+        Max = "max",
+        /// [`BitOp::And`].
+        And = "and",
+        /// [`BitOp::Or`].
+        Or = "or",
+        /// [`BitOp::Xor`].
+        Xor = "xor",
+    }
 }
 
 /// An operator that applies to `T`: an [`Op`], or for integers a [`BitOp`].
@@ -152,12 +201,12 @@ impl<T: Integer> Operator<T> for BitOp {
 }
 
 macro_rules! number {
-    ($ty:ty, $kind:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $($rest:tt)*) => {
-        const _: () = assert!(DataType::$kind.size() == size_of::<$ty>());
+    ($ty:ty, $dtype:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $($rest:tt)*) => {
+        const _: () = assert!(DataType::$dtype.size() == size_of::<$ty>());
         impl Sealed for $ty {}
         impl Number for $ty {
             type Wide = $wide;
-            const DTYPE: DataType = DataType::$kind;
+            const DTYPE: DataType = DataType::$dtype;
 
             #[inline(always)]
             fn widen(self) -> $wide {
@@ -185,10 +234,10 @@ macro_rules! number {
 }
 
 macro_rules! integers {
-    ($($ty:ty, $kind:ident, $bits:ty;)*) => {$(
+    ($($ty:ty, $dtype:ident, $bits:ty;)*) => {$(
         impl Integer for $ty {}
         number! {
-            $ty, $kind, $bits, $ty, core::convert::identity, core::convert::identity,
+            $ty, $dtype, $bits, $ty, core::convert::identity, core::convert::identity,
 
             #[inline(always)]
             fn identity(op: Code) -> $ty {
@@ -218,10 +267,10 @@ macro_rules! integers {
 }
 
 macro_rules! floats {
-    ($($ty:ty, $kind:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $min:path, $max:path;)*) => {$(
+    ($($ty:ty, $dtype:ident, $bits:ty, $wide:ty, $widen:expr, $narrow:expr, $min:path, $max:path;)*) => {$(
         impl AtomicNumber for $ty {}
         number! {
-            $ty, $kind, $bits, $wide, $widen, $narrow,
+            $ty, $dtype, $bits, $wide, $widen, $narrow,
 
             #[inline(always)]
             fn identity(op: Code) -> $wide {
@@ -238,7 +287,7 @@ macro_rules! floats {
                     Code::Sum => a + b,
                     Code::Prod => a * b,
                     Code::Min => $min(a, b),
-                    // `Operator` keeps the bitwise codes from floats.
+                    // `Operator` does not allow the bitwise ops on floats, so this is `Max`.
                     _ => $max(a, b),
                 }
             }
@@ -279,3 +328,55 @@ macro_rules! atomic_integers {
 }
 
 atomic_integers!(u32, i32, u64, i64, usize, isize);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_holds_the_bits_without_sign_extension() {
+        assert_eq!(
+            [(-1i8).to_word(), (-2i32).to_word(), 1f32.to_word()],
+            [0xff, 0xffff_fffe, 0x3f80_0000]
+        );
+        assert_eq!(i16::from_word(0x1234_fffe), -2);
+    }
+
+    #[test]
+    fn halves_widen_exactly_and_round_to_even() {
+        assert_eq!([f16::MAX.widen(), bf16::from_bits(0xc0a0).widen()], [65504.0, -5.0]);
+        assert_eq!([2049.0, 2051.0].map(|x| f16::narrow(x).widen()), [2048.0, 2052.0]);
+        assert_eq!([257.0, 259.0].map(|x| bf16::narrow(x).widen()), [256.0, 260.0]);
+    }
+
+    #[test]
+    fn an_identity_changes_no_value() {
+        for op in (0..).map_while(Code::from_code) {
+            assert!([i8::MIN, -1, 0, i8::MAX].iter().all(|&x| i8::combine(
+                op,
+                i8::identity(op),
+                x
+            ) == x));
+        }
+        for op in [Code::Sum, Code::Prod, Code::Min, Code::Max] {
+            for x in [-0.0, 0.0, f64::INFINITY, -1.5] {
+                assert_eq!(f64::combine(op, f64::identity(op), x).to_bits(), x.to_bits(), "{op:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn min_and_max_ignore_nan_and_order_the_zeros() {
+        assert_eq!([Code::Min, Code::Max].map(|op| f32::combine(op, 2.0, f32::NAN)), [2.0; 2]);
+        assert!(f32::combine(Code::Min, 0.0, -0.0).is_sign_negative());
+        assert!(f32::combine(Code::Max, -0.0, 0.0).is_sign_positive());
+    }
+
+    #[test]
+    fn a_dtype_has_the_name_and_size_of_its_type() {
+        for dtype in (0..).map_while(DataType::from_code) {
+            let (name, size) = for_dtype!(dtype, |T| (core::any::type_name::<T>(), size_of::<T>()));
+            assert_eq!((name.rsplit("::").next(), size), (Some(dtype.name()), dtype.size()));
+        }
+    }
+}

@@ -1,7 +1,7 @@
 //! Ending the job from a kernel.
 //!
-//! A thread that gives up traps, so that no CUDA call of the program succeeds on a result that was
-//! never made. It does so only once a host has the cause, which a trap could otherwise hide.
+//! A thread that fails traps, so that no later CUDA call succeeds on a result that was never
+//! computed. It traps only after a host has read the cause, which the trap could otherwise hide.
 
 use core::mem::offset_of;
 use core::panic::Location;
@@ -22,26 +22,28 @@ pub fn require(ok: bool, fault: Fault, a: usize, b: usize) {
     }
 }
 
-#[cfg(not(all(feature = "_leaves", target_arch = "nvptx64")))]
+/// Reports `fault` with the values `a` and `b`, and ends the job.
+#[cfg(not(all(feature = "_intrinsics", target_arch = "nvptx64")))]
 #[cold]
 #[inline(never)]
 pub fn raise(fault: Fault, a: usize, b: usize, site: Site) -> ! {
     report(fault, [a, b], site, "")
 }
 
-/// A leaf makes no call, and has no data to name a file with.
-#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+/// Reports `fault`. A device intrinsic can make no call, and has no static data with which to name
+/// a file.
+#[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
 #[inline(always)]
 pub fn raise(fault: Fault, a: usize, b: usize, _: Site) -> ! {
     core::hint::cold_path();
     arch::go_to_report(fault as u32, a, b)
 }
 
-/// Reports a fault of the leaf whose name, filled up with zeros, is the bytes of `name`.
-#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+/// Reports a fault in a device intrinsic. `name` holds the bytes of its name, padded with zeros.
+#[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
 #[inline(always)]
-pub fn report_leaf(fault: u32, values: [usize; 2], name: [u64; 2]) -> ! {
-    // SAFETY: the report is this thread's, and the name fits.
+pub fn report_intrinsic(fault: u32, values: [usize; 2], name: [u64; 2]) -> ! {
+    // SAFETY: `fill_report` gives this thread the report to itself, and 16 bytes fit its text.
     fill_report(fault, values, |report| unsafe {
         let origin = report + offset_of!(Report, origin);
         write_thread(origin, 0);
@@ -51,17 +53,18 @@ pub fn report_leaf(fault: u32, values: [usize; 2], name: [u64; 2]) -> ! {
     })
 }
 
+/// Reports a fault at `site`, with the message of a panic.
 #[inline(always)]
 pub fn report(fault: Fault, values: [usize; 2], site: &Location<'_>, message: &str) -> ! {
-    // SAFETY: the report is this thread's.
+    // SAFETY: `fill_report` gives this thread the report to itself.
     fill_report(fault as u32, values, |report| unsafe {
         write_origin(report + offset_of!(Report, origin), site);
         write_text(report + offset_of!(Report, message), message);
     })
 }
 
-/// Fills in this PE's report if no other thread has, raises the abort word and traps. `describe`
-/// is given the report's address.
+/// Fills in this PE's report unless another thread has, sets the abort word, and traps. `describe`
+/// gets the report's address.
 #[inline(always)]
 fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> ! {
     let handle = arch::module_handle();
@@ -83,28 +86,33 @@ fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> 
         }
     }
     loop {
-        trap_if_told(handle);
+        trap_if_failed(handle);
         arch::pause(true);
+    }
+}
+
+/// Records the calling thread and its call site.
+///
+/// # Safety
+/// `at` is an [`Origin`] that this thread may write.
+#[inline(always)]
+pub unsafe fn write_origin(at: usize, site: &Location<'_>) {
+    let is_intrinsic = cfg!(all(feature = "_intrinsics", target_arch = "nvptx64"));
+    // SAFETY: `at` is a writable `Origin`, and its `file` is a `Text` inside it.
+    unsafe {
+        if arch::is_builtin() {
+            return write_thread(at, Origin::BUILTIN);
+        }
+        write_thread(at, if is_intrinsic { 0 } else { site.line() });
+        write_text(at + offset_of!(Origin, file), if is_intrinsic { "" } else { site.file() });
     }
 }
 
 /// # Safety
 /// `at` is an [`Origin`] that this thread may write.
 #[inline(always)]
-pub unsafe fn write_origin(at: usize, site: &Location<'_>) {
-    let is_leaf = cfg!(all(feature = "_leaves", target_arch = "nvptx64"));
-    // SAFETY: the caller's contract.
-    unsafe {
-        write_thread(at, if is_leaf { 0 } else { site.line() });
-        write_text(at + offset_of!(Origin, file), if is_leaf { "" } else { site.file() });
-    }
-}
-
-/// # Safety
-/// As for [`write_origin`].
-#[inline(always)]
 unsafe fn write_thread(at: usize, line: u32) {
-    // SAFETY: the caller's contract.
+    // SAFETY: each offset is that of a `u32` field in the writable `Origin`.
     let word = |offset, value| unsafe { arch::write::<Global, u32, u32>(at + offset, value) };
     word(offset_of!(Origin, line), line);
     word(offset_of!(Origin, block), thread::block_rank() as u32);
@@ -118,7 +126,7 @@ unsafe fn write_text(at: usize, text: &str) {
     let room = size_of::<Text>() - offset_of!(Text, bytes);
     let len = text.len().min(room);
     let from = text.as_ptr() as usize + text.len() - len;
-    // SAFETY: the caller's contract; `len` bytes lie in `text` and fit.
+    // SAFETY: `at` is a writable `Text`, and the `len` bytes lie in `text` and fit its array.
     unsafe {
         Global::store::<u32>(at + offset_of!(Text, len), (len as u64).into());
         let mut i = 0;
@@ -131,7 +139,7 @@ unsafe fn write_text(at: usize, text: &str) {
 
 /// Traps if the job has failed and a host has recorded why.
 #[inline(always)]
-pub fn trap_if_told(handle: Handle) {
+pub fn trap_if_failed(handle: Handle) {
     let order = handle.pointer(abi::ABORT_ADDRESS) + abi::TRAP_ORDER;
     // SAFETY: the word follows the abort word, which is mapped for as long as the job lasts.
     if unsafe { arch::read::<Relaxed, u32, u32>(order) } != 0 {

@@ -1,11 +1,11 @@
-//! The threads that make a call together, and ordering.
+//! The groups of threads that make a call together, with their barriers and fences.
 
 use core::panic::Location;
 
 use crate::abi::{self, Fault, Topic};
 use crate::arch::{self, Fence, own};
 use crate::fault::{Site, require};
-use crate::poll::{self, Subject};
+use crate::poll::{self, WaitSite};
 use crate::{Pe, Route, World, thread, warp};
 
 /// Which threads make a call together.
@@ -71,7 +71,7 @@ impl<R: Route> Pe<R> {
             Scope::Block => (thread::rank(), thread::block_size()),
             Scope::Grid => (thread::grid_rank(), thread::grid_size()),
         };
-        // Even a grid is small, since it is resident all at once.
+        // Even a grid's size fits 32 bits, since all of it is resident at once.
         Group { pe: self, scope, rank: rank as u32, size: size as u32 }
     }
 }
@@ -96,6 +96,7 @@ impl<R: Route> Group<R> {
         self.join_at(Location::caller());
     }
 
+    /// [`join`](Self::join), with the call site that a wait record names.
     #[inline(always)]
     pub(crate) fn join_at(self, site: Site) {
         match self.scope {
@@ -106,6 +107,8 @@ impl<R: Route> Group<R> {
         }
     }
 
+    /// The grid barrier: each block's first thread adds to a counter, and waits for its top bit to
+    /// flip.
     #[inline(always)]
     fn join_grid(self, site: Site) {
         const PHASE: u32 = 1 << 31;
@@ -121,9 +124,9 @@ impl<R: Route> Group<R> {
             // SAFETY: the counter is in the control block, and a stream runs one grid at a time.
             unsafe {
                 let before = own::add_release(counter, share);
-                let subject = Subject { topic: Topic::of(abi::Awaited::Grid), at: 0, site };
+                let wait = WaitSite { topic: Topic::of(abi::Awaited::Grid), at: 0, site };
                 let has_turned = || (own::load_acquire(counter) ^ before) & PHASE != 0;
-                poll::watch(handle, subject, || has_turned().then_some(()), |_| {});
+                poll::watch(handle, wait, || has_turned().then_some(()), |_| {});
             }
         }
         thread::sync_block();
@@ -143,7 +146,8 @@ impl<R: Route> Group<R> {
         self.order(Fence::Sequential);
     }
 
-    /// One thread's fence covers what the others did before they joined it.
+    /// One thread's fence covers what the others did before they joined it, so only the first
+    /// thread fences.
     #[inline(always)]
     #[track_caller]
     fn order(self, kind: Fence) {

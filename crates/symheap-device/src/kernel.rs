@@ -19,17 +19,17 @@ use crate::{Array, Ctx, Element, Memory, Pe, SharedCtx, Slot, Team, World};
 )]
 pub unsafe trait Param: Copy + 'static {}
 
-// SAFETY: plain data has a fixed layout.
+// SAFETY: plain data has the same layout on both sides.
 unsafe impl<T: Pod> Param for T {}
-// SAFETY: `repr(C)`, of integers.
+// SAFETY: it is `repr(C)`, and its fields are integers.
 unsafe impl<T: Element, M: Memory> Param for Array<T, M> {}
-// SAFETY: `repr(C)`, of integers.
+// SAFETY: it is `repr(C)`, and its fields are integers.
 unsafe impl<T: Element> Param for Slot<T> {}
-// SAFETY: `repr(C)`, of integers.
+// SAFETY: it is `repr(C)`, and its fields are integers.
 unsafe impl Param for Team {}
-// SAFETY: a `Team`.
+// SAFETY: it is a transparent wrapper of a `Team`.
 unsafe impl Param for Ctx {}
-// SAFETY: a `Team`.
+// SAFETY: it is a transparent wrapper of a `Team`.
 unsafe impl Param for SharedCtx {}
 
 /// A kernel's parameters after the [`Pe`]: a tuple of up to 16 [`Param`]s.
@@ -43,6 +43,7 @@ pub trait Params: Copy + Sealed + 'static {
     fn unpack(packed: Self::Packed) -> Self;
 }
 
+/// A cell of the list into which a tuple is packed.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Pair<A, B>(A, B);
@@ -83,9 +84,10 @@ tuples!(A B C D E F G H I J K L M N O P);
 /// The one parameter of a kernel's entry point.
 #[derive(Clone, Copy)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Launch<P: Params> {
+    /// The PE's handle for this launch.
     pub handle: Handle,
+    /// The kernel's arguments.
     pub params: P::Packed,
 }
 
@@ -103,12 +105,14 @@ pub unsafe fn enter<P: Params>(launch: Launch<P>, body: impl FnOnce(Pe, P)) {
 pub struct Image {
     /// The function's name.
     pub name: &'static str,
-    /// Most threads in a block, or 0 if the kernel sets no limit.
+    /// The most threads in a block, or 0 if the kernel sets no limit.
     pub max_threads: usize,
     /// Its PTX and LLVM IR, deflated, or why they were not built.
     pub compiled: Result<[&'static [u8]; 2], &'static str>,
     /// Runs one thread, given the bytes of a [`Launch`].
     pub emulate: unsafe fn(*const u8),
+    /// Whether it is the library's built-in kernel.
+    pub is_builtin: bool,
 }
 
 /// What [`#[kernel]`](crate::kernel) makes of a function's name: a handle that the host loads.

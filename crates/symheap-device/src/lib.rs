@@ -16,19 +16,31 @@
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;
 
-/// Repeats `$body` for each `$k`. An array that a loop indexes stays in registers only if the
-/// loop is unrolled, which the optimiser does not promise.
+/// Repeats `$body` for each `$k`. An array that a loop indexes stays in registers only if the loop
+/// is unrolled, which the optimizer does not guarantee.
 macro_rules! unroll {
     ($k:ident in [$($n:literal)*] $body:block) => { $({ let $k: usize = $n; $body })* };
 }
 
-/// Declares an enum that crosses between the host and kernels as a number, with the way back.
+/// Declares an enum that passes between the host and kernels as a number, its code.
+///
+/// Variants may be given names. Messages and generated bindings use those, so renaming a variant
+/// changes neither.
 macro_rules! coded {
+    ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident = $text:literal,)* }) => {
+        coded! { $(#[$doc])* $name { $($(#[$item_doc])* $item,)* } }
+
+        impl $name {
+            /// Its name in messages and in generated bindings.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$item => $text,)* }
+            }
+        }
+    };
     ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(u32)]
-        #[allow(missing_docs)]
         pub enum $name { $($(#[$item_doc])* $item,)* }
 
         impl $name {
@@ -37,7 +49,8 @@ macro_rules! coded {
             #[inline(always)]
             pub fn from_code(code: u32) -> Option<Self> {
                 let count = [$(Self::$item),*].len() as u32;
-                // SAFETY: the variants are numbered from 0. A table would be a load on a GPU.
+                // SAFETY: the enum is `repr(u32)`, and its variants are numbered from 0 to below
+                // `count`. A table would cost a load on a GPU.
                 (code < count).then(|| unsafe { core::mem::transmute::<u32, Self>(code) })
             }
         }
@@ -55,13 +68,14 @@ mod copy;
 mod element;
 mod fault;
 mod group;
+#[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
+mod intrinsics;
 mod kernel;
-#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
-mod leaf;
 pub mod math;
 mod membership;
 mod observe;
 mod pe;
+mod peer;
 mod poll;
 mod proxy;
 mod route;
@@ -92,6 +106,6 @@ pub use wait::{Cmp, Condition};
 
 mod sealed {
     pub trait Sealed {}
-    /// Or another crate could make a `Sink` of a shared slice of its own type.
+    /// Without this bound, another crate could make a shared slice of its own type a `Sink`.
     pub trait Writable {}
 }

@@ -1,7 +1,7 @@
 //! The float functions that `core` lacks.
 //!
-//! Those at the top level give the same bits on a GPU and on the emulator. Those in [`fast`] are
-//! single instructions on a GPU, and are not as exact.
+//! The functions at the top level give the same bits on a GPU and on the emulator. Those in
+//! [`fast`] are single instructions on a GPU, and are less exact.
 
 use crate::arch;
 use crate::element::Number;

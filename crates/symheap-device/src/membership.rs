@@ -1,4 +1,4 @@
-//! Which PEs have a block that a team allocated, by the table at [`TEAM_BLOCKS`].
+//! Checks that a peer is in the team that allocated a block, using the table at [`TEAM_BLOCKS`].
 
 use crate::abi::{Fault, Handle, TEAM_BLOCK_BITS, TEAM_BLOCKS};
 use crate::arch::{self, Fence, Global, Load, Relaxed};
@@ -11,7 +11,8 @@ pub fn require_member(handle: Handle, at: usize, pe: usize) {
     require(!is_outsider(handle, at, pe), Fault::NotInTeam, pe, at);
 }
 
-/// Whether it is outside. A number that is out of range is left to the caller's own check.
+/// Whether PE `pe` is outside the team that allocated `at`. A number that is out of range is left
+/// to the caller's own check.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn is_outsider(handle: Handle, at: usize, pe: usize) -> bool {
     let [_, pes] = handle.world();
@@ -21,8 +22,8 @@ pub fn is_outsider(handle: Handle, at: usize, pe: usize) -> bool {
     {
         return false;
     }
-    // The host may have rewritten the table beside this kernel. So the answer counts only if it
-    // is the same past the cache, between two reads that show one version.
+    // The host may have rewritten the table while this kernel runs. Confirm the answer as a seqlock
+    // reader does: search again past the cache, between two reads of the same version.
     let header = word::<Relaxed>(handle, 0);
     arch::fence(Fence::Acquire);
     let is_outsider = search::<Relaxed>(handle, header as u32, at, pe as u32);
@@ -30,6 +31,7 @@ pub fn is_outsider(handle: Handle, at: usize, pe: usize) -> bool {
     is_outsider && word::<Relaxed>(handle, 0) == header
 }
 
+/// Reads word `index` of the table.
 #[inline(always)]
 fn word<L: Load>(handle: Handle, index: u32) -> u64 {
     let offset = TEAM_BLOCKS as u32 + index % (1 << TEAM_BLOCK_BITS) * 8;
@@ -37,7 +39,8 @@ fn word<L: Load>(handle: Handle, index: u32) -> u64 {
     unsafe { arch::read::<L, u64, u64>(handle.control() | offset as usize) }
 }
 
-/// Whether the last of the `rows` that starts at or below `at` has a bitmap without `pe`.
+/// Finds the last of the `rows` that starts at or below `at`, and says whether its bitmap lacks
+/// `pe`.
 #[inline(always)]
 fn search<L: Load>(handle: Handle, mut rows: u32, at: usize, pe: u32) -> bool {
     let (mut first, mut bitmap) = (1, 0);

@@ -1,20 +1,21 @@
-//! What kernels do besides their work in a job that is checked or traced.
+//! Instrumentation: the bounds checks of a checked job, and the traffic counters of a traced one.
 
 use crate::abi::{self, Fault, Handle};
 use crate::arch::{self, Relaxed, own};
 use crate::fault::require;
 
-/// In a checked job, ends it if `bytes` at `at` begin in a slot of this PE and are not all in one
-/// live block.
+/// In a checked job, ends the job if the `bytes` at `at` begin in one of this PE's segments and are
+/// not all in one live allocation.
 #[inline(always)]
 #[track_caller]
-pub fn audit(handle: Handle, at: usize, bytes: usize) {
+pub fn check_allocated(handle: Handle, at: usize, bytes: usize) {
     if !handle.checks() || bytes == 0 || !handle.is_own(at) {
         return;
     }
     let mut row = handle.control() + abi::ALLOCATION_TABLE;
     loop {
-        // SAFETY: the ledger is in the control block, and its last row ends it.
+        // SAFETY: the allocation table is in the control block, and the loop stops at its
+        // terminating row.
         let [start, end] = unsafe { arch::read::<Relaxed, [usize; 2], arch::Bits>(row) };
         require(start != 0, Fault::NotAllocated, at, bytes);
         if start <= at && at < end && bytes <= end - at {
@@ -24,7 +25,7 @@ pub fn audit(handle: Handle, at: usize, bytes: usize) {
     }
 }
 
-/// What a call moves between this PE and another.
+/// The bytes that a call moves between this PE and another.
 #[derive(Clone, Copy)]
 pub struct Traffic {
     bytes: usize,
@@ -46,7 +47,8 @@ impl Traffic {
         Self { bytes, is_fetched: true, is_counted: true }
     }
 
-    /// The share of the thread of `rank` in a group: the first counts for all.
+    /// The traffic as thread `rank` of a group sees it. The first thread counts it for the whole
+    /// group.
     #[inline(always)]
     pub fn by(self, rank: u32) -> Self {
         Self { is_counted: rank == 0, ..self }
@@ -58,12 +60,13 @@ impl Traffic {
         self.bytes == 0
     }
 
-    /// In a traced job, notes it for the PE in `slot`.
+    /// In a traced job, adds it to the counter of the PE whose segment is `segment`.
     #[inline(always)]
-    pub fn count(self, handle: Handle, slot: usize) {
+    pub fn count(self, handle: Handle, segment: usize) {
         if handle.counts() && self.is_counted && !self.is_empty() {
-            let counter = usize::from(self.is_fetched) * abi::MAX_PES + slot % abi::MAX_PES;
-            // SAFETY: the control block has two counters for each PE.
+            let counter = usize::from(self.is_fetched) * abi::MAX_PES + segment % abi::MAX_PES;
+            // SAFETY: the control block has two 8-byte counters for each segment, and `counter`
+            // indexes them.
             unsafe { own::count(handle.control() + abi::TRAFFIC + 8 * counter, self.bytes as u64) }
         }
     }

@@ -6,11 +6,11 @@ use core::panic::Location;
 use bytemuck::Pod;
 
 use crate::abi::{Fault, Handle};
-use crate::arch::{self, Posted, Relaxed};
+use crate::arch::{Posted, Relaxed};
 use crate::membership::is_outsider;
 use crate::observe::Traffic;
-use crate::route::Peer;
-use crate::{Route, Slot, Span, Team, View, World, fault, poll, proxy};
+use crate::peer::{Path, Peer, with_path};
+use crate::{Route, Slot, Span, Team, View, World, fault, poll};
 
 /// The PE that a kernel runs on: the first argument of every kernel.
 ///
@@ -50,44 +50,38 @@ impl<R: Route> Pe<R> {
         self.route.team(self.handle).n_pes()
     }
 
-    /// PE `pe`'s part of `view`, if it has one and plain loads and stores reach it, as they do for
-    /// all PEs of one machine: `shmem_ptr`.
+    /// PE `pe`'s part of `view`, if it has one and plain loads and stores reach it: `shmem_ptr`.
+    /// They reach all PEs of this node.
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
-        let Peer { at, is_remote } = self.peer(view.at, pe, Traffic::NONE);
+        let peer = self.peer(view.at, pe, Traffic::NONE);
         let (handle, team) = (self.handle, self.route.team(self.handle));
         let lacks_it = handle.has_team_blocks()
             && !view.is_empty()
             && is_outsider(handle, view.at, team.member(handle, pe as u32) as usize);
-        // SAFETY: every member of its team has the buffer mapped, at the same place in its slot.
-        (!is_remote && !lacks_it).then(|| unsafe { Span::from_raw_parts(at as *mut T, view.len()) })
+        // SAFETY: every member of the buffer's team has it mapped at the same offset in its segment.
+        (!peer.is_proxied() && !lacks_it)
+            .then(|| unsafe { Span::from_raw_parts(peer.at as *mut T, view.len()) })
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.
     #[inline(always)]
     #[track_caller]
     pub fn p<T: Pod>(self, dst: Slot<T>, value: T, pe: usize) {
-        let Peer { at, is_remote } = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
-        // SAFETY: a slot is a `T` on every PE.
-        unsafe {
-            if is_remote {
-                return proxy::write(self.handle, at, value);
-            }
-            arch::write::<Posted<Relaxed>, T, T>(at, value)
-        }
+        let peer = self.peer(dst.at, pe, Traffic::sent(size_of::<T>()));
+        // SAFETY: a `Slot` is an aligned `T` on every PE, and a `Pod` has no padding.
+        with_path!(peer, |path| unsafe { path.write::<Posted<Relaxed>, T>(self.handle, value) })
     }
 
     /// Reads one element on PE `pe`: `shmem_g`.
     #[inline(always)]
     #[track_caller]
     pub fn g<T: Pod>(self, src: Slot<T>, pe: usize) -> T {
-        let Peer { at, is_remote } = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
+        let peer = self.peer(src.at, pe, Traffic::fetched(size_of::<T>()));
         poll::checkpoint(self.handle);
-        // SAFETY: a slot is a `T` on every PE.
-        unsafe {
-            if is_remote { proxy::read(self.handle, at) } else { arch::read::<Relaxed, T, T>(at) }
-        }
+        // SAFETY: a `Slot` is an aligned `T` on every PE, and any bits are a `Pod`.
+        with_path!(peer, |path| unsafe { path.read(self.handle) })
     }
 
     /// Ends every PE of the job with `status`: `shmem_global_exit`.
@@ -97,7 +91,7 @@ impl<R: Route> Pe<R> {
         fault::raise(Fault::Exit, status as usize, 0, Location::caller())
     }
 
-    /// PE `pe`'s side of this PE's symmetric address `at`.
+    /// Resolves this PE's symmetric address `at` on PE `pe`.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn peer(self, at: usize, pe: usize, traffic: Traffic) -> Peer {

@@ -1,16 +1,16 @@
-//! Waiting in a kernel. Every wait traps when the job has failed, and a long one tells the host
-//! what it is for.
+//! The polling loop of all waits in a kernel. Every wait traps when the job has failed, and a long
+//! one publishes a wait record for the deadlock detector.
 
 use core::mem::offset_of;
 
 use crate::abi::{self, Awaited, Handle, KernelWait, Topic};
 use crate::arch::{self, Fence, Global, Ordered, Relaxed, own};
-use crate::fault::{Site, trap_if_told, write_origin};
+use crate::fault::{Site, trap_if_failed, write_origin};
 
-/// Polls until `ready` gives a value. Once that has taken two ticks, it now and then calls `tell`
-/// with the tick and the ticks that it has waited.
+/// Polls until `ready` returns a value. After two ticks, it periodically calls `publish` with the
+/// current tick and the ticks waited.
 #[inline(always)]
-fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, tell: impl Fn(u32, u32)) -> R {
+fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, publish: impl Fn(u32, u32)) -> R {
     let (mut polls, mut began) = (0u32, 0);
     loop {
         if let Some(result) = ready() {
@@ -18,21 +18,21 @@ fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, tell: impl Fn(u
         }
         arch::pause(polls != 0);
         polls = polls.wrapping_add(1);
-        if polls.is_multiple_of(arch::POLLS_PER_LOOK) {
+        if polls.is_multiple_of(arch::POLLS_PER_ABORT_CHECK) {
             // A call that returns would cost the kernel a stack, so all that is cold here is inlined.
             core::hint::cold_path();
-            trap_if_told(handle);
+            trap_if_failed(handle);
             let now = ((arch::nanoseconds() >> abi::TICK_SHIFT) as u32).max(1);
             began = if began == 0 { now } else { began };
             if now.wrapping_sub(began) >= 2 {
-                tell(now, now.wrapping_sub(began));
+                publish(now, now.wrapping_sub(began));
             }
         }
     }
 }
 
-/// Polls for what the library owes the caller. Its note has no call site and no values, which
-/// would cost registers in every kernel.
+/// Polls for something that the library itself will deliver. The wait record has no call site and
+/// no values, since those would cost registers in every kernel.
 #[inline(always)]
 pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R>) -> R {
     let topic = Topic::of(awaited);
@@ -41,30 +41,30 @@ pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R
         ready,
         #[inline(always)]
         |now, waited| {
-            let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
-            let note =
-                handle.pointer(abi::KERNEL_WAITS_ADDRESS) + topic.note(0) * size_of::<KernelWait>();
-            // SAFETY: the control block has the notes' address. All that write this note write the
-            // same topic.
+            let handle = Handle(arch::add_high(handle.0 as usize, 0) as u64);
+            let record = handle.pointer(abi::KERNEL_WAITS_ADDRESS)
+                + topic.record(0) * size_of::<KernelWait>();
+            // SAFETY: the control block holds the records' address. All threads that write this
+            // record write the same topic.
             unsafe {
-                arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, topic), topic.0);
-                arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, waited), waited);
-                arch::write::<Ordered, u32, u32>(note + offset_of!(KernelWait, stamp), now);
+                arch::write::<Global, u32, u32>(record + offset_of!(KernelWait, topic), topic.0);
+                arch::write::<Global, u32, u32>(record + offset_of!(KernelWait, waited), waited);
+                arch::write::<Ordered, u32, u32>(record + offset_of!(KernelWait, stamp), now);
             }
         },
     )
 }
 
-/// What a [`watch`] is for.
+/// What a [`watch`] waits for, and where.
 #[derive(Clone, Copy)]
-pub struct Subject {
+pub struct WaitSite {
     pub topic: Topic,
-    /// The address of the word, if it is for one.
+    /// The address of the word, in a wait for a word.
     pub at: usize,
     pub site: Site,
 }
 
-/// The values of a note that the calling thread is writing.
+/// The values of a wait record that the calling thread is writing.
 #[derive(Clone, Copy)]
 pub struct Values(usize);
 
@@ -72,7 +72,7 @@ impl Values {
     /// Sets value `i` of the four.
     #[inline(always)]
     pub fn set(self, i: usize, value: u64) {
-        // SAFETY: a note has four values, and this one is ours for a tick.
+        // SAFETY: a record has four values, and this thread has claimed the record for the tick.
         unsafe { arch::write::<Global, u64, u64>(self.0 + i % 4 * 8, value) }
     }
 
@@ -82,11 +82,12 @@ impl Values {
     }
 }
 
-/// Polls for what may never come. `describe` gives the values of a [`KernelWait`].
+/// Polls for something that depends on the program, and so may never happen. `describe` sets the
+/// values of the wait record.
 #[inline(always)]
 pub fn watch<R>(
     handle: Handle,
-    subject: Subject,
+    wait: WaitSite,
     ready: impl FnMut() -> Option<R>,
     describe: impl Fn(Values),
 ) -> R {
@@ -94,39 +95,39 @@ pub fn watch<R>(
         handle,
         ready,
         #[inline(always)]
-        |now, waited| write_note(handle, subject, now, waited, &describe),
+        |now, waited| write_record(handle, wait, now, waited, &describe),
     )
 }
 
-/// Writes the note for `subject`, unless another thread has done so in this tick.
+/// Writes the wait record for `wait`, unless another thread has done so in this tick.
 #[inline(always)]
-fn write_note(handle: Handle, subject: Subject, now: u32, waited: u32, describe: &impl Fn(Values)) {
-    // Nothing here is worth a register while the wait is short.
-    let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
-    let index = subject.topic.note(arch::moved(subject.at, 0));
-    // SAFETY: the control block has the claims and the notes' address. Threads of two ticks may
-    // write a note at once, which the host allows for.
+fn write_record(handle: Handle, wait: WaitSite, now: u32, waited: u32, describe: &impl Fn(Values)) {
+    // Keep these computations from being hoisted, where they would cost a short wait registers.
+    let handle = Handle(arch::add_high(handle.0 as usize, 0) as u64);
+    let index = wait.topic.record(arch::add_high(wait.at, 0));
+    // SAFETY: the control block holds the claims and the records' address. Threads in different
+    // ticks may write a record at once, which the host allows for.
     unsafe {
         if own::swap(handle.control() + abi::KERNEL_WAIT_CLAIMS + 4 * index, now) == now {
             return;
         }
-        let note = handle.pointer(abi::KERNEL_WAITS_ADDRESS) + index * size_of::<KernelWait>();
-        arch::write::<Relaxed, u32, u32>(note + offset_of!(KernelWait, stamp), 0);
+        let record = handle.pointer(abi::KERNEL_WAITS_ADDRESS) + index * size_of::<KernelWait>();
+        arch::write::<Relaxed, u32, u32>(record + offset_of!(KernelWait, stamp), 0);
         arch::fence(Fence::Release);
-        arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, waited), waited);
-        arch::write::<Global, u32, u32>(note + offset_of!(KernelWait, topic), subject.topic.0);
-        describe(Values(note + offset_of!(KernelWait, values)));
-        write_origin(note + offset_of!(KernelWait, origin), subject.site);
-        arch::write::<Ordered, u32, u32>(note + offset_of!(KernelWait, stamp), now);
+        arch::write::<Global, u32, u32>(record + offset_of!(KernelWait, waited), waited);
+        arch::write::<Global, u32, u32>(record + offset_of!(KernelWait, topic), wait.topic.0);
+        describe(Values(record + offset_of!(KernelWait, values)));
+        write_origin(record + offset_of!(KernelWait, origin), wait.site);
+        arch::write::<Ordered, u32, u32>(record + offset_of!(KernelWait, stamp), now);
     }
 }
 
-/// The way out of a loop that the user wrote around one of our calls. There is no count of
-/// polls to go by, so it looks during one 2048th of the time.
+/// Lets a polling loop that the user wrote around a call end when the job fails. There is no count
+/// of polls to go by, so it checks during one 2048th of the clock's cycles.
 #[inline(always)]
 pub fn checkpoint(handle: Handle) {
     arch::pause(false);
     if arch::ticks() & (0x7ff << 8) == 0 {
-        trap_if_told(handle);
+        trap_if_failed(handle);
     }
 }

@@ -1,7 +1,8 @@
-//! Having the host do what a kernel cannot. Each request is complete when its call returns.
+//! The kernel's side of the proxy: a host thread that does what a kernel cannot. Each request is
+//! complete when its call returns.
 //!
-//! Over PCIe a GPU's atomics on host memory are not atomic against a CPU's, or another GPU's, so the
-//! side that owns a space performs them. And only the host reaches another machine.
+//! Over PCIe, a GPU's atomics on host memory are not atomic against a CPU's or another GPU's, so
+//! the side that owns a memory space performs them. And only the host can reach another node.
 
 use core::mem::offset_of;
 
@@ -11,14 +12,14 @@ use crate::abi::{
 use crate::arch::{self, Bits, Load, Ordered, Relaxed, Store, own, unit};
 use crate::{Group, Route, Source, poll, thread};
 
-/// How a request names this PE's symmetric address `at` on PE `pe` of another machine. A place on
-/// this machine is its address.
+/// The remote address by which a request names this PE's symmetric address `at` on the remote PE
+/// `pe`. For a PE of this node, a request uses the mapped address.
 #[inline(always)]
-pub fn place(at: usize, pe: usize) -> usize {
+pub fn remote_address(at: usize, pe: usize) -> usize {
     at | (pe + 1) << abi::REMOTE_PE_SHIFT
 }
 
-/// A request that the calling thread has to itself.
+/// A request that the calling thread has locked.
 #[derive(Clone, Copy)]
 struct Claim {
     handle: Handle,
@@ -30,10 +31,12 @@ impl Claim {
     #[inline(always)]
     fn take(handle: Handle) -> Self {
         core::hint::cold_path();
-        // Nothing here is worth a register on the usual path.
-        let handle = Handle(arch::moved(handle.0 as usize, 0) as u64);
-        let mut index = arch::here(thread::rank() as u32) + thread::block_rank() as u32 * 37;
-        // The holder of one may be in a collective that waits for this thread, so it tries them all.
+        // Keep these computations from being hoisted into the fast path, where they would cost
+        // registers.
+        let handle = Handle(arch::add_high(handle.0 as usize, 0) as u64);
+        let mut index = arch::opaque(thread::rank() as u32) + thread::block_rank() as u32 * 37;
+        // A request's holder may be in a collective that waits for this thread, so try all of them
+        // in turn.
         poll::spin(handle, Awaited::Proxy, || {
             index = (index + 1) % abi::REQUESTS as u32;
             // SAFETY: the control block has a lock for each request.
@@ -43,6 +46,7 @@ impl Claim {
         Self { handle, index, at }
     }
 
+    /// The address of the lock of request `index`.
     #[inline(always)]
     fn lock(handle: Handle, index: u32) -> usize {
         handle.control() | (abi::REQUEST_LOCKS as u32 + 4 * index) as usize
@@ -58,13 +62,13 @@ impl Claim {
         self.at + offset_of!(Request, data)
     }
 
-    /// Makes the request, after all that the caller did, and waits for it.
+    /// Posts the request, after all that the caller did, and waits for its completion.
     ///
     /// # Safety
-    /// The host may do what it says.
+    /// The addresses among `words` are valid for the operation, and stay mapped until it returns.
     #[inline(always)]
-    unsafe fn ask<const N: usize>(self, header: RequestHeader, words: [usize; N]) {
-        // SAFETY: the request is ours, and has that many words.
+    unsafe fn submit<const N: usize>(self, header: RequestHeader, words: [usize; N]) {
+        // SAFETY: this thread holds the request's lock, and the request has seven words.
         unsafe {
             unroll!(i in [0 1 2 3 4 5 6] {
                 if let Some(&word) = words.get(i) {
@@ -75,7 +79,7 @@ impl Claim {
             poll::spin(self.handle, Awaited::Proxy, || {
                 let state = Ordered::load::<u64>(self.at).0[0] as u8;
                 if state != ProxyOp::Taken as u8 {
-                    // To the emulator this is work, not a wait that may be stuck.
+                    // This tells the emulator that the thread is making progress, and is not stuck.
                     arch::pause(false);
                 }
                 (state == ProxyOp::Done as u8).then_some(())
@@ -85,97 +89,123 @@ impl Claim {
 
     #[inline(always)]
     fn release(self) {
-        // SAFETY: the lock is ours.
+        // SAFETY: the lock is a word of the control block, and this thread holds it.
         unsafe { Ordered::store::<u32>(Self::lock(self.handle, self.index), Bits::default()) }
     }
 }
 
-/// Has the host do an errand, and returns its second word.
+/// Makes a proxy request, and returns its second word.
 ///
 /// # Safety
-/// What the words name stays mapped, and is fit for the errand.
+/// The addresses among `words` are valid for the operation, and stay mapped until it returns.
 #[inline(always)]
-pub unsafe fn ask<const N: usize>(handle: Handle, header: RequestHeader, words: [usize; N]) -> u64 {
+pub unsafe fn submit<const N: usize>(
+    handle: Handle,
+    header: RequestHeader,
+    words: [usize; N],
+) -> u64 {
     let claim = Claim::take(handle);
-    // SAFETY: the caller's contract, and the request is ours.
+    // SAFETY: the words are valid for the operation, and this thread holds the request's lock.
     let answer = unsafe {
-        claim.ask(header, words);
+        claim.submit(header, words);
         Relaxed::load::<u64>(claim.word(1)).0[0]
     };
     claim.release();
     answer
 }
 
-/// Has the host do an atomic, and returns the old value.
+/// Has the proxy do an atomic, and returns the old value.
 ///
 /// # Safety
-/// The [`place`] is an aligned word of that kind.
+/// `remote` is the mapped or remote address of an aligned word of dtype `dtype`.
 #[inline(always)]
 pub unsafe fn update(
     handle: Handle,
-    kind: DataType,
+    dtype: DataType,
     op: AmoOp,
-    place: usize,
+    remote: usize,
     operands: [u64; 2],
 ) -> u64 {
-    let header = RequestHeader::new(ProxyOp::Amo, [kind as u32, op as u32], 0);
-    // SAFETY: the caller's contract.
-    unsafe { ask(handle, header, [place, operands[0] as usize, operands[1] as usize]) }
+    let header = RequestHeader::new(ProxyOp::Amo, [dtype as u32, op as u32], 0);
+    // SAFETY: the request's only address is that of an aligned word of dtype `dtype`.
+    unsafe { submit(handle, header, [remote, operands[0] as usize, operands[1] as usize]) }
 }
 
+/// The first word of a put or a get.
 #[inline(always)]
-fn way(is_put: bool) -> RequestHeader {
+fn transfer_header(is_put: bool) -> RequestHeader {
     RequestHeader::new(if is_put { ProxyOp::Put } else { ProxyOp::Get }, [0; 2], 0)
 }
 
+/// Has the proxy write one element.
+///
 /// # Safety
-/// The [`place`] is a `T`, which has no padding.
+/// `remote` is the remote address of a `T`, and `T` has no padding.
 #[inline(always)]
-pub unsafe fn write<T>(handle: Handle, place: usize, value: T) {
-    // SAFETY: the caller's contract, and the request is ours.
+pub unsafe fn write<T>(handle: Handle, remote: usize, value: T) {
+    // SAFETY: `remote` and `value` are both a `T`. The request's data is used only if the `T` fits,
+    // and under its lock.
     unsafe {
         if size_of::<T>() > REQUEST_DATA {
             let local = (&raw const value as usize, false);
-            return pieces::<T, arch::Generic>(handle, [0, 1], true, place, local, size_of::<T>());
+            return transfer_chunks::<T, arch::Generic>(
+                handle,
+                [0, 1],
+                true,
+                remote,
+                local,
+                size_of::<T>(),
+            );
         }
         let claim = Claim::take(handle);
         arch::write::<Relaxed, T, T>(claim.data(), value);
-        claim.ask(way(true), [place, claim.data(), size_of::<T>()]);
+        claim.submit(transfer_header(true), [remote, claim.data(), size_of::<T>()]);
         claim.release();
     }
 }
 
+/// Has the proxy read one element.
+///
 /// # Safety
-/// The [`place`] is a `T`, and any bits are one.
+/// `remote` is the remote address of a `T`, and any bit pattern is a valid `T`.
 #[inline(always)]
-pub unsafe fn read<T>(handle: Handle, place: usize) -> T {
-    // SAFETY: the caller's contract, and the request is ours.
+pub unsafe fn read<T>(handle: Handle, remote: usize) -> T {
+    // SAFETY: the get fills the whole `T`, for which any bits are valid. The request's data is used
+    // only if the `T` fits, and under its lock.
     unsafe {
         if size_of::<T>() > REQUEST_DATA {
             let mut value = core::mem::MaybeUninit::<T>::uninit();
             let local = (value.as_mut_ptr() as usize, false);
-            pieces::<T, arch::Generic>(handle, [0, 1], false, place, local, size_of::<T>());
+            transfer_chunks::<T, arch::Generic>(
+                handle,
+                [0, 1],
+                false,
+                remote,
+                local,
+                size_of::<T>(),
+            );
             return value.assume_init();
         }
         let claim = Claim::take(handle);
-        claim.ask(way(false), [place, claim.data(), size_of::<T>()]);
+        claim.submit(transfer_header(false), [remote, claim.data(), size_of::<T>()]);
         let value = arch::read::<Relaxed, T, T>(claim.data());
         claim.release();
         value
     }
 }
 
-/// The share of a transfer that falls to thread `rank` of `size`. If the host reaches the local
-/// side that is all of it for the first, and otherwise the pieces travel in the requests.
+/// Does the share of a transfer that falls to thread `rank` of `size`. If the host can reach the
+/// local buffer, the first thread requests all of it. Otherwise the threads pass it in chunks
+/// through their requests.
 ///
 /// # Safety
-/// Both sides are `bytes` of `T`s.
+/// `remote` and `local` each have `bytes` of `T`s.
 #[inline(always)]
-unsafe fn pieces<T, A: Load + Store>(
+unsafe fn transfer_chunks<T, A: Load + Store>(
     handle: Handle,
     [rank, size]: [usize; 2],
     is_put: bool,
-    place: usize,
+    remote: usize,
     (local, host_reaches): (usize, bool),
     bytes: usize,
 ) {
@@ -183,63 +213,75 @@ unsafe fn pieces<T, A: Load + Store>(
     if skip >= bytes || host_reaches && rank > 0 {
         return;
     }
-    // Few values last from one piece to the next, or this would set the kernel's count of registers.
-    let (claim, mut place, mut local) = (Claim::take(handle), place + skip, local + skip);
+    // Few values stay live from one chunk to the next, or this loop would set the kernel's register
+    // count.
+    let (claim, mut remote, mut local) = (Claim::take(handle), remote + skip, local + skip);
     let (mut left, step) = (bytes - skip, size * REQUEST_DATA);
-    // SAFETY: the caller's contract, and a piece fits the request.
+    // SAFETY: each chunk lies within both buffers and fits the request, which this thread has
+    // locked.
     unsafe {
         loop {
             let carried = if host_reaches { 0 } else { left.min(REQUEST_DATA) as u32 };
             if is_put {
-                carry::<T, A, Relaxed>(claim.data(), local, carried);
+                copy_data::<T, A, Relaxed>(claim.data(), local, carried);
             }
-            let near = if host_reaches { [local, left] } else { [claim.data(), carried as usize] };
-            claim.ask(way(is_put), [place, near[0], near[1]]);
+            let local_side =
+                if host_reaches { [local, left] } else { [claim.data(), carried as usize] };
+            claim.submit(transfer_header(is_put), [remote, local_side[0], local_side[1]]);
             if !is_put {
-                carry::<T, Relaxed, A>(local, claim.data(), carried);
+                copy_data::<T, Relaxed, A>(local, claim.data(), carried);
             }
             if host_reaches || left <= step {
                 return claim.release();
             }
-            (place, local, left) = (place + step, local + step, left - step);
+            (remote, local, left) = (remote + step, local + step, left - step);
         }
     }
 }
 
+/// Copies between a request's data and the local buffer.
+///
 /// # Safety
-/// Both sides are `bytes` of `T`s.
+/// `dst` and `src` each have `bytes` of aligned `T`s.
 #[inline(always)]
-unsafe fn carry<T, L: Load, S: Store>(dst: usize, src: usize, bytes: u32) {
+unsafe fn copy_data<T, L: Load, S: Store>(dst: usize, src: usize, bytes: u32) {
     let mut done = 0;
     while done < bytes {
-        // SAFETY: the caller's contract.
+        // SAFETY: `done` is the offset of an aligned unit in both buffers.
         unsafe { S::store::<T>(dst + done as usize, L::load::<T>(src + done as usize)) };
         done += unit::<T>() as u32;
     }
 }
 
 impl<R: Route> Group<R> {
-    /// A put or a get of `len` elements at a [`place`] on another machine.
+    /// A put or a get of `len` elements through the proxy.
     ///
     /// # Safety
-    /// Both sides have that many.
+    /// The remote address `remote` and the address `local` each have `len` elements.
     #[inline(always)]
     #[track_caller]
     pub(crate) unsafe fn transfer_remote<T, S: Source<T>>(
         self,
         is_put: bool,
-        place: usize,
+        remote: usize,
         local: usize,
         len: usize,
     ) {
         let (handle, bytes) = (self.pe.handle, len * size_of::<T>());
-        // A request's own bytes save the host a copy from the GPU.
+        // Passing a small transfer in the request saves the host a copy from the GPU.
         let host_reaches = !S::PRIVATE && bytes > REQUEST_DATA && arch::host_reaches(handle, local);
-        let threads = [arch::here(self.rank) as usize, self.size()];
+        let threads = [arch::opaque(self.rank) as usize, self.size()];
         self.join();
-        // SAFETY: the caller's contract.
+        // SAFETY: both buffers have `len` elements, which is `bytes`.
         unsafe {
-            pieces::<T, S::Access>(handle, threads, is_put, place, (local, host_reaches), bytes)
+            transfer_chunks::<T, S::Access>(
+                handle,
+                threads,
+                is_put,
+                remote,
+                (local, host_reaches),
+                bytes,
+            )
         };
         self.join();
     }

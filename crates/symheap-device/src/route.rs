@@ -1,55 +1,25 @@
-//! From a PE's number to its address: for the world, and for the two kinds of context.
+//! Resolves a PE number to a peer, for the world and for the two kinds of context.
 
 use crate::abi::{self, Fault, Handle};
 use crate::fault::require;
-use crate::membership::require_member;
 use crate::observe::Traffic;
+use crate::peer::Peer;
 use crate::sealed::Sealed;
-use crate::{Team, arch, proxy};
-
-/// A peer's side of a symmetric address.
-#[derive(Clone, Copy)]
-pub struct Peer {
-    /// Its address, or on another machine its [`place`](proxy::place).
-    pub at: usize,
-    pub is_remote: bool,
-}
-
-impl Peer {
-    #[inline(always)]
-    pub fn in_segment(handle: Handle, at: usize, slot: u32) -> Self {
-        Self { at: handle.on(slot, at), is_remote: false }
-    }
-
-    /// In any job. The host counts the traffic to other machines.
-    #[inline(always)]
-    #[track_caller]
-    pub fn look_up(handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Self {
-        let entry = handle.look_up(at, pe);
-        require(entry.is_some(), Fault::NoSuchPe, pe, handle.world()[1] as usize);
-        if !traffic.is_empty() {
-            require_member(handle, at, pe);
-        }
-        let entry = entry.unwrap_or(0);
-        if entry & abi::IS_REMOTE != 0 {
-            return Self { at: proxy::place(at, pe), is_remote: true };
-        }
-        traffic.count(handle, entry as u8 as usize);
-        Self::in_segment(handle, at, (entry as u8).into())
-    }
-}
+use crate::{Team, arch};
 
 /// What PE numbers are relative to: [`World`], a [`Ctx`] or a [`SharedCtx`].
 pub trait Route: Copy + Sealed {
+    /// The team whose ranks the PE numbers are.
     #[doc(hidden)]
     fn team(self, handle: Handle) -> Team;
-    /// PE `pe`'s side of this PE's symmetric address `at`.
+    /// Resolves this PE's symmetric address `at` on PE `pe`.
     #[doc(hidden)]
     #[track_caller]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer;
 
-    /// The [`peer`](Self::peer)'s address, if this GPU's atomics can update it. It may also say no if
-    /// there is more to check, which leaves the usual case one branch: each is ten nanoseconds of an atomic.
+    /// The fast path of an atomic: the [`peer`](Self::peer)'s address, if this GPU's atomics can
+    /// update it. It may also return `None` when there is more to check. That leaves the common
+    /// case a single branch, and each branch adds ten nanoseconds to an atomic.
     #[doc(hidden)]
     #[track_caller]
     #[inline(always)]
@@ -58,7 +28,7 @@ pub trait Route: Copy + Sealed {
         is_direct.then_some(self.peer(handle, at, pe, Traffic::NONE).at)
     }
 
-    /// Whether the word at `at` is one whose atomics the host performs.
+    /// Whether the word at `at` is in the host space, where the proxy performs atomics.
     #[doc(hidden)]
     #[inline(always)]
     fn is_in_host_space(self, handle: Handle, at: usize) -> bool {
@@ -76,11 +46,12 @@ pub struct World;
 pub struct Ctx(Team);
 
 /// A context whose PEs all reach each other's GPUs by loads and stores, as those of the team
-/// `GpuShared` do. Its puts and gets have no test of reach, and no branch to find the peer.
+/// `GpuShared` do. Its puts and gets do not test whether the peer is reachable, and find it without
+/// a branch.
 ///
-/// A PE number out of range still ends the job, though the message has no line. A trace does not count
-/// its traffic. Nor can it check that a peer has a buffer, so a launch fails unless all its PEs have
-/// all the buffers among the kernel's arguments.
+/// A PE number out of range still ends the job, though the message has no source line. A trace does
+/// not count this context's traffic. It also cannot check that a peer has a buffer, so a launch
+/// fails unless all of its PEs have all the buffers among the kernel's arguments.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct SharedCtx(Team);
@@ -91,6 +62,7 @@ impl Ctx {
         Self(team)
     }
 
+    /// The world number of the context's PE `pe`. It ends the job if that is out of range.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn world_number(self, handle: Handle, pe: usize) -> usize {
@@ -117,7 +89,7 @@ impl Route for World {
 
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
-        if !handle.is_plain(pe) {
+        if !handle.is_fast_peer(pe) {
             core::hint::cold_path();
             return Peer::look_up(handle, at, pe, traffic);
         }
@@ -126,10 +98,10 @@ impl Route for World {
 
     #[inline(always)]
     fn direct(self, handle: Handle, at: usize, pe: usize) -> Option<usize> {
-        let is_usual =
-            handle.is_usual_with_atomics() & (pe >> 32 == 0) & ((pe as u32) < handle.pes());
-        // The address is worked out while the branch waits for its condition.
-        (!handle.is_host(at) & is_usual).then_some(handle.on(pe as u32, at))
+        let is_fast_path =
+            handle.is_fast_path_with_atomics() & (pe >> 32 == 0) & ((pe as u32) < handle.pes());
+        // The address is computed unconditionally, while the branch waits for its condition.
+        (!handle.is_host(at) & is_fast_path).then_some(handle.on(pe as u32, at))
     }
 }
 
@@ -158,7 +130,7 @@ impl Route for SharedCtx {
         self.0
     }
 
-    /// For a bad number the abort word is the whole report, and the thread traps at once.
+    /// A bad PE number is reported in the abort word alone, and the thread traps at once.
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, _: Traffic) -> Peer {
         let is_bad = pe >= self.0.n_pes();
@@ -166,7 +138,7 @@ impl Route for SharedCtx {
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
         // SAFETY: the control block holds the abort word's address.
         unsafe { arch::store_and_trap_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
-        let at = arch::moved(at, handle.distance(self.0.segments_to(handle, pe as u32)));
-        Peer { at, is_remote: false }
+        let at = arch::add_high(at, handle.distance(self.0.segments_to(handle, pe as u32)));
+        Peer::direct(at)
     }
 }

@@ -10,10 +10,10 @@ use crate::arch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Team {
-    /// World number of the member of rank 0.
+    /// The world number of the member of rank 0.
     start: u32,
-    /// If the members are not at equal distances, in the world and in the slots, this and `start`
-    /// are 0, and the state lists them.
+    /// The distance between members. If it is not constant, both in world numbers and in segments,
+    /// this and `start` are 0, and the team's state lists the members.
     pub(crate) stride: i32,
     pub(crate) size: u32,
     pub(crate) rank: u32,
@@ -28,11 +28,14 @@ impl Team {
     pub const INVALID: Self = Self { start: 0, stride: 1, size: 0, rank: 0, state: 0, flags: 0 };
     /// A member has no GPU.
     pub(crate) const MIXED: u32 = 1;
-    /// The members are on several machines.
+    /// The members are on several nodes.
     pub(crate) const MULTI_NODE: u32 = 2;
 
+    /// The team of `size` members whose state is number `index`.
+    ///
     /// # Safety
-    /// The members are PEs of the job, the caller has that rank, and all have reset state `index`.
+    /// The members are PEs of the job, the caller has that rank, and all members have reset state
+    /// `index`.
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn new(
@@ -67,14 +70,15 @@ impl Team {
         (self.start + listed).wrapping_add(rank.wrapping_mul(self.stride as u32))
     }
 
-    /// How many slots member `rank` is from this PE. The team is on one machine.
+    /// The distance of member `rank` from this PE, in segments. The team must be on one node.
     #[inline(always)]
     pub(crate) fn segments_to(self, handle: Handle, rank: u32) -> i32 {
         let listed = self.listed(handle, abi::TEAM_SEGMENTS, rank % abi::MAX_PES as u32);
         listed as i32 + (rank as i32 - self.rank as i32) * self.stride
     }
 
-    /// Entry `rank` of a `list` in the state, or 0 if the team has no lists.
+    /// Entry `rank` of a `list` in the team's state, or 0 if the team is strided and so has no
+    /// lists.
     #[inline(always)]
     fn listed(self, handle: Handle, list: usize, rank: u32) -> u32 {
         let entry = self.state + list as u32 + rank * 4;
@@ -113,5 +117,27 @@ impl Team {
         };
         let is_member = (rank as u32) < other.size && other.member(handle, rank as u32) == pe;
         is_member.then_some(rank as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_strided_team_finds_its_members() {
+        let handle = Handle::new(0, 4, 8, 32, false);
+        // SAFETY: a strided team never reads its state.
+        let team = unsafe { Team::new((7, -3), 3, 1, 1, [false; 2]) };
+        assert_eq!([0, 1, 2].map(|rank| team.member(handle, rank)), [7, 4, 1]);
+        assert_eq!([0, 1, 2].map(|rank| team.segments_to(handle, rank)), [3, 0, -3]);
+        assert_eq!((team.my_pe(), team.n_pes(), team.is_member()), (1, 3, true));
+    }
+
+    #[test]
+    fn the_world_comes_from_the_handle() {
+        let world = Team::world(Handle::new(0, 4, 8, 32, true));
+        assert_eq!((world.my_pe(), world.n_pes(), world.flags), (4, 8, Team::MIXED));
+        assert!(!Team::INVALID.is_member());
     }
 }

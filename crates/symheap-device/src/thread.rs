@@ -4,10 +4,12 @@ use crate::arch;
 
 /// A size or position in three dimensions. `n`, `(x, y)` and `(x, y, z)` convert to a size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Dim3 {
+    /// The dimension that varies fastest.
     pub x: usize,
+    /// The second dimension.
     pub y: usize,
+    /// The dimension that varies slowest.
     pub z: usize,
 }
 
@@ -117,7 +119,7 @@ pub fn cluster_size() -> usize {
 
 /// Waits for the block's other threads, and sees what they wrote: CUDA's `__syncthreads`.
 ///
-/// As there, the threads of a warp must all reach the same call, not calls in different branches.
+/// As in CUDA, all threads of a warp must reach the same call, not calls in different branches.
 #[inline(always)]
 pub fn sync_block() {
     arch::sync_block();

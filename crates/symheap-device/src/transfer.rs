@@ -2,18 +2,19 @@
 
 use bytemuck::Pod;
 
-use crate::abi::{AmoOp, DataType, Fault};
-use crate::arch::{self, Global, Load, Ordered, Posted, Relaxed, Store};
+use crate::abi::{AmoOp, Fault};
+use crate::arch::{self, Global, Load, Posted, Store};
 use crate::copy::{DEEP, One};
 use crate::fault::require;
 use crate::observe::Traffic;
-use crate::route::Peer;
-use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View, proxy};
+use crate::peer::{Path, Peer, with_path};
+use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View};
 
-/// Source and destination have the same length and do not overlap. PE numbers are as for [`Pe`](crate::Pe).
+/// Source and destination have the same length and do not overlap. PE numbers are as for
+/// [`Pe`](crate::Pe).
 ///
-/// The `_nbi` forms may return before their local side is done with, until [`quiet`](Self::quiet)
-/// or a barrier, so they take no reference.
+/// The `_nbi` forms may use their local side until the next [`quiet`](Self::quiet) or barrier, so
+/// they take no Rust reference.
 impl<R: Route> Group<R> {
     /// Copies `src` to `dst` on PE `pe`: `shmem_put`. On return `src` may be changed.
     #[inline(always)]
@@ -22,19 +23,15 @@ impl<R: Route> Group<R> {
         self.put_at(DEEP, dst, src, pe);
     }
 
+    /// A put with `depth` loads in flight in each thread.
     #[inline(always)]
     #[track_caller]
     fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
         let sent = Traffic::sent(dst.len() * size_of::<T>());
         let ((there, room), (src, len)) = (self.remote(dst, pe, sent), self.local(src));
         require(room == len, Fault::Length, room, len);
-        // SAFETY: both are ranges of `len` elements.
-        unsafe {
-            if there.is_remote {
-                return self.transfer_remote::<T, S>(true, there.at, src, len);
-            }
-            self.contiguous::<T, S::Access, Posted<Global>>(depth, there.at, src, len)
-        }
+        // SAFETY: both sides are ranges of `len` elements.
+        with_path!(there, |path| unsafe { path.put::<T, S, R>(self, depth, src, len) })
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
@@ -44,20 +41,17 @@ impl<R: Route> Group<R> {
         let fetched = Traffic::fetched(src.len() * size_of::<T>());
         let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
         require(dst.1 == len, Fault::Length, dst.1, len);
-        // SAFETY: both are ranges of `len` elements, and `dst` is ours to write.
-        unsafe {
-            if there.is_remote {
-                return self.transfer_remote::<T, D>(false, there.at, dst.0, len);
-            }
-            self.contiguous::<T, Relaxed, D::Access>(DEEP, dst.0, there.at, len)
-        }
+        // SAFETY: both sides are ranges of `len` elements, and a `Sink` may be written.
+        with_path!(there, |path| unsafe { path.get::<T, D, R>(self, dst.0, len) })
     }
 
+    /// Copies `len` elements by loads and stores, between two joins of the group.
+    ///
     /// # Safety
-    /// As for [`copy`](Self::copy).
+    /// Both ranges are mapped and aligned for `T`, and no live reference points at `dst`.
     #[inline(always)]
     #[track_caller]
-    unsafe fn contiguous<T, L: Load, S: Store>(
+    pub(crate) unsafe fn contiguous<T, L: Load, S: Store>(
         self,
         depth: u32,
         dst: usize,
@@ -66,9 +60,9 @@ impl<R: Route> Group<R> {
     ) {
         let (bytes, unit) = (len * size_of::<T>(), arch::unit::<T>());
         self.join();
-        // SAFETY: the caller's contract.
+        // SAFETY: both ranges have `bytes` of aligned `T`s, and each access is within them.
         unsafe {
-            // Cutting a short range into wider units would take longer than copying it.
+            // Splitting a short range into wider units would take longer than copying it.
             if bytes > self.size() * unit {
                 self.copy_at::<T, L>(depth, One::<S>::TARGET, dst, src, bytes);
             } else if self.rank() * unit < bytes {
@@ -105,24 +99,16 @@ impl<R: Route> Group<R> {
         pe: usize,
     ) {
         let (handle, (op, value)) = (self.pe.handle, signal.parts());
-        let Peer { at, is_remote } =
-            self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
-        let by_host =
-            is_remote || op == AmoOp::Add && self.pe.route.is_in_host_space(handle, word.at);
+        let peer = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
+        let peer = peer.or_proxied(
+            #[inline(always)]
+            || op == AmoOp::Add && self.pe.route.is_in_host_space(handle, word.at),
+        );
         // One load less in flight pays for the registers that the signal takes.
         self.put_at(DEEP - 1, dst, src, pe);
         if self.rank() == 0 {
-            // SAFETY: a slot is a word on every PE.
-            unsafe {
-                if by_host {
-                    proxy::update(handle, DataType::U64, op, at, [value; 2]);
-                } else if op == AmoOp::Set {
-                    Ordered::store::<u64>(at, value.into());
-                } else {
-                    self.pe.require_atomics(pe);
-                    arch::add_release(at, value);
-                }
-            }
+            // SAFETY: a `Slot` is an aligned word on every PE.
+            with_path!(peer, |path| unsafe { path.signal(self.pe, pe, op, value) })
         }
     }
 
@@ -154,7 +140,7 @@ impl<R: Route> Group<R> {
     ) {
         let sent = Traffic::sent(count.wrapping_mul(size_of::<T>()));
         let ((there, room), src) = (self.remote(dst, pe, sent), self.local(src));
-        // SAFETY: both are ranges of those lengths.
+        // SAFETY: `strided` passes only addresses of elements within the two ranges.
         self.strided::<T>(
             (there.at, room),
             src,
@@ -163,10 +149,8 @@ impl<R: Route> Group<R> {
             #[inline(always)]
             |to, from| unsafe {
                 let value = arch::read::<S::Access, T, T>(from);
-                if there.is_remote {
-                    return proxy::write(self.pe.handle, to, value);
-                }
-                arch::write::<Posted<Global>, T, T>(to, value)
+                with_path!(there.at_address(to), |path| path
+                    .write::<Posted<Global>, T>(self.pe.handle, value))
             },
         );
     }
@@ -185,7 +169,8 @@ impl<R: Route> Group<R> {
     ) {
         let fetched = Traffic::fetched(count.wrapping_mul(size_of::<T>()));
         let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
-        // SAFETY: both are ranges of those lengths, and `dst` is ours to write.
+        // SAFETY: `strided` passes only addresses of elements within the two ranges, and a `Sink`
+        // may be written.
         self.strided::<T>(
             dst,
             (there.at, len),
@@ -193,16 +178,14 @@ impl<R: Route> Group<R> {
             count,
             #[inline(always)]
             |to, from| unsafe {
-                let value = match there.is_remote {
-                    true => proxy::read(self.pe.handle, from),
-                    false => arch::read::<Relaxed, T, T>(from),
-                };
+                let value = with_path!(there.at_address(from), |path| path.read(self.pe.handle));
                 arch::write::<D::Access, T, T>(to, value)
             },
         );
     }
 
-    /// Gives `copy` the two addresses of each element, which are within the two lengths.
+    /// Checks that `count` strided elements fit both ranges, and calls `copy` with the two
+    /// addresses of each that falls to the calling thread.
     #[inline(always)]
     #[track_caller]
     fn strided<T: Pod>(
@@ -233,12 +216,14 @@ impl<R: Route> Group<R> {
         self.join();
     }
 
+    /// The peer's side of a transfer, and its length.
     #[inline(always)]
     #[track_caller]
     fn remote<T: Pod>(self, view: View<T>, pe: usize, traffic: Traffic) -> (Peer, usize) {
         (self.pe.peer(view.at, pe, traffic.by(self.rank)), view.len())
     }
 
+    /// The address and length of the local side of a transfer.
     #[inline(always)]
     #[track_caller]
     fn local<T, S: Source<T>>(self, side: S) -> (usize, usize) {

@@ -6,16 +6,29 @@ use core::panic::Location;
 use crate::abi::{Fault, Handle, Topic};
 use crate::arch::{self, Generic, Ordered};
 use crate::fault::require;
-use crate::poll::{self, Subject};
+use crate::poll::{self, WaitSite};
 use crate::{Atomic, AtomicInteger, Integer, Pe, Route, Sink, Slot, Source, View};
 
 coded! {
     /// How a word is compared with a value. The word is on the left.
-    Cmp { Eq, Ne, Gt, Le, Lt, Ge, }
+    Cmp {
+        /// Equal: `SHMEM_CMP_EQ`.
+        Eq,
+        /// Not equal: `SHMEM_CMP_NE`.
+        Ne,
+        /// Greater than: `SHMEM_CMP_GT`.
+        Gt,
+        /// Less than or equal: `SHMEM_CMP_LE`.
+        Le,
+        /// Less than: `SHMEM_CMP_LT`.
+        Lt,
+        /// Greater than or equal: `SHMEM_CMP_GE`.
+        Ge,
+    }
 }
 
 impl Cmp {
-    /// Whether `seen` compares so with `value`.
+    /// Whether `seen` satisfies this comparison against `value`.
     #[inline(always)]
     pub fn holds<T: Ord>(self, seen: T, value: T) -> bool {
         match self {
@@ -28,25 +41,25 @@ impl Cmp {
         }
     }
 
-    /// What the word at `at` holds, if that compares so with `value`.
+    /// Reads the word at `at`, and returns it if it satisfies the comparison against `value`.
     ///
     /// # Safety
     /// `at` is a `T` in a heap.
     #[inline(always)]
     pub(crate) unsafe fn check<T: Integer>(self, at: usize, value: T) -> Option<T> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned `T` in a heap, and any bits are an integer.
         let seen = unsafe { arch::read::<Ordered, T, T>(at) };
         self.holds(seen, value).then_some(seen)
     }
 
-    /// Waits until it does.
+    /// Waits until the word at `at` satisfies the comparison against `value`, and returns it.
     ///
     /// # Safety
-    /// As for [`check`](Self::check).
+    /// `at` is an aligned `T` in a heap.
     #[inline(always)]
     #[track_caller]
     pub(crate) unsafe fn wait<T: Integer>(self, handle: Handle, at: usize, value: T) -> T {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is one aligned `T` in a heap, which outlasts the wait.
         unsafe {
             let one = Condition::from_raw_parts((at, 1), self, value, None, None);
             one.watch(handle, Some(0), || self.check(at, value))
@@ -64,7 +77,7 @@ pub struct Condition<'a, T> {
     value: T,
     /// The address of a value for each word, which replaces `value`.
     values: Option<usize>,
-    /// The address of an `i32` for each word.
+    /// The address of an `i32` for each word, which excludes the word unless it is zero.
     status: Option<usize>,
     borrowed: PhantomData<&'a T>,
 }
@@ -73,7 +86,7 @@ impl<'a, T: AtomicInteger> Condition<'a, T> {
     /// Compares each of `words` with `value`.
     #[inline(always)]
     pub fn new(words: View<Atomic<T>>, cmp: Cmp, value: T) -> Self {
-        // SAFETY: a view is that many words.
+        // SAFETY: a view has that many aligned words, which stay mapped while the kernel runs.
         unsafe { Self::from_raw_parts((words.at, words.len()), cmp, value, None, None) }
     }
 
@@ -94,7 +107,7 @@ impl<'a, T: Integer> Condition<'a, T> {
         Self { status: Some(self.alongside(status)), ..self }
     }
 
-    /// The address of `array`, which has an element for each word.
+    /// The address of `array`, after checking that it has an element for each word.
     #[inline(always)]
     #[track_caller]
     fn alongside<U>(self, array: impl Source<U>) -> usize {
@@ -103,7 +116,7 @@ impl<'a, T: Integer> Condition<'a, T> {
         at
     }
 
-    /// The indices of the words that take part, going round from `first`.
+    /// The indices of the words that are not excluded, starting at `first` and wrapping around.
     #[inline(always)]
     fn indices(self, first: usize) -> impl Iterator<Item = usize> {
         let len = self.len;
@@ -112,7 +125,7 @@ impl<'a, T: Integer> Condition<'a, T> {
         all.filter(move |i| self.status.is_none_or(|at| unsafe { element::<i32>(at, *i) == 0 }))
     }
 
-    /// For hosts, which also wait on 16-bit words.
+    /// Makes a condition from addresses. Hosts use this, since they also wait on 16-bit words.
     ///
     /// # Safety
     /// Each address is that of `len` aligned elements, which outlast the condition.
@@ -131,7 +144,7 @@ impl<'a, T: Integer> Condition<'a, T> {
     /// The same condition on a copy of the words.
     ///
     /// # Safety
-    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    /// `at` has an aligned element for each word, and outlasts the condition.
     #[doc(hidden)]
     pub unsafe fn on_copy(self, at: usize) -> Self {
         Self { at, ..self }
@@ -143,20 +156,21 @@ impl<'a, T: Integer> Condition<'a, T> {
         (self.at, self.len)
     }
 
-    /// The first word from `first` on that takes part and does not hold.
+    /// The first word from `first` on that is not excluded and does not satisfy the comparison.
     #[doc(hidden)]
     #[inline(always)]
     pub fn first_failing(self, first: usize) -> Option<usize> {
         self.indices(first).take_while(|&i| i >= first).find(|&i| !self.holds(i))
     }
 
+    /// Whether every word is excluded.
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.indices(0).next().is_none()
     }
 
-    /// `i` comes from [`indices`](Self::indices).
+    /// Whether word `i`, which comes from [`indices`](Self::indices), satisfies the comparison.
     #[inline(always)]
     fn holds(self, i: usize) -> bool {
         // SAFETY: `i` is the index of a word, and there are as many values.
@@ -166,6 +180,7 @@ impl<'a, T: Integer> Condition<'a, T> {
         }
     }
 
+    /// The first word that is not excluded, or the last word if all are.
     #[inline(always)]
     fn first_taking_part(self) -> usize {
         let mut i = 0;
@@ -179,7 +194,8 @@ impl<'a, T: Integer> Condition<'a, T> {
         i
     }
 
-    /// The values of a note on a wait for word `only`, or for any. Some word takes part.
+    /// The topic and values of the wait record for word `only`, or for any word. At least one word
+    /// must not be excluded.
     #[doc(hidden)]
     #[inline(always)]
     pub fn describe(self, only: Option<usize>) -> (Topic, [u64; 4]) {
@@ -198,21 +214,23 @@ impl<'a, T: Integer> Condition<'a, T> {
         )
     }
 
+    /// Polls until `ready` returns a value, with a wait record for word `only`, or for any word.
     #[inline(always)]
     #[track_caller]
     fn watch<R>(self, handle: Handle, only: Option<usize>, ready: impl FnMut() -> Option<R>) -> R {
         let (topic, site) = (Topic::word(self.cmp, T::DTYPE), Location::caller());
-        let subject = Subject { topic, at: self.at, site };
+        let wait = WaitSite { topic, at: self.at, site };
         poll::watch(
             handle,
-            subject,
+            wait,
             ready,
             #[inline(always)]
             |values| values.set_all(self.describe(only).1),
         )
     }
 
-    /// The search starts anywhere, so that repeated calls come to every word that holds.
+    /// The index of a word that satisfies the comparison. The search starts at a pseudo-random
+    /// word, so that repeated calls eventually find each one.
     #[doc(hidden)]
     #[inline(always)]
     pub fn any(self) -> Option<usize> {
@@ -221,13 +239,16 @@ impl<'a, T: Integer> Condition<'a, T> {
         self.indices(first as usize).find(|&i| self.holds(i))
     }
 
+    /// Writes the indices of the words that satisfy the comparison to `found`, and counts them.
+    ///
     /// # Safety
     /// `found` is the address of an index for each word, and may be written.
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn some(self, found: usize) -> usize {
         self.indices(0).filter(|&i| self.holds(i)).fold(0, |count, i| {
-            // SAFETY: the caller's contract.
+            // SAFETY: `found` has a writable index for each word, and `count` is below their
+            // number.
             unsafe { arch::write::<Generic, usize, usize>(found + count * size_of::<usize>(), i) };
             count + 1
         })
@@ -238,22 +259,22 @@ impl<'a, T: Integer> Condition<'a, T> {
 /// `at` is an array of more than `i` elements of `U`, and any bits are a `U`.
 #[inline(always)]
 unsafe fn element<U>(at: usize, i: usize) -> U {
-    // SAFETY: the caller's contract.
+    // SAFETY: element `i` is within the array, and any bits are a `U`.
     unsafe { arch::read::<Generic, U, U>(at + i * size_of::<U>()) }
 }
 
-/// The `shmem_wait_until` and `shmem_test` calls. They look at this PE's words, and acquire: once
-/// a word holds, the caller sees all that its writer had fenced before it.
+/// The `shmem_wait_until` and `shmem_test` calls. They read this PE's words, and acquire: once a
+/// word satisfies its comparison, the caller sees all that its writer had fenced before it.
 impl<R: Route> Pe<R> {
-    /// Waits until `word` compares so with `value`, and returns what it saw.
+    /// Waits until `word` satisfies `cmp` against `value`, and returns what it saw.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> T {
-        // SAFETY: a slot is a `T` in a heap.
+        // SAFETY: a `Slot` is an aligned `T` in a heap.
         unsafe { cmp.wait(self.handle, word.at, value) }
     }
 
-    /// Waits until each word has held.
+    /// Waits until each word has satisfied the condition at some point.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until_all<T: Integer>(self, condition: Condition<'_, T>) {
@@ -262,7 +283,8 @@ impl<R: Route> Pe<R> {
         }
     }
 
-    /// Waits until a word holds, and returns its index, or `None` if no word takes part.
+    /// Waits until a word satisfies the condition, and returns its index. Returns `None` if all
+    /// words are excluded.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
@@ -272,8 +294,9 @@ impl<R: Route> Pe<R> {
         Some(condition.watch(self.handle, None, || condition.any()))
     }
 
-    /// Waits until a word holds, writes the indices of all that do to `found`, which has a place
-    /// for each word, and returns how many. That is 0 if no word takes part.
+    /// Waits until a word satisfies the condition, writes the indices of all that do to `found`,
+    /// and returns how many. `found` has room for an index for each word. Returns 0 if all words
+    /// are excluded.
     #[inline(always)]
     #[track_caller]
     pub fn wait_until_some<T: Integer>(
@@ -291,27 +314,27 @@ impl<R: Route> Pe<R> {
         })
     }
 
-    /// Whether `word` compares so with `value`.
+    /// Whether `word` satisfies `cmp` against `value`.
     #[inline(always)]
     pub fn test<T: AtomicInteger>(self, word: Slot<Atomic<T>>, cmp: Cmp, value: T) -> bool {
         self.test_all(Condition::new(word.view(), cmp, value))
     }
 
-    /// Whether every word that takes part holds.
+    /// Whether every word that is not excluded satisfies the condition.
     #[inline(always)]
     pub fn test_all<T: Integer>(self, condition: Condition<'_, T>) -> bool {
         poll::checkpoint(self.handle);
         condition.first_failing(0).is_none()
     }
 
-    /// The index of a word that holds.
+    /// The index of a word that satisfies the condition, if there is one.
     #[inline(always)]
     pub fn test_any<T: Integer>(self, condition: Condition<'_, T>) -> Option<usize> {
         poll::checkpoint(self.handle);
         condition.any()
     }
 
-    /// Like [`wait_until_some`](Self::wait_until_some), but returns 0 if no word holds.
+    /// Like [`wait_until_some`](Self::wait_until_some), but returns 0 instead of waiting.
     #[inline(always)]
     #[track_caller]
     pub fn test_some<T: Integer>(
@@ -322,5 +345,35 @@ impl<R: Route> Pe<R> {
         poll::checkpoint(self.handle);
         // SAFETY: `alongside` checks the length.
         unsafe { condition.some(condition.alongside(found)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn comparisons_have_the_codes_of_c() {
+        let results =
+            |code| [-1, 0, 1].map(|seen| u8::from(Cmp::from_code(code).unwrap().holds(seen, 0)));
+        assert_eq!(
+            [0, 1, 2, 3, 4, 5].map(results),
+            [[0, 1, 0], [1, 0, 1], [0, 0, 1], [1, 1, 0], [1, 0, 0], [0, 1, 1]]
+        );
+        assert_eq!(Cmp::from_code(6), None);
+    }
+
+    #[test]
+    fn a_condition_skips_the_excluded_words() {
+        let (words, status, mut found) = ([5u32, 1, 7, 2, 9], [1, 1, 0, 0, 0], [0usize; 5]);
+        // SAFETY: the arrays have five elements each, and outlast the condition.
+        let (condition, count) = unsafe {
+            let all =
+                Condition::from_raw_parts((words.as_ptr() as usize, 5), Cmp::Gt, 4u32, None, None);
+            (all.except(&status), all.except(&status).some(found.as_mut_ptr() as usize))
+        };
+        assert_eq!(found[..count], [2, 4]);
+        assert_eq!([0, 4].map(|first| condition.first_failing(first)), [Some(3), None]);
+        assert!((0..20).all(|_| matches!(condition.any(), Some(2 | 4))));
     }
 }

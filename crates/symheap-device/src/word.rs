@@ -1,10 +1,10 @@
-//! Atomic operations on one word, for kernels and hosts alike.
+//! The atomic operations on one word, which kernels and hosts share.
 
 use crate::arch::{self, AmoOp, Load, Ordered, Relaxed, Store};
 use crate::element::{Code, Number};
 
-/// Does `op` with `value`, and returns what the word held if `fetch`. Only a compare-and-swap
-/// uses `expected`.
+/// Does `op` with `value`, and returns the word's old value if `fetch`. Only a compare-and-swap
+/// uses `expected`. An op that has no instruction becomes a compare-and-swap loop.
 ///
 /// # Safety
 /// `at` is an aligned `T` in a heap, which no reference points at.
@@ -16,7 +16,7 @@ pub unsafe fn perform<T: Number>(
     value: u64,
     expected: u64,
 ) -> u64 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned, unborrowed `T` in a heap, and every access has the width of `T`.
     unsafe {
         let code = match op {
             AmoOp::Fetch => return Ordered::load::<T>(at).0[0],
@@ -42,12 +42,37 @@ pub unsafe fn perform<T: Number>(
             let new = code.map_or(value, |code| {
                 T::narrow(T::combine(code, wide(old), wide(value))).to_word()
             });
-            // A change of nothing, such as adding zero, takes effect at the load.
+            // An update that changes nothing, such as adding zero, takes effect at the load.
             let seen = if new == old { old } else { arch::compare_swap::<T>(at, old, new) };
             if seen == old {
                 return old;
             }
             old = seen;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The old and the new value.
+    fn apply<T: Number>(op: AmoOp, mut word: T, value: T, expected: T) -> (T, T) {
+        // SAFETY: `word` is an aligned `T` that nothing else refers to.
+        let old = unsafe {
+            perform::<T>(op, true, &raw mut word as usize, value.to_word(), expected.to_word())
+        };
+        (T::from_word(old), word)
+    }
+
+    #[test]
+    fn an_atomic_returns_the_old_value() {
+        assert_eq!(apply(AmoOp::Add, u32::MAX, 2, 0), (u32::MAX, 1));
+        assert_eq!(apply(AmoOp::Add, 1.5f32, 2.0, 0.0), (1.5, 3.5));
+        assert_eq!(apply(AmoOp::Min, 3i64, -4, 0), (3, -4));
+        assert_eq!(
+            [3, 4].map(|expected| apply(AmoOp::CompareSwap, 3u64, 9, expected)),
+            [(3, 9), (3, 3)]
+        );
     }
 }

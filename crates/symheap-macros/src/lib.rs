@@ -34,13 +34,14 @@ pub fn kernel(
     expand(&bounds, function).unwrap_or_else(Error::into_compile_error).into()
 }
 
-/// Zero stands for no bound.
+/// A kernel's launch bounds. Zero stands for no bound.
 #[derive(Default)]
 struct Bounds {
     max_threads: usize,
     min_blocks: usize,
 }
 
+/// Checks that `function` can be a kernel with these bounds.
 fn check(bounds: &Bounds, function: &ItemFn) -> Result<(), &'static str> {
     let sig = &function.sig;
     let faults = [
@@ -59,6 +60,8 @@ fn check(bounds: &Bounds, function: &ItemFn) -> Result<(), &'static str> {
     faults.iter().find(|(found, _)| *found).map_or(Ok(()), |(_, message)| Err(message))
 }
 
+/// Generates the kernel's GPU entry point, its emulator entry point and the function that returns
+/// its code.
 fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
     check(bounds, &function).map_err(|message| Error::new_spanned(&function.sig, message))?;
     let name = std::mem::replace(&mut function.sig.ident, format_ident!("__kernel_body"));
@@ -115,6 +118,7 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
                 max_threads: #max_threads,
                 compiled: #compiled,
                 emulate: __kernel_entry,
+                is_builtin: false,
             };
             // SAFETY: both entry points above take these parameters.
             unsafe { ::symheap::device::KernelCode::new(&IMAGE) }
@@ -122,7 +126,7 @@ fn expand(bounds: &Bounds, mut function: ItemFn) -> syn::Result<TokenStream> {
     })
 }
 
-/// Tells this kernel from all others, alike in the host's compilation and in the GPU's.
+/// A hash that identifies this kernel, and is the same in the host's compilation and in the GPU's.
 fn site(name: &Ident) -> u64 {
     let span = name.span().unwrap();
     let file = span.local_file().and_then(|file| file.canonicalize().ok());
@@ -148,15 +152,15 @@ fn compiled(symbol: &str) -> TokenStream {
 mod tests {
     use super::{Bounds, check};
 
-    fn verdict(max_threads: usize, text: &str) -> Result<(), &'static str> {
+    fn checked(max_threads: usize, text: &str) -> Result<(), &'static str> {
         check(&Bounds { max_threads, min_blocks: 0 }, &syn::parse_str(text).unwrap())
     }
 
     #[test]
     fn limits() {
         let with = |count| format!("fn f(pe: Pe, {}) {{}}", "_: u8, ".repeat(count));
-        assert_eq!(verdict(1024, &with(16)), Ok(()));
-        assert!(verdict(1024, &with(17)).is_err_and(|why| why.contains("at most 16 parameters")));
-        assert!(verdict(1025, &with(16)).is_err_and(|why| why.contains("at most 1024 threads")));
+        assert_eq!(checked(1024, &with(16)), Ok(()));
+        assert!(checked(1024, &with(17)).is_err_and(|why| why.contains("at most 16 parameters")));
+        assert!(checked(1025, &with(16)).is_err_and(|why| why.contains("at most 1024 threads")));
     }
 }

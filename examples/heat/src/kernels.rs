@@ -11,7 +11,7 @@ pub fn band(height: usize, pe: usize, pes: usize) -> core::ops::Range<usize> {
     1 + (height - 2) * pe / pes..1 + (height - 2) * (pe + 1) / pes
 }
 
-/// Runs until no cell changes by more than `tolerance`, or for `iterations`. It looks every
+/// Runs until no cell changes by more than `tolerance`, or for `iterations`. It checks every
 /// `interval` iterations, and then writes the iteration and the change to `progress`.
 #[kernel(max_threads = 256, min_blocks = 3)]
 pub fn solve(
@@ -44,7 +44,7 @@ pub fn solve(
         }
         pe.grid().join();
 
-        // A neighbour is done with the halo that this overwrites: it has signalled since.
+        // The neighbour has signalled since it read the halo that this overwrites.
         let done = Signal::Set(iteration.into());
         if me > 0 && thread::block_rank() == 0 {
             let halo = new.row(band(height, me - 1, pes).len() + 1, stride);
@@ -123,14 +123,15 @@ fn sweep(new: View<f32>, old: View<f32>, width: usize, rows: usize) -> f32 {
     change
 }
 
+/// One thread's walk down a column of vectors.
 struct Walk {
     new: View<f32>,
     old: View<f32>,
-    /// In a row.
+    /// The vectors in a row.
     vectors: usize,
     /// The index of `here`, in vectors.
     at: usize,
-    /// The lanes that are on the plate's edge, or past it.
+    /// Which of the vector's cells are on the plate's edge, or past it.
     fixed: [bool; LANES],
     above: [f32; LANES],
     here: [f32; LANES],

@@ -62,7 +62,7 @@ fn heat(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let progress = ctx.alloc_in::<u64, Host>(1)?;
 
     let solve = ctx.load(kernels::solve)?;
-    // A block with less than 64 rows of a strip would spend its time in the grid's barrier.
+    // A block with fewer than 64 rows of a strip would spend its time in the grid's barrier.
     let useful = (rows * stride).div_ceil(64 * BLOCK * kernels::LANES);
     let blocks = solve.max_collective_blocks(Launch::new(1, BLOCK))?.min(useful).max(1);
     let launch = |iterations| {

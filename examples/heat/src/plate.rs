@@ -18,7 +18,7 @@ pub struct Plate {
 }
 
 impl Plate {
-    /// These `rows` at the start: a mild slope, with hot and cold discs and a hot top edge.
+    /// The initial state of `rows`: a mild slope, with hot and cold discs and a hot top edge.
     pub fn initial(options: &Options, rows: Range<usize>) -> Self {
         const DISCS: [[f32; 4]; 4] = [
             [0.3, 0.35, 0.16, 1.0],
@@ -80,9 +80,9 @@ impl Plate {
             .step_by(step)
             .flat_map(|row| row[..self.width].iter().step_by(step));
         let pixels = cells.flat_map(|heat| {
-            let place = heat.clamp(0.0, 0.9999) * (COLOURS.len() - 1) as f32;
-            let (low, high) = (COLOURS[place as usize], COLOURS[place as usize + 1]);
-            [0, 1, 2].map(|i| (low[i] + (high[i] - low[i]) * place.fract()) as u8)
+            let position = heat.clamp(0.0, 0.9999) * (COLOURS.len() - 1) as f32;
+            let (low, high) = (COLOURS[position as usize], COLOURS[position as usize + 1]);
+            [0, 1, 2].map(|i| (low[i] + (high[i] - low[i]) * position.fract()) as u8)
         });
         let file = File::create(path)
             .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;

@@ -1,18 +1,18 @@
 //! Dispatch sends each token to the PEs that own its experts, and combine brings back the weighted
 //! sum of their results.
 //!
-//! Each PE owns a run of experts. Its inbox has a row for each token that chose one of them, sorted
-//! by expert and then by sender, with no gaps.
+//! Each PE owns a range of experts. Its inbox has a row for each token that chose one of them,
+//! sorted by expert and then by sender, with no gaps.
 
 use symheap::device::{Atomic, Number, Pe, Span, View, bf16, kernel, math, thread, warp};
 
 pub const BLOCK: usize = 128;
-/// Experts for each token.
+/// The experts that each token is sent to.
 pub const TOP: usize = 8;
 /// Values in one 16-byte access. The hidden size is a multiple of this.
 pub const LANES: usize = 8;
 
-/// What stands in for an expert's network.
+/// A stand-in for an expert's neural network.
 pub fn apply_expert(expert: usize, x: bf16) -> bf16 {
     bf16::narrow(math::fma(
         x.widen(),
@@ -123,7 +123,7 @@ pub fn combine(
     });
 }
 
-/// The same for PEs on several machines: a block first fetches the results to its rows of `fetched`.
+/// The combine of a multi-node job: a block first fetches the results into its rows of `fetched`.
 #[kernel(max_threads = 128, min_blocks = 4)]
 pub fn combine_across(
     pe: Pe,
@@ -160,7 +160,7 @@ fn sum_results(
     for token in (thread::block_rank()..weights.len() / TOP).step_by(thread::blocks()) {
         let weights = weights.get_vector::<TOP>(token);
         let results = results(token).map(|row| match row {
-            // Checked here, the rows need no alignment check below, and one bounds check for all.
+            // This check spares the loop below its alignment checks, and all but one bounds check.
             Some(row) if row.as_ptr().addr().is_multiple_of(16) => row.slice(..hidden),
             _ => panic!("a row is out of reach, or not aligned"),
         });

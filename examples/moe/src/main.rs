@@ -35,7 +35,7 @@ fn main() -> symheap::Result<()> {
     symheap::run(options.pes, |ctx| layer(ctx, &options)).map(drop)
 }
 
-/// `TOP` different experts for each of `pe`'s tokens. An expert's popularity follows Zipf's law.
+/// Picks `TOP` different experts for each of `pe`'s tokens. Their popularity follows Zipf's law.
 fn route(options: &Options, pe: usize) -> Vec<u32> {
     let mut by_popularity: Vec<_> = (0..options.experts as u32).collect();
     fastrand::Rng::with_seed(options.seed).shuffle(&mut by_popularity);
@@ -80,7 +80,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     let (dispatch, run_experts) = (ctx.load(kernels::dispatch)?, ctx.load(kernels::run_experts)?);
 
     let one = Launch::new(1, BLOCK);
-    // More threads make the emulator no faster. Equal shares of the work leave no block idle.
+    // The emulator gains nothing from more blocks. On a GPU, equal shares keep every block busy.
     let is_emulated = ctx.gpu()?.is_emulated();
     let blocks = |fit: usize, work: usize| {
         let fit = if is_emulated { 2 } else { fit.max(1) };
@@ -115,7 +115,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
             ctx.gpu()?.name
         );
         println!("inboxes have {least} to {most} rows");
-        // In each direction a token's row moves once on its own side and `TOP` times on the other.
+        // In each direction a token's row is accessed once at home and `TOP` times in inboxes.
         let bytes = (pes * (1 + TOP) * size_of_val(&values[..])) as f64;
         for (name, bytes, us) in [
             ("dispatch", bytes, dispatch_us),
@@ -129,7 +129,7 @@ fn layer(ctx: &Context, options: &Options) -> ProgramResult<()> {
     Ok(())
 }
 
-/// The most of any PE, whose GPUs may differ.
+/// The largest `own` of any PE. Their GPUs may differ.
 fn most_blocks(ctx: &Context, own: usize) -> symheap::Result<usize> {
     let most = ctx.alloc_from(&[own as u64])?;
     ctx.world().reduce(&most, &most, symheap::Op::Max)?;

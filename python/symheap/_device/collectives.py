@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from . import leaves
+from . import intrinsics
 from .kernel import FLOATS, NUMBERS, WORDS, Kernel, View, Word
 from .table import call
 
@@ -16,17 +16,17 @@ collective = functools.partial(call, scoped=True, is_collective=True)
 @collective("sync", "barrier")
 def meet(k: Kernel, team: Any) -> None:
     """Waits for the team's other members. A barrier completes this PE's transfers first."""
-    k.leaf(k.name, k.scope, k.scalar("team", team))
+    k.intrinsic(k.name, k.scope, k.scalar("team", team))
 
 
 @collective("sync_all", "barrier_all")
 def meet_all(k: Kernel) -> None:
     """Waits for all other PEs. A barrier completes this PE's transfers first."""
-    k.leaf(k.name.removesuffix("_all"), k.scope, 0)
+    k.intrinsic(k.name.removesuffix("_all"), k.scope, 0)
 
 
 def _expect_parts(k: Kernel, team: Word, name: str, view: View, count: Word) -> None:
-    k.expect_size(name, view, k.compute("mul.lo", k.leaf("team_n_pes", team), count))
+    k.expect_size(name, view, k.compute("mul.lo", k.intrinsic("team_n_pes", team), count))
 
 
 def _operator(k: Kernel, op: Any, dtype: str) -> int:
@@ -34,17 +34,17 @@ def _operator(k: Kernel, op: Any, dtype: str) -> int:
     known = OPERATORS if dtype in FLOATS else OPERATORS + BITWISE
     if name not in known:
         k.refuse(f"`op` is {name!r}, and {dtype} has {', '.join(known)}")
-    return leaves.code("operators", name.title())
+    return intrinsics.code("reduce_ops", name)
 
 
 def _fold(k: Kernel, team: Word, dst: View, src: View, count: Word, op: Any) -> None:
     operands = _operator(k, op, dst.dtype), team, dst.address, src.address, count
-    k.leaf(f"{k.name}_{NUMBERS[dst.dtype]}", k.scope, *operands)
+    k.intrinsic(f"{k.name}_{NUMBERS[dst.dtype]}", k.scope, *operands)
 
 
 def _move(k: Kernel, team: Word, dst: View, src: View, count: Word, *more: Word) -> None:
     unit, units = k.units(dst, count)
-    k.leaf(f"{k.name}_{unit}", k.scope, team, dst.address, src.address, units, *more)
+    k.intrinsic(f"{k.name}_{unit}", k.scope, team, dst.address, src.address, units, *more)
 
 
 @collective()
@@ -86,7 +86,7 @@ def alltoall(k: Kernel, team: Any, dst: Any, src: Any) -> None:
     """Sends each member an equal part of `src`, and concatenates what arrives in `dst`."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src)
     k.expect_global("src", source)
-    count = k.compute("div", source.size, k.leaf("team_n_pes", team))
+    count = k.compute("div", source.size, k.intrinsic("team_n_pes", team))
     _expect_parts(k, team, "dst", to, count)
     _move(k, team, to, source, count)
 
@@ -95,7 +95,7 @@ def alltoall(k: Kernel, team: Any, dst: Any, src: Any) -> None:
 def alltoallv(k: Kernel, team: Any, dst: Any, dst_offsets: Any, src: Any, src_offsets: Any) -> None:
     """Sends member i `src[src_offsets[i]:src_offsets[i + 1]]`, and fills in `dst_offsets` alike."""
     team, (to, source) = k.scalar("team", team), k.pair(dst, src, NUMBERS)
-    bounds = k.compute("add", k.leaf("team_n_pes", team), 1)
+    bounds = k.compute("add", k.intrinsic("team_n_pes", team), 1)
     operands = []
     for name, view, array in ("dst", to, dst_offsets), ("src", source, src_offsets):
         offsets = k.array(f"{name}_offsets", array, WORDS)
@@ -103,4 +103,4 @@ def alltoallv(k: Kernel, team: Any, dst: Any, dst_offsets: Any, src: Any, src_of
         k.expect_global(name, view)
         k.expect_global(f"{name}_offsets", offsets)
         operands += [view.address, view.size, offsets.address]
-    k.leaf(f"alltoallv_{to.itemsize}", k.scope, team, *operands)
+    k.intrinsic(f"alltoallv_{to.itemsize}", k.scope, team, *operands)

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
-from . import leaves
-from .leaves import Assembly
+from . import intrinsics
+from .intrinsics import Assembly
 
 #: A 64-bit integer: a Python `int`, or a value of the compiler.
 Word = Any
 
-#: The leaves' name for each type.
+#: The intrinsics' name for each type.
 INTEGERS = {f"{u}int{bits}": f"{u or 'i'}{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")}
 FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 NUMBERS = INTEGERS | FLOATS
@@ -65,9 +65,11 @@ class Kernel:
     def refuse(self, why: str) -> NoReturn:
         raise RuntimeError(f"symheap: {self.name}: {why}")
 
-    def leaf(self, name: str, *operands: Word) -> Word:
-        handle = self.compiler.assemble_once(leaves.leaf("handle", False))
-        return self.compiler.assemble(leaves.leaf(name, self.compiler.sm_90), handle, *operands)
+    def intrinsic(self, name: str, *operands: Word) -> Word:
+        handle = self.compiler.assemble_once(intrinsics.intrinsic("handle", False))
+        return self.compiler.assemble(
+            intrinsics.intrinsic(name, self.compiler.sm_90), handle, *operands
+        )
 
     def compute(self, instruction: str, a: Word, b: Word) -> Word:
         """Emits a signed `min`, `add`, `mul.lo` or `div`."""
@@ -82,7 +84,9 @@ class Kernel:
     def pe(self, pe: Any, ctx: Any) -> Word:
         """Translates a PE number of the context to the world team."""
         number = self.scalar("pe", pe)
-        return number if ctx is None else self.leaf("context_pe", self.scalar("ctx", ctx), number)
+        return (
+            number if ctx is None else self.intrinsic("context_pe", self.scalar("ctx", ctx), number)
+        )
 
     def _view(self, name: str, array: Any, types: Collection[str] | None) -> View:
         view = self.compiler.view(array) or self.refuse(f"`{name}` is not an array of plain data")
@@ -93,7 +97,7 @@ class Kernel:
     def array(self, name: str, array: Any, types: Collection[str] | None = None) -> View:
         """Checks that an argument is a contiguous array of one of `types`."""
         view = self._view(name, array, types)
-        self._require(view.is_contiguous, "NotContiguous", name)
+        self._require(view.is_contiguous, "not_contiguous", name)
         return view
 
     def pair(self, dst: Any, src: Any, types: Collection[str] | None = None) -> tuple[View, View]:
@@ -117,10 +121,10 @@ class Kernel:
             holds = int(view.size >= needed)
         else:
             holds = self._test("setp.ge.s64 p,$1,$2", view.size, needed)
-        self._require(holds, "ShortArray", name, needed)
+        self._require(holds, "short_array", name, needed)
 
     def expect_global(self, name: str, view: View) -> None:
-        self._require(self._test("isspacep.global p,$1", view.address), "NotGlobal", name)
+        self._require(self._test("isspacep.global p,$1", view.address), "not_global", name)
 
     def _test(self, instruction: str, *operands: Word) -> Word:
         text = f"{{.reg .pred p; {instruction}; selp.b64 $0,1,0,p;}}"
@@ -136,8 +140,8 @@ class Kernel:
             return
         letters = sum((ord(letter) & 31) << 5 * i for i, letter in enumerate(name))
         high, low = divmod(int.from_bytes(self.name.encode()[:16], "little"), 2**64)
-        operands = holds, leaves.code("faults", fault), letters, needed, low, high
-        self.compiler.assemble(leaves.leaf("check", self.compiler.sm_90), *operands)
+        operands = holds, intrinsics.code("faults", fault), letters, needed, low, high
+        self.compiler.assemble(intrinsics.intrinsic("check", self.compiler.sm_90), *operands)
 
     def units(self, view: View, count: Word) -> tuple[int, Word]:
         """Returns the size of the words that copy these elements, and how many `count` takes."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import leaves
+from . import intrinsics
 from .kernel import FLOATS, INTEGERS, NUMBERS, Kernel
 from .table import call
 
@@ -12,61 +12,63 @@ ATOMIC_INTEGERS = [name for name in INTEGERS if name.endswith(("32", "64"))]
 @call("my_pe", "n_pes")
 def of_world(k: Kernel) -> Any:
     """This PE's number, or the number of PEs."""
-    return k.compiler.number(k.leaf(f"team_{k.name}", 0), "int32")
+    return k.compiler.number(k.intrinsic(f"team_{k.name}", 0), "int32")
 
 
 @call("team_my_pe", "team_n_pes")
 def of_team(k: Kernel, team: Any) -> Any:
     """This PE's number in the team, or the team's size. It is -1 if this PE is not a member."""
-    return k.compiler.number(k.leaf(k.name, k.scalar("team", team)), "int32")
+    return k.compiler.number(k.intrinsic(k.name, k.scalar("team", team)), "int32")
 
 
 @call()
 def team_translate_pe(k: Kernel, src_team: Any, pe: Any, dst_team: Any) -> Any:
     """Translates member `pe` of `src_team` to its number in `dst_team`, or -1."""
     operands = k.scalar("src_team", src_team), k.scalar("pe", pe), k.scalar("dst_team", dst_team)
-    return k.compiler.number(k.leaf(k.name, *operands), "int32")
+    return k.compiler.number(k.intrinsic(k.name, *operands), "int32")
 
 
 @call()
 def ptr(k: Kernel, array: Any, pe: Any) -> Any:
     """The address of a symmetric array on PE `pe`, or 0 if loads and stores do not reach it."""
     view = k.compiler.view(array) or k.refuse("`array` is not an array")
-    return k.compiler.number(k.leaf("ptr", view.address, k.scalar("pe", pe)), "uint64")
+    return k.compiler.number(k.intrinsic("ptr", view.address, k.scalar("pe", pe)), "uint64")
 
 
 @call("get_peer_array", "get_peer_tensor")
 def get_peer(k: Kernel, array: Any, pe: Any) -> Any:
     """A view of a symmetric array on PE `pe`."""
     view = k.compiler.view(array) or k.refuse("`array` is not an array")
-    return k.compiler.moved(array, k.leaf("peer", view.address, k.scalar("pe", pe)))
+    return k.compiler.moved(array, k.intrinsic("peer", view.address, k.scalar("pe", pe)))
 
 
 @call()
 def global_exit(k: Kernel, status: Any) -> None:
     """Ends the whole job with `status`."""
-    k.leaf(k.name, k.scalar("status", status))
+    k.intrinsic(k.name, k.scalar("status", status))
 
 
 @call()
 def p(k: Kernel, dst: Any, value: Any, pe: Any, *, ctx: Any = None) -> None:
     """Stores `value` in the first element of the symmetric `dst` on PE `pe`."""
     to = k.element("dst", dst, NUMBERS)
-    k.leaf(f"p_{to.itemsize}", to.address, k.scalar("value", value, to.dtype), k.pe(pe, ctx))
+    k.intrinsic(f"p_{to.itemsize}", to.address, k.scalar("value", value, to.dtype), k.pe(pe, ctx))
 
 
 @call()
 def g(k: Kernel, src: Any, pe: Any, *, ctx: Any = None) -> Any:
     """The first element of the symmetric `src` on PE `pe`."""
     word = k.element("src", src, NUMBERS)
-    return k.compiler.number(k.leaf(f"g_{word.itemsize}", word.address, k.pe(pe, ctx)), word.dtype)
+    return k.compiler.number(
+        k.intrinsic(f"g_{word.itemsize}", word.address, k.pe(pe, ctx)), word.dtype
+    )
 
 
 def _transfer(k: Kernel, dst: Any, src: Any, *rest: Any) -> None:
     to, source = k.pair(dst, src)
     unit, count = k.units(to, k.compute("min", to.size, source.size))
-    leaf = f"{k.name.removesuffix('_nbi')}_{unit}"
-    k.leaf(leaf, k.scope, to.address, source.address, count, *rest)
+    intrinsic = f"{k.name.removesuffix('_nbi')}_{unit}"
+    k.intrinsic(intrinsic, k.scope, to.address, source.address, count, *rest)
 
 
 @call("put", "put_nbi", "get", "get_nbi", scoped=True)
@@ -113,7 +115,7 @@ def strided(
         last = k.compute("mul.lo", k.compute("add", count, -1), stride)
         k.expect_size(name, view, k.compute("add", last, 1))
     operands = to.address, source.address, *strides, count, k.pe(pe, ctx)
-    k.leaf(f"{k.name}_{to.itemsize}", k.scope, *operands)
+    k.intrinsic(f"{k.name}_{to.itemsize}", k.scope, *operands)
 
 
 def _signal(k: Kernel, signal_var: Any, signal_val: Any, signal_op: Any) -> tuple[Any, Any, Any]:
@@ -126,14 +128,16 @@ def signal_op(
     k: Kernel, signal_var: Any, signal_val: Any, signal_op: Any, pe: Any, *, ctx: Any = None
 ) -> None:
     """Sets or adds to the signal on PE `pe`."""
-    k.leaf(k.name, *_signal(k, signal_var, signal_val, signal_op), k.pe(pe, ctx))
+    k.intrinsic(k.name, *_signal(k, signal_var, signal_val, signal_op), k.pe(pe, ctx))
 
 
 @call()
 def signal_fetch(k: Kernel, signal_var: Any) -> Any:
     """Reads this PE's signal."""
-    operands = leaves.code("updates", "Fetch"), 1, k.signal(signal_var), 0, 0
-    return k.compiler.number(k.leaf("atomic_u64", *operands, k.leaf("team_my_pe", 0)), "uint64")
+    operands = intrinsics.code("amo_ops", "fetch"), 1, k.signal(signal_var), 0, 0
+    return k.compiler.number(
+        k.intrinsic("atomic_u64", *operands, k.intrinsic("team_my_pe", 0)), "uint64"
+    )
 
 
 @call("fence", "quiet", scoped=True)
@@ -144,7 +148,7 @@ def order(k: Kernel, *, ctx: Any = None) -> None:
     """
     if ctx is not None:
         k.scalar("ctx", ctx)
-    k.leaf(k.name, k.scope)
+    k.intrinsic(k.name, k.scope)
 
 
 def _atomic(k: Kernel, name: str, array: Any, cond: Any, value: Any, pe: Any, ctx: Any) -> Any:
@@ -152,10 +156,10 @@ def _atomic(k: Kernel, name: str, array: Any, cond: Any, value: Any, pe: Any, ct
     takes_floats = operation in ("fetch", "set", "swap", "add") and "inc" not in k.name
     word = k.element(name, array, ATOMIC_INTEGERS + [*FLOATS] * takes_floats)
     fetches = "fetch" in k.name or "swap" in k.name
-    update = leaves.code("updates", operation.title().replace("_", ""))
+    update = intrinsics.code("amo_ops", operation)
     values = k.scalar("value", value, word.dtype), k.scalar("cond", cond, word.dtype)
-    leaf = f"atomic_{NUMBERS[word.dtype]}"
-    old = k.leaf(leaf, update, int(fetches), word.address, *values, k.pe(pe, ctx))
+    intrinsic = f"atomic_{NUMBERS[word.dtype]}"
+    old = k.intrinsic(intrinsic, update, int(fetches), word.address, *values, k.pe(pe, ctx))
     return k.compiler.number(old, word.dtype) if fetches else None
 
 

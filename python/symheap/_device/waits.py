@@ -17,7 +17,9 @@ def _names(quantifier: str) -> list[str]:
 def signal_wait_until(k: Kernel, signal_var: Any, cmp: Any, signal_val: Any) -> Any:
     """Waits until the signal satisfies `cmp` against `signal_val`, and returns its value."""
     operands = k.scalar("cmp", cmp), k.scalar("signal_val", signal_val, "uint64")
-    return k.compiler.number(k.leaf("wait_until_u64", k.signal(signal_var), *operands), "uint64")
+    return k.compiler.number(
+        k.intrinsic("wait_until_u64", k.signal(signal_var), *operands), "uint64"
+    )
 
 
 @call("wait_until", "test")
@@ -29,9 +31,9 @@ def on_one(k: Kernel, ivar: Any, cmp: Any, value: Any) -> Any:
         (k.scalar("cmp", cmp), k.scalar("value", value, word.dtype)),
     )
     if k.name == "test":
-        holds = k.leaf(f"watch_{kind}", 0, 0, word.address, 1, 0, 0, *operands, 0)
+        holds = k.intrinsic(f"watch_{kind}", 0, 0, word.address, 1, 0, 0, *operands, 0)
         return k.compiler.number(holds, "bool")
-    k.leaf(f"wait_until_{kind}", word.address, *operands)
+    k.intrinsic(f"wait_until_{kind}", word.address, *operands)
     return None
 
 
@@ -52,7 +54,9 @@ def _watch(k: Kernel, ivars: Any, indices: Any, cmp: Any, value: Any, status: An
     quantifier = QUANTIFIERS.index(k.name.removesuffix("_vector").rpartition("_")[2])
     arrays = beside("indices", indices, *WORDS), beside("status", status, "int32")
     operands = words.address, words.size, *arrays, k.scalar("cmp", cmp), *values
-    return k.leaf(f"watch_{INTEGERS[words.dtype]}", quantifier, int("wait" in k.name), *operands)
+    return k.intrinsic(
+        f"watch_{INTEGERS[words.dtype]}", quantifier, int("wait" in k.name), *operands
+    )
 
 
 @call(*_names("all"))

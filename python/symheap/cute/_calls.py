@@ -10,8 +10,8 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
+from .._device.intrinsics import Assembly
 from .._device.kernel import NUMBERS, View, Word
-from .._device.leaves import Assembly
 from .._device.table import Call
 from .._foreign import dtype_name
 

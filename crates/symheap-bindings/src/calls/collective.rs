@@ -5,14 +5,17 @@ use symheap_device::abi::{Call, Code};
 use super::{Family, STREAM, row};
 use crate::types::class::*;
 
+/// The parameters that describe an active set in the deprecated collectives.
 const SET: &str = "int PE_start, int logPE_stride, int PE_size";
 
+/// The body of a collective on an active set.
 fn on_set(data: &str) -> String {
     format!("symheap_on_set(SITE, PE_start, logPE_stride, PE_size, pSync, {data});")
 }
 
-/// A team's collective, and its stream-ordered form. Kernels and NVSHMEM have it if it has a `leaf`.
-fn on_team(name: &str, parameters: &str, data: &str, leaf: Option<String>) -> [Family; 2] {
+/// The rows of a team collective and of its stream-ordered form. If the collective has an
+/// `intrinsic`, kernels and the NVSHMEM interface have it too.
+fn on_team(name: &str, parameters: &str, data: &str, intrinsic: Option<String>) -> [Family; 2] {
     let extended = name.replacen("shmem_", "shmemx_", 1);
     let host = row(
         format!("int {name}(shmem_team_t team{parameters})"),
@@ -22,13 +25,15 @@ fn on_team(name: &str, parameters: &str, data: &str, leaf: Option<String>) -> [F
         format!("int {extended}_on_stream(shmem_team_t team{parameters}, {STREAM})"),
         format!("return symheap_on_stream(SITE, team, {data}, stream);"),
     );
-    let Some(leaf) = leaf else { return [host, stream] };
-    let host = host.device(format!("{leaf}; return 0;")).standard_in_nvshmem(name == extended);
+    let Some(intrinsic) = intrinsic else { return [host, stream] };
+    let host = host.device(format!("{intrinsic}; return 0;")).standard_in_nvshmem(name == extended);
     [host, stream.in_nvshmem()]
 }
 
-pub fn movement() -> Vec<Family> {
-    // The draft's has a result, and is of the PEs that have a GPU.
+/// The collectives that only synchronize or move data.
+pub fn data_movement() -> Vec<Family> {
+    // Unlike the host's, the draft specification's `sync_all` returns a status, and covers only the
+    // PEs that have a GPU.
     let of_gpus =
         row("int shmemg_sync_all(void)", "").device("sync(...SCOPE, SHMEM_TEAM_GPU); return 0;");
     let mut rows = vec![Family { in_nvshmem: false, ..of_gpus.device_only() }];
@@ -68,9 +73,10 @@ pub fn movement() -> Vec<Family> {
         let (parameters, data) =
             (format!("T *dest, const T *source, {rest}"), format!("DATA(nelems, {more})"));
         let root = if call == Call::Broadcast { ", PE_root" } else { "" };
-        let leaf = (!matches!(call, Call::Collect | Call::Alltoalls))
+        let intrinsic = (!matches!(call, Call::Collect | Call::Alltoalls))
             .then(|| format!("{name}_~(...SCOPE, team, dest, source, nelems{root})"));
-        let forms = on_team(&format!("shmem_@{name}#"), &format!(", {parameters}"), &data, leaf);
+        let forms =
+            on_team(&format!("shmem_@{name}#"), &format!(", {parameters}"), &data, intrinsic);
         rows.extend(forms.map(|family| family.of(RMA | HALF).sized(&["mem"]).call(call)));
         rows.push(
             row(format!("void shmem_{name}#({parameters}, {SET}, long *pSync)"), on_set(&data))
@@ -81,10 +87,11 @@ pub fn movement() -> Vec<Family> {
     rows
 }
 
+/// The reductions and scans, for each operator.
 pub fn reductions() -> Vec<Family> {
     let mut rows = Vec::new();
     for code in (0..).map_while(Code::from_code) {
-        let name = format!("{code:?}").to_lowercase();
+        let name = code.name();
         let classes = match code {
             Code::Sum | Code::Prod => RMA | HALF | COMPLEX,
             Code::Min | Code::Max => RMA | HALF,
@@ -99,14 +106,14 @@ pub fn reductions() -> Vec<Family> {
         }
         for (prefix, form, call) in forms {
             let parameters = ", T *dest, const T *source, size_t nreduce";
-            let leaf = form.starts_with("reduce").then(|| {
+            let intrinsic = form.starts_with("reduce").then(|| {
                 format!("{form}_^(...SCOPE, {}, team, dest, source, nreduce)", code as u32)
             });
             let [host, stream] = on_team(
                 &format!("{prefix}_@{name}_{form}"),
                 parameters,
                 "DATA(nreduce, 0, 0)",
-                leaf,
+                intrinsic,
             );
             let on_gpus = Family { within: INTEGER | FLOAT | HALF, ..stream };
             rows.extend(

@@ -1,58 +1,66 @@
-//! The one table of calls.
+//! The table of calls from which all headers and C functions are generated.
 //!
-//! A row is a signature and a body. In them `@` is a type's name and `T` the type, `#` is where a
-//! sized form has its size, and `$` is the element's size in bytes. `SITE` describes the function to
-//! the core, and `CTX` is its context. `BITS` and `VALUE` turn a `T` into a word and back.
+//! A row is a C signature and a body, with placeholders. `@` is a type's name in a function name,
+//! `T` is the type, `#` is where a sized form has its size, and `$` is the element size in bytes.
+//! `SITE` describes the function to the core, and `CTX` is its context. `BITS` converts a `T` to a
+//! 64-bit word, and `VALUE` converts it back.
 //!
-//! A row that kernels have also has a body for them, which calls leaves. There `...` is the PE's
-//! handle, `SCOPE` says which threads call, `PE` is the world's number for `pe`, `^` is the type as
-//! Rust names it, and `~` is the size of the units in which it is copied.
+//! A row that kernels can call also has a device body, which calls device intrinsics. There `...`
+//! is the PE's handle, `SCOPE` says which threads make the call, `PE` is the world number of `pe`,
+//! `^` is the Rust name of the type, and `~` is the size of the units in which it is copied.
 
 mod collective;
 mod nvshmem;
 mod one_sided;
 mod untyped;
 
-use collective::{movement, reductions};
+use collective::{data_movement, reductions};
 use nvshmem::{extensions, nvshmem};
 use one_sided::{atomics, transfers, waits};
 use symheap_device::abi::Call;
 use untyped::{memory, untyped};
 
-/// Functions that differ only in their type or context.
+/// One row of the table: C functions that differ only in their type or context.
 #[derive(Clone, Default)]
 pub struct Family {
     pub signature: String,
     pub body: String,
-    /// With none, and no `sizes`, it is one function.
+    /// The type classes that it is instantiated for. With none, and no `sizes`, the row is a single
+    /// function.
     pub classes: u32,
-    /// A type must be in one of these too, if there is any.
+    /// If this is not 0, a type must also be in one of these classes.
     pub within: u32,
+    /// The sized forms, such as `32` in `shmem_put32`.
     pub sizes: &'static [&'static str],
-    /// Whether each function has a twin that takes a context.
+    /// Whether each function also has a form that takes a context.
     pub has_ctx: bool,
-    /// Whether C11 and C++ have it under its name without the type.
+    /// Whether C11 and C++ have a type-generic form, under the name without the type.
     pub is_generic: bool,
+    /// The code of its reduce op, AMO op or wait quantifier.
     pub op: u32,
+    /// The code of its [`Call`], if it is a collective.
     pub call: u32,
+    /// Whether it is non-blocking.
     pub returns_at_once: bool,
-    /// For the headers, on the default context: an expression that is `there` unless the library
-    /// must be called, and what to do then.
+    /// The inline fast path on the default context: an expression for `there`, which is null if the
+    /// library must be called, and the statement to run otherwise.
     pub inline: Option<(String, String)>,
-    /// What it does in a kernel.
+    /// Its body in a kernel.
     pub device: Option<String>,
     pub is_device_only: bool,
     /// Whether a warp or a block can make the call too.
     pub has_scopes: bool,
-    /// Whether the draft specification has such forms, in which one thread acts for the others.
+    /// Whether the draft specification has warp and block forms, in which one thread acts for the
+    /// group.
     pub is_led: bool,
-    /// Whether NVSHMEM's interface has it, with `nv` before its name. It has all that kernels have.
+    /// Whether the NVSHMEM interface has it, with `nv` before its name. That is so for every call
+    /// that kernels have.
     pub in_nvshmem: bool,
-    /// Whether it is no extension there, though it is one here.
+    /// Whether it is a standard call in NVSHMEM, although it is an extension here.
     pub is_standard_in_nvshmem: bool,
-    /// Whether the draft specification has another call of its name.
+    /// Whether the draft specification has a different call of the same name.
     pub is_redefined_by_draft: bool,
-    /// Whether in NVSHMEM's interface it first readies the GPUs, if the PEs have chosen them.
+    /// Whether its NVSHMEM form first opens the GPUs, if the PEs have selected them by then.
     pub readies: bool,
 }
 
@@ -123,6 +131,7 @@ const BITS: &[&str] = &["8", "16", "32", "64", "128"];
 const BITS_AND_MEM: &[&str] = &["8", "16", "32", "64", "128", "mem"];
 const STREAM: &str = "shmemx_stream_t stream";
 
+/// Every row of the table.
 pub fn all() -> Vec<Family> {
     [
         untyped(),
@@ -130,7 +139,7 @@ pub fn all() -> Vec<Family> {
         transfers(),
         atomics(),
         waits(),
-        movement(),
+        data_movement(),
         reductions(),
         extensions(),
         nvshmem(),

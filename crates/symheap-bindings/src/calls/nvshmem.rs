@@ -1,11 +1,11 @@
-//! The calls that only NVSHMEM's interface, or only kernels, have. Those named `nvshmemi_` serve
-//! the functions that are written out in the header.
+//! The calls that only the NVSHMEM interface, or only kernels, have. Those named `nvshmemi_` are
+//! helpers of the functions that the header defines inline.
 
 use super::{BITS, Family, STREAM, row};
 use crate::types::class::*;
 
 pub fn nvshmem() -> Vec<Family> {
-    // These have a function of the same name and parameters in the core.
+    // These forward to the core's function of the same name and parameters.
     let forwarded = [
         "int nvshmemx_init_status(void)",
         "int nvshmemi_make_id(void *id)",
@@ -45,14 +45,14 @@ pub fn nvshmem() -> Vec<Family> {
             "symheap_signal(SITE, CTX, sig_addr, signal, sig_op, pe);",
         )
         .device("signal_op(...sig_addr, signal, sig_op, PE);"),
-        // Sources can be reused once their puts are complete.
+        // A flush lets sources be reused, which a quiet guarantees too.
         row("void nvshmemx_flush(void)", "symheap_quiet(SITE, CTX);").device("quiet(...SCOPE);"),
         row(format!("void nvshmemx_flush_on_stream({STREAM})"), "symheap_quiet_on_stream(SITE, stream);"),
     ]);
     rows
 }
 
-/// On streams, and of kernels alone. OpenSHMEM's interface has them as extensions.
+/// NVSHMEM's stream-ordered and kernel-only calls. The OpenSHMEM interface has them as extensions.
 pub fn extensions() -> Vec<Family> {
     let mut rows = vec![
         row(

@@ -5,7 +5,7 @@ use symheap_device::abi::AmoOp;
 use super::{BITS, BITS_AND_MEM, Family, STREAM, row};
 use crate::types::class::*;
 
-/// The peer's address of the element at `at`, for an inline call.
+/// The C expression for the peer's address of the element at `at`, in an inline fast path.
 fn there(at: &str, pes: &str) -> String {
     format!("symheap_there({at}, $, pe, symheap_direct_1.{pes})")
 }
@@ -48,7 +48,7 @@ pub fn transfers() -> Vec<Family> {
         for (way, is_put) in [("put", 1), ("get", 0)] {
             let parameters = format!("{BUFFERS}, size_t nelems, int pe");
             let body = format!("symheap_{way}(SITE, CTX, dest, source, nelems, pe);");
-            let (far, one) = match way {
+            let (on_peer, one) = match way {
                 "put" => {
                     ("dest", "T value = *source; __atomic_store(there, &value, __ATOMIC_RELAXED);")
                 }
@@ -58,7 +58,7 @@ pub fn transfers() -> Vec<Family> {
             };
             let is_one = format!(
                 "__builtin_constant_p(nelems) && nelems == 1 ? {} : NULL",
-                there(far, "plain_pes")
+                there(on_peer, "plain_pes")
             );
             let family = any(row(format!("void shmem_@{way}#{nbi}({parameters})"), body))
                 .ctx()
@@ -109,7 +109,8 @@ pub fn transfers() -> Vec<Family> {
 pub fn atomics() -> Vec<Family> {
     use AmoOp::*;
     const ONE: (&str, &str) = ("T value, ", "BITS(value), 0");
-    // The names that return the old value and that do not, each with its deprecated one.
+    // A row has the op, the names of its fetching and of its non-fetching call (each a current and
+    // a deprecated one), and its operands.
     let table = [
         (Fetch, ["fetch", "fetch"], ["", ""], ("", "0, 0")),
         (Set, ["", ""], ["set", "set"], ONE),
@@ -130,7 +131,7 @@ pub fn atomics() -> Vec<Family> {
     ];
     let mut rows = Vec::new();
     for (op, [fetching, old_fetching], [plain, old_plain], (operands, words)) in table {
-        // The standard's calls, whose core needs only the size, and the extensions, whose does not.
+        // The core needs only the size for the standard's calls, but the dtype for the extensions.
         let (standard, extended) = match op {
             Fetch | Set | Swap => (AMO | FLOAT, HALF),
             Min | Max => (0, AMO),
@@ -149,16 +150,13 @@ pub fn atomics() -> Vec<Family> {
                 format!("return VALUE(T, {call});"),
                 format!("T old = VALUE(T, {call}); symheap_deliver(SITE, fetch, &old);"),
             );
-            let leaf = |fetch: u32| {
+            let intrinsic = |fetch: u32| {
                 let words = words.replace("BITS", "bits");
                 format!("atomic_^(...{}, {fetch}, dest, {words}, PE)", op as u32)
             };
-            let fetched = format!("element<T>({})", leaf(1));
+            let fetched = format!("element<T>({})", intrinsic(1));
             let value = if operands.is_empty() { "1" } else { "value" };
-            let update = format!(
-                "__atomic_fetch_{}(there, {value}, __ATOMIC_ACQ_REL);",
-                format!("{op:?}").to_lowercase()
-            );
+            let update = format!("__atomic_fetch_{}(there, {value}, __ATOMIC_ACQ_REL);", op.name());
             let inline = |family: Family, keyword| {
                 let body = match op {
                     _ if prefix != "shmem" => return family,
@@ -194,7 +192,7 @@ pub fn atomics() -> Vec<Family> {
                             format!("void {prefix}_@atomic_{plain}({parameters})"),
                             format!("{call};"),
                         )
-                        .device(format!("{};", leaf(0)))
+                        .device(format!("{};", intrinsic(0)))
                         .at_once(true),
                         "",
                     ),

@@ -3,7 +3,7 @@
 use super::{Family, row};
 
 pub fn untyped() -> Vec<Family> {
-    // These have a function of the same name and parameters in the core.
+    // These forward to the core's function of the same name and parameters.
     let forwarded = [
         "void shmem_init(void)",
         "int shmem_init_thread(int requested, int *provided)",
@@ -100,7 +100,8 @@ pub fn memory() -> Vec<Family> {
                 format!("return symheap_allocate(SITE, {owner}, {request});"),
             )
         };
-        // `shmem_free` finds the space, so that moving a buffer changes only its allocation.
+        // `shmem_free` looks up the space, so that moving a buffer to another space changes only
+        // the call that allocates it.
         let freer =
             if prefix == "shmem_" { "SHMEM_TEAM_INVALID, SHMEM_SPACE_INVALID" } else { owner };
         rows.extend([

@@ -1,4 +1,4 @@
-/* What the calls from kernels share. It is not for programs. */
+/* Support code for the calls from kernels. Programs must not include it directly. */
 #pragma once
 #ifndef __CUDACC_RTC__
 #pragma GCC system_header
@@ -13,14 +13,14 @@
 #define SYMHEAP_KERNEL(signature, ...) SYMHEAP_DEVICE signature { __VA_ARGS__ }
 
 namespace symheap {
-/* A leaf's operand: an address or an integer. */
+/* An operand of a device intrinsic: an address or an integer. */
 struct word {
   unsigned long long bits;
   SYMHEAP_DEVICE word(unsigned long long integer) : bits(integer) {}
   template <class T> SYMHEAP_DEVICE word(T *address) : bits((unsigned long long)address) {}
 };
 
-/* An element is the low bytes of a word. */
+/* An element is passed in the low bytes of a 64-bit word. */
 template <class T> SYMHEAP_DEVICE unsigned long long bits(T element) {
   unsigned long long all = 0;
   memcpy(&all, &element, sizeof element);
@@ -51,9 +51,9 @@ template <class Call> SYMHEAP_DEVICE unsigned long long by_leader(int scope, Cal
 }
 }
 
-#include "leaves.h"
+#include "intrinsics.h"
 #elif defined(__CUDACC__)
-/* The host's side of a compilation has no use for the bodies, which would be most of its time. */
+/* The host pass of a compilation does not need the bodies, which would take most of its time. */
 #define SYMHEAP_KERNEL(signature, ...) __device__ signature;
 #else
 #define SYMHEAP_KERNEL(signature, ...)

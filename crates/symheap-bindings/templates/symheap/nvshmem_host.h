@@ -15,7 +15,7 @@ SYMHEAP_HOST_INLINE int nvshmemx_init_attr(unsigned flags, nvshmemx_init_attr_t 
   return NVSHMEMX_SUCCESS;
 }
 
-/* Not through nvshmemx_init_attr, so that a program need not link the CUDA runtime. */
+/* This bypasses nvshmemx_init_attr, so that a program need not link the CUDA runtime. */
 SYMHEAP_HOST_INLINE void nvshmem_init(void) { nvshmemi_start(SYMHEAP_LAYOUT_VERSION, 0, NULL, NULL, 0, 0); }
 
 SYMHEAP_HOST_INLINE int nvshmem_init_thread(int requested, int *provided) {
@@ -57,7 +57,7 @@ SYMHEAP_HOST_INLINE void nvshmem_team_get_config(nvshmem_team_t team, nvshmem_te
   nvshmemi_team_get_config(team, NVSHMEM_TEAM_CONFIG_MASK_NUM_CONTEXTS, config ? &config->num_contexts : NULL);
 }
 
-/* Modules need nothing. These take a CUmodule, and a CUlibrary. */
+/* Modules need no initialization. These calls take a CUmodule or a CUlibrary. */
 struct CUmod_st;
 struct CUlib_st;
 SYMHEAP_HOST_INLINE int nvshmemx_cumodule_init(struct CUmod_st *module) { return NVSHMEMX_SUCCESS; }
@@ -84,7 +84,7 @@ SYMHEAP_HOST_INLINE const char *nvshmemx_status_string(int status) {
 #if SYMHEAP_HAS_CUDA
 typedef struct nvshmemx_collective_launch_attr { cudaLaunchConfig_t cuda_config; } nvshmemx_collective_launch_attr_t;
 
-/* The largest grid that is otherwise like `config`, or CUDA's error. */
+/* Finds the most blocks of a launch like `config` that can be resident at once. Returns CUDA's error. */
 SYMHEAP_HOST_INLINE cudaError_t symheap_largest_grid(cudaLaunchConfig_t config, const void *kernel, int *blocks) {
   int device = 0, multiprocessors = 0, each = 0, cluster = 1;
   for (unsigned i = 0; i < config.numAttrs; i++) {

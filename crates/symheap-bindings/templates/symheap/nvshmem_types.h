@@ -12,7 +12,7 @@
 #define NVSHMEM_MINOR_VERSION 3
 #define NVSHMEM_VENDOR_STRING "symheap"
 #define NVSHMEM_MAX_NAME_LEN 256
-/* For a program that wants to know. */
+/* Lets a program detect that it is built against symheap. */
 #define NVSHMEM_IS_SYMHEAP 1
 
 typedef enum {
@@ -44,7 +44,7 @@ typedef enum {
   NVSHMEM_TEAM_SAME_GPU_INDEX, NVSHMEM_TEAM_GPU_LEADERS_INDEX
 } nvshmem_team_id_t;
 
-/* Programs also leave these structures unset. A version tells that an initialiser was used. */
+/* Programs may pass these structures uninitialized. This version value shows that an initializer was used. */
 #define SYMHEAP_INITIALISED 0x53480001
 
 typedef struct {

@@ -21,7 +21,7 @@ pub(crate) use free_memory::available_memory;
 pub use memcpy::{host_copy, host_zero};
 pub use predefined::Predefined;
 pub use reduce::ReduceOp;
-pub use signature::{Signature, mix, name_call};
+pub use signature::{Signature, mix};
 
 /// Locks `mutex` even if it is poisoned. A panic ends the job, and the clean-up must still run.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

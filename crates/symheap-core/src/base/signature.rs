@@ -68,14 +68,6 @@ pub fn mix<const N: usize>(words: [u64; N]) -> u64 {
         .fold(0, |hash, word| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-/// The name of `call` in messages.
-pub fn name_call(call: Call) -> String {
-    match call {
-        Call::Refused => "a collective with invalid arguments".into(),
-        _ => format!("{call:?}").to_lowercase(),
-    }
-}
-
 impl From<Call> for Signature {
     #[inline]
     fn from(call: Call) -> Self {
@@ -87,7 +79,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [count, detail, places] = self.arguments;
         let (element, extra) = (detail as u32, detail >> 32);
-        f.write_str(&name_call(self.call))?;
+        f.write_str(self.call.name())?;
         match self.call {
             _ if self.arguments == [0; 3] => return Ok(()),
             Call::Free | Call::Realloc | Call::Borrow | Call::Return => {

@@ -10,8 +10,8 @@ use super::report::Activity;
 use super::{name_pes, name_team};
 use crate::base::members::PeSet;
 use crate::base::system::{SECOND, now};
-use crate::base::{host_copy, name_call};
-use crate::job::{Failure, Job, State, describe_word, is_a_streams, name_origin};
+use crate::base::host_copy;
+use crate::job::{Failure, Job, State, describe_word, name_origin};
 use crate::lock;
 
 /// A note that has not changed for this long is of a wait that has ended.
@@ -54,7 +54,7 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
     let is_fresh = move |&index: &usize| now() < heard[index].load(Relaxed) + STALE;
     (0..KERNEL_WAITS).filter(is_fresh).filter_map(move |index| {
         let note = (0..3).find_map(|_| read(job, pe, index))?;
-        let (site, is_ours) = (name_origin(&note.origin), is_a_streams(&note.origin));
+        let (site, is_ours) = (name_origin(&note.origin), note.origin.is_builtin());
         let mut call = if is_ours { "a stream".into() } else { format!("a kernel{site}") };
         let (text, address) = match note.topic.awaited()? {
             Awaited::Word => {
@@ -66,7 +66,7 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
             }
             Awaited::Team => {
                 let (state, members, missing) = team(job, pe, index, &note)?;
-                let call = name_call(note.topic.collective()?.0);
+                let call = note.topic.collective()?.0.name();
                 let team = name_team(state % MAX_TEAMS, &members.into_iter().collect());
                 (format!("{call} of {team} waits for {}", name_pes(&missing)), 0)
             }
@@ -115,7 +115,7 @@ impl Listener {
             if let Some((pe, (call, _))) =
                 gone.zip(note.topic.collective()).filter(|_| self.in_vain[index] > 2)
             {
-                return Err(job.desertion(pe, me, &format!("{} on its GPU", name_call(call))));
+                return Err(job.desertion(pe, me, &format!("{} on its GPU", call.name())));
             }
         }
         Ok(())

@@ -9,7 +9,6 @@ use symheap_device::abi::{
 
 use super::{Failure, Job};
 use crate::base::Signature;
-use crate::base::name_call;
 
 /// A kernel may find this, and so may its host.
 pub const CONCURRENT: &str = "two threads, warps, blocks or streams are in collectives of one team \
@@ -40,13 +39,6 @@ pub fn name_origin(origin: &Origin) -> String {
         (0, call) => format!(" in {call}"),
         (line, file) => format!(" at {file}:{line}"),
     }
-}
-
-/// Whether it is in the library's own kernel, which is what a stream runs for the program's calls.
-pub fn is_a_streams(origin: &Origin) -> bool {
-    text(&origin.file)
-        .split_once("symheap-device")
-        .is_some_and(|(_, path)| path.contains("/src/task/"))
 }
 
 /// The other PE's slot, its call, and ours.
@@ -82,7 +74,7 @@ impl Job {
         }
         let what =
             mismatch(report).map_or_else(|| describe(report), |found| self.disagreement(found));
-        if is_a_streams(&report.origin) {
+        if report.origin.is_builtin() {
             return Failure::new(pe, format!("a call failed on the GPU: {what}"));
         }
         let Origin { block, thread, .. } = report.origin;
@@ -110,7 +102,7 @@ impl Job {
             None if call == ours.call => {
                 format!("it called {ours} with other arguments than PE {peer}")
             }
-            None => format!("it called {ours} where PE {peer} called {}", name_call(call)),
+            None => format!("it called {ours} where PE {peer} called {}", call.name()),
         }
     }
 }
@@ -162,7 +154,7 @@ fn describe(report: &Report) -> String {
         Fault::ShortArray => format!("`{argument}` is too short: the call needs {b} elements"),
         Fault::NotContiguous => format!("`{argument}` is not contiguous"),
         Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
-        Fault::OtherMachine => {
+        Fault::OtherNode => {
             format!("PE {a} is on another machine, which loads and stores do not reach")
         }
         Fault::NotInTeam => format!("PE {a} is not in the team that allocated {b:#x}"),

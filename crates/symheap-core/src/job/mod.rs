@@ -34,7 +34,7 @@ pub use caller::Caller;
 pub use cluster::{Cluster, NAME_BYTES, NicAddress, Progress};
 pub use core_file::note_variables;
 pub use failure::{Failure, Reporter};
-pub use fault::{CONCURRENT, is_a_streams, name_origin};
+pub use fault::{CONCURRENT, name_origin};
 pub use mapping::Mapping;
 pub use roster::Roster;
 use rustix::fs::MemfdFlags;

@@ -237,7 +237,7 @@ impl DeviceState {
             job.segment_shift(),
             pe.layout.is_mixed(),
         )
-        .spread(job.is_multi_node())
+        .multi_node(job.is_multi_node())
         .observed(pe.allocation_table.is_some(), pe.tracer.is_some());
         let streams = Streams::new(&*backend)?;
         let membership = &pe.process.membership;

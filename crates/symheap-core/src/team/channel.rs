@@ -10,7 +10,7 @@ use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::InterNodeExchange;
 use crate::base::members::{Members, PeSet};
-use crate::base::{Signature, host_copy, name_call};
+use crate::base::{Signature, host_copy};
 use crate::hang::{name_pes, name_team};
 use crate::job::{Failure, Job, Needs, State, Wait, caller};
 use crate::transport::Net;
@@ -146,7 +146,7 @@ impl Channel {
             Owner::Team(state) => (name_team(state % MAX_TEAMS, set), state < MAX_TEAMS),
             Owner::ActiveSet(_) => (format!("the active set ({})", name_pes(set)), true),
         };
-        let text = format!("{} of {name} waits for {}{whom}", name_call(call), name_pes(&missing));
+        let text = format!("{} of {name} waits for {}{whom}", call.name(), name_pes(&missing));
         let needs = if is_hosts { Needs::All(missing) } else { Needs::Anyone };
         Wait::new(if call == Call::Init { Needs::Outside } else { needs }, text)
     }
@@ -333,7 +333,7 @@ impl<'a> Exchange<'a> {
                         }
                     }
                     None if state == State::Gone || state == State::Left && call != Call::Init => {
-                        return Err(job.abort(job.desertion(pe, me, &name_call(call))));
+                        return Err(job.abort(job.desertion(pe, me, call.name())));
                     }
                     None => missing.push(pe),
                 }

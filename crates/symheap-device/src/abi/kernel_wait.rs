@@ -1,73 +1,78 @@
-//! How a kernel tells the host what it has long been waiting for.
-
-#![allow(missing_docs)]
+//! Wait records, through which a blocked kernel tells the host's deadlock detector what it waits
+//! for.
 
 use super::{Call, DataType, Origin};
 use crate::Cmp;
 
-/// A tick is this power of two of nanoseconds: about a quarter of a second.
+/// A tick is `1 << TICK_SHIFT` nanoseconds: about a quarter of a second.
 pub const TICK_SHIFT: u32 = 28;
 
-/// Notes of a PE. Each sort of wait has its own, so that a crowd in one does not hide another.
+/// The wait records of a PE. Each sort of wait has its own, so that many threads in one wait do not
+/// hide another.
 pub const KERNEL_WAITS: usize = 14;
 
 coded! {
-    /// What a thread waits for. Each variant lists the note's values.
+    /// What a thread waits for. This decides the meaning of the record's values.
     Awaited {
-        /// the address of a word, the value it is compared with, the value seen, and the number of
-        /// words of which one would do
+        /// A word. The values are its address, the value that it is compared with, the value last
+        /// seen, and the number of words of which any one would end the wait.
         Word,
-        /// a bit for the rank of each member that has not come
+        /// The members of a team. The values have a bit for the rank of each that has not arrived.
         Team,
+        /// The other blocks of its grid.
         Grid,
-        /// none: the data of a small collective, which follows the members' headers
+        /// The packets of a small collective, which follow the members' headers.
         Packets,
-        /// none: the proxy's answer to a request, or a free request
+        /// The proxy's answer to a request, or a free request.
         Proxy,
     }
 }
 
-/// An [`Awaited`] with what else is constant in a wait.
+/// An [`Awaited`], packed with the details that do not change during the wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Topic(pub(crate) u32);
 
 impl Topic {
-    /// Of a wait that has nothing else to say.
+    /// The topic of a wait that has no details.
     #[inline(always)]
     pub(crate) fn of(awaited: Awaited) -> Self {
         Self(awaited as u32)
     }
 
+    /// The topic of a wait until a word of dtype `dtype` satisfies `cmp`.
     #[inline(always)]
-    pub fn word(cmp: Cmp, kind: DataType) -> Self {
-        Self(Awaited::Word as u32 | (cmp as u32) << 4 | (kind as u32) << 8)
+    pub fn word(cmp: Cmp, dtype: DataType) -> Self {
+        Self(Awaited::Word as u32 | (cmp as u32) << 4 | (dtype as u32) << 8)
     }
 
-    /// `state` is the offset of the team's, a multiple of 256.
+    /// The topic of a wait in a collective. `state` is the offset of the team's state, a multiple
+    /// of 256.
     #[inline(always)]
     pub(crate) fn team(call: u32, state: u32) -> Self {
         Self(Awaited::Team as u32 | call << 4 | state)
     }
 
+    /// What the thread waits for, or `None` if the record is damaged.
     #[inline(always)]
     pub fn awaited(self) -> Option<Awaited> {
         Awaited::from_code(self.0 & 0xf)
     }
 
-    /// Of a wait for a word.
+    /// The comparison and dtype of a wait for a word.
     pub fn comparison(self) -> Option<(Cmp, DataType)> {
         Cmp::from_code(self.0 >> 4 & 0xf).zip(DataType::from_code(self.0 >> 8))
     }
 
-    /// Of a wait for a team: the call, and the number of the team's state.
+    /// The call and the index of the team's state, in a wait for a team.
     pub fn collective(self) -> Option<(Call, usize)> {
         Call::from_code(self.0 >> 4 & 0xf).zip(super::state_at(self.0 as usize & !0xff))
     }
 
-    /// The note for this wait, which if it is for a word is for the one at `at`.
+    /// The index of the record to use for this wait. Waits for words are hashed by their address
+    /// `at`.
     #[inline(always)]
-    pub(crate) fn note(self, at: usize) -> usize {
+    pub(crate) fn record(self, at: usize) -> usize {
         (match self.awaited() {
             Some(Awaited::Word) => (at as u32 >> 3).wrapping_mul(0x9e37_79b9) >> 29,
             Some(Awaited::Team) => 8 + (self.0 >> 13) % 3,
@@ -78,15 +83,46 @@ impl Topic {
     }
 }
 
-/// It lies in host memory. While the wait lasts, a thread writes it again in each tick.
+/// A wait record in host memory. While the wait lasts, a thread rewrites it in every tick.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct KernelWait {
+    /// The details that [`Awaited`] describes.
     pub values: [u64; 4],
-    /// The tick in which it was written, or 0 while that is being done.
+    /// The tick in which the record was written, or 0 while a thread is writing it.
     pub stamp: u32,
-    /// In ticks.
+    /// How long the thread has waited, in ticks.
     pub waited: u32,
+    /// What it waits for.
     pub topic: Topic,
+    /// Which thread waits, and where.
     pub origin: Origin,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::abi::{MAX_TEAMS, team_state};
+
+    #[test]
+    fn a_topic_unpacks_to_what_it_was_made_from() {
+        let word = Topic::word(Cmp::Ge, DataType::I64);
+        assert_eq!(
+            (word.awaited(), word.comparison()),
+            (Some(Awaited::Word), Some((Cmp::Ge, DataType::I64)))
+        );
+        let team = Topic::team(Call::Refused as u32, team_state(MAX_TEAMS + 7) as u32);
+        assert_eq!(
+            (team.awaited(), team.collective()),
+            (Some(Awaited::Team), Some((Call::Refused, MAX_TEAMS + 7)))
+        );
+    }
+
+    #[test]
+    fn each_sort_of_wait_has_its_own_records() {
+        assert!((0..4096).all(|i| Topic::word(Cmp::Eq, DataType::U64).record(8 * i) < 8));
+        assert!((0..64).all(|i| (8..11).contains(&Topic::team(0, team_state(i) as u32).record(0))));
+        let others = [Awaited::Packets, Awaited::Proxy, Awaited::Grid];
+        assert_eq!(others.map(|awaited| Topic::of(awaited).record(0)), [11, 12, KERNEL_WAITS - 1]);
+    }
 }

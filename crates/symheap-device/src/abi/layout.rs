@@ -1,19 +1,22 @@
-//! The one-word handle, and the control block at the start of each PE's slot of the device window.
+//! The kernel's one-word handle, and the layout of the control block.
+//!
+//! The PEs of a node map each other's device heaps in one window, in which each PE has a segment.
+//! The control block is at the start of the segment, and the constants here are offsets into it.
 
 use crate::arch::{self, Global};
 
-/// Most PEs on one machine.
+/// The most PEs on one node.
 pub const MAX_PES: usize = 256;
-/// Most PEs of a job.
+/// The most PEs in a job.
 pub const MAX_WORLD: usize = 1 << 14;
-/// Most teams that a PE is in at once, the predefined ones included.
+/// The most teams that a PE can be in at once, including the predefined ones.
 pub const MAX_TEAMS: usize = 1024;
-/// Most streams of a PE.
+/// The most streams of a PE.
 pub const MAX_STREAMS: usize = 32;
-/// Windows and slots start on multiples of this, which leaves the handle its low 32 bits.
+/// Windows and segments are aligned to this, which leaves the handle's low 32 bits for its fields.
 pub const SEGMENT_ALIGN: usize = 1 << 32;
 
-/// Words that different threads poll stay a cache line apart.
+/// The cache line size. Words that different threads poll are this far apart.
 const LINE: usize = 128;
 
 /// Holds the address of the job's abort word.
@@ -24,90 +27,93 @@ pub const REPORT_ADDRESS: usize = 8;
 pub const REQUESTS_ADDRESS: usize = 16;
 /// Set by the one thread that may fill in the report.
 pub const REPORT_CLAIM: usize = 24;
-/// Holds the address of this PE's [`KernelWait`](super::KernelWait)s.
+/// Holds the address of this PE's wait records ([`KernelWait`](super::KernelWait)).
 pub const KERNEL_WAITS_ADDRESS: usize = 32;
-/// Two words: what this PE's number is above its slot's, and how many PEs are on other machines.
+/// Two 32-bit words: this PE's world number minus its segment's, and the number of remote PEs.
 pub const ABOVE_SEGMENTS: usize = 40;
-/// A word for each note: the tick in which a thread last took it.
+/// A word for each wait record, with the tick in which a thread last claimed it.
 pub const KERNEL_WAIT_CLAIMS: usize = 64;
-/// A word for each request: whether a thread is using it.
+/// A lock word for each proxy request.
 pub const REQUEST_LOCKS: usize = 8192;
-/// In a traced job: eight bytes for each slot that count what kernels sent there, and then as many
-/// for what they fetched from there.
+/// In a traced job, a 64-bit count for each segment of the bytes that kernels sent there, followed
+/// by the counts of the bytes that they fetched.
 pub const TRAFFIC: usize = 12288;
 
-/// The arrival counter of the grid that runs on `stream`.
+/// The offset of the arrival counter for the grid barrier of the kernel that runs on `stream`.
 pub const fn grid_barrier(stream: usize) -> usize {
     LINE * (1 + stream)
 }
 
-/// The state of the team numbered `index`. It begins with the team's epoch. The team's
-/// stream-ordered collectives have state `MAX_TEAMS + index`, which lies right behind it.
+/// The offset of the state of team `index`, which begins with the team's epoch. The team's
+/// stream-ordered collectives use state `MAX_TEAMS + index`, which directly follows it.
 pub const fn team_state(index: usize) -> usize {
     teams_end(index % MAX_TEAMS) + index / MAX_TEAMS * TEAM_BYTES
 }
 
-/// The number of the state at `offset`, if one is there.
+/// The inverse of [`team_state`]: the index of the state that contains `offset`, if any.
 pub const fn state_at(offset: usize) -> Option<usize> {
     let Some(offset) = offset.checked_sub(teams_end(0)) else { return None };
     Some(offset / (2 * TEAM_BYTES) + offset / TEAM_BYTES % 2 * MAX_TEAMS)
 }
 
-/// Where the states of the first `teams` end. The control block has memory only as far as it needs.
+/// The offset at which the states of the first `teams` teams end. The control block is backed by
+/// memory only as far as it is used.
 pub const fn teams_end(teams: usize) -> usize {
     TEAM_BLOCKS + (8 << TEAM_BLOCK_BITS) + teams * 2 * TEAM_BYTES
 }
 
 /// In a team's state: the count of its stream-ordered collectives that are complete.
 pub const TEAM_TURN: usize = 4;
-/// In a team's state: a second copy of the epoch, which is swapped to find misuse. Swapping the
-/// first would evict it from the multiprocessor's cache.
+/// In a team's state: a second copy of the epoch, which is swapped atomically to detect concurrent
+/// collectives. Swapping the first copy would evict it from the multiprocessor's cache.
 pub const TEAM_CLAIM: usize = LINE;
-/// In a team's state: the bytes that this PE gives to a stream-ordered `collect`.
+/// In a team's state: the bytes that this PE contributes to a stream-ordered `collect`.
 pub const TEAM_SHARE: usize = LINE + 8;
 /// In a team's state: the blocks that have done their part of a stream-ordered collective.
 pub const TEAM_ARRIVALS: usize = LINE + 16;
 /// In a team's state: a header from each member, for even and for odd epochs.
 pub const TEAM_HEADERS: usize = 2 * LINE;
-/// In a team's state: how many slots each member is from this PE, in four bytes.
+/// In a team's state: each member's distance from this PE in segments, as 32-bit integers.
 pub const TEAM_SEGMENTS: usize = TEAM_HEADERS + 2 * 8 * MAX_PES;
-/// In a team's state: each member's world number, likewise. In a team on several machines the list
-/// may run on into the scratch, which that does not use.
+/// In a team's state: each member's world number, as 32-bit integers. In a multi-node team the list
+/// may extend into the scratch, which such a team does not use.
 pub const TEAM_MEMBERS: usize = TEAM_SEGMENTS + 4 * MAX_PES;
 /// In a team's state: [`PACKETS`] packets for even epochs, then as many for odd ones.
 pub const TEAM_SCRATCH: usize = 8192;
 /// Size of a team's state.
 pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
-/// In a checked job: a row with the start and the end of each live block, until a start of 0.
+/// In a checked job, the allocation table: the start and end of each live block. A start of 0 ends
+/// it.
 pub const ALLOCATION_TABLE: usize = 16384;
-/// Rows of the ledger, the one that ends it included.
+/// The rows of the allocation table, including the one that ends it.
 pub const ALLOCATION_TABLE_ROWS: usize = 4096;
-/// Two bytes for each PE of the world: its slot, [`HAS_GPU`] and [`IS_REMOTE`].
+/// The peer table. Each PE of the world has two bytes with its segment, [`HAS_GPU`] and [`IS_REMOTE`].
 pub const PEERS: usize = ALLOCATION_TABLE + 16 * ALLOCATION_TABLE_ROWS;
-/// The PE has a GPU.
+/// In a peer's entry: the PE has a GPU.
 pub const HAS_GPU: u16 = 1 << 8;
-/// The PE is on another machine.
+/// In a peer's entry: the PE is on another node.
 pub const IS_REMOTE: u16 = 1 << 9;
-/// The table of this PE's team blocks, which are those that only some PEs have.
+/// The table of this PE's team blocks: allocations that only the members of a team have.
 ///
-/// Word 0 has a version in its high half, and in its low half the number of rows, which is 0 while
-/// the host rewrites them. The rows follow, in the order of their addresses. A row is a word with an
-/// address above [`TEAM_BLOCK_BITS`] bits. Those say which word of the table begins the bitmap of the
-/// PEs that have the memory from this address to the next row's, or are 0 if all PEs have it.
+/// Word 0 has a version in its high half. Its low half is the number of rows, which is 0 while the
+/// host rewrites them. The rows follow, sorted by address. A row is one word, with an address above
+/// its low [`TEAM_BLOCK_BITS`] bits. Those bits are the index in the table of a bitmap of the PEs
+/// that have the memory from this address to the next row's. They are 0 if all PEs have it.
 pub const TEAM_BLOCKS: usize = PEERS + 2 * MAX_WORLD;
-/// The bits that number a word of that table.
+/// The width of a word index in that table.
 pub const TEAM_BLOCK_BITS: u32 = 14;
 /// Size of the control block.
 pub const CONTROL_BYTES: usize = teams_end(MAX_TEAMS);
 
-/// Packets that a PE can receive in one step. Beyond this, two fences cost less than the flags.
+/// The packets that a PE can receive in one step. For more data, two fences cost less than the
+/// flags.
 pub const PACKETS: usize = 4096;
-/// A packet is two words, each with four bytes of data and the epoch.
+/// The size of a packet: two words, each with four bytes of data and the epoch as its flag.
 pub const PACKET_BYTES: usize = 16;
 /// Bytes of data in a packet.
 pub const PAYLOAD: usize = 8;
 
-/// Every team starts just short of the wrap, so that every run tests it.
+/// Every team's epoch starts just short of wrapping around, so that every run exercises the wrap.
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
 const _: () = assert!(grid_barrier(MAX_STREAMS) <= REQUEST_LOCKS);
@@ -118,16 +124,18 @@ const _: () = assert!(team_state(0).is_multiple_of(TEAM_SCRATCH));
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_PES <= TEAM_SCRATCH);
 const _: () = assert!(TEAM_MEMBERS + 4 * MAX_WORLD <= TEAM_BYTES);
 
-/// All that a kernel needs to find its peers, without a load. It counts the slots of this machine,
-/// which are the PEs unless the job is spread over several.
+/// Everything that a kernel needs to find its peers without a load: the address of the control
+/// block in the high half, and bit fields in the low half. The fields count the segments of this
+/// node, which are all the PEs unless the job is multi-node.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct Handle(pub u64);
 
 impl Handle {
+    // A field is its first bit and its width. A flag is its bit.
     const PE: (u32, u32) = (0, 8);
     const PES: (u32, u32) = (8, 9);
-    /// Stored less 32: a peer's address differs in its high half only.
+    /// Stored minus 32, since a peer's address differs from ours in the high half only.
     const SHIFT: (u32, u32) = (17, 3);
     const STREAM: (u32, u32) = (20, 5);
     const COLLECTIVE: u32 = 25;
@@ -138,8 +146,8 @@ impl Handle {
     const COUNTS: u32 = 30;
     const MULTI_NODE: u32 = 31;
 
-    /// The handle of the PE with slot `pe` of `pes`, whose `1 << shift` bytes start at `control`.
-    /// In a `mixed` job some PEs have no GPU.
+    /// The handle of the PE that has segment `pe` of `pes`. Its segment starts at `control` and has
+    /// `1 << shift` bytes. In a `mixed` job, some PEs have no GPU.
     pub fn new(control: usize, pe: usize, pes: usize, shift: u32, mixed: bool) -> Self {
         assert!(control.is_multiple_of(SEGMENT_ALIGN) && pe < pes && pes <= MAX_PES);
         assert!(shift - 32 < 1 << Self::SHIFT.1);
@@ -150,24 +158,26 @@ impl Handle {
         Self(control as u64 | u64::from(fields))
     }
 
-    /// The handle in a job that `is_multi_node` over several machines.
-    pub fn spread(self, is_multi_node: bool) -> Self {
+    /// Sets whether the job has several nodes.
+    pub fn multi_node(self, is_multi_node: bool) -> Self {
         Self(self.0 | u64::from(is_multi_node) << Self::MULTI_NODE)
     }
 
-    /// The handle of kernels that hold their addresses against the [`ALLOCATION_TABLE`] if `checks`, and add
-    /// to the [`TRAFFIC`] if `counts`.
+    /// Sets whether kernels check their addresses against the [`ALLOCATION_TABLE`] (`checks`), and whether
+    /// they add to the [`TRAFFIC`] counters (`counts`).
     pub fn observed(self, checks: bool, counts: bool) -> Self {
         let others = self.0 & !(1 << Self::CHECKS | 1 << Self::COUNTS);
         Self(others | u64::from(checks) << Self::CHECKS | u64::from(counts) << Self::COUNTS)
     }
 
-    /// The handle of kernels that check each peer against the [`TEAM_BLOCKS`] if there `are_any`.
+    /// Sets whether this PE has any [`TEAM_BLOCKS`], against which kernels must then check each
+    /// peer.
     pub fn with_team_blocks(self, are_any: bool) -> Self {
         Self(self.0 & !(1 << Self::HAS_TEAM_BLOCKS) | u64::from(are_any) << Self::HAS_TEAM_BLOCKS)
     }
 
-    /// The handle for one launch. With `peer_atomics` this GPU's atomics are atomic on all others.
+    /// Adds the fields of one launch. `peer_atomics` says that this GPU's atomics are atomic on all
+    /// other GPUs too.
     pub fn for_launch(self, stream: usize, collective: bool, peer_atomics: bool) -> Self {
         let fields = (stream as u64) << Self::STREAM.0
             | u64::from(collective) << Self::COLLECTIVE
@@ -180,25 +190,28 @@ impl Handle {
         (self.0 as u32 >> at) & ((1 << bits) - 1)
     }
 
+    /// The address of this PE's control block.
     #[inline(always)]
     pub(crate) fn control(self) -> usize {
         self.0 as usize & !(SEGMENT_ALIGN - 1)
     }
 
+    /// The number of this PE's segment.
     #[inline(always)]
     pub(crate) fn pe(self) -> u32 {
         self.field(Self::PE)
     }
 
+    /// The number of PEs on this node.
     #[inline(always)]
     pub(crate) fn pes(self) -> u32 {
         self.field(Self::PES)
     }
 
-    /// This PE's number and the job's size.
+    /// This PE's world number and the job's size.
     #[inline(always)]
     pub(crate) fn world(self) -> [u32; 2] {
-        // SAFETY: two words of the control block, which no kernel writes.
+        // SAFETY: both words are in the control block, and no kernel writes them.
         let above = |i| unsafe {
             arch::load_if(self.is_multi_node(), self.control() | (ABOVE_SEGMENTS + i))
         };
@@ -245,17 +258,17 @@ impl Handle {
         self.field((Self::COUNTS, 1)) != 0
     }
 
-    /// The address that the control block holds at `field`.
+    /// Reads the address that the control block holds at the offset `field`.
     #[inline(always)]
     pub(crate) fn pointer(self, field: usize) -> usize {
         // SAFETY: the field lies in the control block, which is always mapped.
         unsafe { arch::read::<Global, usize, usize>(self.control() + field) }
     }
 
-    /// Whether any address `at` is in one of this PE's two slots.
+    /// Whether `at`, which may be any address, is in this PE's device segment or host segment.
     #[inline(always)]
     pub(crate) fn is_own(self, at: usize) -> bool {
-        // The host's slot begins with the requests.
+        // The host segment begins with the proxy requests.
         !self.is_host(at) || self.is_in_segment(at, self.pointer(REQUESTS_ADDRESS))
     }
 
@@ -265,63 +278,131 @@ impl Handle {
         !self.is_in_segment(at, self.0 as usize)
     }
 
-    /// Whether `at` is in the slot whose start has the same high half as `slot`.
+    /// Whether `at` is in the segment that starts at `segment`. Only the high halves are compared.
     #[inline(always)]
-    pub(crate) fn is_in_segment(self, at: usize, slot: usize) -> bool {
-        ((at >> 32) as u32).wrapping_sub((slot >> 32) as u32) >> self.field(Self::SHIFT) == 0
+    pub(crate) fn is_in_segment(self, at: usize, segment: usize) -> bool {
+        ((at >> 32) as u32).wrapping_sub((segment >> 32) as u32) >> self.field(Self::SHIFT) == 0
     }
 
-    /// Whether the job is on one machine, has a GPU for each PE, and is neither checked nor traced,
-    /// and this PE has no team block.
+    /// Whether the fast path applies: the job is on one node, every PE has a GPU, nothing is
+    /// checked or traced, and this PE has no team block.
     #[inline(always)]
-    pub(crate) fn is_usual(self) -> bool {
+    pub(crate) fn is_fast_path(self) -> bool {
         self.field((Self::HAS_TEAM_BLOCKS, 5)) == 0
     }
 
-    /// Whether it [is usual](Self::is_usual) and has peer atomics, in one comparison.
+    /// Whether [the fast path applies](Self::is_fast_path) and the GPU has peer atomics, in one
+    /// comparison.
     #[inline(always)]
-    pub(crate) fn is_usual_with_atomics(self) -> bool {
+    pub(crate) fn is_fast_path_with_atomics(self) -> bool {
         const { assert!(Self::HAS_TEAM_BLOCKS == Self::PEER_ATOMICS + 1) };
         self.field((Self::PEER_ATOMICS, 6)) == 1
     }
 
-    /// A handle that [is usual](Self::is_usual), such that the compiler sees it.
-    #[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+    /// Clears the flags that [`is_fast_path`](Self::is_fast_path) found clear, so that the compiler knows
+    /// it too.
+    #[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
     #[inline(always)]
-    pub(crate) fn as_usual(self) -> Self {
+    pub(crate) fn as_fast_path(self) -> Self {
         Self(self.0 & !(0x1f << Self::HAS_TEAM_BLOCKS))
     }
 
-    /// Whether there is a PE `pe`, in a usual job. It is one comparison, so other jobs cost those nothing.
+    /// Whether the fast path applies and `pe` is in range. This is one comparison, so the support
+    /// for other jobs costs the fast path nothing.
     #[inline(always)]
-    pub(crate) fn is_plain(self, pe: usize) -> bool {
-        pe < if self.is_usual() { self.pes() } else { 0 } as usize
+    pub(crate) fn is_fast_peer(self, pe: usize) -> bool {
+        pe < if self.is_fast_path() { self.pes() } else { 0 } as usize
     }
 
-    /// The entry of [`PEERS`] for `pe`, if it is a PE with the space of this PE's address `at`.
+    /// The [`PEERS`] entry of `pe`, if that PE exists and has the memory space of this PE's address
+    /// `at`.
     #[inline(always)]
     pub(crate) fn look_up(self, at: usize, pe: usize) -> Option<u16> {
-        // SAFETY: the control block has an entry for each PE.
+        // SAFETY: the closure runs only if `pe` is in the world, and the table has an entry for
+        // each such PE.
         let entry = || unsafe { arch::read::<Global, u16, u16>(self.control() + PEERS + 2 * pe) };
         let entry = (pe < self.world()[1] as usize).then(entry)?;
         (self.is_host(at) || entry & HAS_GPU != 0).then_some(entry)
     }
 
-    /// The address in `slot` of this PE's symmetric address `at`.
+    /// Translates this PE's symmetric address `at` to the segment `segment`.
     #[inline(always)]
-    pub(crate) fn on(self, slot: u32, at: usize) -> usize {
-        arch::moved(at, self.distance(slot as i32 - self.pe() as i32))
+    pub(crate) fn on(self, segment: u32, at: usize) -> usize {
+        arch::add_high(at, self.distance(segment as i32 - self.pe() as i32))
     }
 
-    /// What to add to the high half of an address, wrapping, to move it `slots` slots on.
+    /// What to add, wrapping, to the high half of an address to move it by `segments` segments.
     #[inline(always)]
-    pub(crate) fn distance(self, slots: i32) -> u32 {
-        (slots << self.field(Self::SHIFT)) as u32
+    pub(crate) fn distance(self, segments: i32) -> u32 {
+        (segments << self.field(Self::SHIFT)) as u32
     }
 
-    /// The slot that is a [`distance`](Self::distance) from this one.
+    /// The number of the segment at this [`distance`](Self::distance) from this PE's.
     #[inline(always)]
     pub(crate) fn segment_at(self, distance: u32) -> u32 {
         self.pe().wrapping_add((distance as i32 >> self.field(Self::SHIFT)) as u32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CONTROL: usize = 0x7000 << 32;
+
+    #[test]
+    fn a_handle_keeps_its_fields_apart() {
+        let handle = Handle::new(CONTROL, MAX_PES - 1, MAX_PES, 39, false).for_launch(
+            MAX_STREAMS - 1,
+            false,
+            true,
+        );
+        assert_eq!((handle.control(), handle.pe(), handle.pes()), (CONTROL, 255, 256));
+        assert_eq!((handle.stream(), handle.world()), (31, [255, 256]));
+        assert!(!handle.is_collective() && handle.is_fast_path_with_atomics());
+    }
+
+    #[test]
+    fn each_rare_feature_turns_the_fast_path_off() {
+        let plain = Handle::new(CONTROL, 1, 4, 32, false).for_launch(0, true, true);
+        assert!(plain.is_fast_peer(3) && !plain.is_fast_peer(4));
+        for handle in [
+            Handle::new(CONTROL, 1, 4, 32, true).for_launch(0, true, true),
+            plain.multi_node(true),
+            plain.observed(true, false),
+            plain.observed(false, true),
+            plain.with_team_blocks(true),
+        ] {
+            assert!(
+                !handle.is_fast_path()
+                    && !handle.is_fast_path_with_atomics()
+                    && !handle.is_fast_peer(0)
+            );
+        }
+        assert!(plain.observed(true, true).observed(false, false).is_fast_path());
+        assert!(plain.with_team_blocks(true).with_team_blocks(false).is_fast_path());
+    }
+
+    #[test]
+    fn addresses_move_between_segments() {
+        let (handle, at) = (Handle::new(CONTROL, 2, 4, 34, false), CONTROL + (1 << 33) + 40);
+        assert_eq!(
+            [0, 2, 3].map(|segment| handle.on(segment, at)),
+            [at - (2 << 34), at, at + (1 << 34)]
+        );
+        assert_eq!([-2, 1].map(|segments| handle.segment_at(handle.distance(segments))), [0, 3]);
+        assert!(!handle.is_host(CONTROL + (1 << 34) - 1));
+        assert!(handle.is_host(CONTROL + (1 << 34)) && handle.is_host(CONTROL - 1));
+    }
+
+    #[test]
+    fn team_states_tile_the_end_of_the_control_block() {
+        for index in 0..2 * MAX_TEAMS {
+            let start = team_state(index);
+            assert_eq!([state_at(start), state_at(start + TEAM_BYTES - 1)], [Some(index); 2]);
+            assert!(start + TEAM_BYTES <= teams_end(index % MAX_TEAMS + 1));
+        }
+        assert_eq!(team_state(2 * MAX_TEAMS - 1) + TEAM_BYTES, CONTROL_BYTES);
+        assert_eq!(state_at(team_state(0) - 1), None);
     }
 }

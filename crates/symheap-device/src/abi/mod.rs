@@ -16,6 +16,7 @@ pub use crate::arch::AmoOp;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use crate::arch::emulated;
 pub use crate::block_memory::{site_id, static_shared};
+pub use crate::collective::Call;
 pub use crate::element::{Code, DataType};
 pub use crate::kernel::{Image, Launch, enter};
 pub use crate::task::{Amo, CollectiveSync, Gather, Reduce, Rows, Spread, Task, Wait, Work};

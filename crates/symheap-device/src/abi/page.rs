@@ -2,12 +2,12 @@
 
 use crate::Team;
 
-/// Goes up with any change that code compiled from the headers would notice: to this page, to the
-/// control block, or to the steps of a collective.
+/// Incremented with any change that code compiled from the headers would notice: to this page, to
+/// the control block, or to the steps of a collective.
 pub const LAYOUT_VERSION: u32 = 5;
 
-/// Far from where Linux, the driver and the sanitizers put things. Each layout has its own, so that
-/// a kernel built for another faults at once.
+/// The page's address, far from where Linux, the driver and the sanitizers map things. Each layout
+/// version has its own, so that a kernel built for another faults at once.
 pub const PAGE: usize = 0x2000_0000_0000 + ((LAYOUT_VERSION as usize) << 32);
 
 /// The start of the page.
@@ -16,29 +16,30 @@ pub const PAGE: usize = 0x2000_0000_0000 + ((LAYOUT_VERSION as usize) << 32);
 pub struct PageHeader {
     /// The PE's [`Handle`](super::Handle).
     pub handle: u64,
-    /// The address of its slot of the host window.
+    /// The address of the PE's segment of the host window.
     pub host_segment: usize,
     /// The program's own address of its global variables.
     pub variables: usize,
     /// Their size.
     pub variable_bytes: usize,
-    /// Their address in the slot.
+    /// Their address in the host segment.
     pub alias: usize,
 }
 
-/// A team, under C's handle for it.
+/// The page's entry for a team, found by the team's C handle.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
 pub struct PageTeam {
-    /// It has no members if this PE is not one.
+    /// The team, which has no members if this PE is not one.
     pub team: Team,
-    /// Tells it from earlier teams in the same place.
+    /// The C handle, which distinguishes the team from earlier ones in the same entry.
     pub handle: i32,
-    /// Fills the entry.
+    /// Padding.
     pub unused: u32,
 }
 
-/// C's handle of a team that was split off has its index in this many low bits, under a serial.
+/// The C handle of a split team has the team's index in this many low bits, and a serial number
+/// above them.
 pub const TEAM_INDEX_BITS: u32 = super::MAX_TEAMS.ilog2();
 
 /// The offset in the page of the team that C's `handle` stands for.
@@ -50,5 +51,5 @@ pub const fn page_team(handle: i32) -> usize {
     128 + entry as usize * size_of::<PageTeam>()
 }
 
-/// The part of the page that is in use.
+/// The bytes of the page that are in use.
 pub const PAGE_BYTES: usize = page_team(-1) + size_of::<PageTeam>();

@@ -1,7 +1,7 @@
-//! The only place that knows the processor. Both back ends offer the same names.
+//! The only processor-specific code. The PTX and CPU back ends export the same names.
 //!
-//! Memory is reached by address, never by reference, since a peer may write it at any time.
-//! A racing access may tear between units, but is not undefined behaviour.
+//! Memory is accessed by address, never by reference, since a peer may write it at any time. A
+//! racing access may tear between units, but is not undefined behaviour.
 
 #[cfg_attr(target_arch = "nvptx64", path = "ptx/mod.rs")]
 #[cfg_attr(not(target_arch = "nvptx64"), path = "cpu/mod.rs")]
@@ -16,25 +16,26 @@ use crate::Number;
 /// Threads in a full warp.
 pub const WARP: u32 = 32;
 
-/// The widest access. A narrower one uses the low bytes, and the rest are zero.
+/// The data of the widest access, 16 bytes. A narrower access uses the low bytes, and the rest are
+/// zero.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 pub struct Bits(pub [u64; 2]);
 
 impl Bits {
-    /// Element `i` of the `T`s that fill it.
+    /// Element `i`, when the bits are viewed as an array of `T`.
     #[inline(always)]
     pub fn lane<T: Number>(self, i: usize) -> T {
         T::from_word(self.0[i * size_of::<T>() / 8] >> (i * size_of::<T>() % 8 * 8))
     }
 
-    /// The unit whose element `i` is `lane(i)`.
+    /// Builds the bits whose element `i` is `lane(i)`.
     #[inline(always)]
     pub fn of<T: Number>(lane: impl Fn(usize) -> T) -> Self {
         Self::of_first(size_of::<Self>() / size_of::<T>(), lane)
     }
 
-    /// The same for the first `lanes`, with zeros after them.
+    /// Builds the bits from their first `lanes` elements, and zeros the rest.
     #[inline(always)]
     pub fn of_first<T: Number>(lanes: usize, lane: impl Fn(usize) -> T) -> Self {
         let mut bits = Self::default();
@@ -52,7 +53,7 @@ impl From<u64> for Bits {
     }
 }
 
-/// Bytes in one access to a `U`: its alignment, up to the widest.
+/// The bytes in one access to a `U`: its alignment, up to 16.
 pub const fn unit<U>() -> usize {
     if align_of::<U>() < 16 { align_of::<U>() } else { 16 }
 }
@@ -62,7 +63,7 @@ pub trait Load {
     /// Reads [`unit::<U>()`] bytes.
     ///
     /// # Safety
-    /// They are mapped, aligned and in memory that this kind of access reaches.
+    /// The bytes at `at` are mapped, aligned and in memory that this kind of access reaches.
     unsafe fn load<U>(at: usize) -> Bits;
 }
 
@@ -71,7 +72,8 @@ pub trait Store {
     /// Writes [`unit::<U>()`] bytes.
     ///
     /// # Safety
-    /// As for [`Load::load`], and no reference that is in use points at them.
+    /// The bytes at `at` are mapped, aligned and in memory that this kind of access reaches. No
+    /// live reference points at them.
     unsafe fn store<U>(at: usize, bits: Bits);
 }
 
@@ -79,15 +81,15 @@ pub trait Store {
 pub struct Generic;
 /// Plain access to a heap.
 pub struct Global;
-/// Plain reads of a heap that will not be repeated, and so need no room in the first cache.
+/// Plain reads of a heap that are not repeated, and so bypass the L1 cache.
 pub struct Streamed;
-/// Reads of memory that no running kernel sees change, which the assembler may move or leave out.
-#[cfg(all(feature = "_leaves", target_arch = "nvptx64"))]
+/// Reads of memory that does not change while a kernel runs, which the assembler may move or omit.
+#[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
 pub struct Settled;
 /// Reads of constant memory.
 pub struct Const;
-/// Access to a heap that all PEs see, past any cache of this processor, and that orders nothing.
-/// Each 8 bytes are atomic.
+/// Relaxed access to a heap at system scope: it bypasses this processor's caches, and orders
+/// nothing. Each 8 bytes are atomic.
 pub struct Relaxed;
 /// Like [`Relaxed`], but loads acquire and stores release, at system scope.
 pub struct Ordered;
@@ -98,24 +100,47 @@ pub enum Fence {
     Acquire,
     Release,
     AcquireRelease,
-    /// Also keeps earlier stores ahead of later loads.
+    /// Also orders earlier stores before later loads.
     Sequential,
 }
 
 coded! {
-    /// Atomic operations.
-    AmoOp { Fetch, Set, CompareSwap, Swap, Add, And, Or, Xor, Min, Max, }
+    /// The operation of an atomic.
+    AmoOp {
+        /// Reads the word.
+        Fetch = "fetch",
+        /// Writes the word.
+        Set = "set",
+        /// Writes the word if it holds the expected value.
+        CompareSwap = "compare_swap",
+        /// Writes the word, and returns what it held.
+        Swap = "swap",
+        /// Adds to the word.
+        Add = "add",
+        /// Bitwise and.
+        And = "and",
+        /// Bitwise or.
+        Or = "or",
+        /// Bitwise exclusive or.
+        Xor = "xor",
+        /// Keeps the lesser value.
+        Min = "min",
+        /// Keeps the greater value.
+        Max = "max",
+    }
 }
 
 /// Reads a `T` in accesses of `U`'s unit.
 ///
 /// # Safety
-/// As for [`Load::load`] over all of the `T`, whose size the unit divides. Any bits are a `T`.
+/// [`Load::load`] may read every unit of the `T` at `at`. The unit divides the size of `T`, and any
+/// bit pattern is a valid `T`.
 #[inline(always)]
 pub unsafe fn read<L: Load, T, U>(at: usize) -> T {
     let mut value = MaybeUninit::<T>::uninit();
     let bytes = value.as_mut_ptr().cast::<u8>();
-    // SAFETY: the caller's contract; the units cover the value exactly.
+    // SAFETY: every unit at `at` is readable, the units cover `value` exactly, and any bits are a
+    // `T`.
     unsafe {
         for i in 0..size_of::<T>() / unit::<U>() {
             let bits = L::load::<U>(at + i * unit::<U>());
@@ -130,13 +155,15 @@ pub unsafe fn read<L: Load, T, U>(at: usize) -> T {
 /// Writes a `T` in accesses of `U`'s unit.
 ///
 /// # Safety
-/// As for [`Store::store`] over all of the `T`, whose size the unit divides. `T` has no padding.
+/// [`Store::store`] may write every unit of the `T` at `at`. The unit divides the size of `T`,
+/// which has no padding.
 #[inline(always)]
 pub unsafe fn write<S: Store, T, U>(at: usize, value: T) {
     let bytes = (&raw const value).cast::<u8>();
     for i in 0..size_of::<T>() / unit::<U>() {
         let mut bits = Bits::default();
-        // SAFETY: the caller's contract; the units cover the value exactly.
+        // SAFETY: every unit at `at` is writable, and the units cover `value`, which has no
+        // padding.
         unsafe {
             bytes.add(i * unit::<U>()).copy_to_nonoverlapping((&raw mut bits).cast(), unit::<U>());
             S::store::<U>(at + i * unit::<U>(), bits);

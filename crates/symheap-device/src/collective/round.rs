@@ -1,8 +1,8 @@
-//! The steps of a collective.
+//! The synchronization steps from which all collectives are built.
 //!
-//! In each step every member sends every member a header of the step's epoch and the call's
-//! digest, and awaits theirs. So no member gets more than one step ahead, two sets of places for
-//! headers and packets are enough, and members that disagree on a call find out.
+//! In each step, every member sends every member a header with the step's epoch and the call's
+//! digest, and waits for theirs. No member can get more than one step ahead, so two sets of headers
+//! and packets are enough. Members that disagree on a call find out from the digest.
 
 use core::panic::Location;
 
@@ -12,13 +12,13 @@ use crate::abi::{self, Awaited, Fault, Topic};
 use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
 use crate::fault::{self, Site, require};
 use crate::observe::Traffic;
-use crate::poll::{self, Subject};
+use crate::poll::{self, WaitSite};
 use crate::{Group, Scope, Team};
 
 const HEADER_BYTES: u32 = 8;
 const SCRATCH_BYTES: u32 = (abi::PACKETS * abi::PACKET_BYTES) as u32;
 
-/// One group's part in one collective.
+/// The state of one group in one collective.
 #[derive(Clone, Copy)]
 pub struct Round {
     pub group: Group,
@@ -26,32 +26,32 @@ pub struct Round {
     /// This PE's rank.
     pub rank: u32,
     epoch: u32,
-    /// Offsets in the control block, like this one of the team's state, are called places.
+    /// The offset of the team's state in the control block.
     state: u32,
     digest: Digest,
     site: Site,
 }
 
 impl Round {
-    /// Joins the group, ready for the first step.
+    /// Reads the team's epoch and joins the group, ready for the first step.
     #[inline(always)]
     #[track_caller]
     pub fn open(group: Group, team: Team, digest: Digest) -> Self {
         let mut round = Self::resume(group, team, digest, 0);
-        // SAFETY: a team's state begins with its epoch. All threads read it before they join,
-        // and it changes after that.
+        // SAFETY: a team's state begins with its epoch. All threads read it before they join, and
+        // it changes only after that.
         round.epoch = unsafe { arch::read::<Global, u32, u32>(round.address(round.state)) };
         group.join();
         round
     }
 
-    /// The same for a group that has read the team's `epoch`, and joins by itself.
+    /// Like [`open`](Self::open), for a group that has read the team's `epoch` and joins by itself.
     #[inline(always)]
     #[track_caller]
     pub fn resume(group: Group, team: Team, digest: Digest, epoch: u32) -> Self {
         require(team.is_member(), Fault::NotMember, 0, 0);
         require(team.flags == 0, Fault::TeamWithoutGpu, 0, 0);
-        let (members, rank) = (Members::of(team, group.pe.handle), arch::here(team.rank));
+        let (members, rank) = (Members::of(team, group.pe.handle), arch::opaque(team.rank));
         Self { group, members, rank, epoch, state: team.state, digest, site: Location::caller() }
     }
 
@@ -65,61 +65,64 @@ impl Round {
                 self.members.count,
                 1,
                 #[inline(always)]
-                |rank| Traffic::sent(bytes).count(handle, self.members.slot(rank) as usize),
+                |rank| Traffic::sent(bytes).count(handle, self.members.segment(rank) as usize),
             );
         }
     }
 
-    /// That of the next step.
+    /// The epoch of the next step.
     #[inline(always)]
     pub fn epoch(&self) -> u32 {
         self.epoch
     }
 
-    /// A step after which each member sees all that the others' groups did before it.
+    /// A barrier step: afterwards each member sees all that the others' groups did before it.
     #[inline(always)]
-    pub fn meet(&mut self) {
-        self.meet_givers(true);
+    pub fn sync(&mut self) {
+        self.sync_writers(true);
     }
 
-    /// The same for one of several groups of a PE, of which one `leads` and the others listen.
-    /// Until they have all begun, the step is not `recorded`, so no packet may follow.
+    /// A barrier step for one of several groups of a PE. The one that `leads` sends the header, and
+    /// the others only wait. The new epoch must not be `recorded` until they have all begun, and no
+    /// packet may follow a step that is not.
     #[inline(always)]
-    pub fn meet_if(&mut self, leads: bool, recorded: bool) {
-        self.await_offers::<true>(self.offer(leads.then_some(true)), recorded);
+    pub fn sync_if(&mut self, leads: bool, recorded: bool) {
+        self.await_peers::<true>(self.send_header(leads.then_some(true)), recorded);
         if recorded {
             return self.finish();
         }
         self.epoch = self.next_epoch();
     }
 
-    /// A step after which each member sees all that was done before it by the groups that `give`.
+    /// A barrier step in which only the members for which `releases` is true release their earlier
+    /// writes.
     #[inline(always)]
-    pub fn meet_givers(&mut self, gives: bool) {
-        self.await_offers::<true>(self.offer(Some(gives)), true);
+    pub fn sync_writers(&mut self, releases: bool) {
+        self.await_peers::<true>(self.send_header(Some(releases)), true);
         self.finish();
     }
 
-    /// The last step of a call in which the members only read from each other. Each has used all
-    /// that it read, so nothing is fenced.
+    /// The last step of a call in which the members only read from each other. Each has already
+    /// used what it read, so no fence is needed.
     #[inline(always)]
-    pub fn part(&mut self) {
-        self.await_offers::<false>(self.offer(Some(false)), true);
+    pub fn sync_readers(&mut self) {
+        self.await_peers::<false>(self.send_header(Some(false)), true);
         self.finish();
     }
 
+    /// The address of an offset in this PE's control block.
     #[inline(always)]
-    pub fn address(&self, place: u32) -> usize {
-        self.group.pe.handle.control() | place as usize
+    pub fn address(&self, offset: u32) -> usize {
+        self.group.pe.handle.control() | offset as usize
     }
 
-    /// The place of this step's packets.
+    /// The offset of this step's packets.
     #[inline(always)]
     pub fn scratch(&self) -> u32 {
         self.state + abi::TEAM_SCRATCH as u32 + self.epoch % 2 * SCRATCH_BYTES
     }
 
-    /// The place of this step's header from member `rank`.
+    /// The offset of this step's header from member `rank`.
     #[inline(always)]
     fn header_of(&self, rank: u32) -> u32 {
         self.state
@@ -133,47 +136,54 @@ impl Round {
         u64::from(self.epoch) << 32 | u64::from(data)
     }
 
-    /// The first member that the calling thread exchanges headers with, if there are that many.
-    /// The last threads do that, so that in a block they run beside the first, which have the data.
+    /// The first rank that the calling thread exchanges headers with, which may be out of range.
+    /// The group's last threads handle the headers, so that in a block they run beside the first
+    /// threads, which have the data.
     #[inline(always)]
     fn partner(&self) -> u32 {
-        self.group.size - 1 - arch::here(self.group.rank)
+        self.group.size - 1 - arch::opaque(self.group.rank)
     }
 
-    /// Sends this PE's header unless `releases` is `None`, and returns its [`claim`](Self::claim).
-    /// A warp with no partner gets `None` in one branch, and so leaves the scheduler to the others.
+    /// Sends this PE's header unless `releases` is `None`, and returns the result of its
+    /// [`claim`](Self::claim). A warp with no partner returns `None` after one branch, which leaves
+    /// the scheduler to the other warps.
     #[inline(always)]
-    pub fn offer(&self, releases: Option<bool>) -> Option<u32> {
-        if self.group.scope != Scope::Thread && !arch::go_on(self.partner() < self.members.count) {
+    pub fn send_header(&self, releases: Option<bool>) -> Option<u32> {
+        if self.group.scope != Scope::Thread && !arch::warp_any(self.partner() < self.members.count)
+        {
             return None;
         }
         let Some(releases) = releases else { return Some(self.epoch) };
-        self.announce(releases);
+        self.store_headers(releases);
         Some(self.claim())
     }
 
-    /// Awaits the members' headers after our `offer`. If it `records`, the team is then at its next step.
+    /// Waits for the members' headers, given the result of [`send_header`](Self::send_header). If it `records`,
+    /// it then stores the team's next epoch.
     #[inline(always)]
-    pub fn await_offers<const ORDERED: bool>(&self, offer: Option<u32>, records: bool) {
-        let Some(claimed) = offer else {
-            // This warp may wait for nothing but the others, which trap when the job has failed.
+    pub fn await_peers<const ORDERED: bool>(&self, claimed: Option<u32>, records: bool) {
+        let Some(claimed) = claimed else {
+            // This warp may only ever wait for the other warps, so it has to notice a failed job
+            // here.
             return poll::checkpoint(self.group.pe.handle);
         };
         self.await_headers::<ORDERED>();
-        // `here` keeps the comparison, and so the wait for the claim, after the polling.
-        if arch::here(claimed) != self.epoch {
+        // `opaque` keeps the comparison, and so the wait for the claim, after the polling.
+        if arch::opaque(claimed) != self.epoch {
             fault::raise(Fault::Concurrent, 0, 0, self.site);
         }
         if records && self.partner() == 0 {
             let next = u64::from(self.next_epoch()).into();
-            // SAFETY: a team's state begins with its epoch. Any sooner, a fence would wait for this.
+            // SAFETY: a team's state begins with its epoch. (If the store came sooner, a fence
+            // would wait for it.)
             unsafe { Global::store::<u32>(self.address(self.state), next) };
         }
     }
 
-    /// Sends this PE's header, after all that its group did if it `releases`.
+    /// Stores this PE's header on each member. If it `releases`, that follows all that the group
+    /// did.
     #[inline(always)]
-    fn announce(&self, releases: bool) {
+    fn store_headers(&self, releases: bool) {
         let mut rank = self.partner();
         if rank >= self.members.count {
             return;
@@ -185,7 +195,8 @@ impl Round {
         }
         let (at, header) =
             (self.address(self.header_of(self.rank)), self.flagged(self.digest.hash()).into());
-        // SAFETY: every member has the team's state at the same place.
+        // SAFETY: every member has the team's state at the same offset, with a header for each
+        // rank.
         unsafe {
             if self.group.scope == Scope::Thread {
                 return self.members.store_all::<Relaxed, u64>(at, header);
@@ -197,8 +208,8 @@ impl Round {
         }
     }
 
-    /// Claims the step, in one thread. Returns the epoch that was to be claimed next, which
-    /// differs from ours if another group of this PE is in a collective of the team too.
+    /// Claims the step, in one thread. Returns the epoch that was due to be claimed, which differs
+    /// from ours if another group of this PE is also in a collective of the team.
     #[inline(always)]
     fn claim(&self) -> u32 {
         if self.partner() != 0 {
@@ -208,17 +219,18 @@ impl Round {
         unsafe { own::swap(self.address(self.state + abi::TEAM_CLAIM as u32), self.next_epoch()) }
     }
 
-    /// Epoch 0 would look like cleared scratch, and 1 is skipped to keep the parity.
+    /// The wrap skips epoch 0, which would look like cleared scratch, and epoch 1, to keep the
+    /// parity.
     #[inline(always)]
     fn next_epoch(&self) -> u32 {
         self.epoch.checked_add(1).unwrap_or(2)
     }
 
-    /// Awaits and checks the members' headers, and sees what came before them if `ORDERED`.
+    /// Waits for the members' headers and checks their digests. It acquires if `ORDERED`.
     #[inline(always)]
     fn await_headers<const ORDERED: bool>(&self) {
         let hash = self.digest.hash();
-        // SAFETY: there is a header for each member.
+        // SAFETY: the team's state has a header for each member, and only members' are polled.
         unsafe {
             if self.group.scope == Scope::Thread {
                 self.members.batches(|first, count| {
@@ -233,35 +245,36 @@ impl Round {
             }
             let mut rank = self.partner();
             loop {
-                let place = (rank < self.members.count).then_some(self.header_of(rank));
+                let offset = (rank < self.members.count).then_some(self.header_of(rank));
                 let header = if ORDERED {
-                    self.poll_in_warp::<Ordered, u64, true>(place)
+                    self.poll_in_warp::<Ordered, u64, true>(offset)
                 } else {
-                    self.poll_in_warp::<Relaxed, u64, true>(place)
+                    self.poll_in_warp::<Relaxed, u64, true>(offset)
                 };
-                self.check(rank, place.map_or(hash, |_| header.0[0] as u32), hash);
+                self.check(rank, offset.map_or(hash, |_| header.0[0] as u32), hash);
                 rank += self.group.size;
-                if !arch::go_on(rank < self.members.count) {
+                if !arch::warp_any(rank < self.members.count) {
                     return;
                 }
             }
         }
     }
 
-    /// What a lane or a part of a batch that awaits nothing reads as.
+    /// A unit that counts as arrived, for the lanes and batch entries that wait for nothing.
     #[inline(always)]
     fn blank(&self) -> Bits {
         Bits([self.flagged(self.epoch); 2])
     }
 
-    /// Zero if the flags of a unit are this step's.
+    /// Zero if the unit's flags have this step's epoch.
     #[inline(always)]
     fn staleness<U>(&self, Bits([low, high]): Bits) -> u32 {
         let of = |word: u64| (word >> 32) as u32 ^ self.epoch;
         if arch::unit::<U>() == 16 { of(low) | of(high) } else { of(low) }
     }
 
-    /// Polls for `HEADERS`, or for packets. Those are sure to come once the headers have.
+    /// Polls for `HEADERS`, or else for packets. Packets are sure to arrive once the headers have,
+    /// so only a wait for headers records who is missing.
     #[inline(always)]
     fn wait<R, const HEADERS: bool>(&self, ready: impl FnMut() -> Option<R>) -> R {
         let handle = self.group.pe.handle;
@@ -271,57 +284,62 @@ impl Round {
         let topic = Topic::team(self.digest.call as u32, self.state);
         poll::watch(
             handle,
-            Subject { topic, at: 0, site: self.site },
+            WaitSite { topic, at: 0, site: self.site },
             ready,
             #[inline(always)]
             |values| {
-                let (mut rank, mut missing) = (arch::here(0), 0u64);
+                let (mut rank, mut missing) = (arch::opaque(0), 0u64);
                 while rank < self.members.count {
-                    // SAFETY: there is a header for each member.
+                    // SAFETY: `rank` is a member, and the team's state has a header for each.
                     let header =
                         unsafe { Relaxed::load::<u64>(self.address(self.header_of(rank))) };
                     missing = if rank % 64 == 0 { 0 } else { missing };
                     missing |= u64::from(self.staleness::<u64>(header) != 0) << (rank % 64);
                     values.set(rank as usize / 64, missing);
-                    rank = arch::here(rank + 1);
+                    rank = arch::opaque(rank + 1);
                 }
             },
         )
     }
 
-    /// Awaits a flagged unit in each lane that has a `place`. The whole warp calls this.
+    /// Waits for a flagged unit in each lane that has an offset in `offset`. The whole warp calls
+    /// this.
     ///
     /// # Safety
-    /// The unit lies in the team's state.
+    /// The unit at that offset lies in the team's state.
     #[inline(always)]
-    pub unsafe fn poll_in_warp<L: Load, U, const HEADERS: bool>(&self, place: Option<u32>) -> Bits {
+    pub unsafe fn poll_in_warp<L: Load, U, const HEADERS: bool>(
+        &self,
+        offset: Option<u32>,
+    ) -> Bits {
         let mut unit = self.blank();
         self.wait::<_, HEADERS>(|| {
-            if let Some(place) = place {
-                // SAFETY: the caller's contract.
-                unit = unsafe { L::load::<U>(self.address(place)) };
+            if let Some(offset) = offset {
+                // SAFETY: the unit lies in the team's state, which is mapped.
+                unit = unsafe { L::load::<U>(self.address(offset)) };
             }
-            (!arch::go_on(self.staleness::<U>(unit) != 0)).then_some(unit)
+            (!arch::warp_any(self.staleness::<U>(unit) != 0)).then_some(unit)
         })
     }
 
-    /// Awaits a batch of `count` flagged units, `step` bytes apart, all at once.
+    /// Waits for a batch of `count` flagged units, `step` bytes apart, with all loads in flight at
+    /// once.
     ///
     /// # Safety
-    /// They lie in the team's state.
+    /// The units lie in the team's state.
     #[inline(always)]
     pub unsafe fn poll<U, const HEADERS: bool>(
         &self,
-        place: u32,
+        offset: u32,
         step: u32,
         count: u32,
     ) -> [Bits; BATCH] {
         let mut units = [self.blank(); BATCH];
         self.wait::<_, HEADERS>(|| {
-            let place = arch::here(place);
+            let offset = arch::opaque(offset);
             each(count, |k| {
-                // SAFETY: the caller's contract.
-                units[k] = unsafe { Relaxed::load::<U>(self.address(place + k as u32 * step)) }
+                // SAFETY: `k` is below `count`, so the unit lies in the team's state.
+                units[k] = unsafe { Relaxed::load::<U>(self.address(offset + k as u32 * step)) }
             });
             let mut stale = 0;
             each(BATCH as u32, |k| stale |= self.staleness::<U>(units[k]));
@@ -330,16 +348,18 @@ impl Round {
         units
     }
 
+    /// Ends the job if the digest of member `rank` differs from ours.
     #[inline(always)]
     fn check(&self, rank: u32, theirs: u32, ours: u32) {
         if theirs != ours {
             core::hint::cold_path();
             let (theirs, ours) = (theirs & Digest::CALL_BITS, self.digest.call as u32);
-            // Empty buffers may be anywhere. A member whose buffers are not empty objects by itself.
+            // Empty buffers may have any address. A member whose buffers are not empty reports the
+            // mismatch itself.
             if theirs == ours && self.digest.collective_args.bytes == 0 {
                 return;
             }
-            let who = self.members.slot(arch::here(rank)) | theirs << 16 | ours << 24;
+            let who = self.members.segment(arch::opaque(rank)) | theirs << 16 | ours << 24;
             let detail = (self.digest.collective_args.detail as usize) << 32;
             fault::raise(
                 Fault::Mismatch,
@@ -356,8 +376,9 @@ impl Round {
         self.group.join_at(self.site);
         if self.epoch >= u32::MAX - 1 {
             core::hint::cold_path();
-            // A packet that was never overwritten would look current after the wrap. No member
-            // writes here again before it has our next header, which follows the fence.
+            // A packet that was never overwritten would look current after the epoch wraps, so
+            // clear them. No member writes here again before it has our next header, which follows
+            // the fence.
             self.group.share(SCRATCH_BYTES, abi::PACKET_BYTES as u32, |offset| {
                 // SAFETY: the offset is within the step's packets.
                 unsafe {

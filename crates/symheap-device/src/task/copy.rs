@@ -1,4 +1,4 @@
-//! Copies by a whole grid.
+//! The built-in kernel's copies and gathers, made by a whole grid.
 
 use super::{Work, load, store};
 use crate::abi::{self, Fault};
@@ -8,27 +8,32 @@ use crate::copy::One;
 use crate::fault::require;
 use crate::{Group, Team};
 
-/// `count` rows of `bytes` each, a step apart on each side.
+/// A strided copy of `count` rows.
 #[derive(Clone, Copy)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Rows {
+    /// The address of the destination's first row.
     pub dst: usize,
+    /// The bytes from one row of the destination to the next.
     pub dst_step: isize,
+    /// The address of the source's first row.
     pub src: usize,
+    /// The bytes from one row of the source to the next.
     pub src_step: isize,
+    /// The bytes in a row.
     pub bytes: usize,
+    /// The number of rows.
     pub count: usize,
 }
 
 impl Rows {
-    /// One row.
+    /// A copy of a single row.
     #[inline(always)]
     pub fn contiguous(dst: usize, src: usize, bytes: usize) -> Self {
         Self { dst, dst_step: 0, src, src_step: 0, bytes, count: 1 }
     }
 
-    /// The same bytes as one row, if there is no gap on either side.
+    /// The same copy as a single row, if neither side has gaps.
     #[inline]
     pub fn merged(self) -> Self {
         let is_dense = [self.dst_step, self.src_step] == [self.bytes as isize; 2];
@@ -45,18 +50,20 @@ impl Rows {
         (on(self.dst, self.dst_step), on(self.src, self.src_step))
     }
 
-    /// Each row's.
+    /// The destination and the source of each row.
     #[inline]
     pub fn each(self) -> impl Iterator<Item = (usize, usize)> {
         (0..self.count).map(move |i| self.row(i))
     }
 
+    /// Copies the calling thread's share of the rows.
+    ///
     /// # Safety
-    /// Both sides are in global memory.
+    /// All rows of both sides are in global memory.
     #[inline(always)]
     unsafe fn copy(self, group: Group) {
         let Self { dst, dst_step, src, src_step, bytes, count } = self;
-        // SAFETY: the caller's contract, and the unit divides all addresses.
+        // SAFETY: all rows are in global memory, and `unit` divides every address and size.
         unsafe {
             if count == 1 {
                 return group.copy::<u8, Streamed>(One::<Global>::TARGET, dst, src, bytes);
@@ -75,23 +82,23 @@ impl Rows {
     }
 }
 
-/// A copy from each member to this PE.
+/// A direct pull from each member to this PE.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Gather {
-    /// That from the first member, with this PE's address of the source.
+    /// The copy from the first member, with the source given as this PE's symmetric address.
     pub rows: Rows,
-    /// From one member's destination to the next, and the same for the source.
+    /// What each further member adds to the destination and to the source.
     pub apart: [usize; 2],
-    /// Whether each member gives its [share](super::CollectiveSync::share) instead. Those are lined up,
-    /// and `rows` has the room for them.
+    /// Whether each member contributes its own [number of bytes](super::CollectiveSync::share) instead.
+    /// The contributions are then packed, and `rows` gives the room for them.
     pub by_shares: bool,
 }
 
 /// Does a [`Work::Copy`] or a [`Work::Gather`].
 ///
 /// # Safety
-/// As for [`Task::run`](super::Task::run).
+/// The ranges of `work` are mapped on the PEs that it names.
 #[inline(always)]
 pub(super) unsafe fn run(grid: Group, team: Team, work: Work) {
     let handle = grid.pe.handle;
@@ -100,7 +107,8 @@ pub(super) unsafe fn run(grid: Group, team: Team, work: Work) {
         Work::Copy(rows) => (Gather { rows, apart: [0; 2], by_shares: false }, 1),
         _ => return,
     };
-    // Crews of whole warps take the members in turn, so that their copies overlap.
+    // The grid is split into crews of whole warps. They take the members in turn, so that the
+    // copies overlap.
     let warps = (grid.size / WARP).max(1);
     let crews = sources.clamp(1, warps);
     let size = (warps / crews).max(1) * WARP;
@@ -115,14 +123,15 @@ pub(super) unsafe fn run(grid: Group, team: Team, work: Work) {
         if by_shares {
             let share =
                 members.on(member, handle.control() + team.state as usize + abi::TEAM_SHARE);
-            // SAFETY: a word of the member's state.
+            // SAFETY: every member has this word in the team's state, at the same offset.
             let bytes = unsafe { arch::read::<Relaxed, usize, usize>(share) };
             require(filled + bytes <= rows.bytes, Fault::Range, filled + bytes, rows.bytes);
             rows = Rows::contiguous(rows.dst + filled, rows.src, bytes);
             filled += bytes;
         }
         if member % crews == crew && rows.dst != rows.src {
-            // SAFETY: the caller's contract.
+            // SAFETY: the task's ranges are mapped, and a `collect` was just checked against its
+            // room.
             unsafe { rows.copy(group) };
         }
     }

@@ -1,4 +1,4 @@
-//! Reductions and scans by a whole grid.
+//! The built-in kernel's reductions and scans, made by a whole grid.
 
 use super::{load, store};
 use crate::arch::{Bits, Global, Load, Store, Streamed};
@@ -15,23 +15,28 @@ coded! {
         All,
         /// The total, to this PE.
         Own,
-        /// To each member, the total up to and with its own value.
+        /// To each member, the total up to and including its own value.
         Inclusive,
         /// To each member, the total before its own value.
         Exclusive,
     }
 }
 
-/// Combines `bytes` at `src` of all members, in their order.
+/// A reduction or scan of a range on all members, in rank order.
 #[derive(Clone, Copy)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Reduce {
+    /// The dtype.
     pub kind: DataType,
+    /// The reduce op.
     pub code: Code,
+    /// Where the results go.
     pub spread: Spread,
+    /// This PE's address of the destination.
     pub dst: usize,
+    /// This PE's symmetric address of the source.
     pub src: usize,
+    /// The size of the source on each member.
     pub bytes: usize,
 }
 
@@ -40,14 +45,16 @@ type Total = [Bits; 2];
 
 impl Reduce {
     /// # Safety
-    /// As for [`Task::run`](super::Task::run).
+    /// Every member has the source, and those that get results have the destination. Both are
+    /// aligned for the dtype.
     #[inline(always)]
     pub(super) unsafe fn run(self, grid: Group, team: Team) {
         let (members, size) = (Members::of(team, grid.pe.handle), self.kind.size());
         let vectors =
             if (self.dst | self.src).is_multiple_of(WIDE) { self.bytes / WIDE } else { 0 };
         let singles = (self.bytes - vectors * WIDE) >> size.trailing_zeros();
-        // SAFETY: the caller's contract, and the vectors are aligned.
+        // SAFETY: the members have both ranges, and there are vectors only if both are aligned to
+        // 16 bytes.
         let done =
             if unsafe { self.sum_floats(grid, members, vectors * WIDE) } { vectors } else { 0 };
         grid.share_runs(vectors + singles - done, 1, 1, |i, _| {
@@ -55,16 +62,17 @@ impl Reduce {
                 None => (i * WIDE, WIDE),
                 Some(single) => (vectors * WIDE + single * size, size),
             };
-            // SAFETY: the caller's contract.
+            // SAFETY: the unit lies within both ranges, and is aligned to its `width`.
             unsafe { self.unit(members, self.dst + offset, self.src + offset, width) }
         });
     }
 
-    /// Does the first `bytes` if it is a sum of floats, with twice the loads in flight. The driver
-    /// would take too long to compile that for every type and operator.
+    /// The fast path for sums of floats, with twice the loads in flight. It does the first `bytes`,
+    /// and says whether it applied. The driver would take too long to compile this for every dtype
+    /// and op.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and the bytes are whole aligned vectors.
+    /// The members have both ranges, whose first `bytes` are whole aligned vectors.
     #[inline(always)]
     unsafe fn sum_floats(self, grid: Group, members: Members, bytes: usize) -> bool {
         let Self { kind, code, spread, dst, src, .. } = self;
@@ -83,11 +91,11 @@ impl Reduce {
                 unroll!(k in [0 1 2 3] {
                     if k == 0 || first + (k as u32) < members.count {
                         let from = members.on(first + k as u32, src);
-                        // SAFETY: the caller's contract.
+                        // SAFETY: both offsets are those of aligned vectors in the member's source.
                         units[k] = offsets.map(|at| unsafe { Streamed::load::<Bits>(from + at) });
                     }
                 });
-                // With a constant, the type is tested once and not once for each unit.
+                // Passing a constant tests the dtype once, instead of once for each unit.
                 match kind {
                     DataType::F16 => self.add(DataType::F16, &mut totals, units),
                     DataType::Bf16 => self.add(DataType::Bf16, &mut totals, units),
@@ -97,7 +105,7 @@ impl Reduce {
             }
             let results = [self.narrow(totals[0]), self.narrow(totals[1])];
             self.deliver(members, dst, |to| {
-                // SAFETY: the caller's contract.
+                // SAFETY: both offsets are those of aligned vectors in the destination.
                 unroll!(u in [0 1] { unsafe { Global::store::<Bits>(to + offsets[u], results[u]) } });
             });
         });
@@ -122,15 +130,17 @@ impl Reduce {
         }
     }
 
-    /// One thread has an offset on all members, so the source may be the destination.
+    /// Reduces one unit of `width` bytes. A single thread handles that offset on all members, so
+    /// the source may be the destination.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and both addresses are multiples of `width`.
+    /// The members have the unit at `src` and at `dst`, and both addresses are multiples of
+    /// `width`.
     #[inline(always)]
     unsafe fn unit(self, members: Members, dst: usize, src: usize, width: usize) {
         let (mut ahead, mut total) = ([Bits::default(); 4], Total::default());
         let (mut member, mut result) = (0, Bits::default());
-        // SAFETY: the caller's contract.
+        // SAFETY: each access is to a member's copy of an aligned unit of `width` bytes.
         unsafe {
             while member < members.count {
                 if width < WIDE {
@@ -190,7 +200,7 @@ impl Reduce {
                 }
             };
         }
-        // Signs matter to comparisons only, and widths not at all to the bitwise operators.
+        // Only comparisons depend on the sign, and the bitwise ops do not depend on the width.
         let low = match (self.kind, self.code) {
             (F16 | Bf16 | F32, _) => {
                 return [

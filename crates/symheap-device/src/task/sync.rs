@@ -1,39 +1,40 @@
-//! The steps of a stream's collective, before and after a launch's work.
+//! The synchronization of a stream collective, before and after a launch's work.
 //!
-//! The team's state counts the calls that are complete, and the host has a call on another stream
-//! wait for that count. Those in a graph have no turn in this order, and fail if they meet another.
+//! Stream collectives outside a CUDA graph get a per-team sequence number, their turn. The team's
+//! state counts the completed calls, and the host makes a call on another stream wait for that
+//! count. Calls in a graph have no turn, and fail if they run at the same time as another.
 
 use crate::abi::{self, Call, CollectiveArgs};
 use crate::arch::{self, Relaxed, own};
 use crate::collective::{Digest, Round};
 use crate::{Pe, Team, thread, warp};
 
-/// A launch's part in a collective.
+/// How a launch synchronizes with the other members of its collective.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CollectiveSync {
-    /// The team, which the work uses even if it does not meet.
+    /// The team, which the work uses even if the launch does not synchronize.
     pub team: Team,
     /// Which collective it is.
     pub call: Call,
-    /// Of its arguments.
+    /// The hash of its arguments.
     pub digest: u32,
-    /// Those that a message names.
+    /// The arguments that an error message names.
     pub collective_args: CollectiveArgs,
-    /// The number of the team's earlier calls that had a turn.
+    /// The call's sequence number: how many of the team's earlier calls had one.
     pub turn: u32,
-    /// Whether this call has one.
+    /// Whether this call has a sequence number.
     pub has_turn: bool,
-    /// Whether the team meets before the work.
+    /// Whether the team synchronizes before the work.
     pub opens: bool,
-    /// Whether it meets after the work, which ends the call.
+    /// Whether it synchronizes after the work, which ends the call.
     pub closes: bool,
-    /// The bytes that this PE gives to a collect.
+    /// The bytes that this PE contributes to a `collect`.
     pub share: usize,
 }
 
 impl CollectiveSync {
-    /// For work that is no part of a stream's collective.
+    /// No synchronization, for work that is not part of a stream collective.
     pub const NONE: Self = Self {
         team: Team::INVALID,
         call: Call::Sync,
@@ -46,31 +47,32 @@ impl CollectiveSync {
         share: 0,
     };
 
-    /// Does `work` between the steps. Each block's first warp awaits the first step, and that of
-    /// the last block to finish makes the second.
+    /// Runs `work` between the two barrier steps. The first warp of every block waits for the
+    /// opening step. The first warp of the last block to finish makes the closing step.
     #[inline(always)]
     pub(super) fn around(self, pe: Pe, work: impl FnOnce()) {
         let state = pe.handle.control() + self.team.state as usize;
-        let (meets, blocks) =
+        let (syncs, blocks) =
             ((self.opens || self.closes) && warp::rank() == 0, thread::blocks() as u32);
         let digest = Digest::of(self.call).on(self.collective_args).with(self.digest as usize);
         let resume = |epoch| {
             warp::sync();
             Round::resume(pe.warp(), self.team, digest, epoch)
         };
-        // SAFETY: these words are in the team's state.
+        // SAFETY: the epoch, the share and the arrival counter are aligned words in the team's
+        // state.
         unsafe {
             let mut epoch = 0;
-            if meets {
+            if syncs {
                 epoch = arch::read::<Relaxed, u32, u32>(state);
             }
-            if meets && self.opens {
+            if syncs && self.opens {
                 let leads = thread::block_rank() == 0;
                 if leads && warp::lane() == 0 {
                     arch::write::<Relaxed, usize, usize>(state + abi::TEAM_SHARE, self.share);
                 }
                 let mut round = resume(epoch);
-                round.meet_if(leads, !self.closes);
+                round.sync_if(leads, !self.closes);
                 epoch = round.epoch();
             }
             if self.opens {
@@ -80,7 +82,7 @@ impl CollectiveSync {
             if self.closes {
                 thread::sync_block();
             }
-            if !(meets && self.closes) {
+            if !(syncs && self.closes) {
                 return;
             }
             if blocks > 1 {
@@ -91,15 +93,16 @@ impl CollectiveSync {
                 }
             }
             let mut round = resume(epoch);
-            round.meet();
+            round.sync();
             if warp::lane() == warp::size() - 1 {
                 self.end_turn(pe, round.epoch());
             }
         }
     }
 
-    /// Lets the team's next call start, on whichever stream it is. The count and the team's `epoch` are
-    /// one word, so that whoever sees the first has the second too.
+    /// Lets the team's next call start, on whichever stream it is. The count of completed calls and
+    /// the team's `epoch` are stored as one word, so that whoever sees the new count also sees the
+    /// new epoch.
     #[inline(always)]
     pub(super) fn end_turn(self, pe: Pe, epoch: u32) {
         let word = u64::from(self.turn.wrapping_add(1)) << (8 * abi::TEAM_TURN) | u64::from(epoch);

@@ -1,4 +1,4 @@
-//! Atomics and waits, by one thread.
+//! The built-in kernel's atomics and waits, made by one thread.
 
 use core::panic::Location;
 
@@ -6,33 +6,38 @@ use super::load;
 use crate::abi::Topic;
 use crate::arch::{self, AmoOp, Fence, Generic, Ordered, Relaxed};
 use crate::element::DataType;
-use crate::poll::{self, Subject};
+use crate::poll::{self, WaitSite};
 use crate::{Cmp, Pe, bf16, f16, word};
 
-/// An atomic on PE `pe`, after all that came before it.
+/// An atomic on PE `pe`, ordered after all earlier work.
 #[derive(Clone, Copy)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Amo {
+    /// The word's dtype.
     pub kind: DataType,
+    /// The operation.
     pub op: AmoOp,
+    /// This PE's symmetric address of the word.
     pub at: usize,
+    /// The target PE's world number.
     pub pe: usize,
+    /// The operand, and the expected value of a compare-and-swap.
     pub operands: [u64; 2],
-    /// Where the old value goes, unless it is 0.
+    /// The address that receives the old value, or 0.
     pub answer: usize,
 }
 
 impl Amo {
     /// # Safety
-    /// As for [`Task::run`](super::Task::run).
+    /// `at` is an aligned symmetric word of the dtype, and `answer` is 0 or a writable 8-byte word.
     #[inline(always)]
     pub(super) unsafe fn run(self, this: Pe) {
         let Self { kind, op, at, pe, operands: [value, expected], answer } = self;
         arch::fence(Fence::Sequential);
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned word of the dtype on every PE, and `answer` is written only if
+        // it is not 0.
         unsafe {
-            let old = this.route_update(kind, op, at, [value, expected], pe, |at| {
+            let old = this.route_atomic(kind, op, at, [value, expected], pe, |at| {
                 macro_rules! perform {
                     ($($kind:ident $ty:ty,)*) => {
                         match kind {
@@ -50,34 +55,38 @@ impl Amo {
     }
 }
 
-/// A wait until each of `len` integers has compared so with its value.
+/// A wait until each of `len` integers has satisfied a comparison.
 #[derive(Clone, Copy)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Wait {
+    /// The words' dtype.
     pub kind: DataType,
+    /// The comparison.
     pub cmp: Cmp,
+    /// The address of the first word.
     pub at: usize,
+    /// The number of words.
     pub len: usize,
+    /// The value that each word is compared with.
     pub value: u64,
     /// The address of a value for each word, which replaces `value`, or 0.
     pub values: usize,
-    /// The address of an `i32` for each word, which leaves it out unless it is zero, or 0.
+    /// The address of an `i32` for each word, or 0. A word is skipped unless its status is zero.
     pub status: usize,
 }
 
 impl Wait {
     /// # Safety
-    /// As for [`Task::run`](super::Task::run).
+    /// `at` has `len` aligned elements, and so do `values` and `status` unless they are 0.
     #[inline(always)]
     pub(super) unsafe fn run(self, pe: Pe) {
         let Self { kind, cmp, at, len, value, values, status } = self;
         let (size, is_signed) =
             (kind.size(), matches!(kind, DataType::I16 | DataType::I32 | DataType::I64));
-        // Unsigned numbers in the same order.
+        // Maps each word to an unsigned 64-bit number with the same order.
         let key = |word: u64| word << (64 - 8 * size) ^ u64::from(is_signed) << 63;
         for i in 0..len {
-            // SAFETY: the caller's contract.
+            // SAFETY: `i` is below `len`, and each array that is read has `len` aligned elements.
             unsafe {
                 if status == 0 || arch::read::<Generic, i32, i32>(status + 4 * i) == 0 {
                     let own = (values != 0).then(|| load::<Generic>(values + i * size, size).0[0]);
@@ -85,7 +94,7 @@ impl Wait {
                     let seen = || load::<Ordered>(at, size).0[0];
                     poll::watch(
                         pe.handle,
-                        Subject { topic: Topic::word(cmp, kind), at, site: Location::caller() },
+                        WaitSite { topic: Topic::word(cmp, kind), at, site: Location::caller() },
                         || cmp.holds(key(seen()), key(value)).then_some(()),
                         #[inline(always)]
                         |values| values.set_all([at as u64, value, seen(), 1]),

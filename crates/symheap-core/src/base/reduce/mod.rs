@@ -111,8 +111,8 @@ impl ReduceOp {
     pub(crate) fn describe(number: u32) -> String {
         let other =
             || OTHERS.get((number >> 8).wrapping_sub(KINDS) as usize).unwrap_or(&"?").to_string();
-        let kind = DataType::from_code(number >> 8).map_or_else(other, |kind| format!("{kind:?}"));
-        let code = Code::from_code(number & 0xff).map_or("?".into(), |code| format!("{code:?}"));
+        let kind = DataType::from_code(number >> 8).map_or_else(other, |kind| kind.name().into());
+        let code = Code::from_code(number & 0xff).map_or("?", Code::name);
         format!("{code} of {kind}").to_lowercase()
     }
 

@@ -239,6 +239,7 @@ impl Scheduler {
                     grid_dim: blocks,
                     cluster_rank: cluster_rank as u32,
                     cluster_size: shape.count() as u32,
+                    is_builtin: grid.image.is_builtin,
                 };
                 let (warp, yielder) = (rank / WARP, Cell::new(std::ptr::null()));
                 let thread = Box::new(Thread {

@@ -15,6 +15,7 @@ use crate::{Result, device};
 pub fn image() -> &'static Image {
     static IMAGE: LazyLock<Image> = LazyLock::new(|| Image {
         compiled: Ok([include_bytes!("kernel.ptx"), b""]),
+        is_builtin: true,
         ..*kernel::serve().image()
     });
     &IMAGE

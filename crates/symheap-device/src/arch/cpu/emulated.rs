@@ -1,4 +1,4 @@
-//! What an emulated thread asks of its scheduler.
+//! The interface between an emulated GPU thread and the host's scheduler.
 
 use core::cell::Cell;
 use core::sync::atomic::{AtomicBool, Ordering};
@@ -27,23 +27,32 @@ pub enum Pause {
     Exit,
 }
 
-/// A thread's place in its launch.
+/// A thread's position in its launch.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct ThreadPosition {
+    /// The launch's handle.
     pub handle: Handle,
+    /// CUDA's `threadIdx`.
     pub thread_index: Dim3,
+    /// CUDA's `blockDim`.
     pub block_dim: Dim3,
+    /// CUDA's `blockIdx`.
     pub block_index: Dim3,
+    /// CUDA's `gridDim`.
     pub grid_dim: Dim3,
+    /// The block's rank in its cluster.
     pub cluster_rank: u32,
+    /// The blocks in a cluster.
     pub cluster_size: u32,
+    /// Whether the launch is of the library's built-in kernel.
+    pub is_builtin: bool,
 }
 
-/// Whether the emulators of this process hold puts back until something requires them.
+/// Whether this process's emulators delay puts until a release requires them, which exposes missing
+/// fences.
 pub static HOLDS_PUTS: AtomicBool = AtomicBool::new(false);
 
-/// One store of a put that is held back.
+/// One delayed store of a put.
 pub struct Put {
     at: usize,
     bits: Bits,
@@ -55,21 +64,25 @@ impl Put {
         Self { at, bits, store: Relaxed::store::<U> }
     }
 
+    /// Performs the store.
+    ///
     /// # Safety
-    /// The kernel that made it has not finished.
+    /// The kernel that issued the put has not finished.
     pub unsafe fn deliver(self) {
-        // SAFETY: the contract of the put holds for as long as its kernel runs.
+        // SAFETY: the put's target stays mapped while its kernel runs, and the kernel is still
+        // running.
         unsafe { (self.store)(self.at, self.bits) }
     }
 }
 
 /// One emulated thread. Addresses are aligned to 128 bytes and last as long as the block.
 pub trait Thread {
-    /// Where it is.
+    /// Its position in the launch.
     fn place(&self) -> &ThreadPosition;
-    /// Returns once the scheduler resumes it.
+    /// Yields, and returns when the scheduler resumes the thread.
     fn pause(&self, why: Pause);
-    /// A word for each lane of its warp. Two take turns, so one barrier an exchange is enough.
+    /// The warp's next mailbox, with a word for each lane. Two mailboxes alternate, so an exchange
+    /// needs only one barrier.
     fn next_mailbox(&self) -> &[Cell<u32>; WARP];
     /// The address of the block's shared array `id`.
     fn static_shared(&self, id: u64, bytes: usize) -> usize;
@@ -77,9 +90,9 @@ pub trait Thread {
     fn dynamic_shared(&self) -> (usize, usize);
     /// The address of the constant array `id`.
     fn constant(&self, id: u64, bytes: usize) -> usize;
-    /// Keeps `put` for later.
+    /// Delays `put`.
     fn hold(&self, put: Put);
-    /// Delivers all that its block is keeping.
+    /// Performs all puts that the thread's block has delayed.
     fn deliver(&self);
 }
 
@@ -87,7 +100,7 @@ std::thread_local! {
     static CURRENT: Cell<Option<*const dyn Thread>> = const { Cell::new(None) };
 }
 
-/// Says which emulated thread runs on this system thread.
+/// Sets the emulated thread that runs on this system thread.
 ///
 /// # Safety
 /// `thread` stays valid until it is replaced.
@@ -99,7 +112,7 @@ pub unsafe fn set_current(thread: Option<*const dyn Thread>) {
 /// Calls `f` on the running emulated thread, if there is one.
 #[inline]
 pub fn try_current<R>(f: impl FnOnce(&dyn Thread) -> R) -> Option<R> {
-    // SAFETY: the contract of `set_current`.
+    // SAFETY: `set_current` requires the pointer to stay valid until it is replaced.
     CURRENT.get().map(|thread| f(unsafe { &*thread }))
 }
 
@@ -113,7 +126,8 @@ pub(super) fn holds_puts() -> bool {
     HOLDS_PUTS.load(Ordering::Relaxed)
 }
 
-/// Comes before whatever releases, which on a GPU covers all that the block did.
+/// Performs the delayed puts. Every release calls this first, since on a GPU it covers all that the
+/// block did.
 #[inline]
 pub(super) fn deliver() {
     if holds_puts() {

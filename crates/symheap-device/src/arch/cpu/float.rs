@@ -13,8 +13,8 @@ macro_rules! functions {
     )*};
 }
 
-// `min` and `max` leave the sign of a zero open, and the GPU puts -0 below +0. With no branch, a
-// host's reduction is vectorised.
+// Rust's `min` and `max` leave the sign of a zero unspecified, while the GPU orders -0 below +0.
+// These have no branch, so that the host's reductions vectorize.
 functions! {
     min_f32(a, b): f32 => select_unpredictable(a.is_nan() | (b < a) | (a == b) & b.is_sign_negative(), b, a),
     max_f32(a, b): f32 => -min_f32(-a, -b),

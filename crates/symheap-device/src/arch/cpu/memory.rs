@@ -28,7 +28,7 @@ macro_rules! access {
         impl Load for $way {
             #[inline]
             unsafe fn load<U>(at: usize) -> Bits {
-                // SAFETY: the caller's contract.
+                // SAFETY: `load` requires a mapped and aligned unit, and each word is inside it.
                 let word = |at| unsafe { with_word!(unit::<U>(), at, |word| word.load($load) as _) };
                 Bits([word(at), if unit::<U>() == 16 { word(at + 8) } else { 0 }])
             }
@@ -41,7 +41,8 @@ macro_rules! access {
                     deliver();
                 }
                 for i in 0..unit::<U>().div_ceil(8) {
-                    // SAFETY: the caller's contract.
+                    // SAFETY: `store` requires a mapped, aligned and unborrowed unit, and each word
+                    // is inside it.
                     unsafe { with_word!(unit::<U>(), at + 8 * i, |word| word.store(bits.0[i] as _, $store)) }
                 }
             }
@@ -58,31 +59,32 @@ access! {
     Ordered => Acquire, Release;
 }
 
-/// The stores of a put, which need not be seen before a release. If asked to, the emulator sees to
-/// it that those to other PEs are not.
+/// The stores of a put, which need not be visible before a release. If asked to, the emulator
+/// delays those to other PEs until then.
 pub struct Posted<S>(PhantomData<S>);
 
 impl<S: Store> Store for Posted<S> {
     #[inline]
     unsafe fn store<U>(at: usize, bits: Bits) {
         if !(holds_puts() && hold(Put::of::<U>(at, bits), at)) {
-            // SAFETY: the caller's contract.
+            // SAFETY: `at` is a mapped, aligned and unborrowed unit, as `store` requires.
             unsafe { S::store::<U>(at, bits) }
         }
     }
 }
 
+/// Delays `put` if it goes to another PE, and says whether it did.
 #[inline(never)]
 fn hold(put: Put, at: usize) -> bool {
     current(|thread| (!thread.place().handle.is_own(at)).then(|| thread.hold(put)).is_some())
 }
 
 #[inline]
-pub fn fence(kind: Fence) {
-    if !matches!(kind, Fence::Acquire) {
+pub fn fence(order: Fence) {
+    if !matches!(order, Fence::Acquire) {
         deliver();
     }
-    core::sync::atomic::fence(match kind {
+    core::sync::atomic::fence(match order {
         Fence::Acquire => Acquire,
         Fence::Release => Release,
         Fence::AcquireRelease => AcqRel,
@@ -90,26 +92,27 @@ pub fn fence(kind: Fence) {
     });
 }
 
+/// Orders later stores after earlier loads.
 #[inline]
 pub fn after_used_loads() {
     core::sync::atomic::fence(Acquire);
 }
 
-/// Does `op` in one instruction, or returns `None` and leaves it to the caller's loop.
+/// Does `op` in one instruction, or returns `None` if the caller must use a compare-and-swap loop.
 ///
 /// # Safety
-/// As on the GPU.
+/// `at` is an aligned heap word of dtype `dtype`.
 #[inline(always)]
 pub unsafe fn update(
-    kind: DataType,
+    dtype: DataType,
     op: AmoOp,
     _fetch: bool,
     at: usize,
     value: u64,
 ) -> Option<u64> {
-    let bytes = kind.size();
-    let is_float = matches!(kind, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64);
-    // SAFETY: the caller's contract.
+    let bytes = dtype.size();
+    let is_float = matches!(dtype, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64);
+    // SAFETY: `at` is an aligned word of `bytes`, and heap words are only accessed atomically.
     Some(unsafe {
         with_word!(bytes, at, |word| match op {
             AmoOp::Swap => word.swap(value as _, AcqRel),
@@ -125,14 +128,15 @@ pub unsafe fn update(
 /// The word at `at` if `wanted`, and otherwise 0.
 ///
 /// # Safety
-/// As on the GPU.
+/// If `wanted`, `at` is an aligned word of the control block.
 #[inline]
 pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the word is read only if it is wanted, and then it is in the control block.
     if wanted { unsafe { crate::arch::read::<Global, u32, u32>(at) } } else { 0 }
 }
 
-/// It reaches all, but saying so of the heaps only lets tests take both ways.
+/// Whether the host can copy from and to `at`. The emulator's host reaches all memory, but saying
+/// so only of the heaps lets tests cover both paths.
 #[inline]
 pub fn host_reaches(handle: crate::abi::Handle, at: usize) -> bool {
     handle.is_own(at)
@@ -141,11 +145,11 @@ pub fn host_reaches(handle: crate::abi::Handle, at: usize) -> bool {
 /// If `wanted`, stores `value` at the address that `pointer` holds, and traps.
 ///
 /// # Safety
-/// As on the GPU.
+/// `pointer` is in the control block, and holds the address of a word that kernels may write.
 #[inline]
 pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
     if wanted {
-        // SAFETY: the caller's contract.
+        // SAFETY: `pointer` is in the control block, and the word that it points to is writable.
         unsafe {
             let at = Global::load::<usize>(pointer).0[0] as usize;
             Relaxed::store::<u32>(at, u64::from(value).into());
@@ -154,11 +158,13 @@ pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
     }
 }
 
+/// Stores `new` if the word holds `expected`, and returns what it held.
+///
 /// # Safety
 /// `at` is an aligned heap word of `T`'s size.
 #[inline]
 pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned word of `T`'s size, and heap words are only accessed atomically.
     unsafe {
         with_word!(size_of::<T>(), at, |word| {
             let (Ok(old) | Err(old)) =
@@ -168,55 +174,80 @@ pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
     }
 }
 
+/// Adds to a signal, releasing what came before.
+///
 /// # Safety
 /// `at` is an aligned heap word of 8 bytes.
 #[inline]
 pub unsafe fn add_release(at: usize, value: u64) {
     deliver();
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned 8-byte word, and heap words are only accessed atomically.
     unsafe { AtomicU64::from_ptr(at as *mut _) }.fetch_add(value, Release);
 }
 
-/// Operations on 4-byte words that only this PE's kernels use. The caller vouches for `at`.
+/// Atomics on control block words that only this PE's kernels use.
 pub mod own {
     use super::{Acquire, AtomicU32, AtomicU64, Ordering, Release, deliver};
 
+    /// Swaps, with no ordering.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline]
     pub unsafe fn swap(at: usize, value: u32) -> u32 {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.swap(value, Ordering::Relaxed)
     }
 
+    /// Sets the word to 1, acquires, and says whether it was 0.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline]
     pub unsafe fn lock(at: usize) -> bool {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.swap(1, Acquire) == 0
     }
 
+    /// Adds, releasing what came before.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline]
     pub unsafe fn add_release(at: usize, value: u32) -> u32 {
         deliver();
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.fetch_add(value, Release)
     }
 
+    /// Increments modulo `count`, releasing and acquiring. Returns what the word held.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline]
     pub unsafe fn arrive(at: usize, count: u32) -> u32 {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
         let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
         word.update(Ordering::AcqRel, Acquire, |old| (old + 1) % count)
     }
 
-    /// The word has 8 bytes.
+    /// Adds, with no ordering.
+    ///
+    /// # Safety
+    /// `at` is an aligned 8-byte word of the control block.
     #[inline]
     pub unsafe fn count(at: usize, value: u64) {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 8-byte word that is only accessed atomically.
         unsafe { AtomicU64::from_ptr(at as *mut _) }.fetch_add(value, Ordering::Relaxed);
     }
 
+    /// Loads and acquires.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline]
     pub unsafe fn load_acquire(at: usize) -> u32 {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
         unsafe { AtomicU32::from_ptr(at as *mut _) }.load(Acquire)
     }
 }

@@ -1,4 +1,5 @@
-//! The emulator's side: each GPU thread is a coroutine that the host runtime schedules.
+//! The emulator's back end, in which each GPU thread is a coroutine that the host runtime
+//! schedules.
 
 pub mod emulated;
 mod float;

@@ -1,4 +1,4 @@
-//! Where a thread is, how it meets the others, and how it waits.
+//! Thread indices, barriers, warp exchanges and clocks. The PTX back end documents each function.
 
 use core::cell::Cell;
 use std::sync::OnceLock;
@@ -8,8 +8,8 @@ use super::emulated::{Pause, WARP, current, deliver, try_current};
 use crate::abi::Handle;
 use crate::{Dim3, warp};
 
-/// A thread that is stuck polls about once in a millisecond.
-pub const POLLS_PER_LOOK: u32 = 64;
+/// A blocked emulated thread polls about once a millisecond.
+pub const POLLS_PER_ABORT_CHECK: u32 = 64;
 
 macro_rules! from_place {
     ($($name:ident: $ty:ty,)*) => {$(
@@ -27,6 +27,7 @@ from_place! {
     grid_dim: Dim3,
     cluster_rank: u32,
     cluster_size: u32,
+    is_builtin: bool,
 }
 
 pub fn module_handle() -> Handle {
@@ -62,7 +63,7 @@ pub fn sync_cluster() {
     current(|thread| thread.pause(Pause::Cluster));
 }
 
-/// Posts `value` for the warp, and returns what `pick` makes of all lanes' values.
+/// Posts `value` to the warp's mailbox, and returns what `pick` computes from all lanes' values.
 fn exchange(value: u32, pick: impl FnOnce(&[Cell<u32>; WARP]) -> u32) -> u32 {
     current(|thread| {
         let mailbox = thread.next_mailbox();
@@ -80,13 +81,13 @@ pub fn ballot(vote: bool) -> u32 {
     exchange(vote.into(), |votes| (0..warp::size()).map(|lane| votes[lane].get() << lane).sum())
 }
 
-/// Emulated lanes gain nothing by staying together.
+/// Emulated lanes gain nothing by staying converged, so each decides for itself.
 #[inline]
-pub fn go_on(needed: bool) -> bool {
+pub fn warp_any(needed: bool) -> bool {
     needed
 }
 
-/// Only this thread ends. The emulator stops the others when the job fails.
+/// Ends only this thread. The emulator stops the others when the job fails.
 pub fn trap() -> ! {
     loop {
         current(|thread| thread.pause(Pause::Exit));
@@ -96,7 +97,7 @@ pub fn trap() -> ! {
 /// An emulated stream runs its grids one after another.
 pub fn await_earlier_grids() {}
 
-/// Not a clock, so that a schedule can be replayed.
+/// Counts calls instead of time, so that a schedule can be replayed.
 pub fn ticks() -> u32 {
     std::thread_local! {
         static TICKS: Cell<u32> = const { Cell::new(0) };
@@ -114,16 +115,16 @@ pub fn pause(stuck: bool) {
 }
 
 #[inline]
-pub fn here(value: u32) -> u32 {
+pub fn opaque(value: u32) -> u32 {
     value
 }
 
 #[inline]
-pub fn moved(at: usize, high: u32) -> usize {
+pub fn add_high(at: usize, high: u32) -> usize {
     at.wrapping_add((high as usize) << 32)
 }
 
 #[inline]
-pub fn advanced(at: usize, step: u32) -> usize {
+pub fn add_offset(at: usize, step: u32) -> usize {
     at.wrapping_add(step as usize)
 }

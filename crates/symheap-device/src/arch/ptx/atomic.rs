@@ -1,4 +1,4 @@
-//! Read-modify-write operations on heap words. Values travel as their bits.
+//! Atomic read-modify-write operations on heap words. Values are passed as their bits.
 
 use core::arch::asm;
 
@@ -35,20 +35,27 @@ macro_rules! swap {
     }};
 }
 
-/// Does `op` in one instruction and returns the old value if `fetch`, or returns `None`, having
-/// done nothing, if no instruction gives the exact result. Fetching acquires.
+/// Does `op` in one instruction, and returns the old value if `fetch`. A fetching operation
+/// acquires. If no instruction gives the exact result, it does nothing and returns `None`.
 ///
 /// # Safety
-/// `at` is an aligned heap word of that kind.
+/// `at` is an aligned heap word of dtype `dtype`.
 #[inline(always)]
-pub unsafe fn update(kind: DataType, op: AmoOp, fetch: bool, at: usize, value: u64) -> Option<u64> {
+pub unsafe fn update(
+    dtype: DataType,
+    op: AmoOp,
+    fetch: bool,
+    at: usize,
+    value: u64,
+) -> Option<u64> {
     use {AmoOp::*, DataType::*};
     // The f32 unit flushes subnormals. With an operand of 2^-100 or more, a subnormal old value
     // is lost in rounding anyway, and the sum is zero or normal.
     let flush_is_harmless = || (value as u32 >> 23) & 0xff >= 127 - 100;
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned word in global memory, and each instruction has the width of
+    // `dtype`.
     Some(unsafe {
-        match (op, kind) {
+        match (op, dtype) {
             (Swap, U32 | I32 | F32) => swap!("exch.b32 {}, [{}], {};", reg32, u32, at, value),
             (Swap, U64 | I64 | F64) => swap!("exch.b64 {}, [{}], {};", reg64, u64, at, value),
             (Add, U32 | I32) => update!("add.u32", reg32, u32, fetch, at, value),
@@ -79,7 +86,7 @@ pub unsafe fn update(kind: DataType, op: AmoOp, fetch: bool, at: usize, value: u
 #[inline(always)]
 fn is_sm_90() -> bool {
     let yes: u32;
-    // SAFETY: sets its output only.
+    // SAFETY: the instruction only sets its output register.
     unsafe {
         asm!("mov.u32 {0}, 0; // sm_90: mov.u32 {0}, 1;", out(reg32) yes, options(pure, nomem))
     };
@@ -87,11 +94,11 @@ fn is_sm_90() -> bool {
 }
 
 /// # Safety
-/// As for [`update`], and [`is_sm_90`] holds.
+/// `at` is an aligned `bf16` in a heap, and [`is_sm_90`] holds.
 #[inline(always)]
 unsafe fn add_bf16(fetch: bool, at: usize, value: u16) -> u16 {
     let mut old = 0;
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned `bf16` in global memory, and the GPU has the sm_90 instruction.
     unsafe {
         if fetch {
             asm!(
@@ -114,7 +121,7 @@ unsafe fn add_bf16(fetch: bool, at: usize, value: u16) -> u16 {
 /// `at` is an aligned heap word of `T`'s size, which is 2, 4 or 8.
 #[inline(always)]
 pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned word in global memory, and the instruction has the width of `T`.
     unsafe {
         match const { size_of::<T>() } {
             2 => swap!("cas.b16 {}, [{}], {}, {};", reg16, u16, at, expected, new),
@@ -130,19 +137,22 @@ pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
 /// `at` is an aligned heap word of 8 bytes.
 #[inline(always)]
 pub unsafe fn add_release(at: usize, value: u64) {
-    // SAFETY: the caller's contract.
+    // SAFETY: `at` is an aligned 8-byte word in global memory.
     unsafe { asm!("red.release.sys.global.add.u64 [{}], {};", in(reg64) at, in(reg64) value) }
 }
 
-/// Operations on 4-byte words that only this PE's GPU uses. The caller vouches for `at`.
+/// Atomics at GPU scope, on control block words that only this PE's kernels use.
 pub mod own {
     use super::asm;
 
-    /// Swaps, and orders nothing.
+    /// Swaps, with no ordering.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline(always)]
     pub unsafe fn swap(at: usize, value: u32) -> u32 {
         let old;
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
         unsafe {
             asm!(
                 "atom.relaxed.gpu.global.exch.b32 {}, [{}], {}; // own",
@@ -153,10 +163,13 @@ pub mod own {
     }
 
     /// Sets the word to 1, acquires, and says whether it was 0.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline(always)]
     pub unsafe fn lock(at: usize) -> bool {
         let old: u32;
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
         unsafe {
             asm!("atom.acquire.gpu.global.exch.b32 {}, [{}], 1; // own", out(reg32) old, in(reg64) at);
         }
@@ -164,10 +177,13 @@ pub mod own {
     }
 
     /// Adds, releasing what came before.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline(always)]
     pub unsafe fn add_release(at: usize, value: u32) -> u32 {
         let old;
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
         unsafe {
             asm!(
                 "atom.release.gpu.global.add.u32 {}, [{}], {}; // own",
@@ -177,11 +193,14 @@ pub mod own {
         old
     }
 
-    /// Counts round from 0 to below `count`, releasing and acquiring. Returns what the word held.
+    /// Increments modulo `count`, releasing and acquiring. Returns what the word held.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline(always)]
     pub unsafe fn arrive(at: usize, count: u32) -> u32 {
         let old;
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
         unsafe {
             asm!(
                 "atom.acq_rel.gpu.global.inc.u32 {}, [{}], {}; // own",
@@ -191,20 +210,26 @@ pub mod own {
         old
     }
 
-    /// Adds to a word of 8 bytes, and orders nothing.
+    /// Adds, with no ordering.
+    ///
+    /// # Safety
+    /// `at` is an aligned 8-byte word of the control block.
     #[inline(always)]
     pub unsafe fn count(at: usize, value: u64) {
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 8-byte word in global memory.
         unsafe {
             asm!("red.relaxed.gpu.global.add.u64 [{}], {}; // own", in(reg64) at, in(reg64) value)
         }
     }
 
     /// Loads and acquires.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
     #[inline(always)]
     pub unsafe fn load_acquire(at: usize) -> u32 {
         let value;
-        // SAFETY: the caller's contract.
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
         unsafe {
             asm!("ld.acquire.gpu.global.u32 {}, [{}]; // own", out(reg32) value, in(reg64) at);
         }

@@ -9,7 +9,7 @@ macro_rules! instructions {
         #[inline(always)]
         pub fn $name($($arg: $ty),+) -> $ty {
             let result;
-            // SAFETY: arithmetic on registers.
+            // SAFETY: the instruction only reads and writes its register operands.
             unsafe { asm!($text, out($class) result, $(in($class) $arg,)+ options(pure, nomem)) };
             result
         }
@@ -38,7 +38,7 @@ instructions! {
 macro_rules! narrow {
     ($text:literal, $x:expr) => {{
         let bits;
-        // SAFETY: arithmetic on registers.
+        // SAFETY: the instruction only reads and writes its register operands.
         unsafe { asm!($text, out(reg16) bits, in(reg32) $x, options(pure, nomem)) };
         bits
     }};
@@ -57,7 +57,7 @@ pub fn to_bf16(x: f32) -> bf16 {
 #[inline(always)]
 pub fn from_f16(x: f16) -> f32 {
     let wide;
-    // SAFETY: arithmetic on registers.
+    // SAFETY: the instruction only reads and writes its register operands.
     unsafe {
         asm!("cvt.f32.f16 {}, {};", out(reg32) wide, in(reg16) x.to_bits(), options(pure, nomem));
     }

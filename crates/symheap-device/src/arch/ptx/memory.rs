@@ -14,7 +14,8 @@ macro_rules! load {
             unsafe fn load<U>(at: usize) -> Bits {
                 let low: u64;
                 let mut high = 0;
-                // SAFETY: the caller's contract. A narrow load fills its register with zeros.
+                // SAFETY: `load` requires a mapped and aligned unit in this state space. A narrow
+                // load zero-extends, so all of `low` is set.
                 unsafe {
                     match const { unit::<U>() } {
                         1 => asm!(concat!($op, ".u8 {}, [{}];"), out(reg64) low, in(reg64) at),
@@ -39,7 +40,8 @@ macro_rules! store {
             #[inline(always)]
             unsafe fn store<U>(at: usize, Bits([low, high]): Bits) {
                 let narrow = low as u32;
-                // SAFETY: the caller's contract.
+                // SAFETY: `store` requires a mapped, aligned and unborrowed unit in this state
+                // space.
                 unsafe {
                     match const { unit::<U>() } {
                         1 => asm!(concat!($op, ".u8 [{}], {};"), in(reg64) at, in(reg32) narrow),
@@ -66,7 +68,7 @@ load! {
     Ordered => "ld.acquire.sys.global",
 }
 
-#[cfg(feature = "_leaves")]
+#[cfg(feature = "_intrinsics")]
 load! {
     crate::arch::Settled => "ld.global.nc",
 }
@@ -78,14 +80,15 @@ store! {
     Ordered => "st.release.sys.global",
 }
 
-/// The stores of a put, which need not be seen before a release. Here that takes no doing.
+/// The stores of a put, which need not be visible before a release. On a GPU they are ordinary
+/// stores.
 pub type Posted<S> = S;
 
 #[inline(always)]
-pub fn fence(kind: Fence) {
-    // SAFETY: a fence has no operands.
+pub fn fence(order: Fence) {
+    // SAFETY: a fence has no operands, and accesses no memory.
     unsafe {
-        match kind {
+        match order {
             Fence::Acquire => asm!("fence.acq_rel.sys; // sm_90: fence.acquire.sys;"),
             Fence::Release => asm!("fence.acq_rel.sys; // sm_90: fence.release.sys;"),
             Fence::AcquireRelease => asm!("fence.acq_rel.sys;"),
@@ -94,19 +97,20 @@ pub fn fence(kind: Fence) {
     }
 }
 
-/// Keeps later stores behind the loads whose values have been used. A GPU issues a thread's
-/// instructions in order, and guesses no value, so that takes no doing.
+/// Orders later stores after the loads whose values have been used. This needs no instruction,
+/// since a GPU issues a thread's instructions in order and does not speculate on values.
 #[inline(always)]
 pub fn after_used_loads() {}
 
 /// The word at `at` if `wanted`, and otherwise 0. There is no branch.
 ///
 /// # Safety
-/// If wanted, it is a word of the control block that no running kernel changes.
+/// If `wanted`, `at` is a word of the control block that no running kernel changes.
 #[inline(always)]
 pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
     let word;
-    // SAFETY: the caller's contract.
+    // SAFETY: the load is predicated on `wanted`, and then reads a mapped word that does not
+    // change.
     unsafe {
         asm!(
             "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; mov.b32 {0}, 0; @p ld.global.nc.u32 {0}, [{2}]; }}",
@@ -116,11 +120,11 @@ pub unsafe fn load_if(wanted: bool, at: usize) -> u32 {
     word
 }
 
-/// Whether the host can copy from and to the address `at`, as it cannot in shared or local memory.
+/// Whether the host can copy from and to the address `at`. It cannot in shared or local memory.
 #[inline(always)]
 pub fn host_reaches(_: Handle, at: usize) -> bool {
     let is_global: u32;
-    // SAFETY: looks at an address only.
+    // SAFETY: the instruction classifies the address without accessing it.
     unsafe {
         asm!(
             "{{ .reg .pred p; isspacep.global p, {1}; selp.u32 {0}, 1, 0, p; }}",
@@ -136,7 +140,7 @@ pub fn host_reaches(_: Handle, at: usize) -> bool {
 /// `pointer` is in the control block, and holds the address of a word that kernels may write.
 #[inline(always)]
 pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
-    // SAFETY: the caller's contract.
+    // SAFETY: `pointer` is in the control block, and the word that it points to is writable.
     unsafe {
         asm!(
             "{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {}, 0; @p ld.global.u64 a, [{}];",
@@ -149,11 +153,11 @@ pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
 
 // `symheap-build` declares each `symheap_{shared,const}_ID_BYTES` that a kernel names.
 
-/// The block's shared array of `N` times `T` that `ID` stands for.
+/// The address of the block's shared array `ID`, which has `N` elements of `T`.
 #[inline(always)]
 pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
     let at;
-    // SAFETY: takes an address only.
+    // SAFETY: the instruction takes a variable's address, and accesses no memory.
     unsafe {
         asm!(
             "cvta.shared.u64 {}, symheap_shared_{}_{};",
@@ -167,7 +171,7 @@ pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
 #[inline(always)]
 pub fn dynamic_shared() -> (usize, usize) {
     let (at, bytes): (usize, u32);
-    // SAFETY: takes an address and reads a special register.
+    // SAFETY: the instructions take an address and read a special register, and access no memory.
     unsafe {
         asm!(
             "cvta.shared.u64 {}, symheap_dynamic_shared;",
@@ -178,11 +182,12 @@ pub fn dynamic_shared() -> (usize, usize) {
     (at, bytes as usize)
 }
 
-/// The constant array of `N` times `T` that `ID` stands for, to be read through [`Const`].
+/// The address of the constant array `ID`, which has `N` elements of `T`. Read it through
+/// [`Const`].
 #[inline(always)]
 pub fn constant<T, const N: usize, const ID: u64>() -> usize {
     let at;
-    // SAFETY: takes an address only.
+    // SAFETY: the instruction takes a variable's address, and accesses no memory.
     unsafe {
         asm!(
             "mov.u64 {}, symheap_const_{}_{};",
@@ -192,25 +197,31 @@ pub fn constant<T, const N: usize, const ID: u64>() -> usize {
     at
 }
 
-/// The PE that loaded this module, for code that was not handed a handle.
+/// The handle of the PE that loaded this module, for code that was not passed one.
 #[inline(always)]
 pub fn module_handle() -> Handle {
     let word;
     // SAFETY: `symheap-build` declares the variable, and the loader sets it before any launch.
-    #[cfg(not(feature = "_leaves"))]
+    #[cfg(not(feature = "_intrinsics"))]
     unsafe {
         asm!("ld.const.u64 {}, [symheap_pe];", out(reg64) word, options(pure, nomem));
     }
-    // SAFETY: the page begins with the handle, from before any launch.
-    #[cfg(feature = "_leaves")]
+    // SAFETY: the page is mapped, and begins with the handle, before any launch.
+    #[cfg(feature = "_intrinsics")]
     unsafe {
         asm!("ld.global.nc.u64 {}, [{}];", out(reg64) word, in(reg64) crate::abi::PAGE, options(pure, nomem));
     }
     Handle(word)
 }
 
-/// The same in code that hosts run too.
+/// The module's handle, for code that the host runs too. On a GPU there always is one.
 #[inline(always)]
 pub fn handle_if_in_kernel() -> Option<Handle> {
     Some(module_handle())
+}
+
+/// Whether this code is the library's built-in kernel.
+#[inline(always)]
+pub fn is_builtin() -> bool {
+    cfg!(feature = "_builtin")
 }

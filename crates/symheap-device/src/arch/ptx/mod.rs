@@ -1,8 +1,8 @@
-//! NVIDIA GPUs, from sm_80 on.
+//! The back end for NVIDIA GPUs, from sm_80 on.
 //!
-//! `core`'s atomics lose their ordering and scope on this target, so every shared access is
-//! written out. A line of the form `a; // sm_90: b;` is valid as it stands, and the loader
-//! takes `b` on GPUs that have it.
+//! The atomics of `core` lose their ordering and scope on this target, so every shared access is
+//! inline PTX. A line of the form `a; // sm_90: b;` is valid as it stands, and the loader replaces
+//! it by `b` on sm_90 and later.
 
 mod atomic;
 mod float;

@@ -1,16 +1,18 @@
-//! Where a thread is, how it meets the others, and how it waits.
+//! Thread indices, barriers, warp exchanges and clocks.
 
 use core::arch::asm;
 
 use crate::Dim3;
 
-/// About a millisecond: the abort word is in host memory, a trip over the bus.
-pub const POLLS_PER_LOOK: u32 = 4096;
+/// The polls between two reads of the abort word, about a millisecond. The word is in host memory,
+/// so each read crosses the bus.
+pub const POLLS_PER_ABORT_CHECK: u32 = 4096;
 
 macro_rules! special {
     ($text:expr) => {{
         let value: u32;
-        // SAFETY: reads a special register. Not `pure`, for the reason that `here` gives.
+        // SAFETY: it only reads a special register. It is not `pure`, for the reason that `opaque`
+        // gives.
         unsafe { asm!($text, out(reg32) value, options(nomem)) };
         value
     }};
@@ -46,32 +48,32 @@ pub fn cluster_size() -> u32 {
     special!("mov.u32 {0}, 1; // sm_90: mov.u32 {0}, %cluster_nctarank;")
 }
 
-// A mask of all lanes suits a short warp too, and saves checking the mask at run time.
+// A mask of all lanes is valid for a short warp too, and saves checking the mask at run time.
 #[inline(always)]
 pub fn sync_warp() {
-    // SAFETY: has no operand.
+    // SAFETY: a barrier accesses no memory.
     unsafe { asm!("bar.warp.sync -1;") }
 }
 
-/// The aligned barrier. After the other kind, a warp that parted in a wait stays parted, and runs
-/// all later code once for each part. This one needs a whole warp at one instruction, so it must
-/// be the intrinsic, which LLVM knows not to duplicate, and not assembly.
+/// The aligned block barrier. After the unaligned one, a warp that diverged in a wait stays
+/// diverged, and runs all later code once for each part. This one needs the whole warp at one
+/// instruction, so it uses LLVM's intrinsic, which LLVM does not duplicate, instead of assembly.
 #[inline(always)]
 pub fn sync_block() {
-    // SAFETY: has no operand.
+    // SAFETY: a barrier accesses no memory.
     unsafe { core::arch::nvptx::_syncthreads() }
 }
 
 #[inline(always)]
 pub fn sync_cluster() {
-    // SAFETY: has no operand.
+    // SAFETY: a barrier accesses no memory.
     unsafe { asm!("barrier.sync 0; // sm_90: barrier.cluster.arrive; barrier.cluster.wait;") }
 }
 
 #[inline(always)]
 pub fn shuffle(value: u32, from: u32) -> u32 {
     let got;
-    // SAFETY: has no memory operand.
+    // SAFETY: the instruction has only register operands.
     unsafe {
         asm!(
             "shfl.sync.idx.b32 {}, {}, {}, 31, -1;",
@@ -84,7 +86,7 @@ pub fn shuffle(value: u32, from: u32) -> u32 {
 #[inline(always)]
 pub fn ballot(vote: bool) -> u32 {
     let votes;
-    // SAFETY: has no memory operand.
+    // SAFETY: the instructions have only register operands.
     unsafe {
         asm!(
             "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.ballot.b32 {}, p, -1; }}",
@@ -94,12 +96,12 @@ pub fn ballot(vote: bool) -> u32 {
     votes
 }
 
-/// Whether to go round a loop again, given whether this lane needs to. The whole warp calls this,
-/// and stays together: lanes that left one by one would run on one by one.
+/// Whether to repeat a loop, given whether this lane needs to. The whole warp calls this and stays
+/// converged: lanes that left one by one would also run the following code one by one.
 #[inline(always)]
-pub fn go_on(needed: bool) -> bool {
+pub fn warp_any(needed: bool) -> bool {
     let any: u32;
-    // SAFETY: has no memory operand.
+    // SAFETY: the instructions have only register operands.
     unsafe {
         asm!(
             "{{ .reg .pred p; setp.ne.u32 p, {}, 0; vote.sync.any.pred p, p, -1; selp.u32 {}, 1, 0, p; }}",
@@ -112,15 +114,15 @@ pub fn go_on(needed: bool) -> bool {
 /// Ends all of the context's work, and makes every later CUDA call of the process fail.
 #[inline(always)]
 pub fn trap() -> ! {
-    // SAFETY: ends the thread, which owns nothing.
+    // SAFETY: a trap never returns, and the thread owns nothing that must be dropped.
     unsafe { asm!("trap;", options(noreturn)) }
 }
 
-/// Leaves a leaf for the report that `symheap-bindings` puts behind it.
-#[cfg(feature = "_leaves")]
+/// Jumps out of a device intrinsic, to the report code that `symheap-bindings` appends to it.
+#[cfg(feature = "_intrinsics")]
 #[inline(always)]
 pub fn go_to_report(fault: u32, a: usize, b: usize) -> ! {
-    // SAFETY: the generated assembly has these registers and this label.
+    // SAFETY: the block that `symheap-bindings` generates declares these registers and this label.
     unsafe {
         asm!(
             "mov.b32 fault0, {}; mov.b64 fault1, {}; mov.b64 fault2, {}; bra fault;",
@@ -132,15 +134,15 @@ pub fn go_to_report(fault: u32, a: usize, b: usize) -> ! {
 /// Waits for the stream's earlier grids, which a launch may have been allowed to overtake.
 #[inline(always)]
 pub fn await_earlier_grids() {
-    // SAFETY: has no operand.
+    // SAFETY: the instruction only waits, and accesses no memory.
     unsafe { asm!("// sm_90: griddepcontrol.wait;") }
 }
 
-/// A counter that moves on quickly.
+/// The multiprocessor's cycle counter.
 #[inline(always)]
 pub fn ticks() -> u32 {
     let now;
-    // SAFETY: reads a special register.
+    // SAFETY: it only reads a special register.
     unsafe { asm!("mov.u32 {}, %clock;", out(reg32) now, options(nomem)) };
     now
 }
@@ -148,46 +150,48 @@ pub fn ticks() -> u32 {
 #[inline(always)]
 pub fn nanoseconds() -> u64 {
     let now;
-    // SAFETY: reads a special register.
+    // SAFETY: it only reads a special register.
     unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nomem)) };
     now
 }
 
-/// Lets other threads run, which a GPU does unasked.
+/// Lets other threads run. A GPU schedules them by itself.
 #[inline(always)]
 pub fn pause(_stuck: bool) {}
 
-/// `value`, such that LLVM computes nothing from it before this point.
+/// An optimization barrier: returns `value`, but LLVM computes nothing from it before this point.
 ///
-/// LLVM takes registers to be endless, and hoists all it can out of a loop: a call in a kernel's
-/// main loop would hold dozens for its whole length. `ptxas` sees through this, and hoists wisely.
+/// LLVM assumes unlimited registers, and hoists all that it can out of a loop, so a call in a
+/// kernel's main loop would hold dozens of them throughout. `ptxas` sees through the barrier, and
+/// hoists only what pays.
 #[inline(always)]
-pub fn here(value: u32) -> u32 {
+pub fn opaque(value: u32) -> u32 {
     let same;
-    // SAFETY: copies a register.
+    // SAFETY: the instruction only copies a register.
     unsafe { asm!("mov.b32 {}, {};", out(reg32) same, in(reg32) value, options(nomem)) };
     same
 }
 
-/// The address `at` with `high` added to its high half, wrapping. Like [`here`], it stays put.
+/// Adds `high`, wrapping, to the high half of the address `at`. Like [`opaque`], it is never hoisted,
+/// so adding 0 is the optimization barrier for an address.
 #[inline(always)]
-pub fn moved(at: usize, high: u32) -> usize {
-    let moved;
-    // SAFETY: arithmetic on registers.
+pub fn add_high(at: usize, high: u32) -> usize {
+    let add_high;
+    // SAFETY: the instructions have only register operands.
     unsafe {
         asm!(
             "{{ .reg .b32 l, h; mov.b64 {{l, h}}, {}; add.u32 h, h, {}; mov.b64 {}, {{l, h}}; }}",
-            in(reg64) at, in(reg32) high, out(reg64) moved, options(nomem),
+            in(reg64) at, in(reg32) high, out(reg64) add_high, options(nomem),
         );
     }
-    moved
+    add_high
 }
 
-/// The address `step` bytes after `at`. Like [`here`], it stays put.
+/// Adds `step` bytes to the address `at`. Like [`opaque`], it is never hoisted.
 #[inline(always)]
-pub fn advanced(at: usize, step: u32) -> usize {
+pub fn add_offset(at: usize, step: u32) -> usize {
     let later;
-    // SAFETY: arithmetic on registers.
+    // SAFETY: the instruction has only register operands.
     unsafe {
         asm!("mad.wide.u32 {}, {}, 1, {};", out(reg64) later, in(reg32) step, in(reg64) at, options(nomem));
     }

@@ -1,4 +1,4 @@
-/* The device library's functions as inline assembly, compiled from its Rust source. */
+/* The device intrinsics: the device library's functions as inline assembly, compiled from its Rust source. */
 #pragma once
 
 /* One-way fences came with CUDA 12.8. */
@@ -7,7 +7,7 @@
 #else
 #define SYMHEAP_SM_90(newer, portable) portable
 #endif
-/* nvcc's default target is older than the instruction. This rounds to nearest even too. */
+/* nvcc's default target predates the instruction. The fallback also rounds to nearest even. */
 #if __CUDA_ARCH__ >= 800
 #define SYMHEAP_TO_BF16(to, from) "cvt.rn.bf16.f32 " to "," from ";"
 #else

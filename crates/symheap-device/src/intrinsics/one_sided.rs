@@ -1,23 +1,24 @@
-//! Transfers, signals, atomics and ordering.
+//! The intrinsics of transfers, signals, atomics and ordering.
 
 use bytemuck::Pod;
 
 use super::{group, locate, this};
 use crate::abi::{AmoOp, Fault, Handle};
 use crate::fault::require;
-use crate::observe::{Traffic, audit};
-use crate::route::Peer;
+use crate::observe::{Traffic, check_allocated};
+use crate::peer::Peer;
 use crate::sealed::Sealed;
 use crate::{
     Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, arch, bf16, f16,
 };
 
-/// The world, for addresses as a C program has them.
+/// The world's route for addresses as a C or Python program has them, which may be global variables
+/// or not symmetric at all.
 #[derive(Clone, Copy)]
-pub struct Program<const N: usize> {
+pub struct ForeignRoute<const N: usize> {
     /// Bytes in an element.
     size: usize,
-    /// The elements that the call reaches on the peer. With none, programs pass any address.
+    /// The elements that the call accesses on the peer. If there are none, any address will do.
     len: usize,
     /// The address and length of its local side, if it has one.
     local: [(usize, usize); N],
@@ -25,7 +26,7 @@ pub struct Program<const N: usize> {
     signal: usize,
 }
 
-impl<const N: usize> Program<N> {
+impl<const N: usize> ForeignRoute<N> {
     #[inline(always)]
     pub fn new<T>(len: usize, local: [(usize, usize); N]) -> Self {
         Self { size: size_of::<T>(), len, local, signal: 0 }
@@ -37,8 +38,8 @@ impl<const N: usize> Program<N> {
     }
 }
 
-impl<const N: usize> Sealed for Program<N> {}
-impl<const N: usize> Route for Program<N> {
+impl<const N: usize> Sealed for ForeignRoute<N> {}
+impl<const N: usize> Route for ForeignRoute<N> {
     #[inline(always)]
     fn team(self, handle: Handle) -> Team {
         World.team(handle)
@@ -46,13 +47,13 @@ impl<const N: usize> Route for Program<N> {
 
     #[inline(always)]
     fn peer(self, handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Peer {
-        if !handle.is_host(at) & handle.is_plain(pe) {
+        if !handle.is_host(at) & handle.is_fast_peer(pe) {
             return Peer::in_segment(handle, at, pe as u32);
         }
         core::hint::cold_path();
-        // `moved` keeps all this in the cold branch.
-        let (at, bytes_of) = (arch::moved(at, 0), |len: usize| {
-            if N == 0 { self.size } else { arch::moved(len, 0).saturating_mul(self.size) }
+        // `add_high` keeps these computations from being hoisted out of the cold branch.
+        let (at, bytes_of) = (arch::add_high(at, 0), |len: usize| {
+            if N == 0 { self.size } else { arch::add_high(len, 0).saturating_mul(self.size) }
         });
         let bytes = if self.signal != 0 && at == self.signal { 8 } else { bytes_of(self.len) };
         let (own, is_symmetric) = locate(handle, at);
@@ -60,9 +61,9 @@ impl<const N: usize> Route for Program<N> {
         let is_own = (pe == handle.world()[0] as usize) & arch::host_reaches(handle, at);
         let is_allowed = is_symmetric | is_own & !handle.checks();
         require(is_allowed || bytes == 0, Fault::NotSymmetric, at, 0);
-        audit(handle, own, bytes);
+        check_allocated(handle, own, bytes);
         if let Some(&(local, len)) = self.local.first() {
-            audit(handle, local, bytes_of(len));
+            check_allocated(handle, local, bytes_of(len));
         }
         Peer::look_up(handle, own, pe, traffic)
     }
@@ -78,16 +79,16 @@ impl<const N: usize> Route for Program<N> {
     }
 }
 
-/// The thread that reaches one `T`.
+/// The calling thread, for a call on a single `T`.
 #[inline(always)]
-fn thread<T>(handle: Handle) -> Pe<Program<0>> {
-    this(handle).with(Program::new::<T>(1, []))
+fn thread<T>(handle: Handle) -> Pe<ForeignRoute<0>> {
+    this(handle).with(ForeignRoute::new::<T>(1, []))
 }
 
-/// For a transfer between `far` `T`s of a peer and `local`.
+/// The route of a transfer between `local` and `on_peer` elements on a peer.
 #[inline(always)]
-fn moving<T: Pod>(far: usize, local: Span<T>) -> Program<1> {
-    Program::new::<T>(far, [(local.at, local.len())])
+fn moving<T: Pod>(on_peer: usize, local: Span<T>) -> ForeignRoute<1> {
+    ForeignRoute::new::<T>(on_peer, [(local.at, local.len())])
 }
 
 /// The local side of a transfer, which may be a global variable.
@@ -96,23 +97,27 @@ fn moving<T: Pod>(far: usize, local: Span<T>) -> Program<1> {
 /// The program has `len` `T`s at `at`.
 #[inline(always)]
 unsafe fn local<T: Pod>(handle: Handle, at: usize, len: usize) -> Span<T> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the program has `len` `T`s there, and `locate` returns an alias of the same memory.
     unsafe { Span::unchecked(locate(handle, at).0, len) }
 }
 
+/// The peer's side of a transfer, whose address the route checks later.
+///
 /// # Safety
-/// It is used with a [`Program`] only. If the elements are symmetric, they are in one buffer.
+/// The view is used only with a [`ForeignRoute`]. If the elements are symmetric, they are in one buffer.
 #[inline(always)]
 unsafe fn view<T: Element>(at: usize, len: usize) -> View<T> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the route translates the address, and checks that it is symmetric, before any access.
     unsafe { View::unchecked(at, len) }
 }
 
+/// A single element on a peer.
+///
 /// # Safety
-/// As for [`view`].
+/// The result is used only with a [`ForeignRoute`], and `at` is aligned for `T`.
 #[inline(always)]
 unsafe fn slot<T: Element>(at: usize) -> Slot<T> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the element is aligned, and its route checks the address before any access.
     unsafe { view::<T>(at, 1) }.at(0)
 }
 
@@ -123,81 +128,85 @@ fn signal(op: i32, value: u64) -> Signal {
     signal.unwrap_or(Signal::Add(value))
 }
 
-/// The elements that `count` of them span at `stride`.
+/// The length of the range that `count` elements span at `stride`.
 #[inline(always)]
 fn span(count: usize, stride: isize) -> usize {
     require(stride > 0, Fault::ZeroStride, 0, 0);
     count.checked_sub(1).map_or(0, |gaps| gaps.saturating_mul(stride as usize).saturating_add(1))
 }
 
-leaves! {
+intrinsics! {
     for<T: Number> in [1 u8, 2 u16, 4 u32, 8 u64]
 
     fn p(handle: Handle, dst: usize, value: u64, pe: i32) {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires an aligned element at `dst`, and `thread` routes it.
         thread::<T>(handle).p(unsafe { slot(dst) }, T::from_word(value), pe as usize);
     }
 
     fn g(handle: Handle, src: usize, pe: i32) -> u64 {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires an aligned element at `src`, and `thread` routes it.
         thread::<T>(handle).g::<T>(unsafe { slot(src) }, pe as usize).to_word()
     }
 
     fn put(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires `len` elements on both sides, and `moving` routes `dst`.
         let (dst, src) = unsafe { (view::<T>(dst, len), local(handle, src, len)) };
         moving(len, src).group(handle, scope).put_nbi(dst, src, pe as usize);
     }
 
     fn get(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires `len` elements on both sides, and `moving` routes `src`.
         let (dst, src) = unsafe { (local(handle, dst, len), view::<T>(src, len)) };
         moving(len, dst).group(handle, scope).get_nbi(dst, src, pe as usize);
     }
 
     fn put_signal(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, word: usize, value: u64, op: i32, pe: i32) {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires `len` elements on both sides and an aligned signal, and
+        // `moving` routes `dst` and `word`.
         let (dst, src, word) = unsafe { (view::<T>(dst, len), local(handle, src, len), slot(word)) };
-        let movers = Program { signal: word.at, ..moving(len, src) }.group(handle, scope);
+        let movers = ForeignRoute { signal: word.at, ..moving(len, src) }.group(handle, scope);
         movers.put_signal_nbi(dst, src, word, signal(op, value), pe as usize);
     }
 }
 
-leaves! {
+intrinsics! {
     for<T: Pod> in [1 u8, 2 u16, 4 u32, 8 u64, 16 [u64; 2]]
 
     fn iput(handle: Handle, scope: u32, dst: usize, src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
-        let (far, near) = (span(count, dst_stride), span(count, src_stride));
-        // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (view::<T>(dst, far), local::<T>(handle, src, near)) };
-        let movers = moving(far, src).group(handle, scope);
+        let (on_peer, on_self) = (span(count, dst_stride), span(count, src_stride));
+        // SAFETY: the C call requires each side to span its strided elements, and `moving` routes
+        // `dst`.
+        let (dst, src) = unsafe { (view::<T>(dst, on_peer), local::<T>(handle, src, on_self)) };
+        let movers = moving(on_peer, src).group(handle, scope);
         movers.iput(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 
     fn iget(handle: Handle, scope: u32, dst: usize, src: usize, dst_stride: isize, src_stride: isize, count: usize, pe: i32) {
-        let (near, far) = (span(count, dst_stride), span(count, src_stride));
-        // SAFETY: the contract of the C call.
-        let (dst, src) = unsafe { (local::<T>(handle, dst, near), view::<T>(src, far)) };
-        let movers = moving(far, dst).group(handle, scope);
+        let (on_self, on_peer) = (span(count, dst_stride), span(count, src_stride));
+        // SAFETY: the C call requires each side to span its strided elements, and `moving` routes
+        // `src`.
+        let (dst, src) = unsafe { (local::<T>(handle, dst, on_self), view::<T>(src, on_peer)) };
+        let movers = moving(on_peer, dst).group(handle, scope);
         movers.iget(dst, src, dst_stride as usize, src_stride as usize, count, pe as usize);
     }
 }
 
-leaves! {
+intrinsics! {
     for<T: Number> in ["u32" u32, "i32" i32, "u64" u64, "i64" i64, "f16" f16, "bf16" bf16, "f32" f32, "f64" f64]
 
     /// `op` is an [`AmoOp`]. The result is the old value if `fetch` is not 0.
     fn atomic(handle: Handle, op: u32, fetch: u32, at: usize, value: u64, expected: u64, pe: i32) -> u64 {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the header passes a valid op, the C call requires an aligned word, and `thread`
+        // routes it.
         let (op, word) = unsafe { (AmoOp::from_code(op).unwrap_unchecked(), slot::<T>(at)) };
         let operands = [T::from_word(value), T::from_word(expected)];
         thread::<T>(handle).update(op, fetch != 0, word.at, operands, pe as usize).to_word()
     }
 }
 
-leaves! {
+intrinsics! {
     fn signal_op(handle: Handle, word: usize, value: u64, op: i32, pe: i32) {
-        // SAFETY: the contract of the C call.
+        // SAFETY: the C call requires an aligned signal at `word`, and `thread` routes it.
         thread::<u64>(handle).signal_op(unsafe { slot(word) }, signal(op, value), pe as usize);
     }
 

@@ -1,23 +1,29 @@
-//! The calls as leaf functions, which `symheap-bindings` turns into inline assembly for other
-//! languages. A leaf takes and returns integers, and has no stack and no call.
+//! The device intrinsics: the calls as functions that `symheap-bindings` turns into inline assembly
+//! for CUDA C++ and Python. An intrinsic takes and returns integers, and has no stack and makes no
+//! call.
 //!
-//! Scopes and operators are operands. They are constants where a leaf is used, so that the
-//! assembler keeps only what that call needs.
+//! Scopes and operators are operands. They are constants where an intrinsic is used, so the
+//! assembler keeps only the code that the call needs.
 //!
-//! The contract of them all is that of the C call. The handle is what the leaf `handle` gave.
+//! The `handle` of every intrinsic is what the intrinsic `handle` returned, and its other arguments
+//! meet the requirements of the C call that it implements.
 
 #![allow(clippy::too_many_arguments)]
 
-/// Exports a function as the leaf of its name, or for each type as the leaf `NAME_VARIANT`.
+/// Exports a function as the intrinsic of its name, or for each type as the intrinsic
+/// `NAME_VARIANT`.
 macro_rules! export {
     (@each [$($variant:literal $ty:ty),*] $function:ident $parameters:tt $result:tt) => {
         $(export!(@one concat!(stringify!($function), "_", $variant), $function::<$ty>, $parameters $result);)*
     };
     (@one $name:expr, $function:expr, ($($parameter:ident: $ty:ty),*) ($($result:ty)?)) => {
         const _: () = {
-            #[unsafe(export_name = concat!("symheap_leaf_", $name))]
-            unsafe extern "C" fn leaf($($parameter: $ty),*) $(-> $result)? {
-                // SAFETY: the contract of the C call.
+            /// # Safety
+            /// The arguments meet the requirements of the C call.
+            #[unsafe(export_name = concat!("symheap_intrinsic_", $name))]
+            unsafe extern "C" fn intrinsic($($parameter: $ty),*) $(-> $result)? {
+                // SAFETY: the generated headers pass the PE's handle, and the arguments of the C
+                // call unchanged.
                 unsafe { $function($($parameter),*) }
             }
         };
@@ -25,15 +31,21 @@ macro_rules! export {
 }
 
 /// Defines functions and exports them: as they are, or for each of a list of types `T`.
-macro_rules! leaves {
+macro_rules! intrinsics {
     (for<T: $bound:ident> in $types:tt $($(#[$doc:meta])* fn $name:ident $parameters:tt $(-> $result:ty)? $body:block)*) => {$(
         $(#[$doc])*
+        ///
+        /// # Safety
+        /// The arguments meet the requirements of the C call.
         #[inline(always)]
         unsafe fn $name<T: $bound> $parameters $(-> $result)? $body
         export!(@each $types $name $parameters ($($result)?));
     )*};
     ($($(#[$doc:meta])* fn $name:ident $parameters:tt $(-> $result:ty)? $body:block)*) => {$(
         $(#[$doc])*
+        ///
+        /// # Safety
+        /// The arguments meet the requirements of the C call.
         #[inline(always)]
         unsafe fn $name $parameters $(-> $result)? $body
         export!(@one stringify!($name), $name, $parameters ($($result)?));
@@ -51,14 +63,16 @@ use core::mem::offset_of;
 use crate::abi::{self, Fault, Handle, PageHeader, PageTeam};
 use crate::arch::{self, Bits, Global, Settled};
 use crate::fault::require;
-use crate::observe::audit;
+use crate::observe::check_allocated;
 use crate::{Element, Group, Pe, Scope, Team, View, World};
 
+/// The calling PE.
 #[inline(always)]
 fn this(handle: Handle) -> Pe {
     Pe { handle, route: World, in_kernel: PhantomData }
 }
 
+/// The scope that the generated headers number `code`.
 #[inline(always)]
 fn scope(code: u32) -> Scope {
     match code {
@@ -73,25 +87,27 @@ fn group(handle: Handle, code: u32) -> Group {
     this(handle).group(scope(code))
 }
 
-/// The team of C's handle. It has no members if this PE is not one, or if it was destroyed.
+/// The team whose C handle is `team`. It has no members if this PE is not one, or if it was
+/// destroyed.
 #[inline(always)]
 fn team(handle: Handle, team: i32) -> Team {
     if team == 0 {
         return Team::world(handle);
     }
-    // SAFETY: the page has an entry for any handle, and any bits are one.
+    // SAFETY: `page_team` maps any handle to an entry of the page, and any bits are a valid entry.
     let entry = unsafe { arch::read::<Settled, PageTeam, Bits>(abi::PAGE + abi::page_team(team)) };
     if entry.handle == team { entry.team } else { Team::INVALID }
 }
 
-/// The address by which kernels reach the program's `at`, and whether that is symmetric.
+/// Translates the program's address `at` to the one by which kernels reach it, and says whether it
+/// is symmetric.
 #[inline(always)]
 fn locate(handle: Handle, at: usize) -> (usize, bool) {
     if !handle.is_host(at) {
         return (at, true);
     }
     core::hint::cold_path();
-    // SAFETY: a field of the page.
+    // SAFETY: each offset is that of a field in the page's header, which is always mapped.
     let field = |offset| unsafe { arch::read::<Global, usize, usize>(abi::PAGE + offset) };
     let offset = at.wrapping_sub(field(offset_of!(PageHeader, variables)));
     if offset < field(offset_of!(PageHeader, variable_bytes)) {
@@ -100,7 +116,7 @@ fn locate(handle: Handle, at: usize) -> (usize, bool) {
     (at, handle.is_in_segment(at, field(offset_of!(PageHeader, host_segment))))
 }
 
-/// The same for `len` `T`s, which a checked job holds against their block.
+/// Like [`locate`] for `len` `T`s, which a checked job also checks against the allocation table.
 #[inline(always)]
 fn locate_all<T>(handle: Handle, at: usize, len: usize) -> (usize, bool) {
     if !handle.is_host(at) & !handle.checks() {
@@ -108,28 +124,29 @@ fn locate_all<T>(handle: Handle, at: usize, len: usize) -> (usize, bool) {
     }
     core::hint::cold_path();
     let (own, is_symmetric) = locate(handle, at);
-    audit(handle, own, len.saturating_mul(size_of::<T>()));
+    check_allocated(handle, own, len.saturating_mul(size_of::<T>()));
     (own, is_symmetric)
 }
 
-/// Elements that peers reach. With none, programs pass any address.
+/// A view of elements that peers access, which must be symmetric. If there are none, any address
+/// will do.
 ///
 /// # Safety
-/// If they are symmetric, they are in one buffer.
+/// If the elements are symmetric, they are in one buffer.
 #[inline(always)]
 unsafe fn shared<T: Element>(handle: Handle, at: usize, len: usize) -> View<T> {
     let (own, is_symmetric) = locate_all::<T::Value>(handle, at, len);
     require(is_symmetric || len == 0, Fault::NotSymmetric, at, 0);
-    // SAFETY: the caller's contract.
+    // SAFETY: the elements were just found to be symmetric or none, and so are in one buffer.
     unsafe { View::unchecked(own, len) }
 }
 
-/// Elements that only this PE reaches. NVSHMEM lets them be in any global memory, and so do we.
+/// A view of elements that only this PE accesses. As in NVSHMEM, they may be in any global memory.
 ///
 /// # Safety
-/// They are in global memory.
+/// The `len` elements at `at` are in global memory.
 #[inline(always)]
 unsafe fn private<T: Element>(handle: Handle, at: usize, len: usize) -> View<T> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the elements are in global memory, which a view's accesses reach.
     unsafe { View::unchecked(locate_all::<T::Value>(handle, at, len).0, len) }
 }

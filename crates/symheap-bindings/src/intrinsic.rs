@@ -1,70 +1,78 @@
-//! The device library's leaf functions, as blocks of inline assembly.
+//! Turns the PTX of the device intrinsics into blocks of inline assembly.
 //!
-//! A body loses the `%` of its registers, reads operands in place of its parameters, and jumps to
-//! its end in place of returning. Its failures go to one copy of the leaf `report` behind it.
+//! In a body, registers lose their `%`, loads of parameters become reads of operands, and a return
+//! becomes a jump to the end. Every failure jumps to one copy of the intrinsic `report`, which is
+//! appended to the block.
 
-const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/leaves.ptx"));
-const PREFIX: &str = "symheap_leaf_";
+const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/intrinsics.ptx"));
+const PREFIX: &str = "symheap_intrinsic_";
 /// A line `a; // sm_90: b;` stands for `b` from sm_90 on.
 pub const ALTERNATIVE: &str = "// sm_90:";
 
 /// One or more instructions, in which `%N` is operand N and `%%` a percent sign.
 pub struct Line {
     pub portable: String,
+    /// The instructions for any GPU from sm_80 on.
     /// What replaces it from sm_90 on.
     pub sm_90: Option<String>,
 }
 
-pub struct Leaf {
+/// A device intrinsic, parsed and rewritten.
+pub struct Intrinsic {
     pub name: &'static str,
-    /// In bits. It is operand 0, and the parameters come after it.
+    /// The width of the result in bits. The result is operand 0, and the parameters follow it.
     pub result: Option<u32>,
+    /// The width of each parameter in bits.
     pub parameters: Vec<u32>,
     pub body: Vec<Line>,
 }
 
-/// All leaves, or none if the toolchain could not compile for GPUs.
-pub fn all() -> Vec<Leaf> {
+/// All intrinsics, or none if the toolchain could not compile for GPUs.
+pub fn all() -> Vec<Intrinsic> {
     let functions = PTX.split("\n.visible .func").skip(1);
-    functions.filter_map(|function| Leaf::parse(function.split("\n}\n").next()?)).collect()
+    functions.filter_map(|function| Intrinsic::parse(function.split("\n}\n").next()?)).collect()
 }
 
-/// The bits of the first `.b32` or its like in `text`.
+/// The width of the first PTX type, such as `.b32`, in `text`.
 fn bits(text: &str) -> Option<u32> {
     let mut words = text.split(|c: char| !c.is_alphanumeric());
     words.find_map(|word| word.strip_prefix(['b', 'u', 's'])?.parse().ok())
 }
 
-/// The leaf `report`, and the others.
-pub fn split(leaves: &[Leaf]) -> Option<(&Leaf, impl Iterator<Item = &Leaf>)> {
-    let is_report = |leaf: &&Leaf| leaf.name == "report";
-    Some((leaves.iter().find(is_report)?, leaves.iter().filter(move |leaf| !is_report(leaf))))
+/// Separates the intrinsic `report` from the others.
+pub fn split(intrinsics: &[Intrinsic]) -> Option<(&Intrinsic, impl Iterator<Item = &Intrinsic>)> {
+    let is_report = |intrinsic: &&Intrinsic| intrinsic.name == "report";
+    Some((
+        intrinsics.iter().find(is_report)?,
+        intrinsics.iter().filter(move |intrinsic| !is_report(intrinsic)),
+    ))
 }
 
-impl Leaf {
+impl Intrinsic {
     fn parse(function: &'static str) -> Option<Self> {
         let (head, body) = function.split_once("\n{\n")?;
         let (before, name) = head.split_once(PREFIX)?;
         let (name, parameters) = name.split_once('(')?;
         let declared = |text: &str| bits(text.split_once(".param")?.1);
         let parameters = parameters.lines().filter_map(declared).collect();
-        let mut leaf = Self { name, result: declared(before), parameters, body: Vec::new() };
+        let mut intrinsic = Self { name, result: declared(before), parameters, body: Vec::new() };
         for forbidden in ["call", ".local", "anon_", "brx."] {
-            assert!(!body.contains(forbidden), "{name} is not a leaf: it has `{forbidden}`");
+            assert!(!body.contains(forbidden), "{name} cannot be inlined: it has `{forbidden}`");
         }
         for line in body.lines() {
             let (portable, sm_90) = match line.split_once(ALTERNATIVE) {
-                Some((portable, sm_90)) => (portable, Some(leaf.rewrite(sm_90))),
+                Some((portable, sm_90)) => (portable, Some(intrinsic.rewrite(sm_90))),
                 None => (line.split("//").next()?, None),
             };
-            let portable = leaf.rewrite(portable);
+            let portable = intrinsic.rewrite(portable);
             if !portable.is_empty() || sm_90.is_some() {
-                leaf.body.push(Line { portable, sm_90 });
+                intrinsic.body.push(Line { portable, sm_90 });
             }
         }
-        Some(leaf)
+        Some(intrinsic)
     }
 
+    /// Rewrites one line of PTX for use in inline assembly.
     fn rewrite(&self, line: &str) -> String {
         let line = line.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ",");
         let mut pieces = line.split('%');
@@ -96,7 +104,8 @@ impl Leaf {
         }
     }
 
-    /// A load may be narrower than its parameter, start inside it, and fill a wider register.
+    /// Rewrites the load of a parameter as a read of its operand. The load may be narrower than the
+    /// parameter, start inside it, and fill a wider register.
     fn read_operand(&self, load: &str, operands: &str) -> String {
         let (register, place) =
             operands.trim_end_matches("];").split_once(",[").expect("a load has a place");
@@ -125,8 +134,9 @@ impl Leaf {
         self.body.iter().any(|line| line.portable.contains(text))
     }
 
-    /// What stands before and after the body in a block of assembly. A leaf that may fail has
-    /// `report` behind it, which is that leaf's body [on registers](Self::on_registers).
+    /// The text before and after the body in a block of assembly. If the intrinsic can fail, the
+    /// second includes `report`, which is the body of that intrinsic [on
+    /// registers](Self::on_registers).
     pub fn frame(&self, report: &str) -> [String; 2] {
         if !self.has("bra fault;") {
             return ["{{".into(), "}done:}".into()];
@@ -138,7 +148,7 @@ impl Leaf {
         ]
     }
 
-    /// A `line` of its body, with the register `{name}N` in place of each operand N.
+    /// Rewrites a `line` of the body to use the register `{name}N` in place of each operand N.
     pub fn on_registers(&self, name: &str, line: &str) -> String {
         let operands = self.parameters.len() + usize::from(self.result.is_some());
         (0..operands).rev().fold(line.into(), |line: String, i| {
@@ -152,7 +162,7 @@ impl Leaf {
         !effects.into_iter().any(|effect| self.has(effect))
     }
 
-    /// The last two operands of `report`: its name without the type, as bytes.
+    /// The intrinsic's name without its type suffix, packed into the last two operands of `report`.
     fn spelling(&self) -> [u64; 2] {
         let typed =
             self.name.rsplit_once('_').filter(|(_, ty)| ty.ends_with(|c: char| c.is_ascii_digit()));
@@ -163,5 +173,35 @@ impl Leaf {
             .for_each(|(to, byte)| *to = byte);
         let all = u128::from_le_bytes(bytes);
         [all as u64, (all >> 64) as u64]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Intrinsic;
+
+    #[test]
+    fn a_function_becomes_inline_assembly() {
+        let intrinsic = Intrinsic::parse(concat!(
+            " (.param .b32 func_retval0) symheap_intrinsic_rank_u32(\n",
+            ".param .b64 symheap_intrinsic_rank_u32_param_0\n)\n{\n",
+            "ld.param.b64 %rd1, [symheap_intrinsic_rank_u32_param_0];\n",
+            "$L__BB7_1:\n",
+            "mov.u32 %r1, %tid.x;\n",
+            "st.param.b32 [func_retval0], %r1;\n",
+            "ret;",
+        ))
+        .unwrap();
+        assert_eq!(
+            (intrinsic.name, intrinsic.result, &intrinsic.parameters[..]),
+            ("rank_u32", Some(32), &[64][..])
+        );
+        let body: Vec<_> = intrinsic.body.iter().map(|line| &line.portable).collect();
+        assert_eq!(
+            body,
+            ["mov.b64 rd1,%1;", "L1:", "mov.u32 r1,%%tid.x;", "mov.b32 %0,r1;", "bra done;"]
+        );
+        assert!(intrinsic.is_pure());
+        assert_eq!(intrinsic.spelling(), [u64::from_le_bytes(*b"rank\0\0\0\0"), 0]);
     }
 }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._prefix import PREFIX
 
-FOLDER = PREFIX / "share" / "symheap" / "leaves"
+FOLDER = PREFIX / "share" / "symheap" / "intrinsics"
 #: A line `a // sm_90: b` stands for `b` from sm_90 on.
 ALTERNATIVE = "// sm_90:"
 
@@ -31,7 +31,7 @@ def _read(name: str) -> str:
 
 
 @functools.cache
-def leaf(name: str, sm_90: bool) -> Assembly:
+def intrinsic(name: str, sm_90: bool) -> Assembly:
     traits, *lines = _read(f"{name}.ptx").splitlines()
     text = "\n".join(line.split(ALTERNATIVE)[-1 if sm_90 else 0] for line in lines)
     return Assembly(text, "returns" in traits, "pure" in traits)
@@ -39,5 +39,5 @@ def leaf(name: str, sm_90: bool) -> Assembly:
 
 @functools.cache
 def code(enumeration: str, variant: str) -> int:
-    """The library's number for one of its `operators`, `updates` or `faults`."""
+    """The library's number for one of its `reduce_ops`, `amo_ops` or `faults`."""
     return int(json.loads(_read("codes.json"))[enumeration].index(variant))

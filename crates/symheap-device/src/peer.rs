@@ -1,0 +1,310 @@
+//! The one place that decides whether a peer is remote, and the two paths to its memory.
+//!
+//! A call resolves its target to a [`Peer`], and then runs its operation through [`with_path!`].
+//! A PE of this node is reached by loads and stores ([`Direct`]), and a remote one by requests to
+//! this PE's proxy thread ([`Proxied`]).
+
+use crate::abi::{self, AmoOp, DataType, Fault, Handle};
+use crate::arch::{self, Global, Ordered, Posted, Relaxed, Store};
+use crate::copy::DEEP;
+use crate::fault::require;
+use crate::membership::require_member;
+use crate::observe::Traffic;
+use crate::{Group, Number, Pe, Route, Source, proxy};
+
+/// Whether the PE with this `entry` in the [peer table](abi::PEERS) is on another node.
+#[inline(always)]
+pub fn is_remote(entry: u16) -> bool {
+    entry & abi::IS_REMOTE != 0
+}
+
+/// A symmetric address, resolved on a peer.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    /// The mapped address, or for a remote PE its [remote address](proxy::remote_address).
+    pub at: usize,
+    is_proxied: bool,
+}
+
+impl Peer {
+    /// The memory that is mapped at `at`.
+    #[inline(always)]
+    pub fn direct(at: usize) -> Self {
+        Self { at, is_proxied: false }
+    }
+
+    /// This PE's symmetric address `at`, on the PE of this node that has segment `segment`.
+    #[inline(always)]
+    pub fn in_segment(handle: Handle, at: usize, segment: u32) -> Self {
+        Self::direct(handle.on(segment, at))
+    }
+
+    /// Resolves `at` on any PE of any job, by the peer table. Remote traffic is not counted here,
+    /// since the host counts it.
+    #[inline(always)]
+    #[track_caller]
+    pub fn look_up(handle: Handle, at: usize, pe: usize, traffic: Traffic) -> Self {
+        let entry = handle.look_up(at, pe);
+        require(entry.is_some(), Fault::NoSuchPe, pe, handle.world()[1] as usize);
+        if !traffic.is_empty() {
+            require_member(handle, at, pe);
+        }
+        let entry = entry.unwrap_or(0);
+        if is_remote(entry) {
+            return Self { at: proxy::remote_address(at, pe), is_proxied: true };
+        }
+        traffic.count(handle, entry as u8 as usize);
+        Self::in_segment(handle, at, (entry as u8).into())
+    }
+
+    /// Whether it takes the proxied path. Operations use [`with_path!`] instead of asking.
+    #[inline(always)]
+    pub fn is_proxied(self) -> bool {
+        self.is_proxied
+    }
+
+    /// Sends a peer of this node down the proxied path too if `needs_proxy` says so, as an atomic on
+    /// host memory does.
+    #[inline(always)]
+    pub fn or_proxied(self, needs_proxy: impl FnOnce() -> bool) -> Self {
+        Self { is_proxied: self.is_proxied || needs_proxy(), ..self }
+    }
+
+    /// Another resolved address on the same peer.
+    #[inline(always)]
+    pub fn at_address(self, at: usize) -> Self {
+        Self { at, ..self }
+    }
+}
+
+/// Evaluates `$body` with `$path` as the [`Path`] to `$peer`. A function that took closures would
+/// lose the caller's line, which error messages name.
+macro_rules! with_path {
+    ($peer:expr, |$path:ident| $body:expr) => {{
+        let peer: $crate::peer::Peer = $peer;
+        if peer.is_proxied() {
+            let $path = $crate::peer::Proxied(peer.at);
+            $body
+        } else {
+            let $path = $crate::peer::Direct(peer.at);
+            $body
+        }
+    }};
+}
+pub(crate) use with_path;
+
+/// The one-sided operations on an address of a peer.
+pub trait Path {
+    /// Reads a `T`.
+    ///
+    /// # Safety
+    /// The address has an aligned `T`, for which any bits are valid.
+    unsafe fn read<T>(self, handle: Handle) -> T;
+
+    /// Writes a `T`. A direct write uses the stores of `S`.
+    ///
+    /// # Safety
+    /// The address has an aligned `T`, which has no padding.
+    unsafe fn write<S: Store, T>(self, handle: Handle, value: T);
+
+    /// Puts `len` elements from `src`. A direct put has `depth` loads in flight in each thread.
+    ///
+    /// # Safety
+    /// The address and `src` each have `len` aligned elements.
+    #[track_caller]
+    unsafe fn put<T, S: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        depth: u32,
+        src: usize,
+        len: usize,
+    );
+
+    /// Gets `len` elements into `dst`.
+    ///
+    /// # Safety
+    /// The address and `dst` each have `len` aligned elements, and `dst` may be written.
+    #[track_caller]
+    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize);
+
+    /// Reads a word atomically, and acquires.
+    ///
+    /// # Safety
+    /// The address has an aligned `T`.
+    unsafe fn atomic_fetch<T: Number>(self, handle: Handle) -> T;
+
+    /// Writes a word atomically.
+    ///
+    /// # Safety
+    /// The address has an aligned `T`.
+    unsafe fn atomic_set<T: Number>(self, handle: Handle, value: T);
+
+    /// Does any atomic on PE `pe`, and returns the old value. A direct one is left to `perform`.
+    ///
+    /// # Safety
+    /// The address has an aligned word of dtype `dtype`.
+    #[track_caller]
+    unsafe fn atomic<R: Route>(
+        self,
+        this: Pe<R>,
+        pe: usize,
+        dtype: DataType,
+        op: AmoOp,
+        operands: [u64; 2],
+        perform: impl FnOnce(usize) -> u64,
+    ) -> u64;
+
+    /// Sets or adds to a signal on PE `pe`, releasing what came before.
+    ///
+    /// # Safety
+    /// The address has an aligned 8-byte word.
+    #[track_caller]
+    unsafe fn signal<R: Route>(self, this: Pe<R>, pe: usize, op: AmoOp, value: u64);
+}
+
+/// A mapped address, which the calling threads load from and store to.
+pub struct Direct(pub usize);
+
+impl Path for Direct {
+    #[inline(always)]
+    unsafe fn read<T>(self, _: Handle) -> T {
+        // SAFETY: the address has a mapped and aligned `T`, for which any bits are valid.
+        unsafe { arch::read::<Relaxed, T, T>(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn write<S: Store, T>(self, _: Handle, value: T) {
+        // SAFETY: the address has a mapped and aligned `T`, which has no padding.
+        unsafe { arch::write::<S, T, T>(self.0, value) }
+    }
+
+    #[inline(always)]
+    unsafe fn put<T, S: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        depth: u32,
+        src: usize,
+        len: usize,
+    ) {
+        // SAFETY: both ranges are mapped and have `len` elements, and no reference points into a heap.
+        unsafe { group.contiguous::<T, S::Access, Posted<Global>>(depth, self.0, src, len) }
+    }
+
+    #[inline(always)]
+    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize) {
+        // SAFETY: both ranges are mapped and have `len` elements, and `dst` may be written.
+        unsafe { group.contiguous::<T, Relaxed, D::Access>(DEEP, dst, self.0, len) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic_fetch<T: Number>(self, _: Handle) -> T {
+        // SAFETY: the address has a mapped and aligned `T`, and any bits are a number.
+        unsafe { arch::read::<Ordered, T, T>(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic_set<T: Number>(self, _: Handle, value: T) {
+        // SAFETY: the address has a mapped and aligned `T` in a heap.
+        unsafe { Relaxed::store::<T>(self.0, value.to_word().into()) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic<R: Route>(
+        self,
+        this: Pe<R>,
+        pe: usize,
+        _: DataType,
+        op: AmoOp,
+        _: [u64; 2],
+        perform: impl FnOnce(usize) -> u64,
+    ) -> u64 {
+        if !matches!(op, AmoOp::Fetch | AmoOp::Set) {
+            this.require_atomics(pe);
+        }
+        perform(self.0)
+    }
+
+    #[inline(always)]
+    unsafe fn signal<R: Route>(self, this: Pe<R>, pe: usize, op: AmoOp, value: u64) {
+        // SAFETY: the address has a mapped and aligned 8-byte word in a heap.
+        unsafe {
+            if op == AmoOp::Set {
+                Ordered::store::<u64>(self.0, value.into());
+            } else {
+                this.require_atomics(pe);
+                arch::add_release(self.0, value);
+            }
+        }
+    }
+}
+
+/// An address on which the proxy thread operates for the kernel.
+pub struct Proxied(pub usize);
+
+impl Path for Proxied {
+    #[inline(always)]
+    unsafe fn read<T>(self, handle: Handle) -> T {
+        // SAFETY: the remote address has a `T`, for which any bits are valid.
+        unsafe { proxy::read(handle, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn write<S: Store, T>(self, handle: Handle, value: T) {
+        // SAFETY: the remote address has a `T`, which has no padding.
+        unsafe { proxy::write(handle, self.0, value) }
+    }
+
+    #[inline(always)]
+    unsafe fn put<T, S: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        _: u32,
+        src: usize,
+        len: usize,
+    ) {
+        // SAFETY: the remote address and `src` each have `len` elements.
+        unsafe { group.transfer_remote::<T, S>(true, self.0, src, len) }
+    }
+
+    #[inline(always)]
+    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize) {
+        // SAFETY: the remote address and `dst` each have `len` elements.
+        unsafe { group.transfer_remote::<T, D>(false, self.0, dst, len) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic_fetch<T: Number>(self, handle: Handle) -> T {
+        // SAFETY: the address has an aligned word of the dtype of `T`.
+        unsafe { T::from_word(proxy::update(handle, T::DTYPE, AmoOp::Fetch, self.0, [0; 2])) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic_set<T: Number>(self, handle: Handle, value: T) {
+        // SAFETY: the address has an aligned word of the dtype of `T`.
+        unsafe {
+            proxy::update(handle, T::DTYPE, AmoOp::Set, self.0, [value.to_word(); 2]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic<R: Route>(
+        self,
+        this: Pe<R>,
+        _: usize,
+        dtype: DataType,
+        op: AmoOp,
+        operands: [u64; 2],
+        _: impl FnOnce(usize) -> u64,
+    ) -> u64 {
+        // SAFETY: the address has an aligned word of dtype `dtype`.
+        unsafe { proxy::update(this.handle, dtype, op, self.0, operands) }
+    }
+
+    #[inline(always)]
+    unsafe fn signal<R: Route>(self, this: Pe<R>, _: usize, op: AmoOp, value: u64) {
+        // SAFETY: the address has an aligned 8-byte word.
+        unsafe {
+            proxy::update(this.handle, DataType::U64, op, self.0, [value; 2]);
+        }
+    }
+}
