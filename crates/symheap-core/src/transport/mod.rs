@@ -17,6 +17,8 @@ mod net;
 mod ofi;
 mod one_sided;
 mod protocol;
+#[cfg(test)]
+mod tests;
 mod two_sided;
 mod wire;
 

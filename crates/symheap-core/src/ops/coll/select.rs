@@ -156,7 +156,7 @@ mod tests {
     #[test]
     fn the_thresholds_are_on_the_whole_source() {
         let around =
-            |call, bytes, situation| [0, 4].map(|more| pick(call, bytes + more, situation));
+            |call, bytes: usize, situation| [0, 4].map(|more| pick(call, bytes + more, situation));
         assert_eq!(around(Call::Reduce, 992, HOST), [OneShot, TwoShot]);
         assert_eq!(around(Call::Alltoall, 992 / 4, HOST), [OneShot, Linear]);
         assert_eq!(

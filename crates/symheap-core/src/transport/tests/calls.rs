@@ -1,0 +1,169 @@
+//! Whole calls from PE 0 to the memory of PE 1, over a network that reverses the order of messages.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use symheap_device::abi::{AmoOp, DataType};
+
+use super::in_memory::Fabric;
+use crate::job::Job;
+use crate::job::progress::Progress;
+use crate::transport::wire::MAX_DATA;
+use crate::transport::{Action, Export, Handler, Net, RemoteAddr, Request, Response};
+use crate::{Result, lock};
+
+const HEAP: usize = 4 << 20;
+
+/// A heap that begins at offset 0. Its only atomic operation is a swap.
+#[derive(Clone)]
+struct Heap(Arc<Mutex<Vec<u8>>>);
+
+// SAFETY: responses name parts of the vector, which is never resized and which `self` keeps.
+unsafe impl Handler for Heap {
+    fn serve(
+        &self,
+        request: &Request,
+        _: &mut Range<usize>,
+        respond: &mut dyn FnMut(Response),
+    ) -> Result<()> {
+        let (mut heap, start) = (lock(&self.0), request.address.region());
+        let export = Export { start, at: heap.as_mut_ptr() as usize, bytes: HEAP, gpu: None };
+        let target = &mut heap[request.address.offset()..][..request.action.extent()[0]];
+        match request.action {
+            Action::Put(data) => target.copy_from_slice(data),
+            Action::Get(bytes) => respond(Response::Data(target.as_ptr() as usize, bytes)),
+            Action::Amo(_, _, [value, _]) => {
+                respond(Response::Old(bytemuck::pod_read_unaligned(target)));
+                target.copy_from_slice(&value.to_ne_bytes());
+            }
+            Action::Key => respond(Response::Export(Some(export))),
+        }
+        Ok(())
+    }
+}
+
+/// Two processes, which both make progress whenever the test waits.
+struct Cluster {
+    fabric: Fabric,
+    nets: [Arc<Net>; 2],
+    heap: Heap,
+    polls: AtomicUsize,
+}
+
+impl Progress for Cluster {
+    fn progress(self: Arc<Self>, keeps_polling: bool) {
+        assert!(self.polls.fetch_add(1, Relaxed) < 5000, "the call does not finish");
+        self.fabric.state().deliver_reversed();
+        self.nets.iter().for_each(|net| Arc::clone(net).progress(keeps_polling));
+    }
+}
+
+impl Cluster {
+    fn new() -> Arc<Self> {
+        let (job, fabric) = (Arc::new(Job::create(2).unwrap()), Fabric::default());
+        let nets = [0, 1].map(|pe| Net::new(&job, pe..pe + 1, fabric.endpoint(pe)).unwrap());
+        let heap = Heap(Arc::new(Mutex::new(vec![0; HEAP])));
+        nets[1].set_host_handler(Box::new(heap.clone()));
+        let cluster = Arc::new(Self { fabric, nets, heap, polls: 0.into() });
+        job.set_progress(Arc::<Self>::downgrade(&cluster));
+        cluster
+    }
+
+    /// Transfers `local` to or from `offset`, and waits until `local` is free.
+    fn transfer(&self, is_put: bool, offset: usize, local: &mut [u8]) {
+        let (net, remote) = (&self.nets[0], RemoteAddr::new(1, false, offset));
+        // SAFETY: `local` is a slice, which outlives the wait below.
+        let pending =
+            unsafe { net.transfer(0, is_put, remote, local.as_mut_ptr() as usize, local.len()) };
+        net.complete(0, pending.unwrap()).unwrap();
+    }
+
+    /// Puts `len` bytes and gets them back, and returns the number of RMA operations that this took.
+    fn round_trip(&self, len: usize) -> usize {
+        let before = self.fabric.state().rma_operations;
+        let (mut data, mut back) =
+            (Vec::from_iter((0..len).map(|i| (i % 251 + 1) as u8)), vec![0; len]);
+        lock(&self.heap.0).fill(0);
+        self.transfer(true, 3, &mut data);
+        self.nets[0].quiet(0).unwrap();
+        assert!(lock(&self.heap.0)[2..len + 4] == [&[0], &data[..], &[0]].concat());
+        self.transfer(false, 3, &mut back);
+        assert!(back == data);
+        self.fabric.state().rma_operations - before
+    }
+}
+
+#[test]
+fn transfers_use_rma_from_16_kib_in_pieces_that_the_transport_takes() {
+    let cluster = Cluster::new();
+    let operations =
+        [1, (16 << 10) - 1, 16 << 10, (2 << 20) + 1].map(|len| cluster.round_trip(len));
+    assert_eq!(operations, [0, 0, 2, 6]);
+}
+
+#[test]
+fn a_target_that_cannot_register_gets_messages() {
+    let cluster = Cluster::new();
+    cluster.fabric.state().refuses_exports = true;
+    assert_eq!(cluster.round_trip(3 * MAX_DATA + 5), 0);
+}
+
+#[test]
+fn a_region_is_registered_once_until_it_is_forgotten() {
+    let cluster = Cluster::new();
+    let exports = || cluster.fabric.state().regions.values().filter(|r| r.len() == HEAP).count();
+    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 1));
+    cluster.nets.iter().for_each(|net| net.forget_regions_in(RemoteAddr::new(1, false, 4096), 1));
+    assert_eq!(exports(), 0);
+    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 1));
+}
+
+#[test]
+fn rma_does_not_overtake_an_earlier_record() {
+    let cluster = Cluster::new();
+    // This caches the key, whose request would otherwise flush the record.
+    cluster.round_trip(1 << 16);
+    cluster.transfer(true, 0, &mut [1; 8]);
+    cluster.transfer(true, 0, &mut vec![2; 1 << 16]);
+    cluster.nets[0].quiet(0).unwrap();
+    assert_eq!(lock(&cluster.heap.0)[..8], [2; 8]);
+}
+
+#[test]
+fn quiet_asks_only_a_peer_that_has_pending_writes() {
+    let cluster = Cluster::new();
+    cluster.transfer(true, 0, &mut [1; 8]);
+    assert_eq!(lock(&cluster.heap.0)[0], 0);
+    cluster.nets[0].quiet(0).unwrap();
+    assert_eq!(lock(&cluster.heap.0)[0], 1);
+    let polls = cluster.polls.load(Relaxed);
+    cluster.nets[0].quiet(0).unwrap();
+    assert_eq!((cluster.polls.load(Relaxed), cluster.fabric.state().in_transit.len()), (polls, 0));
+}
+
+#[test]
+fn atomics_are_served_in_order_and_answer_their_own_tickets() {
+    let (cluster, mut olds) = (Cluster::new(), [u64::MAX; 5]);
+    let (net, word) = (&cluster.nets[0], RemoteAddr::new(1, false, 8));
+    for (value, old) in (1..).zip(&mut olds) {
+        // SAFETY: `olds` outlives the quiet below.
+        unsafe { net.update(0, (DataType::U64, AmoOp::Set), word, [value, 0], old) }.unwrap();
+        // Each goes in a message of its own.
+        net.complete(0, 0).unwrap();
+    }
+    net.quiet(0).unwrap();
+    assert_eq!(olds, [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn two_sided_messages_are_reassembled_from_their_fragments() {
+    let cluster = Cluster::new();
+    for len in [0, 1, MAX_DATA, MAX_DATA + 1, 3 * MAX_DATA] {
+        let message: Vec<_> = (0..len).map(|i| (i % 251) as u8).collect();
+        let describe = || Ok(crate::job::Wait::new(crate::job::Needs::Outside, "waits"));
+        assert!(
+            cluster.nets[0].send_receive((0, 7), [0, 0], &message, describe).unwrap() == message
+        );
+    }
+}
