@@ -1,4 +1,4 @@
-//! `oshcc` and `oshc++`: the system's compiler, with the flags for the folder that they are in.
+//! `oshcc` and `oshc++`: wrappers that add the include and link flags of their own installation.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-/// Becomes the compiler that `variable` names, or else `default`.
+/// Executes the compiler that the environment `variable` names, or else `default`. With Open MPI's
+/// `--showme` or MPICH's `-show`, it prints the command line instead.
 pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     let program = env::current_exe()?;
     let prefix = program.ancestors().nth(2).context("the program is not in a bin folder")?;
@@ -23,7 +24,7 @@ pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
         "-Xlinker".into(),
         lib.into(),
         "-lsymheap".into(),
-        // As with Open MPI's wrappers, which programs have come to rely on.
+        // Open MPI's wrappers add these two, and programs have come to rely on that.
         "-lm".into(),
         "-pthread".into(),
     ];
@@ -38,7 +39,7 @@ pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     let stops_early = args
         .iter()
         .any(|arg| ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"].iter().any(|flag| arg == flag));
-    // With nothing to link, as in `oshcc -v`, the library would make it try.
+    // With nothing to link, as in `oshcc -v`, naming the library would make the compiler try to link.
     let has_input = !queries.is_empty()
         || args.iter().any(|arg| arg == "-" || !arg.as_encoded_bytes().starts_with(b"-"));
     // Our headers come first, since the folder that has `mpi.h` may have Open MPI's `shmem.h` too.

@@ -1,15 +1,16 @@
-//! `symheap doctor`: what was found, what is missing, and the command that mends it.
+//! `symheap doctor`: what was found, what is missing, and the command that fixes it.
 
 use std::fmt::Display;
 use std::path::Path;
 use std::process::Command;
 
-use crate::bench::kernels;
-use crate::run::mps;
 use symheap::Launch;
 use symheap_core::base::settings::{Settings, VARIABLES};
 use symheap_core::gpu::cuda::{Survey, survey};
 use symheap_core::gpu::listing::find_tool;
+
+use crate::bench::kernels;
+use crate::run::mps;
 
 /// Prints the findings, and counts those that keep a job from running.
 #[derive(Default)]
@@ -22,20 +23,20 @@ impl Findings {
         println!("ok       {what:<16} {detail}");
     }
 
-    /// Something that jobs can do without.
-    fn missing(&self, what: &str, effect: impl Display, mend: &str) {
-        println!("missing  {what:<16} {effect}\n{:25} mend: {mend}", "");
+    /// Reports something that is missing, but that jobs can do without.
+    fn missing(&self, what: &str, effect: impl Display, fix: &str) {
+        println!("missing  {what:<16} {effect}\n{:25} fix: {fix}", "");
     }
 
-    fn failed(&mut self, what: &str, cause: impl Display, mend: &str) {
-        println!("FAILED   {what:<16} {cause}\n{:25} mend: {mend}", "");
+    fn failed(&mut self, what: &str, cause: impl Display, fix: &str) {
+        println!("FAILED   {what:<16} {cause}\n{:25} fix: {fix}", "");
         self.failures += 1;
     }
 
-    fn tool(&self, name: &str, effect: &str, mend: &str) {
+    fn tool(&self, name: &str, effect: &str, fix: &str) {
         match find_tool(name) {
             Some(path) => self.found(name.trim_start_matches("nvidia-cuda-"), path.display()),
-            None => self.missing(name.trim_start_matches("nvidia-cuda-"), effect, mend),
+            None => self.missing(name.trim_start_matches("nvidia-cuda-"), effect, fix),
         }
     }
 
@@ -65,17 +66,17 @@ impl Findings {
             .usable()
             .flat_map(|from| survey.usable().map(move |to| survey.link(from, to)))
             .collect();
-        let mend = "pick linked GPUs, which `nvidia-smi topo -m` shows, with CUDA_VISIBLE_DEVICES";
+        let fix = "pick linked GPUs, which `nvidia-smi topo -m` shows, with CUDA_VISIBLE_DEVICES";
         if links.iter().any(|(reaches, _)| !reaches) {
-            self.missing("peer access", "some GPUs cannot be in one job", mend);
+            self.missing("peer access", "some GPUs cannot be in one job", fix);
         } else if links.iter().any(|(_, atomics)| !atomics) {
-            self.missing("peer atomics", "kernels cannot use atomics on other PEs", mend);
+            self.missing("peer atomics", "kernels cannot use atomics on other PEs", fix);
         } else if links.len() > 1 {
             self.found("peer access", "between all GPUs, with atomics");
         }
-        let mend = "apt-get install nvidia-cuda-mps (on Ubuntu, \
+        let fix = "apt-get install nvidia-cuda-mps (on Ubuntu, \
              nvidia-compute-utils of the driver's version)";
-        self.tool(mps::CONTROL, "processes that share a GPU will be slow", mend);
+        self.tool(mps::CONTROL, "processes that share a GPU will be slow", fix);
     }
 
     fn toolchain(&self) {
@@ -109,8 +110,9 @@ impl Findings {
         }
     }
 
-    fn trial(&mut self) {
-        let trial = symheap::run(2, |ctx| {
+    /// Runs a job of two PEs, whose kernel sums across them.
+    fn smoke_test(&mut self) {
+        let result = symheap::run(2, |ctx| {
             let data = ctx.alloc_from(&[ctx.my_pe() as f32 + 1.0])?;
             ctx.load(kernels::reduce)?.launch_collective(Launch::new(1, 32), (&data, &data, 1))?;
             let sum = data.to_vec()?[0] as usize;
@@ -119,11 +121,11 @@ impl Findings {
             }
             Ok(ctx.gpu()?.name.clone())
         });
-        match trial {
+        match result {
             Ok(gpus) => self
-                .found("trial job", format_args!("a kernel summed across PEs on the {}", gpus[0])),
+                .found("test job", format_args!("a kernel summed across PEs on the {}", gpus[0])),
             Err(error) => self.failed(
-                "trial job",
+                "test job",
                 error,
                 "see the lines above, or use the emulator: export SYMHEAP_DEVICE=cpu",
             ),
@@ -143,12 +145,12 @@ pub fn main() -> u8 {
         ),
     }
     findings.toolchain();
-    let mend = "pip install --target DIR nvidia-cuda-nvcc \
+    let fix = "pip install --target DIR nvidia-cuda-nvcc \
          nvidia-cuda-nvdisasm; export CUDA_HOME=DIR/nvidia/cu13";
-    findings.tool("ptxas", "no register reports or SASS dumps", mend);
-    findings.tool("nvdisasm", "no SASS dumps", mend);
+    findings.tool("ptxas", "no register reports or SASS dumps", fix);
+    findings.tool("nvdisasm", "no SASS dumps", fix);
     match Settings::from_env() {
-        Ok(_) => findings.trial(),
+        Ok(_) => findings.smoke_test(),
         Err(error) => findings.failed("settings", error, "correct or unset the variable"),
     }
     println!();

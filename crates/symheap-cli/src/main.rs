@@ -1,10 +1,11 @@
-//! The `symheap` command, which under other names is `oshrun`, `oshcc` and `oshc++`.
+//! The `symheap` command. Called by the names `oshrun`, `oshcc` and `oshc++`, it acts as those.
 
 mod bench;
+mod command;
 mod compiler;
-mod destination;
 mod doctor;
 mod oshrun;
+mod output_file;
 mod ps;
 mod run;
 mod trace;
@@ -13,27 +14,11 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// OpenSHMEM for CPUs and GPUs
-#[derive(Parser)]
-#[command(name = "symheap", version)]
-enum Command {
-    /// Run a program as several PEs on this machine
-    Run(run::Options),
-    /// Show what each PE of the running jobs is in
-    Ps(ps::Options),
-    /// Show what was found, what is missing, and how to mend it
-    Doctor,
-    /// Time calls, and check their results
-    Bench(bench::Options),
-    /// Keep an MPS daemon until standard input ends
-    #[command(hide = true)]
-    KeepMps,
-}
+use command::Command;
 
 /// What the program was asked to do, under any of its names.
 enum Request {
-    /// The variable that names the compiler, its default, and the arguments.
+    /// The environment variable that names the compiler, the default compiler, and the arguments.
     Compile(&'static str, &'static str, Vec<OsString>),
     Command(Box<Command>),
 }

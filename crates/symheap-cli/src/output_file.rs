@@ -1,4 +1,4 @@
-//! A file for the result of a job.
+//! Output files, such as traces and plots, which never overwrite a file of the user's own.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 pub struct Format {
     /// The option that names the file.
     pub option: &'static str,
-    /// Text near the start of every such file, which tells an earlier result from a user's own file.
+    /// Text near the start of every such file, by which an earlier result is recognised.
     pub signature: &'static str,
 }
 
-/// It is checked before the job, so that a wrong path costs no run.
-pub struct Destination {
+/// A file that is opened before the job starts, so that a wrong path does not waste a run.
+pub struct OutputFile {
     path: PathBuf,
     format: Format,
     file: File,
@@ -23,17 +23,18 @@ pub struct Destination {
     is_placeholder: bool,
 }
 
-impl Destination {
-    /// What the file holds stays until there is more.
+impl OutputFile {
+    /// Opens or creates the file. Its contents stay until [`fill`](Self::fill) replaces them.
     pub fn open(path: PathBuf, format: Format) -> Result<Self> {
         let is_placeholder = fs::symlink_metadata(&path).is_err();
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        let destination = Self { path, format, file, is_placeholder };
-        destination.check_replaceable().map(|()| destination)
+        let output = Self { path, format, file, is_placeholder };
+        output.check_replaceable().map(|()| output)
     }
 
-    /// With its name forgotten, an option takes the next word, which is the user's program.
+    /// Fails unless the file is empty or an earlier result. If the user forgets the file name, the option
+    /// takes the next word, which is the user's program.
     fn check_replaceable(&self) -> Result<()> {
         let Format { option, signature } = self.format;
         let (path, mut start) = (self.path.display(), Vec::new());
@@ -53,7 +54,7 @@ impl Destination {
         self.is_placeholder = false;
         // The job may have written a file of the same name.
         self.check_replaceable()?;
-        // Not all that can be written has a length.
+        // Truncating fails on pipes and devices, which can still be written.
         let _ = self.file.set_len(0);
         let mut out = BufWriter::new(&self.file);
         let written = write(&mut out).and_then(|()| out.flush());
@@ -61,7 +62,7 @@ impl Destination {
     }
 }
 
-impl Drop for Destination {
+impl Drop for OutputFile {
     fn drop(&mut self) {
         if self.is_placeholder && fs::metadata(&self.path).is_ok_and(|file| file.len() == 0) {
             let _ = fs::remove_file(&self.path);

@@ -1,4 +1,4 @@
-//! `symheap ps`: what each PE of a running job is in.
+//! `symheap ps`: which call each PE of a running job is in.
 //!
 //! A job has no name in the file system, so its memory file is found among the processes' open files.
 
@@ -11,10 +11,11 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::run::processes;
 use anyhow::{Result, bail};
 use symheap_core::hang::activities;
 use symheap_core::job::{Job, State};
+
+use crate::run::processes;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,7 +27,7 @@ pub struct Options {
     watch: bool,
 }
 
-/// Each job's processes, with a path to its memory file, by that file's inode.
+/// Finds each job's processes, each with its path to the job's memory file. The key is that file's inode.
 fn find() -> BTreeMap<u64, Vec<(u32, PathBuf)>> {
     let (name, mut jobs) =
         (format!("/memfd:{} (deleted)", Job::FILE_NAME), BTreeMap::<_, Vec<_>>::new());
@@ -42,13 +43,14 @@ fn find() -> BTreeMap<u64, Vec<(u32, PathBuf)>> {
     jobs
 }
 
-/// Names come from other programs, and must not steer the terminal.
+/// Escapes control characters, so that text from other programs cannot control the terminal.
 fn printable(text: &str) -> String {
     text.chars()
         .flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] })
         .collect()
 }
 
+/// Formats the table of one job, whose lowest process id is `first`.
 fn table(job: &Job, first: u32) -> String {
     job.wait_table().ask_for_sites(job.local_pes().len());
     let command = fs::read(format!("/proc/{first}/cmdline")).unwrap_or_default();
@@ -82,6 +84,7 @@ fn table(job: &Job, first: u32) -> String {
     table
 }
 
+/// Formats the tables of all jobs, or of the one that has the process `only`.
 fn tables(only: Option<u32>) -> Vec<String> {
     let is_wanted = |holders: &Vec<(u32, PathBuf)>| {
         only.is_none_or(|only| holders.iter().any(|holder| holder.0 == only))
@@ -104,7 +107,7 @@ pub fn main(options: &Options) -> Result<u8> {
     }
     while !found.is_empty() {
         let clear = if options.watch && stdout.is_terminal() { "\x1b[H\x1b[J" } else { "" };
-        // A reader such as `head` may have gone.
+        // A reader such as `head` may have closed the pipe.
         if write!(stdout, "{clear}{}", found.join("\n")).is_err() || !options.watch {
             break;
         }

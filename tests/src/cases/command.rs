@@ -100,12 +100,12 @@ fn settings() {
 fn doctor() {
     let outcome = symheap(&["doctor"]).finish().succeeded().said(&[
         "ok",
-        "test_case job",
+        "test job",
         if has_gpu() { "NVIDIA" } else { "emulator" },
     ]);
-    let (problems, mends) =
-        (outcome.output.matches("missing  ").count(), outcome.output.matches("mend: ").count());
-    assert_eq!(problems, mends, "{}", outcome.output);
+    let (problems, fixes) =
+        (outcome.output.matches("missing  ").count(), outcome.output.matches("fix: ").count());
+    assert_eq!(problems, fixes, "{}", outcome.output);
     symheap(&["doctor"]).env("PATH", "").finish().succeeded().said(&["missing", "rustc"]);
     symheap(&["doctor"])
         .env("SYMHEAP_SEED", "x")

@@ -1,15 +1,15 @@
-//! The data that the cases move, and what it must come to.
+//! The data that the cases move, and the results that they must give.
 
 use symheap::{ProgramResult, Space, Sym, View};
 
 use super::{Bench, KIB, MIB};
 
-/// Small integers, so that float sums are exact.
+/// Returns element `i` of the source of PE `pe`. It is a small integer, so that float sums are exact.
 pub fn pattern(pe: usize, i: usize) -> f32 {
     ((i * 7 + pe * 13) % 251 + 1) as f32
 }
 
-/// Sums, and broadcasts from PE 0.
+/// The timed collectives. Reductions are sums, and the root of a broadcast is PE 0.
 #[derive(Clone, Copy)]
 pub enum Collective {
     Reduce,
@@ -40,12 +40,12 @@ impl<S: Space> Buffers<S> {
         self.dst.len() * 4
     }
 
-    /// The bytes of the largest part that `call` has room for.
+    /// Returns the size in bytes of the largest part that the buffers have room for in `call`.
     pub fn largest(&self, call: Collective) -> usize {
         self.bytes() / self.parts(call).into_iter().fold(1, usize::max)
     }
 
-    /// Those of the destination, and of the source.
+    /// Returns the number of parts in the destination and in the source.
     fn parts(&self, call: Collective) -> [usize; 2] {
         match call {
             Collective::Reduce | Collective::Broadcast => [1, 1],
@@ -71,7 +71,7 @@ impl<S: Space> Buffers<S> {
             .into())
     }
 
-    /// The same for a `case` that makes `call` with parts of `bytes`, on a destination and a source.
+    /// Runs and checks a `case` that makes `call` with parts of `bytes`. It gets the destination and the source.
     pub fn collective(
         &self,
         name: &str,

@@ -13,7 +13,7 @@ use super::{Bench, KIB, MIB};
 
 const BLOCK: usize = 512;
 
-/// The usual rows. The job's start `began` then.
+/// Prints the default table. `began` is when the job's initialisation started.
 pub fn rows(bench: Bench, began: Instant) -> ProgramResult<()> {
     let words = bench.ctx.alloc(64)?;
     let init = began.elapsed();
@@ -30,7 +30,7 @@ pub fn curves(bench: Bench) -> ProgramResult<Vec<Curve>> {
     let put_signal = |bytes, iters| cases.put_signal(bytes, iters);
     let mut curves = vec![bench.curve("put_signal_one_way", buffers.bytes(), put_signal)?];
     for call in [Collective::Reduce, Collective::Broadcast, Collective::Alltoall] {
-        let time = |bytes, iters| cases.of_block(call, bytes, iters);
+        let time = |bytes, iters| cases.block_collective(call, bytes, iters);
         curves.push(bench.curve(&block_name(call), buffers.largest(call), time)?);
     }
     let reduce = |bytes, iters: u32| cases.reduce_on_stream(bytes, iters.min(20));
@@ -56,7 +56,7 @@ struct Cases<'a> {
     bench: Bench<'a>,
     barrier: Kernel<(u32,)>,
     words: Sym<Atomic<u64>>,
-    /// Above all values that the flags among those have had.
+    /// A value above any that a flag in `words` has had.
     next: Cell<u64>,
     buffers: Buffers<Device>,
 }
@@ -68,17 +68,17 @@ impl<'a> Cases<'a> {
         Ok(Self { bench, barrier, words, next: Cell::new(1), buffers })
     }
 
-    /// The median microseconds of an iteration of one kernel, as PE 0 sees it.
+    /// Returns the median time of one iteration of a kernel in microseconds, as PE 0 sees it.
     fn time(
         &self,
         iters: u32,
         enqueue: impl FnMut(u32) -> symheap::Result<()>,
     ) -> ProgramResult<f64> {
-        // Long enough for every PE to have queued its kernel, so that no launch is timed.
+        // The barriers last until every PE has queued its kernel, so that no launch is timed.
         self.time_after(if self.bench.quick { 1 } else { 500 }, iters, enqueue)
     }
 
-    /// Like [`time`](Self::time), after so many `barriers`.
+    /// Works like [`time`](Self::time), and starts the clock after a kernel of that many `barriers`.
     fn time_after(
         &self,
         barriers: u32,
@@ -101,7 +101,7 @@ impl<'a> Cases<'a> {
         })
     }
 
-    /// The first of `iters` new values for a flag.
+    /// Reserves `iters` new values for a flag, and returns the first.
     fn advance(&self, iters: u32) -> u64 {
         self.next.replace(self.next.get() + u64::from(iters))
     }
@@ -117,7 +117,7 @@ impl<'a> Cases<'a> {
         Ok(self.buffers.checked("put_signal", len, |i| pattern(1 - me, i), case)? / 2.0)
     }
 
-    fn of_block(&self, call: Collective, bytes: usize, iters: u32) -> ProgramResult<f64> {
+    fn block_collective(&self, call: Collective, bytes: usize, iters: u32) -> ProgramResult<f64> {
         let kernel = self.bench.ctx.load(kernel_of(call))?;
         self.buffers.collective(&block_name(call), call, bytes, |dst, src| {
             self.time(iters, |iters| kernel.launch(Launch::new(1, BLOCK), (dst, src, iters)))
@@ -175,7 +175,12 @@ impl<'a> Cases<'a> {
 
         for call in [Reduce, Reducescatter, Broadcast, Fcollect, Alltoall] {
             for (bytes, iters) in [(16, 200), (4 * KIB, 200), (256 * KIB, 20)] {
-                bench.row(&block_name(call), bytes, self.of_block(call, bytes, iters)?, "us");
+                bench.row(
+                    &block_name(call),
+                    bytes,
+                    self.block_collective(call, bytes, iters)?,
+                    "us",
+                );
             }
         }
 
@@ -185,7 +190,7 @@ impl<'a> Cases<'a> {
         let case = || {
             self.time(4, |iters| {
                 kernel.launch(Launch::new(blocks, BLOCK), (dst, src, iters))?;
-                // So that the time covers the slowest PE.
+                // The barrier makes the time cover the slowest PE.
                 self.barrier.launch(Launch::new(1, 32), (1,))
             })
         };
@@ -194,7 +199,7 @@ impl<'a> Cases<'a> {
         Ok(())
     }
 
-    /// The rows that the host calls.
+    /// Prints the rows of the calls that the host makes on device memory.
     fn host_calls(&self) -> ProgramResult<()> {
         let bench @ Bench { ctx, .. } = self.bench;
         let world = ctx.world().on(ctx.stream()?);

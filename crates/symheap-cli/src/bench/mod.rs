@@ -12,7 +12,7 @@ use std::time::Instant;
 use plot::{Curve, Panel};
 use symheap::{Context, Device, ProgramResult};
 
-use crate::destination::Destination;
+use crate::output_file::OutputFile;
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -68,8 +68,8 @@ impl Bench<'_> {
         }
     }
 
-    /// The median microseconds of an iteration. `run` makes so many and gives their seconds, and its
-    /// first call warms up.
+    /// Returns the median time of one iteration in microseconds. `run` makes the given number of
+    /// iterations and returns their time in seconds. Its first call is a warm-up.
     fn median(
         self,
         iters: u32,
@@ -82,7 +82,7 @@ impl Bench<'_> {
         Ok(samples[runs / 2] * 1e6 / f64::from(iters))
     }
 
-    /// A row for each size up to `most` bytes. `time` is given the size and a number of iterations.
+    /// Prints a row for each size up to `most` bytes. `time` is given the size and a number of iterations.
     fn curve(
         self,
         name: &str,
@@ -103,7 +103,7 @@ impl Bench<'_> {
     fn plot(self, file: &Path) -> ProgramResult<()> {
         let ctx = self.ctx;
         let file =
-            (ctx.my_pe() == 0).then(|| Destination::open(file.into(), plot::FORMAT)).transpose()?;
+            (ctx.my_pe() == 0).then(|| OutputFile::open(file.into(), plot::FORMAT)).transpose()?;
         let title = |place: &str| format!("{} PEs, {place}", ctx.n_pes());
         let mut panels = vec![Panel { title: title("on the host"), curves: host::curves(self)? }];
         if ctx.capabilities::<Device>().world_access {

@@ -3,17 +3,18 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use crate::destination::Format;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use symheap_core::base::Bytes;
 
+use crate::output_file::Format;
+
 pub const FORMAT: Format = Format { option: "--plot", signature: " PEs, on the host\n</text>" };
 
-/// Of one chart.
+/// The size of one chart in pixels.
 const SIZE: (u32, u32) = (600, 400);
 const FONT: &str = "sans-serif";
-/// From Okabe and Ito's palette, whose colours stay apart with any colour vision.
+/// These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 5] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
@@ -24,7 +25,7 @@ const COLOURS: [RGBColor; 5] = [
 
 pub struct Curve {
     pub name: String,
-    /// Bytes and microseconds.
+    /// Each is a size in bytes and a time in microseconds.
     pub points: Vec<(usize, f64)>,
 }
 
@@ -37,9 +38,9 @@ pub struct Panel {
 struct Measure {
     name: &'static str,
     unit: &'static str,
-    /// From bytes and microseconds.
+    /// Computes the measure from bytes and microseconds.
     value: fn(f64, f64) -> f64,
-    /// Only bandwidths are sure to rise, and leave a corner free.
+    /// Only the bandwidth chart has a legend, since its rising curves leave a corner free.
     has_legend: bool,
 }
 

@@ -7,14 +7,14 @@ use clap::ValueEnum;
 
 use crate::run::binding::Unit;
 
-/// What those flags have said, apart from each program's `-np`.
+/// The values of those flags, apart from each program's `-np`.
 #[derive(Default)]
 pub struct Layout {
     /// The most PEs that the mapping places, with the flag that says so.
     limit: Option<(usize, String)>,
-    /// A flag from which Open MPI would work out a count that we do not.
+    /// A flag from which Open MPI would derive a count, which we cannot.
     needs_count: Option<String>,
-    /// MPICH's `-ppn`, which starts again at the first node and so limits nothing.
+    /// MPICH's `-ppn`, which wraps around to the first node and so is no limit.
     per_node: Option<usize>,
     host_slots: Option<usize>,
     hostfile_slots: Option<usize>,
@@ -30,19 +30,19 @@ fn cpus() -> Result<usize> {
 }
 
 impl Layout {
-    /// `-N` and `--npernode`.
+    /// Takes the value of `-N` or `--npernode`.
     pub fn limit_per_node(&mut self, flag: &str, text: &str) -> Result<()> {
         self.limit = Some((parse(flag, text)?, format!("{flag} {text}")));
         Ok(())
     }
 
-    /// `-ppn`.
+    /// Takes the value of `-ppn`.
     pub fn per_node(&mut self, flag: &str, text: &str) -> Result<()> {
         self.per_node = Some(parse(flag, text)?);
         Ok(())
     }
 
-    /// `--map-by`, of which only the effect on the count matters here.
+    /// Takes the value of `--map-by`, of which only the effect on the count matters here.
     pub fn map_by(&mut self, policy: &str) -> Result<()> {
         let (flag, policy) = (format!("--map-by {policy}"), policy.to_lowercase());
         let words: Vec<_> = policy.split([':', ',']).collect();
@@ -67,7 +67,7 @@ impl Layout {
         Ok(())
     }
 
-    /// `--mca`, a few of whose parameters are other spellings of the flags above.
+    /// Takes an `--mca` parameter. A few are other spellings of the flags above.
     pub fn parameter(&mut self, name: &str, value: &str) -> Result<()> {
         if name.ends_with("_mapping_policy") {
             return self.map_by(value);
@@ -88,7 +88,7 @@ impl Layout {
         Ok(())
     }
 
-    /// `--host`: each mention is a slot, unless it has a count.
+    /// Takes the value of `--host`. Each entry is one slot, unless it has a count.
     pub fn hosts(&mut self, list: &str) -> Result<()> {
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let slots = match entry.split_once(':') {
@@ -102,7 +102,7 @@ impl Layout {
         Ok(())
     }
 
-    /// The text of a `--hostfile`. A host that is named once with no count has a slot for each CPU.
+    /// Takes the text of a `--hostfile`. A host that is named once with no count has a slot for each CPU.
     pub fn hostfile(&mut self, text: &str) -> Result<()> {
         let mut lines = Vec::new();
         for line in text.lines() {
@@ -130,7 +130,7 @@ impl Layout {
         Ok(())
     }
 
-    /// The number of PEs of each program, given its `-np`.
+    /// Returns the number of PEs of each program, given the `-np` of each.
     pub fn counts(&self, given: &[Option<usize>]) -> Result<Vec<usize>> {
         let counts = match given {
             [None] => vec![self.default_count()?],
@@ -159,14 +159,14 @@ impl Layout {
     }
 }
 
-/// `entry` is a name, perhaps with a count after a colon.
+/// Fails unless `entry` names this node. It may have a count after a colon.
 fn check_host(entry: &str) -> Result<()> {
     let (host, system) = (entry.split(':').next().unwrap_or(entry), rustix::system::uname());
     let own = system.nodename().to_string_lossy();
     let names = ["localhost", "127.0.0.1", &own, own.split('.').next().unwrap_or("")];
     ensure!(
         names.iter().any(|name| name.eq_ignore_ascii_case(host)),
-        "oshrun starts PEs on this machine, and {host} is not this one: use mpirun, srun or `symheap run --nodes`"
+        "oshrun starts PEs on this node, and {host} is not this one: use mpirun, srun or `symheap run --nodes`"
     );
     Ok(())
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use count::Layout;
 
-use crate::Command;
+use crate::command::Command;
 use crate::run::Program;
 
 /// Flags that tune what symheap does not have, with the number of values that each takes.
@@ -27,12 +27,12 @@ const IGNORED: [(&str, usize); 9] = [
 /// The flags that hold for the whole job, whichever program they stand before.
 #[derive(Default)]
 struct JobFlags {
-    /// As `symheap run` spells them.
+    /// The flags as `symheap run` spells them.
     translated: Vec<OsString>,
     layout: Layout,
 }
 
-/// The command that `args` stand for. A `:` separates programs, whose PEs are numbered in that order.
+/// Translates `args` to a `symheap run` command. A `:` separates programs, whose PEs are numbered in that order.
 pub fn parse(args: &[OsString]) -> Result<Command> {
     let mut job = JobFlags::default();
     let parts = args.split(|arg| arg == ":").map(|part| job.read_program(part));
@@ -45,7 +45,7 @@ pub fn parse(args: &[OsString]) -> Result<Command> {
     for (program, pes) in programs.iter_mut().zip(job.layout.counts(&counts)?) {
         program.pes = pes;
     }
-    // Clap checks the job's flags, with a stand-in for the programs.
+    // Clap checks the job's flags, with a placeholder for the programs.
     let words = ["symheap", "run", "-n1"].map(OsString::from).into_iter().chain(job.translated);
     let mut command = Command::parse_from(words.chain(["--".into(), "program".into()]));
     if let Command::Run(options) = &mut command {
@@ -56,7 +56,7 @@ pub fn parse(args: &[OsString]) -> Result<Command> {
 }
 
 impl JobFlags {
-    /// Reads one program with the flags before it, and gives its `-np` beside it.
+    /// Reads one program with the flags before it, and returns its `-np` too.
     fn read_program(&mut self, args: &[OsString]) -> Result<(Option<usize>, Program)> {
         let (mut args, mut pes, mut program) =
             (args.iter().cloned().peekable(), None, Program::default());
@@ -96,7 +96,7 @@ impl JobFlags {
                     self.translated.extend([format!("--{flag}").into(), value()?]);
                 }
                 "bind-to" => {
-                    // What follows a colon only allows more than Open MPI would.
+                    // Qualifiers after a colon only lift restrictions of Open MPI that we do not have.
                     let unit = text()?.split(':').next().unwrap_or("").to_lowercase();
                     self.translated.extend(["--bind-to".into(), unit.into()]);
                 }

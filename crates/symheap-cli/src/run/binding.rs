@@ -1,11 +1,11 @@
-//! `--bind-to`: keeping each PE on some of the CPUs.
+//! `--bind-to`: CPU affinity for the PEs.
 
 use std::fs;
 
 use anyhow::Result;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-/// What each PE gets, in turn.
+/// The unit of CPUs that each PE is bound to. PEs take the units round-robin.
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Unit {
     #[default]
@@ -21,7 +21,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// The launcher's CPUs, in groups of this unit. There is none for [`Unit::None`].
+    /// Groups the CPUs that the launcher may use by this unit. [`Unit::None`] gives no group.
     pub fn groups(self) -> Result<Vec<CpuSet>> {
         let (allowed, mut groups) = (sched_getaffinity(None)?, Vec::<(String, CpuSet)>::new());
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| self != Self::None && allowed.is_set(cpu)) {
@@ -35,7 +35,7 @@ impl Unit {
         Ok(groups.into_iter().map(|(_, cpus)| cpus).collect())
     }
 
-    /// A name for the unit that `cpu` is in, if that may have more CPUs.
+    /// Returns a name that all CPUs in the same unit as `cpu` share, or `None` if it is a unit by itself.
     fn of(self, cpu: usize) -> Option<String> {
         let folder = format!("/sys/devices/system/cpu/cpu{cpu}");
         let file = match self {

@@ -15,7 +15,6 @@ use std::path::PathBuf;
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::trace;
 use anyhow::Result;
 use mps::Mps;
 use output::Outputs;
@@ -29,23 +28,25 @@ use symheap_core::bootstrap::local::Server;
 use symheap_core::job::{Failure, INTERRUPT, Job, State};
 use symheap_core::say;
 
-/// How long the PEs of a failed job get to leave by themselves.
+use crate::trace;
+
+/// How long the PEs of a failed job get to exit by themselves.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long their handlers get after a signal to stop, before the job counts as failed.
-const FOR_HANDLERS: Duration = Duration::from_secs(3);
+/// How long the PEs' signal handlers get after a signal to stop, before the job counts as failed.
+const HANDLER_GRACE: Duration = Duration::from_secs(3);
 /// How long filters behind the PEs' output, such as `tee`, get to finish after a job that has failed.
-const FOR_FILTERS: Duration = Duration::from_secs(1);
+const FILTER_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     pub first: Program,
-    /// Those that follow a `:` on `oshrun`'s command line.
+    /// The programs that follow a `:` on `oshrun`'s command line.
     #[arg(skip)]
     pub others: Vec<Program>,
     #[command(flatten)]
     node: node::Options,
-    /// Keep each PE on one of these, in turn
+    /// Bind each PE to one such unit of CPUs, round-robin
     #[arg(long, value_enum, default_value_t, value_name = "UNIT")]
     bind_to: binding::Unit,
     /// Do not start an MPS daemon, even if processes share a GPU
@@ -99,9 +100,9 @@ pub fn main(options: &Options) -> Result<u8> {
         .iter()
         .flat_map(|server| server.job().local_pes().iter().map(move |&pe| (server, pe)));
     let programs = options.programs().flat_map(|program| std::iter::repeat_n(program, program.pes));
-    for (slot, ((server, pe), program)) in pes.zip(programs).enumerate() {
+    for (local_rank, ((server, pe), program)) in pes.zip(programs).enumerate() {
         let mut command =
-            program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(slot).copied());
+            program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(local_rank).copied());
         command.envs(server.environment(pe)).stdin(if pe == 0 {
             Stdio::inherit()
         } else {
@@ -114,17 +115,17 @@ pub fn main(options: &Options) -> Result<u8> {
         match start() {
             Ok(child) => running.push((pe, child)),
             Err(cause) => {
-                // The statuses that a shell gives.
+                // A shell gives the same statuses.
                 let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                 let message = format!("cannot start `{}`: {cause}", program.command[0].display());
-                // An earlier trace is worth more than that of a job that never ran.
+                // Do not replace an earlier trace with that of a job that never ran.
                 trace = None;
                 server.job().abort(Failure { status, ..Failure::new(pe, message) });
                 break;
             }
         }
     }
-    let relay = outputs.pass_on()?;
+    let relay = outputs.forward()?;
     supervise(&servers, &mut running, &mut orphans, &signals, mps.is_some());
     if let Some(mps) = &mps {
         mps.terminate(running.iter().map(|(_, child)| child.id()));
@@ -133,12 +134,12 @@ pub fn main(options: &Options) -> Result<u8> {
     running.iter_mut().for_each(|(_, child)| drop(child.wait()));
     let failure = jobs.iter().find_map(|job| job.failure());
     if failure.is_some() {
-        // A script may have started the process that is the PE.
+        // If the program is a wrapper script, the real PE may now be an orphan.
         mps.iter().for_each(|mps| mps.terminate(orphans.ids()));
-        relay.wait(FOR_FILTERS);
+        relay.wait(FILTER_GRACE);
         orphans.kill();
     }
-    // A reader that has stalled must not keep a signal from ending us.
+    // If the reader of our output has stalled, a signal must still be able to end us.
     signals.unblock();
     let relayed = relay.finish();
 
@@ -156,7 +157,8 @@ pub fn main(options: &Options) -> Result<u8> {
     Ok(status)
 }
 
-/// Returns when all PEs have ended, on all machines, or when the job has failed and its grace is over.
+/// Forwards signals and collects exit statuses. Returns when all PEs on all nodes have ended, or when
+/// the job has failed and its grace period is over.
 fn supervise(
     servers: &[Server],
     running: &mut Vec<(usize, Child)>,
@@ -173,20 +175,21 @@ fn supervise(
     while !running.is_empty() || failed_at.is_none() && !jobs().all(Job::is_over) {
         let first = running.first().map_or(servers[0].job().local_pes()[0], |(pe, _)| *pe);
         if let Some(signal) = signals.next(Duration::from_millis(20)) {
-            // A second one is not kept waiting, and an MPS client must not die with its kernel running.
+            // A second signal to stop fails the job at once. So does the first under MPS, whose clients
+            // must not die while a kernel is running.
             if signal.stops()
                 && (stop.is_some() || running.is_empty() || under_mps && jobs().any(Job::uses_gpu))
             {
                 job_of(first).abort(stopped(first, signal.number));
             } else if !signal.from_terminal {
                 for (_, child) in running.iter() {
-                    // SAFETY: the child is ours, and has not been waited for.
+                    // SAFETY: the child has not been waited for, so its process id is still its own.
                     unsafe { libc::kill(child.id() as i32, signal.number) };
                 }
             }
             stop = stop.or(signal.stops().then(|| (signal.number, Instant::now())));
         }
-        if let Some((number, _)) = stop.filter(|(_, at)| at.elapsed() > FOR_HANDLERS) {
+        if let Some((number, _)) = stop.filter(|(_, at)| at.elapsed() > HANDLER_GRACE) {
             job_of(first).abort(stopped(first, number));
         }
         running.retain_mut(|(pe, child)| {
@@ -194,7 +197,7 @@ fn supervise(
             let by_our_signal = stop.filter(|(number, _)| ended.signal() == Some(*number));
             if let Some(failure) = by_our_signal
                 .map(|(number, _)| stopped(*pe, number))
-                .or_else(|| judge(job_of(*pe), *pe, child.id(), ended))
+                .or_else(|| exit_failure(job_of(*pe), *pe, child.id(), ended))
             {
                 job_of(*pe).abort(failure);
             }
@@ -213,15 +216,15 @@ fn supervise(
     }
 }
 
-/// What is wrong with the way that `pe` ended.
-fn judge(job: &Job, pe: usize, process: u32, ended: ExitStatus) -> Option<Failure> {
+/// Returns the failure that the exit of PE `pe` means, if it did not end cleanly.
+fn exit_failure(job: &Job, pe: usize, process: u32, ended: ExitStatus) -> Option<Failure> {
     let (status, message) = match (ended.code(), ended.signal().unwrap_or(0)) {
         (None, signal) => (128 + signal, format!("was killed by {}", signals::name(signal))),
         (Some(0), _) if job.state(pe) == State::Joined => {
             (1, "exited without finalising its context".into())
         }
         (Some(0), _) => {
-            // So that peers that wait for it to join find out.
+            // This tells any peers that are waiting for it to join.
             job.advance(pe, job.state(pe), State::Gone);
             return None;
         }

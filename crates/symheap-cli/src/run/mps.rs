@@ -1,7 +1,7 @@
-//! NVIDIA's Multi-Process Service, without which processes on one GPU take turns.
+//! NVIDIA's Multi-Process Service, without which processes on one GPU are time-sliced.
 //!
 //! A second process, the keeper, owns the private daemon and stops it when its standard input
-//! ends. That happens however the launcher goes, even by SIGKILL.
+//! ends. That happens however the launcher ends, even by SIGKILL.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -24,18 +24,19 @@ const CONNECTIONS_PER_GPU: usize = 96;
 /// A running daemon.
 pub struct Mps {
     pipes: PathBuf,
-    /// If it is ours: its keeper, and how many PEs share a GPU.
+    /// For a daemon that we started: its keeper process, and how many PEs share a GPU.
     private: Option<(Child, usize)>,
 }
 
 impl Mps {
-    /// The daemon that CUDA programs started from here would use anyway.
+    /// Finds the daemon that CUDA programs started from here would use anyway.
     pub fn current() -> Option<Self> {
         let pipes = PathBuf::from(env::var_os(PIPES).unwrap_or("/tmp/nvidia-mps".into()));
         is_running(&pipes).then_some(Self { pipes, private: None })
     }
 
-    /// A daemon, if `pes` processes have to share GPUs. The PEs warn if they end up without one.
+    /// Finds the current daemon, or starts one if `pes` processes have to share GPUs. The PEs warn if they
+    /// end up without one.
     pub fn for_job(pes: usize) -> Option<Self> {
         Self::current().or_else(|| {
             let sharers =
@@ -48,7 +49,7 @@ impl Mps {
 
     fn start(sharers: usize) -> Result<Self> {
         let mut keeper = Command::new(env::current_exe()?);
-        // In a group of its own, it does not get the terminal's signals.
+        // In its own process group, the keeper does not get the terminal's signals.
         let mut keeper = keeper
             .arg("keep-mps")
             .stdin(Stdio::piped())
@@ -62,8 +63,8 @@ impl Mps {
         Ok(mps)
     }
 
-    /// Makes the process a client.
-    pub fn admit(&self, command: &mut Command) {
+    /// Sets the variables that make the process of `command` a client of our daemon.
+    pub fn configure_client(&self, command: &mut Command) {
         let Some((_, sharers)) = self.private else { return };
         // The daemon took the visible GPUs, and its clients see just those, numbered from 0.
         let numbers: Vec<_> = (0..visible_gpus().len()).map(|number| number.to_string()).collect();
@@ -115,7 +116,7 @@ fn control(pipes: &Path) -> Result<Command> {
     Ok(command)
 }
 
-/// Gives the daemon commands, and returns what it has answered within `limit`.
+/// Sends `commands` to the daemon, and returns what it has answered within `limit`.
 fn ask(pipes: &Path, commands: &str, limit: Duration) -> Result<String> {
     let mut child = control(pipes)?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let _ = child.stdin.take().map(|mut input| input.write_all(commands.as_bytes()));
@@ -148,7 +149,7 @@ pub fn keep() -> Result<()> {
     if writeln!(io::stdout(), "{}", pipes.display()).is_ok() {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
     }
-    // If the launcher was killed, its PEs take a few seconds to leave.
+    // If the launcher was killed, its PEs take a few seconds to exit.
     let stopped = ask(pipes, "quit -t 5\n", Duration::from_secs(10));
     wait_until(Duration::from_secs(10), || !is_running(pipes));
     stopped.map(drop)

@@ -1,4 +1,4 @@
-//! The options that make a launcher one node of a job on several machines.
+//! The options that make a launcher one node of a multi-node job.
 
 use anyhow::Result;
 use symheap::Tcp;
@@ -7,7 +7,7 @@ use symheap_core::bootstrap::rendezvous::Rendezvous;
 #[derive(clap::Args)]
 #[group(id = "node")]
 pub struct Options {
-    /// Machines in the job. Each runs this command, with the same SYMHEAP_SECRET
+    /// Nodes in the job. Each runs this command, with the same SYMHEAP_SECRET
     #[arg(long, value_name = "M")]
     nodes: Option<usize>,
     /// Which of them this is, from 0
@@ -19,7 +19,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// `None` for a job on this machine alone. What is not given comes from the environment.
+    /// Returns `None` for a job on this node alone. Options that are not given come from the environment.
     pub fn rendezvous(&self) -> Result<Option<Rendezvous>> {
         let is_asked_for = self.nodes.is_some() || self.node_id.is_some() || self.server.is_some();
         if !is_asked_for && !Tcp::is_asked_for()? {

@@ -1,4 +1,4 @@
-//! Passing on the PEs' output, so that their lines do not mix.
+//! Forwarding the PEs' output line by line, so that their lines do not mix.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -16,11 +16,11 @@ use rustix::termios::{self, OptionalActions, OutputModes};
 use symheap_core::base::stdio::write_all;
 use symheap_core::say;
 
-/// A longer line is passed on in pieces.
+/// A longer line is forwarded in pieces.
 const LONGEST_LINE: usize = 16 << 20;
-/// After so much silence, a terminal gets unfinished lines too, such as prompts.
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-/// How long we outlast the PEs for processes that still have their output open, such as filters.
+/// After this much silence, unfinished lines such as prompts are forwarded to a terminal.
+const PROMPT_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// How long we wait, after the PEs have ended, for processes such as filters that keep their output open.
 const LINGER: Duration = Duration::from_secs(5);
 
 /// One PE's standard output or error.
@@ -31,12 +31,13 @@ struct Source {
     unsent: Vec<u8>,
 }
 
-/// The PEs' outputs, before they are passed on.
+/// The PEs' outputs, before forwarding starts.
 #[derive(Default)]
 pub struct Outputs(Vec<Source>);
 
 impl Outputs {
-    /// What `pe` is to write to. It is a terminal if ours is, so that C prints line by line.
+    /// Returns the descriptor that PE `pe` is to write to. It is a terminal if ours is, so that C's
+    /// standard output stays line-buffered.
     pub fn open(&mut self, pe: usize, is_error: bool) -> io::Result<OwnedFd> {
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let ours = if is_error { stderr.as_fd() } else { stdout.as_fd() };
@@ -47,7 +48,8 @@ impl Outputs {
         Ok(writer)
     }
 
-    pub fn pass_on(self) -> io::Result<Relay> {
+    /// Starts the thread that forwards them.
+    pub fn forward(self) -> io::Result<Relay> {
         let (stopped, stop) = io::pipe()?;
         let (running, ended) = mpsc::channel();
         let main = move || {
@@ -58,6 +60,8 @@ impl Outputs {
     }
 }
 
+/// Opens a pseudo-terminal of the same size as `ours`, and returns its reading and its writing end.
+/// It fails if `ours` is no terminal.
 fn terminal_like(ours: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     let (size, flags) = (
         termios::tcgetwinsize(ours)?,
@@ -73,7 +77,7 @@ fn terminal_like(ours: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((reader, writer))
 }
 
-/// The thread that passes output on.
+/// The thread that forwards output.
 pub struct Relay {
     stop: io::PipeWriter,
     /// Disconnects when the thread ends.
@@ -82,12 +86,12 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Waits up to `limit` for all outputs to be closed and passed on.
+    /// Waits up to `limit` for all outputs to be closed and forwarded.
     pub fn wait(&self, limit: Duration) {
         let _ = self.ended.recv_timeout(limit);
     }
 
-    /// Passes on what is left. It fails if output was lost, unless our reader chose to stop reading.
+    /// Forwards what is left. It fails if output was lost, unless our reader chose to stop reading.
     pub fn finish(self) -> Result<()> {
         self.wait(LINGER);
         drop(self.stop);
@@ -101,12 +105,13 @@ impl Relay {
         }
         let handed = open
             .iter()
-            .try_for_each(|source| source.hand_over().map_err(|cause| source.blame(cause)));
+            .try_for_each(|source| source.hand_over().map_err(|cause| source.write_error(cause)));
         error.map_or(handed, Err)
     }
 }
 
-/// Returns the sources that are still open, and the first error that lost output.
+/// Forwards lines until all sources have ended or `stopped` is closed. Returns the sources that are still
+/// open, and the first error that lost output.
 fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) -> (Vec<Source>, Option<Error>) {
     let mut error = None;
     let terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
@@ -119,13 +124,13 @@ fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) -> (Vec<Source>, Option<
         let is_prompt =
             |source: &Source| terminals[usize::from(source.is_error)] && !source.unsent.is_empty();
         let is_silent =
-            poll(&mut polled, sources.iter().any(is_prompt).then_some(&PATIENCE)) == Ok(0);
+            poll(&mut polled, sources.iter().any(is_prompt).then_some(&PROMPT_DELAY)) == Ok(0);
         let mut ready: Vec<_> = polled.iter().map(|polled| !polled.revents().is_empty()).collect();
         let is_over = ready.pop() == Some(true);
         let mut ready = ready.into_iter();
         sources.retain_mut(|source| {
             let is_ready = ready.next() == Some(true) || is_over;
-            // No line ends in what is left from before.
+            // The bytes left from earlier reads have no line end, so they need not be searched.
             let old = source.unsent.len();
             let is_at_end = is_ready && source.read(is_over);
             let has_ended = is_at_end || is_over;
@@ -137,10 +142,10 @@ fn relay(mut sources: Vec<Source>, stopped: BorrowedFd) -> (Vec<Source>, Option<
             };
             match source.send(len, &mut open_line[usize::from(source.is_error)]) {
                 Ok(()) => !is_at_end,
-                // Closing tells the PE, as its own write would have.
+                // Dropping the source closes it, so the PE's next write fails as a direct one would have.
                 Err(cause) => {
                     if cause.kind() != io::ErrorKind::BrokenPipe {
-                        error.get_or_insert(source.blame(cause));
+                        error.get_or_insert(source.write_error(cause));
                     }
                     false
                 }
@@ -158,7 +163,7 @@ impl Source {
         format!("the standard {} of PE {}", if self.is_error { "error" } else { "output" }, self.pe)
     }
 
-    fn blame(&self, cause: io::Error) -> Error {
+    fn write_error(&self, cause: io::Error) -> Error {
         Error::new(cause).context(format!("cannot write {}", self.name()))
     }
 
@@ -166,7 +171,7 @@ impl Source {
         if self.is_error { rustix::stdio::stderr() } else { rustix::stdio::stdout() }
     }
 
-    /// Leaves the rest to a process that outlives us. The writer may be a daemon, for which we must not
+    /// Leaves the rest to a `cat` that outlives us. The writer may be a daemon, for which we must not
     /// wait, or a slow filter, whose lines must not be lost.
     fn hand_over(&self) -> io::Result<()> {
         rustix::fs::fcntl_setfl(&self.file, OFlags::empty())?;
@@ -175,16 +180,18 @@ impl Source {
         cat.stderr(Stdio::null()).spawn().map(drop)
     }
 
-    /// Reads some of what is there, or `all` that a pipe can hold, and says whether that is the end.
+    /// Reads some of the available bytes, or with `all` as many as a pipe can hold. Returns whether the
+    /// source has ended.
     fn read(&mut self, all: bool) -> bool {
         let limit = if all { 1 << 20 } else { 64 << 10 };
         match (&self.file).take(limit).read_to_end(&mut self.unsent) {
             Ok(len) => len < limit as usize,
-            // A terminal's end is an error.
+            // A pseudo-terminal reports its end as an error.
             Err(error) => error.kind() != io::ErrorKind::WouldBlock,
         }
     }
 
+    /// Writes the first `len` unsent bytes. If another PE's line is unfinished, it ends that line first.
     fn send(&mut self, len: usize, open_line: &mut Option<usize>) -> io::Result<()> {
         let Some(&last) = self.unsent[..len].last() else { return Ok(()) };
         let sink = self.sink();

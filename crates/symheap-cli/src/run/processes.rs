@@ -1,11 +1,11 @@
-//! The machine's processes, and those that the PEs leave behind.
+//! The node's processes, and the orphans that the PEs leave behind.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-/// The ids of them all.
+/// Lists the ids of all processes.
 pub fn all() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc")
         .into_iter()
@@ -14,7 +14,7 @@ pub fn all() -> impl Iterator<Item = u32> {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Its state and its parent.
+/// Returns the state letter and the parent of `process`.
 fn stat(process: u32) -> Option<(char, u32)> {
     let text = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     let mut fields = text.rsplit(") ").next()?.split(' ');
@@ -26,7 +26,7 @@ pub fn is_stopped(process: u32) -> bool {
 }
 
 fn children() -> impl Iterator<Item = u32> {
-    // Not all kernels keep this list. The main thread is the one that adopts.
+    // Not all kernels keep this list. Orphans become children of the main thread.
     let own = std::process::id();
     let listed = fs::read_to_string(format!("/proc/self/task/{own}/children"));
     let listed =
@@ -39,12 +39,13 @@ fn children() -> impl Iterator<Item = u32> {
 
 /// The PEs' descendants that have lost their parents, and so become our children.
 pub struct Orphans {
-    /// The children that we had before.
+    /// The children that we had before the PEs started, which are left alone.
     others: Vec<u32>,
     reaped: Instant,
 }
 
 impl Orphans {
+    /// Makes this process the subreaper of its descendants.
     pub fn adopt() -> Self {
         let _ = process::set_child_subreaper(Some(process::getpid()));
         Self { others: children().collect(), reaped: Instant::now() }
@@ -56,7 +57,7 @@ impl Orphans {
         orphans.filter_map(|child| Pid::from_raw(child as i32)).collect()
     }
 
-    /// Now and then, takes the status of those that have ended.
+    /// Reaps the orphans that have ended, at most once in two seconds.
     pub fn reap(&mut self, pes: impl Iterator<Item = u32>) {
         if self.reaped.elapsed() > Duration::from_secs(2) {
             self.reaped = Instant::now();
@@ -66,12 +67,12 @@ impl Orphans {
         }
     }
 
-    /// The ids of those that there are, once the PEs have been waited for.
+    /// Lists the orphans. Call it only after the PEs have been waited for.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
         self.all(&[]).into_iter().map(|orphan| orphan.as_raw_nonzero().get() as u32)
     }
 
-    /// Kills them, and then their own children.
+    /// Kills the orphans, and then their children, which become ours in turn.
     pub fn kill(&self) {
         let kill = |&orphan: &Pid| process::kill_process(orphan, Signal::KILL).is_ok();
         while let killed = self.all(&[]).into_iter().filter(kill).collect::<Vec<_>>()

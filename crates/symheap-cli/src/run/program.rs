@@ -6,17 +6,18 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::mps::Mps;
-use super::signals::{FROM_TERMINAL, Signals};
 use anyhow::{Result, ensure};
 use rustix::thread::CpuSet;
 use symheap_core::gpu::listing::find_tool;
+
+use super::mps::Mps;
+use super::signals::{FROM_TERMINAL, Signals};
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 #[derive(Default, clap::Args)]
 pub struct Program {
-    /// PEs to start on this machine
+    /// PEs to start on this node
     #[arg(short = 'n', long, value_name = "N")]
     pub pes: usize,
     /// Set a variable for the PEs, which get all of this environment anyway
@@ -55,7 +56,7 @@ impl Program {
         })
     }
 
-    /// The command for one PE, which is kept on `cpus`.
+    /// Builds the command for one PE, which is bound to `cpus`.
     pub fn command(&self, signals: Signals, mps: Option<&Mps>, cpus: Option<CpuSet>) -> Command {
         let (program, folder) =
             (Path::new(&self.command[0]), self.wdir.as_deref().unwrap_or(Path::new(".")));
@@ -73,19 +74,20 @@ impl Program {
         let own = self.variables().filter(|(name, _)| *name == LIBRARY_PATH).last();
         let given = own.map(|(_, path)| path.into()).or_else(|| std::env::var_os(LIBRARY_PATH));
         command.envs(library_path(given).map(|path| (LIBRARY_PATH, path)));
-        let under_mps = mps.inspect(|mps| mps.admit(&mut command)).is_some();
+        let under_mps = mps.inspect(|mps| mps.configure_client(&mut command)).is_some();
         let launcher = rustix::process::getpid();
-        // SAFETY: all these calls are async-signal-safe.
+        // SAFETY: the closure runs between fork and exec, and makes only async-signal-safe calls.
         unsafe {
             command.pre_exec(move || {
                 if under_mps {
-                    // Killing a client while its kernel runs can wreck the server, so we end them in order.
+                    // Killing a client while its kernel runs can break the MPS server, so only we end it.
                     FROM_TERMINAL
                         .into_iter()
                         .for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
                 } else {
                     libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 }
+                // The launcher may have died before the death signal was set up.
                 if rustix::process::getppid() != Some(launcher) {
                     libc::_exit(1);
                 }
@@ -97,8 +99,8 @@ impl Program {
     }
 }
 
-/// The loader's `given` path with the library that was installed with this command at its end, for programs
-/// that were linked with a bare `-lsymheap`.
+/// Appends the folder of the library that was installed with this command to the loader's `given` path,
+/// for programs that were linked with a bare `-lsymheap`.
 fn library_path(given: Option<OsString>) -> Option<OsString> {
     let lib = std::env::current_exe().ok()?.parent()?.with_file_name("lib");
     let given = given.filter(|path| !path.is_empty());

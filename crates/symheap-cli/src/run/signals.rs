@@ -1,11 +1,11 @@
-//! The signals that the launcher takes, to pass them on.
+//! The signals that the launcher receives and forwards to the PEs.
 
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, sigset_t};
 
-/// What a terminal sends to the PEs as well as to us.
+/// The signals that a terminal sends to the PEs as well as to us.
 pub const FROM_TERMINAL: [i32; 3] = [SIGINT, SIGQUIT, SIGHUP];
 
 /// A signal that has arrived.
@@ -22,7 +22,7 @@ impl Signal {
     }
 }
 
-/// Blocked signals, which wait until they are asked for.
+/// The signals that we block, to receive them synchronously, and the mask from before.
 #[derive(Clone, Copy)]
 pub struct Signals {
     blocked: sigset_t,
@@ -30,9 +30,9 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Call it before any thread starts. A signal that is ignored, as under `nohup`, stays so.
+    /// Blocks them. Call it before any thread starts. An ignored signal, as under `nohup`, stays ignored.
     pub fn block() -> Self {
-        // SAFETY: zeros are an empty set and an action, and each call writes only what it is given.
+        // SAFETY: zeros are a valid `sigset_t` and `sigaction`, and all pointers are to locals.
         unsafe {
             let mut signals: Self = std::mem::zeroed();
             libc::signal(SIGCHLD, libc::SIG_DFL);
@@ -48,17 +48,17 @@ impl Signals {
         }
     }
 
-    /// For a child. It is async-signal-safe.
+    /// Restores the earlier mask. It is async-signal-safe, so a forked child may call it.
     pub fn unblock(&self) {
-        // SAFETY: reads a set.
+        // SAFETY: `earlier` is an initialised set, and a null pointer for the old mask is allowed.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.earlier, std::ptr::null_mut()) };
     }
 
-    /// Waits for a signal, for a child to end, or for less than a second.
+    /// Waits for a signal. Returns `None` if a child ends first, or after `limit`, which is under a second.
     pub fn next(&self, limit: Duration) -> Option<Signal> {
         let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
         let mut info = MaybeUninit::zeroed();
-        // SAFETY: reads the set and the time, and writes `info`, for which zeros are valid too.
+        // SAFETY: the set and the time are initialised, and `info` is valid whether written or still zero.
         let (number, info) = unsafe {
             (libc::sigtimedwait(&self.blocked, info.as_mut_ptr(), &limit), info.assume_init())
         };
@@ -72,9 +72,9 @@ pub fn name(number: i32) -> String {
         .map_or_else(|| format!("signal {number}"), String::from)
 }
 
-/// Whether one that stops the job is waiting to be taken.
+/// Whether a signal that stops the job is pending.
 pub extern "C" fn is_stop_pending() -> bool {
-    // SAFETY: zeros are a set, which the call fills in.
+    // SAFETY: zeros are a valid `sigset_t`, and both calls get a pointer to that local.
     unsafe {
         let mut pending = std::mem::zeroed();
         libc::sigpending(&mut pending);

@@ -6,25 +6,26 @@ mod traffic;
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::destination::Destination;
 use anyhow::Result;
 use symheap_core::job::Job;
 use symheap_core::job::trace::Trace;
 
+use crate::output_file::OutputFile;
+
 pub struct Files {
-    timeline: Destination,
-    picture: Destination,
+    timeline: OutputFile,
+    picture: OutputFile,
 }
 
 impl Files {
     pub fn create(timeline: &Path) -> Result<Self> {
         Ok(Self {
-            timeline: Destination::open(timeline.into(), timeline::FORMAT)?,
-            picture: Destination::open(timeline.with_added_extension("svg"), traffic::FORMAT)?,
+            timeline: OutputFile::open(timeline.into(), timeline::FORMAT)?,
+            picture: OutputFile::open(timeline.with_added_extension("svg"), traffic::FORMAT)?,
         })
     }
 
-    /// The PEs have ended. There is a job for each machine that this one pretends to be.
+    /// Writes both files, after the PEs have ended. There are several `jobs` if this node simulates several.
     pub fn write(self, jobs: &[&Job], command: &[OsString]) -> Result<()> {
         let job_of = |pe| jobs.iter().find(|job| !job.is_remote(pe)).unwrap_or(&jobs[0]);
         let traces = (0..jobs[0].pes())

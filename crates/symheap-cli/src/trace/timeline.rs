@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use crate::destination::Format;
 use serde_json::{Value, json};
 use symheap_core::job::trace::{Event, Trace, Track};
+
+use crate::output_file::Format;
 
 pub const FORMAT: Format =
     Format { option: "--trace", signature: r#"{"displayTimeUnit":"ns","otherData":{"command":"# };
@@ -25,7 +26,7 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
     let mut separator = "";
     let mut emit =
         |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
-    // Viewers take 0 for the idle task, and a thread's id as unique on the machine.
+    // Viewers treat id 0 as the idle task, and expect thread ids to differ from all other ids.
     let mut tid = traces.len();
     for (pe, trace) in traces.iter().enumerate() {
         let pid = pe + 1;

@@ -1,14 +1,15 @@
-//! The picture of the bytes that went from each PE to each, in SVG.
+//! The traffic matrix: a heat map of the bytes that went between each pair of PEs, in SVG.
 
 use std::io::{self, Write};
 
-use crate::destination::Format;
 use symheap_core::base::Bytes;
 use symheap_core::job::trace::{Flow, Trace};
 
+use crate::output_file::Format;
+
 pub const FORMAT: Format = Format { option: "--trace", signature: ">Bytes between PEs: " };
 
-/// Of the labels above and beside the cells.
+/// The room for the labels to the left of the cells and above them, in pixels.
 const MARGIN: [usize; 2] = [90, 100];
 
 fn escaped(text: &str) -> String {
@@ -23,7 +24,7 @@ fn escaped(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// From pale to dark blue as `share` goes from 0 to 1.
+/// Returns a colour that goes from pale to dark blue as `share` goes from 0 to 1.
 fn colour(share: f64) -> String {
     let [red, green, blue] = [(222.0, 8.0), (235.0, 48.0), (247.0, 107.0)]
         .map(|(pale, dark)| pale + (dark - pale) * share);
