@@ -12,8 +12,8 @@ pub fn add(name: &str, value: &str) {
         static environ: AtomicPtr<*mut c_char>;
     }
     let entry = CString::new(format!("{name}={value}")).expect("neither has a zero byte");
-    // SAFETY: `environ` is null, or a list that ends with null. Whoever changes the environment in
-    // another way has to keep all other threads from it, and so this one.
+    // SAFETY: `environ` is null or a null-terminated list. Code that changes the environment in
+    // another way must already exclude all other threads, including this one.
     unsafe {
         let old = environ.load(Ordering::Acquire);
         let entries = (0..).map_while(|i| (!old.is_null()).then(|| *old.add(i)));

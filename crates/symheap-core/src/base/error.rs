@@ -53,7 +53,7 @@ impl Error {
         Self(Box::new(Details { kind, pe: None, message: message.into(), source: None }))
     }
 
-    /// For `map_err`: a failure of the system while `doing` something.
+    /// For `map_err`: turns a system error into `cannot {doing}: {cause}`.
     pub(crate) fn system<E: fmt::Display>(doing: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::new(ErrorKind::System, format!("cannot {doing}: {cause}"))
     }
@@ -71,7 +71,7 @@ impl Error {
         }
     }
 
-    /// Blames `pe`, unless another is blamed already.
+    /// Attributes the error to `pe`, unless it names a PE already.
     #[doc(hidden)]
     pub fn on(mut self, pe: usize) -> Self {
         self.0.pe.get_or_insert(pe);
@@ -125,7 +125,7 @@ macro_rules! bail {
     };
 }
 
-/// Like [`bail`], unless a condition holds.
+/// Returns an error like [`bail!`] unless a condition holds.
 #[macro_export]
 macro_rules! ensure {
     ($holds:expr, $($error:tt)+) => {
@@ -135,7 +135,7 @@ macro_rules! ensure {
     };
 }
 
-/// A size as people write it.
+/// Displays a size in binary units, such as `1.5 GiB`.
 pub struct Bytes(pub u128);
 
 impl fmt::Display for Bytes {

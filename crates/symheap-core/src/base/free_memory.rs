@@ -5,12 +5,13 @@ use std::path::Path;
 
 /// The files of one version of control groups.
 struct Version {
-    /// Below `/sys/fs/cgroup`.
+    /// The mount point, relative to `/sys/fs/cgroup`.
     mount: &'static str,
     /// What `/proc/self/cgroup` calls the hierarchy.
     controller: &'static str,
     limit: &'static str,
-    /// The rows of `memory.stat` that count against the limit. The page cache gives way.
+    /// The rows of `memory.stat` that count against the limit. The page cache can be evicted, so it
+    /// does not.
     used: [&'static str; 2],
 }
 
@@ -24,7 +25,7 @@ const VERSIONS: [Version; 2] = [
     },
 ];
 
-/// What the node, and this process's control groups, can still give.
+/// The bytes that are still available on the node and in this process's control groups.
 pub fn available_memory() -> Option<usize> {
     available_under(Path::new("/"))
 }

@@ -6,19 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, ensure};
 
-/// Distinct PEs, by rank. There is at least one.
+/// An ordered list of distinct PEs, indexed by rank. It is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Members {
     pes: Arc<[usize]>,
     set: PeSet,
 }
 
-/// PEs, without their order.
+/// An unordered set of PEs, as a bitmap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PeSet {
-    /// A bit for each of the first 64, which take no allocation and no count of references.
+    /// PEs 0 to 63. Most sets have no others, and so need no allocation or reference count.
     low: u64,
-    /// The last word is never 0, so equal sets have equal words.
+    /// The remaining PEs. The last word is never 0, so equal sets have equal words.
     high: Option<Arc<[u64]>>,
 }
 
@@ -50,7 +50,7 @@ impl PeSet {
         (0..64 * (1 + self.high().len())).filter(|&pe| self.contains(pe))
     }
 
-    /// The lowest, or 0.
+    /// The lowest PE, or 0 if the set is empty.
     pub fn first(&self) -> usize {
         self.iter().next().unwrap_or(0)
     }
@@ -102,7 +102,7 @@ impl Members {
         other.rank_of(*self.pes.get(rank)?)
     }
 
-    /// The first PE and the distance, if all are that far apart.
+    /// The first PE and the stride, if the PEs are evenly spaced.
     pub fn spacing(&self) -> Option<(usize, isize)> {
         let mut gaps = self.pes.windows(2).map(|pair| pair[1] as isize - pair[0] as isize);
         let stride = gaps.next().unwrap_or(1);

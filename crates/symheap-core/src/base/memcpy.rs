@@ -1,12 +1,13 @@
-//! Copies by the CPU, of memory that another PE may be using. A race tears at worst.
+//! CPU copies of memory that another PE may be using. A race can tear a value, but does nothing
+//! worse.
 //!
-//! Rust makes a race on its own plain accesses undefined. So each access here is atomic, or is assembly:
-//! ours, or the C library's behind a pointer that the compiler cannot see through.
+//! Rust makes a race on plain accesses undefined. So each access here is atomic or is assembly: our
+//! own, or the C library's behind a pointer that the compiler cannot see through.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-/// From here on, a copy is worth a look at the processor.
+/// From this size on, a copy picks its loop by the processor.
 const LONG: usize = 8 << 10;
 
 /// Copies `bytes`. An aligned word is stored once: `memmove` would store it twice, which could undo
@@ -23,7 +24,8 @@ pub unsafe fn host_copy(dst: usize, src: usize, bytes: usize) {
         }};
     }
     let aligned = (dst | src) & bytes.wrapping_sub(1) == 0;
-    // SAFETY: the caller's contract.
+    // SAFETY: both ranges are mapped and `dst` is free of references, as this function requires.
+    // The atomics are aligned.
     unsafe {
         match bytes {
             8 if aligned => word!(AtomicU64),
@@ -41,13 +43,14 @@ unsafe fn memmove(dst: usize, src: usize, bytes: usize) {
     // The compiler cannot see which function this is, so it assumes nothing.
     static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
         libc::memmove;
-    // SAFETY: that of `host_copy`.
+    // SAFETY: both ranges are mapped and `dst` is free of references, as this function requires.
     unsafe { (&raw const COPY).read_volatile()(dst as _, src as _, bytes) };
 }
 
 #[inline(never)]
 unsafe fn long_copy(dst: usize, src: usize, bytes: usize) {
-    // SAFETY: that of `host_copy`, and the processor has the instructions.
+    // SAFETY: the ranges are valid, as this function requires. `avx2::copy` runs only if they are
+    // apart and `SHORTEST` has found AVX2.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if dst.abs_diff(src) >= bytes && bytes >= *avx2::SHORTEST {
@@ -57,8 +60,9 @@ unsafe fn long_copy(dst: usize, src: usize, bytes: usize) {
     }
 }
 
-/// glibc keeps far larger copies in the cache than a core's share of it. On AMD's processors it also
-/// copies backwards between buffers that are aligned alike, as symmetric ones are.
+/// A faster long copy for x86-64. glibc sends copies through the cache that are far larger than a
+/// core's share of it. On AMD processors it also copies backwards between equally aligned buffers,
+/// which symmetric ones are.
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use std::arch::asm;
@@ -72,15 +76,17 @@ mod avx2 {
             _ => BYPASS_CACHE,
         });
 
-    /// Half of the last cache of one group of AMD's cores.
+    /// Half of the last-level cache of one AMD core complex. Larger copies use non-temporal stores.
     const BYPASS_CACHE: usize = 16 << 20;
 
     /// # Safety
-    /// As for [`host_copy`](super::host_copy), for ranges that are long and apart.
+    /// As for [`host_copy`](super::host_copy). The ranges do not overlap and have at least
+    /// [`LONG`](super::LONG) bytes, and the processor has AVX2.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(dst: usize, src: usize, bytes: usize) {
         let head = dst.wrapping_neg() % 64;
-        // Two streams keep more lines in flight than one, most so if they are half a page out of step.
+        // Two streams keep more cache lines in flight than one, especially if they are half a page
+        // out of step.
         let half = match (bytes - head) / 128 * 64 {
             half @ 0x8000.. => (half - 2048) / 4096 * 4096 + 2048,
             half => half,
@@ -109,12 +115,14 @@ mod avx2 {
                 )
             };
         }
-        // SAFETY: the caller's contract; the body is whole pairs of aligned lines.
+        // SAFETY: both ranges are valid and apart, as this function requires. The loop covers whole
+        // pairs of cache lines within them, aligned in `dst`.
         unsafe {
             if bytes < BYPASS_CACHE {
                 lines!("vmovdqa", "")
             } else {
-                // Such stores keep no order with the ones before them, or after.
+                // Non-temporal stores are not ordered with earlier or later stores, so fence on
+                // both sides.
                 std::arch::x86_64::_mm_sfence();
                 lines!("vmovntdq", "sfence")
             }
@@ -126,19 +134,23 @@ mod avx2 {
     }
 }
 
-/// Copies `bytes` at `src` to each of `dsts`. A piece is read once, and is then in the first cache.
+/// Copies `bytes` at `src` to each of `dsts`, in pieces that stay in the L1 cache after the first
+/// read.
 ///
 /// # Safety
 /// As for [`host_copy`], and no two of the ranges overlap.
 pub unsafe fn copy_to_each(dsts: impl Iterator<Item = usize> + Clone, src: usize, bytes: usize) {
     for offset in (0..bytes).step_by(LONG) {
-        // SAFETY: the caller's contract.
+        // SAFETY: the piece is within both ranges, which are mapped and free of references, as this
+        // function requires.
         dsts.clone().for_each(|dst| unsafe {
             host_copy(dst + offset, src + offset, LONG.min(bytes - offset))
         });
     }
 }
 
+/// Zeroes `bytes` at `dst`.
+///
 /// # Safety
 /// The range is mapped, and no reference that is in use points at it.
 pub unsafe fn host_zero(dst: usize, bytes: usize) {

@@ -17,8 +17,8 @@ thread_local! {
     static LATEST: RefCell<Option<Panic>> = const { RefCell::new(None) };
 }
 
-/// Has every panic remembered. The program's own hook still runs, but not for an emulated kernel,
-/// whose panic is reported as a GPU's would be.
+/// Installs a panic hook that remembers each thread's latest panic. The program's own hook still
+/// runs, except for an emulated kernel, whose panic is reported as a GPU's would be.
 pub fn install_hook() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
@@ -36,7 +36,7 @@ pub fn install_hook() {
     });
 }
 
-/// This thread's latest panic.
+/// Takes this thread's latest panic.
 pub fn latest() -> Panic {
     LATEST.take().unwrap_or_else(|| Panic { site: "an unknown line".into(), ..Panic::default() })
 }

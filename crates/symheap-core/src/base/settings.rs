@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// An environment variable.
 pub struct Variable {
-    /// The first of them that is set counts.
+    /// Its name and aliases. The first that is set is used.
     pub names: &'static [&'static str],
     /// What it means.
     pub help: &'static str,
@@ -18,7 +18,7 @@ pub struct Variable {
 macro_rules! variables {
     ($($id:ident $($name:literal)+ => $help:literal,)*) => {
         $(const $id: Variable = Variable { names: &[$($name),+], help: $help };)*
-        /// All of them.
+        /// All variables that symheap reads.
         pub const VARIABLES: &[Variable] = &[$($id),*];
     };
 }
@@ -75,13 +75,14 @@ variables! {
 }
 
 impl Variable {
-    /// The first name that is set, and its value. One that is empty comes last.
+    /// The first of its names that is set, and the value. An empty value is used only if there is
+    /// no other.
     pub fn get(&self) -> Option<(&'static str, OsString)> {
         let set = self.names.iter().filter_map(|&name| Some((name, env::var_os(name)?)));
         set.min_by_key(|(_, value)| value.is_empty())
     }
 
-    /// Its value as it may be printed.
+    /// Like [`get`](Self::get), but hides the value of the secret.
     pub fn shown(&self) -> Option<(&'static str, OsString)> {
         self.get().map(|(name, value)| {
             (name, if self.names == SECRET.names { "(hidden)".into() } else { value })
@@ -94,7 +95,8 @@ impl Variable {
             .filter(|text| !text.is_empty())
     }
 
-    /// An empty variable counts as unset, and nonsense is refused by name.
+    /// Parses the value. An empty variable counts as unset, and an invalid one is an error that
+    /// names it.
     fn read<T>(&self, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
         let Some((name, value)) = self.get() else { return Ok(None) };
         let text = value.to_string_lossy().trim().to_lowercase();
@@ -130,7 +132,7 @@ pub enum Listing {
     Registers,
 }
 
-/// Each stage's name in `SYMHEAP_DUMP`, and its file's ending.
+/// Each stage's name in `SYMHEAP_DUMP`, and the extension of its file.
 pub(crate) const LISTINGS: [(Listing, &str, &str); 4] = [
     (Listing::LlvmIr, "llvm", "ll"),
     (Listing::Ptx, "ptx", "ptx"),
@@ -154,7 +156,7 @@ pub(crate) struct TcpSettings {
     pub secret: Option<Vec<u8>>,
 }
 
-/// What is done about waits that last.
+/// The limits on long waits.
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
     pub timeout: Option<Duration>,
@@ -162,7 +164,7 @@ pub struct Patience {
     pub finds_deadlocks: bool,
 }
 
-/// What the environment asks for.
+/// The parsed environment variables.
 #[derive(Clone)]
 pub struct Settings {
     pub(crate) device: DeviceChoice,
@@ -256,7 +258,8 @@ pub fn introduce() {
     }
 }
 
-/// A size in lower case. As the specification says, what follows the multiplier is ignored.
+/// Parses a size in lower case. As the OpenSHMEM specification says, anything after the multiplier
+/// is ignored.
 fn parse_size(text: &str) -> Option<usize> {
     let (number, unit) =
         text.split_at(text.find(|c| !"0123456789.e+".contains(c)).unwrap_or(text.len()));

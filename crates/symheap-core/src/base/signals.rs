@@ -1,4 +1,5 @@
-//! Living with the program's signals: they go to its own threads, and act as they would without us.
+//! Signal hygiene: the program's signals go to its own threads, and act as they would without this
+//! library.
 
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
@@ -16,12 +17,12 @@ const SYNCHRONOUS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS,
 pub struct SignalMask(sigset_t);
 
 impl SignalMask {
-    /// The calling thread's.
+    /// The calling thread's mask.
     pub fn current() -> Self {
         BlockedSignals::enter().earlier
     }
 
-    /// Makes it the calling thread's.
+    /// Makes this the calling thread's mask.
     pub fn apply(&self) {
         // SAFETY: the call only reads the set, which `pthread_sigmask` filled in.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, null_mut()) };

@@ -1,4 +1,4 @@
-//! What the members of a collective must agree on, and its words in a message.
+//! What the members of a collective must agree on, and how messages describe it.
 
 use std::fmt;
 
@@ -6,10 +6,11 @@ use symheap_device::abi::{Call, CollectiveArgs, DataType};
 
 use super::ReduceOp;
 
-/// A call, and arguments whose meaning depends on it.
+/// A collective call and its arguments, which all members compare.
 ///
-/// For a collective on data they are: the count; the element's size or the [`ReduceOp`]'s number,
-/// with the root or a hash of the strides in the high half; and a hash of the buffers' places.
+/// The arguments' meaning depends on the call. For a collective on data they are: the count; the
+/// element's size or the [`ReduceOp`]'s number, with the root or a hash of the strides in the high
+/// half; and a hash of the buffers' offsets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Signature {
     pub call: Call,
@@ -20,15 +21,16 @@ impl Signature {
     /// Marks an offset as one of the device window.
     pub const ON_DEVICE: u64 = 1 << 63;
 
-    /// All of it in a word, for kernels.
+    /// A 32-bit hash of the arguments, which kernels compare.
     pub(crate) fn digest(&self) -> u32 {
         (mix(self.arguments) >> 32) as u32
     }
 
-    /// What a stream's kernel keeps of it for a message.
+    /// The part of the arguments that the built-in kernel keeps, for the message if members
+    /// disagree.
     pub(crate) fn collective_args(&self) -> CollectiveArgs {
         let [count, detail, _] = self.arguments;
-        // Of an all-to-all's strides, both are kept if they are small.
+        // Both strides of a strided all-to-all are kept if they are below 256.
         let extra = (detail >> 32) as usize;
         let extra =
             if self.call == Call::Alltoalls { extra >> 16 << 8 | extra & 0xff } else { extra };

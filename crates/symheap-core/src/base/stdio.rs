@@ -16,7 +16,8 @@ pub fn fill_closed_stdio() -> Vec<OwnedFd> {
     std::iter::from_fn(open).take_while(|file| file.as_raw_fd() <= libc::STDERR_FILENO).collect()
 }
 
-/// Fills them for good, since libfabric and the CUDA driver open files at any time.
+/// Fills closed standard descriptors permanently, since libfabric and the CUDA driver open files at
+/// any time.
 pub fn reserve_stdio() {
     fill_closed_stdio().into_iter().for_each(std::mem::forget);
 }
@@ -35,7 +36,8 @@ pub fn write_all(file: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Prints a message in one piece. It does not take Rust's `stderr` lock, which a hung thread may hold.
+/// Prints a message to standard error in one write. It takes no lock, neither Rust's `stderr` lock
+/// nor a logger's, because a hung thread may hold it.
 pub fn say(message: &str) {
     let _ = write_all(io::stderr(), format!("symheap: {message}\n").as_bytes());
 }

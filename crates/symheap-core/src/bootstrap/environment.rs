@@ -38,8 +38,9 @@ const ALL: &[Variables] = &[
     SLURM,
 ];
 
-/// Launchers that give no job size show a second process by a rank, or by a node's count, of at least
-/// this value: Cray's PALS and ALPS, Hydra's `-pmi-port`, and any PMIx server.
+/// Variables of launchers that give no job size: Cray's PALS and ALPS, Hydra's `-pmi-port`, and any
+/// PMIx server. Each is a rank or a per-node count, and shows that there is a second process if it
+/// has at least this value.
 const SIGNS_OF_PEERS: &[(&str, usize)] = &[
     ("PALS_LOCAL_SIZE", 2),
     ("PALS_RANKID", 1),
@@ -57,7 +58,7 @@ pub fn number(name: &str) -> Option<usize> {
 pub struct Peers {
     name: &'static str,
     value: usize,
-    /// The launcher's, if the variable is the job's size.
+    /// The launcher's variables, if this variable is the job's size.
     pub variables: Option<Variables>,
 }
 
@@ -108,9 +109,9 @@ pub struct Launcher {
     /// A variable that no other launcher sets.
     mark: &'static str,
     variables: Variables,
-    /// The number of processes on this node.
+    /// The variable that gives the number of processes on this node.
     local_size: &'static str,
-    /// Together they tell the job from all others that are running.
+    /// Variables whose values together tell this job from all others that are running.
     job: &'static [&'static str],
 }
 
@@ -130,7 +131,8 @@ pub const MPIRUN: Launcher = Launcher {
 };
 
 impl Launcher {
-    /// By its variables alone, which for several machines takes a server.
+    /// The rendezvous that the launcher's variables give, if it started this process. A multi-node
+    /// job also needs `SYMHEAP_SERVER`.
     pub fn rendezvous(&self) -> Result<Option<Rendezvous>> {
         let Some([rank, size]) = self.variables.read().filter(|_| env::var_os(self.mark).is_some())
         else {
@@ -143,7 +145,7 @@ impl Launcher {
                 .map(Some)
                 .map_err(|error| error.on(rank));
         }
-        // Only this user reaches the hub, so it needs no more of a secret.
+        // Only this user can connect to the bootstrap root, so the secret need not be unguessable.
         let job: Vec<_> = self.job.iter().map(env::var_os).collect();
         let id = UniqueId::on_this_machine(bytemuck::cast([hash(self.name), hash(job)]));
         Ok(Some(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(false)))

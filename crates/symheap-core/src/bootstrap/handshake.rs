@@ -1,6 +1,7 @@
-//! Coming to a job's hub, which the first process runs, and getting a seat there.
+//! The client side of bootstrap: connecting to the root, authenticating, and receiving PE numbers.
 //!
-//! On its machine it is at an abstract Unix socket. It opens a TCP port only for other machines.
+//! The job's first process runs the bootstrap root. On its own node the root listens on an abstract
+//! Unix socket. It opens a TCP port only for other nodes.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -27,15 +28,16 @@ use crate::hang::{Role, spawn};
 use crate::job::{Job, Roster, VERSION, check_interrupt};
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
-/// If nobody knows whether a job is on one machine, its processes there get this long to show it.
+/// If it is unknown whether a job has several nodes, the root waits this long for local processes
+/// before it opens a TCP port.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(3);
-/// For a connection, and then for each answer of the handshake.
+/// The time limit for connecting, and then for each reply in the handshake.
 const ATTEMPT: Duration = Duration::from_secs(3);
 
-/// A process's place in a job.
+/// A completed handshake: this process's place in the job, and its connection to the root.
 pub struct Handshake {
     pub seat: Seat,
-    /// For the sockets of its machine.
+    /// The prefix of the names of this node's sockets.
     pub name: String,
     pub patience: Duration,
     wire: Wire,
@@ -43,7 +45,7 @@ pub struct Handshake {
 }
 
 impl Rendezvous {
-    /// The job and the PEs of a node that has nobody but the caller.
+    /// Joins as the only process of a node. Returns the job and the node's PEs.
     pub(super) fn attend_alone(
         &self,
         pes: usize,
@@ -59,7 +61,8 @@ impl Rendezvous {
         if self.quota.is_some() { "node" } else { "PE" }
     }
 
-    /// Waits until all have come. This process, or this launcher, brings `pes` PEs.
+    /// Joins with `pes` PEs, for this process or this launcher, and waits until all participants
+    /// have arrived.
     pub(super) fn attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
         self.try_attend(pes, is_launcher).map_err(|error| match self.quota {
             Some(_) => {
@@ -71,7 +74,7 @@ impl Rendezvous {
 
     fn try_attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
         let (settings, &Self { group, groups, .. }) = (Settings::from_env()?, self);
-        // Now, and not after a wait for the others.
+        // Check the limits now, and not after waiting for the others.
         Roster::check_count(pes)?;
         Roster::check_total(groups)?;
         let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
@@ -108,7 +111,7 @@ impl Rendezvous {
         let root = if group == 0 { self.host(&name, &hello, &settings)? } else { None };
         let mut wire = self.reach(&name, &addresses, &hello, settings.start_timeout)?;
         let first = self.noun();
-        // The hub has the time limit.
+        // The root enforces the time limit.
         match next(&mut wire, Duration::MAX)? {
             Ok(Message::Seat(seat)) => {
                 let name = format!("{name}-m{}", seat.machine);
@@ -121,7 +124,7 @@ impl Rendezvous {
                 })
             }
             Ok(Message::Refused(why)) => {
-                // This process is about to exit, and the others have to hear why.
+                // This process is about to exit, so let its root thread first tell the others why.
                 let _ = root.map(JoinHandle::join);
                 bail!(Unavailable, "{why}")
             }
@@ -132,7 +135,7 @@ impl Rendezvous {
         }
     }
 
-    /// Starts the hub, unless another process of this node has.
+    /// Starts the bootstrap root, unless another process of this node has.
     fn host(
         &self,
         name: &str,
@@ -159,7 +162,8 @@ impl Rendezvous {
             Venue::Id(id, None) => (None, Some((id.anywhere(), BENEFIT_OF_DOUBT))),
             Venue::Server(server) => {
                 let mut address = resolve(server)?[0];
-                // Debian gives a machine's own name a loopback address, which means nothing to the others.
+                // Debian resolves a host's own name to a loopback address, which the other nodes
+                // cannot reach.
                 if address.ip().is_loopback()
                     && server.starts_with(&host_name())
                     && !server.starts_with("localhost")
@@ -184,7 +188,8 @@ impl Rendezvous {
         spawn("symheap hub", Role::Helper, main).map(Some)
     }
 
-    /// Tries the `addresses`, or with none the socket `name`, until the hub has let it in.
+    /// Tries the `addresses` in turn, or the Unix socket `name` if there are none, until the root
+    /// accepts this process.
     fn reach(
         &self,
         name: &str,
@@ -214,7 +219,8 @@ impl Rendezvous {
             };
             causes[index] =
                 address.map(|address| format!(" ({address}: {cause})")).unwrap_or_default();
-            // An id has several addresses, of which some may mean another machine here.
+            // An id lists several addresses. From here some may lead to another host, so a wrong
+            // answer is fatal only if there is one.
             if cause.kind() == io::ErrorKind::InvalidData && tried.len() == 1 {
                 bail!(
                     Unavailable,
@@ -238,10 +244,12 @@ impl Rendezvous {
         )
     }
 
-    /// Each side proves that it has the secret.
+    /// Runs the challenge and response in which each side proves that it has the secret. The outer
+    /// error is fatal, and the inner one allows a retry.
     fn greet(&self, wire: &mut Wire, hello: &Hello) -> Result<io::Result<()>> {
         let wrong = |why: &str| Ok(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
-        // The hub's process may be slow, but on this machine it is surely the hub.
+        // The root's process may be slow, but whatever answers on the local socket is certainly the
+        // root.
         let patience = if wire.ends.is_some() { ATTEMPT } else { Duration::MAX };
         let (ours, theirs) = match next(wire, patience)? {
             Ok(Message::Challenge(VERSION, theirs)) => (random()?, theirs),
@@ -250,7 +258,7 @@ impl Rendezvous {
         };
         let nonces = [theirs, ours].concat();
         wire.send(&Message::Hello(ours, self.secret.derive("guest", &nonces), hello.clone()));
-        // It may have counted us by now, so this is no time to hang up.
+        // The root may have counted us by now, so wait much longer before hanging up.
         match next(wire, patience.saturating_mul(10))? {
             Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => {
                 wire.limit = LIMIT
@@ -263,8 +271,8 @@ impl Rendezvous {
 }
 
 impl Handshake {
-    /// Creates the machine's side of the job, if this is its first process, for PEs that have `cores`.
-    /// Also gives the number of its other processes.
+    /// If this process is its node's leader, creates the node's part of the job, for PEs that share
+    /// `cores` cores. Also returns the number of the node's other processes.
     pub fn found(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
         let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else {
             return Ok(None);
@@ -278,7 +286,7 @@ impl Handshake {
     }
 }
 
-/// The next message within `patience`. The outer error is an interruption.
+/// Waits up to `timeout` for the next message. The outer error means that the wait was interrupted.
 fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
     let began = Instant::now();
     loop {

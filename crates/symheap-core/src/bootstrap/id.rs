@@ -18,10 +18,10 @@ use crate::{Result, ensure, lock};
 #[repr(C)]
 struct Fields {
     mark: [u8; 8],
-    /// Python compares ids as far as this.
+    /// Identifies the node that made the id. Python compares ids up to and including this field.
     machine: [u8; 8],
     secret: [u8; 16],
-    /// Zeros where there is none.
+    /// That node's IP addresses. Unused entries are zeros.
     addresses: [[u8; 16]; 5],
     port: [u8; 2],
     unused: [u8; 6],
@@ -37,9 +37,10 @@ impl UniqueId {
     const MARK: [u8; 8] = *b"symheap2";
     pub(crate) const BYTES: usize = size_of::<Self>();
 
-    /// One that no other job has.
+    /// Creates an id that no other job has.
     pub fn new() -> Result<Self> {
-        /// Keeps the latest id's port from being given to another. Nothing listens on it.
+        /// A bound socket that keeps the latest id's port from being reassigned. Nothing listens on
+        /// it.
         static RESERVED: Mutex<Option<OwnedFd>> = Mutex::new(None);
         crate::base::stdio::reserve_stdio();
         let interface = Settings::from_env()?.interface;
@@ -54,14 +55,14 @@ impl UniqueId {
         for (field, address) in id.0.addresses.iter_mut().zip(own) {
             *field = to_octets(address);
         }
-        // A job on one machine needs none.
+        // A single-node job needs no port, so a failure here is not an error.
         if let Ok((socket, port)) = bind(id.anywhere()) {
             (id.0.port, *lock(&RESERVED)) = (port.to_be_bytes(), Some(socket));
         }
         Ok(id)
     }
 
-    /// For a job that is known to be on this machine.
+    /// An id with no network address, for a job that is known to be on this node alone.
     pub(super) fn on_this_machine(secret: [u8; 16]) -> Self {
         Self(Fields {
             mark: Self::MARK,
@@ -71,12 +72,12 @@ impl UniqueId {
         })
     }
 
-    /// To send it.
+    /// The bytes to send to the other processes.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(&self.0)
     }
 
-    /// The one that gave these bytes.
+    /// Rebuilds an id from the result of [`as_bytes`](Self::as_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let fields = bytemuck::try_pod_read_unaligned(bytes).unwrap_or_else(|_| Fields::zeroed());
         ensure!(fields.mark == Self::MARK, Invalid, "the unique id is not one that symheap made");
@@ -91,14 +92,14 @@ impl UniqueId {
         self.0.machine == machine().to_ne_bytes()
     }
 
-    /// Where other machines look for the job.
+    /// The addresses at which other nodes look for the root.
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {
         let known = self.0.addresses.iter().filter(|&&address| address != [0; 16]);
         let port = u16::from_be_bytes(self.0.port);
         known.map(|&address| (from_octets(address), port).into()).collect()
     }
 
-    /// What to listen on for them.
+    /// The address that the root listens on, which covers all of those.
     pub(super) fn anywhere(&self) -> SocketAddr {
         match self.addresses()[..] {
             [only] => only,

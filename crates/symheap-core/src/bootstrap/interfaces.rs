@@ -1,24 +1,27 @@
-//! This machine's identity and addresses.
+//! This node's identity and network addresses.
 
 use std::ffi::CStr;
 use std::net::IpAddr;
 
 use crate::base::system::{address_of, hash};
 
-/// The same for all processes that share cores.
+/// A value that is equal in all processes under one kernel, which share its cores.
 pub fn computer() -> u64 {
     hash(std::fs::read("/proc/sys/kernel/random/boot_id").ok())
 }
 
-/// Differs between network namespaces too, whose sockets are apart.
+/// A value that is equal in all processes of one node. Network namespaces are separate nodes, since
+/// they do not share abstract sockets.
 pub fn machine() -> u64 {
     hash((computer(), std::fs::read_link("/proc/thread-self/ns/net").ok()))
 }
 
-/// Those by which other machines may reach this one, IPv4 first: of one `interface`, or of all.
+/// The addresses by which other nodes may reach this one, IPv4 first. They are those of
+/// `interface`, or of all running interfaces.
 pub fn addresses(interface: Option<&str>) -> Vec<IpAddr> {
     let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
-    // SAFETY: walks the list that the call gives, which is empty if it fails.
+    // SAFETY: `list` is null if `getifaddrs` fails, and otherwise is a valid list until it is freed
+    // here.
     unsafe {
         libc::getifaddrs(&mut list);
         for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {

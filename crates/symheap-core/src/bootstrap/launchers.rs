@@ -11,16 +11,17 @@ use super::{Membership, environment, local, marker, mpi, neighbours, pmi, pmix};
 use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
-/// What a launcher offers its processes: values under keys, which the others see after a barrier.
+/// A launcher's key-value store. Other processes see a value after the next barrier.
 pub trait Store {
-    /// This process's, and how many there are.
+    /// This process's rank, and the job's size.
     fn rank(&self) -> [usize; 2];
     fn put(&mut self, key: &str, value: &str) -> Result<()>;
     fn barrier(&mut self) -> Result<()>;
     fn get(&mut self, rank: usize, key: &str) -> Result<String>;
 }
 
-/// Collective. The first process learns whether all are on its machine, and gives them an id.
+/// Collective. Rank 0 finds out whether all processes are on its node, and publishes that with a
+/// unique id.
 fn through(store: &mut dyn Store) -> Result<Rendezvous> {
     let ([rank, size], own) = (store.rank(), format!("{:x}", machine()));
     let mut meet = || {
@@ -56,8 +57,8 @@ pub fn is_launched() -> bool {
     environment::has_rank() || marker::find().is_some()
 }
 
-/// Joins the job that this process was started in, with up to `pes` PEs. It gives `None` only if
-/// nothing says that there are other processes.
+/// Joins the job that this process was launched in, with up to `pes` PEs. Returns `None` only if
+/// nothing indicates that there are other processes.
 pub fn join(pes: usize) -> Result<Option<Membership>> {
     if let Some((server, pe)) = local::from_environment() {
         return local::join(server, pe).map(Some);
@@ -73,14 +74,15 @@ pub fn join(pes: usize) -> Result<Option<Membership>> {
     }
 }
 
-/// The first that fits counts: `srun` or `mpirun` may have started `torchrun`.
+/// Finds the rendezvous from the environment. The first match wins, since `srun` or `mpirun` may
+/// have started `torchrun`.
 fn find(settings: &Settings) -> Result<Option<Rendezvous>> {
     if let Some(found) = TORCHRUN.rendezvous()? {
         return Ok(Some(found));
     }
-    // Without `SYMHEAP_JOB`, the marker leads to our own launcher.
+    // If our launcher's variables are set without `SYMHEAP_JOB`, the marker file leads to it.
     let peers = environment::peers().filter(|peers| peers.variables != Some(OURS));
-    // One node of no stated size would make each of a launcher's processes a whole job.
+    // One node with no stated size would make each of a launcher's processes a job of its own.
     let is_one_process = settings.tcp.nodes == Some(1) && settings.tcp.pes_per_node.is_none();
     if settings.tcp.nodes.is_some() && !(is_one_process && peers.is_some()) {
         return Tcp::new().rendezvous().map(Some);
@@ -92,10 +94,11 @@ fn find(settings: &Settings) -> Result<Option<Rendezvous>> {
     }
 }
 
-/// Through MPI, PMIx, PMI-1 or Open MPI's variables.
+/// Finds the rendezvous through MPI, PMIx, PMI-1 or Open MPI's variables.
 fn through_launcher() -> Result<Option<Rendezvous>> {
     let [has_pmix, has_pmi] = [pmix::is_offered(), pmi::is_offered()];
-    // A launcher's store has one client in a process, and MPI may be that or be about to.
+    // A process can be only one client of a launcher's store, and MPI may be that client already or
+    // soon.
     if mpi::world_size().is_some_and(|size| size > 1) || (has_pmix || has_pmi) && mpi::is_running()
     {
         return mpi::of_world().map(Some);
@@ -114,7 +117,8 @@ fn through_launcher() -> Result<Option<Rendezvous>> {
     by_variables
 }
 
-/// For a launcher that only numbers its processes. They can meet at `SYMHEAP_SERVER`.
+/// Finds the rendezvous under a launcher that only numbers its processes. They can meet at
+/// `SYMHEAP_SERVER`.
 fn through_server(peers: &Peers, settings: &Settings) -> Result<Rendezvous> {
     let numbers = peers.variables.and_then(Variables::read);
     let join = || match numbers {
@@ -158,7 +162,8 @@ pub fn check_mpi(membership: &Membership) -> Result<()> {
         false if membership.pes.len() == pes => environment::peers().map(|peers| peers.to_string()),
         _ => None,
     };
-    // Once MPI is finalised it cannot be asked. Under our launcher it had peers only through an outer one.
+    // A finalised MPI cannot be queried. Under our launcher, it had peers only if an outer launcher
+    // offered PMIx or PMI-1.
     let is_alone = || match mpi::world_size() {
         Some(size) => size == 1,
         None => {

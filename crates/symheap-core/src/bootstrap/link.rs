@@ -1,4 +1,4 @@
-//! Handing memory from one process of a machine to another.
+//! Passing memory, as file descriptors, between the processes of a node.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,7 +10,8 @@ use super::unix::{ExportedChunk, address, receive, send, socket};
 use crate::job::{Job, Needs, Wait};
 use crate::{Error, Result};
 
-/// The way for a process's PEs to hand files to the others of their machine.
+/// A datagram socket for each PE of this process, over which it exchanges file descriptors with the
+/// node's other processes.
 pub struct Link {
     name: String,
     first: usize,
@@ -28,8 +29,8 @@ impl Link {
         Ok(Self { name, first: pes.start, sockets })
     }
 
-    /// Sends each of `outgoing`, and gives what arrives to `take`, until all is sent and `done`.
-    /// A failure ends the job, since the peers wait for this PE.
+    /// Sends each of `outgoing`, and passes what arrives to `take`, until all are sent and `done`
+    /// returns true. A failure ends the job, since the peers wait for this PE.
     pub fn trade<F: AsFd>(
         &self,
         (job, me): (&Job, usize),

@@ -1,4 +1,5 @@
-//! The hub's first job: letting in those who have the secret, until all have come.
+//! The first phase of the bootstrap root: accepting and authenticating participants until all have
+//! arrived.
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
@@ -18,19 +19,20 @@ use crate::base::system::random;
 use crate::job::VERSION;
 use crate::{Error, ErrorKind, Result, bail};
 
-/// How long a connection gets to prove itself.
+/// How long a new connection has to authenticate.
 const HANDSHAKE: Duration = Duration::from_secs(10);
-/// Beyond this many that have not, the oldest is dropped. One of ours comes again.
+/// Beyond this many unauthenticated connections, the oldest is dropped. A real participant connects
+/// again.
 const STRANGERS: usize = 512;
 
 pub struct Listener {
     pub secret: Secret,
     pub participants: Participants,
     pub patience: Duration,
-    /// For the processes of this machine.
+    /// The Unix socket for the processes of this node.
     pub local: OwnedFd,
     pub network: Option<OwnedFd>,
-    /// Where to listen, if some are still missing after that long.
+    /// An address to listen on as well, if participants are still missing after the given time.
     pub later: Option<(SocketAddr, Duration)>,
 }
 
@@ -48,9 +50,10 @@ pub fn listen(address: SocketAddr) -> Result<OwnedFd> {
 }
 
 impl Listener {
-    /// Gives all their seats, or the reason why there is no job. Returns the machines if there are several.
+    /// Sends every participant its assignment, or the reason why the job cannot start. Returns the
+    /// nodes if there are several.
     pub fn run(mut self) -> Option<Vec<Machine>> {
-        // There is a connection for each process.
+        // Each process needs a connection, so raise the limit on open files if necessary.
         let mut files = getrlimit(Resource::Nofile);
         if files
             .current

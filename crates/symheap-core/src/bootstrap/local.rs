@@ -1,4 +1,5 @@
-//! PEs as processes of one machine, started by `symheap run`, which hands each the job's memory file.
+//! The link between `symheap run` and the PEs that it starts on its node. The launcher hands each
+//! of them the job's memory file.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
@@ -19,17 +20,18 @@ const JOB: &str = "SYMHEAP_JOB";
 pub(super) const PE: &str = "SYMHEAP_PE";
 pub(super) const N_PES: &str = "SYMHEAP_N_PES";
 
-/// The launcher's side.
+/// The launcher's end of the link.
 pub struct Server {
     job: Arc<Job>,
     name: String,
-    /// Kept open, since a PE takes the end of its connection for the end of the job.
+    /// These stay open, because a PE takes the end of its connection to mean the end of the job.
     connections: Arc<Mutex<Vec<OwnedFd>>>,
 }
 
 impl Server {
-    /// Creates a job with `pes` PEs here, which are a `node` of it or all of it, and serves it to them
-    /// for as long as this process lives. There is a server for each machine that this pretends to be.
+    /// Creates a job with `pes` local PEs, and serves it to them for as long as this process lives.
+    /// They are the whole job unless `node` is given. Returns one server for each simulated node,
+    /// which is normally one.
     pub fn start(pes: usize, node: Option<&Rendezvous>) -> Result<Vec<Self>> {
         marker::withhold();
         let jobs = match node {
@@ -72,8 +74,8 @@ impl Server {
         [(JOB, self.name.clone()), (PE, pe.to_string()), (N_PES, self.job.pes().to_string())]
     }
 
-    /// A file that does the same for a process whose environment is cleared. Keep it open only while
-    /// that process is started.
+    /// A marker file that does the same for a process whose environment is cleared. Keep it open
+    /// only while that process is being started.
     pub fn marker(&self, pe: usize) -> std::io::Result<OwnedFd> {
         Ok(marker::create(&self.name, pe)?)
     }
@@ -90,7 +92,8 @@ pub fn join(name: String, pe: usize) -> Result<Membership> {
     let (file, connection) = connect(&name, SocketType::SEQPACKET)
         .and_then(|connection| Ok((receive_job(&connection)?.file, connection)))
         .map_err(Error::system(&format!("reach the launcher that {JOB} names")))?;
-    // An error that blames a PE is left to the launcher, which cannot be told of this one.
+    // An error that names a PE is left for the launcher to print. The launcher cannot learn of this
+    // one, so the PE goes in the text.
     let unheard = |error: Error| Error::new(error.kind(), format!("PE {pe}: {error}"));
     let job = Arc::new(Job::open(file).map_err(unheard)?);
     ensure!(!job.is_remote(pe), Invalid, "{PE} is not a PE of this job of {}", job.pes());

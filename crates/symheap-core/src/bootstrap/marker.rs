@@ -33,8 +33,9 @@ fn parent(process: u32) -> Option<u32> {
     stat.rsplit(") ").next()?.split(' ').nth(1)?.parse().ok()
 }
 
-/// The launcher's socket and the PE's number. The marker may be an ancestor's, since Python's
-/// `subprocess` closes descriptors. What a PE or a launcher starts on its own account is no PE.
+/// Returns the launcher's socket and this process's PE. The marker may belong to an ancestor, since
+/// Python's `subprocess` closes descriptors. The search stops at a PE or a launcher, whose own
+/// helper processes are not PEs.
 pub fn find() -> Option<(String, usize)> {
     let ancestors = std::iter::successors(Some(std::process::id()), |&process| parent(process));
     let files = ancestors
@@ -46,7 +47,7 @@ pub fn find() -> Option<(String, usize)> {
     })
 }
 
-/// Keeps this process's marker from the programs that it starts.
+/// Keeps this process's marker from being inherited by the programs that it starts.
 pub fn withhold() {
     for (descriptor, name) in memory_files(std::process::id()) {
         if name.starts_with(PREFIX) {

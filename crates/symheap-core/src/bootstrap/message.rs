@@ -1,4 +1,5 @@
-//! What processes say to the job's hub. A message is its length in four bytes, and then `postcard`.
+//! The messages between participants and the bootstrap root. Each is a 4-byte length followed by
+//! `postcard` data.
 
 use std::io;
 use std::net::IpAddr;
@@ -10,61 +11,63 @@ use super::secret::{Nonce, Proof};
 use crate::hang::{Group, Snapshot};
 use crate::job::{Failure, Progress, Roster};
 
-/// The most bytes of a message from one who has not proved that it has the secret.
+/// The largest message that is accepted before authentication.
 pub const STRANGERS_LIMIT: usize = 1 << 10;
-/// The same for one who has.
+/// The largest message that is accepted after authentication.
 pub const LIMIT: usize = 16 << 20;
 
-/// A process, or a launcher, that wants to join. A group is a rank or a node.
+/// A request to join, from a process or a launcher. Depending on how the job starts, a group is a
+/// rank or a node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub group: usize,
     pub groups: usize,
-    /// The PEs of its group, and those of them that it brings.
+    /// How many PEs the group has. The next field is how many of them this participant brings.
     pub quota: usize,
     pub pes: usize,
-    /// The same for those that are to share memory.
+    /// Equal for participants that are to share memory, and so form a node.
     pub machine: u64,
-    /// The same for those that share cores.
+    /// Equal for participants that share cores.
     pub computer: u64,
     pub host: String,
     pub is_launcher: bool,
 }
 
-/// Its place in the job.
+/// A participant's PE numbers and node.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Seat {
     pub pes: Range<usize>,
     pub machine: usize,
-    /// For the first process of each machine.
+    /// Set for the node's leader, which is its first process.
     pub charge: Option<Charge>,
 }
 
-/// What it takes to speak for a machine.
+/// What a node's leader needs in order to create the job there.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Charge {
     pub roster: Roster,
-    /// The machine's other processes.
+    /// The number of the node's other processes.
     pub followers: usize,
-    /// The machine's address on the network that the job started over.
+    /// The node's address on the network that the job was bootstrapped over.
     pub address: IpAddr,
-    /// With the secret, it gives the fabric's token.
+    /// Together with the secret, it gives the token of the job's network messages.
     pub nonce: Nonce,
-    /// The hub's.
+    /// The host name of the root.
     pub host: String,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// The hub's first, with its [`VERSION`](crate::job::VERSION).
+    /// The root's first message, with its [`VERSION`](crate::job::VERSION).
     Challenge(u32, Nonce),
     Hello(Nonce, Proof, Hello),
     Welcome(Proof),
     Refused(String),
     Seat(Seat),
-    /// Those of a machine's PEs, or from the hub those of all, in order.
+    /// From a node agent, the addresses of its PEs. From the root, those of all PEs. Both are in PE
+    /// order.
     NicAddresses(Vec<u64>),
-    /// How far a machine is, and its longest wait in nanoseconds with the PE that is in it.
+    /// A node's join counts, its longest wait in nanoseconds, and the PE that is in that wait.
     Beat(Progress, (u64, usize)),
     /// All PEs have left the job this many times.
     Released(u32),
@@ -81,7 +84,8 @@ impl Message {
         to.extend((body.len() as u32).to_le_bytes().into_iter().chain(body));
     }
 
-    /// Takes one of up to `limit` bytes off the front of `bytes`, if it is all there.
+    /// Removes one message of up to `limit` bytes from the front of `bytes`, if it has arrived
+    /// completely.
     pub fn decode(bytes: &mut Vec<u8>, limit: usize) -> io::Result<Option<Self>> {
         let nonsense =
             || io::Error::new(io::ErrorKind::InvalidData, "it does not speak symheap's protocol");

@@ -1,6 +1,8 @@
-//! How the PEs of a job find each other.
+//! How the processes of a job find each other.
 //!
-//! Every way comes down to a [`Rendezvous`]: a secret, where the hub is, and a rank.
+//! Every way to start yields a [`Rendezvous`]: a secret, a rank, and the address of the bootstrap
+//! root. The root is a thread of the job's first process, and assigns the PE numbers. In a
+//! multi-node job it stays connected to a node agent on each node.
 
 mod environment;
 pub mod foreign;
@@ -38,7 +40,7 @@ use crate::base::signals::BlockedSignals;
 use crate::hang::{Role, spawn};
 use crate::job::{Job, Reporter};
 
-/// How long a failed job's PEs get to leave by themselves.
+/// How long the PEs of a failed job get to exit by themselves.
 pub const GRACE: Duration = Duration::from_secs(3);
 
 /// This process's part in a job.
@@ -46,13 +48,13 @@ pub struct Membership {
     pub job: Arc<Job>,
     /// The PEs that are in this process.
     pub pes: Range<usize>,
-    /// The way to the other processes, if the job may have any.
+    /// The exchange of file descriptors with the node's other processes, if the job may have any.
     pub link: Option<link::Link>,
-    /// Where those met, if our launcher did not start them.
+    /// Where the processes met, unless our launcher started them.
     pub rendezvous: Option<Rendezvous>,
 }
 
-/// Does `each` for all `items` at once, since each waits for the others.
+/// Calls `each` for all `items` on separate threads, since each call waits for the others.
 pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
     std::thread::scope(|scope| {
         let blocked = BlockedSignals::enter();
@@ -85,7 +87,8 @@ impl Membership {
         Ok(jobs.map(|(job, pes)| Self { job, pes, link: None, rendezvous: None }))
     }
 
-    /// A new job of `pes` PEs on this machine, as the machines that it is to pretend to be.
+    /// Creates a job of `pes` PEs on this host, split into the nodes that `SYMHEAP_MACHINES`
+    /// simulates.
     fn jobs_here(pes: usize, is_launcher: bool) -> Result<Vec<(Arc<Job>, Range<usize>)>> {
         let machines = Settings::from_env()?.machines;
         if machines.min(pes) <= 1 {
@@ -95,7 +98,8 @@ impl Membership {
         side_by_side(nodes, |(node, pes)| node.attend_alone(pes, is_launcher)).into_iter().collect()
     }
 
-    /// Ends the job for a process that cannot join, if others would wait for it.
+    /// Ends the job because this process cannot join, if other processes or nodes would wait for
+    /// it.
     pub fn blame(&self, error: crate::Error) -> crate::Error {
         if self.link.is_none() && !self.job.is_multi_node() {
             return error;
@@ -111,9 +115,10 @@ impl Membership {
     }
 }
 
-/// On a thread of its own, since the program may hold a stream's lock.
+/// Flushes C's standard I/O streams. That happens on a new thread, since the program may hold a
+/// stream's lock.
 fn flush_c_streams() {
-    // SAFETY: flushes all of C's streams, each under its lock.
+    // SAFETY: `fflush(NULL)` is thread-safe, and takes each stream's lock.
     let _ = spawn("symheap flush", Role::Helper, || unsafe { libc::fflush(std::ptr::null_mut()) });
 }
 

@@ -1,7 +1,8 @@
-//! The processes of one machine that our launcher did not start.
+//! Setting up and monitoring the processes of a node that our launcher did not start.
 //!
-//! The first hands out the job's memory, as a launcher would. It and the others watch each other through
-//! the same connections. It may leave before them, so each also looks at the others' locks on the file.
+//! The node's leader hands out the job's memory file, as a launcher would. The leader and the
+//! others detect each other's death through the same connections. The leader may exit first, so
+//! each process also checks the others' locks on the file.
 
 use std::ffi::c_int;
 use std::io;
@@ -28,19 +29,19 @@ use crate::{Error, Result, bail, ensure};
 
 const TICK: Duration = Duration::from_millis(20);
 
-/// The PEs of each process that this one watches, and its connection to that.
+/// The PEs of each process that this one monitors, and the connection to that process.
 type Peers = Vec<(Range<usize>, OwnedFd)>;
 
-/// Waits until all processes have come. This one has `pes` PEs.
+/// Joins with `pes` PEs, and waits until all processes have arrived.
 pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
     let handshake = rendezvous.attend(pes, false)?;
     let (name, pes) = (handshake.name.clone(), handshake.seat.pes.clone());
-    // All were there a moment ago.
+    // All processes were alive a moment ago, so a short time limit is enough.
     let deadline = Instant::now() + handshake.patience.min(Duration::from_secs(60));
     let meet = || {
         let link = Link::bind(name.clone(), pes.clone())
             .map_err(Error::system("listen for the other PEs"))?;
-        // Whoever started us may have bound each PE to a core of its own.
+        // Count the parent's cores, since it may have bound each PE to a single one.
         let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
         let (job, peers) = match handshake
             .found(cores.map_or(1, |cores| cores.count() as usize), false)?
@@ -58,7 +59,8 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
     };
     let (link, job, peers) = meet().map_err(|error: Error| error.on(pes.start))?;
     let (watched, own) = (Arc::downgrade(&job), pes.clone());
-    // Each begins behind itself, so that all are looked at in every tick.
+    // Each process starts with the PEs after its own, so that together they check all PEs in every
+    // tick.
     let here = job.local_pes();
     let others =
         [&here[job.local_rank(own.end - 1) + 1..], &here[..job.local_rank(own.start)]].concat();
@@ -90,7 +92,7 @@ fn serve(
             && rustix::io::read(&connection, bytemuck::bytes_of_mut(&mut words))
                 == Ok(size_of_val(&words))
         {
-            // If it has gone, the watch finds out.
+            // If the peer has died, the monitor thread finds out.
             let _ = unix::send(&connection, None, [own.start, own.end, 0], job.file());
             peers.push((words[0]..words[1], connection));
         }
@@ -133,8 +135,9 @@ fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {
     Ok(false)
 }
 
-/// Takes or tests a lock on a byte of the job's file for each of `pes`, and says whether one is held.
-/// It lasts as long as the process does. Unlike a connection, a forked child does not keep it.
+/// Takes or tests a lock on one byte of the job's file for each of `pes`, and returns whether one
+/// is held. The lock lasts as long as the process. Unlike a connection, it is not inherited by a
+/// forked child.
 fn lock(job: &Job, command: c_int, pes: &Range<usize>) -> io::Result<bool> {
     let mut range = libc::flock {
         l_type: libc::F_WRLCK as _,
@@ -143,14 +146,15 @@ fn lock(job: &Job, command: c_int, pes: &Range<usize>) -> io::Result<bool> {
         l_len: pes.len() as _,
         l_pid: 0,
     };
-    // SAFETY: both commands take this structure.
+    // SAFETY: `F_SETLK` and `F_GETLK` both take a pointer to a `flock`, which `range` is.
     match unsafe { libc::fcntl(job.file().as_raw_fd(), command, &raw mut range) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(c_int::from(range.l_type) != libc::F_UNLCK),
     }
 }
 
-/// How `pe` has ended. Its status can be read only until its parent has taken it.
+/// The failure for the death of `pe`. Its exit status can be read only until its parent has reaped
+/// it.
 fn death(job: &Job, pe: usize) -> Failure {
     const EXIT_CODE: usize = 52;
     let process = job.pe_waits(pe).process.load(Ordering::Relaxed);
@@ -168,7 +172,8 @@ fn death(job: &Job, pe: usize) -> Failure {
     Failure::new(pe, format!("its process ended without finalising{how}{place}"))
 }
 
-/// Ends the job when one of the machine's `others` dies, and this process when the job has failed.
+/// Ends the job when one of the node's `others` dies, and ends this process when the job has
+/// failed.
 fn watch(job: &std::sync::Weak<Job>, own: Range<usize>, mut peers: Peers, others: &[usize]) {
     let mut in_turn = others.iter().copied().cycle();
     let job = loop {

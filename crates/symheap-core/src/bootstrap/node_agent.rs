@@ -1,5 +1,5 @@
-//! The thread that speaks to the hub for its machine. It is in the launcher, or else in the machine's
-//! first process.
+//! The node agent: the thread that talks to the bootstrap root for its node. It runs in the
+//! launcher, or else in the node's first process.
 
 use std::io;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub const BEAT: Duration = Duration::from_millis(200);
 /// How soon a failure, or the last PE's leaving, is noticed.
 const TICK: Duration = Duration::from_millis(10);
 
-/// The failure of a job that has lost the machine with these `pes`.
+/// The failure of a job that has lost the node with these `pes`.
 pub fn lost(host: &str, pes: &PeSet, cause: &io::Error) -> Failure {
     Failure::new(
         pes.first(),
@@ -26,7 +26,8 @@ pub fn lost(host: &str, pes: &PeSet, cause: &io::Error) -> Failure {
     )
 }
 
-/// Listening to one who has to keep talking if it is a launcher. A PE's process may be in a debugger.
+/// Receives messages, and detects a launcher that has stopped sending heartbeats. A PE's process
+/// may stay silent, because it may be in a debugger.
 pub struct Hearing {
     is_launcher: bool,
     heard: Instant,
@@ -34,7 +35,7 @@ pub struct Hearing {
 }
 
 impl Hearing {
-    /// How often a launcher talks.
+    /// How often a launcher sends a heartbeat.
     pub const PULSE: Duration = Duration::from_secs(1);
 
     pub fn new(is_launcher: bool) -> Self {
@@ -43,7 +44,7 @@ impl Hearing {
 
     pub fn receive(&mut self, wire: &mut Wire) -> io::Result<Option<Message>> {
         let (message, now) = (wire.receive()?, Instant::now());
-        // The whole job may have been suspended.
+        // If we have not listened for long, the whole job may have been suspended.
         if message.is_some() || now - self.listened > SILENCE / 2 {
             self.heard = now;
         }
@@ -59,12 +60,12 @@ struct NodeAgent {
     wire: Wire,
     hearing: Hearing,
     has_sent_nic_addresses: bool,
-    /// The latest beat, whether it had a long wait, and when it was sent.
+    /// The counts in the latest heartbeat, whether it reported a long wait, and when it was sent.
     beat: (Progress, bool, Instant),
     awake: Awake,
 }
 
-/// The thread ends with the job. The hub is on `host`.
+/// Starts the node agent, which ends with the job. The root is on `host`.
 pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Result<()> {
     let (job, beat) = (Arc::downgrade(job), (Progress::default(), false, Instant::now()));
     let hearing = Hearing::new(is_launcher);
@@ -98,12 +99,12 @@ pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Res
 }
 
 impl NodeAgent {
-    /// Says whether the job goes on.
+    /// Exchanges pending messages with the root. Returns whether the job continues.
     fn step(&mut self, job: &Job) -> io::Result<bool> {
         let cluster = job.cluster();
         if let Some(failure) = job.failure_here() {
             self.wire.send(&Message::Failed(failure));
-            // Its answer says that all machines have been told.
+            // The root's reply means that all nodes have been told.
             let began = Instant::now();
             while !matches!(self.wire.receive()?, Some(Message::Failed(_)))
                 && began.elapsed() < SILENCE

@@ -1,4 +1,5 @@
-//! Who has come to a job, and the seats that they get.
+//! The participants that have arrived at the bootstrap root, and the assignment of their PE
+//! numbers.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -13,12 +14,12 @@ use crate::job::Roster;
 use crate::{Result, ensure};
 
 pub struct Participants {
-    /// What a group is called.
+    /// What messages call a group: `PE` or `node`.
     noun: &'static str,
-    /// For each group: its quota once that is known, and the PEs that have come.
+    /// For each group: its number of PEs once that is known, and how many have arrived.
     groups: Vec<(usize, usize)>,
     complete: usize,
-    /// In the order in which they came, with the two ends of a TCP connection.
+    /// In order of arrival, each with the two ends of its connection if that is TCP.
     pub all: Vec<(Hello, Option<[SocketAddr; 2]>)>,
 }
 
@@ -61,7 +62,7 @@ impl Participants {
         self.complete == self.groups.len()
     }
 
-    /// At least this many will come.
+    /// A lower bound on the number of participants.
     pub fn expected(&self) -> usize {
         self.groups.len()
     }
@@ -71,7 +72,7 @@ impl Participants {
         format!("{} {group} on host {host}", self.noun)
     }
 
-    /// Such as `node 1 and node 3 of 4`.
+    /// Names the missing groups, such as `node 1 and node 3 of 4`.
     pub fn missing(&self) -> String {
         let is_missing = |(_, (quota, came)): &(usize, &(usize, usize))| came < quota || *came == 0;
         let missing: Vec<_> = self.groups.iter().enumerate().filter(is_missing).collect();
@@ -83,7 +84,8 @@ impl Participants {
         format!("{names} of {}{}", self.groups.len(), partly.unwrap_or_default())
     }
 
-    /// In the order of [`all`](Self::all). PEs are numbered by group, and then as they came.
+    /// The assignments, in the order of [`all`](Self::all). PEs are numbered by group, and within a
+    /// group by arrival.
     pub fn seats(&self, nonce: Nonce) -> Result<Vec<Seat>> {
         let mut order: Vec<_> = (0..self.all.len()).collect();
         order.sort_by_key(|&guest| self.all[guest].0.group);
@@ -171,7 +173,7 @@ mod tests {
         assert!(matches!(Message::decode(&mut bytes, LIMIT), Ok(None)));
     }
 
-    /// Real messages of a start.
+    /// Valid bootstrap messages.
     fn samples() -> Vec<Vec<u8>> {
         let mut participants = Participants::new("node", 1);
         participants.admit(hello(0, 1, 3, 7), None).unwrap();
@@ -217,7 +219,7 @@ mod tests {
             std::env::var("SUITE_FUZZ_CASES").ok().and_then(|cases| cases.parse().ok()).unwrap_or(20_000)
         ))]
 
-        /// Whatever is taken for a message survives a round trip, and gives no PE two seats.
+        /// Any input that decodes survives a round trip, and no PE number is assigned twice.
         #[test]
         fn fuzz(parts in proptest::collection::vec(prop_oneof![9 => damaged(), 1 => any::<Vec<u8>>()], 1..4)) {
             let (mut bytes, mut participants) = (parts.concat(), Participants::new("node", 2));

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result, bail};
 struct Connection {
     socket: File,
     rank: [usize; 2],
-    /// The one that is to say goodbye, and not a forked child.
+    /// The process that must finalise the connection. A forked child must not.
     process: u32,
 }
 
@@ -23,7 +23,7 @@ static CONNECTION: OnceLock<Connection> = OnceLock::new();
 
 pub struct Pmi {
     rank: [usize; 2],
-    /// Of the job's store.
+    /// The name of the job's key-value store.
     name: String,
 }
 
@@ -55,7 +55,7 @@ fn ask(command: &str, wanted: &str) -> Result<String> {
     })
 }
 
-/// A launcher takes an exit without this for a failure.
+/// Finalises PMI at exit. A launcher treats an exit without this as a failure.
 extern "C" fn finalize() {
     if CONNECTION.wait().process == std::process::id() && !mpi::has_started() {
         let _ = ask("finalize", "cmd");
@@ -74,7 +74,7 @@ fn inherit() -> Result<(File, [usize; 2])> {
     Ok((socket.map_err(failed)?.into(), rank))
 }
 
-/// The same from a launcher that listens at `PMI_PORT`, as under `mpiexec -pmi-port`.
+/// Like [`inherit`], for a launcher that listens at `PMI_PORT`, as under `mpiexec -pmi-port`.
 fn dial() -> Result<(File, [usize; 2])> {
     let Some((address, id)) = env::var("PMI_PORT").ok().zip(number("PMI_ID")) else {
         bail!(Invalid, "PMI_PORT and PMI_ID are not a launcher's")
@@ -102,7 +102,7 @@ pub fn connect() -> Result<Pmi> {
     let start = || {
         if is_first {
             ask("init pmi_version=1 pmi_subversion=1", "cmd")?;
-            // SAFETY: the function lasts as long as the process.
+            // SAFETY: `finalize` takes no arguments, and stays loaded until its handler has run.
             unsafe { libc::atexit(finalize) };
         }
         ask("get_my_kvsname", "kvsname")

@@ -51,7 +51,8 @@ struct Functions {
     ) -> c_int,
 }
 
-/// With the process that has initialised it, and its name there.
+/// The library's functions, the id of the process that initialised it, and that process's PMIx
+/// name.
 static LOADED: OnceLock<Result<(Functions, u32, Process), String>> = OnceLock::new();
 
 pub struct Pmix {
@@ -69,20 +70,21 @@ fn check(call: &str, status: c_int) -> Result<()> {
     Ok(())
 }
 
-/// A launcher takes an exit without this for a failure.
+/// Finalises PMIx at exit. A launcher treats an exit without this as a failure.
 extern "C" fn finalize() {
     if let Some(Ok((functions, process, _))) = LOADED.get()
         && *process == std::process::id()
     {
         let _blocked = BlockedSignals::enter();
-        // SAFETY: undoes our one initialisation.
+        // SAFETY: this process has called `PMIx_Init` once, and the call takes an empty list of
+        // options.
         unsafe { (functions.finalize)(null(), 0) };
     }
 }
 
 fn load() -> Result<(Functions, u32, Process), Box<dyn std::error::Error>> {
-    // SAFETY: these are the signatures in its headers, and the library is kept. Its plug-ins need its
-    // symbols.
+    // SAFETY: the functions have these signatures in `pmix.h`, and the library is never unloaded.
+    // It is loaded globally because its plug-ins need its symbols.
     unsafe {
         let library = std::mem::ManuallyDrop::new(Library::open(
             Some("libpmix.so.2"),
@@ -119,10 +121,12 @@ fn c_string(text: &str) -> CString {
 }
 
 impl Pmix {
-    /// The first word of a value of that `kind`.
+    /// Gets the value of `key` for `rank`, checks that it has the type `kind`, and returns its
+    /// first word.
     fn value(&self, rank: u32, key: &str, kind: u16) -> Result<usize> {
         let mut value = null_mut();
-        // SAFETY: it gives a value from `malloc`.
+        // SAFETY: on success `PMIx_Get` points `value` at a `pmix_value_t` from `malloc`, which the
+        // caller frees.
         unsafe {
             let status = (self.functions.get)(
                 &Process { rank, ..self.own },
@@ -148,7 +152,7 @@ impl Store for Pmix {
     fn put(&mut self, key: &str, value: &str) -> Result<()> {
         let (key, text) = (c_string(key), c_string(value));
         let value = Value { kind: STRING, data: [text.as_ptr() as usize, 0, 0] };
-        // SAFETY: it copies both.
+        // SAFETY: the key and the text are NUL-terminated, and `PMIx_Put` copies both.
         unsafe {
             check("PMIx_Put", (self.functions.put)(GLOBAL, key.as_ptr(), &value))?;
             check("PMIx_Commit", (self.functions.commit)())
@@ -159,13 +163,15 @@ impl Store for Pmix {
         const COLLECT: &[u8] = b"pmix.collect";
         let mut info = Info { key: [0; _], flags: 0, value: Value { kind: BOOL, data: [1, 0, 0] } };
         info.key[..COLLECT.len()].copy_from_slice(COLLECT);
-        // SAFETY: with no list it is for the whole job.
+        // SAFETY: a null list of processes means the whole job, and `info` is the one option that
+        // the call is told of.
         check("PMIx_Fence", unsafe { (self.functions.fence)(null(), 0, &info, 1) })
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<String> {
         let text = self.value(rank as u32, key, STRING)? as *mut c_char;
-        // SAFETY: a string from `malloc`, which is now ours.
+        // SAFETY: a string value is NUL-terminated and comes from `malloc`, and `PMIx_Get` has
+        // passed it to us to free.
         unsafe {
             let copy = CStr::from_ptr(text).to_string_lossy().into();
             libc::free(text.cast());

@@ -8,22 +8,23 @@ use crate::{Result, ensure};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Venue {
-    /// With whether the job is on several machines, if that is known.
+    /// A unique id, and whether the job has several nodes if that is known.
     Id(UniqueId, Option<bool>),
     /// A host and a port.
     Server(String),
 }
 
-/// What every way to start comes down to.
+/// How a process finds its job: the root's address, the secret, and this process's place among the
+/// participants.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rendezvous {
     pub(super) venue: Venue,
     pub(super) secret: Secret,
-    /// This process's rank, or its node.
+    /// This process's rank, or the number of its node.
     pub group: usize,
-    /// How many there are.
+    /// The number of ranks or nodes.
     pub groups: usize,
-    /// The PEs of the node, if the groups are nodes. 0 is for those of this process.
+    /// The number of PEs on the node, if the groups are nodes. 0 means just those of this process.
     pub(super) quota: Option<usize>,
 }
 
@@ -45,7 +46,8 @@ impl Rendezvous {
         })
     }
 
-    /// The same, for a job of which it is known whether it is on several machines.
+    /// Records whether the job has several nodes, so that the root knows whether to open a TCP
+    /// port.
     pub fn knowing(mut self, is_multi_node: bool) -> Self {
         if let Venue::Id(_, known) = &mut self.venue {
             *known = Some(is_multi_node);
@@ -53,7 +55,8 @@ impl Rendezvous {
         self
     }
 
-    /// Group `group` of the `groups` whose first is at `server`. They are nodes if there is a `quota`.
+    /// Group `group` of `groups`, whose root listens at `server`. The groups are nodes if there is
+    /// a `quota`.
     pub fn at_server(
         server: &str,
         secret: &[u8],
@@ -69,7 +72,8 @@ impl Rendezvous {
         }
     }
 
-    /// One for each of the nodes that `pes` PEs of this process are to be split into, with its PEs.
+    /// Splits `pes` PEs of this process into simulated nodes. Returns each node's rendezvous and
+    /// number of PEs.
     pub fn pretend(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
         Roster::check_total(pes)?;
         Roster::check_count(pes.div_ceil(nodes))?;
@@ -81,7 +85,7 @@ impl Rendezvous {
             .collect())
     }
 
-    /// The PEs of a process that would like `pes`. A launcher's rank is one PE.
+    /// How many PEs a process gets that asks for `pes`. A launcher's rank is always one PE.
     pub(super) fn brings(&self, pes: usize) -> usize {
         if self.quota.is_some() { pes } else { 1 }
     }

@@ -1,7 +1,8 @@
-//! The hub of a job on several machines: a thread on the first, with a connection to each.
+//! The bootstrap root of a running multi-node job: a thread on node 0, with a connection to each
+//! node.
 //!
-//! It passes on addresses and failures, finds machines that are lost, and judges long waits. No data
-//! goes through it.
+//! It relays NIC addresses and failures, detects lost nodes, and runs the deadlock detector. No
+//! data goes through it.
 
 use std::time::{Duration, Instant};
 
@@ -14,11 +15,11 @@ use crate::base::settings::Patience;
 use crate::hang::{DeadlockDetector, Diagnosis, Group, Snapshot, render};
 use crate::job::{Failure, NicAddress, Progress};
 
-/// How long a report waits for a machine's part.
+/// How long a hang report waits for a node's part.
 const ANSWER: Duration = Duration::from_secs(2);
 
 pub struct Machine {
-    /// `None` once it has gone.
+    /// `None` once the node has disconnected.
     wire: Option<Wire>,
     hello: Hello,
     pes: PeSet,
@@ -28,7 +29,8 @@ pub struct Machine {
     longest: (u64, usize),
     snapshot: Option<Snapshot>,
     groups: Option<Vec<Group>>,
-    /// How it went, after all had left the job. That matters only if some join again.
+    /// How the node disconnected. After all PEs have left, that is a failure only if some join
+    /// again.
     loss: Option<Failure>,
 }
 
@@ -77,9 +79,9 @@ impl Machine {
     }
 }
 
-/// What the machines have been asked for.
+/// What the root has asked the nodes for.
 enum Inquiry {
-    /// Nothing, since then.
+    /// Nothing since this time.
     Rest(Instant),
     Snapshots,
     Reports(Diagnosis, Instant),
@@ -94,7 +96,7 @@ struct Root {
     warned: Option<Instant>,
 }
 
-/// Returns when the job has failed, or all machines have gone.
+/// Runs until the job has failed or all nodes have disconnected.
 pub fn run(machines: Vec<Machine>, patience: Patience) {
     let (judge, now) = (DeadlockDetector::new(patience), Instant::now());
     let mut root = Root {
@@ -112,7 +114,7 @@ pub fn run(machines: Vec<Machine>, patience: Patience) {
         );
         if let Err(failure) = root.step() {
             root.tell_all(&Message::Failed(failure));
-            // Closing a connection with something unread would lose what it has yet to deliver.
+            // Closing a connection with unread data would discard what it has yet to deliver.
             let began = Instant::now();
             while began.elapsed() < ANSWER
                 && root.machines.iter().any(|machine| machine.wire.is_some())
@@ -126,7 +128,8 @@ pub fn run(machines: Vec<Machine>, patience: Patience) {
 }
 
 impl Root {
-    /// The first machine last, since this thread may end with its process once that has heard.
+    /// Sends `message` to all nodes. Node 0 comes last, since this thread may end with that node's
+    /// process once it has been told.
     fn tell_all(&mut self, message: &Message) {
         self.machines
             .iter_mut()

@@ -1,4 +1,5 @@
-//! A job's secret. It never travels over a connection of ours: each side proves that it has it.
+//! A job's secret. The bootstrap protocol never sends it: each side proves that it has it, with an
+//! HMAC.
 
 use hmac_sha256::{HMAC, Hash};
 use subtle::ConstantTimeEq;
@@ -19,7 +20,8 @@ impl Secret {
         HMAC::mac([purpose.as_bytes(), &[0], bytes].concat(), self.0)
     }
 
-    /// Whether `proof` is that value. It takes as long wherever they differ.
+    /// Whether `proof` is the value that [`derive`](Self::derive) gives. The comparison takes
+    /// constant time.
     pub fn confirms(&self, purpose: &str, bytes: &[u8], proof: &Proof) -> bool {
         self.derive(purpose, bytes).ct_eq(proof).into()
     }

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result, ensure};
 pub struct Tcp(TcpSettings);
 
 impl Tcp {
-    /// With all from the environment.
+    /// Takes every option from the environment.
     pub fn new() -> Self {
         Self::default()
     }
@@ -25,13 +25,13 @@ impl Tcp {
         Self(TcpSettings { nodes: Some(nodes), ..self.0 })
     }
 
-    /// Which of them this is, from 0: `SYMHEAP_NODE_ID`.
+    /// The number of this node, from 0: `SYMHEAP_NODE_ID`.
     pub fn node_id(self, id: usize) -> Self {
         Self(TcpSettings { node_id: Some(id), ..self.0 })
     }
 
-    /// The PEs of this node, if it has more than this process: `SYMHEAP_PES_PER_NODE`. Its
-    /// processes get their numbers in the order in which they come.
+    /// The number of PEs on this node, if it has other processes than this one:
+    /// `SYMHEAP_PES_PER_NODE`. Its processes are numbered in the order in which they arrive.
     pub fn pes_per_node(self, pes: usize) -> Self {
         Self(TcpSettings { pes_per_node: Some(pes), ..self.0 })
     }
@@ -41,7 +41,7 @@ impl Tcp {
         Self(TcpSettings { server: Some(server.into()), ..self.0 })
     }
 
-    /// What all nodes have, and nobody else: `SYMHEAP_SECRET`.
+    /// A secret that all nodes have, and nobody else: `SYMHEAP_SECRET`.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self(TcpSettings { secret: Some(secret.as_ref().into()), ..self.0 })
     }
@@ -51,7 +51,7 @@ impl Tcp {
         Ok(Settings::from_env()?.tcp.nodes.is_some())
     }
 
-    /// The server and the secret, which are needed because of `why`.
+    /// Returns the server and the secret. If one is missing, the error says `why` they are needed.
     fn venue(&self, why: &str) -> Result<(String, Vec<u8>)> {
         let set = Settings::from_env()?.tcp;
         let lacks =
@@ -71,7 +71,7 @@ impl Tcp {
         ))
     }
 
-    /// For processes that a launcher has given ranks.
+    /// The rendezvous for processes that a launcher has given ranks.
     pub(super) fn of_ranks(&self, rank: [usize; 2], why: &str) -> Result<Rendezvous> {
         self.venue(why).map(|(server, secret)| Rendezvous::at_server(&server, &secret, rank, None))
     }

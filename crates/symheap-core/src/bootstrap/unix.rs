@@ -1,5 +1,6 @@
-//! Files sent over abstract Unix sockets, which leave nothing in the file system. Anyone on the
-//! machine can reach such a socket, so each side checks that the other is the same user.
+//! Sending file descriptors over abstract Unix sockets, which leave nothing in the file system. Any
+//! user on the node can connect to such a socket, so each side checks that the other is the same
+//! user.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,7 +15,7 @@ use rustix::net::{
 use rustix::process::getuid;
 use symheap_device::abi::MAX_PES;
 
-/// Memory for a part of its sender's slot.
+/// A file descriptor for the memory at `offsets` of its sender's segment.
 pub struct ExportedChunk<F> {
     /// The PE at the other end.
     pub pe: usize,
@@ -35,7 +36,7 @@ pub(super) fn connect(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
     if is_ours(&connection) { Ok(connection) } else { Err(Errno::ACCESS) }
 }
 
-/// The job's memory file.
+/// Receives the job's memory file.
 pub(super) fn receive_job(connection: &OwnedFd) -> Result<ExportedChunk<OwnedFd>, Errno> {
     Ok(receive(connection, RecvFlags::empty())?.ok_or(Errno::CONNRESET)?.0)
 }
@@ -70,7 +71,7 @@ pub(super) fn send(
     }
 }
 
-/// The next message, if it carries a file, and whether it is known to come from this user.
+/// Receives the next message if it carries a file, with whether it is known to come from this user.
 pub(super) fn receive(
     socket: impl AsFd,
     flags: RecvFlags,
@@ -95,7 +96,7 @@ pub(super) fn receive(
         }
     }
     match file {
-        // The kernel drops a file that we have no room for.
+        // The kernel drops the file if this process has too many open.
         None if from_us => Err(Errno::MFILE),
         file => Ok(file.map(|file| {
             (ExportedChunk { pe: words[0], offsets: words[1]..words[2], file }, from_us)

@@ -1,4 +1,4 @@
-//! A connection that carries messages, and never blocks.
+//! A non-blocking connection that carries bootstrap messages.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -11,20 +11,20 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 use super::message::{Message, STRANGERS_LIMIT};
 
-/// A machine that is silent for this long is lost.
+/// A node that is silent for this long is lost.
 pub const SILENCE: Duration = Duration::from_secs(8);
 
 pub struct Wire {
     socket: OwnedFd,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
-    /// Of the next message.
+    /// The largest size that the next message may have.
     pub limit: usize,
-    /// Ours and theirs, if it is TCP.
+    /// The local and the remote address, if the connection is TCP.
     pub ends: Option<[SocketAddr; 2]>,
 }
 
-/// A TCP socket at `address`, and its port.
+/// Binds a TCP socket to `address`, and returns it with its port.
 pub fn bind(address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = net::socket_with(
@@ -42,7 +42,7 @@ pub fn bind(address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
     Ok((socket, port))
 }
 
-/// Returns when one of `files` is ready, or after `most`.
+/// Waits until one of `files` is ready, or for `most`. Returns which are ready.
 pub fn wait<'a>(files: impl IntoIterator<Item = PollFd<'a>>, most: Duration) -> Vec<bool> {
     let (mut files, limit) = (Vec::from_iter(files), Timespec::try_from(most).ok());
     let _ = rustix::event::poll(&mut files, limit.as_ref());
@@ -60,8 +60,8 @@ impl Wire {
         }
     }
 
-    /// The systems at its ends probe it, so it breaks when a machine is cut off, and not when a
-    /// process is only stopped.
+    /// Wraps a TCP connection. The kernels at both ends send keepalive probes, so it breaks when a
+    /// node is cut off, but not when a process is only stopped.
     pub fn tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&stream, true)?;
@@ -73,19 +73,19 @@ impl Wire {
         Ok(Self { ends, ..Self::local(stream.into()) })
     }
 
-    /// For [`wait`].
+    /// What to [`wait`] on for this connection.
     pub fn readiness(&self) -> PollFd<'_> {
         let sends = if self.outgoing.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         PollFd::new(&self.socket, PollFlags::IN | sends)
     }
 
-    /// A failure shows at the next [`receive`](Self::receive).
+    /// Queues and sends a message. A failure shows at the next [`receive`](Self::receive).
     pub fn send(&mut self, message: &Message) {
         message.encode(&mut self.outgoing);
         self.flush();
     }
 
-    /// Says whether all has been sent.
+    /// Sends what is queued. Returns whether nothing is left.
     pub fn flush(&mut self) -> bool {
         while !self.outgoing.is_empty() {
             match net::send(&self.socket, &self.outgoing, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
@@ -98,7 +98,7 @@ impl Wire {
         true
     }
 
-    /// The next message, if it has come.
+    /// The next message, if it has arrived.
     pub fn receive(&mut self) -> io::Result<Option<Message>> {
         self.flush();
         loop {

@@ -30,11 +30,11 @@ pub struct LaunchConfig {
     pub starts_early: bool,
 }
 
-/// A setting of a loaded kernel. Its limit of dynamic shared memory is raised without being asked.
+/// A setting of a loaded kernel. Its limit of dynamic shared memory is raised automatically.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FunctionAttribute {
-    /// The percentage of the L1 cache that it would rather have as shared memory.
+    /// The preferred percentage of the L1 cache to use as shared memory.
     SharedMemoryCarveout(u8),
     /// Whether clusters may have more than 8 blocks, which not every GPU can run.
     NonPortableClusterSize(bool),
@@ -44,7 +44,7 @@ pub enum FunctionAttribute {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resources {
-    /// Most threads in a block, by its `max_threads` and by its registers.
+    /// The most threads in a block, as limited by its `max_threads` and by its registers.
     pub max_threads: usize,
     /// Registers of each thread.
     pub registers: usize,
@@ -70,7 +70,8 @@ impl LaunchConfig {
         }
     }
 
-    /// CUDA's limits, checked here so that the emulator has them too and the message has the numbers.
+    /// Checks CUDA's limits. Doing it here gives the emulator the same limits, and puts the numbers
+    /// in the message.
     pub fn check(&self, name: &str, kernel: &Resources, gpu: &Gpu) -> Result<()> {
         let axes = |dim: Dim3| [dim.x, dim.y, dim.z];
         let (grid, block, cluster) = (axes(self.grid), axes(self.block), axes(self.cluster));
@@ -125,7 +126,7 @@ const MAX_CLUSTER: usize = 16;
 /// Queues a kernel.
 ///
 /// # Safety
-/// It takes `params`, and what they point at lasts until it ends.
+/// The kernel takes `params`, and the memory that they point at stays valid until it ends.
 pub unsafe fn start<P: Params>(
     module: &dyn Module,
     queue: &dyn Queue,
@@ -135,7 +136,8 @@ pub unsafe fn start<P: Params>(
     params: P,
 ) -> Result<()> {
     let parameter = abi::Launch::<P> { handle, params: params.pack() };
-    // SAFETY: the bytes of a live value, padding included, as `MaybeUninit`s; the caller's contract.
+    // SAFETY: the slice covers a live value, and `MaybeUninit` allows its padding. The kernel takes
+    // these parameters, as this function requires.
     unsafe {
         let bytes = (&raw const parameter).cast::<MaybeUninit<u8>>();
         let bytes = std::slice::from_raw_parts(bytes, size_of_val(&parameter));

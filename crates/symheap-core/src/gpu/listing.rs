@@ -1,4 +1,4 @@
-//! A kernel's code at each stage, for reading.
+//! Listings of a kernel's code at each stage of its compilation.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -57,7 +57,7 @@ pub fn dump(image: &Image, gpu: &Gpu, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// Where one of CUDA's programs is.
+/// Finds one of CUDA's programs on `PATH`, in `$CUDA_HOME/bin` or in `/usr/local/cuda/bin`.
 pub fn find_tool(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let toolkits = env::var_os("CUDA_HOME").into_iter().chain(["/usr/local/cuda".into()]);
@@ -68,7 +68,7 @@ pub fn find_tool(name: &str) -> Option<PathBuf> {
         .and_then(|file| std::path::absolute(file).ok())
 }
 
-/// All that the tool prints.
+/// Runs a tool in `folder`, and returns all that it prints.
 fn run(tool: &str, args: &[&str], folder: &Path) -> Result<String> {
     let program = find_tool(tool).ok_or_else(|| {
         Error::new(

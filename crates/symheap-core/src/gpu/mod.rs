@@ -1,4 +1,5 @@
-//! What the runtime needs of a GPU, and the choice between a real one and the emulator.
+//! The traits through which the runtime uses a GPU, and their two backends: [`cuda`] and the
+//! emulator.
 
 pub mod cuda;
 mod emulator;
@@ -33,9 +34,9 @@ pub struct Gpu {
     pub ordinal: Option<usize>,
     /// Its architecture, such as 90. `None` on the emulator.
     pub sm: Option<u32>,
-    /// Its multiprocessors.
+    /// The number of multiprocessors.
     pub multiprocessors: usize,
-    /// Most shared memory of a block.
+    /// The most shared memory that a block can have.
     pub shared_bytes: usize,
     /// Whether it runs clusters of blocks.
     pub clusters: bool,
@@ -55,45 +56,49 @@ pub(crate) fn during_capture() -> crate::Error {
     crate::Error::new(crate::ErrorKind::Invalid, why)
 }
 
-/// Keeps memory within reach of kernels until it is dropped.
+/// Keeps memory accessible to kernels until it is dropped.
 pub type Pinned = Box<dyn Any + Send + Sync>;
 
-/// Names a GPU on the whole machine. That of an emulated one is 0 and its PE.
+/// Identifies a GPU among all those of a host. An emulated GPU has 0 and its PE's number.
 pub type Uuid = [u64; 2];
 
 /// One PE's GPU.
 pub trait Backend: Send + Sync {
     fn info(&self) -> &Gpu;
     fn uuid(&self) -> Uuid;
-    /// Whether only a GPU reaches the address `at`.
+    /// Whether the address `at` is in GPU memory, which the host cannot access directly.
     fn holds(&self, at: usize) -> bool;
     /// The percentage of the GPU that this process is limited to. [`Module::resident_blocks`] counts that
     /// part only.
     fn compute_percent(&self) -> usize {
         100
     }
-    /// Whether the driver knows the memory at `at`, so that kernels reach it.
+    /// Whether kernels can access the memory at `at`.
     fn knows(&self, at: usize) -> bool;
-    /// Waits for all work in the context, whoever launched it.
+    /// Waits for all of this process's work on the GPU, whoever launched it.
     fn finish_all(&self) -> Result<()>;
-    /// Makes it the calling thread's GPU, unless the thread has one.
+    /// Makes this the calling thread's current GPU, unless the thread has one.
     fn become_default(&self) -> Result<()> {
         Ok(())
     }
     fn native_handle(&self) -> Option<*mut c_void>;
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
+    /// Wraps a queue that the program has created with the vendor's API.
+    ///
     /// # Safety
-    /// `stream` is a stream of this context that outlives the queue.
+    /// `native` is a queue of this GPU that outlives the result.
     unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>>;
-    /// `queue` is idle.
+    /// Loads a kernel for the PE with this `handle`. `queue` must be idle.
     fn load(
         &self,
         image: &'static Image,
         handle: Handle,
         queue: &dyn Queue,
     ) -> Result<Arc<dyn Module>>;
+    /// Gives the PE's `handle` to a module that the program has loaded with the vendor's API.
+    ///
     /// # Safety
-    /// `module` is loaded in this context.
+    /// `module` is loaded on this GPU, and `queue` is idle.
     unsafe fn init_module(
         &self,
         module: *mut c_void,
@@ -106,57 +111,67 @@ pub trait Backend: Send + Sync {
     fn map_page(&self, at: usize) -> Result<Pinned>;
 }
 
-/// Runs work in order.
+/// An in-order queue of GPU work.
 pub trait Queue: Any + Send + Sync {
-    /// May take a moment to answer, but never waits for long.
+    /// Whether all queued work has finished. It may block briefly, but never for long.
     fn is_idle(&self) -> Result<bool>;
-    /// Whether its work goes into a graph instead of running.
+    /// Whether its work is being recorded for later replay instead of running.
     fn is_capturing(&self) -> Result<bool> {
         Ok(false)
     }
+    /// Queues a copy.
+    ///
     /// # Safety
     /// Both ranges stay mapped, and `dst` free of references, until [`finish`](Self::finish).
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()>;
+    /// Queues a strided copy.
+    ///
     /// # Safety
     /// As for [`copy`](Self::copy), for each row.
     unsafe fn copy_rows(&self, rows: Rows) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: each row stays mapped and free of references, as this function requires.
         rows.each().try_for_each(|(dst, src)| unsafe { self.copy(dst, src, rows.bytes) })
     }
+    /// Queues the zeroing of `bytes` of GPU memory.
+    ///
     /// # Safety
     /// As for the destination of [`copy`](Self::copy).
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()>;
-    /// Tells it from every other queue that the process has had.
+    /// A number that no other queue of this process has had.
     fn id(&self) -> Result<u64>;
-    /// Holds its later work back until the word at `at` is `value`. That takes no multiprocessor.
+    /// Holds later work back until the word at `at` equals `value`. The wait runs no kernel.
     ///
     /// # Safety
     /// The word is in GPU memory that stays mapped, and work that is queued already will write it.
     unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()>;
-    /// Stores a word of 4 or 8 `bytes` atomically, after its earlier work. That takes no multiprocessor.
+    /// Stores a word of 4 or 8 `bytes` atomically, after the earlier work. The store runs no
+    /// kernel.
     ///
     /// # Safety
     /// The word is aligned, and in GPU memory that stays mapped.
     unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()>;
-    /// Waits for all of it, which holds no kernel that waits for a peer.
+    /// Blocks until all queued work has finished. None of it may be a kernel that waits for a peer.
     fn finish(&self) -> Result<()>;
     fn record_event(&self) -> Result<Box<dyn QueueEvent>>;
     fn raw(&self) -> Option<*mut c_void>;
 }
 
-/// A moment in a queue.
+/// A point in a queue, with the time at which the queue passed it.
 pub trait QueueEvent: Any + Send + Sync {
-    /// The time from `earlier`, of the same back end, once both have passed.
+    /// The time since `earlier`, an event of the same backend. Returns `None` until both have
+    /// passed.
     fn since(&self, earlier: &dyn QueueEvent) -> Result<Option<Duration>>;
 }
 
 /// A loaded kernel.
 pub trait Module: Send + Sync {
     fn resources(&self) -> Resources;
-    /// Blocks of this shape that the whole GPU holds at once.
+    /// How many blocks of this shape the whole GPU can run at once.
     fn resident_blocks(&self, launch: &LaunchConfig) -> Result<usize>;
     fn set_attribute(&self, attribute: FunctionAttribute) -> Result<()>;
     fn set_constant(&self, queue: &dyn Queue, id: u64, bytes: &[u8]) -> Result<()>;
+    /// Queues the kernel. If `collective`, all its blocks are resident at once.
+    ///
     /// # Safety
     /// `parameter` is what the kernel takes, and what it points at lasts until the kernel ends.
     unsafe fn launch(
@@ -169,7 +184,7 @@ pub trait Module: Send + Sync {
     ) -> Result<()>;
 }
 
-/// A back end's own type behind one of the traits above.
+/// Downcasts one of the traits above to the backend's own type.
 pub fn own<T: Any>(value: &dyn Any) -> &T {
     value.downcast_ref().expect("a PE has one back end")
 }

@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use super::{Backend, Pinned};
 use crate::{Result, lock};
 
-/// Registering is slow, so a range stays registered after its blocks are freed, until another
-/// overlaps it. The heap gives a block the same granules as its neighbours or none of theirs, so
-/// no block is in use in a range that is replaced.
+/// The pinned ranges, by start. Pinning is slow, so a range stays pinned after its blocks are
+/// freed, until another overlaps it. A block shares either all or none of its granules with its
+/// neighbours, so a replaced range holds no live block.
 #[derive(Default)]
 pub struct Pins(Mutex<BTreeMap<usize, (usize, Pinned)>>);
 

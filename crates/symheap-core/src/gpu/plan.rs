@@ -1,4 +1,4 @@
-//! Which GPU each PE is to have, worked out without the driver where that is possible.
+//! Assigning GPUs to PEs, without starting the driver where that is possible.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result, ensure};
 pub struct Placement {
     /// Its number in the world.
     pub pe: usize,
-    /// Its number among the PEs of its machine.
+    /// Its number among the PEs of its node.
     pub node_pe: usize,
     /// The GPUs that its process can use. The emulator counts as one.
     pub gpus: usize,
@@ -31,13 +31,13 @@ pub enum Choice {
     #[default]
     InTurn,
     By(Box<dyn Fn(Placement) -> Option<usize>>),
-    /// The address of a `CUcontext`.
+    /// Every PE uses the `CUcontext` at this address.
     Context(usize),
-    /// For C: the calling thread's context when the GPU is first needed, if it has one.
+    /// For C and Python: the calling thread's context when the GPU is first needed, if it has one.
     Current,
 }
 
-/// One PE's GPU.
+/// The choice for one PE.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pick {
     InTurn,
@@ -48,21 +48,21 @@ pub enum Pick {
 
 /// What this process will do when a PE first needs a GPU.
 pub struct Plan {
-    /// For each of `pes`.
+    /// The choice for each of `pes`, or `None` if it gets no GPU.
     pub picks: Vec<Option<Pick>>,
     pes: Range<usize>,
-    /// That of the first of them.
+    /// The local rank of the first of `pes`.
     slot: usize,
-    /// Names for the GPUs that there seem to be, or why there is none.
+    /// The names of the GPUs that seem to be present, or why there are none.
     pub gpus: Result<Vec<String>, String>,
     pub may_emulate: bool,
 }
 
-/// The GPUs that the driver would show, by `CUDA_VISIBLE_DEVICES`' names for them. Starting the
-/// driver takes a second, so this goes by the device files.
+/// The GPUs that the driver would show, named as in `CUDA_VISIBLE_DEVICES`. Starting the driver
+/// takes a second, so this looks at the device files instead.
 pub fn visible_gpus() -> Vec<String> {
     let is_gpu = |name: &str| {
-        // The second is WSL's.
+        // `/dev/dxg` is the GPU under WSL.
         name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
             || name == "dxg"
     };
@@ -85,10 +85,12 @@ impl Plan {
             gpus => Ok(gpus),
         };
         if let Ok(names) = &mut gpus {
-            // With no link, the PEs of other pretend machines are threads here too.
+            // If the job has no other process, the PEs of all simulated nodes are threads of this
+            // one.
             let Membership { job, pes, link, .. } = membership;
             cuda::ask_for_connections(if link.is_none() { job.pes() } else { pes.len() });
-            // A program that chooses is not host-only, and is owed the true count.
+            // A program that chooses its GPUs will use them, so start the driver to give it the
+            // true count.
             if matches!(choice, Choice::By(_)) {
                 match cuda::find() {
                     Ok(survey) => names.resize(survey.usable().count(), String::new()),
@@ -138,8 +140,8 @@ impl Plan {
         })
     }
 
-    /// What PE `pe` tells the others at the start: nothing if it has no GPU, a 0 for an emulated one,
-    /// and otherwise a name for its GPU and one for all that it sees.
+    /// What PE `pe` tells the others as it joins: nothing if it has no GPU, a 0 for an emulated
+    /// one, and otherwise a hash of its GPU's name and a hash of all names that it sees.
     pub fn claim(&self, pe: usize) -> Vec<u64> {
         match (self.picks[pe - self.pes.start], &self.gpus) {
             (None, _) => vec![],
@@ -160,7 +162,7 @@ impl Plan {
         self.picks.contains(&Some(Pick::Current))
     }
 
-    /// Why PE `pe` has no GPU.
+    /// The error that explains why PE `pe` has no GPU.
     pub fn lack(&self, pe: usize) -> Error {
         let why = match (&self.gpus, self.picks[pe - self.pes.start]) {
             (Err(why), None) if !self.may_emulate => why.clone(),
@@ -183,18 +185,20 @@ pub type Sharing = Vec<Option<usize>>;
 
 /// Which PEs have which GPUs.
 pub struct Layout {
-    /// From the PEs' claims.
+    /// As predicted from what the PEs said when they joined.
     pub foreseen: Sharing,
-    /// From the driver, once all PEs have opened their GPU, if that differs.
+    /// As the driver reports once all PEs have opened their GPUs. It is set only if that differs
+    /// from the prediction.
     pub corrected: OnceLock<Sharing>,
-    /// Whether the PEs' GPUs are real ones, and each process of this machine sees the same ones.
+    /// Whether each process of this node that has a real GPU sees the same GPUs.
     comparable: bool,
     emulated: bool,
     native_atomics: OnceLock<bool>,
 }
 
 impl Layout {
-    /// Emulated GPUs count only in a job with no real one.
+    /// Builds the layout from each PE's [`claim`](Plan::claim). Emulated GPUs count only in a job
+    /// with no real one.
     pub fn new(job: &Job, claims: &[Vec<u64>]) -> Self {
         let real = || claims.iter().filter(|claim| claim.len() == 2);
         let here =
@@ -222,7 +226,8 @@ impl Layout {
         self.foreseen.contains(&None)
     }
 
-    /// Whether atomics are known to be native between any two GPUs of this machine. Its PEs agree.
+    /// Whether atomics are known to be native between any two GPUs of this node. All its PEs get
+    /// the same answer.
     pub fn has_native_atomics(&self) -> bool {
         let all_pairs = |survey: cuda::Survey| {
             survey.usable().all(|from| survey.usable().all(|to| survey.link(from, to).1))
@@ -232,7 +237,7 @@ impl Layout {
     }
 }
 
-/// From a name for each PE's GPU, which holds on its machine.
+/// Builds a [`Sharing`] from a name for each PE's GPU. Names need to be unique only within a node.
 pub fn sharing<T: Hash + Eq>(job: &Job, names: impl Iterator<Item = Option<T>>) -> Sharing {
     let mut firsts = HashMap::new();
     names

@@ -8,7 +8,7 @@ use crate::bootstrap::Membership;
 use crate::heap::Backing;
 use crate::{Result, bail};
 
-/// The GPUs that a job in this process would use. With none it would use the emulator.
+/// The number of GPUs that a job in this process could use. With none, it would use the emulator.
 pub fn device_count() -> Result<usize> {
     let wanted = !Settings::from_env()?.shuns_gpu();
     Ok(wanted.then(|| cuda::survey().ok()).flatten().map_or(0, |survey| survey.usable().count()))
@@ -29,7 +29,7 @@ enum PlatformKind {
 pub(crate) struct Attached {
     pub backend: Arc<dyn Backend>,
     pub backing: Box<dyn Backing>,
-    /// The address of its slot of the device window.
+    /// The address of the PE's segment of the device window.
     pub segment: usize,
 }
 
@@ -69,8 +69,8 @@ impl Platform {
         }
     }
 
-    /// Checks that PE `me` can map the memory of its `peers`, among which it is, and says whether
-    /// its atomics are atomic there.
+    /// Checks that PE `me` can map the memory of its `peers`, which include itself. Returns whether
+    /// it has native atomics on all of them.
     pub(crate) fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
         let with =
             |real: bool| peers.iter().find(|&&(pe, uuid)| (uuid != emulator::uuid(pe)) == real);

@@ -1,9 +1,10 @@
-//! Proving a deadlock from two snapshots of the board.
+//! Proving a deadlock from two snapshots of the wait table.
 //!
-//! Say that a PE looks the same in both, and that between them its process took a whole census and
-//! each of its waits made a whole poll. Then its threads were stuck all the while, and the polls saw
-//! all that was done before the first. So one of them can go on only after a PE that is not so.
-//! Across machines, all that was sent must also have been served before the first, and no more since.
+//! Suppose that a PE looks the same in both snapshots, and that between them its process completed
+//! a thread scan and each of its waits completed a poll. Then its threads were stuck throughout,
+//! and the polls saw everything that was done before the first snapshot. So such a PE can continue
+//! only after a PE that is not stuck has acted. In a multi-node job, every message must also have
+//! been served before the first snapshot, and none sent since.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -17,31 +18,32 @@ type Pulses = Vec<(u64, u32)>;
 /// As in [`Traffic`](crate::job::wait_table::Traffic).
 type Counts = [[u64; 2]; 2];
 
-/// One PE. Reading all takes time, so its pulses and its traffic are read both before and after.
+/// The state of one PE. Reading all PEs takes time, so its counters and its traffic are read both
+/// before and after.
 #[derive(Serialize, Deserialize)]
 struct Seen {
     pe: usize,
     state: State,
     still: u64,
     cornered: u64,
-    /// By holder.
+    /// Each wait's holder, and who can end the wait.
     cards: Vec<(u64, Needs)>,
     pulses: [Pulses; 2],
     traffic: [Counts; 2],
 }
 
-/// The PEs of a machine, or of the job, in order.
+/// The state of the PEs of one node, or of the whole job, in PE order.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     pes: Vec<Seen>,
 }
 
 pub enum Deadlock {
-    /// Nothing in the job can go on.
+    /// Nothing in the job can make progress.
     Total,
     /// These PEs' collectives wait for each other.
     Cycle(PeSet),
-    /// The first has left, and the second waits for it.
+    /// The first PE has left the job, and the second waits for it.
     Desertion([usize; 2]),
 }
 
@@ -94,18 +96,20 @@ impl Snapshot {
         Self { pes }
     }
 
-    /// The job's, from those of all its machines.
+    /// Combines the snapshots of all nodes into the job's.
     pub fn join(parts: impl Iterator<Item = Self>) -> Self {
         let mut pes: Vec<_> = parts.flat_map(|part| part.pes).collect();
         pes.sort_by_key(|seen| seen.pe);
         Self { pes }
     }
 
-    /// Whether `pe` has had the same waits since `earlier`, and `mark` of its censuses the same too.
+    /// Whether `pe` has had the same waits since `earlier`, and the same nonzero `hash` from its
+    /// thread scans.
     fn is_stuck(&self, earlier: &Self, pe: usize, mark: fn(&Seen) -> u64) -> bool {
         let (then, now) = (&earlier.pes[pe], &self.pes[pe]);
         let (from, to) = (&then.pulses[1], &now.pulses[0]);
-        // The first step of a count may end what began before `earlier`.
+        // A counter must advance twice: the first increment may end a poll or scan that began
+        // before `earlier`.
         let has_gone_on = |(from, to): (&(u64, u32), &(u64, u32))| {
             from.0 == to.0 && to.1.wrapping_sub(from.1) >= 2
         };
@@ -115,7 +119,7 @@ impl Snapshot {
             && from.iter().zip(to).all(has_gone_on)
     }
 
-    /// Whether nothing of that `kind` has been on its way between machines since before `earlier`.
+    /// Whether no message of this `kind` has been in flight between nodes since before `earlier`.
     fn is_silent(&self, earlier: &Self, kind: usize) -> bool {
         let total =
             |side: usize| self.pes.iter().map(|seen| seen.traffic[1][kind][side]).sum::<u64>();
@@ -131,7 +135,7 @@ impl Snapshot {
         self.is_silent(earlier, 0).then_some(())?;
         let all = 0..self.pes.len();
         let needs = |pe: usize| self.pes[pe].cards.iter().map(|(_, needs)| needs);
-        // One that has left may join again, but only with all the others.
+        // A PE that has left may join again, but only together with all the others.
         let is_out = |pe: usize| matches!(earlier.pes[pe].state, State::Left | State::Gone);
         let deserter = |waiter| {
             let missing = needs(waiter)
@@ -159,7 +163,7 @@ impl Snapshot {
         loop {
             let is_hopeless = |needs: &Needs| match needs {
                 Needs::All(missing) => missing.iter().any(|pe| stuck.contains(pe)),
-                // In a cornered PE that is an emulated stream's.
+                // In a PE that only collectives can wake, any other wait is an emulated stream's.
                 _ => true,
             };
             let fewer: PeSet = stuck.iter().filter(|&pe| needs(pe).all(is_hopeless)).collect();
@@ -175,7 +179,8 @@ impl Snapshot {
 mod tests {
     use super::*;
 
-    /// PEs with one wait each, whose counts stand at `pulse`. A wait for nobody is one for a word.
+    /// PEs with one wait each, whose counters are at `pulse`. An empty list of PEs stands for a
+    /// wait on a word.
     fn snapshot(waits: &[Option<&[usize]>], pulse: u32) -> Snapshot {
         let see = |wait: &Option<&[usize]>| {
             let needs = wait.map(|pes| match pes {

@@ -1,4 +1,4 @@
-//! Deciding what a long wait comes to: nothing yet, a warning or the end of the job.
+//! Deciding whether a long wait needs nothing yet, a warning, or the end of the job.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -10,14 +10,16 @@ use crate::base::settings::Patience;
 use crate::base::system::{SECOND, now};
 use crate::job::{Failure, Job};
 
-/// Waits that are shorter than this get no census.
+/// Waits shorter than this do not trigger a thread scan.
 pub const SUSPICIOUS: u64 = SECOND / 3;
-/// A deadlock is not reported sooner, so that the kernels in it have written their notes.
+/// No deadlock is reported sooner than this, so that the kernels in it have written their wait
+/// records.
 const CERTAIN: u64 = SECOND;
-/// On a busy machine a proof may take this many snapshots.
+/// Snapshots to keep. On a busy node, a proof may need two that are this far apart.
 const SNAPSHOTS: usize = 16;
 
-/// From when this process was last stopped, until it last looked.
+/// Measures waits, leaving out the time for which this process was suspended. The range runs from
+/// the last resumption to the last measurement.
 pub struct Awake(Range<u64>);
 
 impl Awake {
@@ -25,8 +27,7 @@ impl Awake {
         Self(now()..now())
     }
 
-    /// The longest wait of `pes` in nanoseconds, and the first of them that is in it. The time for
-    /// which a job was suspended is not spent waiting.
+    /// The longest wait among `pes` in nanoseconds, and the lowest PE that has waited so long.
     pub fn longest(&mut self, job: &Job, pes: impl Iterator<Item = usize>) -> (u64, usize) {
         let now = now();
         self.0 = if now - self.0.end > 5 * SECOND { now } else { self.0.start }..now;
@@ -45,7 +46,8 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Warns, or gives the job's failure.
+    /// Prints a warning, or returns the job's failure. `report` expands the headline to the full
+    /// text.
     pub fn pronounce(self, report: impl FnOnce(&str) -> String) -> Result<(), Failure> {
         let Self { pe, headline, is_fatal } = self;
         if is_fatal {
@@ -56,7 +58,8 @@ impl Diagnosis {
     }
 }
 
-/// Each call is given the longest wait that its caller knows of.
+/// Proves deadlocks and applies the time limits. Each method takes the longest wait that its caller
+/// knows of.
 pub struct DeadlockDetector {
     patience: Patience,
     snapshots: VecDeque<Snapshot>,
@@ -67,7 +70,7 @@ impl DeadlockDetector {
         Self { patience, snapshots: VecDeque::new() }
     }
 
-    /// Whether it is worth a census and a snapshot.
+    /// Whether a wait of `waited` nanoseconds is worth a thread scan and a snapshot.
     pub fn suspects(&mut self, waited: u64) -> bool {
         let suspects = waited >= SUSPICIOUS && self.patience.finds_deadlocks;
         self.snapshots.truncate(if suspects { SNAPSHOTS - 1 } else { 0 });
@@ -85,8 +88,9 @@ impl DeadlockDetector {
         })
     }
 
-    /// By the time limits. One warning serves all waits until those that it showed have ended, so this
-    /// takes the `longest` of the whole job and the time since the last.
+    /// Applies `SYMHEAP_TIMEOUT` and `SYMHEAP_WARN_AFTER`. One warning covers all waits until those
+    /// that it showed have ended, so this needs the `longest` wait of the whole job and the time
+    /// since the last warning.
     pub fn time(
         &self,
         (waited, pe): (u64, usize),

@@ -1,4 +1,4 @@
-//! Reading what kernels say of their long waits.
+//! Reading the records that kernels write when they have waited for long.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -14,13 +14,15 @@ use crate::base::host_copy;
 use crate::job::{Failure, Job, State, describe_word, name_origin};
 use crate::lock;
 
-/// A note that has not changed for this long is of a wait that has ended.
+/// A record that has not changed for this long belongs to a wait that has ended.
 const STALE: u64 = SECOND;
 
-/// Note `index` of `pe`, unless it is being written. Two writers may have mixed theirs.
+/// Record `index` of `pe`, unless it is being written. Two concurrent writers may have mixed their
+/// fields.
 fn read(job: &Job, pe: usize, index: usize) -> Option<KernelWait> {
     let at = job.kernel_waits(pe).cast::<KernelWait>().wrapping_add(index);
-    // SAFETY: the PE has that many notes, and any bits are one. Only kernels write them.
+    // SAFETY: `index` is below `KERNEL_WAITS`, any bits are a valid record, and the copy tolerates
+    // a kernel's concurrent writes.
     unsafe {
         let stamp = || AtomicU32::from_ptr((&raw const (*at).stamp).cast_mut()).load(Acquire);
         let (before, mut note) = (stamp(), MaybeUninit::<KernelWait>::uninit());
@@ -30,12 +32,13 @@ fn read(job: &Job, pe: usize, index: usize) -> Option<KernelWait> {
     }
 }
 
-/// The number of the team's state, if the note is of a collective.
+/// The index of the team's state on the GPU, if the record describes a collective.
 fn state(note: &KernelWait) -> Option<usize> {
     Some(note.topic.collective().filter(|_| note.topic.awaited() == Some(Awaited::Team))?.1)
 }
 
-/// The state and the members by rank of the team of note `index`, and those that it waits for.
+/// For a record of a collective: the team's state index, its members by rank, and the members that
+/// are missing.
 fn team(
     job: &Job,
     pe: usize,
@@ -81,16 +84,17 @@ pub fn activities(job: &Job, pe: usize) -> impl Iterator<Item = Activity> {
     })
 }
 
-/// Follows the notes of one PE of this process.
+/// Follows the kernel wait records of one PE of this process.
 #[derive(Default)]
 pub struct Listener {
     stamps: [u32; KERNEL_WAITS],
-    /// How many times in a row each has been written for a PE that launches nothing more.
+    /// For each record, how many times in a row it has named a PE that will launch no more kernels.
     in_vain: [u32; KERNEL_WAITS],
 }
 
 impl Listener {
-    /// Marks the notes that have changed. Fails if one waits for a PE that will never come.
+    /// Timestamps the records that have changed. Fails if one waits for a PE that will never
+    /// arrive.
     pub fn listen(&mut self, job: &Job, me: usize) -> Result<(), Failure> {
         let is_done = |&pe: &usize| {
             matches!(job.state(pe), State::Left | State::Gone)
@@ -102,7 +106,7 @@ impl Listener {
                 continue;
             };
             self.stamps[index] = note.stamp;
-            // Only this process knows the team, and any may write the report.
+            // Only this process knows the team's members, but any process may write the report.
             let members = |state| lock(&job.teams).get(&(me, state % MAX_TEAMS)).cloned();
             if let Some(members) = state(&note).and_then(members) {
                 job.pe_waits(me).set_team(index, &members);
@@ -111,7 +115,7 @@ impl Listener {
             let gone = team(job, me, index, &note)
                 .and_then(|(_, _, missing)| missing.iter().find(is_done));
             self.in_vain[index] = if gone.is_some() { self.in_vain[index] + 1 } else { 0 };
-            // The first two may be from before that PE's last kernel.
+            // The first two updates may predate that PE's last kernel.
             if let Some((pe, (call, _))) =
                 gone.zip(note.topic.collective()).filter(|_| self.in_vain[index] > 2)
             {

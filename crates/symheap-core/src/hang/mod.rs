@@ -1,8 +1,10 @@
-//! Explaining a hang.
+//! Detecting and explaining hangs.
 //!
-//! A thread whose wait is not short puts up a card on the job's [`WaitTable`], and a kernel writes a
-//! note. A thread of each process reads them, and warns of a long wait or proves a deadlock. In a
-//! job on several machines the hub does that, from what their delegates read.
+//! A thread that has waited for 50 ms publishes a record in the job's
+//! [`WaitTable`](crate::job::WaitTable), and a waiting kernel writes a record to host memory. Each
+//! process has a watchdog thread that reads them, and warns of a long wait or proves a deadlock. In
+//! a multi-node job the bootstrap root decides instead, from snapshots that the node agents send
+//! it.
 
 mod deadlock;
 mod detector;

@@ -1,4 +1,4 @@
-//! The words for what the PEs are doing.
+//! Formatting reports of what the PEs are waiting for.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -18,7 +18,7 @@ pub struct Activity {
     pub(super) call: String,
     pub(super) text: String,
     pub(super) address: usize,
-    /// In nanoseconds.
+    /// How long it has lasted, in nanoseconds.
     pub(super) waited: u64,
 }
 
@@ -28,7 +28,7 @@ impl Activity {
         self.waited as f64 / SECOND as f64
     }
 
-    /// With `owner` behind its address.
+    /// Its text, with `owner` appended to the address.
     fn words(&self, owner: &str) -> String {
         let text = self.text.replace(ADDRESS, &format!("{:#x}{owner}", self.address));
         if self.call.is_empty() { text } else { format!("{}: {text}", self.call) }
@@ -41,7 +41,7 @@ impl fmt::Display for Activity {
     }
 }
 
-/// The waits of `pe` that are not short: its threads', and then its kernels'.
+/// The long waits of `pe`: first its threads', then its kernels'.
 pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
     let threads = job.pe_waits(pe).cards().into_iter().map(|card| Activity {
         call: card.call,
@@ -56,11 +56,11 @@ pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
     threads.into_iter().chain(kernel_waits::activities(job, pe)).collect()
 }
 
-/// PEs that are doing the same.
+/// PEs that are waiting for the same things.
 #[derive(Serialize, Deserialize)]
 pub struct Group {
     pes: Vec<usize>,
-    /// What is said of them if they have no wait.
+    /// The text to show if they have no wait.
     state: String,
     waits: Vec<Activity>,
 }
@@ -85,7 +85,7 @@ fn merge(each: impl Iterator<Item = Group>) -> Vec<Group> {
     groups
 }
 
-/// Those of this machine.
+/// The groups of this node's PEs.
 pub fn groups(job: &Job) -> Vec<Group> {
     job.wait_table().ask_for_sites(job.local_pes().len());
     merge(job.local_pes().iter().map(|&pe| Group {
@@ -95,7 +95,7 @@ pub fn groups(job: &Job) -> Vec<Group> {
     }))
 }
 
-/// `headline`, and under it a line for each wait of each group of like PEs.
+/// Returns `headline`, followed by a line for each wait of each group.
 pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String {
     let mut report = headline.to_owned();
     for Group { pes, state, waits } in merge(groups.into_iter()) {
@@ -111,12 +111,12 @@ pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String
     report
 }
 
-/// Such as `PE 0, PE 2 and PE 4 to PE 63`.
+/// Lists PEs in a message, such as `PE 0, PE 2 and PE 4 to PE 63`.
 pub fn name_pes(pes: &PeSet) -> String {
     name_all("PE", pes.iter())
 }
 
-/// The same for rising numbers of anything.
+/// Like [`name_pes`], for increasing numbers of any `noun`.
 pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
     const MOST: usize = 12;
     let pes: Vec<_> = numbers.collect();
@@ -141,7 +141,7 @@ pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
     }
 }
 
-/// The team numbered `index`.
+/// Names the team numbered `index` in a message.
 pub fn name_team(index: usize, members: &PeSet) -> String {
     match predefined_at(index) {
         Some(Predefined::World) => "the world".into(),

@@ -1,7 +1,8 @@
-//! Finding a CUDA context that starts no new work until a waiting kernel ends.
+//! Detecting a CUDA context that starts no new work until a waiting kernel ends.
 //!
-//! The driver loads a kernel at its first launch, and first waits for all the context's streams. If
-//! one of those waits for what that launch would send, the job hangs, and no call of ours is to blame.
+//! With lazy loading, the driver loads a kernel at its first launch, and first waits for all of the
+//! context's streams. If one of those waits for something that this launch would send, the job
+//! hangs outside any symheap call.
 
 use std::sync::Weak;
 use std::thread::JoinHandle;
@@ -13,7 +14,8 @@ use crate::job::Job;
 
 /// How long a wait on the GPU lasts before the context is probed.
 const SUSPICIOUS: u64 = SECOND;
-/// An event in an idle stream takes microseconds, or under time slicing milliseconds.
+/// A probe that takes this long has stalled. An event in an idle stream takes microseconds, or
+/// milliseconds under time slicing.
 const CERTAIN: u64 = 2 * SECOND;
 
 pub const HEADLINE: &str = "its GPU starts no new work while a kernel or a stream waits there. \
@@ -24,7 +26,7 @@ pub const HEADLINE: &str = "its GPU starts no new work while a kernel or a strea
 pub struct StallProbe {
     pub pe: usize,
     pub gpu: Weak<dyn GpuProbe>,
-    /// When the probe that is under way began, and its thread.
+    /// The start time and the thread of the probe that is running.
     running: Option<(u64, JoinHandle<Result<()>>)>,
     has_warned: bool,
 }
@@ -34,7 +36,7 @@ impl StallProbe {
         Self { pe, gpu, running: None, has_warned: false }
     }
 
-    /// Says, once in a job, that the context has stalled.
+    /// Returns true, at most once in a job, if the context has stalled.
     pub fn finds_stall(&mut self, job: &Job) -> bool {
         self.running.take_if(|(_, thread)| thread.is_finished());
         if self.has_warned
@@ -45,7 +47,7 @@ impl StallProbe {
         match (&self.running, self.gpu.upgrade()) {
             (Some((began, _)), _) => self.has_warned = now() - began > CERTAIN,
             (None, Some(gpu)) => {
-                // Any of the driver's calls may block, so they have a thread of their own.
+                // Any driver call may block, so the probe has its own thread.
                 let thread = spawn("symheap probe", Role::Helper, move || gpu.run_empty_work());
                 self.running = thread.ok().map(|thread| (now(), thread));
             }

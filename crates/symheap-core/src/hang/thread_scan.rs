@@ -1,4 +1,5 @@
-//! Which threads of this process may yet act, as `/proc` shows them. What is not known counts as busy.
+//! Scanning `/proc` for threads of this process that could still act. A thread whose state is
+//! unknown counts as busy.
 
 use std::cell::Cell;
 use std::fs;
@@ -12,20 +13,20 @@ use crate::{Error, Result, lock};
 /// What one of the library's own threads is for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// It does nothing for a PE of its own accord.
+    /// It only reacts to other threads, so it cannot end a wait by itself.
     Helper,
-    /// It is an emulated GPU's stream, or makes a kernel's collectives.
+    /// It runs an emulated GPU's stream, or the host side of a kernel's collectives.
     Stream,
     /// libfabric started it. It may be moving data, so the deadlock detector treats it as the program's.
     Transport,
 }
 
 static ROLES: Mutex<Vec<(u32, Role)>> = Mutex::new(Vec::new());
-/// The program's threads among those: each has a role only for the length of a call.
+/// The threads in [`ROLES`] that belong to the program. Each has a role only during one call.
 static BORROWED: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 impl Role {
-    /// Has the calling thread do `work` in this role.
+    /// Runs `work` on the calling thread in this role.
     pub fn play<T>(self, work: impl FnOnce() -> T) -> T {
         struct Part(u32);
         impl Drop for Part {
@@ -40,11 +41,12 @@ impl Role {
         work()
     }
 
-    /// Gives this role for good to the threads that another library starts in `work`, and has them
-    /// block signals.
+    /// Gives this role permanently to the threads that another library starts during `work`, and
+    /// makes them block signals.
     pub fn adopt<T>(self, work: impl FnOnce() -> T) -> T {
         let _blocked = BlockedSignals::enter();
-        // They get the name of the thread that starts them, which tells them from the program's.
+        // New threads inherit their creator's name, which tells them apart from threads that the
+        // program starts meanwhile.
         const NAME: &std::ffi::CStr = c"symheap helper";
         let own = rustix::thread::name().unwrap_or_default();
         let _ = rustix::thread::set_name(NAME);
@@ -85,12 +87,13 @@ pub fn spawn<T: Send + 'static>(
     thread.spawn(main).map_err(Error::system("start a thread"))
 }
 
-/// What a thread is doing.
+/// What the scan found a thread to be doing.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Doing {
-    /// It sleeps until another thread of this process wakes it, and has been switched out this often.
+    /// It sleeps until another thread of this process wakes it. The value is its count of context
+    /// switches.
     Parked(u64),
-    /// It is the CUDA driver's.
+    /// It belongs to the CUDA driver.
     Driving,
     Busy,
 }
@@ -102,7 +105,8 @@ pub struct Thread {
     pub doing: Doing,
 }
 
-/// All threads but helpers and those that are `waiting`, unless the list cannot be trusted.
+/// All threads except helpers and those in `waiting`. Returns `None` if the list cannot be trusted,
+/// or a timer is about to run a signal handler.
 pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
     let ids = live_ids().filter(|_| !has_alarm())?;
     let roles = lock(&ROLES).clone();
@@ -127,7 +131,7 @@ pub fn has_program_ended() -> bool {
     has_main_ended() && live_ids().is_some_and(|ids| ids.iter().all(is_ours))
 }
 
-/// The main thread then stays listed, as a zombie.
+/// Whether the main thread has ended. It then stays listed as a zombie.
 fn has_main_ended() -> bool {
     let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", std::process::id()));
     stat.is_ok_and(|stat| stat.rsplit(") ").next().is_some_and(|state| state.starts_with('Z')))
@@ -135,10 +139,11 @@ fn has_main_ended() -> bool {
 
 /// The threads that have not ended, unless the list cannot be trusted.
 fn live_ids() -> Option<Vec<u32>> {
-    // First, since a main thread that ends later may have started another that is not listed.
+    // Check this first: a main thread that ends later may have started a thread that the listing
+    // missed.
     let ended = has_main_ended().then(std::process::id);
     let mut ids = ids()?;
-    // A listing skips threads when others end, and `/proc` may be another namespace's.
+    // A listing can skip threads when others end, and `/proc` may belong to another PID namespace.
     let count = field(&fs::read_to_string("/proc/self/status").ok()?, "Threads")?.parse();
     let is_whole = count == Ok(ids.len()) && ids.contains(&thread_id());
     ids.retain(|&id| Some(id) != ended);
@@ -156,7 +161,8 @@ fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
 
 fn doing(id: u32, all: &[u32]) -> Option<Doing> {
     let read = |file| fs::read_to_string(format!("/proc/self/task/{id}/{file}")).ok();
-    // The status comes second: with the same count of switches as last time, it dates the call.
+    // Read the status second. If its count of context switches is unchanged since the last scan,
+    // the thread was in this system call throughout.
     let (call, status) = (read("syscall"), read("status")?);
     if is_drivers(field(&status, "Name")?) {
         return Some(Doing::Driving);
@@ -167,7 +173,8 @@ fn doing(id: u32, all: &[u32]) -> Option<Doing> {
         .then_some(Doing::Parked(switches))
 }
 
-/// A program's threads have its name, which may well begin with `cuda` too.
+/// Whether a thread name is the CUDA driver's. A program's threads inherit its name, which may also
+/// begin with `cuda`.
 fn is_drivers(name: &str) -> bool {
     let is_number = |rest: &str| rest.len() >= 8 && rest.bytes().all(|c| c.is_ascii_hexdigit());
     name.strip_prefix("cuda").is_some_and(|rest| rest == "-EvtHandlr" || is_number(rest))
@@ -188,7 +195,8 @@ fn is_parking(call: &str, threads: &[u32]) -> Option<bool> {
 
 /// Whether a timer is going to run a handler of the program.
 fn has_alarm() -> bool {
-    // SAFETY: zeros are a timer and an action, and each call writes only what it is given.
+    // SAFETY: zeros are a valid timer and a valid action, and each call writes only the value that
+    // it is given.
     unsafe {
         let (mut timer, mut action): (libc::itimerval, libc::sigaction) = std::mem::zeroed();
         libc::syscall(libc::SYS_getitimer, libc::ITIMER_REAL, &raw mut timer);

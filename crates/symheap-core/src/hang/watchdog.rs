@@ -1,4 +1,4 @@
-//! The thread that watches the PEs of a process.
+//! The watchdog: one thread in each process, which looks for hangs of its PEs five times a second.
 
 use std::hash::Hash;
 use std::ops::Range;
@@ -31,7 +31,7 @@ pub trait GpuProbe: Send + Sync {
     fn run_empty_work(&self) -> Result<()>;
 }
 
-/// Its thread ends when it is dropped.
+/// A handle to the watchdog thread, which ends when the handle is dropped.
 pub struct Watchdog(mpsc::Sender<StallProbe>);
 
 impl Watchdog {
@@ -70,7 +70,7 @@ impl Watchdog {
         spawn("symheap watcher", Role::Helper, main).map(|_| Self(sender))
     }
 
-    /// Tells it of the real GPU of `pe`, whose work only the driver knows, and of a `queue` there.
+    /// Registers the real GPU of `pe`. Only the driver knows whether it still has work.
     pub fn add_gpu(&self, pe: usize, gpu: &Arc<dyn GpuProbe>) {
         let _ = self.0.send(StallProbe::new(pe, Arc::downgrade(gpu)));
     }
@@ -83,14 +83,14 @@ struct Watch {
     listeners: Vec<Listener>,
     gpus: Vec<Weak<dyn GpuProbe>>,
     stalls: Vec<StallProbe>,
-    /// A thread that waits for the GPUs, and the mark of the census that it was started in.
+    /// A thread that waits for the GPUs, with the hash of the thread scan that started it.
     probe: Option<(u64, JoinHandle<bool>)>,
-    /// The mark of the last census whose probe found them idle.
+    /// The hash of the last thread scan whose probe found the GPUs idle.
     idle_at: u64,
     awake: Awake,
 }
 
-/// Never 0.
+/// A hash that is never 0.
 fn mark(value: impl Hash) -> u64 {
     hash(value) | 1
 }
@@ -126,7 +126,8 @@ impl Watch {
             .map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
     }
 
-    /// Says on the desks of our PEs whether they can go on. Unless it is `worthwhile`, they can.
+    /// Scans the threads, and publishes whether each of this process's PEs can make progress.
+    /// Unless the scan `is_worthwhile`, they are assumed to.
     fn take_census(&mut self, is_worthwhile: bool) {
         let job = Arc::clone(&self.job);
         let desks: Vec<_> = self.pes.clone().map(|pe| job.pe_waits(pe)).collect();
@@ -154,11 +155,12 @@ impl Watch {
         }
     }
 
-    /// Whether the GPUs have finished all that they were given before the census with this `mark`.
+    /// Whether the GPUs have finished all work that was queued before the thread scan with this
+    /// `hash`.
     fn has_no_gpu_work(&mut self, mark: u64, threads: &[Thread]) -> bool {
         self.gpus.retain(|gpu| gpu.strong_count() > 0);
         if self.gpus.is_empty() {
-            // Another library's GPU may be about to copy into the host heap.
+            // Another library may be using a GPU, which could be about to copy into the host heap.
             return threads.iter().all(|thread| thread.doing != Doing::Driving);
         }
         if let Some((probed, probe)) = self.probe.take_if(|(_, probe)| probe.is_finished())
@@ -169,7 +171,8 @@ impl Watch {
         if self.probe.is_some() || self.idle_at == mark {
             return self.probe.is_none();
         }
-        // Waiting for a whole GPU spoils the capture of a graph, so it comes last.
+        // Waiting for a whole GPU invalidates a graph capture, so do it only when all local PEs are
+        // blocked.
         let job = &self.job;
         if job
             .local_pes()
@@ -184,9 +187,10 @@ impl Watch {
     }
 }
 
-/// A mark if PE `own` of the process can only go on when one of its collectives ends. `cards` and
-/// `mains` are those of each PE, and `threads` are all that have no card. Kernels and streams make no
-/// collectives of the host, and a PE's main thread makes none of another PE.
+/// Returns a hash if only the end of one of its collectives can wake PE `own` of this process.
+/// `records` and `mains` give each PE's waits and main thread, and `threads` are those with no wait
+/// record. Kernels and streams make no host collectives, and a PE's main thread makes none for
+/// another PE.
 fn cornered(own: usize, cards: &[Vec<Waiting>], mains: &[u32], threads: &[Thread]) -> Option<u64> {
     let is_anothers = |id: u32| mains.contains(&id) && id != mains[own];
     let is_ours = |thread: &&Thread| {
@@ -197,7 +201,7 @@ fn cornered(own: usize, cards: &[Vec<Waiting>], mains: &[u32], threads: &[Thread
     let is_cornered = !cards[own].is_empty()
         && cards[own].iter().all(|card| matches!(card.needs, Needs::All(_)))
         && others.all(|card| is_anothers(card.thread()))
-        // Another PE of the process could wake one.
+        // A parked thread could be woken by another PE of this process.
         && ours.iter().all(|thread| thread.doing != Doing::Busy && mains.len() == 1);
     is_cornered.then(|| mark((cards[own].iter().map(|card| card.holder).collect::<Vec<_>>(), ours)))
 }

@@ -1,5 +1,7 @@
-//! Agreeing on a block. Teams overlap, so each PE has its own free ranges, and the members of an
-//! allocation propose places until they agree. Usually their first proposals do.
+//! Agreeing on the offset of a new block.
+//!
+//! Teams overlap, so each PE has its own free ranges, and the members of an allocation propose
+//! offsets until they agree. Usually their first proposals are equal.
 
 use symheap_device::abi::{Call, SEGMENT_ALIGN};
 
@@ -9,7 +11,7 @@ use crate::base::members::Members;
 use crate::team::Exchange;
 use crate::{Error, ErrorKind, Result, bail, ensure, lock};
 
-/// The words of a proposal, after which come pairs of a retired block's offset and serial.
+/// The words in a proposal. An (offset, serial) pair for each retired block follows them.
 const WORDS: usize = 7;
 const NO_ROOM: u64 = u64::MAX;
 /// Bits of a proposal's last word: what its PE needs all members to do before the block is used.
@@ -17,8 +19,8 @@ const GROW: u64 = 1;
 const SHRINK: u64 = 2;
 
 impl Heap {
-    /// Collective. A block that is mapped on all members, or an error on all. No member returns
-    /// before all have called.
+    /// Collective. Returns a block that is mapped on all members, or an error on all. No member
+    /// returns before all have called.
     pub fn allocate(
         &self,
         owner: &dyn Owner,
@@ -28,7 +30,8 @@ impl Heap {
     ) -> Result<Block> {
         let bytes = request.count as u128 * request.size as u128;
         let mut placed = self.place(owner, exchange, request, retired, true)?;
-        // Idle chunks may make the room. After a second failure, this undoes what it acquired in vain.
+        // Releasing idle chunks may make room. After a second failure, it undoes what the attempt
+        // acquired.
         for may_retry in [true, false] {
             if placed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory) {
                 self.release_idle(owner, exchange, Call::Alloc, Reason::Shortage)?;
@@ -60,8 +63,8 @@ impl Heap {
         })
     }
 
-    /// The offset from which a block goes. A team block of the host heap goes to the upper half, so
-    /// that C's inline calls can take all below it without asking which PEs have it.
+    /// The lowest offset for a new block. A team block of the host heap goes in the upper half, so
+    /// that C's inline calls can use everything below without checking which PEs have it.
     fn start_for(&self, exchange: &Exchange, bytes: usize) -> usize {
         let half = (self.offsets.end / 2).next_multiple_of(LARGE);
         let is_apart = exchange.members().size() < exchange.channel.job.pes()
@@ -70,8 +73,9 @@ impl Heap {
         if is_apart && bytes < half / 2 { half } else { 0 }
     }
 
-    /// With `ahead`, the heap grows by more than the block needs. The inner error is one that all
-    /// members have come to together, whereas a member that refuses the call has left it.
+    /// Runs rounds of proposals until the members agree. With `ahead`, the heap grows by more than
+    /// the block needs. All members get the inner error together. The outer error means that a
+    /// member has refused the call and left it.
     fn place(
         &self,
         owner: &dyn Owner,
@@ -92,7 +96,7 @@ impl Heap {
         loop {
             let mut state = lock(&self.state);
             state.is_split |= start > 0;
-            // In a heap that is split, the best fit could be in the wrong half.
+            // In a split heap, the best fit could be in the wrong half.
             let lowest = from.or(state.is_split.then_some(start));
             let range = is_sane.then(|| state.free.take(bytes, boundary, lowest)).flatten();
             let block = range.as_ref().map(|range| {
@@ -131,7 +135,7 @@ impl Heap {
             };
             let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
             if let Some(rank) = all.iter().position(|theirs| theirs.len() < WORDS) {
-                // Its own step has failed, which ends the job.
+                // That member's own step has failed, which ends the job.
                 bail!(Invalid, "PE {} makes another kind of allocation", members.pes()[rank]);
             }
             retired = &[];
@@ -152,7 +156,7 @@ impl Heap {
                 self.free(block.addresses.start);
             }
             if shrinks {
-                // The wish goes into the next proposal too.
+                // Make the next proposal ask for a shrink too.
                 lock(&self.state).cache.look_again();
             }
 
@@ -171,12 +175,14 @@ impl Heap {
                     format!("a PE's heap ends at {limit}"),
                 )));
             }
-            // After the best fits, the search goes through all places in order.
+            // Once the best fits have differed, the members search upwards through all offsets in
+            // order.
             from = (!freed).then(|| from.map_or(start, |_| last as usize));
         }
     }
 
-    /// Notes that all members have `block`. None of them has had a serial above `latest`.
+    /// Records that all members have `block`. `latest` is the highest serial number that any of
+    /// them has used.
     fn confirm(&self, block: Block, latest: u64) -> Block {
         let (mut state, block) = (lock(&self.state), Block { serial: latest + 1, ..block });
         state.serial = state.serial.max(block.serial);

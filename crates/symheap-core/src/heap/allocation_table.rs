@@ -1,4 +1,5 @@
-//! Under `SYMHEAP_CHECK=1`: a PE's live blocks at the sizes that were asked for, and some freed ones.
+//! The table for `SYMHEAP_CHECK=1`: a PE's live blocks at their requested sizes, and recently freed
+//! ones.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -8,9 +9,9 @@ use symheap_device::abi::ALLOCATION_TABLE_ROWS;
 
 use crate::{Result, bail, lock};
 
-/// Freed blocks that a message can name.
+/// How many freed blocks are remembered for error messages.
 const REMEMBERED: usize = 4096;
-/// A row that holds no address, and does not end the table.
+/// A row that contains no address, and does not end the table.
 const VACANT: [usize; 2] = [1, 1];
 
 #[derive(Default)]
@@ -20,7 +21,8 @@ pub struct AllocationTable(Mutex<Entries>);
 struct Entries {
     /// The row of each block, by its start.
     live: BTreeMap<usize, usize>,
-    /// A start and an end. A block keeps its row, since kernels may be reading them.
+    /// The start and end of each block. A block never changes its row, since kernels may be reading
+    /// the table.
     rows: Vec<[usize; 2]>,
     vacant: Vec<usize>,
     freed: VecDeque<Range<usize>>,
@@ -45,7 +47,8 @@ impl AllocationTable {
         live.insert(block.start, row);
     }
 
-    /// Takes out the blocks that start in `range`, as ones that were freed if `are_freed`.
+    /// Removes the blocks that start in `range`. If `are_freed`, later errors say that they were
+    /// freed.
     pub(crate) fn remove(&self, range: Range<usize>, are_freed: bool) {
         let Entries { live, rows, vacant, freed, is_published } = &mut *lock(&self.0);
         for (_, row) in live.extract_if(range, |_, _| true) {
@@ -88,7 +91,7 @@ impl AllocationTable {
         }
     }
 
-    /// Gives `write` the kernels' table, if it has changed.
+    /// Passes the kernels' copy of the table to `write`, if it has changed.
     pub(crate) fn publish(&self, write: impl FnOnce(&[[usize; 2]]) -> Result<()>) -> Result<()> {
         let mut entries = lock(&self.0);
         if std::mem::replace(&mut entries.is_published, true) {
@@ -97,7 +100,8 @@ impl AllocationTable {
         const ROOM: usize = ALLOCATION_TABLE_ROWS - 2;
         let mut table = entries.rows[..entries.rows.len().min(ROOM)].to_vec();
         if entries.rows.len() > ROOM {
-            // With blocks that have no row, kernels let any address pass.
+            // If some blocks do not fit, a last row that covers all addresses turns the kernels'
+            // check off.
             let has_more = entries.rows[ROOM..].iter().any(|&row| row != VACANT);
             table.push(if has_more { [1, usize::MAX] } else { VACANT });
         }

@@ -1,4 +1,5 @@
-//! Blocks whose memory is the program's. They lie at the top of the slot, far above the heap's own.
+//! Blocks whose memory the program has allocated itself. They lie at the top of the segment, far
+//! above the heap's own blocks.
 
 use std::ops::Range;
 
@@ -10,8 +11,8 @@ use crate::team::Exchange;
 use crate::{Result, bail, ensure, lock};
 
 impl Heap {
-    /// Collective over all PEs that have the heap. Maps each one's `bytes` at `from` as a block, at
-    /// the address `wanted` if that is free, and returns its address.
+    /// Collective over all PEs that have the heap. Maps each PE's `bytes` at `from` as one block,
+    /// at the address `wanted` if that is free, and returns the block's address.
     pub fn borrow(
         &self,
         exchange: &mut Exchange,
@@ -37,7 +38,7 @@ impl Heap {
             .agree(Call::Borrow, self.backing.borrow(from, offsets.clone()))
             .and_then(|()| self.backing.share_borrowed(members, offsets.start))
             .inspect_err(|_| self.backing.give_back(offsets.start))?;
-        // Before the barrier, after which a peer on another machine may ask for it.
+        // Add the block before the barrier, after which a remote peer may access it.
         let addresses = self.segment + offsets.start..self.segment + offsets.end;
         self.allocation_table
             .iter()

@@ -31,14 +31,14 @@ impl Chunks {
         self.bytes -= self.by_start.remove(&offsets.start).map_or(0, |chunk| chunk.offsets.len());
     }
 
-    /// Those that overlap `offsets`, from the highest down.
+    /// The chunks that overlap `offsets`, from the highest down.
     #[inline]
     pub fn within(&self, offsets: &Range<usize>) -> impl Iterator<Item = &Chunk> + use<'_> {
         let (start, below) = (offsets.start, self.by_start.range(..offsets.end).rev());
         below.map(|(_, chunk)| chunk).take_while(move |chunk| chunk.offsets.end > start)
     }
 
-    /// Whether all of `offsets` has memory, which all of `pes` have access to.
+    /// Whether all of `offsets` has memory that all of `pes` have access to.
     #[inline]
     pub fn reach(&self, offsets: &Range<usize>, pes: &PeSet) -> bool {
         let mut end = offsets.end;
@@ -67,12 +67,12 @@ impl Chunks {
             .collect()
     }
 
-    /// The start of the first one at or above `offset`.
+    /// The start of the first chunk at or above `offset`.
     pub fn next_from(&self, offset: usize) -> Option<usize> {
         self.by_start.range(offset..).next().map(|(&start, _)| start)
     }
 
-    /// Notes that `pes` have been given access to those in `offsets`.
+    /// Records that `pes` have been given access to the chunks that start in `offsets`.
     pub fn share(&mut self, offsets: Range<usize>, pes: &PeSet) {
         for (_, chunk) in self.by_start.range_mut(offsets) {
             chunk.peers = chunk.peers.iter().chain(pes.iter()).collect();

@@ -9,7 +9,8 @@ use crate::base::available_memory;
 use crate::job::Window;
 use crate::{Result, bail, lock};
 
-/// The file gets its pages as they are touched, so acquiring them is a promise that there will be room.
+/// Backs a heap with the job's memory file. Pages are allocated when they are first touched, so
+/// acquiring a range only checks and records that there is room for it.
 pub struct FileBacking {
     window: Arc<Window>,
     me: usize,
@@ -19,7 +20,7 @@ pub struct FileBacking {
 
 #[derive(Clone, Copy, Default)]
 struct Promise {
-    /// What the environment guarantees.
+    /// The size that the environment variables guarantee.
     reserved: usize,
     acquired: usize,
 }
@@ -31,7 +32,8 @@ impl Promise {
 }
 
 impl FileBacking {
-    /// For the slot of PE `me` in `window`.
+    /// Backs the segment of PE `me` in `window`. `registered` says whether GPUs register its
+    /// blocks.
     pub fn new(window: Arc<Window>, me: usize, registered: bool) -> Self {
         Self { window, me, registered, promise: Mutex::default() }
     }
@@ -41,7 +43,8 @@ impl FileBacking {
         segment + offsets.start..segment + offsets.end
     }
 
-    /// Touching more than the node has would get a PE killed, so this refuses beforehand.
+    /// Updates the memory that is set aside for this heap. Touching more than the node has would
+    /// get a PE killed, so this fails beforehand.
     fn change_promise(&self, change: impl FnOnce(Promise) -> Promise) -> Result<()> {
         let (job, mut promise) = (&self.window.job, lock(&self.promise));
         let (old, new) = (promise.bytes(), change(*promise));
@@ -72,7 +75,7 @@ impl Backing for FileBacking {
         self.change_promise(|promise| Promise { reserved: bytes, ..promise }).map(|()| None)
     }
 
-    /// The chunks are small, so that a block that stays keeps little memory with it.
+    /// The chunks are small, so that a long-lived block keeps little memory from being released.
     fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
         self.change_promise(|old| Promise { acquired: old.acquired + offsets.len(), ..old })?;
         let starts = (offsets.start / LARGE * LARGE..offsets.end).step_by(LARGE);
@@ -91,7 +94,7 @@ impl Backing for FileBacking {
         // SAFETY: no PE uses the chunk, as this function requires.
         unsafe { self.window.close(addresses.clone()) };
         if *pe == self.me {
-            // SAFETY: the chunk is ours, and unused likewise.
+            // SAFETY: the chunk is this PE's, and no PE uses it, as this function requires.
             unsafe { self.window.discard(addresses) };
             let less = |old: Promise| Promise { acquired: old.acquired - offsets.len(), ..old };
             self.change_promise(less).expect("promising less cannot fail");

@@ -22,7 +22,8 @@ impl Heap {
         self.connect(exchange, Call::Alloc, offsets)
     }
 
-    /// Gets memory for the granules of `offsets` that have none. Below the heap's start it is never released.
+    /// Acquires memory for the granules of `offsets` that have none. Memory below the heap's start
+    /// is never released.
     pub(crate) fn acquire(&self, offsets: &Range<usize>, ahead: bool) -> Result<()> {
         // The driver may wait for the GPU, so other threads must be able to look blocks up meanwhile.
         let _growing = lock(&self.growing);
@@ -64,7 +65,8 @@ impl Heap {
         Ok(())
     }
 
-    /// The longest part of `bounds` that has `offset` and is all memory that peers may use.
+    /// The longest range within `bounds` that contains `offset` and is entirely memory that peers
+    /// may use.
     pub fn backed_around(&self, offset: usize, bounds: Range<usize>) -> Option<Range<usize>> {
         let state = lock(&self.state);
         let shared = state.chunks.within(&bounds).filter(|chunk| chunk.peers.count() > 0);

@@ -1,4 +1,4 @@
-//! Symmetric heaps. A block has the same offset in the slots of all members of its team.
+//! Symmetric heaps. A block has the same offset in the segments of all members of its team.
 
 mod agree;
 mod allocation_table;
@@ -34,15 +34,16 @@ use crate::{Result, lock};
 pub const ALIGN: usize = 256;
 /// Memory is mapped in multiples of this: a GPU's large page.
 pub const GRANULE: usize = 2 << 20;
-/// A block of this size has its granules to itself, and a heap grows no further ahead of need.
+/// A block of at least this size shares no granule with another. A heap also grows at most this far
+/// ahead of need.
 const LARGE: usize = 32 << 20;
 
-/// A PE, and offsets in its slot that are whole chunks.
+/// A PE, and a range of whole chunks in its segment.
 pub type Extent = (usize, Range<usize>);
 
-/// Physical memory for this PE's slot, in chunks of whole granules.
+/// Provides physical memory for this PE's segment, in chunks of whole granules.
 pub trait Backing: Send + Sync {
-    /// Guarantees `bytes` from the offset `start`, and returns the chunk if that takes one.
+    /// Guarantees `bytes` from the offset `start`. Returns the chunk, if that has acquired one.
     fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>>;
     /// Gets memory for `offsets`, which have none, and returns its chunks.
     fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>>;
@@ -50,22 +51,23 @@ pub trait Backing: Send + Sync {
     fn is_registered(&self) -> bool {
         false
     }
-    /// Collective over the PEs of the `extents`, which are on this node: maps them all.
+    /// Collective over the PEs of the `extents`, which are on this node. Maps all the extents.
     fn connect(&self, extents: &[Extent]) -> Result<()>;
     /// Unmaps a chunk, and if it is this PE's, gives it back to the system.
     ///
     /// # Safety
     /// No PE uses it.
     unsafe fn release(&self, chunk: &Extent);
-    /// Maps the program's allocation at `from` at `offsets` too.
+    /// Maps the program's allocation at `from` a second time, at `offsets`.
     fn borrow(&self, _from: usize, _offsets: Range<usize>) -> Result<()> {
         crate::bail!(Unavailable, "only a real GPU's memory can be made symmetric")
     }
-    /// Collective, once all have borrowed: maps the members' allocations at `offset`.
+    /// Collective, after all members have called [`borrow`](Self::borrow). Maps the other members'
+    /// allocations at `offset`.
     fn share_borrowed(&self, _members: &Members, _offset: usize) -> Result<()> {
         Ok(())
     }
-    /// Unmaps those.
+    /// Unmaps the borrowed allocations at `offset`.
     fn give_back(&self, _offset: usize) {}
 }
 
@@ -89,14 +91,14 @@ pub struct Request {
 
 #[derive(Clone)]
 pub struct Block {
-    /// In this PE's slot.
+    /// Its addresses in this PE's segment.
     pub addresses: Range<usize>,
     pub members: PeSet,
-    /// Tells it from earlier blocks in the same place. It is 0 until all members have it.
+    /// Tells it from earlier blocks at the same offset. It is 0 until all members have the block.
     serial: u64,
-    /// Members that have said that they are done with it.
+    /// How many members have retired it.
     retired: usize,
-    /// Whether its memory is the program's.
+    /// Whether the program allocated its memory.
     pub is_borrowed: bool,
 }
 
@@ -110,25 +112,25 @@ struct State {
     free: Ranges,
     /// By offset.
     blocks: BTreeMap<usize, Block>,
-    /// By their members: the offset and the serial of each block that this PE is done with, and has
-    /// not said so.
+    /// The offset and serial of each block that this PE has retired but not yet reported, keyed by
+    /// the block's members.
     retiring: BTreeMap<PeSet, Vec<u64>>,
     serial: u64,
-    /// Freed ranges that are not used again yet, so that a stale pointer is found out.
+    /// Freed ranges that are not reused yet, so that checks catch a stale pointer.
     quarantine: VecDeque<Range<usize>>,
     chunks: Chunks,
-    /// The bytes in blocks, but for borrowed ones.
+    /// The bytes in blocks, not counting borrowed ones.
     allocated: usize,
     cache: Cache,
-    /// Whether a block has ever been put apart, from [`Heap::start_for`] on.
+    /// Whether a block has ever been placed in the upper half, as [`Heap::start_for`] does.
     is_split: bool,
 }
 
-/// One PE's side of a space's heap.
+/// One PE's part of the heap of a memory space.
 pub struct Heap {
     pub name: &'static str,
     pub on_device: bool,
-    /// The address of this PE's slot.
+    /// The address of this PE's segment.
     pub segment: usize,
     offsets: Range<usize>,
     backing: Box<dyn Backing>,
@@ -139,12 +141,13 @@ pub struct Heap {
     retires: AtomicBool,
     allocation_table: Option<Arc<AllocationTable>>,
     team_blocks: Arc<TeamBlocks>,
-    /// Whether it is a further space, whose size is fixed.
+    /// Whether it is the heap of a space that the program created, which has a fixed size.
     is_pool: bool,
 }
 
 impl Heap {
-    /// A default heap at `offsets` of `segment`, which keeps the PE's `allocation_table` if there is one.
+    /// Creates a default heap at `offsets` of `segment`. It records its blocks in the PE's
+    /// `allocation_table`, if there is one.
     pub fn new(
         on_device: bool,
         segment: usize,
@@ -182,7 +185,8 @@ impl Heap {
         }
     }
 
-    /// Whether blocks have a gap behind them, and a quarantine. A space of a fixed size has no room.
+    /// Whether each block is followed by a gap, and is quarantined when freed. A fixed-size space
+    /// has no room for that.
     fn is_roomy(&self) -> bool {
         self.allocation_table.is_some() && !self.is_pool
     }
@@ -210,8 +214,8 @@ impl Heap {
         lock(&self.state).blocks.values().filter(|block| block.serial != 0).cloned().collect()
     }
 
-    /// The block that starts at `at`, and whether this PE wants its members to [shrink](Self::shrink)
-    /// the heap once they have freed it.
+    /// The block that starts at `at`, and whether this PE wants the members to
+    /// [shrink](Self::shrink) the heap once they have freed it.
     pub(crate) fn block_to_free(&self, owner: &dyn Owner, at: usize) -> Option<(Block, bool)> {
         let (state, offset) = (&mut *lock(&self.state), at.wrapping_sub(self.segment));
         let block = state.blocks.get(&offset)?.clone();
@@ -221,7 +225,7 @@ impl Heap {
         Some((block, shrinks))
     }
 
-    /// Collective. Gives back the memory that the heap has to spare.
+    /// Collective. Releases the idle memory that the heap does not want to keep.
     pub(crate) fn shrink(
         &self,
         owner: &dyn Owner,
@@ -241,8 +245,9 @@ impl Heap {
         }
     }
 
-    /// Notes that this PE is done with the block at `at`. It is freed once all members have said
-    /// so, in allocations of teams that have them all.
+    /// Records that this PE is done with the block at `at`, without a collective call. Members
+    /// report retired blocks in later allocations by teams that include them all, and the block is
+    /// freed once all have.
     pub fn retire(&self, at: usize) {
         let (State { blocks, retiring, .. }, offset) = (&mut *lock(&self.state), at - self.segment);
         let Block { members, serial, .. } = &blocks[&offset];
@@ -250,7 +255,7 @@ impl Heap {
         self.retires.store(true, Ordering::Relaxed);
     }
 
-    /// The retired blocks to tell `members` of.
+    /// Takes the retired blocks that can be reported to `members`, as (offset, serial) pairs.
     pub fn take_retired(&self, members: &Members) -> Vec<u64> {
         if !self.retires.load(Ordering::Relaxed) {
             return Vec::new();
@@ -265,7 +270,8 @@ impl Heap {
         retired.iter().step_by(2).for_each(|&offset| self.retire(self.segment + offset as usize));
     }
 
-    /// Frees the blocks that all have now retired.
+    /// Counts the retirements in each member's message, after its first `skip` words, and frees the
+    /// blocks that all members have retired.
     fn settle(&self, members: &Members, messages: &[Vec<u64>], skip: usize) {
         let mut state = lock(&self.state);
         for (&pe, message) in members.pes().iter().zip(messages) {

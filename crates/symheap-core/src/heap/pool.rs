@@ -1,4 +1,5 @@
-//! Further spaces: a block of a heap, with a heap of its own inside.
+//! Memory spaces that the program creates. Each is one block of a default heap, with a heap of its
+//! own inside.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +8,8 @@ use super::{Backing, Extent, Heap};
 use crate::base::members::PeSet;
 use crate::{Error, Result, lock};
 
-/// The block, which goes back to its heap when all members have dropped their pool.
+/// The backing of such a space. Its block returns to the parent heap when all members have dropped
+/// their pool.
 pub struct Pool {
     parent: Arc<Heap>,
     addresses: Range<usize>,
@@ -15,11 +17,12 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `bound` says whether the block, which `members` have, was [bound](Self::bind) to a node.
+    /// Creates the heap inside the block at `addresses`, which `members` have. `bound` says whether
+    /// the block was [bound](Self::bind) to a NUMA node.
     pub fn heap(parent: Arc<Heap>, addresses: Range<usize>, members: PeSet, bound: bool) -> Heap {
         let (on_device, segment) = (parent.on_device, parent.segment);
         let offsets = addresses.start - segment..addresses.end - segment;
-        // Its own blocks take its place in the ledger.
+        // In the allocation table, the space's own blocks replace the enclosing one.
         let (allocation_table, team_blocks) =
             (parent.allocation_table.clone(), Arc::clone(&parent.team_blocks));
         allocation_table
@@ -38,7 +41,7 @@ impl Pool {
         Heap { name: "space's", is_pool: true, ..heap }
     }
 
-    /// Has the pages of `range` that are yet to be touched come from a NUMA node, or from any.
+    /// Makes the untouched pages of `range` come from NUMA node `node`, or with `None` from any.
     pub fn bind(range: &Range<usize>, node: Option<usize>) -> Result<()> {
         let mut mask = [0u64; 16];
         if let Some(node) = node.filter(|node| node / 64 < mask.len()) {
@@ -46,7 +49,7 @@ impl Pool {
         }
         let policy = if node.is_some() { libc::MPOL_BIND } else { libc::MPOL_DEFAULT };
         let bits = 8 * size_of_val(&mask) + 1;
-        // SAFETY: changes only where pages come from, and reads the mask.
+        // SAFETY: `mbind` changes only where pages come from, and reads no more than `mask` holds.
         let status = unsafe {
             libc::syscall(libc::SYS_mbind, range.start, range.len(), policy, mask.as_ptr(), bits, 0)
         };
@@ -58,7 +61,7 @@ impl Pool {
     }
 }
 
-/// It is one chunk, which all members have from the start.
+/// The pool is one chunk, which all members have mapped from the start.
 impl Backing for Pool {
     fn reserve(&self, _: usize, _: usize) -> Result<Option<Range<usize>>> {
         Ok(None)

@@ -9,14 +9,15 @@ use super::{ALIGN, GRANULE};
 const FEW: usize = 16;
 
 pub struct Ranges {
-    /// End by start. No two touch.
+    /// The end of each free range, by its start. No two ranges touch.
     by_start: BTreeMap<usize, usize>,
-    /// Length and start.
+    /// The length and start of each free range.
     by_length: BTreeSet<(usize, usize)>,
-    /// Whether a block lies within one granule or has its granules to itself. CUDA refuses a copy
-    /// that spans two registrations of host memory, and those are made by granules.
+    /// Whether a block must lie within one granule or share none of its granules. CUDA refuses a
+    /// copy that spans two registrations of host memory, and memory is registered by granules.
     by_granules: bool,
-    /// The latest block to be given back, which is in neither map. Programs often ask for it again.
+    /// The most recently freed block, which is in neither map. Programs often ask for the same size
+    /// again.
     spare: Option<Range<usize>>,
 }
 
@@ -73,7 +74,7 @@ impl Ranges {
         let at_least = |bytes| self.by_length.range((bytes, 0)..).map(|&(len, at)| at..at + len);
         let (free, block) = match from {
             None => {
-                // Such a range holds the block wherever it starts.
+                // A range this long holds the block at any alignment.
                 let ample = at_least(2 * bytes + align).take(1);
                 at_least(bytes).take(FEW).chain(ample).chain(at_least(bytes)).find_map(fit)
             }
@@ -106,7 +107,8 @@ impl Ranges {
     }
 
     pub fn give_back(&mut self, block: Range<usize>) {
-        // A large one goes back at once, so that the next is as low as can be and a trim finds more.
+        // A large block is merged at once, so that the next one lands as low as possible and a trim
+        // finds more.
         let older = if block.len() < GRANULE { self.spare.replace(block) } else { Some(block) };
         older.into_iter().for_each(|older| self.merge(older));
     }

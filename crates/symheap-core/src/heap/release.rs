@@ -15,22 +15,24 @@ use crate::{Result, lock};
 
 /// Less idle memory than this is not worth a release.
 const THRESHOLD: usize = 2 * LARGE;
-/// A program that takes released memory back this often in a row is in a loop, and its heap keeps it.
+/// A program that reacquires released memory this many times in a row is in a loop, so its heap
+/// keeps the memory.
 const REPEATS: u32 = 3;
-/// How long a loop may pause.
+/// How long such a loop may pause before it counts as ended.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Decides how much idle memory a heap keeps.
 #[derive(Default)]
 pub struct Cache {
-    /// When the latest release was, and how much of it the heap has not taken back.
+    /// The time of the latest release, and how much of it the heap has not reacquired.
     released: Option<(Instant, usize)>,
-    /// The releases in a row, before that one, that the heap took back.
+    /// How many releases in a row before that one were reacquired.
     repeats: u32,
     is_taken_back: bool,
-    /// What a loop needs, and when it last did.
+    /// When a loop last needed the memory that is kept for it, and how much that is.
     kept: Option<(Instant, usize)>,
-    /// Idle bytes that could not be released at the last look, which spares the next ones.
+    /// Idle bytes that the last search could not release. No new search starts until there are
+    /// clearly more.
     stuck: usize,
 }
 
@@ -53,7 +55,7 @@ impl Cache {
         self.released = Some((Instant::now(), bytes));
     }
 
-    /// Has the next call look at the chunks, although this one has.
+    /// Makes the next call search the chunks again.
     pub fn look_again(&mut self) {
         self.stuck = 0;
     }
@@ -62,7 +64,8 @@ impl Cache {
         self.kept.map_or(0, |(_, bytes)| bytes)
     }
 
-    /// Whether it is worth a look at the chunks that `idle` bytes are in no block, and `freed` more soon.
+    /// Whether to search for chunks to release, given `idle` bytes in no block and `freed` more to
+    /// come.
     #[inline]
     fn is_full(&mut self, idle: usize, freed: usize) -> bool {
         match &mut self.kept {
@@ -82,7 +85,7 @@ pub enum Reason {
     Surplus,
     /// An allocation has failed.
     Shortage,
-    /// All PEs are trimming, and have ended all registrations with the network.
+    /// All PEs are trimming, and have dropped all their network registrations.
     Trim,
 }
 
@@ -93,8 +96,8 @@ impl State {
 }
 
 impl Heap {
-    /// Whether this PE wants `members` to [release](Self::release_idle) once the block at the offsets
-    /// `freed`, which may be empty, has gone.
+    /// Whether this PE wants `members` to [release](Self::release_idle) memory once the block at
+    /// the offsets `freed` is gone. `freed` may be empty.
     #[inline]
     pub(super) fn has_surplus(
         &self,
@@ -112,8 +115,9 @@ impl Heap {
         chunks.iter().map(Range::len).sum::<usize>() > state.cache.kept()
     }
 
-    /// The chunks that no block but `freed` uses, and that only `members` have access to, from the
-    /// highest down. The network registers memory in ranges of `unit`, so it goes for all of those.
+    /// The chunks that no block except `freed` uses, and that only `members` have access to, from
+    /// the highest down. The network registers memory in aligned ranges of `unit`, so a shared
+    /// chunk counts only if its whole range is idle.
     #[cold]
     fn idle_chunks(
         &self,
@@ -181,7 +185,8 @@ impl Heap {
         released.map(|_| bytes)
     }
 
-    /// Collective. Says whether the members have released the chunks that each calls its `own`.
+    /// Collective. Releases each member's `own` chunks. Returns `false` if there are none, or if a
+    /// member's GPU is busy.
     fn release_together(
         &self,
         owner: &dyn Owner,
@@ -205,15 +210,18 @@ impl Heap {
                 let chunk = (pe, start as usize..end as usize);
                 owner.detach(self, &chunk);
                 if pe != me && !job.is_remote(pe) {
-                    // SAFETY: its owner has no block there, and has set it aside.
+                    // SAFETY: the chunk's owner has no block in it, and has taken it out of its
+                    // free ranges.
                     unsafe { self.backing.release(&chunk) };
                 }
             }
         }
         exchange.barrier(call)?;
-        // SAFETY: they have no block and are set aside, and all who had access have given it up.
+        // SAFETY: these chunks hold no block and cannot be allocated, and the barrier shows that
+        // all peers have unmapped them.
         own.iter().for_each(|chunk| unsafe { self.backing.release(&(me, chunk.clone())) });
-        // The next allocation may need the memory that the others hold. If this fails, the job has.
+        // The next allocation may need the memory that the other members are releasing. This
+        // barrier fails only if the job has.
         let _ = exchange.barrier(call);
         Ok(true)
     }

@@ -6,7 +6,7 @@ use crate::base::members::PeSet;
 use crate::{Error, Result, ensure, lock};
 
 impl Heap {
-    /// Gets the `bytes` that the environment guarantees of the heap.
+    /// Acquires the `bytes` that the environment variables guarantee for this heap.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         let (name, limit) = (self.name, self.offsets.len());
         let acquire = || {

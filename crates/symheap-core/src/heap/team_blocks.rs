@@ -1,6 +1,7 @@
-//! A PE's team blocks: those that only some of the PEs with their space have.
+//! A PE's team blocks: blocks that only some of the PEs with their memory space have.
 //!
-//! On any other PE the same offset may belong to another team's block, so an access must be refused.
+//! On any other PE the same offset may belong to another team's block, so an access there must be
+//! refused.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,12 +16,12 @@ use crate::{Result, bail, lock};
 
 #[derive(Default)]
 pub struct TeamBlocks {
-    /// Each one's end and members, by its address.
+    /// The end and the members of each block, by its address.
     blocks: RwLock<BTreeMap<usize, (usize, PeSet)>>,
-    /// Most jobs have none, and take no lock.
+    /// Most jobs have no team block, and then take no lock.
     has_any: AtomicBool,
     is_stale: AtomicBool,
-    /// Of the kernels' table.
+    /// The version of the kernels' copy of the table.
     version: Mutex<u64>,
 }
 
@@ -42,7 +43,7 @@ impl TeamBlocks {
         self.change(|blocks| _ = blocks.insert(block.start, (block.end, members.clone())));
     }
 
-    /// Takes out those that start in `range`, which may be a further space.
+    /// Removes the blocks that start in `range`, which may be a whole memory space.
     #[inline]
     pub(super) fn remove(&self, range: &Range<usize>) {
         if self.has_any() {
@@ -67,7 +68,7 @@ impl TeamBlocks {
         Ok(())
     }
 
-    /// Gives `write` the kernels' table for a job of `pes`, if it has changed.
+    /// Passes the kernels' copy of the table, for a job of `pes` PEs, to `write` if it has changed.
     pub(crate) fn publish(
         &self,
         pes: usize,
@@ -94,7 +95,7 @@ fn table(blocks: &BTreeMap<usize, (usize, PeSet)>, pes: usize) -> Vec<u64> {
         }
         let next = teams.len();
         let team = Some(*teams.entry(members).or_insert(next));
-        // Neighbours of one team share a row.
+        // Adjacent blocks of one team share a row.
         rows.pop_if(|(end, _)| *end == start);
         if rows.last().is_none_or(|(_, last)| *last != team) {
             rows.push((start, team));

@@ -13,20 +13,20 @@ use crate::pe::Process;
 use crate::team::Exchange;
 use crate::{Error, Result, ensure};
 
-/// A memory file that a program's variables are in.
+/// A memory file that holds a program's global variables.
 pub struct Globals<'a> {
     /// The file.
     pub file: BorrowedFd<'a>,
-    /// The program's address of it.
+    /// The address at which the program has the file mapped.
     pub start: usize,
     /// Its size, in whole pages.
     pub bytes: usize,
-    /// The same in programs whose variables are laid out alike.
+    /// A hash that is equal in programs whose variables have the same layout.
     pub fingerprint: u64,
 }
 
-/// Collective. Maps the variables of each PE of this machine in its slot, and returns their size. That is 0 unless all
-/// PEs run the same program.
+/// Collective. Maps the variables of each local PE into that PE's segment, and returns their size.
+/// The size is 0 unless all PEs run the same program.
 pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
     let (job, me) = (&process.membership.job, world.channel.rank);
     if let Some(&Globals { file, start, bytes, .. }) = globals {

@@ -1,4 +1,4 @@
-//! A PE's joining of its job, and its leaving.
+//! Joining a job and leaving it. This top layer builds a [`Pe`], and connects it to the services.
 
 mod globals;
 mod process;
@@ -25,7 +25,8 @@ use crate::{Error, Result, ensure};
 pub use globals::Globals;
 
 impl Pe {
-    /// Collective. Joins as the one PE of this process, with a C program's variables.
+    /// Collective. Joins as the only PE of this process. A C program passes its `globals` to make
+    /// them symmetric.
     pub fn start(
         choice: Choice,
         globals: Option<&Globals>,
@@ -41,7 +42,7 @@ impl Pe {
         Self::join(process, me, globals)
     }
 
-    /// Collective. A failure ends the job.
+    /// Collective. Joins as PE `me` of `process`. A failure ends the job.
     pub fn join(process: Arc<Process>, me: usize, globals: Option<&Globals>) -> Result<Arc<Self>> {
         let job = Arc::clone(&process.membership.job);
         let again = job.advance(me, State::Left, State::Joined);
@@ -74,7 +75,8 @@ impl Pe {
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
         if again {
-            // SAFETY: all PEs have left what was there.
+            // SAFETY: all PEs have joined again, so none still uses the teams or the heap of the
+            // earlier context.
             unsafe { window.discard(own + segment::TEAMS..own + segment_bytes) };
         }
         let globals_end = segment::GLOBALS + globals::share(&process, &mut world, globals)?;
@@ -142,7 +144,8 @@ impl Pe {
         settled.and(self.leave())
     }
 
-    /// The same for a process that is exiting, whose GPU's driver may have shut down.
+    /// Like [`finalize`](Self::finalize), for a process that is exiting and whose GPU driver may
+    /// have shut down.
     pub fn finalize_at_exit(&self) -> Result<()> {
         self.check_mpi()?;
         let _ = self.quiet();
@@ -151,7 +154,8 @@ impl Pe {
         self.depart()
     }
 
-    /// PEs on other machines reach this one's memory through its process, so that waits for them all.
+    /// Marks this PE as having left. Remote PEs access its memory through its process, so in a
+    /// multi-node job this waits until all have left.
     fn depart(&self) -> Result<()> {
         let (job, mut backoff) = (&self.job, self.job.backoff());
         job.advance(self.me, State::Joined, State::Left);
@@ -165,8 +169,8 @@ impl Pe {
         Ok(())
     }
 
-    /// Not collective: a PE that returns early with an error must get to report it. See also
-    /// [`depart`](Self::depart).
+    /// Leaves the job without a barrier, so that a PE that returns early with an error can report
+    /// it. In a multi-node job it still waits until all PEs have left.
     pub fn leave(&self) -> Result<()> {
         if self.left.load(Ordering::Relaxed) {
             return Ok(());
@@ -187,7 +191,8 @@ impl Pe {
         finished.and(departed)
     }
 
-    /// The program may have started MPI after it joined.
+    /// Repeats the check for a mismatched MPI launcher, since the program may have started MPI
+    /// after it joined.
     fn check_mpi(&self) -> Result<()> {
         let membership = &self.process.membership;
         match membership.has_launcher() {
@@ -198,7 +203,7 @@ impl Pe {
 
     fn stop_observing(&self) {
         if let Some(gpu) = self.gpu_if_open() {
-            // A trace is not worth an error.
+            // A trace that cannot be completed must not fail the job.
             let _ = gpu.finish_trace(self.job.local_pes());
         }
         self.job.turns().into_iter().for_each(|turns| turns.end(self.me));
@@ -209,7 +214,8 @@ impl Pe {
     /// # Safety
     /// All PEs have finalised, and nothing uses the heap again.
     pub unsafe fn discard_heap(&self) {
-        // SAFETY: the caller's contract.
+        // SAFETY: all PEs have finalised and nothing uses the heap again, as this function
+        // requires.
         unsafe { self.process.host_window.discard(self.host.addresses()) };
     }
 }

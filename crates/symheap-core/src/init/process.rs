@@ -57,7 +57,7 @@ impl Process {
         Ok(all)
     }
 
-    /// Collective, if the job is on several machines.
+    /// Opens the network, if the job has several nodes. It is collective over the job's processes.
     fn connect(&self) -> Result<()> {
         let (Membership { job, pes, .. }, net) = (&*self.membership, &self.services.net);
         if job.is_multi_node() && net.get().is_none() {

@@ -1,4 +1,4 @@
-//! PEs as threads of this process.
+//! Running PEs as threads of this process.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -15,8 +15,8 @@ const STACK_BYTES: usize = 8 << 20;
 
 /// Runs `pe_main` for each PE of this process, and returns their results in order.
 ///
-/// These threads run the program's code, so they keep the caller's signal mask.
-/// A thread cannot be killed, so one that outstays a failed job takes the process with it.
+/// These threads run the program's code, so they keep the caller's signal mask. A thread cannot be
+/// killed, so if one keeps running after the job has failed, the process exits.
 pub fn run<R: Send>(
     processes: &[Arc<Process>],
     pe_main: impl Fn(&Arc<Process>, usize) -> Result<R> + Sync,

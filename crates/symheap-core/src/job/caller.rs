@@ -1,18 +1,18 @@
-//! Which call of the program the calling thread is in.
+//! Tracks which API call the current thread is in, for error messages, hang reports and traces.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::panic::Location;
 
-/// One call, in any language.
+/// One API call, from any language.
 pub trait Caller {
-    /// As the program spells it.
+    /// The function's name, as the program spells it.
     fn name(&self) -> &str;
-    /// Where the program made it. It is asked for on the call's thread, and may take a while.
+    /// The call site in the program's source. This runs on the calling thread, and may be slow.
     fn site(&self) -> Option<String>;
 }
 
-/// A call from Rust.
+/// A call from Rust, with its name and call site.
 pub struct Rust(pub &'static str, pub &'static Location<'static>);
 
 impl Caller for Rust {
@@ -25,7 +25,7 @@ impl Caller for Rust {
     }
 }
 
-/// What a PE does with no call of the program.
+/// Work that a PE does outside any API call, under a descriptive name.
 pub struct Implicit(pub &'static str);
 
 impl Caller for Implicit {
@@ -42,7 +42,7 @@ thread_local! {
     static CURRENT: Cell<Option<*const dyn Caller>> = const { Cell::new(None) };
 }
 
-/// The thread is in the call until this is dropped.
+/// Restores the outer call when it is dropped.
 struct Inside<'a> {
     current: *const Cell<Option<*const dyn Caller>>,
     outer: Option<*const dyn Caller>,
@@ -52,15 +52,17 @@ struct Inside<'a> {
 impl Drop for Inside<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: this thread's variable, which has no destructor.
+        // SAFETY: `current` points at this thread's `CURRENT`, which has no destructor and so is
+        // still alive.
         unsafe { &*self.current }.set(self.outer);
     }
 }
 
-/// Does `work` as a part of `caller`'s call.
+/// Runs `work` with `caller` as this thread's current call.
 #[inline(always)]
 pub fn within<T>(caller: &(dyn Caller + 'static), work: impl FnOnce() -> T) -> T {
-    // In a shared library, finding the variable is a call.
+    // In a shared library each access to a thread-local is a function call, so look it up only
+    // once.
     let _inside = CURRENT.with(|current| Inside {
         current,
         outer: current.replace(Some(caller)),
@@ -69,7 +71,8 @@ pub fn within<T>(caller: &(dyn Caller + 'static), work: impl FnOnce() -> T) -> T
     work()
 }
 
-/// The thread's call, with its site if that is `wanted` and known. Outside a call it is empty.
+/// Names this thread's current call, with its call site if that is `wanted` and known. Returns an
+/// empty string outside a call.
 pub fn describe(wanted: bool) -> String {
     // SAFETY: `within` borrows the caller for as long as it is current.
     let Some(caller) = CURRENT.get().map(|caller| unsafe { &*caller }) else {

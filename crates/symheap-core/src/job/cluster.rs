@@ -1,4 +1,4 @@
-//! What a machine's PEs know of a job's other machines. Its delegate keeps it up to date.
+//! What a node's PEs know about the job's other nodes. The node agent keeps it up to date.
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,7 +13,7 @@ use crate::base::system::{from_octets, to_octets};
 /// The most bytes that a transport's name for an endpoint may have.
 pub const NAME_BYTES: usize = 112;
 
-/// How a PE's process is reached. Zeros are a blank one.
+/// The network address of a PE's process. All zeros means that it is not known yet.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct NicAddress {
@@ -55,17 +55,17 @@ impl From<[u64; NicAddress::WORDS]> for NicAddress {
     }
 }
 
-/// How far some PEs have got.
+/// How often a set of PEs has joined and left the job.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// The most times that one has joined the job.
+    /// The largest number of times that any of the PEs has joined.
     pub joined: u32,
-    /// The fewest times that one has left it, or [`GONE`](Self::GONE).
+    /// The smallest number of times that any of the PEs has left, or [`GONE`](Self::GONE).
     pub left: u32,
 }
 
 impl Progress {
-    /// Their processes have ended.
+    /// The value of `left` once the PEs' processes have ended.
     pub const GONE: u32 = u32::MAX;
 
     pub fn of_all(each: impl Iterator<Item = Self>) -> Self {
@@ -74,8 +74,9 @@ impl Progress {
         each.reduce(both).unwrap_or_default()
     }
 
-    /// Whether the loss of a machine would be a failure, once all PEs have been `released` that many
-    /// times. Launchers stay until all processes have ended, since each gives the job's status.
+    /// Whether losing a node would fail the job, given that all PEs have left it `released` times.
+    /// Launchers must stay until all processes have ended, because each one reports the job's exit
+    /// status.
     pub fn needs_all(self, released: u32, is_launcher: bool) -> bool {
         released != Self::GONE && (is_launcher || released == 0 || self.joined > released)
     }
@@ -86,7 +87,7 @@ pub struct Cluster {
     token: AtomicU64,
     address: [AtomicU64; 2],
     has_all_nic_addresses: AtomicBool,
-    /// Whether the other machines have been told of the job's failure, or never can be.
+    /// Whether the other nodes have been told of the job's failure, or can no longer be told.
     pub(super) is_relayed: AtomicBool,
     released: AtomicU32,
     pub(super) machine: AtomicU32,
@@ -95,19 +96,19 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Before any PE has the job.
+    /// Fills in the token and this node's address. Call it before any PE maps the job.
     pub fn open(&self, token: u64, address: IpAddr) {
         self.token.store(token, Relaxed);
         let halves: [u64; 2] = bytemuck::cast(to_octets(address));
         self.address.iter().zip(halves).for_each(|(to, half)| to.store(half, Relaxed));
     }
 
-    /// What the job's messages on the fabric begin with.
+    /// The token that every network message of this job begins with.
     pub fn token(&self) -> u64 {
         self.token.load(Relaxed)
     }
 
-    /// This machine's, on the network that the job started over.
+    /// This node's address on the network that the job was bootstrapped over.
     pub fn address(&self) -> IpAddr {
         from_octets(bytemuck::cast(self.address.each_ref().map(|half| half.load(Relaxed))))
     }
@@ -116,7 +117,8 @@ impl Cluster {
         self.nic_addresses[pe].each_ref().map(|word| word.load(Acquire)).into()
     }
 
-    /// The first PE of the process that has `pe`, once all cards are there.
+    /// The first PE of the process that holds `pe`. It is valid once all NIC addresses have
+    /// arrived.
     #[inline]
     pub fn process_of(&self, pe: usize) -> usize {
         let [process, _]: [u32; 2] = bytemuck::cast(self.nic_addresses[pe][0].load(Relaxed));
@@ -124,7 +126,7 @@ impl Cluster {
     }
 
     pub fn set_nic_address(&self, pe: usize, nic_address: &NicAddress) {
-        // The first word says that the rest is there.
+        // The first word is stored last, because a reader takes it to mean that the rest is there.
         self.nic_addresses[pe]
             .iter()
             .zip(nic_address.words())
@@ -144,7 +146,7 @@ impl Cluster {
         self.has_all_nic_addresses.load(Acquire)
     }
 
-    /// How many times all PEs of the job have left it, as in [`Progress::left`].
+    /// How many times all PEs of the job have left it, as in [`JoinCounts::left`].
     pub fn released(&self) -> u32 {
         self.released.load(Acquire)
     }

@@ -14,13 +14,15 @@ use rustix::process::{Resource, getrlimit};
 use super::sparse::data_in;
 use super::window::WINDOWS;
 
-/// Each hole that is left out splits a mapping, and a process may have only so many.
+/// Smaller holes stay in the core file: each excluded hole splits a mapping, and mappings are
+/// limited.
 const SMALLEST_HOLE: usize = 1 << 20;
 
 /// A C program's variables, and the file that they are mapped from.
 static VARIABLES: OnceLock<(Range<usize>, OwnedFd)> = OnceLock::new();
 
-/// Takes the signals that would dump core, if core files are on and the program has left them alone.
+/// Installs a handler for each signal that dumps core, if core files are enabled and the signal has
+/// its default action.
 pub(super) fn prepare() {
     if getrlimit(Resource::Core).current == Some(0) {
         return;
@@ -41,14 +43,16 @@ pub(super) fn prepare() {
     }
 }
 
-/// Has the same done for the program's variables at `addresses`, which are all of `file`.
+/// Also excludes the holes in the program's variables at `addresses`, which map the whole of
+/// `file`.
 pub fn note_variables(addresses: Range<usize>, file: BorrowedFd) {
     if VARIABLES.get().is_none() {
         let _ = file.try_clone_to_owned().map(|file| VARIABLES.set((addresses, file)));
     }
 }
 
-/// For `addresses` that are mapped from `offset` of `file`.
+/// Excludes the untouched parts of `addresses` from core files. They are mapped from `offset` of
+/// `file`.
 fn leave_out_holes(addresses: &Range<usize>, file: BorrowedFd, offset: usize) {
     let (mut hole, end) = (offset, offset + addresses.len());
     for data in data_in(file, offset..end).chain(std::iter::once(end..end)) {
@@ -61,7 +65,7 @@ fn leave_out_holes(addresses: &Range<usize>, file: BorrowedFd, offset: usize) {
     }
 }
 
-/// It allocates nothing, and passes over what another thread has locked.
+/// The signal handler. It allocates nothing, and skips whatever another thread has locked.
 extern "C" fn before_dump(signal: c_int, info: &libc::siginfo_t, _: *mut c_void) {
     if !super::fork::is_child() {
         VARIABLES.get().into_iter().for_each(|(at, file)| leave_out_holes(at, file.as_fd(), 0));
@@ -74,8 +78,9 @@ extern "C" fn before_dump(signal: c_int, info: &libc::siginfo_t, _: *mut c_void)
             std::mem::forget(window);
         }
     }
-    // SAFETY: these calls are safe in a handler. The signal comes again, with the same details, once
-    // this has returned, so the core file shows the thread where it was.
+    // SAFETY: these calls are async-signal-safe, and `info` is the kernel's. The signal is
+    // delivered again with the same details after this returns, so the core file shows the thread
+    // where it was.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
         libc::syscall(

@@ -1,4 +1,4 @@
-//! Ending a job early, and saying why.
+//! Aborting a job, and reporting why.
 
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
 
@@ -18,7 +18,7 @@ pub struct Failure {
     pub message: String,
     /// The job's exit status.
     pub status: i32,
-    /// Whether it was asked for, by `global_exit`.
+    /// Whether the program asked for it, with `global_exit`.
     pub on_purpose: bool,
 }
 
@@ -33,30 +33,31 @@ impl Failure {
         Self { pe, message: format!("called global_exit({status})"), status, on_purpose: true }
     }
 
-    /// As the error that the other PEs get.
+    /// The error that calls on the other PEs return.
     pub fn error(&self) -> Error {
         Error::new(ErrorKind::Aborted, &self.message).on(self.pe)
     }
 }
 
 impl Panic {
-    /// As the cause of a job's end.
+    /// The job failure for this panic on PE `pe`.
     pub fn failure(&self, pe: usize) -> Failure {
         let message = format!("panicked at {}: {}", self.site, self.message);
-        // The status of a Rust program that panics.
+        // This is the exit status of a Rust program that panics.
         Failure { status: 101, ..Failure::new(pe, message) }
     }
 }
 
-/// Who prints a failure's lines after the first.
+/// Who prints a multi-line failure report. Errors carry only its first line.
 #[derive(PartialEq)]
 pub enum Reporter {
     Launcher,
-    /// The first to hear of it.
+    /// The first PE that sees the failure.
     AnyPe,
 }
 
-/// A [`Failure`] in shared memory. Whoever claims one writes it, and then names it in the abort word.
+/// A [`Failure`] in shared memory. A thread claims one, fills it in, and then stores its index in
+/// the abort word.
 #[repr(C)]
 pub(super) struct Cause {
     claimed: AtomicBool,
@@ -73,10 +74,10 @@ impl Job {
         self.check().err().unwrap_or_else(|| failure.error())
     }
 
-    /// The same without waiting for the other machines to hear of it.
+    /// Like [`abort`](Self::abort), but does not wait for the other nodes to be told.
     pub(crate) fn raise(&self, failure: &Failure) {
         let Header { abort, causes, .. } = self.header();
-        // There are several, since a process may die with its claim.
+        // There are several records, because a process may die after it has claimed one.
         let claim = |cause: &Cause| !cause.claimed.swap(true, Ordering::Relaxed);
         if let Some(index) = (!self.has_failed()).then(|| causes.iter().position(claim)).flatten() {
             let cause = &causes[index];
@@ -89,7 +90,7 @@ impl Job {
         }
     }
 
-    /// The failure of `pe`, which has left while `waiter` is in a `call` with it.
+    /// The failure for `pe` having left the job while `waiter` waits for it in `call`.
     pub(crate) fn desertion(&self, pe: usize, waiter: usize, call: &str) -> Failure {
         let message = format!("left the job while PE {waiter} waits for it in {call}");
         let process =
@@ -110,8 +111,9 @@ impl Job {
         self.header().abort.load(Ordering::Acquire) != 0
     }
 
-    /// Why the job has ended, if it has. The caller may be about to exit, and with it the delegate, so
-    /// this first gives that a moment to tell the other machines. Kernels that wait then trap.
+    /// Why the job has failed, if it has. The caller may be about to exit and take the node agent
+    /// with it, so this first gives the agent up to a second to tell the other nodes. It then lets
+    /// waiting kernels trap.
     pub fn failure(&self) -> Option<Failure> {
         let read = || {
             let is_pending = |_: &u32| {
@@ -130,13 +132,14 @@ impl Job {
         self.has_failed().then(|| self.failure.get_or_init(read).clone())
     }
 
-    /// Has a failure printed before kernels trap. With no launcher to print it later, a program that
-    /// ends on CUDA's error would lose the cause.
+    /// Makes a failure be printed before kernels trap. With no launcher to print it later, a
+    /// program that exits on the resulting CUDA error would lose the cause.
     pub(crate) fn announce_before_traps(&self) {
         self.header().announces_early.store(true, Ordering::Relaxed);
     }
 
-    /// The same for the delegate.
+    /// Like [`failure`](Self::failure), but with no wait and no side effects. The node agent uses
+    /// it.
     pub(crate) fn failure_here(&self) -> Option<Failure> {
         self.has_failed().then(|| self.read_failure())
     }
@@ -165,7 +168,8 @@ impl Job {
         }
     }
 
-    /// Prints why the job has failed, unless a PE asked for its end or another has printed it.
+    /// Prints why the job has failed, unless `global_exit` ended it or another PE has printed it
+    /// already.
     pub fn announce_failure(&self) {
         self.failure().iter().for_each(|failure| self.announce(failure));
     }
@@ -176,7 +180,8 @@ impl Job {
         }
     }
 
-    /// The job's failure in place of a system `error`, which after a trap is only its consequence.
+    /// Replaces a system `error` with the job's failure, if there is one. After a kernel has
+    /// trapped, driver errors are only a consequence of that failure.
     pub fn cause_of(&self, error: Error) -> Error {
         self.check().err().filter(|_| error.kind() == ErrorKind::System).unwrap_or(error)
     }

@@ -1,4 +1,4 @@
-//! The words for a kernel's report.
+//! Turns the fault report of a kernel into a message.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -10,12 +10,12 @@ use symheap_device::abi::{
 use super::{Failure, Job};
 use crate::base::Signature;
 
-/// A kernel may find this, and so may its host.
+/// The message for concurrent collectives on one team, which a kernel or its proxy may detect.
 pub const CONCURRENT: &str = "two threads, warps, blocks or streams are in collectives of one team \
     at once; one group makes the call";
 
 impl Failure {
-    /// A failure of one thread of a kernel. `site` is as from [`name_origin`].
+    /// A failure of one thread of a kernel. `site` has the form that [`name_origin`] returns.
     pub(crate) fn in_kernel(
         pe: usize,
         site: &str,
@@ -32,7 +32,7 @@ fn text(text: &Text) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
 }
 
-/// ` at` a line of the source, ` in` a call, or nothing.
+/// Returns ` at FILE:LINE`, ` in CALL` or an empty string, according to what `origin` knows.
 pub fn name_origin(origin: &Origin) -> String {
     match (origin.line, text(&origin.file)) {
         (0, call) if call.is_empty() => call,
@@ -41,7 +41,8 @@ pub fn name_origin(origin: &Origin) -> String {
     }
 }
 
-/// The other PE's slot, its call, and ours.
+/// Decodes a report of mismatched collectives: the other PE's local rank, its call, and our
+/// signature.
 fn mismatch(report: &Report) -> Option<(usize, Call, Signature)> {
     let [who, bytes] = report.values;
     let [theirs, ours] = [16, 24].map(|bit| Call::from_code(who as u32 >> bit & 0xff));
@@ -53,14 +54,16 @@ fn mismatch(report: &Report) -> Option<(usize, Call, Signature)> {
 impl Job {
     fn report(&self, pe: usize) -> Option<&Report> {
         let report = self.record(pe).report.get();
-        // SAFETY: a report is written once, and that word of it last.
+        // SAFETY: the report is in the mapped header. A kernel writes it once, with `is_complete`
+        // last, so it no longer changes when that is set.
         unsafe {
             let is_complete = AtomicU32::from_ptr(&raw mut (*report).is_complete);
             (is_complete.load(Ordering::Acquire) != 0).then(|| &*report)
         }
     }
 
-    /// Whether kernels have ended the job by disagreeing. Each knows its own arguments only.
+    /// Whether the job failed because kernels made different collective calls. Each kernel knows
+    /// only its own arguments.
     pub(crate) fn kernels_disagree(&self) -> bool {
         let word = self.header().abort.load(Ordering::Acquire);
         let report = || self.report(self.local_pes()[(word % (1 << ABORT_PE_BITS) - 1) as usize]);
@@ -83,7 +86,8 @@ impl Job {
 
     fn disagreement(&self, (slot, call, ours): (usize, Call, Signature)) -> String {
         let peer = self.local_pes()[slot];
-        // The other kernel has our header by now, and is about to find the same.
+        // The other kernel has received our header by now, and is about to report the same
+        // mismatch.
         let report = (0..100).find_map(|_| {
             self.report(peer).or_else(|| {
                 std::thread::sleep(Duration::from_millis(5));

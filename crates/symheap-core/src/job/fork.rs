@@ -1,7 +1,8 @@
-//! What a forked child has of the heaps.
+//! What a child of `fork` sees of the heaps.
 //!
-//! A shared mapping would show it whatever the job later puts at those addresses. So it gets a private
-//! copy of its parent's own heap memory, if there is room for one, and the rest is inaccessible.
+//! A shared mapping would show the child whatever the job later puts at those addresses. So the
+//! child gets a private copy of its parent's own heap memory, if there is room for one, and the
+//! rest is inaccessible.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
@@ -18,15 +19,16 @@ use crate::base::available_memory;
 use crate::lock;
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
-/// In a child: the ranges that it has lost, and the action for `SIGSEGV` that it inherited.
+/// Set in a child: the ranges that became inaccessible, and the `SIGSEGV` action that it inherited.
 static LOST: OnceLock<(Vec<Range<usize>>, libc::sigaction)> = OnceLock::new();
 
-/// What the child of this thread's fork is to do. It can take no lock, so this is worked out before.
+/// What the child of this thread's fork must do. The child cannot take locks, so this is prepared
+/// before the fork.
 #[derive(Default)]
 struct Plan {
     lost: Vec<Range<usize>>,
     copies: Vec<(Range<usize>, Mapping)>,
-    /// They stay mapped until the fork is over.
+    /// Keeps the windows mapped until the fork is over.
     windows: Vec<Arc<Window>>,
 }
 
@@ -52,7 +54,7 @@ impl Window {
         let (file, own) = (self.job.file(), Vec::from_iter(lock(&self.own).iter().cloned()));
         let offsets = |range: &Range<usize>| self.offset_of(range.start)..self.offset_of(range.end);
         let touched = own.iter().flat_map(|range| data_in(file, offsets(range)));
-        // All PEs of the node may be forking, and the job must be able to go on.
+        // All PEs of the node may be forking at once, and the job itself still needs room.
         let needed = 2 * self.job.local_pes().len() * touched.map(|part| part.len()).sum::<usize>();
         if needed > 0 && available_memory().is_some_and(|free| free < needed) {
             return None;
@@ -67,7 +69,7 @@ impl Window {
     }
 }
 
-/// A copy that the child took would have the job's later writes.
+/// Takes the copies before the fork. A copy made in the child would include the job's later writes.
 extern "C" fn before_fork() {
     if is_child() {
         return;
@@ -105,16 +107,17 @@ extern "C" fn in_child() {
         libc::sigaction(libc::SIGSEGV, &action, &mut inherited);
         let _ = LOST.set((lost, inherited));
     }
-    // The copies have moved, and the job is the parent's to end.
+    // The copies' mappings have moved, and only the parent may drop the job.
     std::mem::forget((copies, windows));
 }
 
-/// Says why, if a child has touched what it has lost. Then the signal takes its usual course.
+/// Prints an explanation if a child has touched memory that it lost. The signal then takes its
+/// usual course.
 extern "C" fn explain_fault(signal: c_int, info: &libc::siginfo_t, _: *mut c_void) {
     const WHY: &str = "symheap: a forked child is not a PE: it has no other PE's symmetric memory, \
         and a copy of its parent's only if there was room for one\n";
     let Some((lost, inherited)) = LOST.get() else { return };
-    // SAFETY: these calls are safe in a handler, and a fault's `siginfo_t` has an address.
+    // SAFETY: these calls are async-signal-safe, and a fault's `siginfo_t` has an address.
     unsafe {
         libc::sigaction(signal, inherited, std::ptr::null_mut());
         // A fault happens again on return, but a signal that was sent has to be sent again.

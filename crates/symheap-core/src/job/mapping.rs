@@ -9,7 +9,7 @@ use crate::base::Bytes;
 use crate::{Error, Result};
 
 pub struct Mapping {
-    /// All that was reserved, which alignment may make more than was asked for.
+    /// The address and length of the whole reservation, including the padding for alignment.
     reserved: (usize, usize),
     start: usize,
 }
@@ -20,12 +20,12 @@ impl Mapping {
         Self::reserve(bytes, 1, ProtFlags::READ | ProtFlags::WRITE)
     }
 
-    /// `bytes` of `file` from `offset`, at a multiple of `align`.
+    /// Maps `bytes` of `file` from `offset`, at an address that is a multiple of `align`.
     pub fn shared(file: BorrowedFd<'_>, offset: usize, bytes: usize, align: usize) -> Result<Self> {
         Self::of_file(file, offset, bytes, align, ProtFlags::READ | ProtFlags::WRITE)
     }
 
-    /// The same with that `access`.
+    /// Like [`shared`](Self::shared), with the protection `access`.
     pub(super) fn of_file(
         file: BorrowedFd<'_>,
         offset: usize,

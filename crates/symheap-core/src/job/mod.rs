@@ -1,7 +1,8 @@
-//! What all PEs of a machine share from the start: one sparse memory file.
+//! The state that all PEs of a node share: one sparse memory file.
 //!
-//! It begins with the abort word, a record for each of their slots and the board. Behind them lie the trace, the
-//! host window and the emulator's device window. It has no name, so nothing outlives the job.
+//! The file begins with a header that holds the abort word, a record for each local PE, and the
+//! wait table. After it come the trace, the host window and the emulator's device window. The file
+//! has no name, so nothing outlives the job.
 
 pub mod caller;
 mod cluster;
@@ -53,15 +54,15 @@ use crate::base::members::Members;
 use crate::base::settings::Settings;
 use crate::{Error, Result, ensure};
 
-/// Goes up with any change to what a job's processes share: this file with its slots, and their
-/// messages to the hub and on the fabric.
+/// Increase this with any change to what a job's processes share: the layout of the memory file and
+/// of its segments, the bootstrap messages, or the network protocol.
 pub const VERSION: u32 = 2;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
 /// Room for the largest GPUs.
 const MAX_SEGMENT_BYTES: usize = 512 << 30;
 
-/// The slot of a PE on another machine.
+/// The local rank of a PE that is on another node.
 const FAR: u16 = u16::MAX;
 
 #[repr(C, align(128))]
@@ -69,25 +70,26 @@ struct Header {
     abort: AtomicU32,
     /// Whether a host has read the job's failure, so that kernels may trap.
     trap_order: AtomicU32,
-    /// [`Header::MARK`]. It is in this place in every version.
+    /// [`Header::MAGIC`]. It has this offset in every version.
     mark: AtomicU64,
     pes: AtomicU32,
-    /// Whether there are more PEs than cores, as the job's creator saw it before any was bound.
+    /// Whether there are more PEs than cores. The job's creator decides that before any PE is bound
+    /// to a core.
     crowded: AtomicBool,
     /// Whether a PE has started to use a GPU, real or emulated.
     uses_gpu: AtomicBool,
     /// Whether the job's failure has been printed.
     announced: AtomicBool,
-    /// Whether it is to be printed before kernels trap.
+    /// Whether the failure must be printed before kernels trap.
     announces_early: AtomicBool,
     /// Whether a PE has `SYMHEAP_CHECK` set.
     checked: AtomicBool,
     /// Whether the launcher wants a trace.
     traced: AtomicBool,
-    /// The bytes that the heaps in this file may come to touch.
+    /// The bytes that the heaps in this file have acquired, whether or not they have been touched.
     promised: AtomicUsize,
     records: [Record; MAX_PES],
-    /// Kernels reach all before this.
+    /// Kernels can access all fields before this one.
     causes: [failure::Cause; MAX_PES],
     wait_table: WaitTable,
     turns: turns::Table,
@@ -97,14 +99,15 @@ struct Header {
 const _: () = assert!(std::mem::offset_of!(Header, trap_order) == TRAP_ORDER);
 
 impl Header {
-    /// The size finds most changes for which [`VERSION`] was forgotten.
+    /// It includes the header's size, which catches most changes that forgot to increase
+    /// [`VERSION`].
     const MARK: u64 = (VERSION as u64) << 32 | size_of::<Self>() as u64;
 }
 
 #[repr(C, align(128))]
 struct Record {
     state: AtomicU32,
-    /// How many times it has joined, and how many it has left.
+    /// How many times the PE has joined the job. The next field counts how often it has left.
     joins: AtomicU32,
     leaves: AtomicU32,
     report: UnsafeCell<Report>,
@@ -115,9 +118,9 @@ struct Record {
 pub struct Job {
     file: OwnedFd,
     header: Mapping,
-    /// By PE: its slot, or [`FAR`].
+    /// The local rank of each PE, or [`REMOTE`].
     slots: Box<[u16]>,
-    /// By slot: its PE.
+    /// The PE of each local rank.
     here: Box<[usize]>,
     is_multi_node: bool,
     /// This process's way to the other machines.
@@ -127,23 +130,24 @@ pub struct Job {
     failure: OnceLock<Failure>,
     /// The members of the teams of this process's PEs, by PE and team number.
     pub(crate) teams: Mutex<HashMap<(usize, usize), Members>>,
-    /// Set in a PE's process if the job has others. Each would print a report that was in its error.
+    /// Set in a PE's process if the job has other processes. If errors carried the whole report,
+    /// each process would print it.
     pub(crate) reporter: OnceLock<Reporter>,
 }
 
 impl Job {
-    /// What `/proc` calls the memory file.
+    /// The name under which `/proc` shows the memory file.
     pub const FILE_NAME: &str = "symheap";
 
-    /// A new job of `pes` PEs.
+    /// Creates a single-node job of `pes` PEs.
     pub(crate) fn create(pes: usize) -> Result<Self> {
         Self::of(&Roster::alone(pes)?, std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    /// One machine's side of a job, for PEs that have this many `cores` between them.
+    /// Creates one node's part of a job. The node's PEs have `cores` cores between them.
     pub(crate) fn of(roster: &Roster, cores: usize) -> Result<Self> {
         const BYTES: u64 = (SEGMENT_ALIGN + 2 * WINDOW_BYTES) as u64;
-        // The kernel would answer with a signal.
+        // Otherwise the kernel would kill the process with `SIGXFSZ`.
         ensure!(
             getrlimit(Resource::Fsize).current.is_none_or(|most| most >= BYTES),
             Limit,
@@ -164,9 +168,9 @@ impl Job {
         Ok(job)
     }
 
-    /// The job of a memory file that another process has made.
+    /// Maps the job whose memory file another process has created.
     pub fn open(file: OwnedFd) -> Result<Self> {
-        // Reading past a file's end would be answered with a signal.
+        // Reading past the end of a short file would raise `SIGBUS`.
         let is_long =
             rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize > SEGMENT_ALIGN);
         let mut job = Self::map(file)?;
@@ -213,12 +217,12 @@ impl Job {
         self.here = (0..pes).filter(|&pe| !self.is_remote(pe)).collect();
         self.is_multi_node = self.here.len() < pes;
         self.crowded = self.header().crowded.load(Ordering::Relaxed);
-        // Heaps have the same limit on all machines.
+        // The fullest node sets the segment size, so that heaps have the same limit on all nodes.
         let most = usize::from(counts.into_iter().max().unwrap_or(1));
         self.shift = (WINDOW_BYTES / most).min(MAX_SEGMENT_BYTES).ilog2();
     }
 
-    /// Notes that a PE starts to use a GPU, and says whether it is the first.
+    /// Records that a PE starts to use a GPU. Returns whether it is the first on this node.
     pub(crate) fn note_gpu(&self) -> bool {
         !self.header().uses_gpu.swap(true, Ordering::Relaxed)
     }
@@ -228,10 +232,11 @@ impl Job {
         self.header().uses_gpu.load(Ordering::Relaxed)
     }
 
-    /// Turns on for all PEs what `settings` of one ask for. It has yet to join.
+    /// Turns on, for all PEs, the checks and the seed that one PE's `settings` ask for. Call it
+    /// before that PE joins.
     pub(crate) fn adopt(&self, settings: &Settings) {
         self.check_if(settings.check);
-        // The network has an order of its own.
+        // A multi-node job cannot be replayed, because the network has its own order.
         settings
             .seed
             .filter(|_| !self.is_multi_node)
@@ -248,12 +253,13 @@ impl Job {
         &self.header().cluster
     }
 
-    /// Whether addresses are held against their blocks. It is settled once all PEs have joined.
+    /// Whether addresses are checked against their blocks (`SYMHEAP_CHECK`). It is final once all
+    /// PEs have joined.
     pub(crate) fn is_checked(&self) -> bool {
         self.header().checked.load(Ordering::Relaxed)
     }
 
-    /// Has the PEs, which have yet to start, keep a trace.
+    /// Turns tracing on. Call it before the PEs start.
     pub fn start_trace(&self) {
         self.header().traced.store(true, Ordering::Relaxed);
     }
@@ -267,7 +273,7 @@ impl Job {
         &self.header().wait_table
     }
 
-    /// That of a PE of this machine.
+    /// The wait records of a PE on this node.
     pub fn pe_waits(&self, pe: usize) -> &PeWaits {
         &self.wait_table().desks[self.local_rank(pe)]
     }
@@ -278,7 +284,8 @@ impl Job {
 
     #[inline]
     fn header(&self) -> &Header {
-        // SAFETY: the mapping holds a header, zeros are a valid one, and all of it is in cells.
+        // SAFETY: the mapping has a header's size, zeros are a valid header, and every field is an
+        // atomic or a cell.
         unsafe { &*(self.header.start() as *const Header) }
     }
 
@@ -286,13 +293,13 @@ impl Job {
         self.file.as_fd()
     }
 
-    /// PEs in the job.
+    /// The number of PEs in the job.
     #[inline]
     pub fn pes(&self) -> usize {
         self.slots.len()
     }
 
-    /// Those on this machine, by slot.
+    /// The PEs on this node, in order of local rank.
     #[inline]
     pub fn local_pes(&self) -> &[usize] {
         &self.here
@@ -305,13 +312,14 @@ impl Job {
         self.slots.get(pe).is_none_or(|&slot| slot == FAR)
     }
 
-    /// The slot of one of them.
+    /// The rank of `pe` among the PEs of this node, which is also the index of its segment. `pe` is
+    /// not remote.
     #[inline]
     pub fn local_rank(&self, pe: usize) -> usize {
         self.slots[pe].into()
     }
 
-    /// Whether there are other machines.
+    /// Whether the job has other nodes.
     #[inline]
     pub fn is_multi_node(&self) -> bool {
         self.is_multi_node
@@ -321,19 +329,20 @@ impl Job {
         self.cluster().node_of[pe].load(Ordering::Relaxed).into()
     }
 
-    /// A slot of a window has `1 << shift` bytes.
+    /// Each PE's segment of a window has `1 << segment_shift()` bytes.
     #[inline]
     pub fn segment_shift(&self) -> u32 {
         self.shift
     }
 
-    /// The address in `window` of the slot of a PE of this machine.
+    /// The address in `window` of the segment of `pe`, which is on this node.
     #[inline]
     pub(crate) fn segment_in(&self, window: &Window, pe: usize) -> usize {
         window.start() + (self.local_rank(pe) << self.segment_shift())
     }
 
-    /// The pages that kernels reach: the abort word, the reports and the notes.
+    /// The pages of the header that kernels access: the abort word, the fault reports and the
+    /// kernel wait records.
     pub(crate) fn kernel_pages(&self) -> Range<usize> {
         let end = self.header().records[..self.here.len()].as_ptr_range().end as usize;
         self.header.start()..end.next_multiple_of(rustix::param::page_size())

@@ -1,4 +1,4 @@
-//! Which machine each PE is on.
+//! Which node each PE is on.
 
 use serde::{Deserialize, Serialize};
 use symheap_device::abi::{MAX_PES, MAX_WORLD};
@@ -6,19 +6,20 @@ use symheap_device::abi::{MAX_PES, MAX_WORLD};
 use crate::base::members::PeSet;
 use crate::{Result, ensure};
 
-/// Machines are numbered in the order of their first PEs.
+/// The node of every PE, as one node sees it. Nodes are numbered in the order of their first PEs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Roster {
-    /// By PE.
+    /// The node of each PE.
     pub node_of: Vec<u16>,
-    /// The one that this is for.
+    /// The node that this map is for.
     pub machine: usize,
-    /// The PEs that share its cores, which in containers or pretend machines are more than its own.
+    /// How many PEs share this node's cores. With containers or simulated nodes, that includes
+    /// other nodes' PEs.
     pub neighbours: usize,
 }
 
 impl Roster {
-    /// Of a job on one machine.
+    /// The map of a single-node job.
     pub fn alone(pes: usize) -> Result<Self> {
         Self::check_count(pes).map(|()| Self { node_of: vec![0; pes], machine: 0, neighbours: pes })
     }
@@ -33,13 +34,13 @@ impl Roster {
         Self::check_count(self.local_pes().count())
     }
 
-    /// Of a job that has at least this many PEs.
+    /// Fails if a job cannot have `pes` PEs.
     pub fn check_total(pes: usize) -> Result<()> {
         ensure!(pes <= MAX_WORLD, Limit, "too many PEs: a job takes {MAX_WORLD}");
         Ok(())
     }
 
-    /// Of one machine's PEs.
+    /// Fails if one node cannot have `pes` PEs.
     pub fn check_count(pes: usize) -> Result<()> {
         ensure!(pes > 0, Invalid, "a job needs at least one PE");
         ensure!(

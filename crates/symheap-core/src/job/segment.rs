@@ -1,29 +1,30 @@
-//! What lies where in a PE's slot of the host window. Pages that nobody touches cost nothing.
+//! The layout of a PE's segment of the host window. Untouched pages cost no memory.
 
 use symheap_device::abi::{MAX_TEAMS, REQUESTS, Request};
 
 /// The size of a team's mailbox.
 pub const MAILBOX_BYTES: usize = 2176;
-/// The slot begins with the [`Request`]s of this PE's kernels. Here the library's kernel leaves
-/// the old value of an atomic.
+/// Where the built-in kernel leaves the old value of an atomic. Before it, the segment begins with
+/// the proxy [`Request`]s of this PE's kernels.
 pub const ANSWER: usize = REQUESTS * size_of::<Request>();
-/// Up to here kernels reach the slot. It is a multiple of any page size.
+/// Kernels can access the segment up to this offset, which is a multiple of every page size.
 pub const KERNEL_BYTES: usize = 192 << 10;
-/// The world's mailbox, which carries on when a PE joins again.
+/// The world team's mailbox. It keeps its contents when a PE joins again.
 const WORLD: usize = KERNEL_BYTES;
-/// All from here on is cleared when a PE joins again.
+/// The other teams' mailboxes. Everything from here on is cleared when a PE joins again.
 pub const TEAMS: usize = WORLD + (64 << 10);
-/// Up to here every slot is mapped from the start. Later teams' mailboxes are when they are made.
+/// Every segment is mapped up to here from the start. Mailboxes above it are mapped when their team
+/// is created.
 pub const ALWAYS_MAPPED: usize = 2 << 20;
 /// A hash table of mailboxes for active sets.
 pub const ACTIVE_SETS: usize = 8 << 20;
-/// Mailboxes in that table.
+/// The number of mailboxes in that table.
 pub const MAX_ACTIVE_SETS: usize = 1 << 16;
 /// A C program's global variables, and after them the heap.
 pub const GLOBALS: usize = 256 << 20;
 
-/// The mailbox of the team numbered `index`. Those of its kernels and its streams follow it, and have
-/// numbers that are higher by `MAX_TEAMS` and by twice that.
+/// The offset of the mailbox of team `index`. The mailboxes for its kernels and its streams follow
+/// it, and have the indices `index + MAX_TEAMS` and `index + 2 * MAX_TEAMS`.
 pub const fn team(index: usize) -> usize {
     let place = index % MAX_TEAMS * 3 + index / MAX_TEAMS;
     if index == 0 { WORLD } else { TEAMS + place * MAILBOX_BYTES }

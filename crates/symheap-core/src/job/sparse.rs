@@ -20,11 +20,11 @@ pub(super) fn data_in(
     })
 }
 
-/// Copies `offsets` of a sparse file to the zeros at `to`. Holes stay untouched on both sides, and
-/// no sanitizer takes the copy for an access of the program's.
+/// Copies `offsets` of a sparse file to zeroed memory at `to`. Holes stay untouched on both sides,
+/// and sanitizers do not see the copy as an access by the program.
 ///
 /// # Safety
-/// `to` has that many bytes, which nothing else uses.
+/// `to` is valid for `offsets.len()` bytes, and nothing else uses them.
 pub unsafe fn copy_data(file: BorrowedFd, offsets: Range<usize>, to: usize) -> std::io::Result<()> {
     for mut part in data_in(file, offsets.clone()) {
         while !part.is_empty() {

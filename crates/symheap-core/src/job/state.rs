@@ -1,11 +1,11 @@
-//! How far each PE has got: joining the job, leaving it, and ending.
+//! Each PE's life cycle: joining the job, leaving it, and exiting.
 
 use std::fmt;
 use std::sync::atomic::Ordering;
 
 use super::{Job, Progress, Record};
 
-/// How far a PE has got.
+/// Where a PE is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum State {
     /// It has not made a context.
@@ -18,7 +18,7 @@ pub enum State {
     Gone,
 }
 
-/// Of a PE that is in no wait.
+/// Describes a PE that is not waiting in symheap.
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -31,13 +31,13 @@ impl fmt::Display for State {
 }
 
 impl Job {
-    /// How far a PE of this machine has got.
+    /// The state of `pe`, which is on this node.
     pub fn state(&self, pe: usize) -> State {
         [State::Absent, State::Joined, State::Left, State::Gone]
             [self.record(pe).state.load(Ordering::Acquire) as usize]
     }
 
-    /// Moves `pe` on, and says whether it was in state `from`.
+    /// Changes the state of `pe` to `to` if it is `from`, and returns whether it was.
     pub fn advance(&self, pe: usize, from: State, to: State) -> bool {
         let Record { state, joins, leaves, .. } = self.record(pe);
         let was = state
@@ -52,7 +52,7 @@ impl Job {
         was
     }
 
-    /// That of this machine's PEs.
+    /// The combined counts of this node's PEs.
     pub(crate) fn progress(&self) -> Progress {
         Progress::of_all(self.here.iter().map(|&pe| self.progress_of(pe)))
     }
@@ -62,7 +62,7 @@ impl Job {
         Progress { joined: joins.load(Ordering::Acquire), left: leaves.load(Ordering::Acquire) }
     }
 
-    /// Whether the processes of all PEs have ended, on all machines.
+    /// Whether the processes of all PEs have ended, on all nodes.
     pub fn is_over(&self) -> bool {
         Progress::GONE
             == if self.is_multi_node { self.cluster().released() } else { self.progress().left }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
-/// Up to `N` bytes. Whoever uses one orders its writing and its reading.
+/// A string of up to `N` bytes. Its user must synchronise writes with reads.
 #[repr(C)]
 pub struct SharedText<const N: usize> {
     len: AtomicU32,

@@ -1,4 +1,5 @@
-//! What `symheap run --trace` records. It is in the job's file, so it outlasts a PE that is killed.
+//! The events that `symheap run --trace` records. They are in the job's memory file, so they
+//! survive a PE that is killed.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,16 +16,18 @@ const OFFSET: usize = 1 << 30;
 const BYTES: usize = 3 << 30;
 const MOST_PER_PE: usize = 32 << 20;
 
-/// A loop of short calls would fill the log. After this many of one name, the rest are one event.
+/// A loop of short calls would fill the log. After this many with one name, the rest are merged
+/// into one event.
 const LONGEST_RUN: u32 = 100;
-/// In nanoseconds: the most from the end of one such call to the end of the next.
+/// Calls count as such a loop if at most this many nanoseconds pass from the end of one to the end
+/// of the next.
 const SHORT: u64 = 20_000;
 
 const NO_PEER: u32 = u32::MAX;
 const SEVERAL: u32 = u32::MAX - 1;
 const STREAM: u32 = 1 << 31;
 
-/// Which way bytes move, as the PE that makes the call sees it.
+/// The direction of a transfer, as the calling PE sees it.
 #[derive(Clone, Copy)]
 pub enum Flow {
     Sent,
@@ -34,24 +37,24 @@ pub enum Flow {
 /// Where an event happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
-    /// By its id.
+    /// A host thread, by its id.
     Thread(u32),
-    /// In the order of their first use.
+    /// A stream. Streams are numbered in the order of their first use.
     Stream(u32),
 }
 
-/// A log begins with this, and its entries follow.
+/// The header of a log. Its entries follow.
 #[repr(C, align(128))]
 struct Head {
-    /// Those that found no room too.
+    /// The number of entries, including those that did not fit.
     entries: AtomicUsize,
-    /// By [`Flow`] and peer.
+    /// Bytes moved, by [`Flow`] and peer.
     traffic: [[AtomicU64; MAX_PES]; 2],
 }
 
 #[repr(C)]
 struct Entry {
-    /// Written last. It is 0 in an entry that was taken back.
+    /// Written last. It is 0 in an entry that was merged into an earlier one.
     start: AtomicU64,
     /// 0 while the call lasts.
     end: AtomicU64,
@@ -77,14 +80,14 @@ pub struct Tracer {
     room: usize,
 }
 
-/// What a thread is doing in a log.
+/// A thread's position in a log.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
-    /// The address of the log that has its name.
+    /// The address of the log in which the thread's name has been recorded.
     log: usize,
     thread: u32,
     current: Option<usize>,
-    /// Its latest entry, and how many short calls of that name have come in a row.
+    /// The thread's latest entry, and how many short calls with that name have come in a row.
     previous: Option<(usize, u32)>,
 }
 
@@ -92,7 +95,7 @@ thread_local! {
     static CURSOR: Cell<Cursor> = Cell::default();
 }
 
-/// A call, which ends when this is dropped.
+/// A call that is being traced. Dropping it records the end of the call.
 pub struct Span<'a> {
     tracer: &'a Tracer,
     index: usize,
@@ -117,7 +120,8 @@ impl Tracer {
     }
 
     fn entries(&self) -> &[Entry] {
-        // SAFETY: likewise for the entries behind it.
+        // SAFETY: the mapping has room for `room` entries after the head, zeros are a valid entry,
+        // and every field is atomic.
         unsafe {
             std::slice::from_raw_parts((self.log.start() + size_of::<Head>()) as _, self.room)
         }
@@ -136,7 +140,7 @@ impl Tracer {
         Some(index)
     }
 
-    /// Starts a call of the calling thread.
+    /// Records the start of a call on this thread.
     pub fn begin(&self, name: &str) -> Option<Span<'_>> {
         let mut cursor = CURSOR.get();
         if cursor.log != self.log.start() {
@@ -149,12 +153,13 @@ impl Tracer {
         Some(Span { tracer: self, index: current?, outer: cursor.current })
     }
 
-    /// Adds work that stream `number` has done.
+    /// Records work that stream `number` ran between `times`.
     pub fn record(&self, number: u32, name: &str, times: [u64; 2]) {
         self.push(STREAM | number, name, 1, times);
     }
 
-    /// Counts bytes, which are those of the calling thread's call if it is in one.
+    /// Counts bytes moved to or from `pe`, and adds them to this thread's current call if it has
+    /// one.
     #[cold]
     pub fn count(&self, flow: Flow, pe: usize, bytes: u64) {
         self.count_aside(flow, pe, bytes);
@@ -164,7 +169,7 @@ impl Tracer {
         }
     }
 
-    /// Counts bytes that are no call's.
+    /// Counts bytes that belong to no host call.
     pub fn count_aside(&self, flow: Flow, pe: usize, bytes: u64) {
         self.head().traffic[flow as usize].get(pe).map(|count| count.fetch_add(bytes, Relaxed));
     }
@@ -192,7 +197,7 @@ impl Drop for Span<'_> {
                 (index, run)
             }
             Some((_, run)) => (self.index, run + 1),
-            // A loop that was interrupted goes on being one.
+            // A pause does not end a loop: later short calls are still merged.
             None => (
                 self.index,
                 cursor.previous.map_or(0, |(index, run)| {
@@ -215,10 +220,10 @@ pub struct Event {
     pub track: Track,
     pub name: String,
     pub start: u64,
-    /// `None` if the PE never came out of it.
+    /// `None` if the call never returned.
     pub end: Option<u64>,
     pub calls: u32,
-    /// If there was just one.
+    /// The peer, if there was exactly one.
     pub peer: Option<usize>,
     pub bytes: u64,
 }
@@ -228,14 +233,14 @@ pub struct Trace {
     pub events: Vec<Event>,
     /// The names that its threads had.
     pub threads: Vec<(Track, String)>,
-    /// Events that found no room.
+    /// The number of events that did not fit in the log.
     pub lost: usize,
     /// The bytes that it sent to each PE, and those that it fetched from each.
     pub traffic: [Vec<u64>; 2],
 }
 
 impl Trace {
-    /// That of `pe`, which has ended. It is empty if that was on another machine.
+    /// Reads the trace of `pe`, which has ended. It is empty if the PE is on another node.
     pub fn read(job: &Job, pe: usize) -> Result<Self> {
         if job.is_remote(pe) {
             let traffic = [0; 2].map(|none| vec![none; job.pes()]);

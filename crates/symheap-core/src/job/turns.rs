@@ -1,5 +1,7 @@
-//! Replaying a schedule. Under `SYMHEAP_SEED`, the hosts and the streams of emulated GPUs run one at
-//! a time. Each passes the turn on when it waits or makes a call, to one that the seed picks.
+//! Deterministic scheduling, to replay a run.
+//!
+//! Under `SYMHEAP_SEED`, the host threads and the streams of emulated GPUs run one at a time. A
+//! thread passes the turn on when it waits or makes a call, to a thread that the seed picks.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,14 +13,16 @@ use symheap_device::abi::MAX_PES;
 
 use super::Job;
 
-/// Seats of a PE: its host's, its proxy's, and then its streams'.
+/// Scheduler slots of each PE: one for its host thread, one for its proxy, and the rest for its
+/// streams.
 const SEATS: usize = 64;
 pub const HOST: usize = 0;
 pub const PROXY: usize = 1;
 pub const STREAMS: usize = 2;
 const NOBODY: u32 = u32::MAX;
 
-/// A host that keeps the turn for this long may be waiting for another PE in a way of its own.
+/// A host thread that keeps the turn this long may be waiting for another PE outside symheap, so it
+/// loses the turn.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 #[repr(C)]
@@ -26,13 +30,13 @@ pub struct Table {
     is_seeded: AtomicBool,
     has_warned: AtomicBool,
     seed: AtomicU64,
-    /// The seat whose turn it is, counted through all PEs.
+    /// The slot that has the turn. Slots are numbered across all PEs.
     holder: AtomicU32,
     turns: AtomicU64,
     is_playing: [AtomicBool; MAX_PES],
-    /// A bit for each seat that wants turns.
+    /// For each PE, a bit for each slot that is runnable.
     taken: [AtomicU64; MAX_PES],
-    /// What each seat's thread sleeps on.
+    /// The futex that each slot's thread sleeps on.
     bells: [AtomicU32; MAX_PES * SEATS],
 }
 
@@ -44,11 +48,11 @@ impl Table {
 }
 
 thread_local! {
-    /// The address of the table that this thread has a seat at, and the seat.
+    /// The address of the table in which this thread has a slot, and the slot's number.
     static SEAT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
 }
 
-/// A job's turns.
+/// The deterministic scheduler of a job.
 #[derive(Clone, Copy)]
 pub struct Turns<'a> {
     job: &'a Job,
@@ -77,19 +81,19 @@ impl Turns<'_> {
         self.table.seed.load(Relaxed)
     }
 
-    /// Gives the first turn to the host of `pe`. No PE is playing.
+    /// Gives the first turn to the host thread of `pe`. No PE is being scheduled yet.
     pub fn deal(self, pe: usize) {
         self.table.turns.store(0, SeqCst);
         self.table.holder.store(number(pe, HOST), SeqCst);
     }
 
-    /// Has the threads of `pe` take turns from now on, its host among them.
+    /// Starts scheduling the threads of `pe`, beginning with its host thread.
     pub fn begin(self, pe: usize) {
         self.table.taken[pe].store(1 << HOST, SeqCst);
         self.table.is_playing[pe].store(true, SeqCst);
     }
 
-    /// Lets them run freely again.
+    /// Lets the threads of `pe` run freely again.
     pub fn end(self, pe: usize) {
         if self.table.is_playing[pe].swap(false, SeqCst) {
             self.table.taken[pe].store(0, SeqCst);
@@ -100,12 +104,12 @@ impl Turns<'_> {
         }
     }
 
-    /// Makes a seat the calling thread's for good.
+    /// Binds the calling thread to a slot for the rest of its life.
     pub fn sit(self, pe: usize, seat: usize) {
         SEAT.set((std::ptr::from_ref(self.table) as usize, number(pe, seat)));
     }
 
-    /// Has a seat get turns. It replays if the caller has the turn.
+    /// Makes a slot runnable. This is deterministic only if the caller has the turn.
     pub fn invite(self, pe: usize, seat: usize) {
         if self.table.is_playing[pe].load(SeqCst) {
             self.table.taken[pe].fetch_or(place(number(pe, seat)).1, SeqCst);
@@ -119,19 +123,19 @@ impl Turns<'_> {
             .then_some(seat)
     }
 
-    /// Lets another thread run, and says whether the calling one takes turns.
+    /// Lets another thread run. Returns whether the calling thread is being scheduled.
     pub fn pass(self) -> bool {
         self.own_seat().map(|seat| self.hand_on(seat)).is_some() && self.await_turn()
     }
 
-    /// The calling thread wants no turns until it is invited again.
+    /// Takes the calling thread out of the schedule until it is made runnable again.
     pub fn rest(self) {
         if let Some(seat) = self.own_seat() {
             self.evict(seat);
         }
     }
 
-    /// Returns when it is the calling thread's turn, and says whether it takes turns.
+    /// Blocks until the calling thread has the turn. Returns whether it is being scheduled.
     pub fn await_turn(self) -> bool {
         let (table, mut since) = (self.table, (u64::MAX, Instant::now()));
         while let Some(seat) = self.own_seat() {
@@ -144,7 +148,7 @@ impl Turns<'_> {
             let (turn, (their_pe, their_bit)) = (table.turns.load(SeqCst), place(holder));
             since = if since.0 == turn { since } else { (turn, Instant::now()) };
             let is_vacant = holder == NOBODY || table.taken[their_pe].load(SeqCst) & their_bit == 0;
-            // A seat is given up just before its turn is passed on.
+            // A slot stops being runnable just before it passes the turn on, so give it a moment.
             if is_vacant && (holder == NOBODY || since.1.elapsed() > LONGEST_TURN / 8) {
                 self.hand_on(holder);
                 continue;
@@ -171,7 +175,7 @@ impl Turns<'_> {
         self.hand_on(seat);
     }
 
-    /// Picks the next seat, if the turn is still that of `from`.
+    /// Passes the turn to a random runnable slot, if `from` still has it.
     fn hand_on(self, from: u32) {
         let table = self.table;
         if table.holder.load(SeqCst) != from {

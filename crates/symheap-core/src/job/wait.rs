@@ -7,7 +7,8 @@ use super::Job;
 use crate::job::{Wait, WaitGuard};
 use crate::{Result, ensure};
 
-/// Says whether the calling thread is to stop waiting. Python sets it, to run its signal handlers.
+/// A hook that says whether the calling thread must stop waiting. Python sets it, to run its signal
+/// handlers.
 pub static INTERRUPT: OnceLock<extern "C" fn() -> bool> = OnceLock::new();
 
 pub fn check_interrupt() -> Result<()> {
@@ -23,12 +24,12 @@ pub struct Backoff<'a> {
 }
 
 impl Backoff<'_> {
-    /// A few microseconds: longer than a running peer takes to answer.
+    /// This takes a few microseconds, which is longer than a running peer needs to answer.
     const SPINS: u32 = 200;
     const YIELD_FOR: Duration = Duration::from_millis(2);
     const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-    /// Says whether the wait is no longer a short one.
+    /// Spins, yields or sleeps once. Returns whether the wait has become a long one.
     pub fn pause(&mut self) -> bool {
         if self.spins_left > 0 {
             self.job.make_progress(true);
@@ -45,7 +46,8 @@ impl Backoff<'_> {
             self.job.make_progress(true);
         } else {
             self.job.make_progress(false);
-            // Oversleeping then costs a few percent at most.
+            // Sleeping for a fraction of the time waited so far adds a few percent to the wait at
+            // most.
             crate::base::signals::nap((waited / 32).min(Self::LONGEST_SLEEP));
         }
         waited >= Self::YIELD_FOR
@@ -59,20 +61,22 @@ impl Job {
         Backoff { job: self, spins_left, yielding_since: None }
     }
 
-    /// Lets another thread run if the calling one takes turns, and says whether it does.
+    /// Under a seed, lets another thread run. Returns whether the calling thread is being
+    /// scheduled.
     #[inline]
     pub(crate) fn pass_turn(&self) -> bool {
         self.turns().is_some_and(|turns| turns.pass())
     }
 
-    /// Polls for about as long as a running peer takes to answer, and says whether it has. It does
-    /// not pause, which would add to the shortest waits.
+    /// Polls `ready` for about as long as a running peer takes to answer, and returns whether it
+    /// became true. It has no `pause` instruction, which would add latency to the shortest waits.
     #[inline]
     pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         (0..if self.crowded || self.is_multi_node { 1 } else { 2000 }).any(|_| ready())
     }
 
-    /// For a call that users loop on, and that has found nothing yet.
+    /// Call this when a test that programs poll in a loop has found nothing. It yields if the node
+    /// is oversubscribed, makes network progress, and fails if the job has.
     #[inline]
     pub(crate) fn look_up(&self) -> Result<()> {
         if self.crowded {
@@ -82,8 +86,8 @@ impl Job {
         self.check()
     }
 
-    /// Has a thread of `pe` poll until `ready` gives a value or an error, or the job fails. A wait
-    /// that is not short calls `describe` now and then.
+    /// Polls on a thread of `pe` until `ready` returns a value or an error, or the job fails. A
+    /// long wait calls `describe` periodically, and publishes the result for the deadlock detector.
     pub(crate) fn wait<T>(
         &self,
         pe: usize,

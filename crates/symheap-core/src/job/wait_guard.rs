@@ -1,4 +1,4 @@
-//! One thread's card, for as long as it waits.
+//! Publishes a blocked thread's wait record after 50 ms, for the deadlock detector.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,13 +11,14 @@ use crate::Result;
 use crate::base::system::{SECOND, now};
 use crate::job::Job;
 
-/// A card goes up after this long, and is then brought up to date as often.
+/// A wait is published after this long, and is then refreshed at the same interval.
 const REFRESH: u64 = SECOND / 20;
 
-/// Stands in a text for its address, which differs between PEs that are otherwise alike.
+/// Stands for the address in a wait's text, so that PEs that differ only in that address can be
+/// grouped.
 pub const ADDRESS: &str = "@";
 
-/// What a wait is for.
+/// A description of what a thread waits for.
 pub struct Wait {
     needs: Needs,
     text: String,
@@ -29,13 +30,13 @@ impl Wait {
         Self { needs, text: text.into(), address: 0 }
     }
 
-    /// For the word that `values` describe, as in a kernel's note.
+    /// A wait for a word. `values` are as in a [`KernelWait`](symheap_device::abi::KernelWait).
     pub fn for_word(topic: Topic, values: [u64; 4]) -> Self {
         let text = describe_word(topic, values).unwrap_or_default();
         Self { address: values[0] as usize, ..Self::new(Needs::Anyone, text) }
     }
 
-    /// For the lock at `address`, with so many PEs before this one.
+    /// A wait for the lock at `address`, with `ahead` PEs before this one in its queue.
     pub fn for_lock(address: usize, ahead: u32) -> Self {
         let lock = format!("waits for the lock at {ADDRESS}");
         let text = match ahead {
@@ -46,7 +47,8 @@ impl Wait {
     }
 }
 
-/// A wait for a word, from the values of a note.
+/// Describes a wait for a word. The values are as in a
+/// [`KernelWait`](symheap_device::abi::KernelWait).
 pub fn describe_word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<String> {
     let (cmp, kind) = topic.comparison()?;
     let [value, seen] =
@@ -66,7 +68,7 @@ pub fn describe_word(topic: Topic, [_, value, seen, words]: [u64; 4]) -> Option<
     })
 }
 
-/// Dropping it takes the card down.
+/// Keeps one thread's wait record up to date, and withdraws it on drop.
 pub struct WaitGuard<'a> {
     job: &'a Job,
     pe: usize,
@@ -81,7 +83,7 @@ impl<'a> WaitGuard<'a> {
         Self { job, pe, since, refreshed: since, card: None }
     }
 
-    /// Follows a poll that has failed. `describe` may find that the wait is hopeless.
+    /// Call this after each failed poll. `describe` returns an error if the wait can never end.
     pub fn keep(&mut self, describe: impl FnOnce() -> Result<Wait>) -> Result<()> {
         if now() - self.refreshed < REFRESH {
             return Ok(());

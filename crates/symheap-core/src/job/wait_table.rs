@@ -1,4 +1,5 @@
-//! Where the PEs say what they are waiting for. It is in the job's file, and starts as zeros.
+//! The table in which PEs publish what they are waiting for. It is in the job's memory file, and
+//! starts as zeros.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
@@ -9,42 +10,46 @@ use crate::base::members::{Members, PeSet};
 use crate::base::system::{now, thread_id};
 use crate::job::SharedText;
 
-/// A PE's threads beyond this many wait unseen, and count as busy.
+/// Wait records for each PE. Further waiting threads are not published, and count as busy.
 const RECORDS: usize = 64;
 
 #[repr(C)]
 pub struct WaitTable {
-    /// When someone last asked for the call sites, which take time to find.
+    /// When a report last asked for call sites. They are slow to find, so waits look them up only
+    /// on request.
     pub(crate) asked: AtomicU64,
-    /// When a long wait was last warned of.
+    /// When the last warning about a long wait was printed.
     pub(crate) warned: AtomicU64,
     pub desks: [PeWaits; MAX_PES],
 }
 
-/// One PE's part.
+/// One PE's part of the wait table.
 #[repr(C, align(128))]
 pub struct PeWaits {
     pub process: AtomicU32,
     /// The thread that joined the job.
     pub(crate) thread: AtomicU32,
-    /// Whether its GPU has finished for good.
+    /// Whether the PE is finalising, so that its GPU will run no more work.
     pub is_finalizing: AtomicBool,
-    /// Counts the censuses of its process. The next three are from the latest.
+    /// Counts the thread scans of the PE's process. The next three fields are results of the latest
+    /// scan.
     pub(crate) beats: AtomicU32,
-    /// Whether no thread of the program can go on, whatever the GPU does.
+    /// Whether every thread of the program is blocked, whatever the GPU is doing.
     pub(crate) is_blocked: AtomicBool,
-    /// Stands for the threads' states if nothing of the PE can go on, and is otherwise 0.
+    /// A hash of the threads' states if nothing of the PE can make progress, and otherwise 0.
     pub(crate) still: AtomicU64,
-    /// The same if it can only go on when one of its collectives ends.
+    /// A hash of the threads' states if only the end of one of its collectives can wake the PE, and
+    /// otherwise 0.
     pub(crate) cornered: AtomicU64,
-    /// Of its process, if it is the first PE there.
+    /// The network traffic of the process, if this is its first PE.
     pub traffic: Traffic,
-    /// When each note of its kernels was last seen to change.
+    /// When each of its kernel wait records was last seen to change.
     pub(crate) heard: [AtomicU64; KERNEL_WAITS],
-    /// For each card that is up: a serial number above its thread's id.
+    /// For each record in use: a serial number in the high half, and the thread's id in the low
+    /// half.
     holders: [AtomicU64; RECORDS],
     cards: [WaitRecord; RECORDS],
-    /// For each note that is of a collective: the members of its team.
+    /// For each kernel wait record that describes a collective: the members of its team.
     teams: [Roster; KERNEL_WAITS],
 }
 
@@ -66,8 +71,8 @@ impl Roster {
     }
 }
 
-/// Counts what a process has sent to other machines that may end a wait there, and what it has served
-/// of that kind: letters, and the rest.
+/// Counts the messages that a process has sent to other nodes and that could end a wait there, and
+/// those that it has served. Collective messages are counted apart from the rest.
 #[repr(C)]
 pub struct Traffic([[AtomicU64; 2]; 2]);
 
@@ -91,7 +96,7 @@ impl Traffic {
 struct WaitRecord {
     /// Odd while the fields after `polls` are being written.
     version: AtomicU32,
-    /// Counts some of the polls that have failed.
+    /// Counts failed polls, at most one for each refresh.
     polls: AtomicU32,
     holder: AtomicU64,
     since: AtomicU64,
@@ -106,15 +111,15 @@ struct WaitRecord {
 /// Who can end a wait.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Needs {
-    /// Only these PEs' hosts, and it takes them all.
+    /// The hosts of these PEs, all of which must arrive.
     All(PeSet),
     /// Any thread or kernel of the job.
     Anyone,
-    /// The network, or something that is not in the job yet.
+    /// The network, or a process that has not joined the job yet.
     Outside,
 }
 
-/// What a card says.
+/// A copy of a wait record.
 #[derive(Clone, PartialEq)]
 pub struct Waiting {
     pub holder: u64,
@@ -124,7 +129,7 @@ pub struct Waiting {
     pub call: String,
     pub has_site: bool,
     pub text: String,
-    /// Of a word, or 0.
+    /// The address of the awaited word or lock, or 0.
     pub address: usize,
 }
 
@@ -135,7 +140,7 @@ impl Waiting {
 }
 
 impl PeWaits {
-    /// Called by the thread that joins the job.
+    /// Records the calling process and thread as the PE's. The thread that joins the job calls it.
     pub fn open(&self) {
         self.process.store(std::process::id(), Relaxed);
         self.thread.store(thread_id(), Relaxed);
@@ -146,12 +151,12 @@ impl PeWaits {
         self.teams[note].set(members.pes().iter().copied());
     }
 
-    /// The members of a note's team by rank.
+    /// The members, by rank, of the team in kernel wait record `index`.
     pub(crate) fn team(&self, note: usize) -> Vec<usize> {
         self.teams[note].get().collect()
     }
 
-    /// Takes a card for the calling thread, and returns its number and its holder.
+    /// Claims a free record for the calling thread. Returns its index and its holder word.
     pub(crate) fn take(&self) -> Option<(usize, u64)> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let holder = u64::from(SERIAL.fetch_add(1, Relaxed)) << 32 | u64::from(thread_id());
@@ -161,7 +166,7 @@ impl PeWaits {
 
     pub(crate) fn give_up(&self, index: usize) {
         self.holders[index].store(0, SeqCst);
-        // Whoever sees what the thread does next sees that the card is down.
+        // Whoever sees what this thread does next must also see that its record is gone.
         fence(SeqCst);
     }
 
@@ -195,7 +200,7 @@ impl PeWaits {
         holders.zip(&self.cards).filter(|&(holder, _)| holder != 0)
     }
 
-    /// The cards that are up. One that is being written is left out.
+    /// The published records, without any that is being rewritten.
     pub(crate) fn cards(&self) -> Vec<Waiting> {
         let read = |(holder, card): (u64, &WaitRecord)| {
             let version = card.version.load(Acquire);
@@ -219,7 +224,7 @@ impl PeWaits {
         self.taken().filter_map(read).collect()
     }
 
-    /// The count of censuses, and then each card's holder with its count of polls.
+    /// The number of thread scans, followed by each record's holder and poll count.
     pub(crate) fn pulses(&self) -> Vec<(u64, u32)> {
         let polls = self.taken().map(|(holder, card)| (holder, card.polls.load(SeqCst)));
         [(0, self.beats.load(SeqCst))].into_iter().chain(polls).collect()
@@ -227,7 +232,8 @@ impl PeWaits {
 }
 
 impl WaitTable {
-    /// Has the waiting threads of the first `pes` desks find their call sites, and gives them a moment for it.
+    /// Asks the waiting threads of the first `pes` local PEs to look up their call sites, and waits
+    /// up to a second for them.
     pub fn ask_for_sites(&self, pes: usize) {
         self.asked.store(now(), Relaxed);
         let desks = &self.desks[..pes];

@@ -15,14 +15,15 @@ use symheap_device::abi::SEGMENT_ALIGN;
 use super::{Job, Mapping, WINDOW_BYTES, core_file, fork};
 use crate::{Error, Result, lock};
 
-/// Those of this process.
+/// All windows of this process.
 pub(super) static WINDOWS: Mutex<Vec<Weak<Window>>> = Mutex::new(Vec::new());
 
 pub struct Window {
     mapping: Mapping,
-    /// Where it starts in the file.
+    /// The window's offset in the job's memory file.
     offset: usize,
-    /// Each segment begins with this much that is always open, and that holds none of the program's data.
+    /// The first bytes of each segment, which are always accessible and hold none of the program's
+    /// data.
     control_bytes: usize,
     open: Mutex<RangeSet<usize>>,
     /// The heap memory of this process's own PEs.
@@ -83,7 +84,8 @@ impl Window {
         Ok(())
     }
 
-    /// The same for heap memory of a PE of this process, which core files and forked children get.
+    /// Like [`open`](Self::open), for heap memory of a PE of this process. Core files and forked
+    /// children get that memory.
     pub(crate) fn open_own(&self, range: Range<usize>) -> Result<()> {
         self.open(range.clone())?;
         // SAFETY: the advice changes only what a core file holds.
@@ -92,7 +94,7 @@ impl Window {
         Ok(())
     }
 
-    /// The longest open range that has the address `at`.
+    /// The longest accessible range that contains the address `at`.
     pub(crate) fn open_around(&self, at: usize) -> Option<Range<usize>> {
         lock(&self.open).get(&at).cloned()
     }
@@ -126,8 +128,8 @@ impl Window {
 }
 
 impl Job {
-    /// Adds `bytes` to the host memory that the node's heaps have been promised. Returns how much
-    /// of the promise the system does not count as used yet, since nobody has touched it.
+    /// Adds `bytes` to the host memory that the node's heaps have acquired. Returns how much of the
+    /// total is still untouched, and so not counted as used by the system.
     pub(crate) fn promise(&self, bytes: usize) -> usize {
         let promised = self.header().promised.fetch_add(bytes, Relaxed) + bytes;
         let touched =

@@ -1,21 +1,23 @@
-//! Host memory that data passes through on its way between machines. In a job on several, it lies at
-//! the top of each slot, so that a PE's neighbours reach it. Pages that nobody touches cost nothing.
+//! Bounce buffers: host memory that data passes through between nodes.
+//!
+//! In a multi-node job they lie at the top of each segment, so that the other PEs of the node can
+//! access them. Untouched pages cost no memory.
 
 use std::ops::Range;
 
 use crate::pe::Pe;
 use crate::{Result, ensure, lock};
 
-/// Of one stage.
+/// The size of one bounce buffer.
 pub const BYTES: usize = 4 << 20;
-/// More than a PE has threads that could be using one.
+/// More buffers than a PE has threads that could be using one.
 const STAGES: usize = 512;
-/// Of them all.
+/// The size of all of a PE's bounce buffers.
 pub const ALL_BYTES: usize = STAGES * BYTES;
-/// This many are pinned for a GPU, and the lowest that is free is taken.
+/// This many buffers are pinned for the GPU. The lowest free buffer is always taken first.
 const PINNED: usize = 4;
 
-/// It is given back on drop.
+/// A bounce buffer that is in use. Dropping it frees it.
 pub struct BounceBuffer<'a> {
     pe: &'a Pe,
     pub at: usize,
@@ -47,7 +49,8 @@ impl Pe {
         Ok(BounceBuffer { pe: self, at })
     }
 
-    /// Maps the stage at `offset` in the slot of a PE of this node, and returns its address.
+    /// Maps the bounce buffer at `offset` in the segment of `pe`, which is on this node, and
+    /// returns its address.
     pub(crate) fn bounce_buffer_of(&self, pe: usize, offset: usize) -> Result<usize> {
         let at = self.on(pe, self.own_segment() + offset);
         self.process.host_window.open(at..at + BYTES).map(|()| at)

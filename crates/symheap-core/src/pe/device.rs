@@ -1,4 +1,4 @@
-//! A PE's side of its GPU. Opening it involves no other PE.
+//! A PE's state on its GPU. Opening the GPU involves no other PE.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -54,14 +54,15 @@ impl GpuProbe for Probe {
     }
 }
 
-/// Fields are dropped in this order: work first, then what it used.
+/// A PE's open GPU. Fields are dropped in this order: first the work, then what it used.
 pub struct DeviceState {
     pub streams: Streams,
     pub(super) proxy: Mutex<Option<Box<dyn Any + Send>>>,
     pub(super) timeline: Option<Timeline>,
     /// Loaded kernels, by the address of their image. Unloading one would wait for the whole GPU.
     pub modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
-    /// Loaded now, since that waits for the whole GPU.
+    /// The built-in kernel. It is loaded when the GPU is opened, since loading waits for the whole
+    /// GPU.
     pub(crate) library: Arc<dyn Module>,
     _kernel_pages: Pinned,
     _stages: Option<Pinned>,
@@ -76,22 +77,22 @@ pub struct DeviceState {
     pub handle: Handle,
     /// The GPU of each PE that this one is linked with.
     pub(super) uuids: Mutex<Vec<Option<Uuid>>>,
-    /// Those that use the same one, this one included, and on any pretend machine.
+    /// How many linked PEs use this GPU, counting this one and those of other simulated nodes.
     pub(super) sharers: AtomicUsize,
     pub(super) peer_atomics: AtomicBool,
     /// Whether its kernels' table of team blocks has rows.
     has_team_blocks: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
     pub(super) all_linked: AtomicBool,
-    /// Transfers that were started and not waited for, and how many of those are complete.
+    /// How many non-blocking transfers have been started. The next field counts the completed ones.
     pub(crate) started: AtomicU64,
     pub(crate) completed: AtomicU64,
-    /// Held while a host atomic uses the PE's answer word.
+    /// Held while a host atomic uses the word in which the built-in kernel returns its result.
     pub(crate) answering: Mutex<()>,
 }
 
 impl Pe {
-    /// This PE's GPU, if it has been needed.
+    /// This PE's GPU, if it has been opened.
     #[inline]
     pub fn gpu_if_open(&self) -> Option<&DeviceState> {
         self.gpu.get()
@@ -99,7 +100,7 @@ impl Pe {
 
     /// This PE's GPU, which is opened when it is first needed.
     pub fn gpu(&self) -> Result<&DeviceState> {
-        // Its opener uses it before it is ready for other threads.
+        // The thread that is opening the GPU may use it before it is ready for other threads.
         let opener = || self.opener.load(Ordering::Acquire);
         if let Some(gpu) = self.gpu.get().filter(|_| opener() == 0 || opener() == thread_id()) {
             return Ok(gpu);
@@ -122,7 +123,8 @@ impl Pe {
         self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
         self.expose_range(self.teams.world.members().set(), self.globals.clone())?;
         if self.job.is_multi_node() {
-            // Peers need it once kernels wait, when making it might wait too.
+            // Create the transfer queue now. Peers need it once kernels are waiting, and creating
+            // it could then block.
             gpu.streams.transfers(&*gpu.backend)?;
             self.start_proxy(gpu)?;
         }
@@ -130,7 +132,7 @@ impl Pe {
         self.device_observer.after_open.get().map_or(Ok(()), |hook| hook())
     }
 
-    /// Tells this PE's kernels which team blocks it has now, and in a checked job which are live.
+    /// Updates the kernels' table of team blocks and, in a checked job, their table of live blocks.
     pub fn publish_allocation_table(&self) -> Result<()> {
         let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
         self.team_blocks.publish(self.job.pes(), |table| {
@@ -141,7 +143,8 @@ impl Pe {
                     bytemuck::cast_slice(words),
                 )
             };
-            // The program's own streams may be running kernels, which see no rows meanwhile.
+            // The program's own streams may be running kernels, so the table is emptied while it is
+            // rewritten.
             write(0, &[0])?;
             if table.len() > 1 {
                 write(1, &table[1..])?;
@@ -151,7 +154,7 @@ impl Pe {
             self.write_page(gpu, 0, &gpu.handle_for(0, false))
         })?;
         let Some(allocation_table) = &self.allocation_table else { return Ok(()) };
-        // Allocating has waited for our streams.
+        // No kernel on our streams is reading it, because allocating and freeing wait for them.
         allocation_table.publish(|rows| {
             gpu.write(gpu.streams.main(), abi::ALLOCATION_TABLE, bytemuck::cast_slice(rows))
         })
@@ -172,7 +175,8 @@ impl Pe {
         Ok(())
     }
 
-    /// The first of `members` and their distance, if kernels can work out the rest from those.
+    /// The first PE and the stride of `members`, if kernels can compute every member's segment from
+    /// those.
     pub(crate) fn spacing(&self, members: &Members) -> Option<(usize, isize)> {
         let (job, pes) = (&self.job, members.pes());
         let is_alike = |&pe: &usize| {
@@ -183,7 +187,8 @@ impl Pe {
             .filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| job.is_remote(pe)))
     }
 
-    /// `team` as kernels take it, with the state for kernels or for the `stream`-ordered calls.
+    /// The handle by which kernels use `team`. It selects the state for stream-ordered calls if
+    /// `stream`, and otherwise that for kernels.
     pub fn team_on_device(&self, team: &TeamState, stream: bool) -> Result<device::Team> {
         let (members, gpu) = (team.members(), self.gpu()?);
         let (spacing, is_multi_node) = (self.spacing(members), team.channel.inter_node.is_some());
@@ -247,7 +252,7 @@ impl DeviceState {
             pe.process.services.watchdog.get().filter(|_| !backend.info().is_emulated())
         {
             watchdog.add_gpu(me, &probe);
-            // `run` returns the failure of a job of threads.
+            // In a job of threads, `run` returns the failure to the program.
             let is_returned = membership.link.is_none() && !pe.process.plan.follows_caller();
             if !membership.has_launcher() && !is_returned {
                 job.announce_before_traps();
@@ -320,7 +325,8 @@ impl DeviceState {
         gpu.reset_teams(0..teams).map(|()| gpu)
     }
 
-    /// Stops the proxy, which keeps the PE, and frees the page for the next job. No kernel is running.
+    /// Stops the proxy thread, which holds a reference to the PE, and frees the fixed page for the
+    /// next job. No kernel is running.
     pub(crate) fn retire(&self) {
         let proxy = lock(&self.proxy).take();
         drop(proxy);
@@ -339,7 +345,7 @@ impl DeviceState {
         queue.finish()
     }
 
-    /// Readies the states of the `teams`, which no kernel uses.
+    /// Resets the states of the teams with these numbers, which no kernel is using.
     fn reset_teams(&self, teams: Range<usize>) -> Result<()> {
         const WORDS: usize = abi::TEAM_CLAIM / size_of::<u32>() + 1;
         let (first, count) = (teams.start, 2 * teams.len());
@@ -355,23 +361,24 @@ impl DeviceState {
         queue.finish()
     }
 
-    /// Gets memory for the states of a new team numbered `index`, and readies them.
+    /// Acquires memory for the states of the new team `index`, and resets them.
     pub(crate) fn add_team(&self, index: usize) -> Result<()> {
         self.heap.acquire(&(0..abi::teams_end(index + 1)), false)?;
         self.reset_teams(index..index + 1)
     }
 
-    /// The PEs that are known to use the same GPU, this one included.
+    /// How many PEs are known to use this GPU, including this one.
     pub fn sharers(&self) -> usize {
         self.sharers.load(Ordering::Relaxed)
     }
 
-    /// This PE's part of the `blocks` that the driver says the GPU holds at once.
+    /// This PE's share of the `blocks` that the whole GPU can run at once.
     pub fn own_share(&self, blocks: usize) -> usize {
         blocks * 100 / (self.sharers() * self.backend.compute_percent()).max(100)
     }
 
-    /// The same less one, in which the library's kernel performs atomics and signals for hosts.
+    /// Like [`own_share`](Self::own_share), less one block in which the built-in kernel can run the
+    /// host's atomics and signals.
     pub fn own_share_with_room(&self, blocks: usize) -> usize {
         let share = self.own_share(blocks);
         share - usize::from(share > 1)

@@ -8,13 +8,15 @@ use crate::pe::Pe;
 use crate::{Error, Result};
 
 impl Pe {
-    /// Lets this PE's kernels reach a block of the host heap on all its members, if it has any.
+    /// Pins a block of the host heap on all its local members, so that this PE's kernels can access
+    /// it. It does nothing if the GPU is not open.
     pub(crate) fn expose(&self, block: &Block) -> Result<()> {
         let start = block.addresses.start / GRANULE * GRANULE;
         self.expose_range(&block.members, start..block.addresses.end.next_multiple_of(GRANULE))
     }
 
-    /// The peers go on with the block, so a failure ends the job.
+    /// Pins this PE's `range` on all local `members`. The peers already count on the memory, so a
+    /// failure ends the job.
     pub(super) fn expose_range(&self, members: &PeSet, range: Range<usize>) -> Result<()> {
         let Some(gpu) = self.gpu_if_open().filter(|_| !range.is_empty()) else { return Ok(()) };
         let expose = || {

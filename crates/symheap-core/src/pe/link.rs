@@ -1,4 +1,4 @@
-//! Linking a team: its members' GPUs come to reach each other's control blocks.
+//! Linking a team: its members' GPUs map each other's control blocks.
 
 use std::sync::atomic::Ordering;
 
@@ -65,7 +65,8 @@ impl Pe {
         self.device_observer.after_open.get().map_or(Ok(()), |hook| hook()).map(|()| gpu)
     }
 
-    /// Collective over all PEs that have a GPU. If those are emulated under a seed, they take turns.
+    /// Collective over all PEs that have a GPU. Starts the deterministic scheduler if the GPUs are
+    /// emulated and there is a seed.
     fn begin_turns(&self, gpu: &DeviceState, exchange: &mut Exchange, call: Call) -> Result<()> {
         let Some(turns) = self.job.turns().filter(|_| gpu.backend.info().is_emulated()) else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! The state of one PE, which its context, buffers, teams, streams and kernels all keep alive.
+//! The state of one PE: its heaps, teams, GPU and streams, and the process that it is in.
 
 pub(crate) mod bounce;
 mod builtin;
@@ -34,33 +34,36 @@ use crate::team::Teams;
 use crate::transport::{Net, RemoteAddr};
 use crate::{Result, ensure};
 
-/// Fields are dropped in this order: work first, then what it used.
+/// One PE. Its context, buffers, teams, streams and kernels all keep it alive.
+///
+/// Fields are dropped in this order: first the work, then what it used.
 pub struct Pe {
     pub(crate) gpu: OnceLock<DeviceState>,
     /// What the layers above do when the GPU is opened.
     pub device_observer: DeviceObserver,
     /// Held while the GPU is being opened.
     pub(crate) opening: Mutex<()>,
-    /// The thread that holds it, or 0.
+    /// The id of the thread that holds `opening`, or 0.
     pub(crate) opener: AtomicU32,
     /// The default host space.
     pub host: Arc<Heap>,
-    /// The addresses in this PE's slot where its global variables are too.
+    /// The addresses in this PE's segment at which a C program's global variables are mapped a
+    /// second time.
     pub globals: Range<usize>,
-    /// The program's own address of them.
+    /// The address at which the program itself has those variables.
     pub variables: usize,
-    /// If addresses are checked.
+    /// The live blocks, if addresses are checked.
     pub allocation_table: Option<Arc<AllocationTable>>,
     pub team_blocks: Arc<TeamBlocks>,
     pub(crate) tracer: Option<Arc<Tracer>>,
-    /// Whether each call is traced, or passes the turn on.
+    /// Whether each call is traced or goes through the deterministic scheduler.
     pub is_observed: bool,
     pub teams: Teams,
     pub layout: Layout,
     pub(crate) left: AtomicBool,
-    /// Which of its stages are taken.
+    /// Which of its bounce buffers are in use.
     pub(crate) stages: Mutex<Vec<bool>>,
-    /// If the job is on several machines.
+    /// The network, in a multi-node job.
     pub(crate) net: Option<Arc<Net>>,
     pub(crate) this: Weak<Self>,
     pub me: usize,
@@ -78,14 +81,14 @@ impl Pe {
         }
     }
 
-    /// The address of this PE's slot of the host window.
+    /// The address of this PE's segment of the host window.
     #[inline]
     pub fn own_segment(&self) -> usize {
         self.host.segment
     }
 
-    /// The address on PE `pe` of this PE's symmetric address `at`, in either space. On another
-    /// machine it is a [`RemoteAddr`].
+    /// Translates this PE's symmetric address `at`, in either space, to the address on PE `pe`. If
+    /// `pe` is remote, the result is a [`RemoteAddr`].
     #[inline]
     pub fn on(&self, pe: usize, at: usize) -> usize {
         if self.net.is_some() {
@@ -125,12 +128,13 @@ impl Pe {
         at.wrapping_sub(self.own_segment()) >> self.job.segment_shift() != 0
     }
 
-    /// This PE's symmetric address `at` as the program knows it.
+    /// Translates this PE's symmetric address `at` to the one that the program knows, which differs
+    /// for global variables.
     pub(crate) fn as_the_program_has(&self, at: usize) -> usize {
         if self.globals.contains(&at) { self.variables + (at - self.globals.start) } else { at }
     }
 
-    /// Does `work` as the program's call, which reports and traces then name.
+    /// Runs `work` as the API call `caller`, which hang reports and traces then name.
     #[inline(always)]
     pub fn within<T>(&self, caller: &(dyn Caller + 'static), work: impl FnOnce() -> T) -> T {
         let _span = if self.is_observed { self.observe(caller) } else { None };
@@ -151,7 +155,8 @@ impl Pe {
         }
     }
 
-    /// Runs a call of the Rust interface: only in a live job, and with this PE named in its errors.
+    /// Runs a call of the Rust API. It fails if the job has failed or the PE has left, and names
+    /// this PE in errors.
     #[inline]
     #[track_caller]
     pub fn call<T>(&self, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -178,7 +183,8 @@ impl Pe {
         self.process.membership.has_launcher()
     }
 
-    /// Whether something ends this process if it stays on after the job has failed.
+    /// Whether a launcher or a monitor thread ends this process if it keeps running after the job
+    /// has failed.
     pub fn is_watched(&self) -> bool {
         self.process.membership.link.is_some()
     }

@@ -1,4 +1,5 @@
-//! Filling in the page from which kernels in other languages learn their PE and its teams.
+//! Filling in the page at a fixed GPU address, from which CUDA C++ and Python kernels read their PE
+//! and its teams.
 
 use std::ops::Range;
 
@@ -10,11 +11,12 @@ use crate::pe::Pe;
 use crate::team::TeamState;
 use crate::{Result, device};
 
-/// A process has one, so it is for a PE that has its process to itself. The emulator has none.
+/// The page's mapping. A process has only one such page, so it serves a PE that is alone in its
+/// process. The emulator has none.
 pub type Page = Option<Pinned>;
 
 impl Pe {
-    /// Maps the page unless it is there, and says in it who this PE is.
+    /// Maps the page if necessary, and writes this PE's identity to it.
     pub fn publish(&self) -> Result<()> {
         let gpu = self.gpu()?;
         let mut page = crate::lock(&gpu.page);
@@ -36,7 +38,8 @@ impl Pe {
         self.write_page(gpu, 0, &header)
     }
 
-    /// Says in the page which team C's `handle` stands for, if the page is there.
+    /// Writes to the page which team the C `handle` stands for. It does nothing if the page is not
+    /// mapped.
     pub fn publish_team(&self, handle: i32, team: Option<&TeamState>) -> Result<()> {
         let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
         let team =

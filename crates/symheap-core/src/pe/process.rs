@@ -10,7 +10,7 @@ use crate::hang::Watchdog;
 use crate::job::Window;
 use crate::transport::Net;
 
-/// Fields are dropped in this order.
+/// What the PEs of one process and node share. Fields are dropped in this order.
 pub struct Process {
     /// Opened when a PE first needs it, so that a host-only program never loads the driver.
     pub(crate) platform: OnceLock<Result<Platform>>,

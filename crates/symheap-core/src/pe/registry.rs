@@ -1,4 +1,4 @@
-//! The program's own memory, made known to the GPU.
+//! Registering the program's own memory with the GPU.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use crate::gpu::Pinned;
 use crate::pe::Pe;
 use crate::{Result, bail, ensure, lock};
 
-/// By their start: registered ranges' ends, and what keeps them within reach.
+/// The end of each registered range and what keeps it pinned, by its start.
 pub type Registry = BTreeMap<usize, (usize, Option<Pinned>)>;
 
 impl Pe {
@@ -26,7 +26,8 @@ impl Pe {
         Ok(())
     }
 
-    /// Undoes that for the range at `at`, or for all.
+    /// Undoes [`register`](Self::register) for the range that starts at `at`, or with `None` for
+    /// all ranges.
     pub fn unregister(&self, at: Option<usize>) -> Result<()> {
         let mut registry = self.gpu_if_open().map(|gpu| lock(&gpu.registry));
         let Some(at) = at else {

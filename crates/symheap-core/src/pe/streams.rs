@@ -7,13 +7,13 @@ use symheap_device::abi::MAX_STREAMS;
 use crate::gpu::{Backend, Queue};
 use crate::{Result, ensure, lock};
 
-/// A PE's queues. One that is given up is kept for the next stream, since destroying and creating
-/// them could put two on one of the GPU's connections.
+/// A PE's queues. The queue of a dropped stream is kept for the next one, because destroying and
+/// creating queues could put two on the same connection to the GPU.
 pub struct Streams {
     pub main: Arc<dyn Queue>,
-    /// Stream number 1 and those after it.
+    /// The streams numbered 1 and up.
     others: Mutex<Vec<Entry>>,
-    /// For transfers that must not wait for kernels.
+    /// The queue for transfers that must not wait for kernels.
     transfers: Mutex<Option<Arc<dyn Queue>>>,
 }
 
@@ -52,7 +52,8 @@ impl Streams {
         Ok(Arc::clone(transfers.insert(queue)))
     }
 
-    /// A stream's number and queue: a spare one if `reuse`, or else one from `create`.
+    /// Returns the number and the queue for a new stream: a spare one if `reuse` allows, or else
+    /// one from `create`.
     pub fn take(
         &self,
         reuse: bool,

@@ -1,4 +1,5 @@
-//! A GPU's part of a trace: when its streams ran what symheap gave them, and its kernels' traffic.
+//! A GPU's part of a trace: when its streams ran symheap's launches, and the bytes that its kernels
+//! moved.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use crate::gpu::{Queue, QueueEvent};
 use crate::job::trace::{Flow, Tracer};
 use crate::{Result, lock};
 
-/// Launches whose times are not read yet, above which the next reads some.
+/// Finished launches are collected whenever this many more are pending.
 const MOST_PENDING: usize = 256;
 
 pub struct Timeline {
@@ -21,20 +22,22 @@ pub struct Timeline {
 
 struct State {
     origin: Origin,
-    /// What tells the queues apart, in the order of their first use.
+    /// The identity of each queue, in the order of first use.
     queues: Vec<usize>,
     pending: Vec<Launch>,
 }
 
-/// One moment on the GPU's clock and on the host's. A GPU gives the time between two marks as an `f32`,
-/// which after an hour counts in quarters of a millisecond, so this moves on as the job does.
+/// One instant on both the GPU's clock and the host's. A GPU reports the time between two events as
+/// an `f32`, which after an hour has a resolution of a quarter of a millisecond. So the origin
+/// moves forward as the job runs.
 struct Origin(Box<dyn QueueEvent>, u64);
 
 impl Origin {
-    /// Within this, an `f32` is finer than the GPU's clock.
+    /// Within this distance, an `f32` is finer than the GPU's clock.
     const REACH: Duration = Duration::from_millis(250);
 
-    /// The host's time of `mark`, which has passed. On another stream that may have been earlier.
+    /// The host's time of `event`, which has passed. An event of another stream may precede the
+    /// origin.
     fn time_of(&mut self, mark: Box<dyn QueueEvent>) -> Option<u64> {
         let (after, before) = (mark.since(&*self.0).ok()??, self.0.since(&*mark).ok()??);
         let time = (self.1 + after.as_nanos() as u64).saturating_sub(before.as_nanos() as u64);
@@ -45,7 +48,7 @@ impl Origin {
     }
 }
 
-/// Its stream's number, its name, and its start and end.
+/// A launch's stream number, its name, and its start and end events.
 type Launch = (u32, String, [Box<dyn QueueEvent>; 2]);
 
 fn identity(queue: &dyn Queue) -> usize {
@@ -53,7 +56,7 @@ fn identity(queue: &dyn Queue) -> usize {
 }
 
 impl Timeline {
-    /// `main` is idle.
+    /// Starts a timeline. The queue `main` is idle.
     pub fn new(tracer: &Arc<Tracer>, main: &dyn Queue) -> Result<Self> {
         let mark = main.record_event()?;
         main.finish()?;
@@ -62,7 +65,8 @@ impl Timeline {
         Ok(Self { tracer: Arc::clone(tracer), state })
     }
 
-    /// Moves the launches that have finished to the trace. One with no time is not worth an error.
+    /// Moves finished launches to the trace. One whose time cannot be read is dropped without an
+    /// error.
     pub fn collect(&self) {
         let State { origin, pending, .. } = &mut *lock(&self.state);
         for (stream, name, [start, end]) in std::mem::take(pending) {
@@ -80,7 +84,8 @@ impl Timeline {
 }
 
 impl DeviceState {
-    /// Has `launch` queue work, which a trace shows under `name`.
+    /// Calls `launch`, which queues work. In a traced job, the work is timed and recorded under
+    /// `name`.
     #[inline]
     pub fn timed(
         &self,
@@ -88,7 +93,7 @@ impl DeviceState {
         name: impl FnOnce() -> String,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        // A graph runs later, and unseen.
+        // Captured work runs later, in a graph, where it cannot be timed.
         let Some(timeline) =
             self.timeline.as_ref().filter(|_| matches!(queue.is_capturing(), Ok(false)))
         else {
@@ -111,7 +116,8 @@ impl DeviceState {
         Ok(())
     }
 
-    /// Completes this GPU's part of the trace. Its streams are idle, and `here` has each slot's PE.
+    /// Completes this GPU's part of the trace. Its streams are idle, and `local_pes` gives the PE
+    /// of each local rank.
     pub(crate) fn finish_trace(&self, here: &[usize]) -> Result<()> {
         let Some(timeline) = &self.timeline else { return Ok(()) };
         timeline.collect();

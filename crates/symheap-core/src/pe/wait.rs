@@ -41,7 +41,7 @@ impl Pe {
         }
     }
 
-    /// Polls for `what` of this PE's GPU.
+    /// Polls `ready`, which waits for something on this PE's GPU. Hang reports call it `what`.
     pub fn wait_on_gpu<T>(
         &self,
         what: &str,
@@ -55,7 +55,7 @@ impl Pe {
         let Some(gpu) = self.gpu_if_open().filter(|gpu| !gpu.backend.info().is_emulated()) else {
             return self.job.check();
         };
-        // The driver's wait has no way out, so another thread makes it.
+        // The driver's wait cannot be interrupted, so another thread makes it.
         let backend = Arc::clone(&gpu.backend);
         let waiter = spawn("symheap waiter", Role::Helper, move || backend.finish_all())?;
         self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
@@ -75,10 +75,10 @@ impl Pe {
         queues.iter().try_for_each(|queue| self.wait_for(&**queue))
     }
 
-    /// Waits for the kernels of a failed job to leave. Only the end of the process stops one that
-    /// does not, and freeing anything would wait for it.
+    /// Waits for the kernels of a failed job to end. If one does not, this ends the process:
+    /// nothing else stops the kernel, and freeing any memory would wait for it.
     pub fn drain(&self) {
-        // Reading the failure is what lets them trap.
+        // Reading the failure is what lets the kernels trap.
         self.job.failure();
         let (began, mut backoff) = (Instant::now(), self.job.backoff());
         while self.queues().iter().any(|queue| matches!(queue.is_idle(), Ok(false))) {

@@ -1,7 +1,8 @@
-//! The thread that does what a PE's kernels [ask](ProxyOp) of their host.
+//! The GPU proxy: a host thread that carries out the [requests](ProxyOp) of a PE's kernels.
 //!
-//! It starts all that has been asked, waits for it together, and then answers. A collective waits for
-//! other PEs, so each team's have a thread of their own.
+//! In each pass it starts all pending requests, waits for them together, and then marks them done.
+//! A collective waits for other PEs, so each team's collectives run on a worker thread of their
+//! own.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -28,7 +29,8 @@ use crate::team::ProxyTeam;
 use crate::transport::RemoteAddr;
 use crate::{Error, ErrorKind, Result, ensure};
 
-/// Its thread keeps the PE, and ends when this is dropped.
+/// A handle to the proxy thread. The thread holds a reference to the PE, and ends when the handle
+/// is dropped.
 pub struct Proxy {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -55,7 +57,7 @@ impl Proxy {
                     Err(error) => return drop(pe.job.abort_for(&error.on(pe.me))),
                 }
             }
-            // A collective that is still under way ends with the job.
+            // A collective that is still running ends when the job does.
             counter
                 .agents
                 .into_values()
@@ -72,14 +74,15 @@ impl Drop for Proxy {
     }
 }
 
-/// One of a PE's requests.
+/// The first eight words of a [`Request`]: its header and its arguments.
 #[derive(Clone, Copy)]
 struct PendingRequest<'a>(&'a [AtomicU64; 8]);
 
 impl<'a> PendingRequest<'a> {
     fn of(pe: &'a Pe, index: usize) -> Self {
         const _: () = assert!(offset_of!(Request, words) == 8 && offset_of!(Request, data) == 64);
-        // SAFETY: the PE's slot begins with its requests, and each with these words.
+        // SAFETY: the PE's segment begins with `REQUESTS` requests and stays mapped while the PE
+        // lives. Each begins with these eight words.
         Self(unsafe { &*((pe.own_segment() + index * size_of::<Request>()) as *const _) })
     }
 
@@ -101,14 +104,14 @@ impl<'a> PendingRequest<'a> {
     }
 }
 
-/// A request's number, and the team that it is for.
+/// A collective request's index, and its team.
 type Commission = (usize, Arc<ProxyTeam>);
 
 struct ProxyLoop<'a> {
     pe: &'a Arc<Pe>,
-    /// By request: whether an agent has it.
+    /// For each request, whether a collective worker has it.
     is_taken: Arc<[AtomicBool; REQUESTS]>,
-    /// By the number of a team's state.
+    /// The collective workers, by the index of the team's state on the GPU.
     agents: HashMap<usize, (mpsc::Sender<Commission>, JoinHandle<()>)>,
 }
 
@@ -117,7 +120,7 @@ fn damaged() -> Error {
 }
 
 impl ProxyLoop<'_> {
-    /// Says whether there was anything to do.
+    /// Makes one pass over the requests. Returns whether there was any work.
     fn serve(&mut self) -> Result<bool> {
         let (pe, mut started, mut is_busy) = (self.pe, Vec::new(), false);
         for index in 0..REQUESTS {
@@ -127,14 +130,16 @@ impl ProxyLoop<'_> {
             match header.proxy_op().ok_or_else(damaged)? {
                 ProxyOp::Done | ProxyOp::Taken => continue,
                 ProxyOp::Collective => is_busy |= self.commission(index, header)?,
-                // SAFETY: the kernel has checked its call, and waits.
+                // SAFETY: the kernel has checked the atomic's address, and waits until the request
+                // is done.
                 ProxyOp::Amo if unsafe { self.update(slip, header) }? => {
                     slip.set_state(ProxyOp::Done);
                     is_busy = true;
                 }
                 ProxyOp::Amo => started.push(slip),
                 way => {
-                    // SAFETY: likewise.
+                    // SAFETY: the kernel has checked both ranges, and waits until the request is
+                    // done.
                     unsafe { self.transfer(slip, way == ProxyOp::Put) }?;
                     started.push(slip);
                 }
@@ -147,7 +152,7 @@ impl ProxyLoop<'_> {
         Ok(is_busy || !started.is_empty())
     }
 
-    /// The address or the [`RemoteAddr`] that a request names.
+    /// Translates the `target` of a request to a local address or a [`RemoteAddr`].
     fn resolve(&self, place: usize) -> usize {
         match (place >> REMOTE_PE_SHIFT).checked_sub(1).filter(|_| RemoteAddr::of(place).is_none())
         {
@@ -156,15 +161,17 @@ impl ProxyLoop<'_> {
         }
     }
 
-    /// Starts an atomic, and says whether that has done it.
+    /// Starts an atomic. Returns whether it is already complete.
     ///
     /// # Safety
-    /// The request is one, on a word of a heap.
+    /// The request is an atomic on an aligned word of a heap, and stays pending until the network
+    /// is quiet.
     unsafe fn update(&self, slip: PendingRequest, header: RequestHeader) -> Result<bool> {
         let ([kind, op], [place, value, expected, ..]) = (header.codes(), slip.words());
         let (kind, op) = DataType::from_code(kind).zip(AmoOp::from_code(op)).ok_or_else(damaged)?;
         let (at, [value, expected]) = (self.resolve(place), [value as u64, expected as u64]);
-        // SAFETY: the caller's contract, and the request stays until it is marked.
+        // SAFETY: the word is aligned symmetric memory, and the request keeps room for the result
+        // until it is marked done, as this function requires.
         unsafe {
             if let Some((net, place)) = self.pe.net.as_ref().zip(RemoteAddr::of(at)) {
                 return net
@@ -183,12 +190,15 @@ impl ProxyLoop<'_> {
         Ok(true)
     }
 
+    /// Starts a transfer.
+    ///
     /// # Safety
-    /// The request is a transfer, to or from another machine.
+    /// The request is a put or a get with a remote PE, and its local range stays mapped until the
+    /// network is quiet.
     unsafe fn transfer(&self, slip: PendingRequest, is_put: bool) -> Result<()> {
         let (pe, [place, local, bytes, more, remote_step, near_step, _]) = (self.pe, slip.words());
         let far = RemoteAddr::of(self.resolve(place)).ok_or_else(damaged)?;
-        // A stream's has been counted, and is a place already.
+        // A stream's transfer names a remote address directly, and the host has counted it already.
         if let Some(tracer) = pe.tracer.as_ref().filter(|_| far.0 != place) {
             tracer.count_aside(
                 if is_put { Flow::Sent } else { Flow::Fetched },
@@ -199,11 +209,12 @@ impl ProxyLoop<'_> {
         let sides = [(far.0, remote_step as isize), (local, near_step as isize)];
         let [(dst, dst_step), (src, src_step)] = if is_put { sides } else { [sides[1], sides[0]] };
         let path = CopyPath::between(pe, [dst, src], pe.is_on_gpu(local))?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the local range stays mapped until the transfer is complete, as this function
+        // requires.
         unsafe { path.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count: more + 1 }) }
     }
 
-    /// Gives a collective to its team's agent, and says whether that is still there.
+    /// Hands a collective to its team's worker. Returns whether that thread is still running.
     fn commission(&mut self, index: usize, header: RequestHeader) -> Result<bool> {
         let (pe, state) = (self.pe, header.state().ok_or_else(damaged)?);
         let proxy_team = pe.teams.proxy_team(state).ok_or_else(damaged)?;
@@ -237,7 +248,8 @@ impl ProxyLoop<'_> {
 fn act(pe: &Pe, slip: PendingRequest, proxy_team: &ProxyTeam) -> Result<()> {
     let ([call, _], words) = (slip.header().codes(), slip.words());
     slip.set_state(ProxyOp::Taken);
-    // SAFETY: those are the request's words.
+    // SAFETY: `words` are the arguments that a kernel has checked for this collective, and it waits
+    // until the request is done.
     unsafe {
         for_kernel(pe, &proxy_team.channel, Call::from_code(call).ok_or_else(damaged)?, words)
     }?;

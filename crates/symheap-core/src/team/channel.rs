@@ -1,7 +1,7 @@
-//! The steps of the host's collectives: each member posts a message, and reads all the others'.
+//! The steps of host collectives: each member posts a message, and reads all the others'.
 //!
-//! As in kernels, nobody gets more than a step ahead, so two letters each are enough. A message
-//! names its call and arguments, which finds members that disagree.
+//! As in kernels, no member gets more than one step ahead, so each needs only two message buffers.
+//! A message names its call and arguments, which detects members that disagree.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -22,23 +22,25 @@ pub const PAYLOAD: usize = 992;
 pub(crate) const ARGUMENTS: usize = 3;
 pub(crate) const WORDS: usize = ARGUMENTS + PAYLOAD / 8;
 
-/// In a header, below the step: the call, whether the sender refuses it, and the payload's length.
+/// A header holds the step number in its high half. Below that come the call at this bit, the
+/// flags, and the payload's length.
 pub(crate) const CALL_SHIFT: u32 = 24;
 const REFUSED: u64 = 1 << 23;
-/// The message is just words, and its length counts those.
+/// Flags a message that holds only words, with no signature. Its length then counts words.
 pub(crate) const BARE: u64 = 1 << 22;
 
 #[repr(C, align(128))]
 pub(crate) struct Letter {
     pub(crate) header: AtomicU64,
-    /// A [`Signature`]'s arguments and then the payload, or just words.
+    /// A [`Signature`]'s arguments followed by the payload, or only words if the message is
+    /// [`BARE`].
     pub(crate) words: [AtomicU64; WORDS],
 }
 
-/// One member's side of a channel, in its slot of the host window. Zeros are an unused one.
+/// One member's message buffers, in its segment of the host window. All zeros is an unused mailbox.
 #[repr(C)]
 pub struct Mailbox {
-    /// For whoever hands mailboxes out.
+    /// Free for the use of the code that allocates mailboxes.
     pub label: AtomicU64,
     pub(crate) letters: [Letter; 2],
 }
@@ -57,12 +59,13 @@ impl Mailbox {
     }
 }
 
-/// Whose channel it is.
+/// What a channel belongs to.
 #[derive(Clone, Copy)]
 pub enum Owner {
-    /// A team's state of this number: for hosts, or above those for kernels and for streams.
+    /// A team, by its number. The channels for its kernels and its streams add `MAX_TEAMS` and
+    /// twice that.
     Team(usize),
-    /// By its key.
+    /// An active set, by its key.
     ActiveSet(u64),
 }
 
@@ -72,22 +75,23 @@ pub struct Channel {
     pub members: Members,
     pub rank: usize,
     pub(crate) owner: Owner,
-    /// All members, of which this may have those of one machine.
+    /// All members of the team. In the intra-node channel of a multi-node team, `members` has only
+    /// this node's.
     pub(crate) whole: Members,
     pub(crate) mailboxes: Box<[AtomicUsize]>,
     step: Mutex<u32>,
     /// The thread that has locked `step`, or 0.
     holder: AtomicUsize,
-    /// If the members are on several machines. Their mailboxes are then copies, which this keeps.
+    /// Set if the members span several nodes. The mailboxes are then local copies, which this owns.
     pub(crate) inter_node: Option<Box<InterNodeExchange>>,
 }
 
 impl Channel {
-    /// Carries on from the latest message of PE `me`, who is a member.
+    /// Opens the channel for the member `me`, continuing from the latest step in its mailbox.
     ///
     /// # Safety
-    /// `mailbox` gives the address of that of each member on this machine, and they are mapped
-    /// whenever this is used.
+    /// `mailbox` returns the address of the mailbox of each member on this node, and those stay
+    /// mapped while the channel is used.
     pub(crate) unsafe fn new(
         job: &Arc<Job>,
         net: Option<&Arc<Net>>,
@@ -123,12 +127,13 @@ impl Channel {
 
     #[inline]
     pub(crate) fn letter(&self, rank: usize, step: u32) -> &Letter {
-        // SAFETY: the contract of `new`. A circle keeps a step's copies until the next.
+        // SAFETY: the mailboxes stay mapped, as `new` requires. An inter-node exchange keeps its
+        // copies of a step's messages until the next step.
         &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters
             [step as usize % 2]
     }
 
-    /// The members on this machine.
+    /// The members on this node.
     pub fn near(&self) -> &Members {
         self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.near.members)
     }
@@ -139,7 +144,8 @@ impl Channel {
         self.inter_node.as_ref().map_or(1, |inter_node| inter_node.nodes())
     }
 
-    /// The wait of `call` for `missing`, who are there for `whom` besides themselves.
+    /// Describes `call` waiting for the PEs `missing`. `whom` is appended to name others that they
+    /// stand for.
     pub(crate) fn wait_for(&self, call: Call, missing: PeSet, whom: &str) -> Wait {
         let set = self.whole.set();
         let (name, is_hosts) = match self.owner {
@@ -151,7 +157,7 @@ impl Channel {
         Wait::new(if call == Call::Init { Needs::Outside } else { needs }, text)
     }
 
-    /// Begins a collective. Another thread's waits for it to end.
+    /// Begins a collective. If another thread is in one on this channel, this waits for it to end.
     #[inline]
     pub fn enter(&self) -> Exchange<'_> {
         // SAFETY: `pthread_self` has no precondition.
@@ -163,9 +169,9 @@ impl Channel {
         Exchange { channel, step }
     }
 
-    /// Ends the job for a collective in a signal handler, which would wait for its own thread.
-    /// Returns a detached channel, on which that call fails without touching the messages of the
-    /// interrupted one.
+    /// Fails the job for a collective that a signal handler has started inside another, and that
+    /// would wait for its own thread. Returns a detached channel, on which that call fails without
+    /// touching the messages of the interrupted one.
     #[cold]
     fn reentered(&self) -> &Self {
         let message = format!(
@@ -194,10 +200,11 @@ impl Letter {
         (self.header.load(Ordering::Acquire) >> 32) as u32
     }
 
-    /// Has the first cache line leave its readers, who are done with it, while we do other work.
+    /// Prefetches the first cache line for writing. Its readers are done with it, and the transfer
+    /// overlaps our other work.
     #[inline]
     fn take_back(&self) {
-        // SAFETY: it is only a hint.
+        // SAFETY: a prefetch is only a hint, and cannot fault.
         #[cfg(target_arch = "x86_64")]
         unsafe {
             std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags))
@@ -220,7 +227,7 @@ impl Letter {
     }
 }
 
-/// One collective's use of a channel.
+/// Exclusive use of a channel for one collective.
 pub struct Exchange<'a> {
     pub channel: &'a Channel,
     pub(crate) step: MutexGuard<'a, u32>,
@@ -245,26 +252,28 @@ impl<'a> Exchange<'a> {
     }
 
     /// The address and length of the payload that member `rank` posted in the latest step. Reading
-    /// our own is as slow as any, since a reader may have taken its cache line away.
+    /// our own is no faster than another's, since a reader may have taken its cache line.
     #[inline]
     pub fn inbox(&self, rank: usize) -> (usize, usize) {
         let letter = self.channel.letter(rank, *self.step);
         (letter.payload(), (letter.header.load(Ordering::Relaxed) % BARE) as usize)
     }
 
-    /// Posts a message of `len`, and awaits the others'. Fails on all if a member refuses.
+    /// Posts a message with `len` bytes of payload, and waits for all the others'. It fails on all
+    /// members if one has refused the call.
     #[inline]
     pub fn step(&mut self, signature: Signature, len: usize) -> Result<()> {
         self.post(signature.call, len as u64, &signature.arguments, true)
     }
 
-    /// Posts `words`, which if `alike` must be the same on all members.
+    /// Posts `words`, and waits. If `alike`, they must be the same on all members.
     #[inline]
     fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
         if self.post_and_await(call, flags, words, alike)? { Ok(()) } else { Err(self.objection()) }
     }
 
-    /// The same, but it only says whether all is well if all have made the call.
+    /// Like [`post`](Self::post), but returns `false` if a member refused or had other words. A
+    /// member that made another call is still an error.
     #[inline]
     pub(crate) fn post_and_await(
         &mut self,
@@ -292,7 +301,7 @@ impl<'a> Exchange<'a> {
             }
             let header = letter.header.load(Ordering::Relaxed);
             if header as u32 >> CALL_SHIFT != call as u32 {
-                // Waiting for the rest could take for ever.
+                // Fail now: waiting for the remaining members could take for ever.
                 return Err(self.mismatch(rank));
             }
             let same = |(word, &value): (&AtomicU64, &u64)| word.load(Ordering::Relaxed) == value;
@@ -303,7 +312,7 @@ impl<'a> Exchange<'a> {
         Ok(all_well)
     }
 
-    /// Waits for the members from `next` on, or for one of them that makes another call.
+    /// Waits for the members from rank `next` on, or until one of them makes another call.
     #[cold]
     fn await_letters(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
         let Channel { job, members, rank, .. } = self.channel;
@@ -319,11 +328,11 @@ impl<'a> Exchange<'a> {
             }
             Ok(Some(()))
         };
-        // One that is slow must not hide one that has left, or that disagrees.
+        // Look at all members, so that a slow one does not hide one that has left or disagrees.
         let describe = || {
             let (ours, mut missing) = (self.channel.letter(*rank, step).signature(), Vec::new());
             for (rank, &pe) in members.pes().iter().enumerate() {
-                // Read first: a PE that has left may have posted just before.
+                // Read the state first: a PE may have posted just before it left.
                 let state = job.state(pe);
                 match posted(rank) {
                     Some(letter) => {
@@ -343,7 +352,8 @@ impl<'a> Exchange<'a> {
         job.wait(me, ready, describe)
     }
 
-    /// The first refusal of the latest step, or else the first disagreement.
+    /// The error of the first member that refused the latest step, or else of the first that
+    /// disagreed.
     #[cold]
     fn objection(&self) -> Error {
         let (letter, members) = (|rank| self.channel.letter(rank, *self.step), self.members());
@@ -355,7 +365,7 @@ impl<'a> Exchange<'a> {
         };
         let (at, len) = self.inbox(rank);
         let mut text = vec![0; len];
-        // SAFETY: a payload of that length, which stays until our next step.
+        // SAFETY: the payload has `len` bytes and stays until our next step, and `text` is as long.
         unsafe { host_copy(text.as_mut_ptr() as usize, at, len) };
         let kind = ErrorKind::ALL[letter(rank).signature().arguments[0] as usize];
         Error::new(kind, String::from_utf8_lossy(&text)).on(members.pes()[rank])
@@ -374,11 +384,13 @@ impl<'a> Exchange<'a> {
         self.channel.job.abort(Failure::new(me, message))
     }
 
-    /// Takes the place of a [`step`](Self::step), and has that fail on the other members.
+    /// Takes part in a [`step`](Self::step) whose arguments this member has rejected, so that the
+    /// step fails with `error` on all members.
     #[cold]
     pub fn refuse(&mut self, call: Call, error: &Error) -> Error {
         let text = &error.message()[..error.message().floor_char_boundary(PAYLOAD)];
-        // SAFETY: the text fits, and all have read what was there.
+        // SAFETY: the text fits in a payload, and all members have finished reading this buffer's
+        // previous message.
         unsafe { host_copy(self.outbox(), text.as_ptr() as usize, text.len()) };
         self.post(call, REFUSED | text.len() as u64, &[error.kind() as u64], false)
             .expect_err("we refused")
@@ -390,7 +402,8 @@ impl<'a> Exchange<'a> {
         self.step(call.into(), 0)
     }
 
-    /// Returns `result` if it is good on every member, and otherwise the first one's error on all.
+    /// Returns `result` if it is `Ok` on every member. Otherwise all return the error of the lowest
+    /// rank that has one.
     pub fn agree<T>(&mut self, call: Call, result: Result<T>) -> Result<T> {
         match result {
             Ok(value) => self.barrier(call).map(|()| value),
@@ -404,7 +417,8 @@ impl<'a> Exchange<'a> {
         Ok(self.compare(call, message)?.unwrap_or_else(|| vec![message.into(); size]))
     }
 
-    /// The same, or `None` if all are short and alike.
+    /// Like [`all_gather`](Self::all_gather), but returns `None` without allocating if all messages
+    /// are equal and fit in one step.
     pub fn compare(&mut self, call: Call, message: &[u64]) -> Result<Option<Vec<Vec<u64>>>> {
         let (channel, mut pieces, mut messages) = (self.channel, message.chunks(WORDS), Vec::new());
         loop {

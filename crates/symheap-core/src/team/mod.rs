@@ -21,10 +21,11 @@ use crate::transport::Net;
 /// Team numbers below this are for the predefined teams.
 pub(crate) const RESERVED: usize = 16;
 
-/// One member's side of a team.
+/// One member's state of a team.
 pub struct TeamState {
     pub channel: Channel,
-    /// The number of its mailbox and of its states on the GPU, alike on all members.
+    /// The team's number, which selects its mailbox and its states on the GPU. It is the same on
+    /// all members.
     pub index: usize,
     /// Whether it allocates in the device space.
     pub on_device: bool,
@@ -33,16 +34,16 @@ pub struct TeamState {
     /// Set once the GPU has the list of its members.
     pub listed: OnceLock<()>,
     pub stream_order: Mutex<StreamOrder>,
-    /// Larger than that of any earlier team of any member.
+    /// A serial number that is larger than that of any earlier team of any member.
     serial: u64,
     numbers: Arc<Numbers>,
 }
 
 /// A team's stream-ordered collectives outside graphs run in the order of the host's calls.
 pub struct StreamOrder {
-    /// The sequence number of the next one.
+    /// The sequence number of the next such collective.
     pub next: u32,
-    /// The id of the queue that has the latest.
+    /// The id of the queue that the previous one was put on.
     pub last_stream: Option<u64>,
 }
 
@@ -64,7 +65,8 @@ impl Drop for TeamState {
     }
 }
 
-/// Where hosts make the collectives of a team's kernels, or of its streams, if it is on several machines.
+/// The channel on which proxy threads run the collectives of a multi-node team's kernels, or of its
+/// streams.
 pub struct ProxyTeam {
     pub channel: Channel,
     pub is_in_call: AtomicBool,
@@ -73,14 +75,16 @@ pub struct ProxyTeam {
 pub(crate) enum Use {
     Free,
     Taken,
-    /// Dropped here. The members on this machine may still read our mailbox, until theirs has this serial.
+    /// This PE has destroyed the team. The listed members on this node may still read our mailbox,
+    /// until their mailbox's label has reached this serial number.
     Closing(Members, u64),
 }
 
 /// Which team numbers a PE is using.
 pub(crate) struct Numbers {
     pub(crate) uses: Mutex<Vec<Use>>,
-    /// By the number of a state on the GPU. Kernels may outlast their team.
+    /// Keyed by the index of the team's state on the GPU. They are kept here because kernels may
+    /// outlive their team.
     agencies: Mutex<BTreeMap<usize, Arc<ProxyTeam>>>,
     pub(crate) serial: AtomicU64,
     pub(crate) window: Arc<Window>,
@@ -95,11 +99,13 @@ impl Numbers {
     }
 
     pub(crate) fn mailbox(&self, pe: usize, index: usize) -> &Mailbox {
-        // SAFETY: we keep the window, and every slot has a mailbox for each team number.
+        // SAFETY: `self` keeps the window mapped, and every segment has a mailbox for each team
+        // number.
         unsafe { &*(self.address(pe, segment::team(index)) as *const Mailbox) }
     }
 
-    /// A bit for each number that is in use.
+    /// Returns a bitmap of the team numbers in use, after freeing those that all members have
+    /// destroyed.
     pub(crate) fn taken(&self) -> [u64; MAX_TEAMS / 64] {
         let mut taken = [0; _];
         for (index, used) in lock(&self.uses).iter_mut().enumerate() {
@@ -116,7 +122,7 @@ impl Numbers {
         taken
     }
 
-    /// This PE's side of a team, if it is among the members.
+    /// Creates this PE's state of a team. Returns `None` if it is not a member.
     pub(crate) fn team(
         self: &Arc<Self>,
         members: Members,
@@ -128,7 +134,7 @@ impl Numbers {
         lock(&self.job.teams).insert((self.me, index), members.clone());
         let channel = |number| {
             let mailbox = |pe| Ok(self.address(pe, segment::team(number)));
-            // SAFETY: the team keeps `self`, and with it the window.
+            // SAFETY: the team keeps `self` alive, and with it the window that holds the mailboxes.
             unsafe {
                 Channel::new(
                     &self.job,
@@ -164,9 +170,9 @@ impl Numbers {
 pub struct Teams {
     pub world: Arc<TeamState>,
     pub(crate) predefined: [OnceLock<Option<Arc<TeamState>>>; RESERVED],
-    /// By key. None is ever removed.
+    /// The channels of active sets, by key. None is ever removed.
     pub(crate) active_sets: Mutex<BTreeMap<u64, Arc<(u64, Channel)>>>,
-    /// Some of those, by a hash of the key, to be found without a lock.
+    /// A cache of `active_sets` that needs no lock, indexed by a hash of the key.
     pub(crate) recent_sets: [AtomicPtr<(u64, Channel)>; 64],
     pub(crate) numbers: Arc<Numbers>,
 }

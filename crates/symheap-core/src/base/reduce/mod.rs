@@ -1,4 +1,4 @@
-//! Combining arrays on the CPU.
+//! Element-wise reduction of arrays on the CPU.
 
 mod register;
 mod vector;
@@ -11,24 +11,24 @@ use symheap_device::{Number, bf16, for_dtype};
 use super::{host_copy, host_zero};
 use vector::{Complexes, Numbers, convert, convert_f16};
 
-/// Writes `a[i]` combined with `b[i]` to `out[i]` for each `i` below `len`. `out` is apart from both.
-/// A race with a peer tears at worst.
+/// Writes `a[i]` combined with `b[i]` to `out[i]` for each `i` below `len`. `out` overlaps neither
+/// input. A race with a peer can tear a value, but does nothing worse.
 pub type Combine = unsafe extern "C" fn(out: usize, a: usize, b: usize, len: usize);
 
 /// Converts `len` elements.
 type Convert = unsafe fn(out: usize, from: usize, len: usize);
 
-/// A type of element with an operator.
+/// A reduction operator for one element type.
 #[derive(Clone, Copy)]
 pub struct ReduceOp {
-    /// Of an element.
+    /// The size of an element.
     pub(crate) size: usize,
-    /// The same on all PEs.
+    /// Identifies the type and the operator. It is the same on all PEs.
     pub(crate) number: u32,
-    /// If kernels have it too.
+    /// The type and the operator, if kernels implement them too.
     pub(crate) native: Option<(DataType, Code)>,
     combine: Combine,
-    /// To and from `f32`, for the types that accumulate in it.
+    /// Conversions to and from `f32`, for the types that accumulate in it.
     convert: Option<[Convert; 2]>,
 }
 
@@ -37,7 +37,7 @@ const OTHERS: [&str; 3] = ["complex f32", "complex f64", "long double"];
 const KINDS: u32 = DataType::F64 as u32 + 1;
 
 impl ReduceOp {
-    /// `code` is not a bitwise one if the kind is a float.
+    /// The operator `code` for elements of type `kind`. A bitwise operator needs an integer type.
     #[inline]
     pub fn new(kind: DataType, code: Code) -> Self {
         fn combine<T: Number>(code: Code) -> Combine {
@@ -72,7 +72,7 @@ impl ReduceOp {
         Self::other(double.into(), 8 << usize::from(double), code, combine)
     }
 
-    /// For C's `long double`, which Rust lacks.
+    /// An operator for C's `long double`. Rust lacks that type, so C supplies `combine`.
     pub fn long_double(code: Code, combine: Combine) -> Self {
         Self::other(2, 16, code, combine)
     }
@@ -87,19 +87,19 @@ impl ReduceOp {
         }
     }
 
-    /// The one for its running totals.
+    /// The same operator for the type in which partial results accumulate.
     pub(crate) fn wide(&self) -> Self {
         self.native
             .filter(|_| self.convert.is_some())
             .map_or(*self, |(_, code)| Self::new(DataType::F32, code))
     }
 
-    /// Converts `len` elements to those of [`wide`](Self::wide), or `back`.
+    /// Converts `len` elements to the type of [`wide`](Self::wide), or `back` from it.
     ///
     /// # Safety
-    /// Both are that many, aligned and apart.
+    /// `out` and `from` are aligned arrays of `len` elements that do not overlap.
     pub(crate) unsafe fn convert(&self, back: bool, out: usize, from: usize, len: usize) {
-        // SAFETY: the caller's contract.
+        // SAFETY: both arrays have `len` elements and do not overlap, as this function requires.
         unsafe {
             match self.convert {
                 Some(ways) => ways[usize::from(back)](out, from, len),
@@ -116,11 +116,11 @@ impl ReduceOp {
         format!("{code} of {kind}").to_lowercase()
     }
 
-    /// Combines `bytes` at `source(k)` for each `k` below `members`, in that order. The results go
-    /// to `dest(k)` as `spread` says, with `own` for this PE's `k`.
+    /// Reduces the `bytes` at `source(k)` for each rank `k`, in rank order. `ranks` is the number
+    /// of members and this PE's rank. The results go to `dest(k)` as `spread` says.
     ///
     /// # Safety
-    /// The ranges are mapped and aligned. A destination is a source or apart from them all.
+    /// The ranges are mapped and aligned. Each destination either is a source or overlaps none.
     #[inline]
     pub(crate) unsafe fn fold(
         &self,
@@ -130,15 +130,15 @@ impl ReduceOp {
         source: impl Fn(usize) -> usize,
         dest: impl Fn(usize) -> usize,
     ) {
-        // SAFETY: the caller's contract. With a source's and a destination's, pieces of this size
-        // stay in the first cache.
+        // SAFETY: the ranges are valid, as this function requires, and the piece size is a multiple
+        // of 64. Pieces of this size stay in the L1 cache beside a source's and a destination's.
         unsafe { self.fold_by::<8192>(ranks, spread, bytes, source, dest) }
     }
 
-    /// The same, with accumulators of `PIECE` bytes on the stack.
+    /// Like [`fold`](Self::fold), with accumulators of `PIECE` bytes on the stack.
     ///
     /// # Safety
-    /// As for [`fold`](Self::fold). A piece is a multiple of 64 bytes.
+    /// As for [`fold`](Self::fold), and `PIECE` is a multiple of 64.
     #[inline]
     pub(crate) unsafe fn fold_by<const PIECE: usize>(
         &self,
@@ -154,8 +154,8 @@ impl ReduceOp {
         let [even, odd, widened] =
             buffers.each_mut().map(|buffer| std::ptr::from_mut(buffer) as usize);
         let step = if self.convert.is_some() { PIECE / 2 } else { PIECE };
-        // SAFETY: the caller's contract, and a piece fits a buffer. Each member's source is read
-        // before its destination is written.
+        // SAFETY: the ranges are mapped and aligned, as this function requires, and a piece fits a
+        // buffer. Each member's source is read before its destination is written.
         (0..bytes).step_by(step).for_each(|offset| unsafe {
             let piece = step.min(bytes - offset);
             let len = piece >> self.size.trailing_zeros();

@@ -14,18 +14,21 @@ macro_rules! with_constant {
     };
 }
 
-/// Any bits are a valid one.
+/// A type that fits one register. Any bits are a valid value.
 pub trait Register: Copy {
-    /// Loads element `N` of an array of them at `at`.
+    /// Loads element `N` of an array of registers at `at`.
     ///
     /// # Safety
-    /// It is mapped, and the processor has the register.
+    /// The element is mapped, and the processor has the register.
     unsafe fn load<const N: usize>(at: usize) -> Self;
+    /// Stores element `N` of an array of registers at `at`.
+    ///
     /// # Safety
     /// As for [`load`](Self::load), and no reference that is in use points at the element.
     unsafe fn store<const N: usize>(self, at: usize);
 
-    /// The same for an `n` below 8 that the compiler knows, which then goes into the instruction.
+    /// Like [`load`](Self::load), for an `n` below 8 that is constant after inlining and so becomes
+    /// the instruction's offset.
     ///
     /// # Safety
     /// As for [`load`](Self::load).
@@ -35,6 +38,8 @@ pub trait Register: Copy {
         unsafe { with_constant!(n, N => Self::load::<N>(at)) }
     }
 
+    /// Like [`store`](Self::store), for an `n` as in [`load_nth`](Self::load_nth).
+    ///
     /// # Safety
     /// As for [`store`](Self::store).
     #[inline(always)]
@@ -52,7 +57,8 @@ macro_rules! registers {
             #[inline]
             unsafe fn load<const N: usize>(at: usize) -> Self {
                 let value;
-                // SAFETY: the instruction reads the element, which the caller vouches for.
+                // SAFETY: the instruction reads only element `N`, which is mapped, as this function
+                // requires.
                 unsafe {
                     std::arch::asm!($load, out($class) value, in(reg) at, const N * size_of::<Self>(), options(nostack, preserves_flags, readonly))
                 };
@@ -62,7 +68,8 @@ macro_rules! registers {
             $(#[$feature])?
             #[inline]
             unsafe fn store<const N: usize>(self, at: usize) {
-                // SAFETY: the instruction writes the element, which the caller vouches for.
+                // SAFETY: the instruction writes only element `N`, which is mapped and free of
+                // references, as this function requires.
                 unsafe { std::arch::asm!($store, in($class) self, in(reg) at, const N * size_of::<Self>(), options(nostack, preserves_flags)) }
             }
         }
@@ -71,7 +78,7 @@ macro_rules! registers {
 
 cfg_select! {
     target_arch = "x86_64" => {
-        /// The vector that every processor has.
+        /// The vector register that every x86-64 processor has.
         pub type Vector = std::arch::x86_64::__m128i;
 
         registers! {
@@ -87,7 +94,7 @@ cfg_select! {
         }
     }
     target_arch = "aarch64" => {
-        /// The vector that every processor has.
+        /// The vector register that every AArch64 processor has.
         pub type Vector = std::arch::aarch64::uint8x16_t;
 
         registers! {
@@ -99,19 +106,21 @@ cfg_select! {
         }
     }
     _ => {
-        /// What stands in for a vector.
+        /// A stand-in for a vector register on other processors.
         pub type Vector = u128;
 
         impl<T: bytemuck::Pod> Register for T {
             unsafe fn load<const N: usize>(at: usize) -> Self {
                 let mut value = T::zeroed();
-                // SAFETY: the caller vouches for `at`, and the value is ours.
+                // SAFETY: element `N` is mapped, as this function requires, and `value` is a local
+                // of the same size.
                 unsafe { crate::base::host_copy(&raw mut value as usize, at + N * size_of::<T>(), size_of::<T>()) };
                 value
             }
 
             unsafe fn store<const N: usize>(self, at: usize) {
-                // SAFETY: the caller vouches for `at`, and the value is ours.
+                // SAFETY: element `N` is mapped and free of references, as this function requires,
+                // and `self` has its size.
                 unsafe { crate::base::host_copy(at + N * size_of::<T>(), &raw const self as usize, size_of::<T>()) }
             }
         }

@@ -1,6 +1,6 @@
-//! Loops over arrays, with the vector instructions that the processor turns out to have.
+//! Loops over arrays, with the widest vector instructions that the processor has at run time.
 //!
-//! A peer may be writing the arrays, so they are reached through [`Register`]s only.
+//! A peer may be writing the arrays, so they are accessed only through [`Register`]s.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -18,7 +18,7 @@ pub trait Operation {
 
 pub struct Numbers<T, const CODE: u32>(PhantomData<T>);
 
-/// `T` is its own wide type.
+/// `T` must be its own accumulator type, so not a 16-bit float.
 impl<T: Number, const CODE: u32> Operation for Numbers<T, CODE> {
     type Element = T;
 
@@ -43,7 +43,11 @@ where
     }
 }
 
-/// `len` elements at `out` to be worked out, each from the elements with its index in `inputs`.
+/// An element-wise map: element `i` of `out` is computed from element `i` of each of `inputs`.
+///
+/// The arrays are *valid* for input type `A` and output type `B` if all have `len` mapped elements,
+/// `out` overlaps no input, and any bits are an `A`. The sizes of `A` and `B` are powers of two up
+/// to 16, and differ by a factor of 2 at most.
 #[derive(Clone, Copy)]
 struct Arrays<const N: usize> {
     out: usize,
@@ -51,15 +55,17 @@ struct Arrays<const N: usize> {
     len: usize,
 }
 
-/// The contract of these methods: the arrays are mapped, `out` is apart from the inputs, and any bits
-/// are an `A`. The sizes of `A` and `B` are powers of two up to 16, and differ by a factor of 2 at most.
 #[allow(clippy::missing_safety_doc)]
 impl<const N: usize> Arrays<N> {
-    /// Has `body`, which must be inlined, work out each element.
+    /// Computes each element with `body`, which must be inlined.
+    ///
+    /// # Safety
+    /// The arrays are valid.
     #[inline(always)]
     unsafe fn map<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
         let size = size_of::<A>().min(size_of::<B>());
-        // SAFETY: the arrays fill the registers that are picked, which the processor has.
+        // SAFETY: the arrays are valid, as this function requires, and each arm picks a register
+        // that they fill.
         unsafe {
             match size {
                 _ if self.len * size >= size_of::<Vector>() => self.by_vectors(body),
@@ -72,10 +78,14 @@ impl<const N: usize> Arrays<N> {
         }
     }
 
-    /// It is not inlined, so that a single element needs no stack frame.
+    /// Picks the widest vector. It is not inlined, so that a single element needs no stack frame.
+    ///
+    /// # Safety
+    /// The arrays are valid, and fill a [`Vector`].
     #[inline(never)]
     unsafe fn by_vectors<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
-        // SAFETY: the arrays fill the registers that are picked, which the processor has.
+        // SAFETY: the arrays are valid, and each arm has checked that they fill its register and
+        // that the processor has it.
         unsafe {
             match self.len * size_of::<A>().min(size_of::<B>()) {
                 #[cfg(target_arch = "x86_64")]
@@ -94,19 +104,25 @@ impl<const N: usize> Arrays<N> {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn by_avx2<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
-        // SAFETY: the caller has checked the length and the processor.
+        // SAFETY: the arrays are valid and fill 32 bytes, and the processor has AVX2, as this
+        // function requires.
         unsafe { self.by::<std::arch::x86_64::__m256i, true, _, _>(body) }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw,avx512dq")]
     unsafe fn by_avx512<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
-        // SAFETY: the caller has checked the length and the processor.
+        // SAFETY: the arrays are valid and fill 64 bytes, and the processor has AVX-512, as this
+        // function requires.
         unsafe { self.by::<std::arch::x86_64::__m512i, true, _, _>(body) }
     }
 
-    /// A register of the smaller type at a time, which the arrays fill. The last one ends at the last
-    /// element, and so may repeat some. The compiler unrolls no loop with assembly, so this does if it `UNROLLS`.
+    /// Maps one register of the smaller type at a time. The last step ends at the last element, and
+    /// so may repeat some. The compiler unrolls no loop that has assembly, so this does it by hand
+    /// if `UNROLLS`.
+    ///
+    /// # Safety
+    /// The arrays are valid and fill an `R`, which the processor has.
     #[inline(always)]
     unsafe fn by<R: Register, const UNROLLS: bool, A: Copy, B: Copy>(
         self,
@@ -130,7 +146,11 @@ impl<const N: usize> Arrays<N> {
         }
     }
 
-    /// Works out the `k`th run of `lanes` elements from the `first` on. It fills one or two registers.
+    /// Maps the `k`th run of `lanes` elements after element `first`. A run fills one or two
+    /// registers.
+    ///
+    /// # Safety
+    /// The arrays are valid and contain that run, and the processor has `R`.
     #[inline(always)]
     unsafe fn step<R: Register, A: Copy, B: Copy>(
         self,
@@ -190,10 +210,10 @@ pub unsafe fn convert<T: Number, const WIDEN: bool>(out: usize, from: usize, len
     }
 }
 
-/// [`convert`] for `f16`, which compilers do not vectorise.
+/// Like [`convert`] for `f16`, which compilers do not vectorise.
 ///
 /// # Safety
-/// As for that.
+/// Both arrays have `len` elements, and do not overlap.
 pub unsafe fn convert_f16<const WIDEN: bool>(out: usize, from: usize, len: usize) {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "f16c,avx")]
@@ -220,7 +240,8 @@ pub unsafe fn convert_f16<const WIDEN: bool>(out: usize, from: usize, len: usize
         }
     }
     let [out_size, from_size] = if WIDEN { [4, 2] } else { [2, 4] };
-    // SAFETY: the caller's contract, and the processor has the instructions.
+    // SAFETY: both arrays have `len` elements, as this function requires. `by_sixteens` runs only
+    // if the processor has F16C and AVX.
     unsafe {
         let done = cfg_select! {
             target_arch = "x86_64" => {{

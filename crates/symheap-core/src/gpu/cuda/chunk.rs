@@ -1,4 +1,5 @@
-//! Reserved addresses, and the physical memory that is mapped at them.
+//! CUDA's virtual memory management: reserved addresses, and the physical memory that is mapped at
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -14,30 +15,31 @@ use crate::bootstrap::unix::ExportedChunk;
 use crate::heap::GRANULE;
 use crate::{Error, Result, bail, ensure};
 
-/// Addresses for a slot of each PE.
+/// Reserved GPU addresses, with a segment for each PE of the node.
 pub struct Window {
     start: usize,
     bytes: usize,
     shift: u32,
-    /// For every GPU of this process.
+    /// Read and write access for every GPU that this process uses.
     access: Vec<cu::Access>,
-    /// By address.
+    /// The chunks imported from other processes, by address.
     imported: Mutex<BTreeMap<usize, Weak<Chunk>>>,
     context: Arc<Context>,
 }
 
-/// Physical memory, mapped in one slot.
+/// One physical allocation, mapped in one segment.
 pub struct Chunk {
     allocation: Allocation,
     at: usize,
-    /// Its offsets in the slot.
+    /// Its offsets in the segment.
     pub range: Range<usize>,
     window: Arc<Window>,
 }
 
-/// One large page at `at`.
+/// Maps one large page of new memory at the address `at`.
 pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
-    // The driver takes a small range from a pool of its own, wherever it was wanted.
+    // Reserve a large range: the driver takes a small one from its own pool, and ignores the
+    // address hint.
     let window = Arc::new(Window::reserve(&[Arc::clone(context)], 1, SEGMENT_ALIGN.ilog2(), at)?);
     ensure!(
         window.start == at,
@@ -48,7 +50,8 @@ pub fn page(context: &Arc<Context>, at: usize) -> Result<Chunk> {
 }
 
 impl Window {
-    /// At `wanted`, if that is free and not 0.
+    /// Reserves `pes` segments of `1 << shift` bytes, at the address `wanted` if that is free and
+    /// not 0.
     pub fn reserve(
         contexts: &[Arc<Context>],
         pes: usize,
@@ -57,7 +60,7 @@ impl Window {
     ) -> Result<Self> {
         let (context, bytes) = (Arc::clone(&contexts[0]), pes << shift);
         let driver = context.enter()?;
-        // SAFETY: writes one address.
+        // SAFETY: the call writes one address, and `at` has room for it.
         let start =
             output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, SEGMENT_ALIGN, wanted, 0) })
                 .map_err(|refusal| {
@@ -100,8 +103,8 @@ impl Window {
         Ok(chunk)
     }
 
-    /// New memory of the context's GPU for `range` of a slot. Other processes can map it if it `is_shared`,
-    /// and a network card may reach it if it `is_for_rdma`.
+    /// Allocates memory on the context's GPU for `range` of a segment. Other processes can map it
+    /// if it `is_shared`, and a NIC may access it if it `is_for_rdma`.
     pub fn create(
         self: &Arc<Self>,
         context: &Context,
@@ -135,7 +138,8 @@ impl Window {
         self.map(allocation, slot, range)
     }
 
-    /// The memory that another process has sent from its `slot`. Each PE of this one is sent it.
+    /// Maps a chunk that another process has exported from segment `segment`. Every PE of this
+    /// process is sent the chunk, and they share one mapping.
     pub fn import(
         self: &Arc<Self>,
         slot: usize,
@@ -155,7 +159,7 @@ impl Window {
             .inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
     }
 
-    /// The allocation that the program has mapped at `from`, at `range` of a slot too.
+    /// Maps the allocation that the program has at `from` a second time, at `range` of a segment.
     pub fn alias(self: &Arc<Self>, from: usize, slot: usize, range: Range<usize>) -> Result<Chunk> {
         let driver = self.context.enter()?;
         // SAFETY: each call writes values of the types that it is given room for.
@@ -189,10 +193,10 @@ impl Drop for Window {
 }
 
 impl Chunk {
-    /// Itself, to be sent to PE `pe`.
+    /// Exports the chunk as a file descriptor, to be sent to PE `pe`.
     pub fn export(&self, pe: usize) -> Result<ExportedChunk<OwnedFd>> {
         let driver = self.window.context.enter()?;
-        // SAFETY: writes one descriptor, which is new and ours.
+        // SAFETY: the call writes one new file descriptor, which nothing else owns.
         let file = unsafe {
             OwnedFd::from_raw_fd(output(|file| {
                 driver.cuMemExportToShareableHandle(

@@ -12,7 +12,7 @@ fn unpack(image: &Image, part: usize) -> Result<String> {
         let message = format!("the kernel `{}` was not compiled for GPUs: {why}", image.name);
         Error::new(ErrorKind::Unavailable, message)
     })?;
-    // The library's own is not packed.
+    // The built-in kernel's PTX is not compressed.
     if let Some(text) = str::from_utf8(parts[part]).ok().filter(|text| text.starts_with("//")) {
         return Ok(text.into());
     }
@@ -35,7 +35,7 @@ pub fn ptx(image: &Image, sm_90: bool) -> Result<String> {
     Ok(portable_ptx(image)?.lines().flat_map(|line| [fit(line, sm_90), "\n"]).collect())
 }
 
-/// What the driver is given: the PTX and a zero, or machine code as it is.
+/// The image to give the driver: NUL-terminated PTX, or a cubin as it is.
 pub fn loadable(image: &Image, sm_90: bool) -> Result<Vec<u8>> {
     match image.compiled {
         Ok([cubin, _]) if cubin.starts_with(b"\x7fELF") => Ok(cubin.into()),

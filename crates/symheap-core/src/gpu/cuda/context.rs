@@ -1,7 +1,8 @@
-//! A CUDA context, and its supply of connections.
+//! A CUDA context, and its limited number of connections (hardware queues).
 //!
 //! Streams beyond the number of connections share one, and a kernel then waits behind another
-//! stream's. If that one waits for it, they hang. So we never make more streams than that.
+//! stream's kernel. If that one waits for it, they deadlock. So we never create more streams than
+//! there are connections.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -21,21 +22,23 @@ use crate::{Result, ensure, lock};
 const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 const MOST_CONNECTIONS: usize = 32;
 
-/// The variable as the driver read it when it started.
+/// The value of `CUDA_DEVICE_MAX_CONNECTIONS` that the driver read when it started.
 static ASKED: OnceLock<Option<usize>> = OnceLock::new();
 
-/// Our streams in each context, which pretend machines and several jobs may share.
+/// How many streams we have in each context. Simulated nodes and several jobs may share a context.
 static STREAMS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
-/// Asks for all connections if several PEs are threads here and the driver has not started.
+/// Asks for the most connections if several PEs are threads of this process and the driver has not
+/// started yet.
 pub fn ask_for_connections(pes: usize) {
     ASKED.get_or_init(|| {
-        // SAFETY: writes one integer, or fails because the driver has not started.
+        // SAFETY: the call writes one integer to `count`, or fails because the driver has not
+        // started.
         let answers =
             |driver: &Driver| output(|count| unsafe { driver.cuDeviceGetCount(count) }).is_ok();
         let started = Driver::is_loaded() && Driver::get().is_ok_and(answers);
         if pes > 1 && !started && env::var_os(CONNECTIONS).is_none() {
-            // The driver can be told in no other way.
+            // The driver has no other way to set this.
             environment::add(CONNECTIONS, &MOST_CONNECTIONS.to_string());
         }
         env::var(CONNECTIONS).ok()?.parse().ok()
@@ -44,7 +47,7 @@ pub fn ask_for_connections(pes: usize) {
 
 /// The calling thread's context.
 pub fn current(driver: &Driver) -> Result<Option<Object>> {
-    // SAFETY: writes one handle.
+    // SAFETY: the call writes one handle to `context`.
     let context = output(|context| unsafe { driver.cuCtxGetCurrent(context) })?;
     Ok(Some(context).filter(|&context| context != Object::default()))
 }
@@ -56,14 +59,14 @@ pub fn is_chosen() -> bool {
 
 pub fn device_of(driver: &'static Driver, context: Object) -> Result<c_int> {
     let driver = Entered::new(driver, context)?;
-    // SAFETY: writes one integer.
+    // SAFETY: a context is current, and the call writes one integer to `device`.
     Ok(output(|device| unsafe { driver.cuCtxGetDevice(device) })?)
 }
 
 /// The driver, with a context current in this thread. Dropping it restores the caller's.
 pub struct Entered {
     driver: &'static Driver,
-    /// What was current before, which may be null, if that was another.
+    /// The context that was current before, if it was a different one. It may be null.
     previous: Option<Object>,
     in_this_thread: PhantomData<*const ()>,
 }
@@ -72,7 +75,8 @@ impl Entered {
     fn new(driver: &'static Driver, context: Object) -> Result<Self> {
         let previous = Some(current(driver)?.unwrap_or_default()).filter(|&other| other != context);
         if previous.is_some() {
-            // SAFETY: the context is one that we retain, or whoever gave it to us vouched for it.
+            // SAFETY: the context is alive: either we retain it, or the program that gave it to us
+            // keeps it.
             unsafe { driver.cuCtxSetCurrent(context) }?;
         }
         Ok(Self { driver, previous, in_this_thread: PhantomData })
@@ -95,7 +99,8 @@ impl Deref for Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
-            // SAFETY: it was current in this thread a moment ago.
+            // SAFETY: `previous` is null, or was this thread's current context when the guard was
+            // made.
             let _ = unsafe { self.driver.cuCtxSetCurrent(previous) };
         }
     }
@@ -112,12 +117,12 @@ pub struct Context {
 }
 
 impl Context {
-    /// The primary context of the GPU, unless another is `adopted`. It is never released, since the
-    /// program may have memory in it.
+    /// Opens the GPU's primary context, unless another is `adopted`. The context is never released,
+    /// since the program may have memory in it.
     pub fn open(driver: &'static Driver, found: &Found, adopted: Option<Object>) -> Result<Self> {
         // The driver starts threads for a context.
         let (device, _blocked) = (found.device, BlockedSignals::enter());
-        // SAFETY: writes one handle.
+        // SAFETY: the call writes one handle to `raw`.
         let raw = adopted.map_or_else(
             || output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) }),
             Ok,
@@ -141,10 +146,11 @@ impl Context {
     /// Makes this the thread's context while the result lives.
     pub fn enter(&self) -> Result<Entered> {
         let entered = Entered::new(self.driver, self.raw)?;
-        // Serving a peer must not spoil a graph that the program is capturing.
+        // A driver call made on behalf of a peer must not invalidate a graph that the program is
+        // capturing.
         if is_library_thread() {
             let mut mode = cu::CAPTURE_RELAXED;
-            // SAFETY: reads and writes one integer.
+            // SAFETY: the call reads and writes only the integer `mode`.
             unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }?;
         }
         Ok(entered)
@@ -158,10 +164,10 @@ impl Context {
         Ok(())
     }
 
-    /// The driver's word for the memory at `at`, or 0 if it does not know it.
+    /// The `CUmemorytype` of the memory at `at`, or 0 if the driver does not know the address.
     pub fn memory_type(&self, at: usize) -> c_uint {
         let (attribute, mut kind) = (cu::POINTER_MEMORY_TYPE, 0);
-        // SAFETY: writes one integer, or leaves it.
+        // SAFETY: this attribute is one integer, which the call writes to `kind` or leaves alone.
         let _ = self.enter().map(|driver| unsafe {
             driver.cuPointerGetAttributes(1, &attribute, &(&raw mut kind).cast(), at)
         });

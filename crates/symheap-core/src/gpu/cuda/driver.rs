@@ -74,7 +74,7 @@ pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const MEMORY_DEVICE: c_uint = 2;
 pub const MEMORY_UNIFIED: c_uint = 4;
 
-/// One side of a [`Copy2d`].
+/// The source or the destination of a [`Copy2d`].
 #[derive(Default)]
 #[repr(C)]
 pub struct Side {
@@ -137,7 +137,7 @@ pub struct LaunchConfig {
     pub attribute_count: c_uint,
 }
 
-/// A call that did not succeed.
+/// A driver call that failed, and its `CUresult`.
 #[derive(Clone, Copy)]
 pub struct DriverError {
     call: &'static str,
@@ -197,9 +197,11 @@ macro_rules! calls {
 
             $(
                 /// # Safety
-                /// As the driver's manual says.
+                /// The arguments meet the requirements of this function in the CUDA driver API's
+                /// manual.
                 pub unsafe fn $name(&self, $($arg: $ty),*) -> Result<(), DriverError> {
-                    // SAFETY: the caller's contract.
+                    // SAFETY: the pointer has the signature in `cuda.h`, and the arguments are
+                    // valid for it, as this function requires.
                     match unsafe { (self.$name)($($arg),*) } {
                         0 => Ok(()),
                         code => Err(DriverError { call: stringify!($name), code }),
@@ -295,15 +297,16 @@ impl Driver {
 
     /// Whether anything in this process has loaded the driver.
     pub fn is_loaded() -> bool {
-        // SAFETY: loads nothing.
+        // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initialiser runs.
         unsafe {
             libloading::os::unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
         }
         .is_ok()
     }
 
-    /// Has `cudaMemset` and `cudaMemcpy` in the current context return only when they are complete, as
-    /// NVSHMEM does. A later barrier could otherwise overtake them. Drivers before CUDA 12.1 cannot.
+    /// Makes `cudaMemset` and `cudaMemcpy` in the current context return only when they are
+    /// complete, as NVSHMEM does. A later barrier could otherwise overtake them. Drivers before
+    /// CUDA 12.1 cannot do this.
     pub fn make_blocking_copies_block(&self) -> Result<(), DriverError> {
         const CALL: &str = "cuCtxSetFlags";
         // SAFETY: the call has this signature in `cuda.h`, and `cuCtxGetFlags` writes one integer.
@@ -320,14 +323,14 @@ impl Driver {
 
     /// A property of `device`, or 0 if this driver does not know it.
     pub fn attribute(&self, attribute: c_int, device: c_int) -> usize {
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer to `value`.
         output(|value| unsafe { self.cuDeviceGetAttribute(value, attribute, device) }).unwrap_or(0)
             as usize
     }
 
-    /// Whether `from` has a property towards `to`.
+    /// Whether device `from` has the peer-to-peer `attribute` towards device `to`.
     pub fn links(&self, attribute: c_int, from: c_int, to: c_int) -> bool {
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer to `value`.
         from == to
             || output(|value| unsafe { self.cuDeviceGetP2PAttribute(value, attribute, from, to) })
                 .unwrap_or(0)

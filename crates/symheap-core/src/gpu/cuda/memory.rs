@@ -15,7 +15,7 @@ use crate::bootstrap::unix::ExportedChunk;
 use crate::heap::{Backing, Extent, GRANULE};
 use crate::{Result, lock};
 
-/// Host memory that all GPUs of the process reach at its own address.
+/// Pinned host memory, which all GPUs of the process access at its host address.
 pub struct Registration(Arc<Context>, usize);
 
 impl Registration {
@@ -31,7 +31,8 @@ impl Registration {
         Ok(Self(Arc::clone(context), range.start))
     }
 
-    /// The same for a job's own pages, which a buffer of an earlier context may keep registered.
+    /// Registers the job's header pages, or shares the registration that a buffer of an earlier
+    /// context has kept alive.
     pub fn shared(context: &Arc<Context>, range: Range<usize>) -> Result<Arc<Self>> {
         static ALL: Mutex<Vec<Weak<Registration>>> = Mutex::new(Vec::new());
         let mut all = lock(&ALL);
@@ -52,8 +53,8 @@ impl Drop for Registration {
     }
 }
 
-/// The chunks that one PE has mapped: its own, and those of PEs in other processes. A peer gets a
-/// chunk when the two first allocate a block in it together.
+/// The backing of a device heap: the PE's own chunks, and those that it has imported from other
+/// processes. A peer gets a chunk when the two first allocate a block in it together.
 pub struct Memory {
     state: Mutex<State>,
     window: Arc<Window>,
@@ -67,9 +68,9 @@ pub struct Memory {
 struct State {
     /// For each PE, its chunks by their offset.
     chunks: Vec<BTreeMap<usize, Arc<Chunk>>>,
-    /// The offset of each of ours, with each PE that it has been sent to.
+    /// The offset of each of our chunks, paired with each PE that it has been sent to.
     sent: BTreeSet<(usize, usize)>,
-    /// By offset: the program's own allocation, and then those of the other PEs' programs.
+    /// The borrowed allocations by offset: this PE's first, and then the other PEs'.
     borrowed: BTreeMap<usize, Vec<Arc<Chunk>>>,
 }
 
@@ -90,7 +91,7 @@ impl Memory {
         Self { state: Mutex::new(state), window, context, membership, me, is_for_rdma }
     }
 
-    /// The first of our chunks in `offsets` that `pe` has not been sent.
+    /// Exports the first of our chunks in `offsets` that has not been sent to `pe` yet.
     fn export(&self, pe: usize, offsets: Range<usize>) -> Option<Result<ExportedChunk<OwnedFd>>> {
         let State { chunks, sent, .. } = &mut *lock(&self.state);
         let (_, chunk) =
@@ -98,12 +99,12 @@ impl Memory {
         Some(chunk.export(pe))
     }
 
-    /// Whether `pe` is in another process of this machine.
+    /// Whether `pe` is in another process of this node.
     fn is_other(&self, pe: usize) -> bool {
         !self.membership.job.is_remote(pe) && !self.membership.pes.contains(&pe)
     }
 
-    /// Those of `members` that are.
+    /// The `members` that are in other processes of this node.
     fn others<'a>(&'a self, members: &'a Members) -> impl Iterator<Item = usize> + 'a {
         members.pes().iter().copied().filter(|&pe| self.is_other(pe))
     }
@@ -158,7 +159,7 @@ impl Backing for Memory {
     fn borrow(&self, from: usize, offsets: Range<usize>) -> Result<()> {
         let chunk = self.window.alias(from, self.segment(), offsets)?;
         if self.membership.link.is_some() {
-            // Now, when all can still be told.
+            // Try an export now, while a failure can still be reported to all members.
             chunk.export(self.me).map_err(|error| {
                 let why = "the buffer needs CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR";
                 crate::Error::new(crate::ErrorKind::Invalid, format!("{why}: {}", error.message()))

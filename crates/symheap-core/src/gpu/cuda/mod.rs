@@ -24,21 +24,21 @@ use super::{Attached, Backend, Gpu, Module, Pinned, Queue, Uuid};
 use crate::bootstrap::Membership;
 use crate::{Result, bail, ensure};
 
-/// What every version of MPS allows.
+/// The number of clients on one GPU that every version of MPS allows.
 const MPS_CLIENTS: usize = 48;
 
 /// The GPUs of this process's PEs, and what they share.
 pub struct Platform {
     _job_pages: Arc<memory::Registration>,
     window: Arc<chunk::Window>,
-    /// Of each PE of this process that has a GPU.
+    /// The context of each PE of this process, or `None` if it has no GPU.
     contexts: Vec<Option<Arc<Context>>>,
     survey: Survey,
     membership: Arc<Membership>,
     is_for_rdma: bool,
 }
 
-/// The GPUs, if one of them is usable.
+/// Surveys the GPUs, and fails unless one of them is usable.
 pub fn find() -> Result<Survey> {
     let survey = survey()?;
     if survey.usable().next().is_none() {
@@ -54,7 +54,8 @@ pub fn find() -> Result<Survey> {
     Ok(survey)
 }
 
-/// Makes the primary context of the GPU with this CUDA number the thread's, as `cudaSetDevice` does.
+/// Makes the primary context of the GPU with this CUDA ordinal current on this thread, as
+/// `cudaSetDevice` does.
 pub fn choose_gpu(ordinal: usize) -> Result<()> {
     let survey = find()?;
     let Some(found) = survey.usable().find(|found| found.gpu.ordinal == Some(ordinal)) else {
@@ -146,12 +147,13 @@ impl Platform {
         Attached { backend, backing, segment: self.window.slot(self.membership.job.local_rank(me)) }
     }
 
-    /// See [`super::Platform::check_peers`].
+    /// See [`Platform::check_peers`](super::Platform::check_peers).
     pub(super) fn check_peers(&self, me: usize, peers: &[(usize, Uuid)]) -> Result<bool> {
         let device = self.context(me).device;
         let (ours, mut native) = (&self.survey.found[device as usize], true);
         for (pe, uuid) in peers {
-            // Of a GPU that is hidden from this process nothing is known, and mapping will tell.
+            // Nothing is known about a GPU that is hidden from this process. Mapping its memory
+            // will fail if it is unreachable.
             let theirs = self.survey.found.iter().find(|found| found.uuid == *uuid);
             let (reaches, atomics) =
                 theirs.map_or((true, false), |theirs| self.survey.link(ours, theirs));
@@ -225,7 +227,7 @@ impl Backend for Arc<Context> {
     }
 
     unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `stream` is a live stream that outlives the queue, as this function requires.
         Ok(Arc::new(unsafe { stream::Stream::adopt(self, Object(stream as usize)) }?))
     }
 
@@ -244,7 +246,8 @@ impl Backend for Arc<Context> {
         handle: Handle,
         queue: &dyn Queue,
     ) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `module` is loaded in this context and `queue` is idle, as this function
+        // requires.
         unsafe { module::set_handle(self, Object(module as usize), handle, queue) }
     }
 

@@ -37,7 +37,8 @@ unsafe fn set_variable(
     queue: &dyn Queue,
 ) -> Result<()> {
     let driver = context.enter()?;
-    // SAFETY: the caller's contract; the copy fits the variable and is waited for.
+    // SAFETY: the module is loaded, as this function requires. The copy fits the variable, and ends
+    // before `value` is released.
     unsafe {
         match output(|[at, bytes]: &mut [usize; 2]| {
             driver.cuModuleGetGlobal_v2(at, bytes, module, name.as_ptr())
@@ -51,15 +52,17 @@ unsafe fn set_variable(
     }
 }
 
+/// Writes the PE's `handle` into the module, if that has symheap kernels.
+///
 /// # Safety
-/// As for [`set_variable`].
+/// The module is loaded in `context`, and `queue` is idle.
 pub unsafe fn set_handle(
     context: &Context,
     module: Object,
     handle: Handle,
     queue: &dyn Queue,
 ) -> Result<()> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the module is loaded and the queue is idle, as this function requires.
     unsafe { set_variable(context, module, c"symheap_pe", &handle.0.to_ne_bytes(), queue) }
 }
 
@@ -72,7 +75,8 @@ impl Function {
     ) -> Result<Self> {
         let code = code::loadable(image, context.gpu.clusters)?;
         let entry = c_string(format!("{}_kernel", image.name))?;
-        // One thread at a time: the first compiles, and the others find it in the driver's cache.
+        // Load on one thread at a time: the first compiles the PTX, and the others find it in the
+        // driver's cache.
         static LOADING: Mutex<()> = Mutex::new(());
         let (_loading, driver) = (lock(&LOADING), context.enter()?);
 
@@ -107,7 +111,7 @@ impl Function {
 
         // SAFETY: the module is loaded, and each call writes a value of the type it has room for.
         unsafe {
-            // Under lazy loading this is what loads the code, and not the first launch.
+            // Under lazy loading, this call loads the code now instead of at the first launch.
             let raw = output(|raw| driver.cuModuleGetFunction(raw, module, entry.as_ptr()))?;
             let has = |attribute| {
                 output(|value| driver.cuFuncGetAttribute(value, attribute, raw))
@@ -120,7 +124,7 @@ impl Function {
                 shared_bytes: has(cu::FUNCTION_SHARED_BYTES)?,
             };
             (function.raw, function.resources) = (raw, resources);
-            // Left to a launch, growing the stacks would wait for the peers' kernels.
+            // Grow the stacks now. If a launch had to, it would wait for the peers' kernels.
             if resources.local_bytes > output(|bytes| driver.cuCtxGetLimit(bytes, cu::LIMIT_STACK))?
             {
                 driver.cuCtxSetLimit(cu::LIMIT_STACK, resources.local_bytes)?;
@@ -238,7 +242,8 @@ impl Module for Function {
         let (driver, parameters) = (self.context.enter()?, [parameter.as_ptr().cast()]);
         // A cooperative grid starts whole, so two of them cannot each hold half of the GPU.
         let cooperative = collective && launch.grid.count() > 1;
-        // SAFETY: the caller's contract.
+        // SAFETY: `parameter` is the kernel's one argument, and what it points at outlives the
+        // kernel, as this function requires.
         let start = |config: &_| unsafe {
             driver.cuLaunchKernelEx(config, self.raw, parameters.as_ptr(), std::ptr::null())
         };

@@ -21,7 +21,8 @@ impl Stream {
     pub fn create(context: &Arc<Context>) -> Result<Self> {
         let driver = context.enter()?;
         context.take_connection()?;
-        // SAFETY: writes one handle. A blocking stream would wait for the legacy default one.
+        // SAFETY: the call writes one handle to `raw`. The stream is non-blocking, so it does not
+        // wait for the legacy default stream.
         let raw = output(|raw| unsafe { driver.cuStreamCreate(raw, cu::STREAM_NON_BLOCKING) });
         Ok(Self {
             raw: raw.inspect_err(|_| context.return_connection())?,
@@ -30,11 +31,14 @@ impl Stream {
         })
     }
 
+    /// Wraps a stream of the program.
+    ///
     /// # Safety
     /// `raw` is a stream that outlives the result.
     pub unsafe fn adopt(context: &Arc<Context>, raw: Object) -> Result<Self> {
         let driver = context.enter()?;
-        // SAFETY: the caller's contract.
+        // SAFETY: `raw` is a live stream, as this function requires, and the call writes one handle
+        // to `owner`.
         let owner = output(|owner| unsafe { driver.cuStreamGetCtx(raw, owner) })?;
         ensure!(
             owner == context.raw,
@@ -71,13 +75,14 @@ impl Queue for Stream {
 
     fn is_capturing(&self) -> Result<bool> {
         let driver = self.context.enter()?;
-        // SAFETY: writes one integer, of a live stream.
+        // SAFETY: the stream is alive, and the call writes one integer to `status`.
         Ok(output(|status| unsafe { driver.cuStreamIsCapturing(self.raw, status) })? != 0)
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            // SAFETY: the caller's contract.
+            // SAFETY: both ranges stay mapped until the stream has finished, as this function
+            // requires.
             unsafe { self.context.enter()?.cuMemcpyAsync(dst, src, bytes, self.raw) }?;
         }
         Ok(())
@@ -91,7 +96,7 @@ impl Queue for Stream {
             Some(cu::Side { memory: cu::MEMORY_UNIFIED, at, pitch, ..Default::default() })
         };
         let driver = self.context.enter()?;
-        // SAFETY: the caller's contract.
+        // SAFETY: every row stays mapped until the stream has finished, as this function requires.
         unsafe {
             // The driver refuses some pitches, and does so before it copies anything.
             if let (Some(dst), Some(src)) = (side(dst, dst_step), side(src, src_step))
@@ -106,13 +111,13 @@ impl Queue for Stream {
     }
 
     unsafe fn zero(&self, dst: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the range stays mapped until the stream has finished, as this function requires.
         Ok(unsafe { self.context.enter()?.cuMemsetD8Async(dst, 0, bytes, self.raw) }?)
     }
 
     fn id(&self) -> Result<u64> {
         let driver = self.context.enter()?;
-        // SAFETY: writes one integer, of a live stream.
+        // SAFETY: the stream is alive, and the call writes one integer to `id`.
         Ok(output(|id| unsafe { driver.cuStreamGetId(self.raw, id) })?)
     }
 
@@ -139,7 +144,8 @@ impl Queue for Stream {
         unsafe {
             let finished = driver.cuStreamSynchronize(self.raw);
             if finished.is_err_and(|refusal| refusal.code == cu::ERROR_CAPTURE_UNSUPPORTED) {
-                // The job goes on, so the queued copies must not outlive the caller's buffers.
+                // The job continues after this error, so wait anyway: the queued copies must not
+                // outlive the caller's buffers.
                 driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
                 let _ = driver.cuStreamSynchronize(self.raw);
                 driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
@@ -150,7 +156,8 @@ impl Queue for Stream {
 
     fn record_event(&self) -> Result<Box<dyn QueueEvent>> {
         let driver = self.context.enter()?;
-        // SAFETY: writes one handle, and records that event in a live stream.
+        // SAFETY: the first call writes one handle, and the second records that new event in a live
+        // stream.
         unsafe {
             let event =
                 Event(output(|raw| driver.cuEventCreate(raw, 0))?, Arc::clone(&self.context));

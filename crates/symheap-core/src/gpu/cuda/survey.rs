@@ -7,20 +7,20 @@ use crate::base::signals::BlockedSignals;
 use crate::gpu::Gpu;
 use crate::{Error, ErrorKind, Result};
 
-/// The first driver that takes the PTX for sm_90.
+/// The first driver version that accepts our PTX for sm_90.
 const SM_90_DRIVER: u32 = 12080;
 
 /// One GPU that the driver shows.
 pub struct Found {
-    /// What it is.
+    /// Its properties.
     pub gpu: Gpu,
-    /// Why symheap cannot use it.
+    /// Why symheap cannot use it, if it cannot.
     pub flaw: Option<&'static str>,
     pub(super) device: c_int,
     pub(super) uuid: [u64; 2],
 }
 
-/// What the driver shows.
+/// The driver's version and GPUs.
 pub struct Survey {
     pub(super) driver: &'static Driver,
     /// The CUDA version of the driver, as 1000 x major + 10 x minor.
@@ -35,14 +35,15 @@ impl Survey {
         self.found.iter().filter(|found| found.flaw.is_none())
     }
 
-    /// Whether `from` reaches the memory of `to`, and whether its atomics are atomic there.
+    /// Whether `from` has peer access to the memory of `to`, and whether it has native atomics
+    /// there.
     pub fn link(&self, from: &Found, to: &Found) -> (bool, bool) {
         let has = |attribute| self.driver.links(attribute, from.device, to.device);
         (has(cu::PEER_ACCESS), has(cu::PEER_NATIVE_ATOMICS))
     }
 }
 
-/// Starts the driver and asks it.
+/// Initialises the driver and lists its GPUs.
 pub fn survey() -> Result<Survey> {
     let driver = Driver::get().map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
     // The driver starts threads.

@@ -8,14 +8,15 @@ use symheap_device::abi::emulated::{self, Pause, Put, ThreadPosition, WARP};
 
 use super::held::Held;
 
-/// What shared memory starts as, so that a kernel that counts on zeros fails here too.
+/// Shared memory starts filled with this, so that a kernel that relies on zeros fails on the
+/// emulator too.
 const JUNK: u8 = 0xa5;
 
 #[derive(Clone)]
 #[repr(C, align(128))]
 struct Line([u8; 128]);
 
-/// Arrays that are made when first asked for, and then stay where they are.
+/// Arrays that are allocated on first use, and never move.
 #[derive(Clone, Default)]
 pub struct Arrays(Vec<((u64, usize), Vec<Line>)>);
 
@@ -59,7 +60,7 @@ impl Block {
 pub struct Thread {
     pub place: ThreadPosition,
     pub block: Rc<Block>,
-    /// The one of its warp's two that it uses next.
+    /// The index of the one of its warp's two mailboxes that it uses next.
     pub mailbox: Cell<usize>,
     /// Set as the thread starts.
     pub yielder: Cell<*const Yielder<(), Pause>>,

@@ -28,7 +28,7 @@ pub struct Grid {
     pub resident_blocks: usize,
 }
 
-/// As on a GPU, a thread that has exited no longer counts.
+/// A barrier of a warp, block or cluster. As on a GPU, a thread that has exited no longer counts.
 struct Barrier {
     members: usize,
     waiting: Vec<usize>,
@@ -49,7 +49,7 @@ impl Barrier {
 struct Fiber {
     coroutine: Coroutine<(), Pause, Result<(), Panic>, Stack>,
     thread: Box<Thread>,
-    /// Of its warp, block and cluster.
+    /// The barriers of its warp, its block and its cluster.
     barriers: [Rc<RefCell<Barrier>>; 3],
     block_rank: usize,
     rank: usize,
@@ -64,7 +64,7 @@ pub struct Scheduler {
     fibers: Vec<Option<Fiber>>,
     vacant: Vec<usize>,
     ready: Vec<usize>,
-    /// They run again once no other thread can.
+    /// Threads that are polling. They run again once no other thread can.
     polling: Vec<usize>,
 }
 
@@ -90,7 +90,8 @@ impl Scheduler {
         if let Err(failure) = self.run_threads(&job, &grid) {
             self.job.abort(failure);
         }
-        // Our threads may be about to find the same, and their arguments belong in the message.
+        // Our threads may be about to detect the same mismatch, and the message needs their
+        // arguments.
         for _ in (0..4).filter(|_| job.kernels_disagree()) {
             self.ready.append(&mut self.polling);
             while self.ready.pop().is_some_and(|next| self.resume(next).is_ok()) {}
@@ -123,7 +124,8 @@ impl Scheduler {
             if let Some(cluster) = (live <= room).then(|| clusters.next()).flatten() {
                 self.admit(grid, cluster, &common)?;
             } else if live == 0 {
-                // A peer may look before the kernel's end has delivered them.
+                // Let peers run before the kernel's end delivers the delayed puts, as they could on
+                // a GPU.
                 job.pass_turn();
                 common.held.borrow_mut().deliver_all();
                 break;
@@ -145,7 +147,7 @@ impl Scheduler {
                 }
             } else {
                 backoff = job.backoff();
-                // A loop around `test` looks like work, but may be keeping a peer from the core.
+                // A loop around `test` looks like work, but may be keeping a peer off the core.
                 sweeps = sweeps.wrapping_add(1);
                 if !job.pass_turn() && sweeps.is_multiple_of(64) {
                     std::thread::yield_now();
@@ -157,7 +159,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Runs a thread until it pauses, and says whether it may have done anything.
+    /// Runs a thread until it pauses. Returns whether it may have made progress.
     fn resume(&mut self, i: usize) -> Result<bool, Failure> {
         let fiber = self.fibers[i].as_mut().expect("a ready thread is live");
         // SAFETY: the thread outlives the run of its coroutine.

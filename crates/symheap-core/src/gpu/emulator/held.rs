@@ -1,18 +1,20 @@
-//! The puts of a grid that nothing has required yet.
+//! Delayed delivery of a grid's puts. Each is held back until a fence or a barrier requires it,
+//! which exposes missing ones.
 
 use std::collections::BTreeMap;
 
 use symheap_device::abi::emulated::Put;
 
-/// A put arrives in the end even with no fence: after this many rounds of its grid's threads.
+/// Even with no fence, a put is delivered after this many rounds of its grid's threads.
 const PATIENCE: u32 = 256;
-/// It also arrives when this many stores are held, which bounds their memory.
+/// All puts are also delivered when this many stores are held, which bounds their memory.
 const MOST: usize = 1 << 20;
 
-/// Whatever is still held when it is dropped is lost, so it is dropped only when its grid has ended.
+/// The delayed puts of one grid. Any that remain at drop are lost, so it is dropped only after the
+/// grid has ended.
 #[derive(Default)]
 pub struct Held {
-    /// By block, in order.
+    /// Each block's puts, in order.
     puts: BTreeMap<usize, Vec<Put>>,
     stores: usize,
     rounds: u32,
@@ -34,7 +36,7 @@ impl Held {
     pub fn deliver(&mut self, block: usize) {
         for put in self.puts.remove(&block).unwrap_or_default() {
             self.stores -= 1;
-            // SAFETY: its grid has not ended.
+            // SAFETY: the put's grid has not ended, so its destination is still mapped.
             unsafe { put.deliver() }
         }
     }
@@ -45,7 +47,7 @@ impl Held {
         }
     }
 
-    /// Follows a round in which every thread has run.
+    /// Call this after each round in which every thread has run.
     pub fn age(&mut self) {
         self.rounds = if self.is_empty() { 0 } else { self.rounds + 1 };
         if self.rounds >= PATIENCE {

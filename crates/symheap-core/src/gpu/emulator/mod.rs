@@ -1,4 +1,4 @@
-//! The emulator: each PE has a pretend GPU, and each of its streams a system thread.
+//! The emulator: each PE has an emulated GPU, and each of its streams is a system thread.
 
 mod block;
 mod grid;
@@ -67,7 +67,7 @@ struct Emulator {
     info: Gpu,
     job: Arc<Job>,
     me: usize,
-    /// Counts those that it has made.
+    /// The number of queues that it has created.
     queues: AtomicUsize,
 }
 

@@ -17,13 +17,13 @@ enum Work {
     Call(Box<dyn FnOnce() + Send>),
 }
 
-/// Its thread ends when the worker is dropped and its work is done.
+/// An emulated stream. Its thread ends once this is dropped and the queued work is done.
 pub struct Worker {
     work: mpsc::Sender<Work>,
     pending: Arc<(Mutex<usize>, Condvar)>,
     job: Arc<Job>,
     pe: usize,
-    /// For [`turns`].
+    /// Its slot in the deterministic scheduler, [`turns`].
     seat: usize,
 }
 
@@ -53,8 +53,8 @@ impl Worker {
         spawn(format!("PE {pe} stream"), Role::Stream, main).map(|_| worker)
     }
 
-    /// Passes the turn on up to `most` times while there is work, and says whether the calling
-    /// thread takes turns.
+    /// Passes the turn on up to `most` times while the stream has work. Returns whether the calling
+    /// thread is being scheduled.
     fn pass_while_busy(&self, most: usize) -> bool {
         (0..most).take_while(|_| *lock(&self.pending.0) > 0).all(|_| self.job.pass_turn())
     }
@@ -63,7 +63,7 @@ impl Worker {
         self.submit(Work::Run(Box::new(grid)));
     }
 
-    /// Makes the call after all earlier work.
+    /// Runs `call` after all earlier work.
     fn call(&self, call: impl FnOnce() + Send + 'static) {
         if *lock(&self.pending.0) == 0 { call() } else { self.submit(Work::Call(Box::new(call))) }
     }
@@ -77,7 +77,7 @@ impl Worker {
 }
 
 impl Queue for Worker {
-    /// Sleeps briefly if the answer would be no, which leaves the cores to the kernels.
+    /// Sleeps briefly before it answers no, which leaves the cores to the kernels.
     fn is_idle(&self) -> Result<bool> {
         let patience = Duration::from_millis(if self.pass_while_busy(64) { 0 } else { 5 });
         let waited =
@@ -86,7 +86,8 @@ impl Queue for Worker {
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: both ranges stay mapped, and `dst` free of references, until the queue has
+        // finished, as this function requires.
         self.call(move || unsafe { host_copy(dst, src, bytes) });
         Ok(())
     }
@@ -96,10 +97,11 @@ impl Queue for Worker {
         let (page, end) = (rustix::param::page_size(), dst + bytes);
         let first = dst.next_multiple_of(page).min(end);
         let last = (end / page * page).max(first);
-        // SAFETY: the caller's contract; a queue zeroes device memory only, which is the job's file.
+        // SAFETY: the range stays mapped and free of references, as this function requires. A queue
+        // zeroes only device memory, which is in the job's file, where removed pages read as zeros.
         self.call(move || unsafe {
             host_zero(dst, first - dst);
-            // That is refused for pages that the program has locked.
+            // The kernel refuses this for pages that the program has locked.
             if rustix::mm::madvise(first as _, last - first, rustix::mm::Advice::LinuxRemove)
                 .is_err()
             {

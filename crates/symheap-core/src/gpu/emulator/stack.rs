@@ -6,11 +6,12 @@ use rustix::mm::{MprotectFlags, mprotect};
 use crate::job::Mapping;
 use crate::{Error, Result};
 
-/// A GPU thread can have no more either. Only the pages that are touched cost memory.
+/// The largest stack that a GPU thread can have. Only touched pages cost memory.
 const BYTES: usize = 512 << 10;
-/// A whole page on every processor.
+/// The guard region, which is whole pages on every processor.
 const GUARD: usize = 64 << 10;
-/// From Linux 6.13. Unlike `mprotect` it makes no new mapping, of which a process has few.
+/// Available from Linux 6.13. Unlike `mprotect` it adds no mapping, and a process's mappings are
+/// limited.
 const MADV_GUARD_INSTALL: i32 = 102;
 
 pub struct Stack {

@@ -1,5 +1,7 @@
-//! Launching the library's own kernel. Its PTX is committed, so that building symheap needs no
-//! compiler for GPUs. `cargo xtask ptx` writes it.
+//! Launching the built-in kernel, which does the GPU's part of host and stream-ordered calls.
+//!
+//! Its PTX is committed, so that building symheap needs no GPU compiler. `cargo xtask ptx` writes
+//! it.
 
 mod kernel;
 
@@ -21,16 +23,22 @@ pub fn image() -> &'static Image {
     &IMAGE
 }
 
-/// The contract of these calls is that of [`Task::run`], until it has run.
 #[allow(clippy::missing_safety_doc)]
 impl DeviceState {
-    /// Queues `work`, which has no team.
+    /// Queues `work`, which involves no team.
+    ///
+    /// # Safety
+    /// `work` meets the requirements of [`Task::run`] until it has run.
     pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the work's ranges stay mapped, as this function requires, and no block waits for
+        // another.
         unsafe { self.start(queue, CollectiveSync::NONE, work, self.blocks_for(work, 1), false) }
     }
 
-    /// Queues `fold` over `team`, whose hosts meet around it.
+    /// Queues the reduction `fold` over `team`, whose hosts synchronise before and after it.
+    ///
+    /// # Safety
+    /// `fold` meets the requirements of [`Task::run`] until it has run.
     pub(crate) unsafe fn fold(
         &self,
         queue: &dyn Queue,
@@ -38,16 +46,20 @@ impl DeviceState {
         fold: Reduce,
     ) -> Result<()> {
         let (sync, work) = (CollectiveSync { team, ..CollectiveSync::NONE }, Work::Reduce(fold));
-        // SAFETY: the caller's contract.
+        // SAFETY: the members' ranges stay mapped, as this function requires, and no block waits
+        // for another.
         unsafe { self.start(queue, sync, work, self.blocks_for(work, 1), false) }
     }
 
-    /// Queues `work` between the steps of `sync`.
+    /// Queues `work` between the two synchronisation steps of `sync`.
     ///
-    /// Blocks that wait for peers must leave room for other streams and other PEs. So work
-    /// for more than a few is a launch of its own, which waits for nobody. If it `starts_early`, it may
-    /// begin while the stream's last kernel ends, which halves the time from launch to launch on a
-    /// shared GPU.
+    /// Blocks that wait for peers must leave room for other streams and other PEs. So work for more
+    /// than a few blocks gets a launch of its own, which waits for nobody. If it `starts_early`, it
+    /// may begin while the stream's previous kernel is ending, which halves the time from launch to
+    /// launch on a shared GPU.
+    ///
+    /// # Safety
+    /// The ranges of `work` stay mapped and aligned on all members until it has run.
     pub(crate) unsafe fn run_collective(
         &self,
         queue: &dyn Queue,
@@ -55,7 +67,8 @@ impl DeviceState {
         work: Work,
         starts_early: bool,
     ) -> Result<()> {
-        /// Below this much work for each, fewer blocks cost less than two more launches.
+        /// Up to this many rounds of work for each block, using fewer blocks costs less than two
+        /// more launches.
         const ROUNDS: usize = 8;
         let blocks = self.blocks_for(work, sync.team.n_pes());
         let multiprocessors = self.backend.info().multiprocessors;
@@ -73,7 +86,8 @@ impl DeviceState {
                 1,
                 starts_early,
             )?;
-            // The first step admits no grid early, which would hold the GPU while that waits.
+            // The first step lets no grid start early, since that grid would hold the GPU while the
+            // step waits.
             let (opened, early) = (CollectiveSync { opens: false, ..sync }, sync.has_turn);
             self.start(queue, CollectiveSync { closes: false, ..opened }, work, blocks, early)?;
             self.start(queue, opened, Work::Nothing, 1, early)
@@ -82,8 +96,9 @@ impl DeviceState {
 
     fn threads_for(&self, work: Work) -> usize {
         match work {
-            // With fewer threads the driver asks for room for more blocks, and so for more shared
-            // memory than a multiprocessor that runs large blocks is set up for. It would wait for those.
+            // With fewer threads the driver makes room for more blocks, and so needs more shared
+            // memory than a multiprocessor that runs large blocks is configured for. The launch
+            // would wait for those blocks.
             Work::Amo(_) if !self.backend.info().is_emulated() => 64,
             Work::Set { .. } | Work::Amo(_) | Work::Wait(_) | Work::ProxyRequest(..) => 1,
             Work::Nothing => 32,
@@ -117,12 +132,13 @@ impl DeviceState {
         let most = if gpu.is_emulated() { 3 } else { 8 * gpu.multiprocessors };
         let mut launch = LaunchConfig::new(blocks.min(most), self.threads_for(work));
         launch.starts_early = starts_early;
-        // The host has checked and counted the call.
+        // The host has checked and traced the call already, so the kernel does neither.
         let (handle, task) = (
             self.handle_for(0, false).observed(false, false).with_team_blocks(false),
             Task { sync, work },
         );
-        // SAFETY: the kernel takes a task, and the caller's contract.
+        // SAFETY: the built-in kernel takes one `Task`, whose ranges stay mapped, as this function
+        // requires.
         let launch = || unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) };
         self.timed(queue, || caller::describe(false), launch)
     }
