@@ -10,16 +10,9 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-const CORE: &str = "crates/symheap-core";
-const CRATES: [&str; 7] = [
-    CORE,
-    "crates/symheap",
-    "crates/symheap-bindings",
-    "crates/symheap-build",
-    "crates/symheap-c",
-    "crates/symheap-cli",
-    "python",
-];
+const CORE: &str = "symheap-core";
+/// Its source is also compiled for GPUs, as one unit.
+const DEVICE: &str = "symheap-device";
 
 /// The core's folders, lowest first. Folders of one layer do not use each other.
 const LAYERS: [&[&str]; 11] = [
@@ -218,8 +211,13 @@ fn read_sources(root: &Path, folder: &Path, files: &mut Vec<(String, String)>) -
 /// Checks all host crates of the repository at `root`.
 pub fn check(root: &Path) -> Result<()> {
     let mut report = String::new();
-    for name in CRATES {
-        let (source, mut files) = (root.join(name).join("src"), Vec::new());
+    let crates = fs::read_dir(root.join("crates"))?.map(|entry| Ok(entry?.path()));
+    for folder in crates.chain([Ok(root.join("python"))]).collect::<Result<BTreeSet<_>>>()? {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        if name == DEVICE {
+            continue;
+        }
+        let (source, mut files) = (folder.join("src"), Vec::new());
         read_sources(&source, &source, &mut files)?;
         files.sort();
         let find = if name == CORE { upward_uses } else { cyclic_uses };

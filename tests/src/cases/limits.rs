@@ -12,12 +12,12 @@ use crate::programs::limits::OF_CALLS;
 
 /// A script, with `symheap` in `$0` and a program in `$1`, and part of the expected error message.
 const OF_JOBS: [(&str, &str); 8] = [
-    ("$0 run -n 257 $1", "one machine takes 256"),
+    ("$0 run -n 257 $1", "one node takes 256"),
     (
         "SYMHEAP_SECRET=x $0 run -n 257 --nodes 2 --node-id 1 --server localhost:0 $1",
-        "one machine takes 256",
+        "one node takes 256",
     ),
-    ("SYMHEAP_MACHINES=2 $0 run -n 513 $1", "one machine takes 256"),
+    ("SYMHEAP_MACHINES=2 $0 run -n 513 $1", "one node takes 256"),
     ("SYMHEAP_MACHINES=2 $0 run -n 1000000000000 $1", "a job takes 16384"),
     (
         "SYMHEAP_SECRET=x $0 run -n 1 --nodes 16385 --node-id 1 --server localhost:0 $1",

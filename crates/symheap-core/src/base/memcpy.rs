@@ -38,6 +38,8 @@ pub unsafe fn host_copy(dst: usize, src: usize, bytes: usize) {
     }
 }
 
+/// # Safety
+/// As for [`host_copy`].
 #[inline(always)]
 unsafe fn memmove(dst: usize, src: usize, bytes: usize) {
     // The compiler cannot see which function this is, so it assumes nothing.
@@ -47,6 +49,8 @@ unsafe fn memmove(dst: usize, src: usize, bytes: usize) {
     unsafe { (&raw const COPY).read_volatile()(dst as _, src as _, bytes) };
 }
 
+/// # Safety
+/// As for [`host_copy`], and `bytes` is at least [`LONG`].
 #[inline(never)]
 unsafe fn long_copy(dst: usize, src: usize, bytes: usize) {
     // SAFETY: the ranges are valid, as this function requires. `avx2::copy` runs only if they are

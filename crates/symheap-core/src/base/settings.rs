@@ -158,7 +158,7 @@ pub(crate) struct TcpSettings {
 
 /// The limits on long waits.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct WaitLimits {
     pub timeout: Option<Duration>,
     pub warn_after: Option<Duration>,
     pub finds_deadlocks: bool,
@@ -168,10 +168,10 @@ pub struct Patience {
 #[derive(Clone)]
 pub struct Settings {
     pub(crate) device: DeviceChoice,
-    pub(crate) patience: Patience,
+    pub(crate) wait_limits: WaitLimits,
     pub(crate) check: bool,
     pub(crate) seed: Option<u64>,
-    pub(crate) machines: usize,
+    pub(crate) simulated_nodes: usize,
     pub(crate) standalone: bool,
     pub(crate) tcp: TcpSettings,
     pub(crate) interface: Option<String>,
@@ -210,14 +210,14 @@ impl Settings {
         let host_bytes = SIZE.read(parse_size)?.unwrap_or(0);
         Ok(Self {
             device: DEVICE.read(device)?.unwrap_or_default(),
-            patience: Patience {
+            wait_limits: WaitLimits {
                 timeout: limit(&TIMEOUT, 0)?,
                 warn_after: limit(&WARN_AFTER, 60)?,
                 finds_deadlocks: DEADLOCK.read(switch)?.unwrap_or(true),
             },
             check: CHECK.read(switch)?.unwrap_or(false),
             seed: SEED.read(|text| text.parse().ok())?,
-            machines: MACHINES.read(count)?.unwrap_or(1),
+            simulated_nodes: MACHINES.read(count)?.unwrap_or(1),
             standalone: STANDALONE.read(switch)?.unwrap_or(false),
             tcp: TcpSettings {
                 nodes: NODES.read(count)?,

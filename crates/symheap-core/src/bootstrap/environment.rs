@@ -139,7 +139,7 @@ impl Launcher {
             return Ok(None);
         };
         if number(self.local_size).is_some_and(|here| here != size) {
-            let why = format!("{} has started a job on several machines", self.name);
+            let why = format!("{} has started a job on several nodes", self.name);
             return Tcp::new()
                 .of_ranks([rank, size], &why)
                 .map(Some)
@@ -147,7 +147,7 @@ impl Launcher {
         }
         // Only this user can connect to the bootstrap root, so the secret need not be unguessable.
         let job: Vec<_> = self.job.iter().map(env::var_os).collect();
-        let id = UniqueId::on_this_machine(bytemuck::cast([hash(self.name), hash(job)]));
+        let id = UniqueId::local_only(bytemuck::cast([hash(self.name), hash(job)]));
         Ok(Some(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(false)))
     }
 }

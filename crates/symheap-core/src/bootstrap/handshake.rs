@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SocketType;
 
-use super::interfaces::{computer, machine};
+use super::interfaces::{host_key, node_key};
 use super::listener::{Listener, listen};
-use super::message::{Charge, Hello, LIMIT, Message, Seat};
+use super::message::{Assignment, Hello, LIMIT, LeaderInfo, Message};
 use super::participants::Participants;
-use super::rendezvous::{Rendezvous, Venue};
+use super::rendezvous::{Rendezvous, RootAddress};
 use super::secret::Secret;
 use super::wire::Wire;
 use super::{node_agent, root, unix, wire};
@@ -25,36 +25,44 @@ use crate::base::settings::Settings;
 use crate::base::signals::nap;
 use crate::base::system::{hash, host_name, random};
 use crate::hang::{Role, spawn};
-use crate::job::{Job, Roster, VERSION, check_interrupt};
+use crate::job::{Job, NodeMap, VERSION, check_interrupt};
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
 /// If it is unknown whether a job has several nodes, the root waits this long for local processes
 /// before it opens a TCP port.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(3);
+const LOCAL_ONLY_FOR: Duration = Duration::from_secs(3);
 /// The time limit for connecting, and then for each reply in the handshake.
 const ATTEMPT: Duration = Duration::from_secs(3);
 
 /// A completed handshake: this process's place in the job, and its connection to the root.
 pub struct Handshake {
-    pub seat: Seat,
+    pub assignment: Assignment,
     /// The prefix of the names of this node's sockets.
     pub name: String,
-    pub patience: Duration,
+    pub timeout: Duration,
     wire: Wire,
     secret: Secret,
 }
 
 impl Rendezvous {
     /// Joins as the only process of a node. Returns the job and the node's PEs.
-    pub(super) fn attend_alone(
+    pub(super) fn join_as_node(
         &self,
         pes: usize,
         is_launcher: bool,
     ) -> Result<(Arc<Job>, Range<usize>)> {
-        let handshake = Self { quota: Some(0), ..self.clone() }.attend(pes, is_launcher)?;
-        let (pes, cores) =
-            (handshake.seat.pes.clone(), thread::available_parallelism().map_or(1, usize::from));
-        Ok((handshake.found(cores, is_launcher)?.expect("a node is a machine").0, pes))
+        let handshake = Self { quota: Some(0), ..self.clone() }.join(pes, is_launcher)?;
+        let (pes, cores) = (
+            handshake.assignment.pes.clone(),
+            thread::available_parallelism().map_or(1, usize::from),
+        );
+        Ok((
+            handshake
+                .create_job(cores, is_launcher)?
+                .expect("the only process of a node is its leader")
+                .0,
+            pes,
+        ))
     }
 
     fn noun(&self) -> &'static str {
@@ -63,8 +71,8 @@ impl Rendezvous {
 
     /// Joins with `pes` PEs, for this process or this launcher, and waits until all participants
     /// have arrived.
-    pub(super) fn attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
-        self.try_attend(pes, is_launcher).map_err(|error| match self.quota {
+    pub(super) fn join(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
+        self.try_join(pes, is_launcher).map_err(|error| match self.quota {
             Some(_) => {
                 Error::new(error.kind(), format!("node {}: {}", self.group, error.message()))
             }
@@ -72,53 +80,57 @@ impl Rendezvous {
         })
     }
 
-    fn try_attend(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
+    fn try_join(&self, pes: usize, is_launcher: bool) -> Result<Handshake> {
         let (settings, &Self { group, groups, .. }) = (Settings::from_env()?, self);
         // Check the limits now, and not after waiting for the others.
-        Roster::check_count(pes)?;
-        Roster::check_total(groups)?;
-        let server = if let Venue::Server(server) = &self.venue { server.as_bytes() } else { &[] };
+        NodeMap::check_count(pes)?;
+        NodeMap::check_total(groups)?;
+        let server = if let RootAddress::Server(server) = &self.root_address {
+            server.as_bytes()
+        } else {
+            &[]
+        };
         let name = format!("symheap-{:x}", self.secret.number("name", server));
         let part = if self.quota.is_some() {
             group
         } else {
-            group * settings.machines.min(groups) / groups
+            group * settings.simulated_nodes.min(groups) / groups
         };
         let hello = Hello {
             group,
             groups,
             quota: self.quota.filter(|&quota| quota > 0).unwrap_or(pes),
             pes,
-            machine: hash((machine(), part)),
-            computer: computer(),
+            node_key: hash((node_key(), part)),
+            host_key: host_key(),
             host: host_name(),
             is_launcher,
         };
-        let addresses = match &self.venue {
-            Venue::Id(id, _) if id.is_from_here() => Vec::new(),
-            Venue::Id(id, _) => {
-                ensure!(group != 0, Invalid, "the unique id has to be made on its machine");
+        let addresses = match &self.root_address {
+            RootAddress::Id(id, _) if id.is_from_here() => Vec::new(),
+            RootAddress::Id(id, _) => {
+                ensure!(group != 0, Invalid, "the unique id has to be made on its node");
                 ensure!(
                     !id.addresses().is_empty(),
                     Unavailable,
-                    "the machine of PE 0 has no network address"
+                    "the node of PE 0 has no network address"
                 );
                 id.addresses()
             }
-            Venue::Server(_) if group == 0 => Vec::new(),
-            Venue::Server(server) => resolve(server)?,
+            RootAddress::Server(_) if group == 0 => Vec::new(),
+            RootAddress::Server(server) => resolve(server)?,
         };
-        let root = if group == 0 { self.host(&name, &hello, &settings)? } else { None };
-        let mut wire = self.reach(&name, &addresses, &hello, settings.start_timeout)?;
+        let root = if group == 0 { self.start_root(&name, &hello, &settings)? } else { None };
+        let mut wire = self.connect(&name, &addresses, &hello, settings.start_timeout)?;
         let first = self.noun();
         // The root enforces the time limit.
         match next(&mut wire, Duration::MAX)? {
-            Ok(Message::Seat(seat)) => {
-                let name = format!("{name}-m{}", seat.machine);
+            Ok(Message::Assignment(assignment)) => {
+                let name = format!("{name}-m{}", assignment.node);
                 Ok(Handshake {
-                    seat,
+                    assignment,
                     name,
-                    patience: settings.start_timeout,
+                    timeout: settings.start_timeout,
                     wire,
                     secret: self.secret,
                 })
@@ -136,16 +148,16 @@ impl Rendezvous {
     }
 
     /// Starts the bootstrap root, unless another process of this node has.
-    fn host(
+    fn start_root(
         &self,
         name: &str,
         hello: &Hello,
         settings: &Settings,
     ) -> Result<Option<JoinHandle<()>>> {
-        let local = match (unix::listen(name, SocketType::STREAM), &self.venue) {
+        let local = match (unix::listen(name, SocketType::STREAM), &self.root_address) {
             (Ok(listener), _) => listener,
             (Err(Errno::ADDRINUSE), _) if hello.pes < hello.quota => return Ok(None),
-            (Err(Errno::ADDRINUSE), Venue::Server(server)) => {
+            (Err(Errno::ADDRINUSE), RootAddress::Server(server)) => {
                 bail!(Unavailable, "cannot listen on {server}: the port is in use")
             }
             (Err(Errno::ADDRINUSE), _) => {
@@ -155,12 +167,12 @@ impl Rendezvous {
         };
         rustix::io::ioctl_fionbio(&local, true)
             .map_err(Error::system("listen for the other PEs"))?;
-        let (network, later) = match &self.venue {
+        let (network, later) = match &self.root_address {
             _ if self.groups == 1 => (None, None),
-            Venue::Id(_, Some(false)) => (None, None),
-            Venue::Id(id, Some(true)) => (Some(listen(id.anywhere())?), None),
-            Venue::Id(id, None) => (None, Some((id.anywhere(), BENEFIT_OF_DOUBT))),
-            Venue::Server(server) => {
+            RootAddress::Id(_, Some(false)) => (None, None),
+            RootAddress::Id(id, Some(true)) => (Some(listen(id.anywhere())?), None),
+            RootAddress::Id(id, None) => (None, Some((id.anywhere(), LOCAL_ONLY_FOR))),
+            RootAddress::Server(server) => {
                 let mut address = resolve(server)?[0];
                 // Debian resolves a host's own name to a loopback address, which the other nodes
                 // cannot reach.
@@ -173,29 +185,29 @@ impl Rendezvous {
                 (Some(listen(address)?), None)
             }
         };
-        let (participants, patience) =
-            (Participants::new(self.noun(), self.groups), settings.patience);
+        let (participants, wait_limits) =
+            (Participants::new(self.noun(), self.groups), settings.wait_limits);
         let listener = Listener {
             secret: self.secret,
             participants,
-            patience: settings.start_timeout,
+            timeout: settings.start_timeout,
             local,
             network,
             later,
         };
         let main =
-            move || listener.run().into_iter().for_each(|machines| root::run(machines, patience));
-        spawn("symheap hub", Role::Helper, main).map(Some)
+            move || listener.run().into_iter().for_each(|nodes| root::run(nodes, wait_limits));
+        spawn("symheap root", Role::Helper, main).map(Some)
     }
 
     /// Tries the `addresses` in turn, or the Unix socket `name` if there are none, until the root
     /// accepts this process.
-    fn reach(
+    fn connect(
         &self,
         name: &str,
         addresses: &[SocketAddr],
         hello: &Hello,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Wire> {
         let began = Instant::now();
         let tried: Vec<_> =
@@ -204,14 +216,14 @@ impl Rendezvous {
         for (index, address) in tried.iter().enumerate().cycle() {
             let wire = match address {
                 Some(address) => {
-                    TcpStream::connect_timeout(address, ATTEMPT.min(patience)).and_then(Wire::tcp)
+                    TcpStream::connect_timeout(address, ATTEMPT.min(timeout)).and_then(Wire::tcp)
                 }
                 None => unix::connect(name, SocketType::STREAM)
                     .map(Wire::local)
                     .map_err(io::Error::from),
             };
             let cause = match wire {
-                Ok(mut wire) => match self.greet(&mut wire, hello)? {
+                Ok(mut wire) => match self.authenticate(&mut wire, hello)? {
                     Ok(()) => return Ok(wire),
                     Err(cause) => cause,
                 },
@@ -229,7 +241,7 @@ impl Rendezvous {
                     address.map_or(name.into(), ToString::to_string)
                 );
             }
-            if began.elapsed() > patience {
+            if began.elapsed() > timeout {
                 break;
             }
             check_interrupt()?;
@@ -238,7 +250,7 @@ impl Rendezvous {
         let hint = if addresses.is_empty() { "" } else { ", or the address is wrong" };
         bail!(
             Unavailable,
-            "{} 0 did not start within {patience:?}{hint}{}",
+            "{} 0 did not start within {timeout:?}{hint}{}",
             self.noun(),
             causes.concat()
         )
@@ -246,21 +258,21 @@ impl Rendezvous {
 
     /// Runs the challenge and response in which each side proves that it has the secret. The outer
     /// error is fatal, and the inner one allows a retry.
-    fn greet(&self, wire: &mut Wire, hello: &Hello) -> Result<io::Result<()>> {
+    fn authenticate(&self, wire: &mut Wire, hello: &Hello) -> Result<io::Result<()>> {
         let wrong = |why: &str| Ok(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
         // The root's process may be slow, but whatever answers on the local socket is certainly the
         // root.
-        let patience = if wire.ends.is_some() { ATTEMPT } else { Duration::MAX };
-        let (ours, theirs) = match next(wire, patience)? {
+        let timeout = if wire.ends.is_some() { ATTEMPT } else { Duration::MAX };
+        let (ours, theirs) = match next(wire, timeout)? {
             Ok(Message::Challenge(VERSION, theirs)) => (random()?, theirs),
             Ok(_) => return wrong("it has another version of symheap"),
             Err(cause) => return Ok(Err(cause)),
         };
         let nonces = [theirs, ours].concat();
-        wire.send(&Message::Hello(ours, self.secret.derive("guest", &nonces), hello.clone()));
+        wire.send(&Message::Hello(ours, self.secret.derive("participant", &nonces), hello.clone()));
         // The root may have counted us by now, so wait much longer before hanging up.
-        match next(wire, patience.saturating_mul(10))? {
-            Ok(Message::Welcome(proof)) if self.secret.confirms("hub", &nonces, &proof) => {
+        match next(wire, timeout.saturating_mul(10))? {
+            Ok(Message::Welcome(proof)) if self.secret.confirms("root", &nonces, &proof) => {
                 wire.limit = LIMIT
             }
             Ok(_) => return wrong("the job there has another secret"),
@@ -273,11 +285,13 @@ impl Rendezvous {
 impl Handshake {
     /// If this process is its node's leader, creates the node's part of the job, for PEs that share
     /// `cores` cores. Also returns the number of the node's other processes.
-    pub fn found(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
-        let Some(Charge { roster, followers, address, nonce, host }) = self.seat.charge else {
+    pub fn create_job(self, cores: usize, is_launcher: bool) -> Result<Option<(Arc<Job>, usize)>> {
+        let Some(LeaderInfo { node_map, followers, address, nonce, host }) =
+            self.assignment.leader_info
+        else {
             return Ok(None);
         };
-        let job = Arc::new(Job::of(&roster, cores)?);
+        let job = Arc::new(Job::of(&node_map, cores)?);
         if job.is_multi_node() {
             job.cluster().open(self.secret.number("fabric", &nonce), address);
             node_agent::start(&job, self.wire, host, is_launcher)?;
@@ -287,12 +301,12 @@ impl Handshake {
 }
 
 /// Waits up to `timeout` for the next message. The outer error means that the wait was interrupted.
-fn next(wire: &mut Wire, patience: Duration) -> Result<io::Result<Message>> {
+fn next(wire: &mut Wire, timeout: Duration) -> Result<io::Result<Message>> {
     let began = Instant::now();
     loop {
         match wire.receive().transpose() {
             Some(received) => return Ok(received),
-            None if began.elapsed() > patience => {
+            None if began.elapsed() > timeout => {
                 return Ok(Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer")));
             }
             None => check_interrupt()?,

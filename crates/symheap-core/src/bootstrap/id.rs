@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::interfaces::{addresses, machine};
+use super::interfaces::{addresses, node_key};
 use super::secret::Secret;
 use super::wire::bind;
 use crate::base::settings::Settings;
@@ -19,7 +19,7 @@ use crate::{Result, ensure, lock};
 struct Fields {
     mark: [u8; 8],
     /// Identifies the node that made the id. Python compares ids up to and including this field.
-    machine: [u8; 8],
+    node: [u8; 8],
     secret: [u8; 16],
     /// That node's IP addresses. Unused entries are zeros.
     addresses: [[u8; 16]; 5],
@@ -27,7 +27,7 @@ struct Fields {
     unused: [u8; 6],
 }
 
-/// What the first process of a job makes, and the program passes to the others: see
+/// An id that the first process of a job creates, and that the program passes to the others: see
 /// `Start::unique_id`. Whoever has it can join the job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
@@ -44,7 +44,7 @@ impl UniqueId {
         static RESERVED: Mutex<Option<OwnedFd>> = Mutex::new(None);
         crate::base::stdio::reserve_stdio();
         let interface = Settings::from_env()?.interface;
-        let (mut id, own) = (Self::on_this_machine(random()?), addresses(interface.as_deref()));
+        let (mut id, own) = (Self::local_only(random()?), addresses(interface.as_deref()));
         if let Some(name) = interface {
             ensure!(
                 !own.is_empty(),
@@ -63,10 +63,10 @@ impl UniqueId {
     }
 
     /// An id with no network address, for a job that is known to be on this node alone.
-    pub(super) fn on_this_machine(secret: [u8; 16]) -> Self {
+    pub(super) fn local_only(secret: [u8; 16]) -> Self {
         Self(Fields {
             mark: Self::MARK,
-            machine: machine().to_ne_bytes(),
+            node: node_key().to_ne_bytes(),
             secret,
             ..Fields::zeroed()
         })
@@ -89,7 +89,7 @@ impl UniqueId {
     }
 
     pub(super) fn is_from_here(&self) -> bool {
-        self.0.machine == machine().to_ne_bytes()
+        self.0.node == node_key().to_ne_bytes()
     }
 
     /// The addresses at which other nodes look for the root.

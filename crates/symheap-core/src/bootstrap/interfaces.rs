@@ -6,14 +6,14 @@ use std::net::IpAddr;
 use crate::base::system::{address_of, hash};
 
 /// A value that is equal in all processes under one kernel, which share its cores.
-pub fn computer() -> u64 {
+pub fn host_key() -> u64 {
     hash(std::fs::read("/proc/sys/kernel/random/boot_id").ok())
 }
 
 /// A value that is equal in all processes of one node. Network namespaces are separate nodes, since
 /// they do not share abstract sockets.
-pub fn machine() -> u64 {
-    hash((computer(), std::fs::read_link("/proc/thread-self/ns/net").ok()))
+pub fn node_key() -> u64 {
+    hash((host_key(), std::fs::read_link("/proc/thread-self/ns/net").ok()))
 }
 
 /// The addresses by which other nodes may reach this one, IPv4 first. They are those of

@@ -4,10 +4,10 @@ use std::fmt::Display;
 
 use super::environment::{MPIRUN, OURS, PYTORCH, Peers, SLURM, TORCHRUN, Variables};
 use super::id::UniqueId;
-use super::interfaces::machine;
+use super::interfaces::node_key;
 use super::rendezvous::Rendezvous;
 use super::tcp::Tcp;
-use super::{Membership, environment, local, marker, mpi, neighbours, pmi, pmix};
+use super::{Membership, environment, local, marker, mpi, node_peers, pmi, pmix};
 use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
@@ -23,15 +23,13 @@ pub trait Store {
 /// Collective. Rank 0 finds out whether all processes are on its node, and publishes that with a
 /// unique id.
 fn through(store: &mut dyn Store) -> Result<Rendezvous> {
-    let ([rank, size], own) = (store.rank(), format!("{:x}", machine()));
+    let ([rank, size], own) = (store.rank(), format!("{:x}", node_key()));
     let mut meet = || {
-        store.put(&format!("symheap-machine-{rank}"), &own)?;
+        store.put(&format!("symheap-node-{rank}"), &own)?;
         store.barrier()?;
         if rank == 0 {
-            let mut machines =
-                (1..size).map(|rank| store.get(rank, &format!("symheap-machine-{rank}")));
-            let other =
-                machines.find(|machine| !machine.as_ref().is_ok_and(|machine| *machine == own));
+            let mut nodes = (1..size).map(|rank| store.get(rank, &format!("symheap-node-{rank}")));
+            let other = nodes.find(|node| !node.as_ref().is_ok_and(|node| *node == own));
             let bytes =
                 [UniqueId::new()?.as_bytes(), &[other.transpose()?.is_some().into()]].concat();
             store.put(
@@ -64,12 +62,12 @@ pub fn join(pes: usize) -> Result<Option<Membership>> {
         return local::join(server, pe).map(Some);
     }
     let settings = Settings::from_env()?;
-    let attend = |found: Rendezvous| neighbours::join(&found, found.brings(pes));
+    let join = |found: Rendezvous| node_peers::join(&found, found.pes_for(pes));
     if settings.standalone {
-        return settings.tcp.nodes.map(|_| attend(Tcp::new().rendezvous()?)).transpose();
+        return settings.tcp.nodes.map(|_| join(Tcp::new().rendezvous()?)).transpose();
     }
     match find(&settings)? {
-        Some(found) => attend(found).map(Some),
+        Some(found) => join(found).map(Some),
         None => marker::find().map(|(server, pe)| local::join(server, pe)).transpose(),
     }
 }

@@ -31,7 +31,7 @@ impl Link {
 
     /// Sends each of `outgoing`, and passes what arrives to `take`, until all are sent and `done`
     /// returns true. A failure ends the job, since the peers wait for this PE.
-    pub fn trade<F: AsFd>(
+    pub fn exchange<F: AsFd>(
         &self,
         (job, me): (&Job, usize),
         mut outgoing: impl Iterator<Item = Result<ExportedChunk<F>>>,
@@ -43,22 +43,22 @@ impl Link {
         let mut step = || {
             loop {
                 match receive(socket, RecvFlags::DONTWAIT) {
-                    Ok(Some((parcel, true))) if !job.is_remote(parcel.pe) => take(parcel)?,
+                    Ok(Some((exported, true))) if !job.is_remote(exported.pe) => take(exported)?,
                     Ok(_) => {}
                     Err(Errno::AGAIN) => break,
                     Err(cause) => return Err(failed(cause)),
                 }
             }
-            while let Some(parcel) =
+            while let Some(exported) =
                 unsent.take().map(Ok).or_else(|| outgoing.next()).transpose()?
             {
-                let to = address(&format!("{}-{}", self.name, parcel.pe)).map_err(failed)?;
-                let words = [me, parcel.offsets.start, parcel.offsets.end];
-                match send(socket, Some(&to), words, parcel.file.as_fd()) {
+                let to = address(&format!("{}-{}", self.name, exported.pe)).map_err(failed)?;
+                let words = [me, exported.offsets.start, exported.offsets.end];
+                match send(socket, Some(&to), words, exported.file.as_fd()) {
                     Ok(()) => {}
                     // The peer's queue is full, or the user has too many files in flight.
                     Err(Errno::AGAIN | Errno::TOOMANYREFS) => {
-                        unsent = Some(parcel);
+                        unsent = Some(exported);
                         return Ok(None);
                     }
                     Err(cause) => return Err(failed(cause)),

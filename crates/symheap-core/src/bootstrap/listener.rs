@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::message::{LIMIT, Message};
 use super::participants::Participants;
-use super::root::Machine;
+use super::root::Node;
 use super::secret::{Nonce, Secret};
 use super::wire::Wire;
 use super::{unix, wire};
@@ -23,12 +23,12 @@ use crate::{Error, ErrorKind, Result, bail};
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// Beyond this many unauthenticated connections, the oldest is dropped. A real participant connects
 /// again.
-const STRANGERS: usize = 512;
+const MOST_UNAUTHENTICATED: usize = 512;
 
 pub struct Listener {
     pub secret: Secret,
     pub participants: Participants,
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The Unix socket for the processes of this node.
     pub local: OwnedFd,
     pub network: Option<OwnedFd>,
@@ -52,7 +52,7 @@ pub fn listen(address: SocketAddr) -> Result<OwnedFd> {
 impl Listener {
     /// Sends every participant its assignment, or the reason why the job cannot start. Returns the
     /// nodes if there are several.
-    pub fn run(mut self) -> Option<Vec<Machine>> {
+    pub fn run(mut self) -> Option<Vec<Node>> {
         // Each process needs a connection, so raise the limit on open files if necessary.
         let mut files = getrlimit(Resource::Nofile);
         if files
@@ -63,38 +63,42 @@ impl Listener {
             let _ = setrlimit(Resource::Nofile, files);
         }
         let mut wires = Vec::new();
-        let seats = self.gather(&mut wires).and_then(|()| self.participants.seats(random()?));
+        let assignments =
+            self.gather(&mut wires).and_then(|()| self.participants.assignments(random()?));
         let Self { participants, local, network, .. } = self;
         drop((local, network));
-        let mut machines = Vec::new();
-        match seats {
-            Ok(seats) => {
-                for ((seat, mut wire), (hello, _)) in
-                    seats.into_iter().zip(wires).zip(participants.all)
+        let mut nodes = Vec::new();
+        match assignments {
+            Ok(assignments) => {
+                for ((assignment, mut wire), (hello, _)) in
+                    assignments.into_iter().zip(wires).zip(participants.all)
                 {
-                    let pes = seat.charge.as_ref().map(|charge| charge.roster.local_pes());
-                    wire.send(&Message::Seat(seat));
-                    machines.extend(pes.map(|pes| Machine::new(wire, hello, pes)));
+                    let pes = assignment
+                        .leader_info
+                        .as_ref()
+                        .map(|leader_info| leader_info.node_map.local_pes());
+                    wire.send(&Message::Assignment(assignment));
+                    nodes.extend(pes.map(|pes| Node::new(wire, hello, pes)));
                 }
             }
             Err(error) => wires
                 .iter_mut()
                 .for_each(|wire| wire.send(&Message::Refused(error.message().into()))),
         }
-        machines.sort_by_key(Machine::first);
-        (machines.len() > 1).then_some(machines)
+        nodes.sort_by_key(Node::first);
+        (nodes.len() > 1).then_some(nodes)
     }
 
     fn gather(&mut self, wires: &mut Vec<Wire>) -> Result<()> {
-        let (began, mut strangers) = (Instant::now(), Vec::<(Wire, Nonce, Instant)>::new());
+        let (began, mut unauthenticated) = (Instant::now(), Vec::<(Wire, Nonce, Instant)>::new());
         let mut looked = began;
         while !self.participants.are_all_here() {
-            if began.elapsed() > self.patience {
+            if began.elapsed() > self.timeout {
                 bail!(
                     Unavailable,
                     "{} did not start within {:?}",
                     self.participants.missing(),
-                    self.patience
+                    self.timeout
                 );
             }
             if let Some((address, _)) = self.later.take_if(|(_, after)| began.elapsed() >= *after) {
@@ -103,26 +107,30 @@ impl Listener {
             let listeners = [Some(&self.local), self.network.as_ref()].into_iter().flatten();
             let files = listeners.map(|listener| PollFd::new(listener, PollFlags::IN));
             wire::wait(
-                files.chain(strangers.iter().map(|(wire, ..)| wire.readiness())),
+                files.chain(unauthenticated.iter().map(|(wire, ..)| wire.readiness())),
                 Duration::from_millis(20),
             );
             for mut wire in self.accept() {
                 let nonce = random()?;
                 wire.send(&Message::Challenge(VERSION, nonce));
-                strangers.push((wire, nonce, Instant::now()));
+                unauthenticated.push((wire, nonce, Instant::now()));
             }
-            let excess = strangers.len().saturating_sub(STRANGERS);
-            for (mut wire, ours, since) in std::mem::take(&mut strangers).into_iter().skip(excess) {
+            let excess = unauthenticated.len().saturating_sub(MOST_UNAUTHENTICATED);
+            for (mut wire, ours, since) in
+                std::mem::take(&mut unauthenticated).into_iter().skip(excess)
+            {
                 match wire.receive() {
-                    Ok(None) if since.elapsed() < HANDSHAKE => strangers.push((wire, ours, since)),
+                    Ok(None) if since.elapsed() < HANDSHAKE => {
+                        unauthenticated.push((wire, ours, since))
+                    }
                     Ok(Some(Message::Hello(theirs, proof, hello))) => {
                         let nonces = [ours, theirs].concat();
-                        if !self.secret.confirms("guest", &nonces, &proof) {
+                        if !self.secret.confirms("participant", &nonces, &proof) {
                             wire.send(&Message::Refused("it has another secret".into()));
                             continue;
                         }
                         wire.limit = LIMIT;
-                        wire.send(&Message::Welcome(self.secret.derive("hub", &nonces)));
+                        wire.send(&Message::Welcome(self.secret.derive("root", &nonces)));
                         let ends = wire.ends;
                         wires.push(wire);
                         self.participants.admit(hello, ends)?;
@@ -149,12 +157,12 @@ impl Listener {
             std::iter::from_fn(move || net::accept_with(listener, SocketFlags::CLOEXEC).ok())
                 .take(64)
         };
-        let near = all(&self.local).filter(unix::is_ours).map(Wire::local);
-        let far = self
+        let local = all(&self.local).filter(unix::is_ours).map(Wire::local);
+        let remote = self
             .network
             .iter()
             .flat_map(all)
             .filter_map(|socket| Wire::tcp(TcpStream::from(socket)).ok());
-        near.chain(far).collect()
+        local.chain(remote).collect()
     }
 }

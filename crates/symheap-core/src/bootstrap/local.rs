@@ -35,8 +35,8 @@ impl Server {
     pub fn start(pes: usize, node: Option<&Rendezvous>) -> Result<Vec<Self>> {
         marker::withhold();
         let jobs = match node {
-            Some(node) => vec![node.attend_alone(pes, true)?],
-            None => Membership::jobs_here(pes, true)?,
+            Some(node) => vec![node.join_as_node(pes, true)?],
+            None => Membership::create_jobs(pes, true)?,
         };
         jobs.into_iter().map(|(job, _)| Self::serve(job)).collect()
     }

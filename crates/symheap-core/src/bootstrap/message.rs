@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::secret::{Nonce, Proof};
 use crate::hang::{Group, Snapshot};
-use crate::job::{Failure, Progress, Roster};
+use crate::job::{Failure, JoinCounts, NodeMap};
 
 /// The largest message that is accepted before authentication.
-pub const STRANGERS_LIMIT: usize = 1 << 10;
+pub const UNAUTHENTICATED_LIMIT: usize = 1 << 10;
 /// The largest message that is accepted after authentication.
 pub const LIMIT: usize = 16 << 20;
 
@@ -26,26 +26,26 @@ pub struct Hello {
     pub quota: usize,
     pub pes: usize,
     /// Equal for participants that are to share memory, and so form a node.
-    pub machine: u64,
+    pub node_key: u64,
     /// Equal for participants that share cores.
-    pub computer: u64,
+    pub host_key: u64,
     pub host: String,
     pub is_launcher: bool,
 }
 
 /// A participant's PE numbers and node.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Assignment {
     pub pes: Range<usize>,
-    pub machine: usize,
+    pub node: usize,
     /// Set for the node's leader, which is its first process.
-    pub charge: Option<Charge>,
+    pub leader_info: Option<LeaderInfo>,
 }
 
 /// What a node's leader needs in order to create the job there.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Charge {
-    pub roster: Roster,
+pub struct LeaderInfo {
+    pub node_map: NodeMap,
     /// The number of the node's other processes.
     pub followers: usize,
     /// The node's address on the network that the job was bootstrapped over.
@@ -63,19 +63,19 @@ pub enum Message {
     Hello(Nonce, Proof, Hello),
     Welcome(Proof),
     Refused(String),
-    Seat(Seat),
+    Assignment(Assignment),
     /// From a node agent, the addresses of its PEs. From the root, those of all PEs. Both are in PE
     /// order.
     NicAddresses(Vec<u64>),
     /// A node's join counts, its longest wait in nanoseconds, and the PE that is in that wait.
-    Beat(Progress, (u64, usize)),
+    Heartbeat(JoinCounts, (u64, usize)),
     /// All PEs have left the job this many times.
     Released(u32),
     Failed(Failure),
-    Look,
-    Seen(Snapshot),
-    Tell,
-    Told(Vec<Group>),
+    GetSnapshot,
+    Snapshot(Snapshot),
+    GetWaits,
+    Waits(Vec<Group>),
 }
 
 impl Message {

@@ -16,8 +16,8 @@ pub mod local;
 mod marker;
 mod message;
 pub mod mpi;
-mod neighbours;
 mod node_agent;
+mod node_peers;
 mod participants;
 mod pmi;
 mod pmix;
@@ -55,7 +55,7 @@ pub struct Membership {
 }
 
 /// Calls `each` for all `items` on separate threads, since each call waits for the others.
-pub fn side_by_side<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
+pub fn concurrently<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
     std::thread::scope(|scope| {
         let blocked = BlockedSignals::enter();
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
@@ -72,7 +72,7 @@ impl Membership {
     /// process in. The process brings `pes` PEs. Returns `None` if there is no such job.
     pub(crate) fn join(pes: usize, rendezvous: Option<&Rendezvous>) -> Result<Option<Self>> {
         let found = match rendezvous {
-            Some(rendezvous) => Some(neighbours::join(rendezvous, pes)?),
+            Some(rendezvous) => Some(node_peers::join(rendezvous, pes)?),
             None => launchers::join(pes)?,
         };
         Ok(found.inspect(|found| {
@@ -83,19 +83,19 @@ impl Membership {
 
     /// Creates a job whose `pes` PEs are all in this process, with a membership for each simulated node.
     pub(crate) fn create(pes: usize) -> Result<impl Iterator<Item = Self>> {
-        let jobs = Self::jobs_here(pes, false)?.into_iter();
+        let jobs = Self::create_jobs(pes, false)?.into_iter();
         Ok(jobs.map(|(job, pes)| Self { job, pes, link: None, rendezvous: None }))
     }
 
     /// Creates a job of `pes` PEs on this host, split into the nodes that `SYMHEAP_MACHINES`
     /// simulates.
-    fn jobs_here(pes: usize, is_launcher: bool) -> Result<Vec<(Arc<Job>, Range<usize>)>> {
-        let machines = Settings::from_env()?.machines;
-        if machines.min(pes) <= 1 {
+    fn create_jobs(pes: usize, is_launcher: bool) -> Result<Vec<(Arc<Job>, Range<usize>)>> {
+        let nodes = Settings::from_env()?.simulated_nodes;
+        if nodes.min(pes) <= 1 {
             return Ok(vec![(Arc::new(Job::create(pes)?), 0..pes)]);
         }
-        let nodes = Rendezvous::pretend(machines, pes)?;
-        side_by_side(nodes, |(node, pes)| node.attend_alone(pes, is_launcher)).into_iter().collect()
+        let nodes = Rendezvous::simulate(nodes, pes)?;
+        concurrently(nodes, |(node, pes)| node.join_as_node(pes, is_launcher)).into_iter().collect()
     }
 
     /// Ends the job because this process cannot join, if other processes or nodes would wait for

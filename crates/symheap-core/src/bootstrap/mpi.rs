@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 
 use super::foreign::{MPI_LIBRARIES, call, find};
 use super::id::UniqueId;
-use super::interfaces::machine;
+use super::interfaces::node_key;
 use super::rendezvous::Rendezvous;
 use crate::base::signals::BlockedSignals;
 use crate::base::stdio::reserve_stdio;
@@ -131,19 +131,19 @@ unsafe fn of_handle(comm: usize) -> Result<Rendezvous> {
         Invalid,
         "MPI has been finalised, and cannot start again"
     );
-    let (own, byte) = (machine(), handle(c"ompi_mpi_byte", 0x4c00_010d));
+    let (own, byte) = (node_key(), handle(c"ompi_mpi_byte", 0x4c00_010d));
     // SAFETY: `comm` is a communicator, as this function requires. Each call has MPI's signature,
     // and its buffers have the given sizes.
     unsafe {
         let (rank, size) = (query(c"MPI_Comm_rank", &[comm])?, query(c"MPI_Comm_size", &[comm])?);
         let meet = || {
-            let (mut machines, mut id) = (vec![0u64; size as usize], UniqueId::new()?);
+            let (mut nodes, mut id) = (vec![0u64; size as usize], UniqueId::new()?);
             mpi(
                 c"MPI_Allgather",
-                &[&raw const own as usize, 8, byte, machines.as_mut_ptr() as usize, 8, byte, comm],
+                &[&raw const own as usize, 8, byte, nodes.as_mut_ptr() as usize, 8, byte, comm],
             )?;
             mpi(c"MPI_Bcast", &[&raw mut id as usize, UniqueId::BYTES, byte, 0, comm])?;
-            let is_multi_node = machines.iter().any(|&machine| machine != own);
+            let is_multi_node = nodes.iter().any(|&node| node != own);
             Ok(Rendezvous::new(&id, rank as isize, size as isize)?.knowing(is_multi_node))
         };
         meet().map_err(|error: Error| error.on(rank as usize))

@@ -10,11 +10,11 @@ use super::wire;
 use super::wire::{SILENCE, Wire};
 use crate::Result;
 use crate::base::members::PeSet;
-use crate::hang::{Awake, Role, SUSPICIOUS, Snapshot, groups, name_pes, spawn};
-use crate::job::{Failure, Job, NicAddress, Progress, State};
+use crate::hang::{Role, SUSPICIOUS, Snapshot, WaitClock, groups, name_pes, spawn};
+use crate::job::{Failure, Job, JoinCounts, NicAddress, State};
 
 /// How often a long wait is reported.
-pub const BEAT: Duration = Duration::from_millis(200);
+pub const HEARTBEAT: Duration = Duration::from_millis(200);
 /// How soon a failure, or the last PE's leaving, is noticed.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -28,15 +28,15 @@ pub fn lost(host: &str, pes: &PeSet, cause: &io::Error) -> Failure {
 
 /// Receives messages, and detects a launcher that has stopped sending heartbeats. A PE's process
 /// may stay silent, because it may be in a debugger.
-pub struct Hearing {
+pub struct Liveness {
     is_launcher: bool,
     heard: Instant,
     listened: Instant,
 }
 
-impl Hearing {
+impl Liveness {
     /// How often a launcher sends a heartbeat.
-    pub const PULSE: Duration = Duration::from_secs(1);
+    pub const INTERVAL: Duration = Duration::from_secs(1);
 
     pub fn new(is_launcher: bool) -> Self {
         Self { is_launcher, heard: Instant::now(), listened: Instant::now() }
@@ -58,19 +58,24 @@ impl Hearing {
 
 struct NodeAgent {
     wire: Wire,
-    hearing: Hearing,
+    liveness: Liveness,
     has_sent_nic_addresses: bool,
     /// The counts in the latest heartbeat, whether it reported a long wait, and when it was sent.
-    beat: (Progress, bool, Instant),
-    awake: Awake,
+    heartbeat: (JoinCounts, bool, Instant),
+    clock: WaitClock,
 }
 
 /// Starts the node agent, which ends with the job. The root is on `host`.
 pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Result<()> {
-    let (job, beat) = (Arc::downgrade(job), (Progress::default(), false, Instant::now()));
-    let hearing = Hearing::new(is_launcher);
-    let mut node_agent =
-        NodeAgent { wire, hearing, has_sent_nic_addresses: false, beat, awake: Awake::new() };
+    let (job, heartbeat) = (Arc::downgrade(job), (JoinCounts::default(), false, Instant::now()));
+    let liveness = Liveness::new(is_launcher);
+    let mut node_agent = NodeAgent {
+        wire,
+        liveness,
+        has_sent_nic_addresses: false,
+        heartbeat,
+        clock: WaitClock::new(),
+    };
     let main = move || {
         let cause = loop {
             let Some(job) = job.upgrade() else { return };
@@ -83,7 +88,7 @@ pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Res
         };
         while let Some(job) = job.upgrade() {
             job.cluster().note_relayed();
-            if job.progress().needs_all(job.cluster().released(), is_launcher) {
+            if job.join_counts().needs_all(job.cluster().released(), is_launcher) {
                 job.raise(&lost(
                     &host,
                     &(0..job.pes()).filter(|&pe| job.node_of(pe) == 0).collect(),
@@ -95,14 +100,14 @@ pub fn start(job: &Arc<Job>, wire: Wire, host: String, is_launcher: bool) -> Res
             std::thread::sleep(TICK);
         }
     };
-    spawn("symheap delegate", Role::Helper, main).map(drop)
+    spawn("symheap agent", Role::Helper, main).map(drop)
 }
 
 impl NodeAgent {
     /// Exchanges pending messages with the root. Returns whether the job continues.
     fn step(&mut self, job: &Job) -> io::Result<bool> {
         let cluster = job.cluster();
-        if let Some(failure) = job.failure_here() {
+        if let Some(failure) = job.peek_failure() {
             self.wire.send(&Message::Failed(failure));
             // The root's reply means that all nodes have been told.
             let began = Instant::now();
@@ -113,14 +118,14 @@ impl NodeAgent {
             }
             return Ok(false);
         }
-        while let Some(message) = self.hearing.receive(&mut self.wire)? {
+        while let Some(message) = self.liveness.receive(&mut self.wire)? {
             match message {
                 Message::NicAddresses(words) => cluster.set_all_nic_addresses(
                     words.as_chunks().0.iter().map(|&nic_address| NicAddress::from(nic_address)),
                 ),
                 Message::Released(times) => cluster.release(times),
-                Message::Look => self.wire.send(&Message::Seen(Snapshot::take(job))),
-                Message::Tell => self.wire.send(&Message::Told(groups(job))),
+                Message::GetSnapshot => self.wire.send(&Message::Snapshot(Snapshot::take(job))),
+                Message::GetWaits => self.wire.send(&Message::Waits(groups(job))),
                 Message::Failed(failure) => {
                     job.raise(&failure);
                     return Ok(false);
@@ -136,14 +141,14 @@ impl NodeAgent {
                 job.local_pes().iter().flat_map(|&pe| cluster.nic_address(pe).words()).collect(),
             ));
         }
-        let (progress, (told, was_long, sent)) = (job.progress(), self.beat);
-        if progress != told || sent.elapsed() > BEAT {
-            let longest = self.awake.longest(job, job.local_pes().iter().copied());
+        let (join_counts, (told, was_long, sent)) = (job.join_counts(), self.heartbeat);
+        if join_counts != told || sent.elapsed() > HEARTBEAT {
+            let longest = self.clock.longest(job, job.local_pes().iter().copied());
             let is_long = longest.0 >= SUSPICIOUS;
-            if progress != told || is_long || was_long || self.hearing.is_launcher {
-                self.wire.send(&Message::Beat(progress, longest));
+            if join_counts != told || is_long || was_long || self.liveness.is_launcher {
+                self.wire.send(&Message::Heartbeat(join_counts, longest));
             }
-            self.beat = (progress, is_long, Instant::now());
+            self.heartbeat = (join_counts, is_long, Instant::now());
         }
         Ok(true)
     }

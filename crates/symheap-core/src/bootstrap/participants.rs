@@ -6,11 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use symheap_device::abi::MAX_PES;
 
-use super::message::{Charge, Hello, Seat};
+use super::message::{Assignment, Hello, LeaderInfo};
 use super::secret::Nonce;
 use crate::base::system::host_name;
 use crate::hang::name_all;
-use crate::job::Roster;
+use crate::job::NodeMap;
 use crate::{Result, ensure};
 
 pub struct Participants {
@@ -39,7 +39,7 @@ impl Participants {
         ensure!(
             quota <= MAX_PES,
             Limit,
-            "{noun} {group} has {quota} PEs, and one machine takes {MAX_PES}"
+            "{noun} {group} has {quota} PEs, and one node takes {MAX_PES}"
         );
         let (known, came) = &mut self.groups[group];
         ensure!(
@@ -67,8 +67,8 @@ impl Participants {
         self.groups.len()
     }
 
-    pub fn name(&self, guest: usize) -> String {
-        let Hello { group, host, .. } = &self.all[guest].0;
+    pub fn name(&self, index: usize) -> String {
+        let Hello { group, host, .. } = &self.all[index].0;
         format!("{} {group} on host {host}", self.noun)
     }
 
@@ -86,45 +86,44 @@ impl Participants {
 
     /// The assignments, in the order of [`all`](Self::all). PEs are numbered by group, and within a
     /// group by arrival.
-    pub fn seats(&self, nonce: Nonce) -> Result<Vec<Seat>> {
+    pub fn assignments(&self, nonce: Nonce) -> Result<Vec<Assignment>> {
         let mut order: Vec<_> = (0..self.all.len()).collect();
-        order.sort_by_key(|&guest| self.all[guest].0.group);
-        let (mut machines, mut node_of) = (HashMap::new(), Vec::new());
-        let (mut leaders, mut computers) =
-            (Vec::<(usize, usize)>::new(), HashMap::<_, usize>::new());
-        let mut seats: Vec<_> =
-            order.iter().map(|_| Seat { pes: 0..0, machine: 0, charge: None }).collect();
-        for guest in order {
-            let (hello, first) = (&self.all[guest].0, node_of.len());
-            Roster::check_total(first + hello.pes)?;
-            let machine = *machines.entry(hello.machine).or_insert(leaders.len());
-            match leaders.get_mut(machine) {
+        order.sort_by_key(|&index| self.all[index].0.group);
+        let (mut nodes, mut node_of) = (HashMap::new(), Vec::new());
+        let (mut leaders, mut hosts) = (Vec::<(usize, usize)>::new(), HashMap::<_, usize>::new());
+        let mut assignments: Vec<_> =
+            order.iter().map(|_| Assignment { pes: 0..0, node: 0, leader_info: None }).collect();
+        for index in order {
+            let (hello, first) = (&self.all[index].0, node_of.len());
+            NodeMap::check_total(first + hello.pes)?;
+            let node = *nodes.entry(hello.node_key).or_insert(leaders.len());
+            match leaders.get_mut(node) {
                 Some((_, followers)) => *followers += 1,
-                None => leaders.push((guest, 0)),
+                None => leaders.push((index, 0)),
             }
-            *computers.entry(hello.computer).or_default() += hello.pes;
-            node_of.resize(first + hello.pes, machine as u16);
-            seats[guest] = Seat { pes: first..node_of.len(), machine, charge: None };
+            *hosts.entry(hello.host_key).or_default() += hello.pes;
+            node_of.resize(first + hello.pes, node as u16);
+            assignments[index] = Assignment { pes: first..node_of.len(), node, leader_info: None };
         }
         let end = |ends: &Option<[SocketAddr; 2]>, side: usize| {
             Some(ends.as_ref()?[side].ip().to_canonical())
         };
         let is_outer = |address: &IpAddr| !address.is_loopback();
         let ours = self.all.iter().filter_map(|(_, ends)| end(ends, 0)).max_by_key(is_outer);
-        for (machine, (guest, followers)) in leaders.into_iter().enumerate() {
-            let (hello, ends) = &self.all[guest];
-            let roster = Roster {
+        for (node, (index, followers)) in leaders.into_iter().enumerate() {
+            let (hello, ends) = &self.all[index];
+            let node_map = NodeMap {
                 node_of: node_of.clone(),
-                machine,
-                neighbours: computers[&hello.computer],
+                node,
+                pes_sharing_cores: hosts[&hello.host_key],
             };
-            roster.check()?;
+            node_map.check()?;
             let address =
                 end(ends, 1).filter(is_outer).or(ours).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            seats[guest].charge =
-                Some(Charge { roster, followers, address, nonce, host: host_name() });
+            assignments[index].leader_info =
+                Some(LeaderInfo { node_map, followers, address, nonce, host: host_name() });
         }
-        Ok(seats)
+        Ok(assignments)
     }
 }
 
@@ -133,16 +132,16 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::bootstrap::message::{LIMIT, Message, STRANGERS_LIMIT};
+    use crate::bootstrap::message::{LIMIT, Message, UNAUTHENTICATED_LIMIT};
 
-    fn hello(group: usize, groups: usize, pes: usize, machine: u64) -> Hello {
+    fn hello(group: usize, groups: usize, pes: usize, node_key: u64) -> Hello {
         Hello {
             group,
             groups,
             quota: pes,
             pes,
-            machine,
-            computer: machine,
+            node_key,
+            host_key: node_key,
             host: "a".into(),
             is_launcher: false,
         }
@@ -154,22 +153,26 @@ mod tests {
         (0..10_000).rev().for_each(|pe| {
             participants.admit(hello(pe, 10_000, 1, pe as u64 % 1250), None).unwrap()
         });
-        let seats = participants.seats([0; 16]).unwrap();
+        let assignments = participants.assignments([0; 16]).unwrap();
         assert!(
-            seats
+            assignments
                 .iter()
                 .rev()
                 .enumerate()
-                .all(|(pe, seat)| seat.pes == (pe..pe + 1) && seat.machine == pe % 1250)
+                .all(|(pe, assignment)| assignment.pes == (pe..pe + 1)
+                    && assignment.node == pe % 1250)
         );
-        let charges: Vec<_> = seats.iter().filter_map(|seat| seat.charge.as_ref()).collect();
-        assert!(charges.len() == 1250 && charges.iter().all(|charge| charge.followers == 7));
+        let leaders: Vec<_> =
+            assignments.iter().filter_map(|assignment| assignment.leader_info.as_ref()).collect();
+        assert!(
+            leaders.len() == 1250 && leaders.iter().all(|leader_info| leader_info.followers == 7)
+        );
     }
 
     #[test]
     fn a_length_past_the_limit_is_refused_at_once() {
-        let mut bytes = (STRANGERS_LIMIT as u32 + 1).to_le_bytes().to_vec();
-        assert!(Message::decode(&mut bytes, STRANGERS_LIMIT).is_err());
+        let mut bytes = (UNAUTHENTICATED_LIMIT as u32 + 1).to_le_bytes().to_vec();
+        assert!(Message::decode(&mut bytes, UNAUTHENTICATED_LIMIT).is_err());
         assert!(matches!(Message::decode(&mut bytes, LIMIT), Ok(None)));
     }
 
@@ -182,7 +185,7 @@ mod tests {
             Message::Hello([1; 16], [2; 32], hello(0, 2, 3, 7)),
             Message::Hello([1; 16], [2; 32], hello(1, 2, 200, 7)),
             Message::Refused("no".into()),
-            Message::Seat(participants.seats([3; 16]).unwrap().remove(0)),
+            Message::Assignment(participants.assignments([3; 16]).unwrap().remove(0)),
             Message::NicAddresses(vec![u64::MAX; 5]),
         ];
         let encode = |message: Message| {
@@ -223,7 +226,7 @@ mod tests {
         #[test]
         fn fuzz(parts in proptest::collection::vec(prop_oneof![9 => damaged(), 1 => any::<Vec<u8>>()], 1..4)) {
             let (mut bytes, mut participants) = (parts.concat(), Participants::new("node", 2));
-            while let Ok(Some(message)) = Message::decode(&mut bytes, STRANGERS_LIMIT) {
+            while let Ok(Some(message)) = Message::decode(&mut bytes, UNAUTHENTICATED_LIMIT) {
                 let mut again = Vec::new();
                 message.encode(&mut again);
                 prop_assert!(matches!(Message::decode(&mut again, LIMIT), Ok(Some(_))) && again.is_empty());
@@ -231,9 +234,9 @@ mod tests {
                     let _ = participants.admit(hello, None);
                 }
             }
-            if let (true, Ok(mut seats)) = (participants.are_all_here(), participants.seats([0; 16])) {
-                seats.sort_by_key(|seat| seat.pes.start);
-                prop_assert!(seats.windows(2).all(|pair| pair[0].pes.end == pair[1].pes.start));
+            if let (true, Ok(mut assignments)) = (participants.are_all_here(), participants.assignments([0; 16])) {
+                assignments.sort_by_key(|assignment| assignment.pes.start);
+                prop_assert!(assignments.windows(2).all(|pair| pair[0].pes.end == pair[1].pes.start));
             }
         }
     }

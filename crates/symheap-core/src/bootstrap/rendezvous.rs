@@ -3,11 +3,11 @@
 use super::id::UniqueId;
 use super::secret::Secret;
 use crate::base::system::random;
-use crate::job::Roster;
+use crate::job::NodeMap;
 use crate::{Result, ensure};
 
 #[derive(Clone, PartialEq, Eq)]
-pub(super) enum Venue {
+pub(super) enum RootAddress {
     /// A unique id, and whether the job has several nodes if that is known.
     Id(UniqueId, Option<bool>),
     /// A host and a port.
@@ -18,7 +18,7 @@ pub(super) enum Venue {
 /// participants.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rendezvous {
-    pub(super) venue: Venue,
+    pub(super) root_address: RootAddress,
     pub(super) secret: Secret,
     /// This process's rank, or the number of its node.
     pub group: usize,
@@ -38,7 +38,7 @@ impl Rendezvous {
         );
         let id = UniqueId::from_bytes(id.as_bytes()).map_err(|error| error.on(rank as usize))?;
         Ok(Self {
-            venue: Venue::Id(id, None),
+            root_address: RootAddress::Id(id, None),
             secret: id.secret(),
             group: rank as usize,
             groups: size as usize,
@@ -49,7 +49,7 @@ impl Rendezvous {
     /// Records whether the job has several nodes, so that the root knows whether to open a TCP
     /// port.
     pub fn knowing(mut self, is_multi_node: bool) -> Self {
-        if let Venue::Id(_, known) = &mut self.venue {
+        if let RootAddress::Id(_, known) = &mut self.root_address {
             *known = Some(is_multi_node);
         }
         self
@@ -64,7 +64,7 @@ impl Rendezvous {
         quota: Option<usize>,
     ) -> Self {
         Self {
-            venue: Venue::Server(server.into()),
+            root_address: RootAddress::Server(server.into()),
             secret: Secret::new(secret),
             group,
             groups,
@@ -74,10 +74,10 @@ impl Rendezvous {
 
     /// Splits `pes` PEs of this process into simulated nodes. Returns each node's rendezvous and
     /// number of PEs.
-    pub fn pretend(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
-        Roster::check_total(pes)?;
-        Roster::check_count(pes.div_ceil(nodes))?;
-        let (id, nodes) = (UniqueId::on_this_machine(random()?), nodes.min(pes));
+    pub fn simulate(nodes: usize, pes: usize) -> Result<Vec<(Self, usize)>> {
+        NodeMap::check_total(pes)?;
+        NodeMap::check_count(pes.div_ceil(nodes))?;
+        let (id, nodes) = (UniqueId::local_only(random()?), nodes.min(pes));
         let first = Self::new(&id, 0, nodes as isize)?.knowing(false);
         let share = |node: usize| ((node + 1) * pes).div_ceil(nodes) - (node * pes).div_ceil(nodes);
         Ok((0..nodes)
@@ -86,7 +86,7 @@ impl Rendezvous {
     }
 
     /// How many PEs a process gets that asks for `pes`. A launcher's rank is always one PE.
-    pub(super) fn brings(&self, pes: usize) -> usize {
+    pub(super) fn pes_for(&self, pes: usize) -> usize {
         if self.quota.is_some() { pes } else { 1 }
     }
 }

@@ -7,25 +7,25 @@
 use std::time::{Duration, Instant};
 
 use super::message::{Hello, Message};
-use super::node_agent::{BEAT, Hearing, lost};
+use super::node_agent::{HEARTBEAT, Liveness, lost};
 use super::wire;
 use super::wire::Wire;
 use crate::base::members::PeSet;
-use crate::base::settings::Patience;
+use crate::base::settings::WaitLimits;
 use crate::hang::{DeadlockDetector, Diagnosis, Group, Snapshot, render};
-use crate::job::{Failure, NicAddress, Progress};
+use crate::job::{Failure, JoinCounts, NicAddress};
 
 /// How long a hang report waits for a node's part.
 const ANSWER: Duration = Duration::from_secs(2);
 
-pub struct Machine {
+pub struct Node {
     /// `None` once the node has disconnected.
     wire: Option<Wire>,
     hello: Hello,
     pes: PeSet,
-    hearing: Hearing,
+    liveness: Liveness,
     nic_addresses: Option<Vec<u64>>,
-    progress: Progress,
+    join_counts: JoinCounts,
     longest: (u64, usize),
     snapshot: Option<Snapshot>,
     groups: Option<Vec<Group>>,
@@ -34,17 +34,17 @@ pub struct Machine {
     loss: Option<Failure>,
 }
 
-impl Machine {
+impl Node {
     pub fn new(wire: Wire, hello: Hello, pes: PeSet) -> Self {
-        let (nic_addresses, progress, longest, snapshot, groups, loss) = Default::default();
-        let hearing = Hearing::new(hello.is_launcher);
+        let (nic_addresses, join_counts, longest, snapshot, groups, loss) = Default::default();
+        let liveness = Liveness::new(hello.is_launcher);
         Self {
             wire: Some(wire),
             hello,
             pes,
-            hearing,
+            liveness,
             nic_addresses,
-            progress,
+            join_counts,
             longest,
             snapshot,
             groups,
@@ -58,16 +58,16 @@ impl Machine {
 
     fn listen(&mut self) -> Result<(), Failure> {
         while let Some(wire) = &mut self.wire {
-            match self.hearing.receive(wire) {
+            match self.liveness.receive(wire) {
                 Ok(None) => break,
                 Ok(Some(Message::NicAddresses(nic_addresses))) => {
                     self.nic_addresses = Some(nic_addresses)
                 }
-                Ok(Some(Message::Beat(progress, longest))) => {
-                    (self.progress, self.longest) = (progress, longest)
+                Ok(Some(Message::Heartbeat(join_counts, longest))) => {
+                    (self.join_counts, self.longest) = (join_counts, longest)
                 }
-                Ok(Some(Message::Seen(snapshot))) => self.snapshot = Some(snapshot),
-                Ok(Some(Message::Told(groups))) => self.groups = Some(groups),
+                Ok(Some(Message::Snapshot(snapshot))) => self.snapshot = Some(snapshot),
+                Ok(Some(Message::Waits(groups))) => self.groups = Some(groups),
                 Ok(Some(Message::Failed(failure))) => return Err(failure),
                 Ok(Some(_)) => {}
                 Err(cause) => {
@@ -80,46 +80,41 @@ impl Machine {
 }
 
 /// What the root has asked the nodes for.
-enum Inquiry {
+enum Query {
     /// Nothing since this time.
-    Rest(Instant),
+    Idle(Instant),
     Snapshots,
     Reports(Diagnosis, Instant),
 }
 
 struct Root {
-    machines: Vec<Machine>,
-    judge: DeadlockDetector,
-    inquiry: Inquiry,
+    nodes: Vec<Node>,
+    detector: DeadlockDetector,
+    query: Query,
     released: u32,
-    beaten: Instant,
+    last_heartbeat: Instant,
     warned: Option<Instant>,
 }
 
 /// Runs until the job has failed or all nodes have disconnected.
-pub fn run(machines: Vec<Machine>, patience: Patience) {
-    let (judge, now) = (DeadlockDetector::new(patience), Instant::now());
+pub fn run(nodes: Vec<Node>, wait_limits: WaitLimits) {
+    let (detector, now) = (DeadlockDetector::new(wait_limits), Instant::now());
     let mut root = Root {
-        machines,
-        judge,
-        inquiry: Inquiry::Rest(now),
+        nodes,
+        detector,
+        query: Query::Idle(now),
         released: 0,
-        beaten: now,
+        last_heartbeat: now,
         warned: None,
     };
-    while root.machines.iter().any(|machine| machine.wire.is_some()) {
-        wire::wait(
-            root.machines.iter().flat_map(|machine| &machine.wire).map(Wire::readiness),
-            BEAT,
-        );
+    while root.nodes.iter().any(|node| node.wire.is_some()) {
+        wire::wait(root.nodes.iter().flat_map(|node| &node.wire).map(Wire::readiness), HEARTBEAT);
         if let Err(failure) = root.step() {
             root.tell_all(&Message::Failed(failure));
             // Closing a connection with unread data would discard what it has yet to deliver.
             let began = Instant::now();
-            while began.elapsed() < ANSWER
-                && root.machines.iter().any(|machine| machine.wire.is_some())
-            {
-                root.machines.iter_mut().for_each(|machine| _ = machine.listen());
+            while began.elapsed() < ANSWER && root.nodes.iter().any(|node| node.wire.is_some()) {
+                root.nodes.iter_mut().for_each(|node| _ = node.listen());
                 std::thread::sleep(Duration::from_millis(5));
             }
             return;
@@ -131,21 +126,21 @@ impl Root {
     /// Sends `message` to all nodes. Node 0 comes last, since this thread may end with that node's
     /// process once it has been told.
     fn tell_all(&mut self, message: &Message) {
-        self.machines
+        self.nodes
             .iter_mut()
             .rev()
-            .flat_map(|machine| &mut machine.wire)
+            .flat_map(|node| &mut node.wire)
             .for_each(|wire| wire.send(message));
     }
 
     fn step(&mut self) -> Result<(), Failure> {
-        self.machines.iter_mut().try_for_each(Machine::listen)?;
-        if self.machines.iter().all(|machine| machine.nic_addresses.is_some()) {
+        self.nodes.iter_mut().try_for_each(Node::listen)?;
+        if self.nodes.iter().all(|node| node.nic_addresses.is_some()) {
             let mut nic_addresses = Vec::new();
-            for machine in &mut self.machines {
-                let own = machine.nic_addresses.take().unwrap_or_default();
+            for node in &mut self.nodes {
+                let own = node.nic_addresses.take().unwrap_or_default();
                 nic_addresses.extend(
-                    machine.pes.iter().zip(own.as_chunks::<{ NicAddress::WORDS }>().0.to_vec()),
+                    node.pes.iter().zip(own.as_chunks::<{ NicAddress::WORDS }>().0.to_vec()),
                 );
             }
             nic_addresses.sort_by_key(|&(pe, _)| pe);
@@ -153,73 +148,67 @@ impl Root {
                 nic_addresses.into_iter().flat_map(|(_, nic_address)| nic_address).collect(),
             ));
         }
-        let progress = Progress::of_all(self.machines.iter().map(|machine| machine.progress));
-        if progress.left > self.released
-            || self.machines[0].hello.is_launcher && self.beaten.elapsed() > Hearing::PULSE
+        let join_counts = JoinCounts::of_all(self.nodes.iter().map(|node| node.join_counts));
+        if join_counts.left > self.released
+            || self.nodes[0].hello.is_launcher && self.last_heartbeat.elapsed() > Liveness::INTERVAL
         {
-            (self.released, self.beaten) = (progress.left.max(self.released), Instant::now());
+            (self.released, self.last_heartbeat) =
+                (join_counts.left.max(self.released), Instant::now());
             self.tell_all(&Message::Released(self.released));
         }
-        let matters =
-            |machine: &&Machine| progress.needs_all(self.released, machine.hello.is_launcher);
-        match self.machines.iter().filter(matters).find_map(|machine| machine.loss.clone()) {
+        let matters = |node: &&Node| join_counts.needs_all(self.released, node.hello.is_launcher);
+        match self.nodes.iter().filter(matters).find_map(|node| node.loss.clone()) {
             Some(loss) => Err(loss),
-            None => self.inquire(),
+            None => self.check_for_hangs(),
         }
     }
 
-    fn inquire(&mut self) -> Result<(), Failure> {
-        let waits = self.machines.iter().map(|machine| machine.longest);
+    fn check_for_hangs(&mut self) -> Result<(), Failure> {
+        let waits = self.nodes.iter().map(|node| node.longest);
         let (waited, pe) =
             waits.max_by_key(|&(waited, pe)| (waited, std::cmp::Reverse(pe))).unwrap_or_default();
-        let verdict = match &self.inquiry {
-            Inquiry::Rest(since) if since.elapsed() < BEAT => return Ok(()),
-            Inquiry::Rest(_) if self.judge.suspects(waited) => {
-                self.inquiry = Inquiry::Snapshots;
-                self.tell_all(&Message::Look);
+        let diagnosis = match &self.query {
+            Query::Idle(since) if since.elapsed() < HEARTBEAT => return Ok(()),
+            Query::Idle(_) if self.detector.suspects(waited) => {
+                self.query = Query::Snapshots;
+                self.tell_all(&Message::GetSnapshot);
                 return Ok(());
             }
-            Inquiry::Snapshots
-                if self.machines.iter().all(|machine| machine.snapshot.is_some()) =>
-            {
-                let snapshot = Snapshot::join(
-                    self.machines.iter_mut().filter_map(|machine| machine.snapshot.take()),
-                );
-                self.inquiry = Inquiry::Rest(Instant::now());
-                self.judge.prove(snapshot, (waited, pe))
+            Query::Snapshots if self.nodes.iter().all(|node| node.snapshot.is_some()) => {
+                let snapshot =
+                    Snapshot::join(self.nodes.iter_mut().filter_map(|node| node.snapshot.take()));
+                self.query = Query::Idle(Instant::now());
+                self.detector.prove(snapshot, (waited, pe))
             }
-            Inquiry::Reports(verdict, since) => {
-                if since.elapsed() > ANSWER
-                    || self.machines.iter().all(|machine| machine.groups.is_some())
-                {
-                    let verdict = verdict.clone();
-                    self.inquiry = Inquiry::Rest(Instant::now());
-                    return verdict.pronounce(|headline| self.report(headline));
+            Query::Reports(diagnosis, since) => {
+                if since.elapsed() > ANSWER || self.nodes.iter().all(|node| node.groups.is_some()) {
+                    let diagnosis = diagnosis.clone();
+                    self.query = Query::Idle(Instant::now());
+                    return diagnosis.apply(|headline| self.report(headline));
                 }
                 return Ok(());
             }
             _ => None,
         };
         let since_warning = self.warned.map(|warned| warned.elapsed().as_nanos() as u64);
-        if let Some(verdict) =
-            verdict.or_else(|| self.judge.time((waited, pe), || waited, since_warning))
+        if let Some(diagnosis) =
+            diagnosis.or_else(|| self.detector.time((waited, pe), || waited, since_warning))
         {
             self.warned = Some(Instant::now());
-            self.inquiry = Inquiry::Reports(verdict, Instant::now());
-            self.machines.iter_mut().for_each(|machine| machine.groups = None);
-            self.tell_all(&Message::Tell);
+            self.query = Query::Reports(diagnosis, Instant::now());
+            self.nodes.iter_mut().for_each(|node| node.groups = None);
+            self.tell_all(&Message::GetWaits);
         }
         Ok(())
     }
 
     fn report(&mut self, headline: &str) -> String {
-        let part = |machine: &mut Machine| {
-            machine.snapshot = None;
-            let silent = || {
-                vec![Group::of(&machine.pes, format!("no answer from host {}", machine.hello.host))]
-            };
-            machine.groups.take().unwrap_or_else(silent)
+        let part = |node: &mut Node| {
+            node.snapshot = None;
+            let silent =
+                || vec![Group::of(&node.pes, format!("no answer from host {}", node.hello.host))];
+            node.groups.take().unwrap_or_else(silent)
         };
-        render(headline, self.machines.iter_mut().flat_map(part))
+        render(headline, self.nodes.iter_mut().flat_map(part))
     }
 }

@@ -6,10 +6,10 @@ use super::rendezvous::Rendezvous;
 use crate::base::settings::{Settings, TcpSettings};
 use crate::{Error, ErrorKind, Result, ensure};
 
-/// How the nodes of a job meet over TCP: see `Start::tcp`. What is not given
-/// comes from the environment.
+/// How the nodes of a job meet over TCP: see `Start::tcp`. Whatever is not set here comes from the
+/// environment.
 ///
-/// Each node is a machine of the job, and its PEs are numbered after those of the nodes before it.
+/// Each node's PEs are numbered after those of the nodes before it.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Tcp(TcpSettings);
@@ -52,7 +52,7 @@ impl Tcp {
     }
 
     /// Returns the server and the secret. If one is missing, the error says `why` they are needed.
-    fn venue(&self, why: &str) -> Result<(String, Vec<u8>)> {
+    fn root_address(&self, why: &str) -> Result<(String, Vec<u8>)> {
         let set = Settings::from_env()?.tcp;
         let lacks =
             |what: &str| Error::new(ErrorKind::Invalid, format!("{why}, which needs {what}"));
@@ -73,7 +73,8 @@ impl Tcp {
 
     /// The rendezvous for processes that a launcher has given ranks.
     pub(super) fn of_ranks(&self, rank: [usize; 2], why: &str) -> Result<Rendezvous> {
-        self.venue(why).map(|(server, secret)| Rendezvous::at_server(&server, &secret, rank, None))
+        self.root_address(why)
+            .map(|(server, secret)| Rendezvous::at_server(&server, &secret, rank, None))
     }
 
     #[doc(hidden)]
@@ -94,10 +95,10 @@ impl Tcp {
         let (id, quota) = (id.unwrap_or(0), self.0.pes_per_node.or(set.pes_per_node).unwrap_or(0));
         ensure!(id < nodes, Invalid, "node {id} is out of range for a job of {nodes} nodes");
         if nodes == 1 && quota == 0 {
-            return Ok(Rendezvous::pretend(1, 1)?.remove(0).0);
+            return Ok(Rendezvous::simulate(1, 1)?.remove(0).0);
         }
         let (server, secret) =
-            self.venue(&format!("node {id}: it is in a job of {nodes} nodes"))?;
+            self.root_address(&format!("node {id}: it is in a job of {nodes} nodes"))?;
         Ok(Rendezvous::at_server(&server, &secret, [id, nodes], Some(quota)))
     }
 }

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-use super::message::{Message, STRANGERS_LIMIT};
+use super::message::{Message, UNAUTHENTICATED_LIMIT};
 
 /// A node that is silent for this long is lost.
 pub const SILENCE: Duration = Duration::from_secs(8);
@@ -55,7 +55,7 @@ impl Wire {
             socket,
             incoming: Vec::new(),
             outgoing: Vec::new(),
-            limit: STRANGERS_LIMIT,
+            limit: UNAUTHENTICATED_LIMIT,
             ends: None,
         }
     }

@@ -87,7 +87,7 @@ pub trait Backend: Send + Sync {
     ///
     /// # Safety
     /// `native` is a queue of this GPU that outlives the result.
-    unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>>;
+    unsafe fn adopt_queue(&self, native: *mut c_void) -> Result<Arc<dyn Queue>>;
     /// Loads a kernel for the PE with this `handle`. `queue` must be idle.
     fn load(
         &self,

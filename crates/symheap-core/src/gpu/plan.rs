@@ -52,7 +52,7 @@ pub struct Plan {
     pub picks: Vec<Option<Pick>>,
     pes: Range<usize>,
     /// The local rank of the first of `pes`.
-    slot: usize,
+    first_local_rank: usize,
     /// The names of the GPUs that seem to be present, or why there are none.
     pub gpus: Result<Vec<String>, String>,
     pub may_emulate: bool,
@@ -130,11 +130,12 @@ impl Plan {
                 }
             }
         };
-        let (pes, slot) = (membership.pes.clone(), membership.job.local_rank(membership.pes.start));
+        let (pes, first_local_rank) =
+            (membership.pes.clone(), membership.job.local_rank(membership.pes.start));
         Ok(Self {
             picks: pes.clone().map(pick).collect::<Result<_>>()?,
             pes,
-            slot,
+            first_local_rank,
             gpus,
             may_emulate,
         })
@@ -150,7 +151,7 @@ impl Plan {
                 let number = if let Pick::Number(number) = pick {
                     number
                 } else {
-                    (self.slot + pe - self.pes.start) % gpus.len()
+                    (self.first_local_rank + pe - self.pes.start) % gpus.len()
                 };
                 vec![hash(&gpus[number]), hash(gpus)]
             }

@@ -14,28 +14,28 @@ use super::name_pes;
 use crate::base::members::PeSet;
 use crate::job::{Job, Needs, State};
 
-type Pulses = Vec<(u64, u32)>;
+type Counters = Vec<(u64, u32)>;
 /// As in [`Traffic`](crate::job::wait_table::Traffic).
 type Counts = [[u64; 2]; 2];
 
 /// The state of one PE. Reading all PEs takes time, so its counters and its traffic are read both
 /// before and after.
 #[derive(Serialize, Deserialize)]
-struct Seen {
+struct PeSnapshot {
     pe: usize,
     state: State,
-    still: u64,
-    cornered: u64,
+    stuck_hash: u64,
+    collective_hash: u64,
     /// Each wait's holder, and who can end the wait.
-    cards: Vec<(u64, Needs)>,
-    pulses: [Pulses; 2],
+    records: Vec<(u64, Needs)>,
+    counters: [Counters; 2],
     traffic: [Counts; 2],
 }
 
 /// The state of the PEs of one node, or of the whole job, in PE order.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
-    pes: Vec<Seen>,
+    pes: Vec<PeSnapshot>,
 }
 
 pub enum Deadlock {
@@ -44,7 +44,7 @@ pub enum Deadlock {
     /// These PEs' collectives wait for each other.
     Cycle(PeSet),
     /// The first PE has left the job, and the second waits for it.
-    Desertion([usize; 2]),
+    LeftEarly([usize; 2]),
 }
 
 impl Deadlock {
@@ -54,7 +54,7 @@ impl Deadlock {
             Self::Cycle(pes) => {
                 format!("deadlock: the collectives of {} wait for each other", name_pes(pes))
             }
-            Self::Desertion([_, waiter]) => {
+            Self::LeftEarly([_, waiter]) => {
                 format!("left the job while PE {waiter} waits for it in a collective")
             }
         }
@@ -64,34 +64,36 @@ impl Deadlock {
         match self {
             Self::Total => None,
             Self::Cycle(pes) => Some(pes.first()),
-            Self::Desertion([pe, _]) => Some(*pe),
+            Self::LeftEarly([pe, _]) => Some(*pe),
         }
     }
 }
 
 impl Snapshot {
     pub fn take(job: &Job) -> Self {
-        let desks = || job.local_pes().iter().map(|&pe| job.pe_waits(pe));
-        let before: Vec<_> = desks().map(|pe_waits| pe_waits.traffic.read()).collect();
-        let before: Vec<_> = desks().map(|pe_waits| pe_waits.pulses()).zip(before).collect();
-        let see = |(&pe, (pulses, traffic))| Seen {
+        let all_waits = || job.local_pes().iter().map(|&pe| job.pe_waits(pe));
+        let before: Vec<_> = all_waits().map(|pe_waits| pe_waits.traffic.read()).collect();
+        let before: Vec<_> = all_waits().map(|pe_waits| pe_waits.counters()).zip(before).collect();
+        let see = |(&pe, (counters, traffic))| PeSnapshot {
             pe,
             state: job.state(pe),
-            still: job.pe_waits(pe).still.load(SeqCst),
-            cornered: job.pe_waits(pe).cornered.load(SeqCst),
-            cards: job
+            stuck_hash: job.pe_waits(pe).stuck_hash.load(SeqCst),
+            collective_hash: job.pe_waits(pe).collective_hash.load(SeqCst),
+            records: job
                 .pe_waits(pe)
-                .cards()
+                .records()
                 .into_iter()
-                .map(|card| (card.holder, card.needs))
+                .map(|record| (record.holder, record.needs))
                 .collect(),
-            pulses: [pulses, Vec::new()],
+            counters: [counters, Vec::new()],
             traffic: [traffic; 2],
         };
         let mut pes: Vec<_> = job.local_pes().iter().zip(before).map(see).collect();
-        pes.iter_mut().zip(desks()).for_each(|(seen, pe_waits)| seen.pulses[1] = pe_waits.pulses());
         pes.iter_mut()
-            .zip(desks())
+            .zip(all_waits())
+            .for_each(|(seen, pe_waits)| seen.counters[1] = pe_waits.counters());
+        pes.iter_mut()
+            .zip(all_waits())
             .for_each(|(seen, pe_waits)| seen.traffic[1] = pe_waits.traffic.read());
         Self { pes }
     }
@@ -105,18 +107,18 @@ impl Snapshot {
 
     /// Whether `pe` has had the same waits since `earlier`, and the same nonzero `hash` from its
     /// thread scans.
-    fn is_stuck(&self, earlier: &Self, pe: usize, mark: fn(&Seen) -> u64) -> bool {
+    fn is_stuck(&self, earlier: &Self, pe: usize, hash: fn(&PeSnapshot) -> u64) -> bool {
         let (then, now) = (&earlier.pes[pe], &self.pes[pe]);
-        let (from, to) = (&then.pulses[1], &now.pulses[0]);
+        let (from, to) = (&then.counters[1], &now.counters[0]);
         // A counter must advance twice: the first increment may end a poll or scan that began
         // before `earlier`.
-        let has_gone_on = |(from, to): (&(u64, u32), &(u64, u32))| {
+        let has_advanced = |(from, to): (&(u64, u32), &(u64, u32))| {
             from.0 == to.0 && to.1.wrapping_sub(from.1) >= 2
         };
-        (now.state, mark(now), &now.cards) == (State::Joined, mark(then), &then.cards)
-            && mark(now) != 0
-            && [from.len(), to.len()] == [1 + now.cards.len(); 2]
-            && from.iter().zip(to).all(has_gone_on)
+        (now.state, hash(now), &now.records) == (State::Joined, hash(then), &then.records)
+            && hash(now) != 0
+            && [from.len(), to.len()] == [1 + now.records.len(); 2]
+            && from.iter().zip(to).all(has_advanced)
     }
 
     /// Whether no message of this `kind` has been in flight between nodes since before `earlier`.
@@ -134,32 +136,32 @@ impl Snapshot {
     pub fn deadlock_since(&self, earlier: &Self) -> Option<Deadlock> {
         self.is_silent(earlier, 0).then_some(())?;
         let all = 0..self.pes.len();
-        let needs = |pe: usize| self.pes[pe].cards.iter().map(|(_, needs)| needs);
+        let needs = |pe: usize| self.pes[pe].records.iter().map(|(_, needs)| needs);
         // A PE that has left may join again, but only together with all the others.
         let is_out = |pe: usize| matches!(earlier.pes[pe].state, State::Left | State::Gone);
-        let deserter = |waiter| {
+        let left_early = |waiter| {
             let missing = needs(waiter)
                 .filter_map(|needs| if let Needs::All(pes) = needs { Some(pes) } else { None });
             missing
                 .flat_map(PeSet::iter)
                 .find(|&pe| is_out(pe))
-                .map(|pe| Deadlock::Desertion([pe, waiter]))
+                .map(|pe| Deadlock::LeftEarly([pe, waiter]))
         };
         if let Some(found) =
-            all.clone().filter(|&pe| self.is_stuck(earlier, pe, |_| 1)).find_map(deserter)
+            all.clone().filter(|&pe| self.is_stuck(earlier, pe, |_| 1)).find_map(left_early)
         {
             return Some(found);
         }
-        let is_still = |pe| {
-            (is_out(pe) || self.is_stuck(earlier, pe, |seen| seen.still))
+        let is_idle = |pe| {
+            (is_out(pe) || self.is_stuck(earlier, pe, |seen| seen.stuck_hash))
                 && needs(pe).all(|needs| *needs != Needs::Outside)
         };
-        if all.clone().all(is_still) && !all.clone().all(is_out) && self.is_silent(earlier, 1) {
+        if all.clone().all(is_idle) && !all.clone().all(is_out) && self.is_silent(earlier, 1) {
             return Some(Deadlock::Total);
         }
 
         let mut stuck: PeSet =
-            all.filter(|&pe| self.is_stuck(earlier, pe, |seen| seen.cornered)).collect();
+            all.filter(|&pe| self.is_stuck(earlier, pe, |seen| seen.collective_hash)).collect();
         loop {
             let is_hopeless = |needs: &Needs| match needs {
                 Needs::All(missing) => missing.iter().any(|pe| stuck.contains(pe)),
@@ -179,38 +181,38 @@ impl Snapshot {
 mod tests {
     use super::*;
 
-    /// PEs with one wait each, whose counters are at `pulse`. An empty list of PEs stands for a
+    /// PEs with one wait each, whose counters are at `count`. An empty list of PEs stands for a
     /// wait on a word.
-    fn snapshot(waits: &[Option<&[usize]>], pulse: u32) -> Snapshot {
+    fn snapshot(waits: &[Option<&[usize]>], count: u32) -> Snapshot {
         let see = |wait: &Option<&[usize]>| {
             let needs = wait.map(|pes| match pes {
                 [] => Needs::Anyone,
                 pes => Needs::All(pes.iter().copied().collect()),
             });
-            let pulses = [(0, pulse), (7, pulse)][..1 + usize::from(wait.is_some())].to_vec();
-            Seen {
+            let counters = [(0, count), (7, count)][..1 + usize::from(wait.is_some())].to_vec();
+            PeSnapshot {
                 pe: 0,
                 state: State::Joined,
-                still: needs.is_some().into(),
-                cornered: matches!(needs, Some(Needs::All(_))).into(),
-                cards: needs.map(|needs| (7, needs)).into_iter().collect(),
-                pulses: [pulses.clone(), pulses],
+                stuck_hash: needs.is_some().into(),
+                collective_hash: matches!(needs, Some(Needs::All(_))).into(),
+                records: needs.map(|needs| (7, needs)).into_iter().collect(),
+                counters: [counters.clone(), counters],
                 traffic: Default::default(),
             }
         };
         Snapshot { pes: waits.iter().map(see).collect() }
     }
 
-    fn verdict(waits: &[Option<&[usize]>], pulses: u32) -> Option<String> {
-        let later = snapshot(waits, u32::MAX.wrapping_add(pulses));
+    fn diagnosis(waits: &[Option<&[usize]>], counters: u32) -> Option<String> {
+        let later = snapshot(waits, u32::MAX.wrapping_add(counters));
         later.deadlock_since(&snapshot(waits, u32::MAX)).map(|deadlock| deadlock.headline())
     }
 
     #[test]
     fn a_proof_needs_whole_polls() {
         let waits: [Option<&[usize]>; 2] = [Some(&[1]), Some(&[])];
-        assert_eq!(verdict(&waits, 1), None);
-        assert!(verdict(&waits, 2).is_some_and(|words| words.contains("every thread")));
+        assert_eq!(diagnosis(&waits, 1), None);
+        assert!(diagnosis(&waits, 2).is_some_and(|words| words.contains("every thread")));
     }
 
     #[test]
@@ -229,13 +231,13 @@ mod tests {
 
     #[test]
     fn a_cycle_is_found_beside_a_busy_pe() {
-        let found = verdict(&[Some(&[1, 3]), Some(&[0]), Some(&[3]), None], 2);
+        let found = diagnosis(&[Some(&[1, 3]), Some(&[0]), Some(&[3]), None], 2);
         assert!(found.is_some_and(|words| words.contains("of PE 0 and PE 1 wait")));
     }
 
     #[test]
     fn a_chain_to_a_busy_pe_is_no_deadlock() {
-        assert_eq!(verdict(&[Some(&[1]), Some(&[2]), None], 9), None);
-        assert_eq!(verdict(&[Some(&[1]), Some(&[]), None], 9), None);
+        assert_eq!(diagnosis(&[Some(&[1]), Some(&[2]), None], 9), None);
+        assert_eq!(diagnosis(&[Some(&[1]), Some(&[]), None], 9), None);
     }
 }

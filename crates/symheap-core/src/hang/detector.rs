@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Snapshot, activities};
-use crate::base::settings::Patience;
+use crate::base::settings::WaitLimits;
 use crate::base::system::{SECOND, now};
 use crate::job::{Failure, Job};
 
@@ -20,9 +20,9 @@ const SNAPSHOTS: usize = 16;
 
 /// Measures waits, leaving out the time for which this process was suspended. The range runs from
 /// the last resumption to the last measurement.
-pub struct Awake(Range<u64>);
+pub struct WaitClock(Range<u64>);
 
-impl Awake {
+impl WaitClock {
     pub fn new() -> Self {
         Self(now()..now())
     }
@@ -48,7 +48,7 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// Prints a warning, or returns the job's failure. `report` expands the headline to the full
     /// text.
-    pub fn pronounce(self, report: impl FnOnce(&str) -> String) -> Result<(), Failure> {
+    pub fn apply(self, report: impl FnOnce(&str) -> String) -> Result<(), Failure> {
         let Self { pe, headline, is_fatal } = self;
         if is_fatal {
             return Err(Failure::new(pe, report(&headline)));
@@ -61,18 +61,18 @@ impl Diagnosis {
 /// Proves deadlocks and applies the time limits. Each method takes the longest wait that its caller
 /// knows of.
 pub struct DeadlockDetector {
-    patience: Patience,
+    wait_limits: WaitLimits,
     snapshots: VecDeque<Snapshot>,
 }
 
 impl DeadlockDetector {
-    pub fn new(patience: Patience) -> Self {
-        Self { patience, snapshots: VecDeque::new() }
+    pub fn new(wait_limits: WaitLimits) -> Self {
+        Self { wait_limits, snapshots: VecDeque::new() }
     }
 
     /// Whether a wait of `waited` nanoseconds is worth a thread scan and a snapshot.
     pub fn suspects(&mut self, waited: u64) -> bool {
-        let suspects = waited >= SUSPICIOUS && self.patience.finds_deadlocks;
+        let suspects = waited >= SUSPICIOUS && self.wait_limits.finds_deadlocks;
         self.snapshots.truncate(if suspects { SNAPSHOTS - 1 } else { 0 });
         suspects
     }
@@ -98,14 +98,14 @@ impl DeadlockDetector {
         since_warning: Option<u64>,
     ) -> Option<Diagnosis> {
         let is_past = |limit: &Duration| Duration::from_nanos(waited) >= *limit;
-        if let Some(limit) = self.patience.timeout.filter(is_past) {
+        if let Some(limit) = self.wait_limits.timeout.filter(is_past) {
             return Some(Diagnosis {
                 pe,
                 headline: format!("has waited for {limit:?}, which is the SYMHEAP_TIMEOUT"),
                 is_fatal: true,
             });
         }
-        let limit = self.patience.warn_after.filter(is_past)?;
+        let limit = self.wait_limits.warn_after.filter(is_past)?;
         let headline =
             format!("has waited for {limit:?}, and goes on (SYMHEAP_TIMEOUT would end the job)");
         let is_new = since_warning.is_none_or(|since| longest() + SECOND / 2 < since);

@@ -16,7 +16,7 @@ mod thread_scan;
 mod watchdog;
 
 pub use deadlock::Snapshot;
-pub use detector::{Awake, DeadlockDetector, Diagnosis, SUSPICIOUS};
+pub use detector::{DeadlockDetector, Diagnosis, SUSPICIOUS, WaitClock};
 pub use report::{Group, activities, groups, name_all, name_pes, name_team, render};
 pub use thread_scan::{Role, is_library_thread, spawn};
 pub use watchdog::{GpuProbe, Watchdog};

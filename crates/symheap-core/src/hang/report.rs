@@ -43,11 +43,11 @@ impl fmt::Display for Activity {
 
 /// The long waits of `pe`: first its threads', then its kernels'.
 pub fn activities(job: &Job, pe: usize) -> Vec<Activity> {
-    let threads = job.pe_waits(pe).cards().into_iter().map(|card| Activity {
-        call: card.call,
-        text: card.text,
-        address: card.address,
-        waited: now().saturating_sub(card.since),
+    let threads = job.pe_waits(pe).records().into_iter().map(|record| Activity {
+        call: record.call,
+        text: record.text,
+        address: record.address,
+        waited: now().saturating_sub(record.since),
     });
     let mut threads: Vec<_> = threads.collect();
     threads.sort_by(|a, b| {

@@ -27,7 +27,7 @@ static BORROWED: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 impl Role {
     /// Runs `work` on the calling thread in this role.
-    pub fn play<T>(self, work: impl FnOnce() -> T) -> T {
+    pub fn run_as<T>(self, work: impl FnOnce() -> T) -> T {
         struct Part(u32);
         impl Drop for Part {
             fn drop(&mut self) {
@@ -81,7 +81,7 @@ pub fn spawn<T: Send + 'static>(
     let thread = thread::Builder::new().name(name.into());
     let main = move || {
         IS_OURS.set(true);
-        role.play(main)
+        role.run_as(main)
     };
     let _blocked = BlockedSignals::enter();
     thread.spawn(main).map_err(Error::system("start a thread"))
@@ -89,12 +89,12 @@ pub fn spawn<T: Send + 'static>(
 
 /// What the scan found a thread to be doing.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub enum Doing {
+pub enum ThreadState {
     /// It sleeps until another thread of this process wakes it. The value is its count of context
     /// switches.
     Parked(u64),
     /// It belongs to the CUDA driver.
-    Driving,
+    Driver,
     Busy,
 }
 
@@ -102,7 +102,7 @@ pub enum Doing {
 pub struct Thread {
     pub id: u32,
     pub is_stream: bool,
-    pub doing: Doing,
+    pub state: ThreadState,
 }
 
 /// All threads except helpers and those in `waiting`. Returns `None` if the list cannot be trusted,
@@ -115,7 +115,7 @@ pub fn threads(waiting: &[u32]) -> Option<Vec<Thread>> {
     let describe = |&id: &u32| Thread {
         id,
         is_stream: has(id, Role::Stream),
-        doing: doing(id, &ids).unwrap_or(Doing::Busy),
+        state: state(id, &ids).unwrap_or(ThreadState::Busy),
     };
     Some(others.map(describe).collect())
 }
@@ -159,18 +159,18 @@ fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
 }
 
-fn doing(id: u32, all: &[u32]) -> Option<Doing> {
+fn state(id: u32, all: &[u32]) -> Option<ThreadState> {
     let read = |file| fs::read_to_string(format!("/proc/self/task/{id}/{file}")).ok();
     // Read the status second. If its count of context switches is unchanged since the last scan,
     // the thread was in this system call throughout.
     let (call, status) = (read("syscall"), read("status")?);
     if is_drivers(field(&status, "Name")?) {
-        return Some(Doing::Driving);
+        return Some(ThreadState::Driver);
     }
     let switches = |kind| field(&status, kind)?.parse::<u64>().ok();
     let switches = switches("voluntary_ctxt_switches")? + switches("nonvoluntary_ctxt_switches")?;
     (field(&status, "State")?.starts_with('S') && is_parking(&call?, all)?)
-        .then_some(Doing::Parked(switches))
+        .then_some(ThreadState::Parked(switches))
 }
 
 /// Whether a thread name is the CUDA driver's. A program's threads inherit its name, which may also

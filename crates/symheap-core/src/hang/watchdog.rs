@@ -8,20 +8,22 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::kernel_waits::Listener;
+use super::kernel_waits::KernelWaitReader;
 use super::last_thread::exit_if_last;
 use super::stall::StallProbe;
-use super::thread_scan::{Doing, Thread};
-use super::{Awake, DeadlockDetector, Role, Snapshot, groups, render, spawn, stall, thread_scan};
+use super::thread_scan::{Thread, ThreadState};
+use super::{
+    DeadlockDetector, Role, Snapshot, WaitClock, groups, render, spawn, stall, thread_scan,
+};
 use crate::Result;
-use crate::base::settings::Patience;
+use crate::base::settings::WaitLimits;
 use crate::base::signals::SignalMask;
 use crate::base::system::hash;
 use crate::base::system::now;
-use crate::job::wait_table::Waiting;
+use crate::job::wait_table::WaitInfo;
 use crate::job::{Failure, Job, Needs, State};
 
-const BEAT: Duration = Duration::from_millis(200);
+const PERIOD: Duration = Duration::from_millis(200);
 
 /// What the watchdog asks of a real GPU. Both calls may block.
 pub trait GpuProbe: Send + Sync {
@@ -35,23 +37,23 @@ pub trait GpuProbe: Send + Sync {
 pub struct Watchdog(mpsc::Sender<StallProbe>);
 
 impl Watchdog {
-    pub fn start(job: &Arc<Job>, pes: Range<usize>, patience: Patience) -> Result<Self> {
+    pub fn start(job: &Arc<Job>, pes: Range<usize>, wait_limits: WaitLimits) -> Result<Self> {
         let (sender, gpus) = mpsc::channel::<StallProbe>();
-        let mut watch = Watch {
+        let mut watch = WatchdogLoop {
             job: Arc::clone(job),
-            listeners: pes.clone().map(|_| Listener::default()).collect(),
+            readers: pes.clone().map(|_| KernelWaitReader::default()).collect(),
             pes,
-            judge: DeadlockDetector::new(patience),
+            detector: DeadlockDetector::new(wait_limits),
             gpus: Vec::new(),
             stalls: Vec::new(),
             probe: None,
             idle_at: 0,
-            awake: Awake::new(),
+            clock: WaitClock::new(),
         };
         let mask = SignalMask::current();
         let main = move || {
             while !watch.job.has_failed() {
-                match gpus.recv_timeout(BEAT) {
+                match gpus.recv_timeout(PERIOD) {
                     Ok(probe) => {
                         watch.gpus.push(probe.gpu.clone());
                         watch.stalls.retain(|earlier| earlier.pe != probe.pe);
@@ -59,7 +61,7 @@ impl Watchdog {
                     }
                     Err(RecvTimeoutError::Timeout) => {
                         exit_if_last(mask);
-                        _ = watch.beat().map_err(|failure| watch.job.abort(failure))
+                        _ = watch.tick().map_err(|failure| watch.job.abort(failure))
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
@@ -67,7 +69,7 @@ impl Watchdog {
             // Kernels trap once a host has read the failure, and the program may be waiting for them.
             watch.job.failure();
         };
-        spawn("symheap watcher", Role::Helper, main).map(|_| Self(sender))
+        spawn("symheap watch", Role::Helper, main).map(|_| Self(sender))
     }
 
     /// Registers the real GPU of `pe`. Only the driver knows whether it still has work.
@@ -76,31 +78,31 @@ impl Watchdog {
     }
 }
 
-struct Watch {
+struct WatchdogLoop {
     job: Arc<Job>,
     pes: Range<usize>,
-    judge: DeadlockDetector,
-    listeners: Vec<Listener>,
+    detector: DeadlockDetector,
+    readers: Vec<KernelWaitReader>,
     gpus: Vec<Weak<dyn GpuProbe>>,
     stalls: Vec<StallProbe>,
     /// A thread that waits for the GPUs, with the hash of the thread scan that started it.
     probe: Option<(u64, JoinHandle<bool>)>,
     /// The hash of the last thread scan whose probe found the GPUs idle.
     idle_at: u64,
-    awake: Awake,
+    clock: WaitClock,
 }
 
 /// A hash that is never 0.
-fn mark(value: impl Hash) -> u64 {
+fn state_hash(value: impl Hash) -> u64 {
     hash(value) | 1
 }
 
-impl Watch {
-    fn beat(&mut self) -> Result<(), Failure> {
+impl WatchdogLoop {
+    fn tick(&mut self) -> Result<(), Failure> {
         let job = Arc::clone(&self.job);
         if job.uses_gpu() {
-            let mut listeners = self.pes.clone().zip(&mut self.listeners);
-            listeners.try_for_each(|(pe, listener)| listener.listen(&job, pe))?;
+            let mut readers = self.pes.clone().zip(&mut self.readers);
+            readers.try_for_each(|(pe, reader)| reader.poll(&job, pe))?;
         }
         for probe in &mut self.stalls {
             if probe.finds_stall(&job) {
@@ -108,67 +110,68 @@ impl Watch {
                 crate::say(&format!("warning: PE {}: {report}", probe.pe));
             }
         }
-        let own = self.awake.longest(&job, self.pes.clone());
-        let suspects = self.judge.suspects(own.0);
-        self.take_census(suspects);
+        let own = self.clock.longest(&job, self.pes.clone());
+        let suspects = self.detector.suspects(own.0);
+        self.scan_threads(suspects);
         if job.is_multi_node() {
             return Ok(());
         }
         let (warned, now) = (job.wait_table().warned.load(Relaxed), now());
-        let proven = suspects.then(|| self.judge.prove(Snapshot::take(&job), own)).flatten();
-        let longest = || self.awake.longest(&job, 0..job.pes()).0;
+        let proven = suspects.then(|| self.detector.prove(Snapshot::take(&job), own)).flatten();
+        let longest = || self.clock.longest(&job, 0..job.pes()).0;
         let since_warning = (warned != 0).then(|| now.saturating_sub(warned));
-        let verdict = proven.or_else(|| self.judge.time(own, longest, since_warning));
+        let diagnosis = proven.or_else(|| self.detector.time(own, longest, since_warning));
         let is_first =
             || job.wait_table().warned.compare_exchange(warned, now, Relaxed, Relaxed).is_ok();
-        let verdict = verdict.filter(|verdict| verdict.is_fatal || is_first());
-        verdict
-            .map_or(Ok(()), |verdict| verdict.pronounce(|headline| render(headline, groups(&job))))
+        let diagnosis = diagnosis.filter(|diagnosis| diagnosis.is_fatal || is_first());
+        diagnosis
+            .map_or(Ok(()), |diagnosis| diagnosis.apply(|headline| render(headline, groups(&job))))
     }
 
     /// Scans the threads, and publishes whether each of this process's PEs can make progress.
     /// Unless the scan `is_worthwhile`, they are assumed to.
-    fn take_census(&mut self, is_worthwhile: bool) {
+    fn scan_threads(&mut self, is_worthwhile: bool) {
         let job = Arc::clone(&self.job);
-        let desks: Vec<_> = self.pes.clone().map(|pe| job.pe_waits(pe)).collect();
-        let mut cards: Vec<_> = desks.iter().map(|pe_waits| pe_waits.cards()).collect();
-        let holders: Vec<_> = cards.iter().flatten().map(|card| card.holder).collect();
-        let waiting: Vec<_> = cards.iter().flatten().map(Waiting::thread).collect();
+        let all_waits: Vec<_> = self.pes.clone().map(|pe| job.pe_waits(pe)).collect();
+        let mut records: Vec<_> = all_waits.iter().map(|pe_waits| pe_waits.records()).collect();
+        let holders: Vec<_> = records.iter().flatten().map(|record| record.holder).collect();
+        let waiting: Vec<_> = records.iter().flatten().map(WaitInfo::thread).collect();
         let threads = is_worthwhile.then(|| thread_scan::threads(&waiting)).flatten();
 
         let blocked = threads
             .as_ref()
-            .filter(|threads| threads.iter().all(|thread| thread.doing != Doing::Busy));
-        desks.iter().for_each(|pe_waits| pe_waits.is_blocked.store(blocked.is_some(), Relaxed));
-        let still = blocked.map(|threads| (mark((&holders, threads)), threads));
-        let still = still.filter(|&(mark, threads)| self.has_no_gpu_work(mark, threads));
-        cards
+            .filter(|threads| threads.iter().all(|thread| thread.state != ThreadState::Busy));
+        all_waits.iter().for_each(|pe_waits| pe_waits.is_blocked.store(blocked.is_some(), Relaxed));
+        let stuck_hash = blocked.map(|threads| (state_hash((&holders, threads)), threads));
+        let stuck_hash = stuck_hash.filter(|&(hash, threads)| self.has_no_gpu_work(hash, threads));
+        records
             .iter_mut()
-            .for_each(|cards| cards.retain(|card| !thread_scan::is_stream(card.thread())));
-        let mains: Vec<_> = desks.iter().map(|pe_waits| pe_waits.thread.load(Relaxed)).collect();
-        for (i, pe_waits) in desks.iter().enumerate() {
-            let cornered =
-                threads.as_ref().and_then(|threads| cornered(i, &cards, &mains, threads));
-            pe_waits.still.store(still.map_or(0, |(mark, _)| mark), SeqCst);
-            pe_waits.cornered.store(cornered.unwrap_or(0), SeqCst);
-            pe_waits.beats.fetch_add(1, SeqCst);
+            .for_each(|records| records.retain(|record| !thread_scan::is_stream(record.thread())));
+        let mains: Vec<_> =
+            all_waits.iter().map(|pe_waits| pe_waits.thread.load(Relaxed)).collect();
+        for (i, pe_waits) in all_waits.iter().enumerate() {
+            let collective_hash =
+                threads.as_ref().and_then(|threads| collective_hash(i, &records, &mains, threads));
+            pe_waits.stuck_hash.store(stuck_hash.map_or(0, |(hash, _)| hash), SeqCst);
+            pe_waits.collective_hash.store(collective_hash.unwrap_or(0), SeqCst);
+            pe_waits.scans.fetch_add(1, SeqCst);
         }
     }
 
     /// Whether the GPUs have finished all work that was queued before the thread scan with this
     /// `hash`.
-    fn has_no_gpu_work(&mut self, mark: u64, threads: &[Thread]) -> bool {
+    fn has_no_gpu_work(&mut self, hash: u64, threads: &[Thread]) -> bool {
         self.gpus.retain(|gpu| gpu.strong_count() > 0);
         if self.gpus.is_empty() {
             // Another library may be using a GPU, which could be about to copy into the host heap.
-            return threads.iter().all(|thread| thread.doing != Doing::Driving);
+            return threads.iter().all(|thread| thread.state != ThreadState::Driver);
         }
         if let Some((probed, probe)) = self.probe.take_if(|(_, probe)| probe.is_finished())
             && probe.join().unwrap_or(false)
         {
             self.idle_at = probed;
         }
-        if self.probe.is_some() || self.idle_at == mark {
+        if self.probe.is_some() || self.idle_at == hash {
             return self.probe.is_none();
         }
         // Waiting for a whole GPU invalidates a graph capture, so do it only when all local PEs are
@@ -181,7 +184,7 @@ impl Watch {
         {
             let gpus: Vec<_> = self.gpus.iter().filter_map(Weak::upgrade).collect();
             let wait = move || gpus.iter().all(|gpu| gpu.finish_all().is_ok());
-            self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (mark, probe));
+            self.probe = spawn("symheap probe", Role::Helper, wait).ok().map(|probe| (hash, probe));
         }
         false
     }
@@ -191,17 +194,24 @@ impl Watch {
 /// `records` and `mains` give each PE's waits and main thread, and `threads` are those with no wait
 /// record. Kernels and streams make no host collectives, and a PE's main thread makes none for
 /// another PE.
-fn cornered(own: usize, cards: &[Vec<Waiting>], mains: &[u32], threads: &[Thread]) -> Option<u64> {
+fn collective_hash(
+    own: usize,
+    records: &[Vec<WaitInfo>],
+    mains: &[u32],
+    threads: &[Thread],
+) -> Option<u64> {
     let is_anothers = |id: u32| mains.contains(&id) && id != mains[own];
     let is_ours = |thread: &&Thread| {
-        !(thread.is_stream || thread.doing == Doing::Driving || is_anothers(thread.id))
+        !(thread.is_stream || thread.state == ThreadState::Driver || is_anothers(thread.id))
     };
     let ours: Vec<_> = threads.iter().filter(is_ours).collect();
-    let mut others = (0..cards.len()).filter(|&pe| pe != own).flat_map(|pe| &cards[pe]);
-    let is_cornered = !cards[own].is_empty()
-        && cards[own].iter().all(|card| matches!(card.needs, Needs::All(_)))
-        && others.all(|card| is_anothers(card.thread()))
+    let mut others = (0..records.len()).filter(|&pe| pe != own).flat_map(|pe| &records[pe]);
+    let needs_collective = !records[own].is_empty()
+        && records[own].iter().all(|record| matches!(record.needs, Needs::All(_)))
+        && others.all(|record| is_anothers(record.thread()))
         // A parked thread could be woken by another PE of this process.
-        && ours.iter().all(|thread| thread.doing != Doing::Busy && mains.len() == 1);
-    is_cornered.then(|| mark((cards[own].iter().map(|card| card.holder).collect::<Vec<_>>(), ours)))
+        && ours.iter().all(|thread| thread.state != ThreadState::Busy && mains.len() == 1);
+    needs_collective.then(|| {
+        state_hash((records[own].iter().map(|record| record.holder).collect::<Vec<_>>(), ours))
+    })
 }

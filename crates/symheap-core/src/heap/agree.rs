@@ -85,7 +85,8 @@ impl Heap {
         ahead: bool,
     ) -> Result<Result<Block>> {
         let (Request { count, size, align }, members) = (request, exchange.members());
-        let bytes = count.saturating_mul(size).min(self.offsets.end) + usize::from(self.is_roomy());
+        let bytes =
+            count.saturating_mul(size).min(self.offsets.end) + usize::from(self.has_guard_gaps());
         let is_sane = align.is_power_of_two() && align <= SEGMENT_ALIGN;
         // A small neighbour would keep a large block's chunk from going back to the system.
         let (bytes, boundary) = match bytes {

@@ -51,14 +51,14 @@ impl Heap {
         call: Call,
         offsets: Range<usize>,
     ) -> Result<()> {
-        let (members, near) = (exchange.members(), exchange.channel.near().set());
+        let (members, local) = (exchange.members(), exchange.channel.local().set());
         let chunks: Vec<_> =
             lock(&self.state).chunks.within(&offsets).map(|chunk| chunk.offsets.clone()).collect();
         let own = chunks.last().zip(chunks.first()).map_or(0..0, |(low, high)| low.start..high.end);
         let all = exchange.all_gather(call, &[own.start as u64, own.end as u64])?;
         let extents: Vec<_> = (members.pes().iter().zip(all))
             .map(|(&pe, theirs)| (pe, theirs[0] as usize..theirs[1] as usize))
-            .filter(|(pe, offsets)| near.contains(*pe) && !offsets.is_empty())
+            .filter(|(pe, offsets)| local.contains(*pe) && !offsets.is_empty())
             .collect();
         exchange.agree(call, self.backing.connect(&extents))?;
         lock(&self.state).chunks.share(own, members.set());

@@ -187,7 +187,7 @@ impl Heap {
 
     /// Whether each block is followed by a gap, and is quarantined when freed. A fixed-size space
     /// has no room for that.
-    fn is_roomy(&self) -> bool {
+    fn has_guard_gaps(&self) -> bool {
         self.allocation_table.is_some() && !self.is_pool
     }
 
@@ -307,7 +307,7 @@ impl Heap {
         state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
         match block {
             Block { is_borrowed: true, .. } => {}
-            Block { serial: 1.., .. } if self.is_roomy() => state.hold_back(offsets),
+            Block { serial: 1.., .. } if self.has_guard_gaps() => state.quarantine(offsets),
             _ => state.free.give_back(offsets),
         }
         Some(block)
@@ -315,7 +315,7 @@ impl Heap {
 }
 
 impl State {
-    fn hold_back(&mut self, offsets: Range<usize>) {
+    fn quarantine(&mut self, offsets: Range<usize>) {
         const MOST_BLOCKS: usize = 1024;
         const MOST_BYTES: usize = 256 << 20;
         self.quarantine.push_back(offsets);

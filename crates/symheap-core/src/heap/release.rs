@@ -19,7 +19,7 @@ const THRESHOLD: usize = 2 * LARGE;
 /// keeps the memory.
 const REPEATS: u32 = 3;
 /// How long such a loop may pause before it counts as ended.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LOOP_PAUSE: Duration = Duration::from_secs(10);
 
 /// Decides how much idle memory a heap keeps.
 #[derive(Default)]
@@ -38,7 +38,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn note_growth(&mut self, bytes: usize) {
-        let Some((_, left)) = self.released.as_mut().filter(|(when, _)| when.elapsed() < PATIENCE)
+        let Some((_, left)) =
+            self.released.as_mut().filter(|(when, _)| when.elapsed() < LOOP_PAUSE)
         else {
             return;
         };
@@ -70,7 +71,9 @@ impl Cache {
     fn is_full(&mut self, idle: usize, freed: usize) -> bool {
         match &mut self.kept {
             Some((needed, bytes)) if idle < *bytes => *needed = Instant::now(),
-            Some((needed, _)) if needed.elapsed() > PATIENCE => (self.kept, self.stuck) = (None, 0),
+            Some((needed, _)) if needed.elapsed() > LOOP_PAUSE => {
+                (self.kept, self.stuck) = (None, 0)
+            }
             _ => {}
         }
         self.stuck = self.stuck.min(idle);
@@ -245,7 +248,7 @@ mod tests {
         }
         assert_eq!(releases, REPEATS);
         assert!(!cache.is_full(BLOCK, 0));
-        cache.kept = Some((Instant::now() - 2 * PATIENCE, BLOCK));
+        cache.kept = Some((Instant::now() - 2 * LOOP_PAUSE, BLOCK));
         assert!(cache.is_full(BLOCK, 0));
     }
 }

@@ -58,12 +58,14 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     map(me, file)?;
     if let Some(link) = &process.membership.link {
         let (here, own) = (job.local_pes(), job.local_rank(me));
-        let parcel = |step| {
+        let exported = |step| {
             Ok(ExportedChunk { pe: here[(own + step) % here.len()], offsets: 0..bytes, file })
         };
         let take =
-            |parcel: ExportedChunk<std::os::fd::OwnedFd>| map(parcel.pe, parcel.file.as_fd());
-        link.trade((job, me), (1..here.len()).map(parcel), take, || mapped.get() == here.len())?;
+            |exported: ExportedChunk<std::os::fd::OwnedFd>| map(exported.pe, exported.file.as_fd());
+        link.exchange((job, me), (1..here.len()).map(exported), take, || {
+            mapped.get() == here.len()
+        })?;
     }
     Ok(bytes)
 }

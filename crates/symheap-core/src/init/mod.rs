@@ -115,7 +115,7 @@ impl Pe {
             teams,
             layout: Layout::new(&job, &claims),
             left: false.into(),
-            stages: Mutex::default(),
+            bounce_buffers: Mutex::default(),
             net,
             this: this.clone(),
             me,
@@ -126,7 +126,7 @@ impl Pe {
         if let Some(net) = &pe.net {
             net.set_device_handler(me, Arc::<Self>::downgrade(&pe));
             pe.debug(format_args!(
-                "is on machine {}, and reaches the others by {}",
+                "is on node {}, and reaches the others by {}",
                 pe.job.node_of(me),
                 net.name
             ));
@@ -159,7 +159,7 @@ impl Pe {
     fn depart(&self) -> Result<()> {
         let (job, mut backoff) = (&self.job, self.job.backoff());
         job.advance(self.me, State::Joined, State::Left);
-        while job.is_multi_node() && job.cluster().released() < job.progress_of(self.me).left {
+        while job.is_multi_node() && job.cluster().released() < job.join_counts_of(self.me).left {
             job.check()?;
             if backoff.pause() {
                 crate::job::check_interrupt()?;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::base::settings::Settings;
 use crate::base::{panic, stdio};
 use crate::bootstrap::rendezvous::Rendezvous;
-use crate::bootstrap::{Membership, launchers, side_by_side};
+use crate::bootstrap::{Membership, concurrently, launchers};
 use crate::gpu::{Choice, Plan};
 use crate::hang::Watchdog;
 use crate::job::{Window, segment};
@@ -50,7 +50,7 @@ impl Process {
         let all = all.collect::<Result<Vec<_>>>()?;
         match &all[..] {
             [only] => only.connect()?,
-            _ => side_by_side(all.iter().collect(), |process| process.connect())
+            _ => concurrently(all.iter().collect(), |process| process.connect())
                 .into_iter()
                 .collect::<Result<()>>()?,
         }
@@ -73,7 +73,7 @@ impl Process {
             launchers::check_mpi(&membership)?;
             job.adopt(&settings);
             if services.watchdog.get().is_none() {
-                let watchdog = Watchdog::start(job, membership.pes.clone(), settings.patience)?;
+                let watchdog = Watchdog::start(job, membership.pes.clone(), settings.wait_limits)?;
                 let _ = services.watchdog.set(watchdog);
             }
             Ok(Arc::new(Self {

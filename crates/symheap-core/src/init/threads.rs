@@ -42,7 +42,7 @@ pub fn run<R: Send>(
         drop(running);
 
         let mut failed_at = None;
-        Role::Helper.play(|| {
+        Role::Helper.run_as(|| {
             while all_done.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout)
             {
                 if job.has_failed() && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE

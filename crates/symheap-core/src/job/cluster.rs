@@ -57,14 +57,14 @@ impl From<[u64; NicAddress::WORDS]> for NicAddress {
 
 /// How often a set of PEs has joined and left the job.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct JoinCounts {
     /// The largest number of times that any of the PEs has joined.
     pub joined: u32,
     /// The smallest number of times that any of the PEs has left, or [`GONE`](Self::GONE).
     pub left: u32,
 }
 
-impl Progress {
+impl JoinCounts {
     /// The value of `left` once the PEs' processes have ended.
     pub const GONE: u32 = u32::MAX;
 
@@ -90,7 +90,7 @@ pub struct Cluster {
     /// Whether the other nodes have been told of the job's failure, or can no longer be told.
     pub(super) is_relayed: AtomicBool,
     released: AtomicU32,
-    pub(super) machine: AtomicU32,
+    pub(super) node: AtomicU32,
     pub(super) node_of: [AtomicU16; MAX_WORLD],
     nic_addresses: [[AtomicU64; NicAddress::WORDS]; MAX_WORLD],
 }

@@ -59,7 +59,7 @@ pub enum Reporter {
 /// A [`Failure`] in shared memory. A thread claims one, fills it in, and then stores its index in
 /// the abort word.
 #[repr(C)]
-pub(super) struct Cause {
+pub(super) struct FailureRecord {
     claimed: AtomicBool,
     on_purpose: AtomicBool,
     pe: AtomicU32,
@@ -78,7 +78,7 @@ impl Job {
     pub(crate) fn raise(&self, failure: &Failure) {
         let Header { abort, causes, .. } = self.header();
         // There are several records, because a process may die after it has claimed one.
-        let claim = |cause: &Cause| !cause.claimed.swap(true, Ordering::Relaxed);
+        let claim = |cause: &FailureRecord| !cause.claimed.swap(true, Ordering::Relaxed);
         if let Some(index) = (!self.has_failed()).then(|| causes.iter().position(claim)).flatten() {
             let cause = &causes[index];
             cause.on_purpose.store(failure.on_purpose, Ordering::Relaxed);
@@ -91,7 +91,7 @@ impl Job {
     }
 
     /// The failure for `pe` having left the job while `waiter` waits for it in `call`.
-    pub(crate) fn desertion(&self, pe: usize, waiter: usize, call: &str) -> Failure {
+    pub(crate) fn left_early(&self, pe: usize, waiter: usize, call: &str) -> Failure {
         let message = format!("left the job while PE {waiter} waits for it in {call}");
         let process =
             (!self.is_remote(pe)).then(|| self.pe_waits(pe).process.load(Ordering::Relaxed));
@@ -140,7 +140,7 @@ impl Job {
 
     /// Like [`failure`](Self::failure), but with no wait and no side effects. The node agent uses
     /// it.
-    pub(crate) fn failure_here(&self) -> Option<Failure> {
+    pub(crate) fn peek_failure(&self) -> Option<Failure> {
         self.has_failed().then(|| self.read_failure())
     }
 

@@ -84,8 +84,8 @@ impl Job {
         Failure::in_kernel(pe, &name_origin(&report.origin), block as usize, thread as usize, &what)
     }
 
-    fn disagreement(&self, (slot, call, ours): (usize, Call, Signature)) -> String {
-        let peer = self.local_pes()[slot];
+    fn disagreement(&self, (local_rank, call, ours): (usize, Call, Signature)) -> String {
+        let peer = self.local_pes()[local_rank];
         // The other kernel has received our header by now, and is about to report the same
         // mismatch.
         let report = (0..100).find_map(|_| {
@@ -159,7 +159,7 @@ fn describe(report: &Report) -> String {
         Fault::NotContiguous => format!("`{argument}` is not contiguous"),
         Fault::NotGlobal => format!("`{argument}` is in shared or local memory, and needs global"),
         Fault::OtherNode => {
-            format!("PE {a} is on another machine, which loads and stores do not reach")
+            format!("PE {a} is on another node, which loads and stores do not reach")
         }
         Fault::NotInTeam => format!("PE {a} is not in the team that allocated {b:#x}"),
         Fault::NotAllocated => format!(

@@ -11,14 +11,14 @@ mod failure;
 mod fault;
 mod fork;
 mod mapping;
+mod node_map;
 pub(crate) mod progress;
-mod roster;
+pub mod replay;
 pub mod segment;
 mod sparse;
 mod state;
 mod text;
 pub mod trace;
-pub mod turns;
 mod wait;
 mod wait_guard;
 pub mod wait_table;
@@ -32,12 +32,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering}
 use std::sync::{Mutex, OnceLock, Weak};
 
 pub use caller::Caller;
-pub use cluster::{Cluster, NAME_BYTES, NicAddress, Progress};
+pub use cluster::{Cluster, JoinCounts, NAME_BYTES, NicAddress};
 pub use core_file::note_variables;
 pub use failure::{Failure, Reporter};
 pub use fault::{CONCURRENT, name_origin};
 pub use mapping::Mapping;
-pub use roster::Roster;
+pub use node_map::NodeMap;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getrlimit};
 pub use sparse::copy_data;
@@ -63,7 +63,7 @@ const WINDOW_BYTES: usize = 36 << 40;
 const MAX_SEGMENT_BYTES: usize = 512 << 30;
 
 /// The local rank of a PE that is on another node.
-const FAR: u16 = u16::MAX;
+const REMOTE: u16 = u16::MAX;
 
 #[repr(C, align(128))]
 struct Header {
@@ -71,11 +71,11 @@ struct Header {
     /// Whether a host has read the job's failure, so that kernels may trap.
     trap_order: AtomicU32,
     /// [`Header::MAGIC`]. It has this offset in every version.
-    mark: AtomicU64,
+    magic: AtomicU64,
     pes: AtomicU32,
     /// Whether there are more PEs than cores. The job's creator decides that before any PE is bound
     /// to a core.
-    crowded: AtomicBool,
+    is_oversubscribed: AtomicBool,
     /// Whether a PE has started to use a GPU, real or emulated.
     uses_gpu: AtomicBool,
     /// Whether the job's failure has been printed.
@@ -88,11 +88,11 @@ struct Header {
     traced: AtomicBool,
     /// The bytes that the heaps in this file have acquired, whether or not they have been touched.
     promised: AtomicUsize,
-    records: [Record; MAX_PES],
+    records: [PeRecord; MAX_PES],
     /// Kernels can access all fields before this one.
-    causes: [failure::Cause; MAX_PES],
+    causes: [failure::FailureRecord; MAX_PES],
     wait_table: WaitTable,
-    turns: turns::Table,
+    turns: replay::Table,
     cluster: Cluster,
 }
 
@@ -101,17 +101,17 @@ const _: () = assert!(std::mem::offset_of!(Header, trap_order) == TRAP_ORDER);
 impl Header {
     /// It includes the header's size, which catches most changes that forgot to increase
     /// [`VERSION`].
-    const MARK: u64 = (VERSION as u64) << 32 | size_of::<Self>() as u64;
+    const MAGIC: u64 = (VERSION as u64) << 32 | size_of::<Self>() as u64;
 }
 
 #[repr(C, align(128))]
-struct Record {
+struct PeRecord {
     state: AtomicU32,
     /// How many times the PE has joined the job. The next field counts how often it has left.
     joins: AtomicU32,
     leaves: AtomicU32,
     report: UnsafeCell<Report>,
-    notes: UnsafeCell<[KernelWait; KERNEL_WAITS]>,
+    kernel_waits: UnsafeCell<[KernelWait; KERNEL_WAITS]>,
 }
 
 /// This process's view of the job.
@@ -119,14 +119,14 @@ pub struct Job {
     file: OwnedFd,
     header: Mapping,
     /// The local rank of each PE, or [`REMOTE`].
-    slots: Box<[u16]>,
+    local_ranks: Box<[u16]>,
     /// The PE of each local rank.
-    here: Box<[usize]>,
+    local_pes: Box<[usize]>,
     is_multi_node: bool,
     /// This process's way to the other machines.
     net: OnceLock<Weak<dyn progress::Progress>>,
     shift: u32,
-    crowded: bool,
+    is_oversubscribed: bool,
     failure: OnceLock<Failure>,
     /// The members of the teams of this process's PEs, by PE and team number.
     pub(crate) teams: Mutex<HashMap<(usize, usize), Members>>,
@@ -141,11 +141,14 @@ impl Job {
 
     /// Creates a single-node job of `pes` PEs.
     pub(crate) fn create(pes: usize) -> Result<Self> {
-        Self::of(&Roster::alone(pes)?, std::thread::available_parallelism().map_or(1, usize::from))
+        Self::of(
+            &NodeMap::single_node(pes)?,
+            std::thread::available_parallelism().map_or(1, usize::from),
+        )
     }
 
     /// Creates one node's part of a job. The node's PEs have `cores` cores between them.
-    pub(crate) fn of(roster: &Roster, cores: usize) -> Result<Self> {
+    pub(crate) fn of(node_map: &NodeMap, cores: usize) -> Result<Self> {
         const BYTES: u64 = (SEGMENT_ALIGN + 2 * WINDOW_BYTES) as u64;
         // Otherwise the kernel would kill the process with `SIGXFSZ`.
         ensure!(
@@ -158,12 +161,12 @@ impl Job {
             .map_err(Error::system("create the job's memory"))?;
         rustix::fs::ftruncate(&file, BYTES).map_err(Error::system("size the job's memory"))?;
         let mut job = Self::map(file)?;
-        let Cluster { machine, node_of, .. } = job.cluster();
-        machine.store(roster.machine as u32, Ordering::Relaxed);
-        node_of.iter().zip(&roster.node_of).for_each(|(to, &of)| to.store(of, Ordering::Relaxed));
-        job.header().pes.store(roster.node_of.len() as u32, Ordering::Relaxed);
-        job.header().crowded.store(cores < roster.neighbours, Ordering::Relaxed);
-        job.header().mark.store(Header::MARK, Ordering::Release);
+        let Cluster { node, node_of, .. } = job.cluster();
+        node.store(node_map.node as u32, Ordering::Relaxed);
+        node_of.iter().zip(&node_map.node_of).for_each(|(to, &of)| to.store(of, Ordering::Relaxed));
+        job.header().pes.store(node_map.node_of.len() as u32, Ordering::Relaxed);
+        job.header().is_oversubscribed.store(cores < node_map.pes_sharing_cores, Ordering::Relaxed);
+        job.header().magic.store(Header::MAGIC, Ordering::Release);
         job.read_header();
         Ok(job)
     }
@@ -175,7 +178,7 @@ impl Job {
             rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize > SEGMENT_ALIGN);
         let mut job = Self::map(file)?;
         ensure!(
-            is_long && job.header().mark.load(Ordering::Acquire) == Header::MARK,
+            is_long && job.header().magic.load(Ordering::Acquire) == Header::MAGIC,
             Unavailable,
             "the job was started by another version of symheap than this one, {}",
             env!("CARGO_PKG_VERSION")
@@ -187,18 +190,26 @@ impl Job {
     fn map(file: OwnedFd) -> Result<Self> {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let (slots, here, is_multi_node, net, shift, crowded, failure, reporter) =
-            Default::default();
+        let (
+            local_ranks,
+            local_pes,
+            is_multi_node,
+            net,
+            shift,
+            is_oversubscribed,
+            failure,
+            reporter,
+        ) = Default::default();
         let teams = Mutex::default();
         Ok(Self {
             file,
             header,
-            slots,
-            here,
+            local_ranks,
+            local_pes,
             is_multi_node,
             net,
             shift,
-            crowded,
+            is_oversubscribed,
             failure,
             teams,
             reporter,
@@ -208,15 +219,15 @@ impl Job {
     fn read_header(&mut self) {
         let pes = self.header().pes.load(Ordering::Relaxed) as usize;
         let (own, mut counts) =
-            (self.cluster().machine.load(Ordering::Relaxed) as usize, vec![0; pes]);
-        let slot = |machine: usize| {
-            counts[machine] += 1;
-            if machine == own { counts[machine] - 1 } else { FAR }
+            (self.cluster().node.load(Ordering::Relaxed) as usize, vec![0; pes]);
+        let rank = |node: usize| {
+            counts[node] += 1;
+            if node == own { counts[node] - 1 } else { REMOTE }
         };
-        self.slots = (0..pes).map(|pe| self.node_of(pe)).map(slot).collect();
-        self.here = (0..pes).filter(|&pe| !self.is_remote(pe)).collect();
-        self.is_multi_node = self.here.len() < pes;
-        self.crowded = self.header().crowded.load(Ordering::Relaxed);
+        self.local_ranks = (0..pes).map(|pe| self.node_of(pe)).map(rank).collect();
+        self.local_pes = (0..pes).filter(|&pe| !self.is_remote(pe)).collect();
+        self.is_multi_node = self.local_pes.len() < pes;
+        self.is_oversubscribed = self.header().is_oversubscribed.load(Ordering::Relaxed);
         // The fullest node sets the segment size, so that heaps have the same limit on all nodes.
         let most = usize::from(counts.into_iter().max().unwrap_or(1));
         self.shift = (WINDOW_BYTES / most).min(MAX_SEGMENT_BYTES).ilog2();
@@ -275,10 +286,10 @@ impl Job {
 
     /// The wait records of a PE on this node.
     pub fn pe_waits(&self, pe: usize) -> &PeWaits {
-        &self.wait_table().desks[self.local_rank(pe)]
+        &self.wait_table().pes[self.local_rank(pe)]
     }
 
-    fn record(&self, pe: usize) -> &Record {
+    fn record(&self, pe: usize) -> &PeRecord {
         &self.header().records[self.local_rank(pe)]
     }
 
@@ -296,27 +307,27 @@ impl Job {
     /// The number of PEs in the job.
     #[inline]
     pub fn pes(&self) -> usize {
-        self.slots.len()
+        self.local_ranks.len()
     }
 
     /// The PEs on this node, in order of local rank.
     #[inline]
     pub fn local_pes(&self) -> &[usize] {
-        &self.here
+        &self.local_pes
     }
 
     /// Whether `pe` is not on this node, so that only the network reaches it. This is the host's one
     /// test of locality. It is also true of a number that is out of range.
     #[inline]
     pub fn is_remote(&self, pe: usize) -> bool {
-        self.slots.get(pe).is_none_or(|&slot| slot == FAR)
+        self.local_ranks.get(pe).is_none_or(|&rank| rank == REMOTE)
     }
 
     /// The rank of `pe` among the PEs of this node, which is also the index of its segment. `pe` is
     /// not remote.
     #[inline]
     pub fn local_rank(&self, pe: usize) -> usize {
-        self.slots[pe].into()
+        self.local_ranks[pe].into()
     }
 
     /// Whether the job has other nodes.
@@ -344,7 +355,7 @@ impl Job {
     /// The pages of the header that kernels access: the abort word, the fault reports and the
     /// kernel wait records.
     pub(crate) fn kernel_pages(&self) -> Range<usize> {
-        let end = self.header().records[..self.here.len()].as_ptr_range().end as usize;
+        let end = self.header().records[..self.local_pes.len()].as_ptr_range().end as usize;
         self.header.start()..end.next_multiple_of(rustix::param::page_size())
     }
 
@@ -354,7 +365,7 @@ impl Job {
     }
 
     pub(crate) fn kernel_waits(&self, pe: usize) -> *const [KernelWait; KERNEL_WAITS] {
-        self.record(pe).notes.get()
+        self.record(pe).kernel_waits.get()
     }
 }
 
@@ -367,7 +378,7 @@ mod tests {
         let job = Job::create(3).unwrap();
         let open = || Job::open(job.file.try_clone().unwrap()).map(|job| job.pes());
         assert_eq!(open().unwrap(), 3);
-        job.header().mark.fetch_add(1 << 32, Ordering::Relaxed);
+        job.header().magic.fetch_add(1 << 32, Ordering::Relaxed);
         assert!(open().is_err_and(|error| error.message().contains("another version")));
         rustix::fs::ftruncate(&job.file, 0).unwrap();
         assert!(open().is_err_and(|error| error.message().contains("another version")));

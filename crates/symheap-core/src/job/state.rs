@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::Ordering;
 
-use super::{Job, Progress, Record};
+use super::{Job, JoinCounts, PeRecord};
 
 /// Where a PE is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -39,32 +39,32 @@ impl Job {
 
     /// Changes the state of `pe` to `to` if it is `from`, and returns whether it was.
     pub fn advance(&self, pe: usize, from: State, to: State) -> bool {
-        let Record { state, joins, leaves, .. } = self.record(pe);
+        let PeRecord { state, joins, leaves, .. } = self.record(pe);
         let was = state
             .compare_exchange(from as u32, to as u32, Ordering::AcqRel, Ordering::Acquire)
             .is_ok();
         match to {
             State::Joined if was => _ = joins.fetch_add(1, Ordering::AcqRel),
             State::Left if was => _ = leaves.fetch_add(1, Ordering::AcqRel),
-            State::Gone if was => leaves.store(Progress::GONE, Ordering::Release),
+            State::Gone if was => leaves.store(JoinCounts::GONE, Ordering::Release),
             _ => {}
         }
         was
     }
 
     /// The combined counts of this node's PEs.
-    pub(crate) fn progress(&self) -> Progress {
-        Progress::of_all(self.here.iter().map(|&pe| self.progress_of(pe)))
+    pub(crate) fn join_counts(&self) -> JoinCounts {
+        JoinCounts::of_all(self.local_pes.iter().map(|&pe| self.join_counts_of(pe)))
     }
 
-    pub(crate) fn progress_of(&self, pe: usize) -> Progress {
-        let Record { joins, leaves, .. } = self.record(pe);
-        Progress { joined: joins.load(Ordering::Acquire), left: leaves.load(Ordering::Acquire) }
+    pub(crate) fn join_counts_of(&self, pe: usize) -> JoinCounts {
+        let PeRecord { joins, leaves, .. } = self.record(pe);
+        JoinCounts { joined: joins.load(Ordering::Acquire), left: leaves.load(Ordering::Acquire) }
     }
 
     /// Whether the processes of all PEs have ended, on all nodes.
     pub fn is_over(&self) -> bool {
-        Progress::GONE
-            == if self.is_multi_node { self.cluster().released() } else { self.progress().left }
+        JoinCounts::GONE
+            == if self.is_multi_node { self.cluster().released() } else { self.join_counts().left }
     }
 }

@@ -57,7 +57,7 @@ impl Backoff<'_> {
 impl Job {
     pub(crate) fn backoff(&self) -> Backoff<'_> {
         // With more PEs than cores, spinning only keeps the awaited PE from running.
-        let spins_left = if self.crowded { 0 } else { Backoff::SPINS };
+        let spins_left = if self.is_oversubscribed { 0 } else { Backoff::SPINS };
         Backoff { job: self, spins_left, yielding_since: None }
     }
 
@@ -72,14 +72,14 @@ impl Job {
     /// became true. It has no `pause` instruction, which would add latency to the shortest waits.
     #[inline]
     pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
-        (0..if self.crowded || self.is_multi_node { 1 } else { 2000 }).any(|_| ready())
+        (0..if self.is_oversubscribed || self.is_multi_node { 1 } else { 2000 }).any(|_| ready())
     }
 
     /// Call this when a test that programs poll in a loop has found nothing. It yields if the node
     /// is oversubscribed, makes network progress, and fails if the job has.
     #[inline]
-    pub(crate) fn look_up(&self) -> Result<()> {
-        if self.crowded {
+    pub(crate) fn after_failed_test(&self) -> Result<()> {
+        if self.is_oversubscribed {
             std::thread::yield_now();
         }
         self.make_progress(true);
@@ -102,7 +102,9 @@ impl Job {
             self.check()?;
             if backoff.pause() {
                 check_interrupt()?;
-                wait_guard.get_or_insert_with(|| WaitGuard::new(self, pe)).keep(&mut describe)?;
+                wait_guard
+                    .get_or_insert_with(|| WaitGuard::new(self, pe))
+                    .refresh(&mut describe)?;
             }
         }
     }

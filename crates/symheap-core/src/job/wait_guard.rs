@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use symheap_device::abi::Topic;
 use symheap_device::{Cmp, Number, for_dtype};
 
-use super::wait_table::Waiting;
+use super::wait_table::WaitInfo;
 use super::{Needs, caller};
 use crate::Result;
 use crate::base::system::{SECOND, now};
@@ -74,44 +74,44 @@ pub struct WaitGuard<'a> {
     pe: usize,
     since: u64,
     refreshed: u64,
-    card: Option<(usize, Waiting)>,
+    record: Option<(usize, WaitInfo)>,
 }
 
 impl<'a> WaitGuard<'a> {
     pub fn new(job: &'a Job, pe: usize) -> Self {
         let since = now();
-        Self { job, pe, since, refreshed: since, card: None }
+        Self { job, pe, since, refreshed: since, record: None }
     }
 
     /// Call this after each failed poll. `describe` returns an error if the wait can never end.
-    pub fn keep(&mut self, describe: impl FnOnce() -> Result<Wait>) -> Result<()> {
+    pub fn refresh(&mut self, describe: impl FnOnce() -> Result<Wait>) -> Result<()> {
         if now() - self.refreshed < REFRESH {
             return Ok(());
         }
         let (wait_table, Wait { needs, text, address }) = (self.job.wait_table(), describe()?);
-        let (pe_waits, old) = (self.job.pe_waits(self.pe), self.card.as_ref());
-        let has_site = wait_table.asked.load(Relaxed) > self.since;
+        let (pe_waits, old) = (self.job.pe_waits(self.pe), self.record.as_ref());
+        let has_site = wait_table.sites_wanted_at.load(Relaxed) > self.since;
         let call = match old {
             Some((_, old)) if old.has_site == has_site => old.call.clone(),
             _ => caller::describe(has_site),
         };
         self.refreshed = now();
-        let card = old.map(|(index, old)| (*index, old.holder)).or_else(|| pe_waits.take());
-        let Some((index, holder)) = card else { return Ok(()) };
-        let new = Waiting { holder, since: self.since, needs, call, has_site, text, address };
+        let record = old.map(|(index, old)| (*index, old.holder)).or_else(|| pe_waits.take());
+        let Some((index, holder)) = record else { return Ok(()) };
+        let new = WaitInfo { holder, since: self.since, needs, call, has_site, text, address };
         if old.is_none_or(|(_, old)| *old != new) {
             pe_waits.write(index, &new);
         }
         pe_waits.count_poll(index);
-        self.card = Some((index, new));
+        self.record = Some((index, new));
         Ok(())
     }
 }
 
 impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
-        if let Some((index, _)) = self.card {
-            self.job.pe_waits(self.pe).give_up(index);
+        if let Some((index, _)) = self.record {
+            self.job.pe_waits(self.pe).withdraw(index);
         }
     }
 }

@@ -17,10 +17,10 @@ const RECORDS: usize = 64;
 pub struct WaitTable {
     /// When a report last asked for call sites. They are slow to find, so waits look them up only
     /// on request.
-    pub(crate) asked: AtomicU64,
+    pub(crate) sites_wanted_at: AtomicU64,
     /// When the last warning about a long wait was printed.
     pub(crate) warned: AtomicU64,
-    pub desks: [PeWaits; MAX_PES],
+    pub pes: [PeWaits; MAX_PES],
 }
 
 /// One PE's part of the wait table.
@@ -33,33 +33,33 @@ pub struct PeWaits {
     pub is_finalizing: AtomicBool,
     /// Counts the thread scans of the PE's process. The next three fields are results of the latest
     /// scan.
-    pub(crate) beats: AtomicU32,
+    pub(crate) scans: AtomicU32,
     /// Whether every thread of the program is blocked, whatever the GPU is doing.
     pub(crate) is_blocked: AtomicBool,
     /// A hash of the threads' states if nothing of the PE can make progress, and otherwise 0.
-    pub(crate) still: AtomicU64,
+    pub(crate) stuck_hash: AtomicU64,
     /// A hash of the threads' states if only the end of one of its collectives can wake the PE, and
     /// otherwise 0.
-    pub(crate) cornered: AtomicU64,
+    pub(crate) collective_hash: AtomicU64,
     /// The network traffic of the process, if this is its first PE.
     pub traffic: Traffic,
     /// When each of its kernel wait records was last seen to change.
-    pub(crate) heard: [AtomicU64; KERNEL_WAITS],
+    pub(crate) kernel_wait_seen: [AtomicU64; KERNEL_WAITS],
     /// For each record in use: a serial number in the high half, and the thread's id in the low
     /// half.
     holders: [AtomicU64; RECORDS],
-    cards: [WaitRecord; RECORDS],
+    records: [WaitRecord; RECORDS],
     /// For each kernel wait record that describes a collective: the members of its team.
-    teams: [Roster; KERNEL_WAITS],
+    teams: [PeList; KERNEL_WAITS],
 }
 
 #[repr(C)]
-struct Roster {
+struct PeList {
     size: AtomicU32,
     pes: [AtomicU16; MAX_PES],
 }
 
-impl Roster {
+impl PeList {
     /// Keeps as many as fit.
     fn set(&self, pes: impl Iterator<Item = usize>) {
         let size = self.pes.iter().zip(pes).map(|(to, pe)| to.store(pe as u16, Relaxed)).count();
@@ -78,13 +78,13 @@ pub struct Traffic([[AtomicU64; 2]; 2]);
 
 impl Traffic {
     #[inline]
-    pub fn count_sent(&self, is_letter: bool) {
-        self.0[usize::from(!is_letter)][0].fetch_add(1, SeqCst);
+    pub fn count_sent(&self, is_collective: bool) {
+        self.0[usize::from(!is_collective)][0].fetch_add(1, SeqCst);
     }
 
     #[inline]
-    pub fn count_served(&self, is_letter: bool) {
-        self.0[usize::from(!is_letter)][1].fetch_add(1, SeqCst);
+    pub fn count_served(&self, is_collective: bool) {
+        self.0[usize::from(!is_collective)][1].fetch_add(1, SeqCst);
     }
 
     pub(crate) fn read(&self) -> [[u64; 2]; 2] {
@@ -102,7 +102,7 @@ struct WaitRecord {
     since: AtomicU64,
     address: AtomicU64,
     needs: AtomicU32,
-    missing: Roster,
+    missing: PeList,
     has_site: AtomicBool,
     call: SharedText<380>,
     text: SharedText<508>,
@@ -121,7 +121,7 @@ pub enum Needs {
 
 /// A copy of a wait record.
 #[derive(Clone, PartialEq)]
-pub struct Waiting {
+pub struct WaitInfo {
     pub holder: u64,
     pub since: u64,
     pub needs: Needs,
@@ -133,7 +133,7 @@ pub struct Waiting {
     pub address: usize,
 }
 
-impl Waiting {
+impl WaitInfo {
     pub fn thread(&self) -> u32 {
         self.holder as u32
     }
@@ -147,13 +147,13 @@ impl PeWaits {
         self.is_finalizing.store(false, SeqCst);
     }
 
-    pub(crate) fn set_team(&self, note: usize, members: &Members) {
-        self.teams[note].set(members.pes().iter().copied());
+    pub(crate) fn set_team(&self, index: usize, members: &Members) {
+        self.teams[index].set(members.pes().iter().copied());
     }
 
     /// The members, by rank, of the team in kernel wait record `index`.
-    pub(crate) fn team(&self, note: usize) -> Vec<usize> {
-        self.teams[note].get().collect()
+    pub(crate) fn team(&self, index: usize) -> Vec<usize> {
+        self.teams[index].get().collect()
     }
 
     /// Claims a free record for the calling thread. Returns its index and its holder word.
@@ -164,70 +164,70 @@ impl PeWaits {
         self.holders.iter().position(take).map(|index| (index, holder))
     }
 
-    pub(crate) fn give_up(&self, index: usize) {
+    pub(crate) fn withdraw(&self, index: usize) {
         self.holders[index].store(0, SeqCst);
         // Whoever sees what this thread does next must also see that its record is gone.
         fence(SeqCst);
     }
 
-    pub(crate) fn write(&self, index: usize, waiting: &Waiting) {
-        let card = &self.cards[index];
-        let version = card.version.load(Relaxed) | 1;
-        card.version.store(version, Relaxed);
+    pub(crate) fn write(&self, index: usize, waiting: &WaitInfo) {
+        let record = &self.records[index];
+        let version = record.version.load(Relaxed) | 1;
+        record.version.store(version, Relaxed);
         fence(Release);
         let (needs, missing) = match &waiting.needs {
             Needs::All(missing) => (0, missing.clone()),
             Needs::Anyone => (1, PeSet::default()),
             Needs::Outside => (2, PeSet::default()),
         };
-        card.holder.store(waiting.holder, Relaxed);
-        card.since.store(waiting.since, Relaxed);
-        card.address.store(waiting.address as u64, Relaxed);
-        card.needs.store(needs, Relaxed);
-        card.missing.set(missing.iter());
-        card.has_site.store(waiting.has_site, Relaxed);
-        card.call.set(&waiting.call);
-        card.text.set(&waiting.text);
-        card.version.store(version.wrapping_add(1), Release);
+        record.holder.store(waiting.holder, Relaxed);
+        record.since.store(waiting.since, Relaxed);
+        record.address.store(waiting.address as u64, Relaxed);
+        record.needs.store(needs, Relaxed);
+        record.missing.set(missing.iter());
+        record.has_site.store(waiting.has_site, Relaxed);
+        record.call.set(&waiting.call);
+        record.text.set(&waiting.text);
+        record.version.store(version.wrapping_add(1), Release);
     }
 
     pub(crate) fn count_poll(&self, index: usize) {
-        self.cards[index].polls.fetch_add(1, SeqCst);
+        self.records[index].polls.fetch_add(1, SeqCst);
     }
 
     fn taken(&self) -> impl Iterator<Item = (u64, &WaitRecord)> {
         let holders = self.holders.iter().map(|holder| holder.load(SeqCst));
-        holders.zip(&self.cards).filter(|&(holder, _)| holder != 0)
+        holders.zip(&self.records).filter(|&(holder, _)| holder != 0)
     }
 
     /// The published records, without any that is being rewritten.
-    pub(crate) fn cards(&self) -> Vec<Waiting> {
-        let read = |(holder, card): (u64, &WaitRecord)| {
-            let version = card.version.load(Acquire);
-            let waiting = Waiting {
-                holder: card.holder.load(Relaxed),
-                since: card.since.load(Relaxed),
-                needs: match card.needs.load(Relaxed) {
-                    0 => Needs::All(card.missing.get().collect()),
+    pub(crate) fn records(&self) -> Vec<WaitInfo> {
+        let read = |(holder, record): (u64, &WaitRecord)| {
+            let version = record.version.load(Acquire);
+            let waiting = WaitInfo {
+                holder: record.holder.load(Relaxed),
+                since: record.since.load(Relaxed),
+                needs: match record.needs.load(Relaxed) {
+                    0 => Needs::All(record.missing.get().collect()),
                     1 => Needs::Anyone,
                     _ => Needs::Outside,
                 },
-                call: card.call.get(),
-                has_site: card.has_site.load(Relaxed),
-                text: card.text.get(),
-                address: card.address.load(Relaxed) as usize,
+                call: record.call.get(),
+                has_site: record.has_site.load(Relaxed),
+                text: record.text.get(),
+                address: record.address.load(Relaxed) as usize,
             };
             fence(Acquire);
-            let is_whole = version % 2 == 0 && card.version.load(Relaxed) == version;
+            let is_whole = version % 2 == 0 && record.version.load(Relaxed) == version;
             (is_whole && waiting.holder == holder).then_some(waiting)
         };
         self.taken().filter_map(read).collect()
     }
 
     /// The number of thread scans, followed by each record's holder and poll count.
-    pub(crate) fn pulses(&self) -> Vec<(u64, u32)> {
-        let polls = self.taken().map(|(holder, card)| (holder, card.polls.load(SeqCst)));
-        [(0, self.beats.load(SeqCst))].into_iter().chain(polls).collect()
+    pub(crate) fn counters(&self) -> Vec<(u64, u32)> {
+        let polls = self.taken().map(|(holder, record)| (holder, record.polls.load(SeqCst)));
+        [(0, self.scans.load(SeqCst))].into_iter().chain(polls).collect()
     }
 }
 
@@ -235,10 +235,10 @@ impl WaitTable {
     /// Asks the waiting threads of the first `pes` local PEs to look up their call sites, and waits
     /// up to a second for them.
     pub fn ask_for_sites(&self, pes: usize) {
-        self.asked.store(now(), Relaxed);
-        let desks = &self.desks[..pes];
+        self.sites_wanted_at.store(now(), Relaxed);
+        let pes = &self.pes[..pes];
         for _ in 0..100 {
-            if desks.iter().flat_map(PeWaits::cards).all(|waiting| waiting.has_site) {
+            if pes.iter().flat_map(PeWaits::records).all(|waiting| waiting.has_site) {
                 return;
             }
             std::thread::sleep(std::time::Duration::from_millis(10));

@@ -143,7 +143,7 @@ impl Pe {
         self.job.wait(
             self.me,
             || Ok(is_ours(atomic(AmoOp::Fetch, 0)?).then_some(())),
-            || Ok(Wait::for_lock(self.as_the_program_has(word.at), ahead.get())),
+            || Ok(Wait::for_lock(self.program_address(word.at), ahead.get())),
         )
     }
 
@@ -154,7 +154,7 @@ impl Pe {
     pub unsafe fn try_lock(&self, word: Word) -> Result<bool> {
         // SAFETY: the word is aligned and mapped, as this function requires.
         let was_free = unsafe { self.amo(AmoOp::CompareSwap, true, word, [TICKET, 0]) }? == 0;
-        if was_free { Ok(true) } else { self.job.look_up().map(|()| false) }
+        if was_free { Ok(true) } else { self.job.after_failed_test().map(|()| false) }
     }
 
     /// Completes this PE's transfers, and releases the lock.

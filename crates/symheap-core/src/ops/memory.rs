@@ -188,7 +188,8 @@ impl Pe {
         let (mut exchange, block) = (team.channel.enter(), heap.block_at(at));
         let ready = Self::check_block(team, heap, at, block.as_ref());
         self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
-        exchange.barrier(Signature { call, arguments: [self.place_of(at), size as u64, 0] })?;
+        exchange
+            .barrier(Signature { call, arguments: [self.symmetric_offset(at), size as u64, 0] })?;
         Ok(block.expect("it was checked"))
     }
 
@@ -200,7 +201,10 @@ impl Pe {
         self.complete_all().and(ready).map_err(|error| exchange.refuse(call, &error))?;
         // A non-empty message asks the members to shrink the heap, which saves a separate step.
         let shrinks = shrinks == Some(true);
-        exchange.step(Signature { call, arguments: [self.place_of(at), 0, 0] }, shrinks.into())?;
+        exchange.step(
+            Signature { call, arguments: [self.symmetric_offset(at), 0, 0] },
+            shrinks.into(),
+        )?;
         heap.free(at);
         let mut others = (0..team.members().size()).filter(|&rank| rank != team.channel.rank);
         if shrinks || others.any(|rank| exchange.inbox(rank).1 > 0) {
@@ -226,7 +230,7 @@ impl Pe {
         let node = if let Location::Host { numa_node } = location { numa_node } else { None };
         let mut bind = || {
             // Binding does not move existing pages, so they are discarded first.
-            self.conceal(block.members.iter(), &block.addresses);
+            self.unexpose(block.members.iter(), &block.addresses);
             self.forget_regions();
             exchange.barrier(Call::Alloc)?;
             let bound = node.map_or(Ok(()), |_| {

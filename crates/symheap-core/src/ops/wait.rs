@@ -53,12 +53,12 @@ impl Pe {
         let describe = || {
             // SAFETY: this is the address of the words, or of the copy that the latest poll made.
             let (topic, mut values) = unsafe { condition.on_copy(polled_at) }.describe(awaited());
-            values[0] = self.as_the_program_has(at + (values[0] as usize - polled_at)) as u64;
+            values[0] = self.program_address(at + (values[0] as usize - polled_at)) as u64;
             Ok(crate::job::Wait::for_word(topic, values))
         };
         match poll()? {
             None if wait => self.job.wait(self.me, poll, describe).map(Some),
-            None => self.job.look_up().map(|()| None),
+            None => self.job.after_failed_test().map(|()| None),
             found => Ok(found),
         }
     }
@@ -97,7 +97,7 @@ impl Pe {
     /// The word is an aligned `u64` in this PE's symmetric memory.
     pub unsafe fn signal_fetch(&self, at: usize) -> Result<u64> {
         // Programs spin on this call, so it has to notice a failed job.
-        self.job.look_up()?;
+        self.job.after_failed_test()?;
         // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
         // of them readable.
         unsafe { self.wait_one(at, Cmp::Ge, 0, false) }.map(Option::unwrap_or_default)

@@ -11,9 +11,9 @@ use crate::{Result, ensure, lock};
 /// The size of one bounce buffer.
 pub const BYTES: usize = 4 << 20;
 /// More buffers than a PE has threads that could be using one.
-const STAGES: usize = 512;
+const MOST_BUFFERS: usize = 512;
 /// The size of all of a PE's bounce buffers.
-pub const ALL_BYTES: usize = STAGES * BYTES;
+pub const ALL_BYTES: usize = MOST_BUFFERS * BYTES;
 /// This many buffers are pinned for the GPU. The lowest free buffer is always taken first.
 const PINNED: usize = 4;
 
@@ -24,27 +24,30 @@ pub struct BounceBuffer<'a> {
 }
 
 impl Pe {
-    fn first_stage(&self) -> usize {
+    fn first_bounce_buffer(&self) -> usize {
         self.own_segment() + (1 << self.job.segment_shift()) - ALL_BYTES
     }
 
     pub(crate) fn pinned_bounce_buffers(&self) -> Result<Range<usize>> {
-        let stages = self.first_stage()..self.first_stage() + PINNED * BYTES;
-        self.process.host_window.open(stages.clone()).map(|()| stages)
+        let bounce_buffers =
+            self.first_bounce_buffer()..self.first_bounce_buffer() + PINNED * BYTES;
+        self.process.host_window.open(bounce_buffers.clone()).map(|()| bounce_buffers)
     }
 
     pub(crate) fn take_bounce_buffer(&self) -> Result<BounceBuffer<'_>> {
-        let mut taken = lock(&self.stages);
+        let mut taken = lock(&self.bounce_buffers);
         let index = taken.iter().position(|&is_taken| !is_taken).unwrap_or(taken.len());
         ensure!(
-            index < STAGES,
+            index < MOST_BUFFERS,
             Limit,
-            "more than {STAGES} threads are moving data between machines"
+            "more than {MOST_BUFFERS} threads are moving data between nodes"
         );
         let len = taken.len().max(index + 1);
         taken.resize(len, false);
-        let at = self
-            .bounce_buffer_of(self.me, self.first_stage() + index * BYTES - self.own_segment())?;
+        let at = self.bounce_buffer_of(
+            self.me,
+            self.first_bounce_buffer() + index * BYTES - self.own_segment(),
+        )?;
         taken[index] = true;
         Ok(BounceBuffer { pe: self, at })
     }
@@ -59,6 +62,6 @@ impl Pe {
 
 impl Drop for BounceBuffer<'_> {
     fn drop(&mut self) {
-        lock(&self.pe.stages)[(self.at - self.pe.first_stage()) / BYTES] = false;
+        lock(&self.pe.bounce_buffers)[(self.at - self.pe.first_bounce_buffer()) / BYTES] = false;
     }
 }

@@ -63,9 +63,9 @@ pub struct DeviceState {
     pub modules: Mutex<HashMap<usize, Arc<dyn Module>>>,
     /// The built-in kernel. It is loaded when the GPU is opened, since loading waits for the whole
     /// GPU.
-    pub(crate) library: Arc<dyn Module>,
+    pub(crate) builtin: Arc<dyn Module>,
     _kernel_pages: Pinned,
-    _stages: Option<Pinned>,
+    _bounce_buffers: Option<Pinned>,
     pub(super) page: Mutex<Page>,
     pub(super) registry: Mutex<Registry>,
     /// The default device space.
@@ -196,7 +196,7 @@ impl Pe {
             let segments_to = |&pe: &usize| {
                 self.job.local_rank(pe).wrapping_sub(self.job.local_rank(self.me)) as u32
             };
-            let mut lists: Vec<_> = team.channel.near().pes().iter().map(segments_to).collect();
+            let mut lists: Vec<_> = team.channel.local().pes().iter().map(segments_to).collect();
             lists.resize((abi::TEAM_MEMBERS - abi::TEAM_SEGMENTS) / 4, 0);
             lists.extend(members.pes().iter().map(|&pe| pe as u32));
             let queue = gpu.streams.transfers(&*gpu.backend)?;
@@ -259,10 +259,10 @@ impl DeviceState {
             }
         }
         let gpu = Self {
-            library: backend.load(builtin::image(), handle, streams.main())?,
+            builtin: backend.load(builtin::image(), handle, streams.main())?,
             _kernel_pages: backend
                 .pin(pe.own_segment()..pe.own_segment() + segment::KERNEL_BYTES)?,
-            _stages: job
+            _bounce_buffers: job
                 .is_multi_node()
                 .then(|| backend.pin(pe.pinned_bounce_buffers()?))
                 .transpose()?,

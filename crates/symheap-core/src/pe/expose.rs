@@ -30,7 +30,7 @@ impl Pe {
     }
 
     /// Undoes [`expose`](Self::expose) for this PE's `range` on `pes`, where no block is in use.
-    pub(crate) fn conceal(&self, pes: impl IntoIterator<Item = usize>, range: &Range<usize>) {
+    pub(crate) fn unexpose(&self, pes: impl IntoIterator<Item = usize>, range: &Range<usize>) {
         if let Some(Ok(platform)) = self.process.platform.get() {
             pes.into_iter().filter(|&pe| !self.job.is_remote(pe)).for_each(|pe| {
                 platform.pins.uncover(self.on(pe, range.start)..self.on(pe, range.end))

@@ -16,7 +16,7 @@ impl Owner for Pe {
 
     fn detach(&self, heap: &Heap, (pe, offsets): &Extent) {
         if !heap.on_device {
-            self.conceal([*pe], &(heap.segment + offsets.start..heap.segment + offsets.end));
+            self.unexpose([*pe], &(heap.segment + offsets.start..heap.segment + offsets.end));
         }
         if let Some(net) = &self.net {
             net.forget_regions_in(

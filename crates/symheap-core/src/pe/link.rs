@@ -6,7 +6,7 @@ use symheap_device::abi::{self, Call};
 
 use super::DeviceState;
 use crate::gpu::{cuda, plan};
-use crate::job::turns;
+use crate::job::replay;
 use crate::pe::Pe;
 use crate::team::{Exchange, TeamState};
 use crate::{Error, ErrorKind, Result, lock};
@@ -44,9 +44,9 @@ impl Pe {
             .zip(uuids)
             .map(|(&pe, uuid)| (pe, [uuid[0], uuid[1]]))
             .collect();
-        let near: Vec<_> =
+        let local: Vec<_> =
             peers.iter().copied().filter(|&(pe, _)| !self.job.is_remote(pe)).collect();
-        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &near))?;
+        let native = exchange.agree(call, self.platform()?.check_peers(self.me, &local))?;
         gpu.peer_atomics.fetch_and(native, Ordering::Relaxed);
         peers.iter().for_each(|&(pe, uuid)| lock(&gpu.uuids)[pe] = Some(uuid));
         let own = Some(gpu.backend.uuid());
@@ -72,13 +72,13 @@ impl Pe {
             return Ok(());
         };
         if exchange.channel.rank == 0 {
-            turns.deal(self.me);
+            turns.give_first_turn(self.me);
         }
         exchange.barrier(call)?;
         turns.begin(self.me);
-        lock(&gpu.proxy).iter().for_each(|_| turns.invite(self.me, turns::PROXY));
+        lock(&gpu.proxy).iter().for_each(|_| turns.make_runnable(self.me, replay::PROXY));
         exchange.barrier(call)?;
-        turns.sit(self.me, turns::HOST);
+        turns.bind_thread(self.me, replay::HOST);
         turns.await_turn();
         Ok(())
     }

@@ -62,7 +62,7 @@ pub struct Pe {
     pub layout: Layout,
     pub(crate) left: AtomicBool,
     /// Which of its bounce buffers are in use.
-    pub(crate) stages: Mutex<Vec<bool>>,
+    pub(crate) bounce_buffers: Mutex<Vec<bool>>,
     /// The network, in a multi-node job.
     pub(crate) net: Option<Arc<Net>>,
     pub(crate) this: Weak<Self>,
@@ -92,15 +92,15 @@ impl Pe {
     #[inline]
     pub fn on(&self, pe: usize, at: usize) -> usize {
         if self.net.is_some() {
-            return self.on_any_machine(pe, at);
+            return self.on_any_node(pe, at);
         }
         at.wrapping_add(pe.wrapping_sub(self.me) << self.job.segment_shift())
     }
 
     #[inline(never)]
-    fn on_any_machine(&self, pe: usize, at: usize) -> usize {
+    fn on_any_node(&self, pe: usize, at: usize) -> usize {
         if self.job.is_remote(pe) {
-            let offset = self.place_of(at) as usize % (1 << self.job.segment_shift());
+            let offset = self.symmetric_offset(at) as usize % (1 << self.job.segment_shift());
             return RemoteAddr::new(pe, self.is_device(at), offset).0;
         }
         at.wrapping_add(
@@ -115,7 +115,7 @@ impl Pe {
 
     /// A number for this PE's symmetric address `at` that is the same on all PEs.
     #[inline]
-    pub fn place_of(&self, at: usize) -> u64 {
+    pub fn symmetric_offset(&self, at: usize) -> u64 {
         match self.gpu_if_open().filter(|_| self.is_device(at)) {
             Some(gpu) => at.wrapping_sub(gpu.heap.segment) as u64 | Signature::ON_DEVICE,
             None => at.wrapping_sub(self.own_segment()) as u64,
@@ -130,7 +130,7 @@ impl Pe {
 
     /// Translates this PE's symmetric address `at` to the one that the program knows, which differs
     /// for global variables.
-    pub(crate) fn as_the_program_has(&self, at: usize) -> usize {
+    pub(crate) fn program_address(&self, at: usize) -> usize {
         if self.globals.contains(&at) { self.variables + (at - self.globals.start) } else { at }
     }
 

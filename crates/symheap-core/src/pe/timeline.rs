@@ -38,11 +38,11 @@ impl Origin {
 
     /// The host's time of `event`, which has passed. An event of another stream may precede the
     /// origin.
-    fn time_of(&mut self, mark: Box<dyn QueueEvent>) -> Option<u64> {
-        let (after, before) = (mark.since(&*self.0).ok()??, self.0.since(&*mark).ok()??);
+    fn time_of(&mut self, event: Box<dyn QueueEvent>) -> Option<u64> {
+        let (after, before) = (event.since(&*self.0).ok()??, self.0.since(&*event).ok()??);
         let time = (self.1 + after.as_nanos() as u64).saturating_sub(before.as_nanos() as u64);
         if after.max(before) > Self::REACH {
-            *self = Self(mark, time);
+            *self = Self(event, time);
         }
         Some(time)
     }
@@ -58,9 +58,9 @@ fn identity(queue: &dyn Queue) -> usize {
 impl Timeline {
     /// Starts a timeline. The queue `main` is idle.
     pub fn new(tracer: &Arc<Tracer>, main: &dyn Queue) -> Result<Self> {
-        let mark = main.record_event()?;
+        let event = main.record_event()?;
         main.finish()?;
-        let (origin, queues) = (Origin(mark, now()), vec![identity(main)]);
+        let (origin, queues) = (Origin(event, now()), vec![identity(main)]);
         let state = Mutex::new(State { origin, queues, pending: Vec::new() });
         Ok(Self { tracer: Arc::clone(tracer), state })
     }
@@ -101,13 +101,13 @@ impl DeviceState {
         };
         let start = queue.record_event()?;
         launch()?;
-        let (marks, mut state) = ([start, queue.record_event()?], lock(&timeline.state));
+        let (events, mut state) = ([start, queue.record_event()?], lock(&timeline.state));
         let known = state.queues.iter().position(|&known| known == identity(queue));
         let stream = known.unwrap_or_else(|| {
             state.queues.push(identity(queue));
             state.queues.len() - 1
         });
-        state.pending.push((stream as u32, name(), marks));
+        state.pending.push((stream as u32, name(), events));
         let is_full = state.pending.len() % MOST_PENDING == 0;
         drop(state);
         if is_full {
@@ -118,7 +118,7 @@ impl DeviceState {
 
     /// Completes this GPU's part of the trace. Its streams are idle, and `local_pes` gives the PE
     /// of each local rank.
-    pub(crate) fn finish_trace(&self, here: &[usize]) -> Result<()> {
+    pub(crate) fn finish_trace(&self, local_pes: &[usize]) -> Result<()> {
         let Some(timeline) = &self.timeline else { return Ok(()) };
         timeline.collect();
         let (mut counts, queue) = ([[0u64; MAX_PES]; 2], self.streams.main());
@@ -132,7 +132,8 @@ impl DeviceState {
         }?;
         queue.finish()?;
         for (flow, counts) in [Flow::Sent, Flow::Fetched].into_iter().zip(counts) {
-            here.iter()
+            local_pes
+                .iter()
                 .zip(counts)
                 .for_each(|(&pe, bytes)| timeline.tracer.count_aside(flow, pe, bytes));
         }

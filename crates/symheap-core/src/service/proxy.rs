@@ -21,8 +21,8 @@ use symheap_device::for_dtype;
 use crate::hang::{Role, spawn};
 use crate::job::CONCURRENT;
 use crate::job::caller::Implicit;
+use crate::job::replay::PROXY;
 use crate::job::trace::Flow;
-use crate::job::turns::PROXY;
 use crate::ops::{CopyPath, for_kernel};
 use crate::pe::Pe;
 use crate::team::ProxyTeam;
@@ -41,25 +41,25 @@ impl Proxy {
         let (pe, stop) =
             (pe.this.upgrade().expect("it is in use"), Arc::new(AtomicBool::new(false)));
         let (name, stopped) = (format!("PE {} proxy", pe.me), Arc::clone(&stop));
-        pe.job.turns().into_iter().for_each(|turns| turns.invite(pe.me, PROXY));
+        pe.job.turns().into_iter().for_each(|turns| turns.make_runnable(pe.me, PROXY));
         let main = move || {
             if let Some(turns) = pe.job.turns() {
-                turns.sit(pe.me, PROXY);
+                turns.bind_thread(pe.me, PROXY);
                 turns.await_turn();
             }
             let is_taken = Arc::new([const { AtomicBool::new(false) }; _]);
-            let mut counter = ProxyLoop { pe: &pe, is_taken, agents: HashMap::new() };
+            let mut proxy_loop = ProxyLoop { pe: &pe, is_taken, workers: HashMap::new() };
             let mut backoff = pe.job.backoff();
             while !stopped.load(Relaxed) {
-                match counter.serve() {
+                match proxy_loop.serve() {
                     Ok(true) => backoff = pe.job.backoff(),
                     Ok(false) => _ = backoff.pause(),
                     Err(error) => return drop(pe.job.abort_for(&error.on(pe.me))),
                 }
             }
             // A collective that is still running ends when the job does.
-            counter
-                .agents
+            proxy_loop
+                .workers
                 .into_values()
                 .for_each(|(calls, thread)| _ = (drop(calls), thread.join()));
         };
@@ -105,14 +105,14 @@ impl<'a> PendingRequest<'a> {
 }
 
 /// A collective request's index, and its team.
-type Commission = (usize, Arc<ProxyTeam>);
+type CollectiveRequest = (usize, Arc<ProxyTeam>);
 
 struct ProxyLoop<'a> {
     pe: &'a Arc<Pe>,
     /// For each request, whether a collective worker has it.
     is_taken: Arc<[AtomicBool; REQUESTS]>,
     /// The collective workers, by the index of the team's state on the GPU.
-    agents: HashMap<usize, (mpsc::Sender<Commission>, JoinHandle<()>)>,
+    workers: HashMap<usize, (mpsc::Sender<CollectiveRequest>, JoinHandle<()>)>,
 }
 
 fn damaged() -> Error {
@@ -124,40 +124,45 @@ impl ProxyLoop<'_> {
     fn serve(&mut self) -> Result<bool> {
         let (pe, mut started, mut is_busy) = (self.pe, Vec::new(), false);
         for index in 0..REQUESTS {
-            let slip = PendingRequest::of(pe, index);
-            let header =
-                if self.is_taken[index].load(Acquire) { RequestHeader(0) } else { slip.header() };
+            let request = PendingRequest::of(pe, index);
+            let header = if self.is_taken[index].load(Acquire) {
+                RequestHeader(0)
+            } else {
+                request.header()
+            };
             match header.proxy_op().ok_or_else(damaged)? {
                 ProxyOp::Done | ProxyOp::Taken => continue,
-                ProxyOp::Collective => is_busy |= self.commission(index, header)?,
+                ProxyOp::Collective => is_busy |= self.hand_to_worker(index, header)?,
                 // SAFETY: the kernel has checked the atomic's address, and waits until the request
                 // is done.
-                ProxyOp::Amo if unsafe { self.update(slip, header) }? => {
-                    slip.set_state(ProxyOp::Done);
+                ProxyOp::Amo if unsafe { self.amo(request, header) }? => {
+                    request.set_state(ProxyOp::Done);
                     is_busy = true;
                 }
-                ProxyOp::Amo => started.push(slip),
+                ProxyOp::Amo => started.push(request),
                 way => {
                     // SAFETY: the kernel has checked both ranges, and waits until the request is
                     // done.
-                    unsafe { self.transfer(slip, way == ProxyOp::Put) }?;
-                    started.push(slip);
+                    unsafe { self.transfer(request, way == ProxyOp::Put) }?;
+                    started.push(request);
                 }
             }
         }
         if let Some(net) = pe.net.as_ref().filter(|_| !started.is_empty()) {
             net.quiet(pe.me)?;
-            started.iter().for_each(|slip| slip.set_state(ProxyOp::Done));
+            started.iter().for_each(|request| request.set_state(ProxyOp::Done));
         }
         Ok(is_busy || !started.is_empty())
     }
 
     /// Translates the `target` of a request to a local address or a [`RemoteAddr`].
-    fn resolve(&self, place: usize) -> usize {
-        match (place >> REMOTE_PE_SHIFT).checked_sub(1).filter(|_| RemoteAddr::of(place).is_none())
+    fn resolve(&self, target: usize) -> usize {
+        match (target >> REMOTE_PE_SHIFT)
+            .checked_sub(1)
+            .filter(|_| RemoteAddr::of(target).is_none())
         {
-            Some(pe) => self.pe.on(pe, place % (1 << REMOTE_PE_SHIFT)),
-            None => place,
+            Some(pe) => self.pe.on(pe, target % (1 << REMOTE_PE_SHIFT)),
+            None => target,
         }
     }
 
@@ -166,25 +171,26 @@ impl ProxyLoop<'_> {
     /// # Safety
     /// The request is an atomic on an aligned word of a heap, and stays pending until the network
     /// is quiet.
-    unsafe fn update(&self, slip: PendingRequest, header: RequestHeader) -> Result<bool> {
-        let ([kind, op], [place, value, expected, ..]) = (header.codes(), slip.words());
+    unsafe fn amo(&self, request: PendingRequest, header: RequestHeader) -> Result<bool> {
+        let ([kind, op], [target, value, expected, ..]) = (header.codes(), request.words());
         let (kind, op) = DataType::from_code(kind).zip(AmoOp::from_code(op)).ok_or_else(damaged)?;
-        let (at, [value, expected]) = (self.resolve(place), [value as u64, expected as u64]);
+        let (at, [value, expected]) = (self.resolve(target), [value as u64, expected as u64]);
         // SAFETY: the word is aligned symmetric memory, and the request keeps room for the result
         // until it is marked done, as this function requires.
         unsafe {
-            if let Some((net, place)) = self.pe.net.as_ref().zip(RemoteAddr::of(at)) {
+            if let Some((net, target)) = self.pe.net.as_ref().zip(RemoteAddr::of(at)) {
                 return net
                     .update(
                         self.pe.me,
                         (kind, op),
-                        place,
+                        target,
                         [value, expected],
-                        slip.answer().as_ptr(),
+                        request.answer().as_ptr(),
                     )
                     .map(|_| false);
             }
-            slip.answer()
+            request
+                .answer()
                 .store(for_dtype!(kind, |T| perform::<T>(op, true, at, value, expected)), Relaxed);
         }
         Ok(true)
@@ -195,18 +201,19 @@ impl ProxyLoop<'_> {
     /// # Safety
     /// The request is a put or a get with a remote PE, and its local range stays mapped until the
     /// network is quiet.
-    unsafe fn transfer(&self, slip: PendingRequest, is_put: bool) -> Result<()> {
-        let (pe, [place, local, bytes, more, remote_step, near_step, _]) = (self.pe, slip.words());
-        let far = RemoteAddr::of(self.resolve(place)).ok_or_else(damaged)?;
+    unsafe fn transfer(&self, request: PendingRequest, is_put: bool) -> Result<()> {
+        let (pe, [target, local, bytes, more, remote_step, local_step, _]) =
+            (self.pe, request.words());
+        let remote = RemoteAddr::of(self.resolve(target)).ok_or_else(damaged)?;
         // A stream's transfer names a remote address directly, and the host has counted it already.
-        if let Some(tracer) = pe.tracer.as_ref().filter(|_| far.0 != place) {
+        if let Some(tracer) = pe.tracer.as_ref().filter(|_| remote.0 != target) {
             tracer.count_aside(
                 if is_put { Flow::Sent } else { Flow::Fetched },
-                far.pe(),
+                remote.pe(),
                 bytes as u64,
             );
         }
-        let sides = [(far.0, remote_step as isize), (local, near_step as isize)];
+        let sides = [(remote.0, remote_step as isize), (local, local_step as isize)];
         let [(dst, dst_step), (src, src_step)] = if is_put { sides } else { [sides[1], sides[0]] };
         let path = CopyPath::between(pe, [dst, src], pe.is_on_gpu(local))?;
         // SAFETY: the local range stays mapped until the transfer is complete, as this function
@@ -215,29 +222,34 @@ impl ProxyLoop<'_> {
     }
 
     /// Hands a collective to its team's worker. Returns whether that thread is still running.
-    fn commission(&mut self, index: usize, header: RequestHeader) -> Result<bool> {
+    fn hand_to_worker(&mut self, index: usize, header: RequestHeader) -> Result<bool> {
         let (pe, state) = (self.pe, header.state().ok_or_else(damaged)?);
         let proxy_team = pe.teams.proxy_team(state).ok_or_else(damaged)?;
         ensure!(!proxy_team.is_in_call.swap(true, AcqRel), Invalid, "{CONCURRENT}");
-        let (calls, _) = match self.agents.entry(state) {
-            Entry::Occupied(agent) => agent.into_mut(),
-            Entry::Vacant(vacancy) => {
-                let ((calls, queued), pe, is_taken) =
-                    (mpsc::channel::<Commission>(), Arc::clone(pe), Arc::clone(&self.is_taken));
+        let (calls, _) = match self.workers.entry(state) {
+            Entry::Occupied(worker) => worker.into_mut(),
+            Entry::Vacant(entry) => {
+                let ((calls, queued), pe, is_taken) = (
+                    mpsc::channel::<CollectiveRequest>(),
+                    Arc::clone(pe),
+                    Arc::clone(&self.is_taken),
+                );
                 let main = move || {
                     for (index, proxy_team) in queued {
                         let caller =
                             Implicit(if state < MAX_TEAMS { "a kernel" } else { "a stream" });
                         if let Err(error) = pe.within(&caller, || {
-                            act(&pe, PendingRequest::of(&pe, index), &proxy_team)
+                            run_collective(&pe, PendingRequest::of(&pe, index), &proxy_team)
                         }) {
                             return drop(pe.job.abort_for(&error.on(pe.me)));
                         }
                         is_taken[index].store(false, Release);
                     }
                 };
-                vacancy
-                    .insert((calls, spawn(format!("PE {} agent", self.pe.me), Role::Stream, main)?))
+                entry.insert((
+                    calls,
+                    spawn(format!("PE {} collectives", self.pe.me), Role::Stream, main)?,
+                ))
             }
         };
         self.is_taken[index].store(true, Relaxed);
@@ -245,15 +257,15 @@ impl ProxyLoop<'_> {
     }
 }
 
-fn act(pe: &Pe, slip: PendingRequest, proxy_team: &ProxyTeam) -> Result<()> {
-    let ([call, _], words) = (slip.header().codes(), slip.words());
-    slip.set_state(ProxyOp::Taken);
+fn run_collective(pe: &Pe, request: PendingRequest, proxy_team: &ProxyTeam) -> Result<()> {
+    let ([call, _], words) = (request.header().codes(), request.words());
+    request.set_state(ProxyOp::Taken);
     // SAFETY: `words` are the arguments that a kernel has checked for this collective, and it waits
     // until the request is done.
     unsafe {
         for_kernel(pe, &proxy_team.channel, Call::from_code(call).ok_or_else(damaged)?, words)
     }?;
     proxy_team.is_in_call.store(false, Release);
-    slip.set_state(ProxyOp::Done);
+    request.set_state(ProxyOp::Done);
     Ok(())
 }

@@ -30,7 +30,7 @@ const REFUSED: u64 = 1 << 23;
 pub(crate) const BARE: u64 = 1 << 22;
 
 #[repr(C, align(128))]
-pub(crate) struct Letter {
+pub(crate) struct Message {
     pub(crate) header: AtomicU64,
     /// A [`Signature`]'s arguments followed by the payload, or only words if the message is
     /// [`BARE`].
@@ -42,7 +42,7 @@ pub(crate) struct Letter {
 pub struct Mailbox {
     /// Free for the use of the code that allocates mailboxes.
     pub label: AtomicU64,
-    pub(crate) letters: [Letter; 2],
+    pub(crate) messages: [Message; 2],
 }
 
 const _: () = assert!(size_of::<Mailbox>() == crate::job::segment::MAILBOX_BYTES);
@@ -55,7 +55,7 @@ impl Mailbox {
 
     /// Forgets an earlier channel's messages. Nobody may be reading them.
     pub fn clear(&self) {
-        self.letters.iter().for_each(|letter| letter.header.store(0, Ordering::Relaxed));
+        self.messages.iter().for_each(|message_of| message_of.header.store(0, Ordering::Relaxed));
     }
 }
 
@@ -100,9 +100,9 @@ impl Channel {
         owner: Owner,
         mailbox: impl FnMut(usize) -> Result<usize>,
     ) -> Result<Self> {
-        let near: Members =
+        let local: Members =
             members.pes().iter().copied().filter(|&pe| !job.is_remote(pe)).collect();
-        let mailboxes = near.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
+        let mailboxes = local.pes().iter().copied().map(mailbox).collect::<Result<Vec<_>>>()?;
         let of = |own: Members, mailboxes: Vec<usize>, inter_node| Self {
             job: Arc::clone(job),
             rank: own.rank_of(me).expect("it is a member"),
@@ -114,28 +114,28 @@ impl Channel {
             holder: AtomicUsize::new(0),
             inter_node,
         };
-        let near = of(near, mailboxes, None);
-        let [even, odd] = [0, 1].map(|step| near.letter(near.rank, step).step());
-        *lock(&near.step) = if odd == even.wrapping_add(1) { odd } else { even };
-        if near.members.size() == members.size() {
-            return Ok(near);
+        let local = of(local, mailboxes, None);
+        let [even, odd] = [0, 1].map(|step| local.message_of(local.rank, step).step());
+        *lock(&local.step) = if odd == even.wrapping_add(1) { odd } else { even };
+        if local.members.size() == members.size() {
+            return Ok(local);
         }
         let net = net.expect("a job on several nodes has a network");
-        let inter_node = Box::new(InterNodeExchange::new(near, Arc::clone(net)));
+        let inter_node = Box::new(InterNodeExchange::new(local, Arc::clone(net)));
         Ok(of(members.clone(), vec![inter_node.own_mailbox(); members.size()], Some(inter_node)))
     }
 
     #[inline]
-    pub(crate) fn letter(&self, rank: usize, step: u32) -> &Letter {
+    pub(crate) fn message_of(&self, rank: usize, step: u32) -> &Message {
         // SAFETY: the mailboxes stay mapped, as `new` requires. An inter-node exchange keeps its
         // copies of a step's messages until the next step.
-        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.letters
+        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.messages
             [step as usize % 2]
     }
 
     /// The members on this node.
-    pub fn near(&self) -> &Members {
-        self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.near.members)
+    pub fn local(&self) -> &Members {
+        self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.local.members)
     }
 
     /// The number of nodes that have members.
@@ -194,7 +194,7 @@ impl Channel {
     }
 }
 
-impl Letter {
+impl Message {
     #[inline]
     fn step(&self) -> u32 {
         (self.header.load(Ordering::Acquire) >> 32) as u32
@@ -216,7 +216,7 @@ impl Letter {
         self.words[ARGUMENTS..].as_ptr() as usize
     }
 
-    fn is_refusal(&self) -> bool {
+    fn is_refused(&self) -> bool {
         self.header.load(Ordering::Relaxed) & REFUSED != 0
     }
 
@@ -248,15 +248,15 @@ impl<'a> Exchange<'a> {
     /// The address of the next message's payload.
     #[inline]
     pub fn outbox(&self) -> usize {
-        self.channel.letter(self.channel.rank, self.step.wrapping_add(1)).payload()
+        self.channel.message_of(self.channel.rank, self.step.wrapping_add(1)).payload()
     }
 
     /// The address and length of the payload that member `rank` posted in the latest step. Reading
     /// our own is no faster than another's, since a reader may have taken its cache line.
     #[inline]
     pub fn inbox(&self, rank: usize) -> (usize, usize) {
-        let letter = self.channel.letter(rank, *self.step);
-        (letter.payload(), (letter.header.load(Ordering::Relaxed) % BARE) as usize)
+        let message_of = self.channel.message_of(rank, *self.step);
+        (message_of.payload(), (message_of.header.load(Ordering::Relaxed) % BARE) as usize)
     }
 
     /// Posts a message with `len` bytes of payload, and waits for all the others'. It fails on all
@@ -269,7 +269,11 @@ impl<'a> Exchange<'a> {
     /// Posts `words`, and waits. If `alike`, they must be the same on all members.
     #[inline]
     fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
-        if self.post_and_await(call, flags, words, alike)? { Ok(()) } else { Err(self.objection()) }
+        if self.post_and_await(call, flags, words, alike)? {
+            Ok(())
+        } else {
+            Err(self.step_error())
+        }
     }
 
     /// Like [`post`](Self::post), but returns `false` if a member refused or had other words. A
@@ -285,7 +289,7 @@ impl<'a> Exchange<'a> {
         let channel = self.channel;
         channel.job.check()?;
         *self.step = self.step.wrapping_add(1);
-        let (step, own) = (*self.step, channel.letter(channel.rank, *self.step));
+        let (step, own) = (*self.step, channel.message_of(channel.rank, *self.step));
         own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
         own.header
             .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
@@ -295,34 +299,35 @@ impl<'a> Exchange<'a> {
 
         let mut all_well = flags & REFUSED == 0;
         for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
-            let letter = channel.letter(rank, step);
-            if !channel.job.spin(|| letter.step() == step) {
-                self.await_letters(rank, call, alike && flags & REFUSED == 0)?;
+            let message_of = channel.message_of(rank, step);
+            if !channel.job.spin(|| message_of.step() == step) {
+                self.await_messages(rank, call, alike && flags & REFUSED == 0)?;
             }
-            let header = letter.header.load(Ordering::Relaxed);
+            let header = message_of.header.load(Ordering::Relaxed);
             if header as u32 >> CALL_SHIFT != call as u32 {
                 // Fail now: waiting for the remaining members could take for ever.
                 return Err(self.mismatch(rank));
             }
             let same = |(word, &value): (&AtomicU64, &u64)| word.load(Ordering::Relaxed) == value;
             all_well &=
-                header & REFUSED == 0 && (!alike || letter.words.iter().zip(words).all(same));
+                header & REFUSED == 0 && (!alike || message_of.words.iter().zip(words).all(same));
         }
-        channel.letter(channel.rank, step.wrapping_add(1)).take_back();
+        channel.message_of(channel.rank, step.wrapping_add(1)).take_back();
         Ok(all_well)
     }
 
     /// Waits for the members from rank `next` on, or until one of them makes another call.
     #[cold]
-    fn await_letters(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
+    fn await_messages(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
         let Channel { job, members, rank, .. } = self.channel;
         let (me, step) = (members.pes()[*rank], *self.step);
-        let posted =
-            |rank| Some(self.channel.letter(rank, step)).filter(|letter| letter.step() == step);
+        let posted = |rank| {
+            Some(self.channel.message_of(rank, step)).filter(|message_of| message_of.step() == step)
+        };
         let ready = || {
             while next < members.size() {
                 match posted(next) {
-                    Some(letter) if letter.signature().call == call => next += 1,
+                    Some(message_of) if message_of.signature().call == call => next += 1,
                     other => return Ok(other.map(drop)),
                 }
             }
@@ -330,19 +335,20 @@ impl<'a> Exchange<'a> {
         };
         // Look at all members, so that a slow one does not hide one that has left or disagrees.
         let describe = || {
-            let (ours, mut missing) = (self.channel.letter(*rank, step).signature(), Vec::new());
+            let (ours, mut missing) =
+                (self.channel.message_of(*rank, step).signature(), Vec::new());
             for (rank, &pe) in members.pes().iter().enumerate() {
                 // Read the state first: a PE may have posted just before it left.
                 let state = job.state(pe);
                 match posted(rank) {
-                    Some(letter) => {
-                        let (theirs, refuses) = (letter.signature(), letter.is_refusal());
+                    Some(message_of) => {
+                        let (theirs, refuses) = (message_of.signature(), message_of.is_refused());
                         if theirs.call != call || alike && !refuses && theirs != ours {
                             return Err(self.mismatch(rank));
                         }
                     }
                     None if state == State::Gone || state == State::Left && call != Call::Init => {
-                        return Err(job.abort(job.desertion(pe, me, call.name())));
+                        return Err(job.abort(job.left_early(pe, me, call.name())));
                     }
                     None => missing.push(pe),
                 }
@@ -355,26 +361,27 @@ impl<'a> Exchange<'a> {
     /// The error of the first member that refused the latest step, or else of the first that
     /// disagreed.
     #[cold]
-    fn objection(&self) -> Error {
-        let (letter, members) = (|rank| self.channel.letter(rank, *self.step), self.members());
-        let refuses = |&rank: &usize| letter(rank).is_refusal();
+    fn step_error(&self) -> Error {
+        let (message_of, members) =
+            (|rank| self.channel.message_of(rank, *self.step), self.members());
+        let refuses = |&rank: &usize| message_of(rank).is_refused();
         let Some(rank) = (0..members.size()).find(refuses) else {
-            let ours = letter(self.channel.rank).signature();
-            let differs = (0..members.size()).find(|&rank| letter(rank).signature() != ours);
+            let ours = message_of(self.channel.rank).signature();
+            let differs = (0..members.size()).find(|&rank| message_of(rank).signature() != ours);
             return self.mismatch(differs.expect("a member objected"));
         };
         let (at, len) = self.inbox(rank);
         let mut text = vec![0; len];
         // SAFETY: the payload has `len` bytes and stays until our next step, and `text` is as long.
         unsafe { host_copy(text.as_mut_ptr() as usize, at, len) };
-        let kind = ErrorKind::ALL[letter(rank).signature().arguments[0] as usize];
+        let kind = ErrorKind::ALL[message_of(rank).signature().arguments[0] as usize];
         Error::new(kind, String::from_utf8_lossy(&text)).on(members.pes()[rank])
     }
 
     #[cold]
     fn mismatch(&self, rank: usize) -> Error {
         let [(me, ours), (peer, theirs)] = [self.channel.rank, rank].map(|rank| {
-            (self.members().pes()[rank], self.channel.letter(rank, *self.step).signature())
+            (self.members().pes()[rank], self.channel.message_of(rank, *self.step).signature())
         });
         let mut message = format!("called {ours} where PE {peer} called {theirs}");
         match caller::describe(true) {
@@ -426,7 +433,7 @@ impl<'a> Exchange<'a> {
             self.post(call, BARE | piece.len() as u64, piece, false)?;
             let others = || (0..channel.members.size()).filter(|&rank| rank != channel.rank);
             let words = |rank| {
-                let words = &channel.letter(rank, *self.step).words[..self.inbox(rank).1];
+                let words = &channel.message_of(rank, *self.step).words[..self.inbox(rank).1];
                 words.iter().map(|word| word.load(Ordering::Relaxed))
             };
             if messages.is_empty() {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use symheap_device::abi::Call;
 
 use super::bruck::{self, Round};
-use super::channel::{ARGUMENTS, BARE, CALL_SHIFT, Channel, Letter, Mailbox, Owner, WORDS};
+use super::channel::{ARGUMENTS, BARE, CALL_SHIFT, Channel, Mailbox, Message, Owner, WORDS};
 use crate::transport::Net;
 use crate::{Result, lock};
 
@@ -19,7 +19,7 @@ use crate::{Result, lock};
 /// members, and a node's first member is its leader.
 pub struct InterNodeExchange {
     /// The channel of the members on this node.
-    pub near: Channel,
+    pub local: Channel,
     net: Arc<Net>,
     /// The PE that leads each node.
     leaders: Vec<usize>,
@@ -85,11 +85,11 @@ impl Runs {
 }
 
 impl InterNodeExchange {
-    /// `near` is the channel of those members of the team that are on this node.
-    pub(super) fn new(near: Channel, net: Arc<Net>) -> Self {
-        let (job, mut numbers) = (&near.job, HashMap::new());
+    /// `local` is the channel of those members of the team that are on this node.
+    pub(super) fn new(local: Channel, net: Arc<Net>) -> Self {
+        let (job, mut numbers) = (&local.job, HashMap::new());
         let mut groups = Vec::<Vec<usize>>::new();
-        for (rank, &pe) in near.whole.pes().iter().enumerate() {
+        for (rank, &pe) in local.whole.pes().iter().enumerate() {
             let number = *numbers.entry(job.node_of(pe)).or_insert(groups.len());
             groups.resize(groups.len().max(number + 1), Vec::new());
             groups[number].push(rank);
@@ -100,13 +100,13 @@ impl InterNodeExchange {
         });
         Self {
             net,
-            leaders: groups.iter().map(|ranks| near.whole.pes()[ranks[0]]).collect(),
+            leaders: groups.iter().map(|ranks| local.whole.pes()[ranks[0]]).collect(),
             starts: [0].into_iter().chain(ends).collect(),
             ranks: groups.concat(),
-            node: numbers[&job.node_of(near.members.pes()[0])],
+            node: numbers[&job.node_of(local.members.pes()[0])],
             own: Box::new(Mailbox::unused()),
             copies: Mutex::default(),
-            near,
+            local,
         }
     }
 
@@ -121,7 +121,7 @@ impl InterNodeExchange {
     }
 
     pub fn is_leader(&self) -> bool {
-        self.near.rank == 0
+        self.local.rank == 0
     }
 
     /// All ranks in the order in which an all-gather leaves them: this node's, the next node's, and so on.
@@ -140,12 +140,12 @@ impl InterNodeExchange {
     /// leader of node `round.from`.
     pub fn send_receive(&self, call: Call, round: &Round, message: &[u8]) -> Result<Vec<u8>> {
         let [me, to, from] = [self.node, round.to, round.from].map(|node| self.leaders[node]);
-        let tag = match self.near.owner {
+        let tag = match self.local.owner {
             Owner::Team(state) => state as u64,
             Owner::ActiveSet(key) => key,
         };
         let describe =
-            || Ok(self.near.wait_for(call, [from].into_iter().collect(), " on another node"));
+            || Ok(self.local.wait_for(call, [from].into_iter().collect(), " on another node"));
         self.net.send_receive((me, tag), [to, from], message, describe)
     }
 
@@ -153,25 +153,26 @@ impl InterNodeExchange {
     /// `alike` says whether all members must have the same arguments.
     #[inline(never)]
     pub(super) fn exchange(&self, channel: &Channel, step: u32, alike: bool) -> Result<()> {
-        let read = |letter: &Letter| {
-            let header = letter.header.load(Relaxed);
-            let words = letter.words[..words_used(header)].iter().map(|word| word.load(Relaxed));
+        let read = |message_of: &Message| {
+            let header = message_of.header.load(Relaxed);
+            let words =
+                message_of.words[..words_used(header)].iter().map(|word| word.load(Relaxed));
             (header as u32, words.collect::<Vec<_>>())
         };
         // Repeat our message in a step of this node.
-        let (own, mut near) = (channel.letter(channel.rank, step), self.near.enter());
+        let (own, mut local) = (channel.message_of(channel.rank, step), self.local.enter());
         let (call, (header, words)) = (own.signature().call, read(own));
         let compared = if header as u64 & BARE != 0 { words.len() } else { ARGUMENTS };
-        let outbox = &self.near.letter(self.near.rank, near.step.wrapping_add(1)).words;
+        let outbox = &self.local.message_of(self.local.rank, local.step.wrapping_add(1)).words;
         outbox.iter().zip(&words).for_each(|(to, &word)| to.store(word, Relaxed));
         let flags = u64::from(header) % (1 << CALL_SHIFT);
-        near.post_and_await(call, flags, &words[..compared], alike)?;
+        local.post_and_await(call, flags, &words[..compared], alike)?;
 
         // The leader gathers all nodes' messages, and passes them to the other members here.
         let mut runs = Runs::default();
         if self.is_leader() {
-            for rank in 0..self.near.members.size() {
-                let (header, words) = read(self.near.letter(rank, *near.step));
+            for rank in 0..self.local.members.size() {
+                let (header, words) = read(self.local.message_of(rank, *local.step));
                 runs.push(1, header, &words);
             }
             for round in bruck::all_gather(self.node, self.nodes()) {
@@ -182,9 +183,9 @@ impl InterNodeExchange {
                 runs.extend(&bytemuck::pod_collect_to_vec(&received), usize::MAX);
             }
         }
-        let words = match self.near.members.size() {
+        let words = match self.local.members.size() {
             1 => runs.words,
-            _ => near.all_gather(call, &runs.words)?.swap_remove(0),
+            _ => local.all_gather(call, &runs.words)?.swap_remove(0),
         };
 
         // Point the other members' mailboxes at local copies of their messages.
@@ -193,9 +194,9 @@ impl InterNodeExchange {
         copies.shrink_to(count.max(64));
         let mut ranks = self.rotated_ranks();
         for ((len, header, words), copy) in Runs::decode(&words).zip(&*copies) {
-            let letter = &copy.letters[step as usize % 2];
-            letter.header.store(u64::from(step) << 32 | u64::from(header), Relaxed);
-            letter.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
+            let message_of = &copy.messages[step as usize % 2];
+            message_of.header.store(u64::from(step) << 32 | u64::from(header), Relaxed);
+            message_of.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
             for rank in ranks.by_ref().take(len).filter(|&rank| rank != channel.rank) {
                 channel.mailboxes[rank].store(&raw const *copy as usize, Relaxed);
             }

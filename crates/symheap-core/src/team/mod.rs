@@ -36,7 +36,7 @@ pub struct TeamState {
     pub stream_order: Mutex<StreamOrder>,
     /// A serial number that is larger than that of any earlier team of any member.
     serial: u64,
-    numbers: Arc<Numbers>,
+    numbers: Arc<TeamTable>,
 }
 
 /// A team's stream-ordered collectives outside graphs run in the order of the host's calls.
@@ -60,7 +60,7 @@ impl Drop for TeamState {
             let numbers = &self.numbers;
             numbers.mailbox(numbers.me, self.index).label.store(self.serial, Ordering::Release);
             lock(&numbers.uses)[self.index] =
-                Use::Closing(self.channel.near().clone(), self.serial);
+                Use::Closing(self.channel.local().clone(), self.serial);
         }
     }
 }
@@ -81,11 +81,11 @@ pub(crate) enum Use {
 }
 
 /// Which team numbers a PE is using.
-pub(crate) struct Numbers {
+pub(crate) struct TeamTable {
     pub(crate) uses: Mutex<Vec<Use>>,
     /// Keyed by the index of the team's state on the GPU. They are kept here because kernels may
     /// outlive their team.
-    agencies: Mutex<BTreeMap<usize, Arc<ProxyTeam>>>,
+    proxy_teams: Mutex<BTreeMap<usize, Arc<ProxyTeam>>>,
     pub(crate) serial: AtomicU64,
     pub(crate) window: Arc<Window>,
     job: Arc<Job>,
@@ -93,7 +93,7 @@ pub(crate) struct Numbers {
     me: usize,
 }
 
-impl Numbers {
+impl TeamTable {
     pub(crate) fn address(&self, pe: usize, offset: usize) -> usize {
         self.job.segment_in(&self.window, pe) + offset
     }
@@ -151,7 +151,7 @@ impl Numbers {
         for state in [index, MAX_TEAMS + index].into_iter().filter(|_| own.inter_node.is_some()) {
             let proxy_team =
                 ProxyTeam { channel: channel(MAX_TEAMS + state)?, is_in_call: false.into() };
-            lock(&self.agencies).insert(state, Arc::new(proxy_team));
+            lock(&self.proxy_teams).insert(state, Arc::new(proxy_team));
         }
         Some(Arc::new(TeamState {
             channel: own,
@@ -174,7 +174,7 @@ pub struct Teams {
     pub(crate) active_sets: Mutex<BTreeMap<u64, Arc<(u64, Channel)>>>,
     /// A cache of `active_sets` that needs no lock, indexed by a hash of the key.
     pub(crate) recent_sets: [AtomicPtr<(u64, Channel)>; 64],
-    pub(crate) numbers: Arc<Numbers>,
+    pub(crate) numbers: Arc<TeamTable>,
 }
 
 impl Teams {
@@ -184,9 +184,9 @@ impl Teams {
         window: &Arc<Window>,
         me: usize,
     ) -> Self {
-        let numbers = Arc::new(Numbers {
+        let numbers = Arc::new(TeamTable {
             uses: Mutex::new((0..MAX_TEAMS).map(|_| Use::Free).collect()),
-            agencies: Mutex::default(),
+            proxy_teams: Mutex::default(),
             serial: 0.into(),
             window: Arc::clone(window),
             job: Arc::clone(job),
@@ -210,6 +210,6 @@ impl Teams {
     }
 
     pub fn proxy_team(&self, state: usize) -> Option<Arc<ProxyTeam>> {
-        lock(&self.numbers.agencies).get(&state).cloned()
+        lock(&self.numbers.proxy_teams).get(&state).cloned()
     }
 }

@@ -68,7 +68,7 @@ impl Net {
         for pe in 0..job.pes() {
             let peer = cluster.nic_address(pe);
             if peer.is_blank() {
-                return Err(job.abort(job.desertion(pe, me, "init")));
+                return Err(job.abort(job.left_early(pe, me, "init")));
             }
             let theirs = peer.provider();
             ensure!(

@@ -55,7 +55,6 @@ struct Arrays<const N: usize> {
     len: usize,
 }
 
-#[allow(clippy::missing_safety_doc)]
 impl<const N: usize> Arrays<N> {
     /// Computes each element with `body`, which must be inlined.
     ///
@@ -101,6 +100,8 @@ impl<const N: usize> Arrays<N> {
         }
     }
 
+    /// # Safety
+    /// The arrays are valid and fill 32 bytes, and the processor has AVX2.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn by_avx2<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
@@ -109,6 +110,8 @@ impl<const N: usize> Arrays<N> {
         unsafe { self.by::<std::arch::x86_64::__m256i, true, _, _>(body) }
     }
 
+    /// # Safety
+    /// The arrays are valid and fill 64 bytes, and the processor has AVX-512.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw,avx512dq")]
     unsafe fn by_avx512<A: Copy, B: Copy>(self, body: impl Fn([A; N]) -> B) {
@@ -183,7 +186,10 @@ impl<const N: usize> Arrays<N> {
     }
 }
 
-/// A [`Combine`](super::Combine).
+/// The [`Combine`](super::Combine) function for the operation `O`.
+///
+/// # Safety
+/// All three arrays have `len` mapped elements, and `out` overlaps neither input.
 pub unsafe extern "C" fn combine<O: Operation>(out: usize, a: usize, b: usize, len: usize) {
     // SAFETY: each array has `len` elements, which are numbers, and `out` is apart from the others.
     unsafe {
@@ -215,6 +221,8 @@ pub unsafe fn convert<T: Number, const WIDEN: bool>(out: usize, from: usize, len
 /// # Safety
 /// Both arrays have `len` elements, and do not overlap.
 pub unsafe fn convert_f16<const WIDEN: bool>(out: usize, from: usize, len: usize) {
+    /// # Safety
+    /// As for [`convert_f16`]. `len` is a multiple of 16, and the processor has F16C and AVX.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "f16c,avx")]
     unsafe fn by_sixteens<const WIDEN: bool>(out: usize, from: usize, len: usize) {

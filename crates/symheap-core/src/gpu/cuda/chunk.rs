@@ -63,9 +63,9 @@ impl Window {
         // SAFETY: the call writes one address, and `at` has room for it.
         let start =
             output(|at| unsafe { driver.cuMemAddressReserve(at, bytes, SEGMENT_ALIGN, wanted, 0) })
-                .map_err(|refusal| {
+                .map_err(|error| {
                     Error::system(&format!("reserve {} of GPU addresses", Bytes(bytes as u128)))(
-                        Error::from(refusal),
+                        Error::from(error),
                     )
                 })?;
         let devices: BTreeSet<_> = contexts.iter().map(|context| context.device).collect();
@@ -78,20 +78,20 @@ impl Window {
         Ok(Self { start, bytes, shift, access, imported, context })
     }
 
-    pub fn slot(&self, slot: usize) -> usize {
-        self.start + (slot << self.shift)
+    pub fn segment(&self, segment: usize) -> usize {
+        self.start + (segment << self.shift)
     }
 
     fn map(
         self: &Arc<Self>,
         allocation: Allocation,
-        slot: usize,
+        segment: usize,
         range: Range<usize>,
     ) -> Result<Chunk> {
         let (driver, bytes) = (self.context.enter()?, range.len());
         let chunk = Chunk {
             allocation,
-            at: self.slot(slot) + range.start,
+            at: self.segment(segment) + range.start,
             range,
             window: Arc::clone(self),
         };
@@ -108,7 +108,7 @@ impl Window {
     pub fn create(
         self: &Arc<Self>,
         context: &Context,
-        slot: usize,
+        segment: usize,
         range: Range<usize>,
         [is_shared, is_for_rdma]: [bool; 2],
     ) -> Result<Chunk> {
@@ -127,7 +127,7 @@ impl Window {
         let allocation = unsafe {
             let created =
                 output(|allocation| driver.cuMemCreate(allocation, range.len(), &properties, 0));
-            if created.is_err_and(|refusal| refusal.code == cu::ERROR_OUT_OF_MEMORY) {
+            if created.is_err_and(|error| error.code == cu::ERROR_OUT_OF_MEMORY) {
                 let [free, total] =
                     output(|[free, total]: &mut [usize; 2]| driver.cuMemGetInfo_v2(free, total))?
                         .map(|n| Bytes(n as u128));
@@ -135,17 +135,18 @@ impl Window {
             }
             created?
         };
-        self.map(allocation, slot, range)
+        self.map(allocation, segment, range)
     }
 
     /// Maps a chunk that another process has exported from segment `segment`. Every PE of this
     /// process is sent the chunk, and they share one mapping.
     pub fn import(
         self: &Arc<Self>,
-        slot: usize,
+        segment: usize,
         ExportedChunk { offsets, file, .. }: ExportedChunk<OwnedFd>,
     ) -> Result<Arc<Chunk>> {
-        let (mut imported, at) = (crate::lock(&self.imported), self.slot(slot) + offsets.start);
+        let (mut imported, at) =
+            (crate::lock(&self.imported), self.segment(segment) + offsets.start);
         if let Some(chunk) = imported.get(&at).and_then(Weak::upgrade) {
             return Ok(chunk);
         }
@@ -154,13 +155,18 @@ impl Window {
         let allocation = output(|to| unsafe {
             driver.cuMemImportFromShareableHandle(to, raw, cu::HANDLE_FILE_DESCRIPTOR)
         })?;
-        self.map(allocation, slot, offsets)
+        self.map(allocation, segment, offsets)
             .map(Arc::new)
             .inspect(|chunk| _ = imported.insert(at, Arc::downgrade(chunk)))
     }
 
     /// Maps the allocation that the program has at `from` a second time, at `range` of a segment.
-    pub fn alias(self: &Arc<Self>, from: usize, slot: usize, range: Range<usize>) -> Result<Chunk> {
+    pub fn alias(
+        self: &Arc<Self>,
+        from: usize,
+        segment: usize,
+        range: Range<usize>,
+    ) -> Result<Chunk> {
         let driver = self.context.enter()?;
         // SAFETY: each call writes values of the types that it is given room for.
         let allocation = unsafe {
@@ -178,7 +184,7 @@ impl Window {
                 range.len()
             );
         };
-        self.map(allocation, slot, range)
+        self.map(allocation, segment, range)
     }
 }
 

@@ -109,12 +109,12 @@ impl Memory {
         members.pes().iter().copied().filter(|&pe| self.is_other(pe))
     }
 
-    fn segment(&self) -> usize {
+    fn local_rank(&self) -> usize {
         self.membership.job.local_rank(self.me)
     }
 
-    fn import(&self, parcel: ExportedChunk<OwnedFd>) -> Result<Arc<Chunk>> {
-        self.window.import(self.membership.job.local_rank(parcel.pe), parcel)
+    fn import(&self, exported: ExportedChunk<OwnedFd>) -> Result<Arc<Chunk>> {
+        self.window.import(self.membership.job.local_rank(exported.pe), exported)
     }
 }
 
@@ -126,7 +126,7 @@ impl Backing for Memory {
 
     fn acquire(&self, offsets: Range<usize>) -> Result<Vec<Range<usize>>> {
         let uses = [self.membership.link.is_some(), self.is_for_rdma];
-        let chunk = self.window.create(&self.context, self.segment(), offsets.clone(), uses)?;
+        let chunk = self.window.create(&self.context, self.local_rank(), offsets.clone(), uses)?;
         lock(&self.state).chunks[self.me].insert(offsets.start, Arc::new(chunk));
         Ok(vec![offsets])
     }
@@ -137,8 +137,8 @@ impl Backing for Memory {
         let others = || extents.iter().filter(|(pe, _)| self.is_other(*pe));
         let outgoing =
             others().flat_map(|(pe, _)| std::iter::from_fn(|| self.export(*pe, own.clone())));
-        let take = |parcel: ExportedChunk<OwnedFd>| {
-            let (pe, chunk) = (parcel.pe, self.import(parcel)?);
+        let take = |exported: ExportedChunk<OwnedFd>| {
+            let (pe, chunk) = (exported.pe, self.import(exported)?);
             lock(&self.state).chunks[pe].insert(chunk.range.start, chunk);
             Ok(())
         };
@@ -147,7 +147,7 @@ impl Backing for Memory {
             let chunks = state.chunks[*pe].range(offsets.clone());
             chunks.map(|(_, chunk)| chunk.range.len()).sum::<usize>() == offsets.len()
         };
-        link.trade((&self.membership.job, self.me), outgoing, take, || others().all(has))
+        link.exchange((&self.membership.job, self.me), outgoing, take, || others().all(has))
     }
 
     unsafe fn release(&self, (pe, offsets): &Extent) {
@@ -157,7 +157,7 @@ impl Backing for Memory {
     }
 
     fn borrow(&self, from: usize, offsets: Range<usize>) -> Result<()> {
-        let chunk = self.window.alias(from, self.segment(), offsets)?;
+        let chunk = self.window.alias(from, self.local_rank(), offsets)?;
         if self.membership.link.is_some() {
             // Try an export now, while a failure can still be reported to all members.
             chunk.export(self.me).map_err(|error| {
@@ -174,9 +174,9 @@ impl Backing for Memory {
         let outgoing =
             self.others(members).map(|pe| lock(&self.state).borrowed[&offset][0].export(pe));
         let theirs = RefCell::new(Vec::new());
-        let take = |parcel| self.import(parcel).map(|chunk| theirs.borrow_mut().push(chunk));
+        let take = |exported| self.import(exported).map(|chunk| theirs.borrow_mut().push(chunk));
         let done = || theirs.borrow().len() == self.others(members).count();
-        link.trade((&self.membership.job, self.me), outgoing, take, done)?;
+        link.exchange((&self.membership.job, self.me), outgoing, take, done)?;
         lock(&self.state).borrowed.entry(offset).or_default().extend(theirs.into_inner());
         Ok(())
     }

@@ -144,7 +144,11 @@ impl Platform {
             self.is_for_rdma,
         );
         let (backend, backing) = (Arc::new(Arc::clone(context)), Box::new(memory));
-        Attached { backend, backing, segment: self.window.slot(self.membership.job.local_rank(me)) }
+        Attached {
+            backend,
+            backing,
+            segment: self.window.segment(self.membership.job.local_rank(me)),
+        }
     }
 
     /// See [`Platform::check_peers`](super::Platform::check_peers).
@@ -226,9 +230,9 @@ impl Backend for Arc<Context> {
         Ok(Arc::new(stream::Stream::create(self)?))
     }
 
-    unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>> {
-        // SAFETY: `stream` is a live stream that outlives the queue, as this function requires.
-        Ok(Arc::new(unsafe { stream::Stream::adopt(self, Object(stream as usize)) }?))
+    unsafe fn adopt_queue(&self, native: *mut c_void) -> Result<Arc<dyn Queue>> {
+        // SAFETY: `native` is a live stream that outlives the queue, as this function requires.
+        Ok(Arc::new(unsafe { stream::Stream::adopt(self, Object(native as usize)) }?))
     }
 
     fn load(

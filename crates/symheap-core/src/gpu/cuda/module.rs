@@ -43,7 +43,7 @@ unsafe fn set_variable(
         match output(|[at, bytes]: &mut [usize; 2]| {
             driver.cuModuleGetGlobal_v2(at, bytes, module, name.as_ptr())
         }) {
-            Err(refusal) if refusal.code == cu::ERROR_NOT_FOUND => Ok(()),
+            Err(error) if error.code == cu::ERROR_NOT_FOUND => Ok(()),
             found => found.map_err(Error::from).and_then(|[at, bytes]| {
                 queue.copy(at, value.as_ptr() as usize, bytes.min(value.len()))?;
                 queue.finish()
@@ -95,11 +95,11 @@ impl Function {
                 values.as_mut_ptr(),
             )
         })
-        .map_err(|refusal| {
+        .map_err(|error| {
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             Error::system(&format!("load the kernel `{}`", image.name))(format!(
                 "{} {log}",
-                Error::from(refusal)
+                Error::from(error)
             ))
         })?;
         let mut function = Self {

@@ -62,7 +62,7 @@ impl Drop for Stream {
 
 fn if_ready<T>(result: Result<T, DriverError>) -> Result<Option<T>> {
     match result {
-        Err(refusal) if refusal.code == cu::ERROR_NOT_READY => Ok(None),
+        Err(error) if error.code == cu::ERROR_NOT_READY => Ok(None),
         result => Ok(Some(result?)),
     }
 }
@@ -143,7 +143,7 @@ impl Queue for Stream {
         // SAFETY: the stream is alive, and each exchange reads and writes one integer.
         unsafe {
             let finished = driver.cuStreamSynchronize(self.raw);
-            if finished.is_err_and(|refusal| refusal.code == cu::ERROR_CAPTURE_UNSUPPORTED) {
+            if finished.is_err_and(|error| error.code == cu::ERROR_CAPTURE_UNSUPPORTED) {
                 // The job continues after this error, so wait anyway: the queued copies must not
                 // outlive the caller's buffers.
                 driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;

@@ -142,8 +142,9 @@ impl Scheduler {
                     ))
                 };
                 if backoff.pause() {
-                    let _ =
-                        wait_guard.get_or_insert_with(|| WaitGuard::new(job, self.pe)).keep(stuck);
+                    let _ = wait_guard
+                        .get_or_insert_with(|| WaitGuard::new(job, self.pe))
+                        .refresh(stuck);
                 }
             } else {
                 backoff = job.backoff();

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use symheap_device::abi::emulated::Put;
 
 /// Even with no fence, a put is delivered after this many rounds of its grid's threads.
-const PATIENCE: u32 = 256;
+const MOST_ROUNDS: u32 = 256;
 /// All puts are also delivered when this many stores are held, which bounds their memory.
 const MOST: usize = 1 << 20;
 
@@ -50,7 +50,7 @@ impl Held {
     /// Call this after each round in which every thread has run.
     pub fn age(&mut self) {
         self.rounds = if self.is_empty() { 0 } else { self.rounds + 1 };
-        if self.rounds >= PATIENCE {
+        if self.rounds >= MOST_ROUNDS {
             self.rounds = 0;
             self.deliver_all();
         }

@@ -9,7 +9,7 @@ use super::grid::{Grid, Scheduler};
 use crate::base::{host_copy, host_zero};
 use crate::gpu::{Queue, QueueEvent, own};
 use crate::hang::{Role, spawn};
-use crate::job::{Job, Needs, Wait, turns};
+use crate::job::{Job, Needs, Wait, replay};
 use crate::{Result, lock};
 
 enum Work {
@@ -23,19 +23,19 @@ pub struct Worker {
     pending: Arc<(Mutex<usize>, Condvar)>,
     job: Arc<Job>,
     pe: usize,
-    /// Its slot in the deterministic scheduler, [`turns`].
-    seat: usize,
+    /// Its slot in the deterministic scheduler, [`replay`].
+    slot: usize,
 }
 
 impl Worker {
     /// Starts the PE's queue of this `number`.
     pub fn start(job: Arc<Job>, pe: usize, number: usize) -> Result<Self> {
-        let ((work, queued), seat) = (mpsc::channel(), turns::STREAMS + number);
-        let worker = Self { work, pending: Arc::default(), job: Arc::clone(&job), pe, seat };
+        let ((work, queued), slot) = (mpsc::channel(), replay::STREAMS + number);
+        let worker = Self { work, pending: Arc::default(), job: Arc::clone(&job), pe, slot };
         let pending = Arc::clone(&worker.pending);
         let main = move || {
             let (mut scheduler, turns) = (Scheduler::new(Arc::clone(&job), pe), job.turns());
-            turns.into_iter().for_each(|turns| turns.sit(pe, seat));
+            turns.into_iter().for_each(|turns| turns.bind_thread(pe, slot));
             for work in queued {
                 turns.into_iter().for_each(|turns| _ = turns.await_turn());
                 match work {
@@ -45,7 +45,7 @@ impl Worker {
                 let mut left = lock(&pending.0);
                 *left -= 1;
                 if *left == 0 {
-                    turns.into_iter().for_each(|turns| turns.rest());
+                    turns.into_iter().for_each(|turns| turns.go_idle());
                     pending.1.notify_all();
                 }
             }
@@ -71,7 +71,7 @@ impl Worker {
     fn submit(&self, work: Work) {
         let mut pending = lock(&self.pending.0);
         *pending += 1;
-        self.job.turns().into_iter().for_each(|turns| turns.invite(self.pe, self.seat));
+        self.job.turns().into_iter().for_each(|turns| turns.make_runnable(self.pe, self.slot));
         self.work.send(work).expect("the stream's thread outlives its sender");
     }
 }
@@ -79,9 +79,9 @@ impl Worker {
 impl Queue for Worker {
     /// Sleeps briefly before it answers no, which leaves the cores to the kernels.
     fn is_idle(&self) -> Result<bool> {
-        let patience = Duration::from_millis(if self.pass_while_busy(64) { 0 } else { 5 });
+        let timeout = Duration::from_millis(if self.pass_while_busy(64) { 0 } else { 5 });
         let waited =
-            self.pending.1.wait_timeout_while(lock(&self.pending.0), patience, |left| *left > 0);
+            self.pending.1.wait_timeout_while(lock(&self.pending.0), timeout, |left| *left > 0);
         Ok(*waited.unwrap_or_else(PoisonError::into_inner).0 == 0)
     }
 
@@ -113,7 +113,7 @@ impl Queue for Worker {
     }
 
     fn id(&self) -> Result<u64> {
-        Ok(self.seat as u64)
+        Ok(self.slot as u64)
     }
 
     unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()> {

@@ -30,7 +30,7 @@ pub fn check_size(received: usize, expected: usize) -> Result<()> {
 pub struct Hierarchy<'a> {
     pub path: &'a CopyPath<'a>,
     pub inter_node: &'a InterNodeExchange,
-    near: Exchange<'a>,
+    local: Exchange<'a>,
     pub call: Call,
     pub own: BounceBuffer<'a>,
     /// The bounce buffers of this node's members, the leader's first.
@@ -42,13 +42,13 @@ impl<'a> Hierarchy<'a> {
     pub fn open(host: &'a HostCall) -> Result<Self> {
         let HostCall { pe, channel, path, signature, .. } = host;
         let inter_node = channel.inter_node.as_ref().expect("the members are on several nodes");
-        let (own, mut near, call) =
-            (pe.take_bounce_buffer()?, inter_node.near.enter(), signature.call);
-        let offsets = near.all_gather(call, &[(own.at - pe.own_segment()) as u64])?;
-        let members = inter_node.near.members.pes().iter().zip(offsets);
+        let (own, mut local, call) =
+            (pe.take_bounce_buffer()?, inter_node.local.enter(), signature.call);
+        let offsets = local.all_gather(call, &[(own.at - pe.own_segment()) as u64])?;
+        let members = inter_node.local.members.pes().iter().zip(offsets);
         let inputs =
             members.map(|(&member, offset)| pe.bounce_buffer_of(member, offset[0] as usize));
-        Ok(Self { path, inter_node, near, call, own, inputs: inputs.collect::<Result<_>>()? })
+        Ok(Self { path, inter_node, local, call, own, inputs: inputs.collect::<Result<_>>()? })
     }
 
     /// The address at which the leader leaves its result.
@@ -62,13 +62,13 @@ impl<'a> Hierarchy<'a> {
         if self.inter_node.is_leader() {
             work(self)?;
         }
-        self.near.barrier(self.call)
+        self.local.barrier(self.call)
     }
 
     /// Waits for the copies of all members on this node. A collective ends with this, so that the leader
     /// keeps its bounce buffer until all have read the result.
     pub fn sync(&mut self) -> Result<()> {
         self.path.finish()?;
-        self.near.barrier(self.call)
+        self.local.barrier(self.call)
     }
 }

@@ -90,7 +90,8 @@ impl Pe {
                 self.count(Flow::Sent, channel.members.pes()[taker], call.bytes());
             }
         }
-        let signature = |overlaps| call.signature(call.buffers(overlaps, |at| self.place_of(at)));
+        let signature =
+            |overlaps| call.signature(call.buffers(overlaps, |at| self.symmetric_offset(at)));
         if let Via::Stream(team, queue) = via {
             let checked = checked.and_then(|overlaps| call.check_for_stream().map(|()| overlaps));
             let overlaps = checked.map_err(|error| self.refuse(via, call.call(), error))?;

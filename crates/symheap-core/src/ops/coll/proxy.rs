@@ -49,7 +49,8 @@ pub unsafe fn for_kernel(pe: &Pe, channel: &Channel, call: Call, words: [usize; 
             // Only an all-to-all has a buffer that peers access, which must then be the same on all.
             let is_shared =
                 call.count > 0 && matches!(call.pattern, Pattern::Alltoall | Pattern::Alltoalls(_));
-            let signature = call.signature(if is_shared { mix([pe.place_of(dst)]) } else { 0 });
+            let signature =
+                call.signature(if is_shared { mix([pe.symmetric_offset(dst)]) } else { 0 });
             let (members, nodes) = (channel.members.size(), channel.nodes());
             let algorithm =
                 select(&call, Situation { members, nodes, on_gpu: true, on_stream: false });
@@ -59,7 +60,7 @@ pub unsafe fn for_kernel(pe: &Pe, channel: &Channel, call: Call, words: [usize; 
         }
         None if call == Call::Alltoallv => {
             let size = u64::from((size as u32).max(1));
-            let buffers = mix([src, src_offsets].map(|at| pe.place_of(at)));
+            let buffers = mix([src, src_offsets].map(|at| pe.symmetric_offset(at)));
             let signature = Signature { call, arguments: [bytes as u64 / size, size, buffers] };
             // SAFETY: the words are the kernel's, which keeps its buffers mapped.
             unsafe { pairwise::alltoallv(&mut host(signature), words) }

@@ -104,7 +104,7 @@ impl Pe {
                 let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe)?);
                 match mailbox.label.load(Ordering::Acquire) == key {
                     false if left => {
-                        Err(self.job.abort(self.job.desertion(pe, self.me, "an active set")))
+                        Err(self.job.abort(self.job.left_early(pe, self.me, "an active set")))
                     }
                     found => Ok(found.then_some(std::ptr::from_ref(mailbox) as usize)),
                 }

@@ -131,9 +131,9 @@ impl Pe {
     /// team's state there, and returns true. Otherwise opening the GPU will do that.
     fn prepare_state(&self, members: &Members, index: usize) -> Result<bool> {
         let numbers = &self.teams.numbers;
-        let mut near = members.pes().iter().filter(|&&pe| !self.job.is_remote(pe));
+        let mut local = members.pes().iter().filter(|&&pe| !self.job.is_remote(pe));
         let end = segment::team(2 * MAX_TEAMS + index) + size_of::<Mailbox>();
-        near.try_for_each(|&pe| {
+        local.try_for_each(|&pe| {
             let start = numbers.address(pe, 0);
             numbers.window.open(start..start + end.next_multiple_of(GRANULE))
         })?;

@@ -23,7 +23,6 @@ pub fn image() -> &'static Image {
     &IMAGE
 }
 
-#[allow(clippy::missing_safety_doc)]
 impl DeviceState {
     /// Queues `work`, which involves no team.
     ///
@@ -120,6 +119,10 @@ impl DeviceState {
         threads.div_ceil(self.threads_for(work)).max(1)
     }
 
+    /// Queues one launch of up to `blocks` blocks.
+    ///
+    /// # Safety
+    /// `work` meets the requirements of [`Task::run`] until it has run.
     unsafe fn start(
         &self,
         queue: &dyn Queue,
@@ -139,7 +142,7 @@ impl DeviceState {
         );
         // SAFETY: the built-in kernel takes one `Task`, whose ranges stay mapped, as this function
         // requires.
-        let launch = || unsafe { start(&*self.library, queue, &launch, handle, false, (task,)) };
+        let launch = || unsafe { start(&*self.builtin, queue, &launch, handle, false, (task,)) };
         self.timed(queue, || caller::describe(false), launch)
     }
 }

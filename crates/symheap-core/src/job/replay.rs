@@ -15,7 +15,7 @@ use super::Job;
 
 /// Scheduler slots of each PE: one for its host thread, one for its proxy, and the rest for its
 /// streams.
-const SEATS: usize = 64;
+const SLOTS: usize = 64;
 pub const HOST: usize = 0;
 pub const PROXY: usize = 1;
 pub const STREAMS: usize = 2;
@@ -33,11 +33,11 @@ pub struct Table {
     /// The slot that has the turn. Slots are numbered across all PEs.
     holder: AtomicU32,
     turns: AtomicU64,
-    is_playing: [AtomicBool; MAX_PES],
+    is_scheduled: [AtomicBool; MAX_PES],
     /// For each PE, a bit for each slot that is runnable.
-    taken: [AtomicU64; MAX_PES],
+    runnable: [AtomicU64; MAX_PES],
     /// The futex that each slot's thread sleeps on.
-    bells: [AtomicU32; MAX_PES * SEATS],
+    futexes: [AtomicU32; MAX_PES * SLOTS],
 }
 
 impl Table {
@@ -49,7 +49,7 @@ impl Table {
 
 thread_local! {
     /// The address of the table in which this thread has a slot, and the slot's number.
-    static SEAT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
+    static SLOT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
 }
 
 /// The deterministic scheduler of a job.
@@ -68,12 +68,12 @@ impl Job {
     }
 }
 
-fn number(pe: usize, seat: usize) -> u32 {
-    (pe * SEATS + seat % SEATS) as u32
+fn number(pe: usize, slot: usize) -> u32 {
+    (pe * SLOTS + slot % SLOTS) as u32
 }
 
-fn place(number: u32) -> (usize, u64) {
-    (number as usize / SEATS, 1 << (number as usize % SEATS))
+fn pe_and_bit(number: u32) -> (usize, u64) {
+    (number as usize / SLOTS, 1 << (number as usize % SLOTS))
 }
 
 impl Turns<'_> {
@@ -82,75 +82,78 @@ impl Turns<'_> {
     }
 
     /// Gives the first turn to the host thread of `pe`. No PE is being scheduled yet.
-    pub fn deal(self, pe: usize) {
+    pub fn give_first_turn(self, pe: usize) {
         self.table.turns.store(0, SeqCst);
         self.table.holder.store(number(pe, HOST), SeqCst);
     }
 
     /// Starts scheduling the threads of `pe`, beginning with its host thread.
     pub fn begin(self, pe: usize) {
-        self.table.taken[pe].store(1 << HOST, SeqCst);
-        self.table.is_playing[pe].store(true, SeqCst);
+        self.table.runnable[pe].store(1 << HOST, SeqCst);
+        self.table.is_scheduled[pe].store(true, SeqCst);
     }
 
     /// Lets the threads of `pe` run freely again.
     pub fn end(self, pe: usize) {
-        if self.table.is_playing[pe].swap(false, SeqCst) {
-            self.table.taken[pe].store(0, SeqCst);
+        if self.table.is_scheduled[pe].swap(false, SeqCst) {
+            self.table.runnable[pe].store(0, SeqCst);
             let holder = self.table.holder.load(SeqCst);
-            if place(holder).0 == pe {
-                self.hand_on(holder);
+            if pe_and_bit(holder).0 == pe {
+                self.pass_from(holder);
             }
         }
     }
 
     /// Binds the calling thread to a slot for the rest of its life.
-    pub fn sit(self, pe: usize, seat: usize) {
-        SEAT.set((std::ptr::from_ref(self.table) as usize, number(pe, seat)));
+    pub fn bind_thread(self, pe: usize, slot: usize) {
+        SLOT.set((std::ptr::from_ref(self.table) as usize, number(pe, slot)));
     }
 
     /// Makes a slot runnable. This is deterministic only if the caller has the turn.
-    pub fn invite(self, pe: usize, seat: usize) {
-        if self.table.is_playing[pe].load(SeqCst) {
-            self.table.taken[pe].fetch_or(place(number(pe, seat)).1, SeqCst);
+    pub fn make_runnable(self, pe: usize, slot: usize) {
+        if self.table.is_scheduled[pe].load(SeqCst) {
+            self.table.runnable[pe].fetch_or(pe_and_bit(number(pe, slot)).1, SeqCst);
         }
     }
 
-    fn own_seat(self) -> Option<u32> {
-        let (table, seat) = SEAT.get();
+    fn own_slot(self) -> Option<u32> {
+        let (table, slot) = SLOT.get();
         let is_ours = table == std::ptr::from_ref(self.table) as usize;
-        (is_ours && self.table.is_playing[place(seat).0].load(SeqCst) && !self.job.has_failed())
-            .then_some(seat)
+        (is_ours
+            && self.table.is_scheduled[pe_and_bit(slot).0].load(SeqCst)
+            && !self.job.has_failed())
+        .then_some(slot)
     }
 
     /// Lets another thread run. Returns whether the calling thread is being scheduled.
     pub fn pass(self) -> bool {
-        self.own_seat().map(|seat| self.hand_on(seat)).is_some() && self.await_turn()
+        self.own_slot().map(|slot| self.pass_from(slot)).is_some() && self.await_turn()
     }
 
     /// Takes the calling thread out of the schedule until it is made runnable again.
-    pub fn rest(self) {
-        if let Some(seat) = self.own_seat() {
-            self.evict(seat);
+    pub fn go_idle(self) {
+        if let Some(slot) = self.own_slot() {
+            self.evict(slot);
         }
     }
 
     /// Blocks until the calling thread has the turn. Returns whether it is being scheduled.
     pub fn await_turn(self) -> bool {
         let (table, mut since) = (self.table, (u64::MAX, Instant::now()));
-        while let Some(seat) = self.own_seat() {
-            let (bell, (pe, bit)) = (&table.bells[seat as usize], place(seat));
-            table.taken[pe].fetch_or(bit, SeqCst);
-            let (rung, holder) = (bell.load(SeqCst), table.holder.load(SeqCst));
-            if holder == seat {
+        while let Some(slot) = self.own_slot() {
+            let (word, (pe, bit)) = (&table.futexes[slot as usize], pe_and_bit(slot));
+            table.runnable[pe].fetch_or(bit, SeqCst);
+            let (seen, holder) = (word.load(SeqCst), table.holder.load(SeqCst));
+            if holder == slot {
                 return true;
             }
-            let (turn, (their_pe, their_bit)) = (table.turns.load(SeqCst), place(holder));
+            let (turn, (their_pe, their_bit)) = (table.turns.load(SeqCst), pe_and_bit(holder));
             since = if since.0 == turn { since } else { (turn, Instant::now()) };
-            let is_vacant = holder == NOBODY || table.taken[their_pe].load(SeqCst) & their_bit == 0;
+            let is_vacant =
+                holder == NOBODY || table.runnable[their_pe].load(SeqCst) & their_bit == 0;
             // A slot stops being runnable just before it passes the turn on, so give it a moment.
             if is_vacant && (holder == NOBODY || since.1.elapsed() > LONGEST_TURN / 8) {
-                self.hand_on(holder);
+                self.pass_from(holder);
                 continue;
             }
             if their_bit == 1 << HOST && since.1.elapsed() > LONGEST_TURN {
@@ -164,37 +167,37 @@ impl Turns<'_> {
                 continue;
             }
             let limit = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-            let _ = futex::wait(bell, futex::Flags::empty(), rung, Some(&limit));
+            let _ = futex::wait(word, futex::Flags::empty(), seen, Some(&limit));
         }
         false
     }
 
-    fn evict(self, seat: u32) {
-        let (pe, bit) = place(seat);
-        self.table.taken[pe].fetch_and(!bit, SeqCst);
-        self.hand_on(seat);
+    fn evict(self, slot: u32) {
+        let (pe, bit) = pe_and_bit(slot);
+        self.table.runnable[pe].fetch_and(!bit, SeqCst);
+        self.pass_from(slot);
     }
 
     /// Passes the turn to a random runnable slot, if `from` still has it.
-    fn hand_on(self, from: u32) {
+    fn pass_from(self, from: u32) {
         let table = self.table;
         if table.holder.load(SeqCst) != from {
             return;
         }
-        let mut seats = Vec::new();
+        let mut slots = Vec::new();
         for pe in 0..self.job.pes() {
-            let taken = table.taken[pe].load(SeqCst);
-            seats.extend(
-                (0..SEATS).filter(|seat| taken >> seat & 1 != 0).map(|seat| number(pe, seat)),
+            let runnable = table.runnable[pe].load(SeqCst);
+            slots.extend(
+                (0..SLOTS).filter(|slot| runnable >> slot & 1 != 0).map(|slot| number(pe, slot)),
             );
         }
         let draw = crate::base::mix([self.seed(), table.turns.fetch_add(1, SeqCst)]);
-        let next = fastrand::Rng::with_seed(draw).choice(seats).unwrap_or(NOBODY);
+        let next = fastrand::Rng::with_seed(draw).choice(slots).unwrap_or(NOBODY);
         if table.holder.compare_exchange(from, next, SeqCst, SeqCst).is_ok()
-            && let Some(bell) = table.bells.get(next as usize).filter(|_| next != from)
+            && let Some(word) = table.futexes.get(next as usize).filter(|_| next != from)
         {
-            bell.fetch_add(1, SeqCst);
-            let _ = futex::wake(bell, futex::Flags::empty(), 1);
+            word.fetch_add(1, SeqCst);
+            let _ = futex::wake(word, futex::Flags::empty(), 1);
         }
     }
 }

@@ -34,17 +34,17 @@ type Peers = Vec<(Range<usize>, OwnedFd)>;
 
 /// Joins with `pes` PEs, and waits until all processes have arrived.
 pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
-    let handshake = rendezvous.attend(pes, false)?;
-    let (name, pes) = (handshake.name.clone(), handshake.seat.pes.clone());
+    let handshake = rendezvous.join(pes, false)?;
+    let (name, pes) = (handshake.name.clone(), handshake.assignment.pes.clone());
     // All processes were alive a moment ago, so a short time limit is enough.
-    let deadline = Instant::now() + handshake.patience.min(Duration::from_secs(60));
+    let deadline = Instant::now() + handshake.timeout.min(Duration::from_secs(60));
     let meet = || {
         let link = Link::bind(name.clone(), pes.clone())
             .map_err(Error::system("listen for the other PEs"))?;
         // Count the parent's cores, since it may have bound each PE to a single one.
         let cores = rustix::thread::sched_getaffinity(rustix::process::getppid());
         let (job, peers) = match handshake
-            .found(cores.map_or(1, |cores| cores.count() as usize), false)?
+            .create_job(cores.map_or(1, |cores| cores.count() as usize), false)?
         {
             Some((job, followers)) => {
                 let peers = serve(&job, &name, (&pes, followers), deadline);
@@ -52,7 +52,7 @@ pub fn join(rendezvous: &Rendezvous, pes: usize) -> Result<Membership> {
                     .inspect_err(|error| _ = job.abort(Failure::new(pes.start, error.message())))?;
                 (job, peers)
             }
-            None => visit(&name, &pes, deadline)?,
+            None => fetch_job(&name, &pes, deadline)?,
         };
         lock(&job, libc::F_SETLK, &pes).map_err(Error::system("lock the job's memory"))?;
         Ok((link, job, peers))
@@ -100,7 +100,7 @@ fn serve(
     Ok(peers)
 }
 
-fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
+fn fetch_job(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>, Peers)> {
     let connection = loop {
         match unix::connect(name, SocketType::SEQPACKET) {
             Err(Errno::CONNREFUSED) if Instant::now() < deadline => {
@@ -110,19 +110,19 @@ fn visit(name: &str, own: &Range<usize>, deadline: Instant) -> Result<(Arc<Job>,
             connected => break connected,
         }
     };
-    let failed = |cause| Error::system("get the job from the first PE of its machine")(cause);
+    let failed = |cause| Error::system("get the job from the first PE of its node")(cause);
     let connection = connection.map_err(failed)?;
     net::send(&connection, bytemuck::bytes_of(&[own.start, own.end]), net::SendFlags::NOSIGNAL)
         .map_err(failed)?;
     ensure!(
         is_readable(&connection, deadline)?,
         Unavailable,
-        "the first PE of its machine does not hand out the job"
+        "the first PE of its node does not hand out the job"
     );
-    let parcel = unix::receive_job(&connection).map_err(failed)?;
-    let job = Arc::new(Job::open(parcel.file)?);
+    let exported = unix::receive_job(&connection).map_err(failed)?;
+    let job = Arc::new(Job::open(exported.file)?);
     job.check()?;
-    Ok((job, vec![(parcel.pe..parcel.offsets.start, connection)]))
+    Ok((job, vec![(exported.pe..exported.offsets.start, connection)]))
 }
 
 fn is_readable(socket: &OwnedFd, deadline: Instant) -> Result<bool> {

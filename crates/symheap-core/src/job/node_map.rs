@@ -8,26 +8,28 @@ use crate::{Result, ensure};
 
 /// The node of every PE, as one node sees it. Nodes are numbered in the order of their first PEs.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Roster {
+pub struct NodeMap {
     /// The node of each PE.
     pub node_of: Vec<u16>,
     /// The node that this map is for.
-    pub machine: usize,
+    pub node: usize,
     /// How many PEs share this node's cores. With containers or simulated nodes, that includes
     /// other nodes' PEs.
-    pub neighbours: usize,
+    pub pes_sharing_cores: usize,
 }
 
-impl Roster {
+impl NodeMap {
     /// The map of a single-node job.
-    pub fn alone(pes: usize) -> Result<Self> {
-        Self::check_count(pes).map(|()| Self { node_of: vec![0; pes], machine: 0, neighbours: pes })
+    pub fn single_node(pes: usize) -> Result<Self> {
+        Self::check_count(pes).map(|()| Self {
+            node_of: vec![0; pes],
+            node: 0,
+            pes_sharing_cores: pes,
+        })
     }
 
     pub fn local_pes(&self) -> PeSet {
-        (0..self.node_of.len())
-            .filter(|&pe| usize::from(self.node_of[pe]) == self.machine)
-            .collect()
+        (0..self.node_of.len()).filter(|&pe| usize::from(self.node_of[pe]) == self.node).collect()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -46,7 +48,7 @@ impl Roster {
         ensure!(
             pes <= MAX_PES,
             Limit,
-            "too many PEs: {pes} were asked for, and one machine takes {MAX_PES}"
+            "too many PEs: {pes} were asked for, and one node takes {MAX_PES}"
         );
         Ok(())
     }
