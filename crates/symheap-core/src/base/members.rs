@@ -37,15 +37,18 @@ impl PeSet {
         index.checked_sub(1).map_or(self.low, |index| *self.high().get(index).unwrap_or(&0))
     }
 
+    /// Whether `pe` is in the set.
     #[inline]
     pub fn contains(&self, pe: usize) -> bool {
         self.word(pe / 64) >> (pe % 64) & 1 != 0
     }
 
+    /// Whether every PE of `other` is in this set.
     pub fn covers(&self, other: &Self) -> bool {
         other.words().enumerate().all(|(i, theirs)| theirs & !self.word(i) == 0)
     }
 
+    /// The PEs in increasing order.
     pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
         (0..64 * (1 + self.high().len())).filter(|&pe| self.contains(pe))
     }
@@ -55,6 +58,7 @@ impl PeSet {
         self.iter().next().unwrap_or(0)
     }
 
+    /// The number of PEs.
     pub fn count(&self) -> usize {
         self.words().map(|word| word.count_ones() as usize).sum()
     }
@@ -79,20 +83,25 @@ impl FromIterator<usize> for Members {
 }
 
 impl Members {
+    /// The PEs, by rank.
     #[inline]
     pub fn pes(&self) -> &[usize] {
         &self.pes
     }
 
+    /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
         self.pes.len()
     }
 
+    /// The same PEs as a set.
+    #[inline]
     pub fn set(&self) -> &PeSet {
         &self.set
     }
 
+    /// The rank of `pe`, if it is a member.
     pub fn rank_of(&self, pe: usize) -> Option<usize> {
         self.pes.iter().position(|&member| member == pe)
     }

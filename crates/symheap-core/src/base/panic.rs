@@ -9,7 +9,9 @@ use symheap_device::abi::emulated;
 /// Where a panic came from, and its message.
 #[derive(Default)]
 pub struct Panic {
+    /// The file and line.
     pub site: String,
+    /// The panic's payload, if that is a string.
     pub message: String,
 }
 
@@ -41,6 +43,7 @@ pub fn latest() -> Panic {
     LATEST.take().unwrap_or_else(|| Panic { site: "an unknown line".into(), ..Panic::default() })
 }
 
+/// Runs `f`, and returns its panic if it has one. [`install_hook`] must have been called.
 pub fn catch<R>(f: impl FnOnce() -> R) -> Result<R, Panic> {
     panic::catch_unwind(AssertUnwindSafe(f)).map_err(|_| latest())
 }

@@ -158,7 +158,7 @@ pub(crate) struct TcpSettings {
 
 /// The limits on long waits.
 #[derive(Clone, Copy, Debug)]
-pub struct WaitLimits {
+pub(crate) struct WaitLimits {
     pub timeout: Option<Duration>,
     pub warn_after: Option<Duration>,
     pub finds_deadlocks: bool,
@@ -248,7 +248,7 @@ impl Settings {
 }
 
 /// Prints what `SHMEM_VERSION` and `SHMEM_INFO` ask for.
-pub fn introduce() {
+pub(crate) fn introduce() {
     if VERSION.get().is_some() || INFO.get().is_some() {
         println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
     }

@@ -13,7 +13,9 @@ use super::ReduceOp;
 /// half; and a hash of the buffers' offsets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Signature {
+    /// Which collective it is.
     pub call: Call,
+    /// Its arguments. Unused ones are 0.
     pub arguments: [u64; 3],
 }
 

@@ -12,7 +12,7 @@ use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result, bail, ensure};
 
 /// A launcher's key-value store. Other processes see a value after the next barrier.
-pub trait Store {
+pub(super) trait Store {
     /// This process's rank, and the job's size.
     fn rank(&self) -> [usize; 2];
     fn put(&mut self, key: &str, value: &str) -> Result<()>;
@@ -57,7 +57,7 @@ pub fn is_launched() -> bool {
 
 /// Joins the job that this process was launched in, with up to `pes` PEs. Returns `None` only if
 /// nothing indicates that there are other processes.
-pub fn join(pes: usize) -> Result<Option<Membership>> {
+pub(super) fn join(pes: usize) -> Result<Option<Membership>> {
     if let Some((server, pe)) = local::from_environment() {
         return local::join(server, pe).map(Some);
     }
@@ -153,7 +153,7 @@ fn mpi_is_alone(peers: impl Display) -> Error {
 
 /// Fails if the program has started MPI under a launcher that MPI does not know, so that its
 /// `MPI_COMM_WORLD`, and any job made from that, has one process where the user asked for more.
-pub fn check_mpi(membership: &Membership) -> Result<()> {
+pub(crate) fn check_mpi(membership: &Membership) -> Result<()> {
     let pes = membership.job.pes();
     let peers = match membership.has_launcher() {
         true if pes > 1 => Some(format!("oshrun or `symheap run` has started {pes} processes")),

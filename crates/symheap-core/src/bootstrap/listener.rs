@@ -42,7 +42,7 @@ pub fn listen(address: SocketAddr) -> Result<OwnedFd> {
     listener.map_err(|cause| {
         let why = match cause.kind() {
             std::io::ErrorKind::AddrInUse => "the port is in use".into(),
-            std::io::ErrorKind::AddrNotAvailable => "that is not an address of this machine".into(),
+            std::io::ErrorKind::AddrNotAvailable => "that is not an address of this node".into(),
             _ => cause.to_string(),
         };
         Error::new(ErrorKind::Unavailable, format!("cannot listen on {address}: {why}"))

@@ -82,12 +82,12 @@ impl Server {
 }
 
 /// The launcher's socket and this process's PE, if the environment names a launcher of ours.
-pub fn from_environment() -> Option<(String, usize)> {
+pub(super) fn from_environment() -> Option<(String, usize)> {
     Some((env::var(JOB).ok()?, environment::number(PE).unwrap_or(usize::MAX)))
 }
 
 /// Joins the job of the launcher at the socket `name`, as `pe`.
-pub fn join(name: String, pe: usize) -> Result<Membership> {
+pub(super) fn join(name: String, pe: usize) -> Result<Membership> {
     marker::withhold();
     let (file, connection) = connect(&name, SocketType::SEQPACKET)
         .and_then(|connection| Ok((receive_job(&connection)?.file, connection)))

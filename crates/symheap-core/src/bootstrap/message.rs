@@ -60,8 +60,11 @@ pub struct LeaderInfo {
 pub enum Message {
     /// The root's first message, with its [`VERSION`](crate::job::VERSION).
     Challenge(u32, Nonce),
+    /// A participant's nonce, its proof of the secret, and its request.
     Hello(Nonce, Proof, Hello),
+    /// The root's proof of the secret.
     Welcome(Proof),
+    /// Why the participant cannot join, or the job cannot start.
     Refused(String),
     Assignment(Assignment),
     /// From a node agent, the addresses of its PEs. From the root, those of all PEs. Both are in PE
@@ -71,9 +74,12 @@ pub enum Message {
     Heartbeat(JoinCounts, (u64, usize)),
     /// All PEs have left the job this many times.
     Released(u32),
+    /// The job has failed. The root relays this to every node.
     Failed(Failure),
+    /// Asks a node for the snapshot that the deadlock detector needs.
     GetSnapshot,
     Snapshot(Snapshot),
+    /// Asks a node for its part of a hang report.
     GetWaits,
     Waits(Vec<Group>),
 }

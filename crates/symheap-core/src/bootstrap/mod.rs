@@ -8,7 +8,7 @@ mod environment;
 pub mod foreign;
 mod handshake;
 pub mod id;
-pub mod interfaces;
+mod interfaces;
 pub mod launchers;
 mod link;
 mod listener;
@@ -23,9 +23,9 @@ mod pmi;
 mod pmix;
 pub mod rendezvous;
 mod root;
-pub mod secret;
+mod secret;
 pub mod tcp;
-pub mod unix;
+pub(crate) mod unix;
 mod wire;
 
 use std::ops::Range;
@@ -41,21 +41,25 @@ use crate::hang::{Role, spawn};
 use crate::job::{Job, Reporter};
 
 /// How long the PEs of a failed job get to exit by themselves.
-pub const GRACE: Duration = Duration::from_secs(3);
+pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
 /// This process's part in a job.
 pub struct Membership {
+    /// The job, as this node sees it.
     pub job: Arc<Job>,
     /// The PEs that are in this process.
     pub pes: Range<usize>,
     /// The exchange of file descriptors with the node's other processes, if the job may have any.
-    pub link: Option<link::Link>,
+    pub(crate) link: Option<link::Link>,
     /// Where the processes met, unless our launcher started them.
     pub rendezvous: Option<Rendezvous>,
 }
 
 /// Calls `each` for all `items` on separate threads, since each call waits for the others.
-pub fn concurrently<T: Send, R: Send>(items: Vec<T>, each: impl Fn(T) -> R + Sync) -> Vec<R> {
+pub(crate) fn concurrently<T: Send, R: Send>(
+    items: Vec<T>,
+    each: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
     std::thread::scope(|scope| {
         let blocked = BlockedSignals::enter();
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| each(item))).collect();
@@ -100,7 +104,7 @@ impl Membership {
 
     /// Ends the job because this process cannot join, if other processes or nodes would wait for
     /// it.
-    pub fn blame(&self, error: crate::Error) -> crate::Error {
+    pub(crate) fn blame(&self, error: crate::Error) -> crate::Error {
         if self.link.is_none() && !self.job.is_multi_node() {
             return error;
         }
@@ -123,7 +127,7 @@ fn flush_c_streams() {
 }
 
 /// Ends this process for a failed job, without running exit handlers, which may wait for a GPU.
-pub fn abandon(job: &Job) -> ! {
+pub(crate) fn abandon(job: &Job) -> ! {
     job.announce_failure();
     // SAFETY: `_exit` has no precondition.
     unsafe { libc::_exit(job.failure().map_or(1, |failure| failure.status)) }

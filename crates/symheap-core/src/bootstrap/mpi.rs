@@ -41,22 +41,23 @@ fn world() -> usize {
     handle(c"ompi_mpi_comm_world", 0x4400_0000)
 }
 
-pub fn is_loaded() -> bool {
+pub(super) fn is_loaded() -> bool {
     find(c"MPI_Initialized").is_some()
 }
 
-pub fn has_started() -> bool {
+pub(super) fn has_started() -> bool {
     // SAFETY: `MPI_Initialized` takes one `int *`, and may be called at any time.
     unsafe { query(c"MPI_Initialized", &[]) }.is_ok_and(|flag| flag != 0)
 }
 
+/// Whether MPI has been initialised and not finalised.
 pub fn is_running() -> bool {
     // SAFETY: `MPI_Finalized` takes one `int *`, and may be called at any time.
     has_started() && unsafe { query(c"MPI_Finalized", &[]) }.is_ok_and(|flag| flag == 0)
 }
 
 /// The size of `MPI_COMM_WORLD`, if an MPI whose ABI we know is running.
-pub fn world_size() -> Option<usize> {
+pub(super) fn world_size() -> Option<usize> {
     // Libraries with MPICH's ABI export `MPIR_Dup_fn`, which their `MPI_DUP_FN` stands for.
     let is_known =
         || [c"ompi_mpi_comm_world", c"MPIR_Dup_fn"].into_iter().any(|name| find(name).is_some());

@@ -30,3 +30,13 @@ impl Secret {
         bytemuck::pod_read_unaligned(&self.derive(purpose, bytes)[..8])
     }
 }
+
+#[test]
+fn a_proof_holds_for_one_secret_purpose_and_nonce() {
+    let secret = Secret::new(b"one");
+    let proof = secret.derive("root", b"nonce");
+    assert!(secret.confirms("root", b"nonce", &proof));
+    assert!(!secret.confirms("participant", b"nonce", &proof));
+    assert!(!secret.confirms("root", b"other", &proof));
+    assert!(!Secret::new(b"two").confirms("root", b"nonce", &proof));
+}

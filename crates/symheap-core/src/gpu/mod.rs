@@ -17,7 +17,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use launch::{FunctionAttribute, LaunchConfig, Resources, start};
-pub use plan::{Choice, Layout, Placement, Plan, visible_gpus};
+pub(crate) use plan::Plan;
+pub use plan::{Choice, Layout, Placement, visible_gpus};
 pub use platform::device_count;
 pub(crate) use platform::{Attached, Platform};
 use symheap_device::abi::{Handle, Image, Rows};
@@ -64,7 +65,9 @@ pub type Uuid = [u64; 2];
 
 /// One PE's GPU.
 pub trait Backend: Send + Sync {
+    /// The GPU's properties.
     fn info(&self) -> &Gpu;
+    /// The GPU's identity.
     fn uuid(&self) -> Uuid;
     /// Whether the address `at` is in GPU memory, which the host cannot access directly.
     fn holds(&self, at: usize) -> bool;
@@ -81,7 +84,9 @@ pub trait Backend: Send + Sync {
     fn become_default(&self) -> Result<()> {
         Ok(())
     }
+    /// The vendor's handle through which the program can use the same GPU, if there is one.
     fn native_handle(&self) -> Option<*mut c_void>;
+    /// Creates a queue that runs concurrently with all others. Their number may be limited.
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
     /// Wraps a queue that the program has created with the vendor's API.
     ///
@@ -152,7 +157,9 @@ pub trait Queue: Any + Send + Sync {
     unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()>;
     /// Blocks until all queued work has finished. None of it may be a kernel that waits for a peer.
     fn finish(&self) -> Result<()>;
+    /// Queues an event.
     fn record_event(&self) -> Result<Box<dyn QueueEvent>>;
+    /// The vendor's handle of the queue, if there is one.
     fn raw(&self) -> Option<*mut c_void>;
 }
 
@@ -165,10 +172,13 @@ pub trait QueueEvent: Any + Send + Sync {
 
 /// A loaded kernel.
 pub trait Module: Send + Sync {
+    /// What the kernel uses on this GPU.
     fn resources(&self) -> Resources;
     /// How many blocks of this shape the whole GPU can run at once.
     fn resident_blocks(&self, launch: &LaunchConfig) -> Result<usize>;
+    /// Sets an attribute for all later launches.
     fn set_attribute(&self, attribute: FunctionAttribute) -> Result<()>;
+    /// Writes the kernel's constant array `id`. `queue` must be idle.
     fn set_constant(&self, queue: &dyn Queue, id: u64, bytes: &[u8]) -> Result<()>;
     /// Queues the kernel. If `collective`, all its blocks are resident at once.
     ///
@@ -185,6 +195,6 @@ pub trait Module: Send + Sync {
 }
 
 /// Downcasts one of the traits above to the backend's own type.
-pub fn own<T: Any>(value: &dyn Any) -> &T {
+pub(crate) fn own<T: Any>(value: &dyn Any) -> &T {
     value.downcast_ref().expect("a PE has one back end")
 }

@@ -28,8 +28,10 @@ pub struct Placement {
 /// How each PE's GPU is picked.
 #[derive(Default)]
 pub enum Choice {
+    /// The node's PEs take the GPUs round robin.
     #[default]
     InTurn,
+    /// A function returns each PE's index among the usable GPUs, or `None` for no GPU.
     By(Box<dyn Fn(Placement) -> Option<usize>>),
     /// Every PE uses the `CUcontext` at this address.
     Context(usize),
@@ -55,6 +57,7 @@ pub struct Plan {
     first_local_rank: usize,
     /// The names of the GPUs that seem to be present, or why there are none.
     pub gpus: Result<Vec<String>, String>,
+    /// Whether the emulator may stand in for a missing GPU.
     pub may_emulate: bool,
 }
 
@@ -219,10 +222,14 @@ impl Layout {
         }
     }
 
+    /// Whether `pe` has a GPU, real or emulated.
+    #[inline]
     pub fn has_gpu(&self, pe: usize) -> bool {
         self.foreseen[pe].is_some()
     }
 
+    /// Whether some PE of the job has no GPU.
+    #[inline]
     pub fn is_mixed(&self) -> bool {
         self.foreseen.contains(&None)
     }

@@ -15,8 +15,9 @@ mod stall;
 mod thread_scan;
 mod watchdog;
 
-pub use deadlock::Snapshot;
-pub use detector::{DeadlockDetector, Diagnosis, SUSPICIOUS, WaitClock};
-pub use report::{Group, activities, groups, name_all, name_pes, name_team, render};
-pub use thread_scan::{Role, is_library_thread, spawn};
-pub use watchdog::{GpuProbe, Watchdog};
+pub(crate) use deadlock::Snapshot;
+pub(crate) use detector::{DeadlockDetector, Diagnosis, SUSPICIOUS, WaitClock};
+pub use report::{Activity, activities};
+pub(crate) use report::{Group, groups, name_all, name_pes, name_team, render};
+pub(crate) use thread_scan::{Role, is_library_thread, spawn};
+pub(crate) use watchdog::{GpuProbe, Watchdog};

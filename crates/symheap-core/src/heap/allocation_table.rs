@@ -14,6 +14,7 @@ const REMEMBERED: usize = 4096;
 /// A row that contains no address, and does not end the table.
 const VACANT: [usize; 2] = [1, 1];
 
+/// A PE's live and recently freed blocks, against which addresses are checked.
 #[derive(Default)]
 pub struct AllocationTable(Mutex<Entries>);
 

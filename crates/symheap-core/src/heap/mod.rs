@@ -19,8 +19,8 @@ use std::sync::{Arc, Mutex};
 
 pub use allocation_table::AllocationTable;
 use chunks::Chunks;
-pub use file::FileBacking;
-pub use pool::Pool;
+pub(crate) use file::FileBacking;
+pub(crate) use pool::Pool;
 use ranges::Ranges;
 use release::{Cache, Reason};
 use symheap_device::abi::Call;
@@ -42,7 +42,7 @@ const LARGE: usize = 32 << 20;
 pub type Extent = (usize, Range<usize>);
 
 /// Provides physical memory for this PE's segment, in chunks of whole granules.
-pub trait Backing: Send + Sync {
+pub(crate) trait Backing: Send + Sync {
     /// Guarantees `bytes` from the offset `start`. Returns the chunk, if that has acquired one.
     fn reserve(&self, start: usize, bytes: usize) -> Result<Option<Range<usize>>>;
     /// Gets memory for `offsets`, which have none, and returns its chunks.
@@ -84,15 +84,20 @@ pub trait Owner {
 /// What an allocation asks for. All members ask for the same.
 #[derive(Clone, Copy)]
 pub struct Request {
+    /// The number of elements.
     pub count: usize,
+    /// The size of an element.
     pub size: usize,
+    /// The alignment of the block.
     pub align: usize,
 }
 
+/// One symmetric allocation.
 #[derive(Clone)]
 pub struct Block {
     /// Its addresses in this PE's segment.
     pub addresses: Range<usize>,
+    /// The PEs that have it.
     pub members: PeSet,
     /// Tells it from earlier blocks at the same offset. It is 0 until all members have the block.
     serial: u64,
@@ -128,7 +133,9 @@ struct State {
 
 /// One PE's part of the heap of a memory space.
 pub struct Heap {
+    /// What messages call the heap.
     pub name: &'static str,
+    /// Whether it is in GPU memory.
     pub on_device: bool,
     /// The address of this PE's segment.
     pub segment: usize,
@@ -148,7 +155,7 @@ pub struct Heap {
 impl Heap {
     /// Creates a default heap at `offsets` of `segment`. It records its blocks in the PE's
     /// `allocation_table`, if there is one.
-    pub fn new(
+    pub(crate) fn new(
         on_device: bool,
         segment: usize,
         offsets: Range<usize>,

@@ -14,6 +14,7 @@ use symheap_device::abi::TEAM_BLOCK_BITS;
 use crate::base::members::PeSet;
 use crate::{Result, bail, lock};
 
+/// A PE's team blocks, with the members of each.
 #[derive(Default)]
 pub struct TeamBlocks {
     /// The end and the members of each block, by its address.
@@ -26,6 +27,7 @@ pub struct TeamBlocks {
 }
 
 impl TeamBlocks {
+    /// Whether the PE has any team block.
     #[inline]
     pub fn has_any(&self) -> bool {
         self.has_any.load(Acquire)

@@ -106,6 +106,7 @@ impl Job {
         self.abort(Failure::new(error.pe().unwrap_or(0), error.message()))
     }
 
+    /// Whether the job has been aborted. This is a single load.
     #[inline]
     pub fn has_failed(&self) -> bool {
         self.header().abort.load(Ordering::Acquire) != 0

@@ -13,15 +13,15 @@ mod fork;
 mod mapping;
 mod node_map;
 pub(crate) mod progress;
-pub mod replay;
-pub mod segment;
+pub(crate) mod replay;
+pub(crate) mod segment;
 mod sparse;
 mod state;
 mod text;
 pub mod trace;
 mod wait;
 mod wait_guard;
-pub mod wait_table;
+pub(crate) mod wait_table;
 mod window;
 
 use std::cell::UnsafeCell;
@@ -32,22 +32,25 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering}
 use std::sync::{Mutex, OnceLock, Weak};
 
 pub use caller::Caller;
-pub use cluster::{Cluster, JoinCounts, NAME_BYTES, NicAddress};
-pub use core_file::note_variables;
-pub use failure::{Failure, Reporter};
-pub use fault::{CONCURRENT, name_origin};
-pub use mapping::Mapping;
-pub use node_map::NodeMap;
+pub(crate) use cluster::{Cluster, JoinCounts, NAME_BYTES, NicAddress};
+pub(crate) use core_file::note_variables;
+pub use failure::Failure;
+pub(crate) use failure::Reporter;
+pub(crate) use fault::{CONCURRENT, name_origin};
+pub(crate) use mapping::Mapping;
+pub(crate) use node_map::NodeMap;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getrlimit};
 pub use sparse::copy_data;
 pub use state::State;
 use symheap_device::abi::{KERNEL_WAITS, KernelWait, MAX_PES, Report, SEGMENT_ALIGN, TRAP_ORDER};
-pub use text::SharedText;
-pub use wait::{INTERRUPT, check_interrupt};
+pub(crate) use text::SharedText;
+pub use wait::INTERRUPT;
+pub(crate) use wait::check_interrupt;
 pub(crate) use wait_guard::{ADDRESS, Wait, WaitGuard, describe_word};
-pub use wait_table::{Needs, PeWaits, WaitTable};
-pub use window::Window;
+pub(crate) use wait_table::Needs;
+pub use wait_table::{PeWaits, WaitTable};
+pub(crate) use window::Window;
 
 use crate::base::Bytes;
 use crate::base::members::Members;
@@ -123,7 +126,7 @@ pub struct Job {
     /// The PE of each local rank.
     local_pes: Box<[usize]>,
     is_multi_node: bool,
-    /// This process's way to the other machines.
+    /// What this process's waits call to make network progress.
     net: OnceLock<Weak<dyn progress::Progress>>,
     shift: u32,
     is_oversubscribed: bool,
@@ -372,6 +375,16 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn locality_follows_the_node_map() {
+        let node_map = NodeMap { node_of: vec![0, 1, 0, 1, 1], node: 1, pes_sharing_cores: 3 };
+        let job = Job::of(&node_map, 1).unwrap();
+        assert!(job.is_multi_node());
+        assert_eq!(job.local_pes(), [1, 3, 4]);
+        assert_eq!([1, 3, 4].map(|pe| job.local_rank(pe)), [0, 1, 2]);
+        assert_eq!(Vec::from_iter((0..6).filter(|&pe| job.is_remote(pe))), [0, 2, 5]);
+    }
 
     #[test]
     fn a_job_of_another_version_is_refused() {

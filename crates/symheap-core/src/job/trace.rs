@@ -30,7 +30,9 @@ const STREAM: u32 = 1 << 31;
 /// The direction of a transfer, as the calling PE sees it.
 #[derive(Clone, Copy)]
 pub enum Flow {
+    /// To the peer.
     Sent,
+    /// From the peer.
     Fetched,
 }
 
@@ -75,7 +77,7 @@ impl Entry {
 }
 
 /// One PE's log.
-pub struct Tracer {
+pub(crate) struct Tracer {
     log: Mapping,
     room: usize,
 }
@@ -96,7 +98,7 @@ thread_local! {
 }
 
 /// A call that is being traced. Dropping it records the end of the call.
-pub struct Span<'a> {
+pub(crate) struct Span<'a> {
     tracer: &'a Tracer,
     index: usize,
     outer: Option<usize>,
@@ -217,19 +219,25 @@ impl Drop for Span<'_> {
 
 /// One or more calls, or a piece of a stream's work. Times are in nanoseconds.
 pub struct Event {
+    /// Where it happened.
     pub track: Track,
+    /// The name of the call or of the kernel.
     pub name: String,
+    /// When it began.
     pub start: u64,
     /// `None` if the call never returned.
     pub end: Option<u64>,
+    /// How many calls it stands for.
     pub calls: u32,
     /// The peer, if there was exactly one.
     pub peer: Option<usize>,
+    /// The bytes that they moved.
     pub bytes: u64,
 }
 
 /// What one PE recorded.
 pub struct Trace {
+    /// Its events, in the order in which they were recorded.
     pub events: Vec<Event>,
     /// The names that its threads had.
     pub threads: Vec<(Track, String)>,

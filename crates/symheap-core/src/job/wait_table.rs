@@ -13,6 +13,7 @@ use crate::job::SharedText;
 /// Wait records for each PE. Further waiting threads are not published, and count as busy.
 const RECORDS: usize = 64;
 
+/// What each PE of the node is waiting for.
 #[repr(C)]
 pub struct WaitTable {
     /// When a report last asked for call sites. They are slow to find, so waits look them up only
@@ -20,17 +21,18 @@ pub struct WaitTable {
     pub(crate) sites_wanted_at: AtomicU64,
     /// When the last warning about a long wait was printed.
     pub(crate) warned: AtomicU64,
-    pub pes: [PeWaits; MAX_PES],
+    pub(super) pes: [PeWaits; MAX_PES],
 }
 
 /// One PE's part of the wait table.
 #[repr(C, align(128))]
 pub struct PeWaits {
+    /// The id of the PE's process, or 0 before it has joined.
     pub process: AtomicU32,
     /// The thread that joined the job.
     pub(crate) thread: AtomicU32,
     /// Whether the PE is finalising, so that its GPU will run no more work.
-    pub is_finalizing: AtomicBool,
+    pub(crate) is_finalizing: AtomicBool,
     /// Counts the thread scans of the PE's process. The next three fields are results of the latest
     /// scan.
     pub(crate) scans: AtomicU32,
@@ -42,7 +44,7 @@ pub struct PeWaits {
     /// otherwise 0.
     pub(crate) collective_hash: AtomicU64,
     /// The network traffic of the process, if this is its first PE.
-    pub traffic: Traffic,
+    pub(crate) traffic: Traffic,
     /// When each of its kernel wait records was last seen to change.
     pub(crate) kernel_wait_seen: [AtomicU64; KERNEL_WAITS],
     /// For each record in use: a serial number in the high half, and the thread's id in the low
@@ -141,7 +143,7 @@ impl WaitInfo {
 
 impl PeWaits {
     /// Records the calling process and thread as the PE's. The thread that joins the job calls it.
-    pub fn open(&self) {
+    pub(crate) fn open(&self) {
         self.process.store(std::process::id(), Relaxed);
         self.thread.store(thread_id(), Relaxed);
         self.is_finalizing.store(false, SeqCst);

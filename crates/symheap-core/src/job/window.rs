@@ -18,6 +18,7 @@ use crate::{Error, Result, lock};
 /// All windows of this process.
 pub(super) static WINDOWS: Mutex<Vec<Weak<Window>>> = Mutex::new(Vec::new());
 
+/// A mapping of the host window or of the emulator's device window.
 pub struct Window {
     mapping: Mapping,
     /// The window's offset in the job's memory file.

@@ -139,8 +139,8 @@ impl Pe {
             }
         };
         match (transfer.signal, completion) {
-            // SAFETY: a `Word` has been resolved on its PE, and the caller keeps it allocated.
             (Some((word, signal)), _) => {
+                // SAFETY: a `Word` has been resolved on its PE, and the caller keeps it allocated.
                 started.and_then(|()| unsafe { self.signal(&path, word, signal) })
             }
             (None, Completion::NonBlocking) => started.map(|()| path.finish_later()),

@@ -56,6 +56,7 @@ impl GpuProbe for Probe {
 
 /// A PE's open GPU. Fields are dropped in this order: first the work, then what it used.
 pub struct DeviceState {
+    /// The PE's queues.
     pub streams: Streams,
     pub(super) proxy: Mutex<Option<Box<dyn Any + Send>>>,
     pub(super) timeline: Option<Timeline>,
@@ -74,6 +75,7 @@ pub struct DeviceState {
     pub backend: Arc<dyn Backend>,
     /// The watchdog follows the GPU for as long as this lives.
     _probe: Arc<dyn GpuProbe>,
+    /// The word that identifies the PE to its kernels.
     pub handle: Handle,
     /// The GPU of each PE that this one is linked with.
     pub(super) uuids: Mutex<Vec<Option<Uuid>>>,
@@ -334,6 +336,7 @@ impl DeviceState {
     }
 
     /// The queue of the PE's default stream.
+    #[inline]
     pub fn main_queue(&self) -> &dyn Queue {
         self.streams.main()
     }
@@ -384,6 +387,8 @@ impl DeviceState {
         share - usize::from(share > 1)
     }
 
+    /// The handle for a launch on the stream numbered `stream`, which may be a `collective` launch.
+    #[inline]
     pub fn handle_for(&self, stream: usize, collective: bool) -> Handle {
         self.handle.with_team_blocks(self.has_team_blocks.load(Ordering::Relaxed)).for_launch(
             stream,

@@ -24,6 +24,7 @@ pub use builtin::image as library_image;
 pub use device::{DeviceObserver, DeviceState};
 pub(crate) use process::JobServices;
 pub use process::Process;
+pub use streams::Streams;
 
 use crate::base::Signature;
 use crate::gpu::Layout;
@@ -54,11 +55,14 @@ pub struct Pe {
     pub variables: usize,
     /// The live blocks, if addresses are checked.
     pub allocation_table: Option<Arc<AllocationTable>>,
+    /// The blocks that only some PEs have.
     pub team_blocks: Arc<TeamBlocks>,
     pub(crate) tracer: Option<Arc<Tracer>>,
     /// Whether each call is traced or goes through the deterministic scheduler.
     pub is_observed: bool,
+    /// Its teams.
     pub teams: Teams,
+    /// Which PEs of the job have which GPUs.
     pub layout: Layout,
     pub(crate) left: AtomicBool,
     /// Which of its bounce buffers are in use.
@@ -66,8 +70,11 @@ pub struct Pe {
     /// The network, in a multi-node job.
     pub(crate) net: Option<Arc<Net>>,
     pub(crate) this: Weak<Self>,
+    /// Its number in the world.
     pub me: usize,
+    /// Its job.
     pub job: Arc<Job>,
+    /// What it shares with the other PEs of its process.
     pub process: Arc<Process>,
 }
 
@@ -179,6 +186,7 @@ impl Pe {
         }
     }
 
+    /// Whether `symheap run` or `oshrun` started this process.
     pub fn has_launcher(&self) -> bool {
         self.process.membership.has_launcher()
     }
@@ -189,6 +197,7 @@ impl Pe {
         self.process.membership.link.is_some()
     }
 
+    /// Whether any PE of the job has a GPU.
     pub fn job_has_gpu(&self) -> bool {
         self.layout.foreseen.iter().any(Option::is_some)
     }

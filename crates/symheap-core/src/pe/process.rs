@@ -14,9 +14,12 @@ use crate::transport::Net;
 pub struct Process {
     /// Opened when a PE first needs it, so that a host-only program never loads the driver.
     pub(crate) platform: OnceLock<Result<Platform>>,
-    pub plan: Plan,
-    pub host_window: Arc<Window>,
+    /// Which GPU each of its PEs gets.
+    pub(crate) plan: Plan,
+    pub(crate) host_window: Arc<Window>,
+    /// The environment variables, as they were when the process joined.
     pub settings: Settings,
+    /// The job, and this process's PEs in it.
     pub membership: Arc<Membership>,
     pub(crate) services: Arc<JobServices>,
 }

@@ -10,6 +10,7 @@ use crate::{Result, ensure, lock};
 /// A PE's queues. The queue of a dropped stream is kept for the next one, because destroying and
 /// creating queues could put two on the same connection to the GPU.
 pub struct Streams {
+    /// The queue of the default stream.
     pub main: Arc<dyn Queue>,
     /// The streams numbered 1 and up.
     others: Mutex<Vec<Entry>>,
@@ -24,7 +25,7 @@ enum Entry {
 }
 
 impl Streams {
-    pub fn new(gpu: &dyn Backend) -> Result<Self> {
+    pub(super) fn new(gpu: &dyn Backend) -> Result<Self> {
         Ok(Self {
             main: gpu.create_queue()?,
             others: Mutex::default(),
@@ -32,6 +33,8 @@ impl Streams {
         })
     }
 
+    /// The queue of the default stream.
+    #[inline]
     pub fn main(&self) -> &dyn Queue {
         &*self.main
     }
@@ -46,6 +49,7 @@ impl Streams {
         [&self.main].into_iter().chain(others).cloned().collect()
     }
 
+    /// The queue for transfers that must not wait for kernels. It is created on first use.
     pub fn transfers(&self, gpu: &dyn Backend) -> Result<Arc<dyn Queue>> {
         let mut transfers = lock(&self.transfers);
         let queue = transfers.take().map_or_else(|| gpu.create_queue(), Ok)?;

@@ -72,7 +72,9 @@ pub enum Owner {
 /// One member's view of the members' mailboxes.
 pub struct Channel {
     pub(crate) job: Arc<Job>,
+    /// The members, by rank.
     pub members: Members,
+    /// This PE's rank.
     pub rank: usize,
     pub(crate) owner: Owner,
     /// All members of the team. In the intra-node channel of a multi-node team, `members` has only
@@ -229,6 +231,7 @@ impl Message {
 
 /// Exclusive use of a channel for one collective.
 pub struct Exchange<'a> {
+    /// The channel in use.
     pub channel: &'a Channel,
     pub(crate) step: MutexGuard<'a, u32>,
 }
@@ -241,6 +244,8 @@ impl Drop for Exchange<'_> {
 }
 
 impl<'a> Exchange<'a> {
+    /// The channel's members.
+    #[inline]
     pub fn members(&self) -> &'a Members {
         &self.channel.members
     }

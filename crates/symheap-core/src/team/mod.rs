@@ -1,7 +1,7 @@
 //! A PE's teams: ordered sets of PEs with collective state of their own.
 
 pub(crate) mod bruck;
-pub mod channel;
+pub(crate) mod channel;
 mod inter_node;
 
 use std::collections::BTreeMap;
@@ -23,6 +23,7 @@ pub(crate) const RESERVED: usize = 16;
 
 /// One member's state of a team.
 pub struct TeamState {
+    /// The channel of the team's host collectives.
     pub channel: Channel,
     /// The team's number, which selects its mailbox and its states on the GPU. It is the same on
     /// all members.
@@ -33,14 +34,14 @@ pub struct TeamState {
     pub linked: AtomicBool,
     /// Set once the GPU has the list of its members.
     pub listed: OnceLock<()>,
-    pub stream_order: Mutex<StreamOrder>,
+    pub(crate) stream_order: Mutex<StreamOrder>,
     /// A serial number that is larger than that of any earlier team of any member.
     serial: u64,
     numbers: Arc<TeamTable>,
 }
 
 /// A team's stream-ordered collectives outside graphs run in the order of the host's calls.
-pub struct StreamOrder {
+pub(crate) struct StreamOrder {
     /// The sequence number of the next such collective.
     pub next: u32,
     /// The id of the queue that the previous one was put on.
@@ -48,6 +49,7 @@ pub struct StreamOrder {
 }
 
 impl TeamState {
+    /// The members, by rank.
     #[inline]
     pub fn members(&self) -> &Members {
         &self.channel.members
@@ -67,7 +69,7 @@ impl Drop for TeamState {
 
 /// The channel on which proxy threads run the collectives of a multi-node team's kernels, or of its
 /// streams.
-pub struct ProxyTeam {
+pub(crate) struct ProxyTeam {
     pub channel: Channel,
     pub is_in_call: AtomicBool,
 }
@@ -168,6 +170,7 @@ impl TeamTable {
 
 /// All teams of a PE.
 pub struct Teams {
+    /// The team of all PEs.
     pub world: Arc<TeamState>,
     pub(crate) predefined: [OnceLock<Option<Arc<TeamState>>>; RESERVED],
     /// The channels of active sets, by key. None is ever removed.
@@ -209,7 +212,7 @@ impl Teams {
         highest.map_or(RESERVED, |index| index + 1)
     }
 
-    pub fn proxy_team(&self, state: usize) -> Option<Arc<ProxyTeam>> {
+    pub(crate) fn proxy_team(&self, state: usize) -> Option<Arc<ProxyTeam>> {
         lock(&self.numbers.proxy_teams).get(&state).cloned()
     }
 }

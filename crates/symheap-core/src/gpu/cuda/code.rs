@@ -26,7 +26,7 @@ pub fn portable_ptx(image: &Image) -> Result<String> {
     unpack(image, 0)
 }
 
-pub fn llvm_ir(image: &Image) -> Result<String> {
+pub(crate) fn llvm_ir(image: &Image) -> Result<String> {
     unpack(image, 1)
 }
 

@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use context::Context;
-pub use context::{ask_for_connections, is_chosen};
+pub(crate) use context::{ask_for_connections, is_chosen};
 use driver::{self as cu, Object};
 pub use survey::{Survey, survey};
 use symheap_device::abi::{Handle, Image};
@@ -28,7 +28,7 @@ use crate::{Result, bail, ensure};
 const MPS_CLIENTS: usize = 48;
 
 /// The GPUs of this process's PEs, and what they share.
-pub struct Platform {
+pub(super) struct Platform {
     _job_pages: Arc<memory::Registration>,
     window: Arc<chunk::Window>,
     /// The context of each PE of this process, or `None` if it has no GPU.

@@ -14,6 +14,7 @@ use crate::gpu::{LaunchConfig, Queue, start};
 use crate::job::caller;
 use crate::{Result, device};
 
+/// The built-in kernel's code.
 pub fn image() -> &'static Image {
     static IMAGE: LazyLock<Image> = LazyLock::new(|| Image {
         compiled: Ok([include_bytes!("kernel.ptx"), b""]),

@@ -155,10 +155,10 @@ impl Drop for InfoList {
 /// # Safety
 /// `at` is null or points to a C string.
 pub unsafe fn text(at: *const c_char) -> String {
-    // SAFETY: `at` is not null there, so it points to a C string.
     if at.is_null() {
         String::new()
     } else {
+        // SAFETY: `at` is not null, so it points to a C string.
         unsafe { CStr::from_ptr(at) }.to_string_lossy().into()
     }
 }
