@@ -204,7 +204,7 @@ impl<R: Route> Pe<R> {
     /// read-modify-write in the host space. Otherwise `perform` is called with the peer's address.
     ///
     /// # Safety
-    /// `word` is this PE's address of an aligned heap word of dtype `dtype`.
+    /// `word` is this PE's address of an aligned heap word of type `dtype`.
     #[inline(always)]
     #[track_caller]
     pub(crate) unsafe fn route_atomic(
@@ -220,12 +220,8 @@ impl<R: Route> Pe<R> {
         let traffic = if op == AmoOp::Fetch { Traffic::fetched(size) } else { Traffic::sent(size) };
         let (handle, peer) = (self.handle, self.peer(word, pe, traffic));
         let is_plain = matches!(op, AmoOp::Fetch | AmoOp::Set);
-        let peer = peer.or_proxied(
-            #[inline(always)]
-            || !is_plain && self.route.is_in_host_space(handle, word),
-        );
-        // SAFETY: `word` is an aligned word of dtype `dtype`, so the peer's copy is one too.
-        with_path!(peer, |path| unsafe {
+        // SAFETY: `word` is an aligned word of type `dtype`, so the peer's copy is one too.
+        with_path!(peer, or !is_plain && self.route.is_in_host_space(handle, word), |path| unsafe {
             path.atomic(self, pe, dtype, op, [value, expected], perform)
         })
     }

@@ -115,7 +115,7 @@ pub struct Image {
     pub is_builtin: bool,
 }
 
-/// What [`#[kernel]`](crate::kernel) makes of a function's name: a handle that the host loads.
+/// What [`#[kernel]`](macro@crate::kernel) makes of a function's name: a handle that the host loads.
 /// It is a function so that a variable may have the same name.
 pub type KernelFn<P> = fn() -> KernelCode<P>;
 

@@ -60,7 +60,7 @@ impl Traffic {
         self.bytes == 0
     }
 
-    /// In a traced job, adds it to the counter of the PE whose segment is `segment`.
+    /// In a traced job, adds it to the counter of the PE that has `segment`.
     #[inline(always)]
     pub fn count(self, handle: Handle, segment: usize) {
         if handle.counts() && self.is_counted && !self.is_empty() {

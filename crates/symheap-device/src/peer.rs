@@ -33,7 +33,7 @@ impl Peer {
         Self { at, is_proxied: false }
     }
 
-    /// This PE's symmetric address `at`, on the PE of this node that has segment `segment`.
+    /// This PE's symmetric address `at`, on the PE of this node that has `segment`.
     #[inline(always)]
     pub fn in_segment(handle: Handle, at: usize, segment: u32) -> Self {
         Self::direct(handle.on(segment, at))
@@ -79,10 +79,12 @@ impl Peer {
 
 /// Evaluates `$body` with `$path` as the [`Path`] to `$peer`. A function that took closures would
 /// lose the caller's line, which error messages name.
+///
+/// `or` does what [`Peer::or_proxied`] does, but as a second branch instead of a stored flag.
 macro_rules! with_path {
-    ($peer:expr, |$path:ident| $body:expr) => {{
+    ($peer:expr, $(or $needs_proxy:expr,)? |$path:ident| $body:expr) => {{
         let peer: $crate::peer::Peer = $peer;
-        if peer.is_proxied() {
+        if peer.is_proxied() $(|| $needs_proxy)? {
             let $path = $crate::peer::Proxied(peer.at);
             $body
         } else {
@@ -142,7 +144,7 @@ pub trait Path {
     /// Does any atomic on PE `pe`, and returns the old value. A direct one is left to `perform`.
     ///
     /// # Safety
-    /// The address has an aligned word of dtype `dtype`.
+    /// The address has an aligned word of type `dtype`.
     #[track_caller]
     unsafe fn atomic<R: Route>(
         self,
@@ -296,7 +298,7 @@ impl Path for Proxied {
         operands: [u64; 2],
         _: impl FnOnce(usize) -> u64,
     ) -> u64 {
-        // SAFETY: the address has an aligned word of dtype `dtype`.
+        // SAFETY: the address has an aligned word of type `dtype`.
         unsafe { proxy::update(this.handle, dtype, op, self.0, operands) }
     }
 

@@ -117,7 +117,7 @@ pub unsafe fn submit<const N: usize>(
 /// Has the proxy do an atomic, and returns the old value.
 ///
 /// # Safety
-/// `remote` is the mapped or remote address of an aligned word of dtype `dtype`.
+/// `remote` is the mapped or remote address of an aligned word of type `dtype`.
 #[inline(always)]
 pub unsafe fn update(
     handle: Handle,
@@ -127,7 +127,7 @@ pub unsafe fn update(
     operands: [u64; 2],
 ) -> u64 {
     let header = RequestHeader::new(ProxyOp::Amo, [dtype as u32, op as u32], 0);
-    // SAFETY: the request's only address is that of an aligned word of dtype `dtype`.
+    // SAFETY: the request's only address is that of an aligned word of type `dtype`.
     unsafe { submit(handle, header, [remote, operands[0] as usize, operands[1] as usize]) }
 }
 

@@ -40,7 +40,7 @@ impl Topic {
         Self(awaited as u32)
     }
 
-    /// The topic of a wait until a word of dtype `dtype` satisfies `cmp`.
+    /// The topic of a wait until a word of type `dtype` satisfies `cmp`.
     #[inline(always)]
     pub fn word(cmp: Cmp, dtype: DataType) -> Self {
         Self(Awaited::Word as u32 | (cmp as u32) << 4 | (dtype as u32) << 8)

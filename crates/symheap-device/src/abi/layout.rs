@@ -325,13 +325,13 @@ impl Handle {
         (self.is_host(at) || entry & HAS_GPU != 0).then_some(entry)
     }
 
-    /// Translates this PE's symmetric address `at` to the segment `segment`.
+    /// Translates this PE's symmetric address `at` to `segment`.
     #[inline(always)]
     pub(crate) fn on(self, segment: u32, at: usize) -> usize {
         arch::add_high(at, self.distance(segment as i32 - self.pe() as i32))
     }
 
-    /// What to add, wrapping, to the high half of an address to move it by `segments` segments.
+    /// What to add, wrapping, to the high half of an address to move it by that many `segments`.
     #[inline(always)]
     pub(crate) fn distance(self, segments: i32) -> u32 {
         (segments << self.field(Self::SHIFT)) as u32

@@ -2,7 +2,9 @@
 //! of it.
 
 use super::algorithm::one_shot_push::Receiver;
+use super::algorithm::two_shot_push::TwoShot;
 use super::fragment::Parts;
+use super::select::select_push;
 use super::{Digest, Round};
 use crate::abi::Fault;
 use crate::fault::require;
@@ -66,6 +68,12 @@ pub trait Collective<T: Copy>: Receiver<T> {
     /// `plan` and `in_place` have accepted the call, and `round` has the digest of that plan.
     #[track_caller]
     unsafe fn large(self, round: Round, call: Operands<T>, in_place: bool);
+
+    /// [`select_push`] for this collective.
+    #[inline(always)]
+    fn select_push(bytes: u32, members: u32) -> (bool, Option<TwoShot>) {
+        select_push(Self::IS_REPLICATED, bytes, members)
+    }
 }
 
 /// Whether the `bytes` at `part` overlap the `parts * bytes` at `whole`. If so, they must be its

@@ -24,8 +24,8 @@ use crate::{Group, Scope, arch};
 
 /// Whether packets can carry parts of `bytes` among `members`, and the slicing if in two shots.
 #[inline(always)]
-fn select_push<T: Copy, P: Collective<T>>(bytes: u32, members: u32) -> (bool, Option<TwoShot>) {
-    let two_shot = if P::IS_REPLICATED { TwoShot::of(bytes, members) } else { None };
+pub fn select_push(is_replicated: bool, bytes: u32, members: u32) -> (bool, Option<TwoShot>) {
+    let two_shot = if is_replicated { TwoShot::of(bytes, members) } else { None };
     (two_shot.is_some() | one_shot_push::fit(bytes, members), two_shot)
 }
 
@@ -62,7 +62,7 @@ impl Group {
         }
         let bytes = arch::opaque(bytes as u32);
         let skew = plan.outgoing.map_or(0, Parts::skew) | plan.results.skew() | bytes;
-        let (fits, two_shot) = select_push::<T, P>(bytes, team.size);
+        let (fits, two_shot) = P::select_push(bytes, team.size);
         if !(is_small & (team.size != 1) & are_words::<T>(skew) & fits) {
             if FALLS_BACK {
                 self.run_general(collective, call);
@@ -90,7 +90,7 @@ impl Group {
         }
         let (mut round, bytes) = (Round::open(self, team, digest), digest.collective_args.bytes);
         round.count(if outgoing.is_some() { bytes } else { 0 });
-        let (fits, two_shot) = select_push::<T, P>(bytes.min(TOO_LARGE) as u32, team.size);
+        let (fits, two_shot) = P::select_push(bytes.min(TOO_LARGE) as u32, team.size);
         // SAFETY: the call has been checked, and the step is made only if it fits.
         unsafe {
             if !fits {
@@ -114,7 +114,7 @@ mod tests {
     use crate::collective::calls::{Alltoall, Broadcast};
 
     fn algorithm<P: Collective<u8>>(bytes: u32, members: u32) -> &'static str {
-        match select_push::<u8, P>(bytes, members) {
+        match P::select_push(bytes, members) {
             (false, _) => "large",
             (true, None) => "one-shot",
             (true, Some(_)) => "two-shot",

@@ -101,7 +101,7 @@ pub fn after_used_loads() {
 /// Does `op` in one instruction, or returns `None` if the caller must use a compare-and-swap loop.
 ///
 /// # Safety
-/// `at` is an aligned heap word of dtype `dtype`.
+/// `at` is an aligned heap word of type `dtype`.
 #[inline(always)]
 pub unsafe fn update(
     dtype: DataType,

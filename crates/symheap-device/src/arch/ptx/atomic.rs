@@ -39,7 +39,7 @@ macro_rules! swap {
 /// acquires. If no instruction gives the exact result, it does nothing and returns `None`.
 ///
 /// # Safety
-/// `at` is an aligned heap word of dtype `dtype`.
+/// `at` is an aligned heap word of type `dtype`.
 #[inline(always)]
 pub unsafe fn update(
     dtype: DataType,
