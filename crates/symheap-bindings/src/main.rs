@@ -1,5 +1,6 @@
-//! `symheap-bindings PREFIX SOURCES` writes the C and CUDA C++ headers and Python's device code under
-//! the folder `PREFIX`, and the C files of the functions that they declare to the folder `SOURCES`.
+//! `symheap-bindings PREFIX SOURCES` writes the C and CUDA C++ headers and Python's device code
+//! under the folder `PREFIX`, and the C files of the functions that they declare to the folder
+//! `SOURCES`.
 
 mod calls;
 mod cuda;

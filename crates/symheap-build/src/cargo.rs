@@ -147,7 +147,8 @@ pub use symheap_device as device;
         }
         let module = if path.ends_with("mod.rs") { path.parent().unwrap_or(&path) } else { &path };
         let (Some(folder), Some(name)) = (module.parent(), module.file_stem()) else { continue };
-        // Declared by name inside its folder, a module finds its submodules as it does in the package.
+        // Declared by name inside its folder, a module finds its submodules as it does in the
+        // package.
         let name = name.display();
         writeln!(source, "#[path = {folder:?}] mod folder{i} {{ use crate::*; pub mod {name}; }}")?;
         writeln!(source, "use folder{i}::{name};\nuse {name}::*;")?;

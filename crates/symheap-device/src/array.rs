@@ -282,7 +282,8 @@ pub trait Source<T>: Sealed {
     fn parts(self) -> (usize, usize);
 }
 
-/// The local side of a call, to be written: an [`Array`], or at thread scope a mutable slice or array.
+/// The local side of a call, to be written: an [`Array`], or at thread scope a mutable slice or
+/// array.
 pub trait Sink<T>: Source<T> + Writable {}
 
 impl<T, M> Sealed for Array<T, M> {}

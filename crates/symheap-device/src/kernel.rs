@@ -115,8 +115,8 @@ pub struct Image {
     pub is_builtin: bool,
 }
 
-/// What [`#[kernel]`](macro@crate::kernel) makes of a function's name: a handle that the host loads.
-/// It is a function so that a variable may have the same name.
+/// What [`#[kernel]`](macro@crate::kernel) makes of a function's name: a handle that the host
+/// loads. It is a function so that a variable may have the same name.
 pub type KernelFn<P> = fn() -> KernelCode<P>;
 
 /// The code of a kernel whose parameters after the [`Pe`] are the tuple `P`.

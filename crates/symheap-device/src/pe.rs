@@ -60,7 +60,8 @@ impl<R: Route> Pe<R> {
         let lacks_it = handle.has_team_blocks()
             && !view.is_empty()
             && is_outsider(handle, view.at, team.member(handle, pe as u32) as usize);
-        // SAFETY: every member of the buffer's team has it mapped at the same offset in its segment.
+        // SAFETY: every member of the buffer's team has it mapped at the same offset in its
+        // segment.
         (!peer.is_proxied() && !lacks_it)
             .then(|| unsafe { Span::from_raw_parts(peer.at as *mut T, view.len()) })
     }

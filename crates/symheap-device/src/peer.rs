@@ -63,8 +63,8 @@ impl Peer {
         self.is_proxied
     }
 
-    /// Sends a peer of this node down the proxied path too if `needs_proxy` says so, as an atomic on
-    /// host memory does.
+    /// Sends a peer of this node down the proxied path too if `needs_proxy` says so, as an atomic
+    /// on host memory does.
     #[inline(always)]
     pub fn or_proxied(self, needs_proxy: impl FnOnce() -> bool) -> Self {
         Self { is_proxied: self.is_proxied || needs_proxy(), ..self }
@@ -188,7 +188,8 @@ impl Path for Direct {
         src: usize,
         len: usize,
     ) {
-        // SAFETY: both ranges are mapped and have `len` elements, and no reference points into a heap.
+        // SAFETY: both ranges are mapped and have `len` elements, and no reference points into a
+        // heap.
         unsafe { group.contiguous::<T, S::Access, Posted<Global>>(depth, self.0, src, len) }
     }
 

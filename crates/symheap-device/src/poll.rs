@@ -19,7 +19,8 @@ fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, publish: impl F
         arch::pause(polls != 0);
         polls = polls.wrapping_add(1);
         if polls.is_multiple_of(arch::POLLS_PER_ABORT_CHECK) {
-            // A call that returns would cost the kernel a stack, so all that is cold here is inlined.
+            // A call that returns would cost the kernel a stack, so all that is cold here is
+            // inlined.
             core::hint::cold_path();
             trap_if_failed(handle);
             let now = ((arch::nanoseconds() >> abi::TICK_SHIFT) as u32).max(1);

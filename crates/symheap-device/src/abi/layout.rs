@@ -87,7 +87,8 @@ pub const TEAM_BYTES: usize = TEAM_SCRATCH + 2 * PACKETS * PACKET_BYTES;
 pub const ALLOCATION_TABLE: usize = 16384;
 /// The rows of the allocation table, including the one that ends it.
 pub const ALLOCATION_TABLE_ROWS: usize = 4096;
-/// The peer table. Each PE of the world has two bytes with its segment, [`HAS_GPU`] and [`IS_REMOTE`].
+/// The peer table. Each PE of the world has two bytes with its segment, [`HAS_GPU`] and
+/// [`IS_REMOTE`].
 pub const PEERS: usize = ALLOCATION_TABLE + 16 * ALLOCATION_TABLE_ROWS;
 /// In a peer's entry: the PE has a GPU.
 pub const HAS_GPU: u16 = 1 << 8;
@@ -163,8 +164,8 @@ impl Handle {
         Self(self.0 | u64::from(is_multi_node) << Self::MULTI_NODE)
     }
 
-    /// Sets whether kernels check their addresses against the [`ALLOCATION_TABLE`] (`checks`), and whether
-    /// they add to the [`TRAFFIC`] counters (`counts`).
+    /// Sets whether kernels check their addresses against the [`ALLOCATION_TABLE`] (`checks`), and
+    /// whether they add to the [`TRAFFIC`] counters (`counts`).
     pub fn observed(self, checks: bool, counts: bool) -> Self {
         let others = self.0 & !(1 << Self::CHECKS | 1 << Self::COUNTS);
         Self(others | u64::from(checks) << Self::CHECKS | u64::from(counts) << Self::COUNTS)
@@ -299,8 +300,8 @@ impl Handle {
         self.field((Self::PEER_ATOMICS, 6)) == 1
     }
 
-    /// Clears the flags that [`is_fast_path`](Self::is_fast_path) found clear, so that the compiler knows
-    /// it too.
+    /// Clears the flags that [`is_fast_path`](Self::is_fast_path) found clear, so that the compiler
+    /// knows it too.
     #[cfg(all(feature = "_intrinsics", target_arch = "nvptx64"))]
     #[inline(always)]
     pub(crate) fn as_fast_path(self) -> Self {

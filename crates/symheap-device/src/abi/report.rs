@@ -24,8 +24,8 @@ coded! {
         /// An address is misaligned: the address and the alignment needed.
         Misaligned = "misaligned",
         /// The members of a collective disagree. The first value has the other PE's segment, its
-        /// `Call` from bit 16, our `Call` from bit 24 and our [`CollectiveArgs::detail`] from bit 32. The
-        /// second is our [`CollectiveArgs::bytes`].
+        /// `Call` from bit 16, our `Call` from bit 24 and our [`CollectiveArgs::detail`] from bit
+        /// 32. The second is our [`CollectiveArgs::bytes`].
         Mismatch = "mismatch",
         /// Two buffers overlap in a way that the call does not allow.
         Overlap = "overlap",
@@ -107,7 +107,8 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// The line that marks the library's built-in kernel, which has no source of the user's to name.
+    /// The line that marks the library's built-in kernel, which has no source of the user's to
+    /// name.
     pub const BUILTIN: u32 = u32::MAX;
 
     /// Whether the thread belongs to the built-in kernel, which runs the host's calls on a stream.
@@ -140,8 +141,8 @@ pub struct Report {
 pub struct CollectiveArgs {
     /// The bytes that a member sends to, or receives from, one other member.
     pub bytes: usize,
-    /// The low half is 256 * `DataType` + `Code` in a reduction, and otherwise the element size. The
-    /// high half is the root.
+    /// The low half is 256 * `DataType` + `Code` in a reduction, and otherwise the element size.
+    /// The high half is the root.
     pub detail: u32,
 }
 

@@ -16,8 +16,8 @@ coded! {
         Done,
         /// A host thread has taken the request, and is in its collective.
         Taken,
-        /// An atomic. The codes are its `DataType` and `AmoOp`. The words are the target address, the
-        /// operand (which the old value replaces) and the expected value.
+        /// An atomic. The codes are its `DataType` and `AmoOp`. The words are the target address,
+        /// the operand (which the old value replaces) and the expected value.
         Amo,
         /// A put. The words are the remote address, the local address, the bytes in a row, the
         /// number of rows after the first, and the remote and the local stride.
@@ -25,8 +25,8 @@ coded! {
         /// A get, with the same words as a put.
         Get,
         /// A collective. The code is its `Call`. The words are the destination, the source, the
-        /// bytes that a member sends to one other, the element size (or `256 * DataType + Code`) with
-        /// the root in the high half, and three more. On a stream those are two strides or the
+        /// bytes that a member sends to one other, the element size (or `256 * DataType + Code`)
+        /// with the root in the high half, and three more. On a stream those are two strides or the
         /// destination's capacity. In an `alltoallv` they are the destination's bytes and the two
         /// lists of offsets.
         Collective,

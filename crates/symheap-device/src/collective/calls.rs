@@ -1,4 +1,5 @@
-//! The collectives: their codes, the methods that kernels call, and each one's checks and algorithm.
+//! The collectives: their codes, the methods that kernels call, and each one's checks and
+//! algorithm.
 
 use bytemuck::Pod;
 

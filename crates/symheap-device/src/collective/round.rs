@@ -158,8 +158,8 @@ impl Round {
         Some(self.claim())
     }
 
-    /// Waits for the members' headers, given the result of [`send_header`](Self::send_header). If it `records`,
-    /// it then stores the team's next epoch.
+    /// Waits for the members' headers, given the result of [`send_header`](Self::send_header). If
+    /// it `records`, it then stores the team's next epoch.
     #[inline(always)]
     pub fn await_peers<const ORDERED: bool>(&self, claimed: Option<u32>, records: bool) {
         let Some(claimed) = claimed else {

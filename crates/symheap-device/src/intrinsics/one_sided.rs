@@ -104,7 +104,8 @@ unsafe fn local<T: Pod>(handle: Handle, at: usize, len: usize) -> Span<T> {
 /// The peer's side of a transfer, whose address the route checks later.
 ///
 /// # Safety
-/// The view is used only with a [`ForeignRoute`]. If the elements are symmetric, they are in one buffer.
+/// The view is used only with a [`ForeignRoute`]. If the elements are symmetric, they are in one
+/// buffer.
 #[inline(always)]
 unsafe fn view<T: Element>(at: usize, len: usize) -> View<T> {
     // SAFETY: the route translates the address, and checks that it is symmetric, before any access.

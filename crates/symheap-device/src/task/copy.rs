@@ -90,8 +90,8 @@ pub struct Gather {
     pub rows: Rows,
     /// What each further member adds to the destination and to the source.
     pub apart: [usize; 2],
-    /// Whether each member contributes its own [number of bytes](super::CollectiveSync::share) instead.
-    /// The contributions are then packed, and `rows` gives the room for them.
+    /// Whether each member contributes its own [number of bytes](super::CollectiveSync::share)
+    /// instead. The contributions are then packed, and `rows` gives the room for them.
     pub by_shares: bool,
 }
 

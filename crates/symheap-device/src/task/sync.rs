@@ -108,7 +108,8 @@ impl CollectiveSync {
         let word = u64::from(self.turn.wrapping_add(1)) << (8 * abi::TEAM_TURN) | u64::from(epoch);
         if self.has_turn {
             let state = pe.handle.control() + self.team.state as usize;
-            // SAFETY: the word begins the team's state, and only the call that has the turn writes it.
+            // SAFETY: the word begins the team's state, and only the call that has the turn writes
+            // it.
             unsafe { arch::write::<Relaxed, u64, u64>(state, word) }
         }
     }

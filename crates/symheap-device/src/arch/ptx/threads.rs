@@ -172,8 +172,8 @@ pub fn opaque(value: u32) -> u32 {
     same
 }
 
-/// Adds `high`, wrapping, to the high half of the address `at`. Like [`opaque`], it is never hoisted,
-/// so adding 0 is the optimization barrier for an address.
+/// Adds `high`, wrapping, to the high half of the address `at`. Like [`opaque`], it is never
+/// hoisted, so adding 0 is the optimization barrier for an address.
 #[inline(always)]
 pub fn add_high(at: usize, high: u32) -> usize {
     let add_high;

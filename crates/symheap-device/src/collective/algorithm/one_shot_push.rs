@@ -1,5 +1,5 @@
-//! The one-shot push of flagged packets: each member stores its data straight into every
-//! receiver's scratch. A packet carries its own flag, as in NCCL's LL protocol, so nothing is fenced.
+//! The one-shot push of flagged packets: each member stores its data straight into every receiver's
+//! scratch. A packet carries its own flag, as in NCCL's LL protocol, so nothing is fenced.
 //!
 //! Everything at one offset of the members' parts is read before any of it is written, so the
 //! source and the destination may be the same buffer.
@@ -98,8 +98,8 @@ impl<'a> Incoming<'a> {
         }
     }
 
-    /// The first-shot packets for the member whose slice has `fragment`. They lie after those of the
-    /// second shot.
+    /// The first-shot packets for the member whose slice has `fragment`. They lie after those of
+    /// the second shot.
     #[inline(always)]
     fn first_shot(round: &'a Round, fragment: Fragment, TwoShot { shift }: TwoShot) -> Self {
         let first = round.scratch() + (TwoShot::BYTES + fragment.offset % (1 << shift)) * GROWTH;
@@ -193,8 +193,8 @@ impl Step {
     /// Sends the calling thread's share of `parts`, whose elements are `T`s.
     ///
     /// # Safety
-    /// The parts are in a heap, and aligned as `alignment` says. They [`fit`] the scratch, or else they
-    /// are a single part and the step has two shots.
+    /// The parts are in a heap, and aligned as `alignment` says. They [`fit`] the scratch, or else
+    /// they are a single part and the step has two shots.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn send<T>(&self, parts: Parts) {
         let (round, bytes) = (&self.round, arch::opaque(self.bytes));

@@ -28,7 +28,8 @@ pub unsafe fn all_reduce<T: Number>(mut round: Round, call: Operands<T>, op: Cod
     let bytes = dst.len() * size_of::<T>();
     round.sync();
     let (start, len) = slice_of(bytes, team.my_pe(), team.n_pes());
-    // SAFETY: the members agree on the digest, so all have `src` and `dst`, which contain the slice.
+    // SAFETY: the members agree on the digest, so all have `src` and `dst`, which contain the
+    // slice.
     unsafe { round.pull::<T>(op, round.members, dst.at + start, src.at + start, len) };
     group.join();
     round.sync();
