@@ -101,22 +101,22 @@ macro_rules! atomics {
 atomics! {
     atomic_fetch | atomic_fetch_nbi(src): Fetch NUMBERS, "Reads the word on PE `pe`.";
     atomic_set(dst, value): Set NUMBERS, "Writes the word on PE `pe`.";
-    atomic_swap | atomic_swap_nbi(dst, value): Swap NUMBERS, "Writes the word on PE `pe`, and returns what it allocation.";
-    atomic_compare_swap | atomic_compare_swap_nbi(dst, cond, value): CompareSwap INTEGERS, "Writes the word on PE `pe` if it is `cond`, and returns what it allocation.";
+    atomic_swap | atomic_swap_nbi(dst, value): Swap NUMBERS, "Writes the word on PE `pe`, and returns the previous value.";
+    atomic_compare_swap | atomic_compare_swap_nbi(dst, cond, value): CompareSwap INTEGERS, "Writes the word on PE `pe` if it is `cond`, and returns the previous value.";
     atomic_inc(dst): Add INTEGERS, "Adds 1 to the word on PE `pe`.";
-    atomic_fetch_inc | atomic_fetch_inc_nbi(dst): Add INTEGERS, "Does `atomic_inc`, and returns what the word allocation.";
+    atomic_fetch_inc | atomic_fetch_inc_nbi(dst): Add INTEGERS, "Does `atomic_inc`, and returns the previous value.";
     atomic_add(dst, value): Add NUMBERS, "Adds to the word on PE `pe`.";
-    atomic_fetch_add | atomic_fetch_add_nbi(dst, value): Add NUMBERS, "Does `atomic_add`, and returns what the word allocation.";
+    atomic_fetch_add | atomic_fetch_add_nbi(dst, value): Add NUMBERS, "Does `atomic_add`, and returns the previous value.";
     atomic_and(dst, value): And INTEGERS, "Clears the bits of the word on PE `pe` that `value` lacks.";
-    atomic_fetch_and | atomic_fetch_and_nbi(dst, value): And INTEGERS, "Does `atomic_and`, and returns what the word allocation.";
+    atomic_fetch_and | atomic_fetch_and_nbi(dst, value): And INTEGERS, "Does `atomic_and`, and returns the previous value.";
     atomic_or(dst, value): Or INTEGERS, "Sets bits of the word on PE `pe`.";
-    atomic_fetch_or | atomic_fetch_or_nbi(dst, value): Or INTEGERS, "Does `atomic_or`, and returns what the word allocation.";
+    atomic_fetch_or | atomic_fetch_or_nbi(dst, value): Or INTEGERS, "Does `atomic_or`, and returns the previous value.";
     atomic_xor(dst, value): Xor INTEGERS, "Flips bits of the word on PE `pe`.";
-    atomic_fetch_xor | atomic_fetch_xor_nbi(dst, value): Xor INTEGERS, "Does `atomic_xor`, and returns what the word allocation.";
+    atomic_fetch_xor | atomic_fetch_xor_nbi(dst, value): Xor INTEGERS, "Does `atomic_xor`, and returns the previous value.";
     atomic_min(dst, value): Min INTEGERS, "Lowers the word on PE `pe` to `value`.";
-    atomic_fetch_min | atomic_fetch_min_nbi(dst, value): Min INTEGERS, "Does `atomic_min`, and returns what the word allocation.";
+    atomic_fetch_min | atomic_fetch_min_nbi(dst, value): Min INTEGERS, "Does `atomic_min`, and returns the previous value.";
     atomic_max(dst, value): Max INTEGERS, "Raises the word on PE `pe` to `value`.";
-    atomic_fetch_max | atomic_fetch_max_nbi(dst, value): Max INTEGERS, "Does `atomic_max`, and returns what the word allocation.";
+    atomic_fetch_max | atomic_fetch_max_nbi(dst, value): Max INTEGERS, "Does `atomic_max`, and returns the previous value.";
 }
 
 /// Sets or adds to the signal on PE `pe`.
@@ -165,7 +165,8 @@ fn signal_fetch(signal_var: &Bound<PyAny>) -> PyResult<u64> {
     invoke!(call.without_gil(), signal_fetch(at))
 }
 
-/// Takes a lock, which is a symmetric word that starts as 0. PEs get it in the order in which they ask.
+/// Takes a lock, which is a symmetric word that starts as 0. PEs get it in the order in which they
+/// ask.
 #[pyfunction]
 fn set_lock(lock: &Bound<PyAny>) -> PyResult<()> {
     let call = Call::new(lock.py(), "set_lock");
@@ -173,7 +174,7 @@ fn set_lock(lock: &Bound<PyAny>) -> PyResult<()> {
     invoke!(call.without_gil(), set_lock(at))
 }
 
-/// Takes the lock if it is free. As in OpenSHMEM, it returns True if the lock was already allocation.
+/// Takes the lock if it is free. As in OpenSHMEM, it returns True if the lock was already held.
 #[pyfunction]
 fn test_lock(lock: &Bound<PyAny>) -> PyResult<bool> {
     let call = Call::new(lock.py(), "test_lock");

@@ -139,7 +139,7 @@ impl Array {
     }
 
     /// Waits until this PE's GPU is idle, and overwrites the array with `values`, which are
-    /// broadcast as in NumPy. Raises for a value that the array's type cannot reference.
+    /// broadcast as in NumPy. Raises for a value that the array's type cannot hold.
     fn copy_from(&self, values: &Bound<PyAny>) -> PyResult<()> {
         let py = values.py();
         let values = helper(py, "as_numpy")?.call1((

@@ -80,12 +80,13 @@ def init(
 ) -> Context:
     """Collective. Joins a job.
 
-    Its PEs are those of an mpi4py `comm`, of a `torch.distributed` `group`, the `n_pes` that have
-    one `unique_id`, or those that meet over `tcp`. With none of these they are those of the
-    launcher, or else of the default group or communicator if the program has one.
+    The job's PEs are the ranks of an mpi4py `comm` or of a `torch.distributed` `group`, or the
+    `n_pes` processes that share a `unique_id`, or the processes that connect over `tcp`. Without
+    any of these they are the launcher's processes, or else the ranks of the program's default
+    process group or communicator, if it has one.
 
-    `device` is the CUDA number of this PE's GPU, or a function that gives it once the PE has its
-    numbers in the predefined teams.
+    `device` is the CUDA device number of this PE's GPU. It may also be a function that returns the
+    number, which is called once the PE can query the predefined teams.
     """
     ways = sum(way is not None for way in (comm, group, unique_id, tcp))
     if ways > 1:

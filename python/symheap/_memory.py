@@ -71,8 +71,8 @@ def empty(
 ) -> Array:
     """Collective over `team`, or all PEs that have the space. Allocates an uninitialised array.
 
-    `dtype` is a name, or a type of NumPy, PyTorch or CuTe. With no `space` it is in the team's own,
-    and with neither on the host.
+    `dtype` is a name, or a type of NumPy, PyTorch or CuTe. Without a `space` the array is in the
+    team's own space, and without a `team` either it is on the host.
     """
     with allocation("empty", space, team):
         return _native.allocate(_sides(shape), dtype, *_owner(space, team), align, False)
@@ -115,7 +115,7 @@ def array(
 def realloc(array: Array, shape: Shape, *, team: int | None = None, align: int = 256) -> Array:
     """Collective over the `team` that made `array`. Returns a new array of its type and space.
 
-    It begins with the same elements, and any further ones are zero. `array` stays as it is.
+    The new array begins with the same elements, and the rest are zero. `array` is unchanged.
     """
     space = DEVICE if getattr(array, "space", None) == "device" else HOST
     with collective("realloc", "realloc", _team(team), space):

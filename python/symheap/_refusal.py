@@ -24,8 +24,8 @@ def collective(
 ) -> Iterator[None]:
     """Wraps the argument checks and the call of the collective `name`, and shares their errors.
 
-    The members are those of `team`, or else the PEs that have `space`. `kind` is the core's name
-    for the collective's first step.
+    The members are those of `team`, or else the PEs that have `space`. `kind` names the
+    collective's first synchronisation, which a refusal must match.
     """
     try:
         _native.check_collective(name, team, space, is_capturable)

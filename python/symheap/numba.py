@@ -223,8 +223,8 @@ def collective_launch(
 ) -> None:
     """Collective. Launches so that all blocks of all PEs are resident together.
 
-    The stream is any library's, and by default the current one. If one PE's grid is too large, all
-    get a `LimitError` with the largest that fits.
+    The stream may be of any library, and defaults to the current one. If one PE's grid is too
+    large, every PE gets a `LimitError` that names the largest grid that fits.
     """
     with collective("collective_launch", "launch", space=DEVICE, is_capturable=True):
         handle = _native.stream_handle(stream)

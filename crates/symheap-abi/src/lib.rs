@@ -31,8 +31,8 @@ pub const CTX_DEFAULT: Ctx = 1;
 /// `SHMEM_CTX_INVALID`.
 pub const CTX_INVALID: Ctx = 0;
 
-/// A fingerprint of this interface. It covers every declaration in this file, and the version of the
-/// device library's layout, whose codes a [`Site`] carries.
+/// A fingerprint of this interface. It covers every declaration in this file, and the version of
+/// the device library's layout, whose codes a [`Site`] carries.
 pub const LAYOUT: u64 =
     hash_code(include_bytes!("lib.rs")) ^ symheap_device::abi::LAYOUT_VERSION as u64;
 

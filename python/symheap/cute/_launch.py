@@ -31,7 +31,7 @@ def _ask(function: Any, *args: Any) -> Any:
 class CollectiveKernel:
     """A `cute.kernel`, compiled for collective launches with `block` and arguments like `args`.
 
-    `shared_bytes` is all its dynamic shared memory, and `options` are those of `cute.compile`.
+    `shared_bytes` is the kernel's total dynamic shared memory, and `options` go to `cute.compile`.
     Bind a `Constexpr` parameter with `functools.partial`.
     """
 
@@ -67,7 +67,7 @@ class CollectiveKernel:
     def collective_launch(self, grid: Sides, *args: Any, stream: Any = None) -> None:
         """Collective. Launches on a stream of any library, by default the current one.
 
-        If one PE's grid is too large, all get a `LimitError` with the largest that fits.
+        If one PE's grid is too large, every PE gets a `LimitError` that names the largest allowed.
         """
         with collective("collective_launch", "launch", space=DEVICE, is_capturable=True):
             sides, handle = _three("grid", grid), _native.stream_handle(stream)

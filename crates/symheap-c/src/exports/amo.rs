@@ -25,16 +25,9 @@ pub extern "C" fn symheap_atomic(
     site.run(|runtime| {
         let word = runtime.word(ctx, at, site.size as usize, pe)?;
         for_dtype!(site.dtype(), |T| {
+            let operands = [value, expected].map(T::from_word);
             // SAFETY: the word has been resolved, so it is aligned and mapped on its PE.
-            unsafe {
-                runtime.pe.amo(
-                    site.amo_op(),
-                    site.blocks,
-                    word,
-                    [value, expected].map(T::from_word),
-                )
-            }
-            .map(T::to_word)
+            unsafe { runtime.pe.amo(site.amo_op(), site.blocks, word, operands) }.map(T::to_word)
         })
     })
 }

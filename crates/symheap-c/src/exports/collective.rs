@@ -36,8 +36,8 @@ impl Runtime {
             Collective { pattern, dst, src, count, size: site.size as usize, is_constant: false };
         let operands =
             Operands { dst: self, src: self, lens: None, errors_are_fatal: !site.takes_errors() };
-        // SAFETY: C's pointers are aligned for their type, and OpenSHMEM forbids freeing a buffer that a
-        // collective is using.
+        // SAFETY: C's pointers are aligned for their type, and OpenSHMEM forbids freeing a buffer
+        // that a collective is using.
         unsafe { self.pe.checked_collective(via, &mut call, operands) }
     }
 
@@ -72,9 +72,7 @@ impl Runtime {
         let Some(at) = self.find(at, 0) else { return 0 };
         let end = match self.pe.is_device(at) {
             // For an address in no block, a size of one byte makes the later check fail.
-            _ if let Some(allocation_table) = &self.pe.allocation_table => {
-                allocation_table.end_of(at).unwrap_or(at + 1)
-            }
+            _ if let Some(table) = &self.pe.allocation_table => table.end_of(at).unwrap_or(at + 1),
             true => self.block_at(at).map_or(at, |block| block.addresses.end),
             false if self.pe.globals.contains(&at) => self.pe.globals.end,
             false => self.pe.host.addresses().end,

@@ -37,12 +37,10 @@ pub extern "C" fn symheap_ctx_destroy(site: &Site, ctx: Ctx) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn symheap_ctx_get_team(site: &Site, ctx: Ctx, team: &mut Team) -> c_int {
-    *team =
-        site.run(
-            |runtime| {
-                if ctx == CTX_INVALID { Ok(TEAM_INVALID) } else { runtime.contexts.team(ctx) }
-            },
-        );
+    *team = site.run(|runtime| match ctx {
+        CTX_INVALID => Ok(TEAM_INVALID),
+        _ => runtime.contexts.team(ctx),
+    });
     (ctx == CTX_INVALID).into()
 }
 

@@ -54,10 +54,7 @@ impl Runtime {
             // allocated.
             unsafe { self.new_block(team, &heap, request, fill) }
         };
-        match allocate() {
-            Ok(at) => Ok(at),
-            Err(error) => self.null_for(site, team, error),
-        }
+        allocate().or_else(|error| self.null_for(site, team, error))
     }
 
     /// Turns an allocation's error, which all members have, into NULL, unless it must end the job.
@@ -171,13 +168,8 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
             return Ok(at);
         }
         let fill = Fill::Copy { from: at, bytes, zeros: false };
-        match runtime.allocate(
-            site,
-            team,
-            space,
-            Request { count: size, size: 1, align: 1 },
-            fill,
-        )? {
+        let request = Request { count: size, size: 1, align: 1 };
+        match runtime.allocate(site, team, space, request, fill)? {
             0 => Ok(if size < bytes { at } else { 0 }),
             moved => runtime.pe.free(team, &heap, at).map(|()| moved),
         }

@@ -11,8 +11,7 @@ use symheap_device::Signal;
 use symheap_device::abi::{AmoOp, Rows, perform};
 
 use crate::site::Site;
-use crate::state::direct;
-use crate::state::direct::element;
+use crate::state::direct::{self, element};
 use crate::state::runtime::Runtime;
 
 impl Runtime {
@@ -28,7 +27,7 @@ impl Runtime {
         Ok(Transfer::new(direction, rows, self.world_number(ctx, pe)?))
     }
 
-    /// Resolves the signal of a put: the operation `op` with `value`, on the word at `at`.
+    /// Resolves a signal: the operation `op` with `value`, on the word at `at`.
     #[inline(always)]
     pub fn signal(
         &self,
@@ -50,7 +49,8 @@ pub fn direction(is_put: bool) -> Direction {
     if is_put { Put } else { Get }
 }
 
-/// The slow path of every put and get. `on_host` is set if the local side is known to be host memory.
+/// The slow path of every put and get. `on_host` is set if the local side is known to be host
+/// memory.
 ///
 /// # Safety
 /// The local side of `rows` is valid until the transfer is complete.
@@ -67,7 +67,8 @@ unsafe fn transfer(
         let local_on_gpu = on_host.then_some(false);
         let transfer = Transfer { local_on_gpu, ..runtime.transfer(ctx, direction, rows, pe)? };
         let completion = if site.blocks { Completion::Blocking } else { Completion::NonBlocking };
-        // SAFETY: the local side is valid until the transfer is complete, as this function requires.
+        // SAFETY: the local side is valid until the transfer is complete, as this function
+        // requires.
         unsafe { runtime.pe.rma(runtime, transfer, completion) }
     })
 }
@@ -80,8 +81,8 @@ fn plain(ctx: Ctx, at: usize, local: usize, bytes: usize, pe: c_int) -> Option<u
     Runtime::get()?.pe.gpu_if_open().is_none().then_some(there)
 }
 
-/// The slow path of [`symheap_put`] and [`symheap_get`]. It has the same parameters, so they reach it
-/// by a tail call and need no stack frame.
+/// The slow path of [`symheap_put`] and [`symheap_get`]. It has the same parameters, so they reach
+/// it by a tail call and need no stack frame.
 ///
 /// # Safety
 /// The local side is valid for the elements that the call names, until the transfer is complete.
@@ -107,8 +108,8 @@ macro_rules! contiguous {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(site: &Site, ctx: Ctx, dst: usize, src: usize, count: usize, pe: c_int) {
             let (bytes, (symmetric, local)) = (site.bytes(count), if $is_put { (dst, src) } else { (src, dst) });
-            // SAFETY: `plain` returns only a peer's mapped memory, and the local side is valid, as this
-            // function requires.
+            // SAFETY: `plain` returns only a peer's mapped memory, and the local side is valid, as
+            // this function requires.
             unsafe {
                 match plain(ctx, symmetric, local, bytes, pe) {
                     Some(there) if $is_put => host_copy(there, src, bytes),
@@ -202,7 +203,8 @@ pub unsafe extern "C" fn symheap_strided(
 ) {
     let strides = Strides { strides: [dst_stride, src_stride], block, count };
     match strides.rows([dst, src], site.size as usize) {
-        // SAFETY: the local side is valid until the transfer is complete, as this function requires.
+        // SAFETY: the local side is valid until the transfer is complete, as this function
+        // requires.
         Ok(rows) => unsafe { transfer(site, ctx, direction(is_put), rows, pe, false) },
         Err(error) => site.fail(error),
     }
@@ -226,7 +228,8 @@ pub unsafe extern "C" fn symheap_put_signal(
         let signal = Some(runtime.signal(ctx, word, value, op, pe)?);
         let rows = Rows::contiguous(dst, src, site.bytes(count));
         let transfer = Transfer { signal, ..runtime.transfer(ctx, Put, rows, pe)? };
-        // SAFETY: the local side is valid until the transfer is complete, as this function requires.
+        // SAFETY: the local side is valid until the transfer is complete, as this function
+        // requires.
         unsafe { runtime.pe.rma(runtime, transfer, Completion::Blocking) }
     })
 }

@@ -40,7 +40,8 @@ impl Runtime {
     /// Queues a put or a get on the program's stream.
     ///
     /// # Safety
-    /// `stream` is a CUDA stream, and the local side is valid until the stream has passed the transfer.
+    /// `stream` is a CUDA stream, and the local side is valid until the stream has passed the
+    /// transfer.
     unsafe fn rma_on_stream(&self, transfer: Transfer, stream: *mut c_void) -> Result<()> {
         // SAFETY: the stream and the local side are valid, as this function requires.
         unsafe {

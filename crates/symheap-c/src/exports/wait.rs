@@ -9,12 +9,15 @@ use symheap_device::{Condition, Number};
 use crate::site::{Site, comparison};
 use crate::state::runtime::Runtime;
 
-/// Evaluates `$body` with `$T` as the integer of `$kind`, among those named.
+/// Evaluates `$body` with `$T` as the integer type of `$dtype`, which has 16 to 64 bits.
 macro_rules! for_integer {
-    ($kind:expr, [$($name:ident $ty:ty),*], |$T:ident| $body:expr) => {
-        match $kind {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        for_integer!($dtype, [I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64], |$T| $body)
+    };
+    ($dtype:expr, [$($name:ident $ty:ty),*], |$T:ident| $body:expr) => {
+        match $dtype {
             $(DataType::$name => { type $T = $ty; $body })*
-            kind => unreachable!("the table has no such wait on {kind:?}"),
+            dtype => unreachable!("the table has no such wait on {dtype:?}"),
         }
     };
 }
@@ -35,9 +38,10 @@ impl Runtime {
 pub extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u64 {
     site.run(|runtime| {
         let (at, cmp) = (runtime.own_words(site, at, 1)?, comparison(cmp)?);
-        let seen = for_integer!(site.dtype(), [I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64], |T| {
+        let seen = for_integer!(site.dtype(), |T| {
             // SAFETY: `own_words` has checked that this is an aligned symmetric word of this PE.
-            unsafe { runtime.pe.wait_one(at, cmp, T::from_word(value), site.blocks) }?.map(T::to_word)
+            unsafe { runtime.pe.wait_one(at, cmp, T::from_word(value), site.blocks) }?
+                .map(T::to_word)
         });
         Ok(if site.blocks { seen.unwrap_or(0) } else { seen.is_some().into() })
     })
@@ -74,9 +78,15 @@ pub unsafe extern "C" fn symheap_watch_many(
         let (cmp, status) = (comparison(cmp)?, (status != 0).then_some(status));
         // SAFETY: `own_words` has checked the words, and the arrays are as long as this function
         // requires.
-        for_integer!(site.dtype(), [I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64], |T| unsafe {
+        for_integer!(site.dtype(), |T| unsafe {
             let value = if is_vector { 0 } else { *(values as *const T) };
-            let condition = Condition::from_raw_parts((at, count), cmp, value, is_vector.then_some(values), status);
+            let condition = Condition::from_raw_parts(
+                (at, count),
+                cmp,
+                value,
+                is_vector.then_some(values),
+                status,
+            );
             match site.op {
                 ALL => pe.wait_all(condition, site.blocks).map(usize::from),
                 ANY => Ok(pe.wait_any(condition, site.blocks)?.unwrap_or(usize::MAX)),

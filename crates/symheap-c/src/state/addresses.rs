@@ -62,16 +62,13 @@ impl Runtime {
         self.pe.resolve_words(self, at, (bytes, 1), self.world_number(ctx, pe)?)
     }
 
-    /// Like [`find`](Self::find), but it fails with the reason. In a checked job the bytes must also
-    /// be in one live block.
+    /// Like [`find`](Self::find), but it fails with the reason. In a checked job the bytes must
+    /// also be in one live block.
     #[inline(always)]
     fn symmetric(&self, at: usize, bytes: usize) -> Result<usize> {
         let own = self.find(at, bytes).ok_or_else(|| self.not_symmetric(at, bytes))?;
-        self.pe
-            .allocation_table
-            .as_ref()
-            .map_or(Ok(()), |table| table.check(own, bytes))
-            .map(|()| own)
+        let Some(table) = &self.pe.allocation_table else { return Ok(own) };
+        table.check(own, bytes).map(|()| own)
     }
 
     /// Checks that `pes` have the `bytes` at `at` in the device heap. This is done in every job,

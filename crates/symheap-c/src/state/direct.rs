@@ -54,13 +54,8 @@ impl DirectTable {
         self.segment_bytes.store(1 << pe.job.segment_shift(), Relaxed);
         // Checked and traced jobs take the slow path, and so do PEs whose segment index is not
         // their number.
-        let in_place = pe
-            .job
-            .local_pes()
-            .iter()
-            .enumerate()
-            .take_while(|&(local_rank, &pe)| local_rank == pe)
-            .count();
+        let local_pes = pe.job.local_pes();
+        let in_place = local_pes.iter().zip(0..).take_while(|&(&pe, rank)| pe == rank).count();
         let pes = if pe.is_observed || pe.allocation_table.is_some() { 0 } else { in_place };
         self.pes.store(pes, Relaxed);
         self.inline_pes.store(if symheap_is_profiled() { 0 } else { pes }, Relaxed);

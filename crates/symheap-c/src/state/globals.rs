@@ -270,7 +270,8 @@ extern "C" fn in_child() {
         let copy = SNAPSHOT.take();
         for Writable { pages: range, .. } in &image.writable {
             let (len, offset) = (range.len(), range.start - image.span.start);
-            // SAFETY: the copy has the variables as they were at the fork, and we are the only thread.
+            // SAFETY: the copy has the variables as they were at the fork, and we are the only
+            // thread.
             let moved = copy.map(|copy| unsafe {
                 mm::mremap_fixed(
                     (copy + offset) as _,

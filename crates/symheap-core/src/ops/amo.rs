@@ -76,7 +76,7 @@ impl Pe {
         operands: [u64; 2],
     ) -> Result<u64> {
         let (path, answer) = (CopyPath::new(self, true)?, self.own_segment() + segment::ANSWER);
-        let (gpu, queue) = path.queue().expect("the path is the GPU's");
+        let (gpu, queue) = path.queue().expect("the copy path is the GPU's");
         if op == AmoOp::Set && kind.size() >= 4 {
             // The driver makes this store, because the kernel that waits for it may fill the GPU.
             // SAFETY: the word is aligned, allocated device memory, and the store is waited for.

@@ -10,7 +10,8 @@ pub struct Operands<'a, D, S> {
     pub dst: &'a D,
     /// Resolves the source.
     pub src: &'a S,
-    /// The lengths of the destination and the source in elements, if they must fit the call exactly.
+    /// The lengths of the destination and the source in elements, if they must fit the call
+    /// exactly.
     pub lens: Option<[usize; 2]>,
     /// Whether an error ends the job. If not, the other members have to be told of it.
     pub errors_are_fatal: bool,
@@ -76,4 +77,29 @@ fn check_lens(call: &Collective, lens: [usize; 2], extents: [usize; 2]) -> Resul
         ensure!(is_apart, Invalid, "source and destination overlap");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether operands of `lens` suit a call of two 4-byte elements among three members.
+    fn accepts(pattern: Pattern, src: usize, lens: [usize; 2]) -> bool {
+        let call = Collective { pattern, dst: 64, src, count: 2, size: 4, is_constant: false };
+        check_lens(&call, lens, call.extents(3)).is_ok()
+    }
+
+    #[test]
+    fn lengths_are_exact_unless_the_call_is_strided() {
+        assert!(accepts(Pattern::Fcollect, 0, [6, 2]));
+        assert!(!accepts(Pattern::Fcollect, 0, [7, 2]));
+        assert!(accepts(Pattern::Alltoalls([2, 1]), 0, [12, 6]));
+        assert!(!accepts(Pattern::Alltoalls([2, 1]), 0, [10, 6]));
+    }
+
+    #[test]
+    fn the_source_of_a_collect_lies_outside_its_destination() {
+        assert!(accepts(Pattern::Collect { room: 40 }, 104, [10, 2]));
+        assert!(!accepts(Pattern::Collect { room: 40 }, 100, [10, 2]));
+    }
 }

@@ -6,7 +6,7 @@ use super::{Transfer, Word};
 use crate::base::members::PeSet;
 use crate::pe::Pe;
 use crate::team::TeamState;
-use crate::{Result, bail, ensure};
+use crate::{Error, ErrorKind, Result, ensure};
 
 /// Finds an operand in symmetric memory. It is the only part of a call that differs by language:
 /// a Rust view knows its buffer, while C and Python pass addresses that have to be looked up.
@@ -54,28 +54,36 @@ pub trait Resolver {
 /// Checks that all of `pes` are among the `members` that allocated the block at `at`.
 #[inline]
 pub fn check_members(members: &PeSet, at: usize, pes: &[usize]) -> Result<()> {
-    for &pe in pes {
-        ensure!(members.contains(pe), Invalid, "PE {pe} is not in the team that allocated {at:#x}");
+    #[cold]
+    fn outsider(pe: usize, at: usize) -> Error {
+        Error::new(ErrorKind::Invalid, format!("PE {pe} is not in the team that allocated {at:#x}"))
     }
-    Ok(())
+    pes.iter().find(|&&pe| !members.contains(pe)).map_or(Ok(()), |&pe| Err(outsider(pe, at)))
 }
 
 impl TeamState {
     /// Translates the PE number `pe` of a context of this team to its number in the world team.
     #[inline]
     pub fn world_number(&self, pe: impl TryInto<usize> + Display + Copy) -> Result<usize> {
-        let pes = self.members().pes();
-        let Some(&found) = pe.try_into().ok().and_then(|pe| pes.get(pe)) else {
-            let whole = if self.index == 0 { "job" } else { "context" };
-            bail!(Invalid, "PE {pe} is out of range for a {whole} of {} PEs", pes.len());
-        };
-        Ok(found)
+        match pe.try_into().ok().and_then(|pe| self.members().pes().get(pe)) {
+            Some(&found) => Ok(found),
+            None => Err(self.out_of_range(pe)),
+        }
+    }
+
+    #[cold]
+    fn out_of_range(&self, pe: impl Display) -> Error {
+        let (whole, pes) = (if self.index == 0 { "job" } else { "context" }, self.members().size());
+        Error::new(
+            ErrorKind::Invalid,
+            format!("PE {pe} is out of range for a {whole} of {pes} PEs"),
+        )
     }
 }
 
 impl Pe {
-    /// Resolves the operand of an atomic, a signal, a lock or a wait: `count` aligned words of `size`
-    /// bytes on PE `pe`. Returns the first of them.
+    /// Resolves the operand of an atomic, a signal, a lock or a wait: `count` aligned words of
+    /// `size` bytes on PE `pe`. Returns the first of them.
     #[inline(always)]
     pub fn resolve_words<R: Resolver>(
         &self,
@@ -87,5 +95,18 @@ impl Pe {
         let is_aligned = R::IS_ALIGNED || at & (size - 1) == 0;
         ensure!(is_aligned, Invalid, "the address {at:#x} is not a multiple of {size}");
         Ok(Word { at: memory.resolve(self, at, size.saturating_mul(count), &[pe])?, pe })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_pe_outside_the_allocating_team_is_named() {
+        let members: PeSet = [1, 3].into_iter().collect();
+        assert!(check_members(&members, 0x40, &[3, 1]).is_ok());
+        let error = check_members(&members, 0x40, &[1, 2, 0]).unwrap_err();
+        assert_eq!(error.to_string(), "PE 2 is not in the team that allocated 0x40");
     }
 }

@@ -40,7 +40,8 @@ pub enum Completion<'a> {
     Blocking,
     /// The next quiet completes it. A transfer with a signal blocks all the same.
     NonBlocking,
-    /// It is queued on this copy path, which is a stream, and is complete before the stream goes on.
+    /// It is queued on this copy path, which is a stream, and is complete before the stream goes
+    /// on.
     OnStream(&'a CopyPath<'a>),
 }
 
@@ -108,8 +109,8 @@ impl Pe {
     /// It is always inlined, so that a typed put to host memory compiles to its checks and a copy.
     ///
     /// # Safety
-    /// The local side is valid for its rows, and for a get no reference that is in use points at it.
-    /// Both sides and the signal's word stay allocated until the transfer is complete.
+    /// The local side is valid for its rows, and for a get no reference that is in use points at
+    /// it. Both sides and the signal's word stay allocated until the transfer is complete.
     #[inline(always)]
     pub unsafe fn rma(
         &self,
@@ -129,8 +130,8 @@ impl Pe {
         let on_gpu = peer_on_gpu
             || transfer.local_on_gpu.unwrap_or_else(|| self.is_on_gpu(transfer.local()));
         let path = CopyPath::between(self, [rows.dst, rows.src], on_gpu)?;
-        // SAFETY: `route` has checked the symmetric side, and the caller vouches for the local side.
-        // The CPU's path is chosen only if both are in host memory.
+        // SAFETY: `route` has checked the symmetric side, and the caller vouches for the local
+        // side. The CPU's path is chosen only if both are in host memory.
         let started = unsafe {
             if rows.count == 1 {
                 path.copy(rows.dst, rows.src, rows.bytes)
@@ -145,7 +146,8 @@ impl Pe {
             }
             (None, Completion::NonBlocking) => started.map(|()| path.finish_later()),
             _ if matches!(path, CopyPath::Cpu) => started,
-            // Even a copy that failed half-way is waited for. In a failed job the data may be wrong.
+            // Even a copy that failed half-way is waited for. In a failed job the data may be
+            // wrong.
             _ => path.finish().and(started).and_then(|()| self.job.check()),
         }
     }
@@ -196,8 +198,8 @@ impl Pe {
         signal: Option<(Word, Signal)>,
     ) -> Result<()> {
         let (_, queue) = path.queue().expect("the copy path is a stream");
-        // SAFETY: the rows and the word stay mapped, as this function requires. A kernel is given only
-        // memory that it reaches, or a remote address, which it passes to the proxy.
+        // SAFETY: the rows and the word stay mapped, as this function requires. A kernel is given
+        // only memory that it reaches, or a remote address, which it passes to the proxy.
         unsafe {
             match rows.merged() {
                 rows if by_kernel || RemoteAddr::of(rows.dst | rows.src).is_some() => {

@@ -12,9 +12,9 @@ use crate::pe::Pe;
 
 /// Each of these calls polls until it succeeds if `wait` is set, and otherwise polls once.
 impl Pe {
-    /// Calls `inspect` with the address of the words of `condition`, or of a host copy, until it finds
-    /// something. For a hang report, `awaited` gives the index of the missing word, unless any
-    /// would do.
+    /// Calls `inspect` with the address of the words of `condition`, or of a host copy, until it
+    /// finds something. For a hang report, `awaited` gives the index of the missing word, unless
+    /// any would do.
     ///
     /// # Safety
     /// The words are aligned and in this PE's symmetric memory.
@@ -184,7 +184,7 @@ impl CopyPath<'_> {
     /// The words are aligned and in this PE's symmetric memory. They, and the arrays of `wait`,
     /// stay accessible to kernels until the stream has passed it.
     pub unsafe fn wait(&self, wait: Wait) -> Result<()> {
-        let (gpu, queue) = self.queue().expect("the lane is a stream");
+        let (gpu, queue) = self.queue().expect("the copy path is a stream");
         // SAFETY: the words are aligned and symmetric, as this function requires, and so is a copy
         // of them readable.
         unsafe { gpu.run(queue, Work::Wait(wait)) }

@@ -132,7 +132,8 @@ impl Collectives<'_> {
         };
         let lens = Some([dst.len(), src.len()]);
         let operands = Operands { dst: &dst, src: &src, lens, errors_are_fatal: false };
-        // SAFETY: views are aligned, and a buffer is not reused before the streams' work has finished.
+        // SAFETY: views are aligned, and a buffer is not reused before the streams' work has
+        // finished.
         self.pe.call(name, || unsafe {
             self.pe.checked_collective(self.via(call.call())?, &mut call, operands)
         })

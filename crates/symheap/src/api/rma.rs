@@ -28,7 +28,8 @@ impl Form {
 
 /// Source and destination have the same length, unless the call is strided.
 impl Ctx {
-    /// Checks the lengths of a transfer between `local` and `view` on PE `pe`, and passes it to the core.
+    /// Checks the lengths of a transfer between `local` and `view` on PE `pe`, and passes it to the
+    /// core.
     ///
     /// # Safety
     /// For a get, `local` is a [`Sink`]. Unless the transfer blocks, both operands stay borrowed or
@@ -247,7 +248,8 @@ impl<'scope> Scope<'scope, '_> {
         src: impl Into<View<'scope, T, S>>,
         pe: usize,
     ) -> Result<()> {
-        // SAFETY: `dst` is a sink. Both operands are borrowed for the scope, which ends with a quiet.
+        // SAFETY: `dst` is a sink. Both operands are borrowed for the scope, which ends with a
+        // quiet.
         self.ctx.call("get_nbi", |_| unsafe {
             self.ctx.rma(Get, src.into(), dst, pe, Form::Contiguous, NonBlocking)
         })

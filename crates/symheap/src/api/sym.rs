@@ -24,7 +24,7 @@ pub trait Space: Sealed + 'static {
 /// The memory of each PE's GPU.
 #[derive(Debug)]
 pub enum Device {}
-/// The machine's main memory. Kernels reach it too, over the bus.
+/// The node's main memory. Kernels reach it too, over the bus.
 #[derive(Debug)]
 pub enum Host {}
 
@@ -157,7 +157,8 @@ impl<T, S: Space> Resolver for View<'_, T, S> {
 }
 
 impl<T, S: Space> View<'_, T, S> {
-    /// Returns the view's first element on PE `pe`, if the view is `caller`'s and `pe` has the buffer.
+    /// Returns the view's first element on PE `pe`, if the view is `caller`'s and `pe` has the
+    /// buffer.
     #[inline]
     pub(crate) fn on(self, caller: &Pe, pe: usize) -> Result<Word> {
         caller.resolve_words(&self, self.at, (1, 0), pe)

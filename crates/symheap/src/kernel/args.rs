@@ -47,7 +47,7 @@ impl<'a> Owner<'a> {
 /// | [`device::Span<T>`] | a [`Foreign<T>`], for memory of another library |
 /// | [`device::Team`] | `&Team`, or `Option<&Team>` |
 /// | [`device::Ctx`] | `&Ctx` |
-/// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU, on one machine |
+/// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU, on one node |
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`"
 )]
