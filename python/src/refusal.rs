@@ -16,23 +16,6 @@ use crate::stream::Stream;
 /// The attribute that marks an exception which the other members have been told about.
 const IS_SHARED: &str = "_symheap_is_shared";
 
-/// The names by which the package's Python code gives the first synchronisation of a collective.
-const FIRST_STEPS: [(&str, Which); 13] = [
-    ("alloc", Which::Alloc),
-    ("realloc", Which::Realloc),
-    ("trim", Which::Trim),
-    ("split", Which::Split),
-    ("destroy", Which::Destroy),
-    ("launch", Which::Launch),
-    ("borrow", Which::Borrow),
-    ("return", Which::Return),
-    ("reduce", Which::Reduce),
-    ("reducescatter", Which::ReduceScatter),
-    ("broadcast", Which::Broadcast),
-    ("alltoall", Which::Alltoall),
-    ("fcollect", Which::Fcollect),
-];
-
 /// An argument whose conversion error is delayed, so that the call can report it to all members.
 pub struct Deferred<T>(pub PyResult<T>);
 
@@ -138,8 +121,8 @@ fn refuse(
 ) -> PyResult<()> {
     let py = error.py();
     let mut call = Call::new(py, name);
-    let first_step = FIRST_STEPS.iter().find(|(name, _)| *name == kind);
-    call.site.call = first_step.expect("the package names a collective").1 as u32;
+    let first_step = (0..).map_while(Which::from_code).find(|known| known.name() == kind);
+    call.site.call = first_step.expect("the package names a collective") as u32;
     let stream = stream.map(|stream| stream.or_default());
     let raised = call.refuse(team.handle(), space, stream, PyErr::from_value(error.clone()));
     if raised.value(py).is(&error) { Ok(()) } else { Err(raised) }

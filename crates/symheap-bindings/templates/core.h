@@ -64,12 +64,12 @@ void symheap_put_signal(Site, shmem_ctx_t, void *, const void *, size_t, uint64_
 void symheap_transfer_on_stream(Site, bool, void *, const void *, size_t, uint64_t **, uint64_t, int, int, shmemx_stream_t);
 void symheap_signal(Site, shmem_ctx_t, uint64_t *, uint64_t, int, int);
 void symheap_deliver(Site, void *, const void *);
-uint64_t symheap_watch(Site, void *, int, uint64_t);
-void symheap_watch_on_stream(Site, void *, size_t, const int *, int, uint64_t, const void *, shmemx_stream_t);
+uint64_t symheap_wait(Site, void *, int, uint64_t);
+void symheap_wait_on_stream(Site, void *, size_t, const int *, int, uint64_t, const void *, shmemx_stream_t);
 void symheap_strided_on_stream(Site, bool, void *, const void *, ptrdiff_t, ptrdiff_t, size_t, int, shmemx_stream_t);
 void symheap_p_on_stream(Site, void *, uint64_t, int, shmemx_stream_t);
 uint64_t symheap_g_on_stream(Site, const void *, int, shmemx_stream_t);
-size_t symheap_watch_many(Site, void *, size_t, size_t *, const int *, int, const void *, bool);
+size_t symheap_wait_many(Site, void *, size_t, size_t *, const int *, int, const void *, bool);
 int symheap_on_team(Site, shmem_team_t, const struct data *);
 void symheap_on_set(Site, int, int, int, long *, const struct data *);
 int symheap_on_stream(Site, shmem_team_t, const struct data *, shmemx_stream_t);

@@ -34,7 +34,7 @@ mod api;
 mod kernel;
 
 pub use api::*;
-pub use kernel::{Arg, Args, Foreign, Kernel, Launch, LaunchAttribute};
+pub use kernel::{Arg, Args, Kernel, Launch, LaunchAttribute};
 pub use num_complex::Complex;
 #[doc(inline)]
 pub use symheap_core::{

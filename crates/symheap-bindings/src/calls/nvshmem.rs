@@ -89,7 +89,7 @@ pub fn extensions() -> Vec<Family> {
             "void shmemx_@wait_until_all{suffix}_on_stream(T *ivars, size_t nelems, const int *status, int cmp, {value}, {STREAM})"
         );
         let body =
-            format!("symheap_watch_on_stream(SITE, ivars, nelems, status, cmp, {values}, stream);");
+            format!("symheap_wait_on_stream(SITE, ivars, nelems, status, cmp, {values}, stream);");
         rows.push(row(signature, body).of(AMO | SHORT));
     }
     rows.into_iter().map(Family::in_nvshmem).collect()

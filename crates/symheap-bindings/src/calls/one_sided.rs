@@ -221,7 +221,7 @@ pub fn atomics() -> Vec<Family> {
 pub fn waits() -> Vec<Family> {
     const ONE: &str = "T *ivar, int cmp, T cmp_value";
     const SIGNAL: &str = "uint64_t *sig_addr, int cmp, uint64_t cmp_value";
-    let watch = "symheap_watch(SITE, ivar, cmp, BITS(cmp_value));";
+    let watch = "symheap_wait(SITE, ivar, cmp, BITS(cmp_value));";
     let until_changed = watch.replace("cmp,", "SHMEM_CMP_NE,");
     let mut rows = vec![
         row(format!("void shmem_@wait_until({ONE})"), watch)
@@ -238,7 +238,7 @@ pub fn waits() -> Vec<Family> {
         row("void shmem_wait_until(long *ivar, int cmp, long cmp_value)", watch),
         row(
             format!("uint64_t shmem_signal_wait_until({SIGNAL})"),
-            "return symheap_watch(SITE, sig_addr, cmp, cmp_value);",
+            "return symheap_wait(SITE, sig_addr, cmp, cmp_value);",
         )
         .device("return wait_until_u64(...sig_addr, cmp, cmp_value);")
         .led(),
@@ -248,13 +248,13 @@ pub fn waits() -> Vec<Family> {
         )),
         row(
             format!("void shmemx_@wait_until_on_stream({ONE}, {STREAM})"),
-            "symheap_watch_on_stream(SITE, ivar, 1, NULL, cmp, BITS(cmp_value), NULL, stream);",
+            "symheap_wait_on_stream(SITE, ivar, 1, NULL, cmp, BITS(cmp_value), NULL, stream);",
         )
         .of(AMO | SHORT)
         .in_nvshmem(),
         row(
             format!("void shmemx_signal_wait_until_on_stream({SIGNAL}, {STREAM})"),
-            "symheap_watch_on_stream(SITE, sig_addr, 1, NULL, cmp, cmp_value, NULL, stream);",
+            "symheap_wait_on_stream(SITE, sig_addr, 1, NULL, cmp, cmp_value, NULL, stream);",
         )
         .in_nvshmem(),
     ];
@@ -275,7 +275,7 @@ pub fn waits() -> Vec<Family> {
                     "{result} shmem_@{verb}_{name}{suffix}(T *ivars, size_t nelems, {indices}const int *status, int cmp, {value})"
                 );
                 let body = format!(
-                    "{keyword}symheap_watch_many(SITE, ivars, nelems, {found}, status, cmp, {values});"
+                    "{keyword}symheap_wait_many(SITE, ivars, nelems, {found}, status, cmp, {values});"
                 );
                 let blocks = u8::from(verb != "test");
                 rows.push(

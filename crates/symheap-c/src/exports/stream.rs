@@ -154,7 +154,7 @@ unsafe extern "C" fn symheap_g_on_stream(
 /// `stream` is a CUDA stream. `status` and `values` are 0, or arrays of `count` elements that stay
 /// valid until the stream has passed the wait.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn symheap_watch_on_stream(
+pub unsafe extern "C" fn symheap_wait_on_stream(
     site: &Site,
     at: usize,
     count: usize,

@@ -35,7 +35,7 @@ impl Runtime {
 
 /// Returns the value that a wait saw, or whether a test's comparison holds.
 #[unsafe(no_mangle)]
-pub extern "C" fn symheap_watch(site: &Site, at: usize, cmp: c_int, value: u64) -> u64 {
+pub extern "C" fn symheap_wait(site: &Site, at: usize, cmp: c_int, value: u64) -> u64 {
     site.run(|runtime| {
         let (at, cmp) = (runtime.own_words(site, at, 1)?, comparison(cmp)?);
         let seen = for_integer!(site.dtype(), |T| {
@@ -63,7 +63,7 @@ const ANY: u32 = 1;
 /// `values` points at `count` values if `is_vector`, and otherwise at one. `status` is 0 or points
 /// at `count` ints. For the `_some` calls, `found` has room for `count` indices.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn symheap_watch_many(
+pub unsafe extern "C" fn symheap_wait_many(
     site: &Site,
     at: usize,
     count: usize,

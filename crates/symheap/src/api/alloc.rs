@@ -6,12 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use symheap_core::heap::{ALIGN, Heap, Request};
+use symheap_core::ops::memory::{Fill, Location};
 use symheap_device::Element;
 use symheap_device::abi::Call;
 
 use crate::{Capabilities, Context, Host, Result, Space, Sym, Team};
-use symheap_core::heap::{ALIGN, Heap, Request};
-use symheap_core::ops::memory::{Fill, Location};
 
 /// These allocations are collective over the space's team. For the device space that is the PEs
 /// that have a GPU, and any other PE gets an error at once. [`Team::alloc_in`] has the other rules.

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use symheap_core::ops::{CopyPath, Word};
 use symheap_device::abi::AmoOp;
 use symheap_device::{Atomic, AtomicInteger, AtomicNumber, Signal};
 
 use crate::{Ctx, Result, Scope, Slot, Space};
-use symheap_core::ops::{CopyPath, Word};
 
 macro_rules! updates {
     ($($bound:ident: $op:ident, $name:ident, $fetch_name:ident, $what:literal;)*) => {

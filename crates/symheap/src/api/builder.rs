@@ -5,12 +5,13 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use crate::{Context, Error, ErrorKind, Placement, Result, Start};
 use symheap_core::base::{panic, signals};
 use symheap_core::gpu::Choice;
 use symheap_core::init::threads;
 use symheap_core::lock;
 use symheap_core::pe::{Pe, Process};
+
+use crate::{Context, Error, ErrorKind, Placement, Result, Start};
 
 /// The result of a PE's closure. `?` converts any error into it.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;

@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use num_complex::Complex;
+use symheap_core::base::ReduceOp;
+use symheap_core::ops::{Collective, Operands, Pattern, Via};
+use symheap_core::pe::Pe;
+use symheap_core::team::TeamState;
 use symheap_device::abi::{Call, Code};
 use symheap_device::{BitOp, Integer, Number, Op, Operator};
 
 use crate::sealed::Sealed;
 use crate::{Error, ErrorKind, Result, Space, Stream, View};
-use symheap_core::base::ReduceOp;
-
-use symheap_core::ops::{Collective, Operands, Pattern, Via};
-use symheap_core::pe::Pe;
-use symheap_core::team::TeamState;
 
 /// Reductions of complex numbers. They are not available on streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

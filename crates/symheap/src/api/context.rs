@@ -5,13 +5,13 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use symheap_device::abi::Call;
-
-use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team};
 use symheap_core::base::panic;
 use symheap_core::job::Failure;
 use symheap_core::job::caller::Implicit;
 use symheap_core::pe::Pe;
+use symheap_device::abi::Call;
+
+use crate::{Builder, Ctx, Gpu, Predefined, Result, Stream, Team};
 
 /// One PE of a job. [`run`](crate::run) lends one to each PE, and [`init`](Self::init) makes one.
 ///

@@ -2,12 +2,11 @@
 
 use std::fmt;
 
+use symheap_core::ops::Word;
+use symheap_core::pe::Pe;
 use symheap_device::Element;
 
 use crate::{Result, Space, Team, View};
-
-use symheap_core::ops::Word;
-use symheap_core::pe::Pe;
 
 /// A communication context: `shmem_ctx_t`. PE numbers in its calls are those of its team.
 ///

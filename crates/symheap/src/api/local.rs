@@ -1,16 +1,32 @@
 //! The local side of a transfer.
 
 use bytemuck::Pod;
+use symheap_core::pe::Pe;
 
 use crate::sealed::{Mapped, Sealed, Writable};
-use crate::{Foreign, Result, Space, Sym, View};
-use symheap_core::pe::Pe;
+use crate::{Result, Space, Sym, View};
 
 /// The location and the length of a transfer's local operand.
 pub struct LocalOperand {
     pub(super) at: usize,
     pub(super) len: usize,
     pub(super) on_gpu: bool,
+}
+
+/// Memory of another library, such as a PyTorch tensor, as a kernel's argument or the local
+/// side of a transfer.
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign<T>(pub(crate) *mut T, pub(crate) usize);
+
+impl<T: Pod> Foreign<T> {
+    /// Wraps the `len` elements at `ptr`.
+    ///
+    /// # Safety
+    /// The elements are aligned, and accessible to this PE's kernels. They stay allocated, with no
+    /// Rust reference to them, until the kernels and transfers that use them have finished.
+    pub unsafe fn new(ptr: *mut T, len: usize) -> Self {
+        Self(ptr, len)
+    }
 }
 
 /// The local source of a put: a slice, an array, a vector, this PE's part of a buffer in either

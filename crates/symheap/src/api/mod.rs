@@ -23,7 +23,7 @@ pub use builder::{Builder, ProgramResult, run};
 pub use collective::{Collectives, ComplexOp, Reduction};
 pub use context::Context;
 pub use ctx::{Ctx, Session};
-pub use local::{Lasting, Sink, Source};
+pub use local::{Foreign, Lasting, Sink, Source};
 pub use rma::Scope;
 pub use start::Start;
 pub use stream::{Event, Stream};

@@ -1,14 +1,14 @@
 //! One-sided calls on a stream. [`Team::on`](crate::Team::on) has the collectives.
 
 use bytemuck::Pod;
+use symheap_core::ops::Completion::OnStream;
+use symheap_core::ops::CopyPath;
+use symheap_core::ops::Direction::{Get, Put};
 use symheap_device::abi::Wait;
 use symheap_device::{Atomic, AtomicInteger, Cmp, Signal};
 
 use super::rma::Form;
 use crate::{Ctx, Lasting, Result, Slot, Space, Stream, Team, View};
-use symheap_core::ops::Completion::OnStream;
-use symheap_core::ops::CopyPath;
-use symheap_core::ops::Direction::{Get, Put};
 
 /// The `_on_stream` calls. Each returns at once, runs after the stream's earlier work, and is
 /// complete before its later work begins. PE numbers are those of the world team.

@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
-use crate::{Result, Tcp, UniqueId};
 use symheap_core::bootstrap::mpi::{self, Started};
 use symheap_core::bootstrap::rendezvous::Rendezvous;
+
+use crate::{Result, Tcp, UniqueId};
 
 /// How a job's processes find each other: see [`Builder::start`](crate::Builder::start). A process
 /// may have several PEs, which are numbered after those of the processes before it.

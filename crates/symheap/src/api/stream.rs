@@ -5,10 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Context, Result};
 use symheap_core::ensure;
 use symheap_core::gpu::{Queue, QueueEvent};
 use symheap_core::pe::{DeviceState, Pe};
+
+use crate::{Context, Result};
 
 /// A queue that runs launches in order. Different streams run concurrently.
 pub struct Stream {

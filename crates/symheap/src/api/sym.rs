@@ -5,15 +5,15 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use symheap_device::Element;
-
-use crate::Result;
-use crate::sealed::Sealed;
 use symheap_core::base::members::PeSet;
 use symheap_core::ensure;
 use symheap_core::heap::{Block, Heap};
 use symheap_core::ops::{CopyPath, Resolver, Word, check_members};
 use symheap_core::pe::Pe;
+use symheap_device::Element;
+
+use crate::Result;
+use crate::sealed::Sealed;
 
 /// A kind of memory that has a symmetric heap: [`Device`] or [`Host`].
 pub trait Space: Sealed + 'static {

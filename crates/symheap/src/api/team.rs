@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Collectives, Result, Stream};
 use symheap_core::pe::Pe;
 use symheap_core::team::TeamState;
+
+use crate::{Collectives, Result, Stream};
 
 /// An ordered set of PEs that this PE is in. It has the [`Collectives`], and a kernel can take it.
 ///

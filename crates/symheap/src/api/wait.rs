@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use symheap_core::ensure;
+use symheap_core::pe::Pe;
 use symheap_device::{self as device, Atomic, AtomicInteger, Cmp};
 
 use crate::{Ctx, Device, Result, Slot, Space, View};
-use symheap_core::ensure;
-use symheap_core::pe::Pe;
 
 /// A comparison of several words, for the `_all`, `_any` and `_some` calls.
 pub struct Condition<'a, T, S: Space = Device> {

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use symheap_device::{Element, Params};
-
-use crate::{Ctx, Error, Result, Slot, Space, Sym, Team, View, device};
 use symheap_core::ensure;
 use symheap_core::pe::Pe;
+use symheap_device::{Element, Params};
+
+use crate::{Ctx, Error, Foreign, Result, Slot, Space, Sym, Team, View, device};
 
 /// The launching PE. Other crates cannot name this type, which seals [`Arg`] and [`Args`].
 pub struct Owner<'a>(&'a Arc<Pe>, RefCell<Unchecked>);
@@ -92,22 +92,6 @@ impl<T: Element, S: Space> Arg<device::View<T>> for &Sym<T, S> {
 impl<T: Element, S: Space> Arg<device::Slot<T>> for Slot<'_, T, S> {
     fn resolve(self, owner: &Owner<'_>) -> Result<device::Slot<T>> {
         self.view().resolve(owner).map(|view| view.at(0))
-    }
-}
-
-/// Memory of another library, such as a PyTorch tensor, as a kernel's argument or the local
-/// side of a transfer.
-#[derive(Clone, Copy, Debug)]
-pub struct Foreign<T>(pub(crate) *mut T, pub(crate) usize);
-
-impl<T: Pod> Foreign<T> {
-    /// Wraps the `len` elements at `ptr`.
-    ///
-    /// # Safety
-    /// The elements are aligned, and accessible to this PE's kernels. They stay allocated, with no
-    /// Rust reference to them, until the kernels and transfers that use them have finished.
-    pub unsafe fn new(ptr: *mut T, len: usize) -> Self {
-        Self(ptr, len)
     }
 }
 

@@ -7,7 +7,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-pub use args::{Arg, Args, Foreign};
+pub use args::{Arg, Args};
 use bytemuck::Pod;
 pub use launch::{Launch, LaunchAttribute};
 use symheap_core::gpu::{FunctionAttribute, Resources, listing, start};
