@@ -14,7 +14,7 @@ use crate::base::host_copy;
 use crate::job::{Job, Window, segment};
 use crate::ops::{CopyPath, Word};
 use crate::pe::Pe;
-use crate::transport::{Action, Export, Handler, REGION, Request, Response};
+use crate::transport::{Action, Export, Handler, REGION, Request, Respond, Response};
 use crate::{Error, ErrorKind, Result};
 
 /// The handler of the host heaps of all PEs in this process.
@@ -35,12 +35,7 @@ fn outside_heap(request: &Request, at: usize, space: &str) -> Error {
 // SAFETY: responses name only accessible pages of the window, which `self` keeps mapped. The regions
 // are forgotten before a handler is replaced, and before a heap gives pages back.
 unsafe impl Handler for HostHeaps {
-    fn serve(
-        &self,
-        request: &Request,
-        open: &mut Range<usize>,
-        respond: &mut dyn FnMut(Response),
-    ) -> Result<()> {
+    fn serve(&self, request: &Request, open: &mut Range<usize>, respond: Respond) -> Result<()> {
         let &Request { address, action, .. } = request;
         let (offset, [bytes, align]) = (address.offset(), action.extent());
         if offset < segment::GLOBALS
@@ -81,12 +76,7 @@ unsafe impl Handler for HostHeaps {
 // SAFETY: a get's data is in a bounce buffer that is held until `respond` has returned. Exported memory
 // is backed by the heap, which has the regions forgotten before it gives a chunk back.
 unsafe impl Handler for Pe {
-    fn serve(
-        &self,
-        request: &Request,
-        _: &mut Range<usize>,
-        respond: &mut dyn FnMut(Response),
-    ) -> Result<()> {
+    fn serve(&self, request: &Request, _: &mut Range<usize>, respond: Respond) -> Result<()> {
         let &Request { address, action, .. } = request;
         let gpu = self.gpu_if_open().ok_or_else(|| request.no_device_heap())?;
         let (at, [bytes, align]) = (gpu.heap.segment + address.offset(), action.extent());

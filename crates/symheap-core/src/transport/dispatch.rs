@@ -23,15 +23,13 @@ use crate::{Error, ErrorKind, Result, lock};
 pub unsafe trait Handler: Send + Sync {
     /// Checks and executes `request`, and calls `respond` once unless it is a put. An error ends the job.
     ///
-    /// `checked` starts empty with each message. The handler may keep addresses there that it has
+    /// `cache` starts empty with each message. The handler may keep addresses there that it has
     /// found to be accessible, to skip the look-up for the message's later records.
-    fn serve(
-        &self,
-        request: &Request,
-        checked: &mut Range<usize>,
-        respond: &mut dyn FnMut(Response),
-    ) -> Result<()>;
+    fn serve(&self, request: &Request, cache: &mut Range<usize>, respond: Respond) -> Result<()>;
 }
+
+/// Sends the response to a request.
+pub type Respond<'a> = &'a mut dyn FnMut(Response);
 
 /// An access to memory that another node asks for.
 pub struct Request<'a> {
@@ -154,9 +152,9 @@ impl Net {
     ) -> Result<()> {
         if target.staged == 0 && wire::records(body).all(|(record, _)| !record.address.on_device())
         {
-            let mut checked = 0..0;
+            let mut cache = 0..0;
             for record in wire::records(body) {
-                self.serve_on_host(protocol, target, from, record, &mut checked)?;
+                self.serve_on_host(protocol, target, from, record, &mut cache)?;
             }
             // This comes last, so that no acknowledgement can leave before the records have taken effect.
             protocol.finish_message(from, body);
@@ -203,7 +201,7 @@ impl Net {
         target: &mut Target,
         from: usize,
         (record, mut payload): (Record, &[u8]),
-        checked: &mut Range<usize>,
+        cache: &mut Range<usize>,
     ) -> Result<()> {
         let (address, traffic) = (record.address, &self.job.pe_waits(self.pes.start).traffic);
         let opcode = record.opcode().filter(|_| self.pes.contains(&address.pe()));
@@ -222,7 +220,7 @@ impl Net {
                 let ((ticket, action), handler) = decoded.ok_or_else(Request::damaged)?;
                 // SAFETY: the response is a `Handler`'s, which vouches for its memory.
                 let mut respond = |response| unsafe { protocol.respond(from, ticket, response) };
-                handler.serve(&Request { from, address, action }, checked, &mut respond)?;
+                handler.serve(&Request { from, address, action }, cache, &mut respond)?;
                 if action.writes() {
                     traffic.count_served(false);
                 }

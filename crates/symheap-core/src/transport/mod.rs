@@ -2,13 +2,13 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `interface` | the [`Transport`] trait: reliable, unordered messages and RMA |
+//! | `interface` | the `Transport` trait: reliable, unordered messages and RMA |
 //! | `ofi` | its implementation on libfabric |
 //! | `wire` | the encoding of messages and their records |
 //! | `protocol` | ordered, flow-controlled streams of records between processes |
-//! | `net` | [`Net`], the process's one instance of the protocol, and its progress thread |
+//! | `net` | `Net`, the process's one instance of the protocol, and its progress thread |
 //! | `one_sided`, `two_sided` | the calls of the initiator: put, get, atomics, quiet; send and receive |
-//! | `dispatch` | the target's side, which passes requests to a [`Handler`] |
+//! | `dispatch` | the target's side, which passes requests to a `Handler` |
 
 mod address;
 mod dispatch;
@@ -24,7 +24,7 @@ mod wire;
 
 pub(crate) use address::REGION;
 pub use address::RemoteAddr;
-pub(crate) use dispatch::{Export, Handler, Request, Response};
+pub(crate) use dispatch::{Export, Handler, Request, Respond, Response};
 pub(crate) use interface::Transport;
 pub(crate) use net::Net;
 pub(crate) use one_sided::Pending;

@@ -5,13 +5,11 @@ use symheap_device::abi::{Gather, Rows, Work};
 
 use super::host::HostCall;
 use super::schedule::{slice, staggered};
-use super::stream::OnStream;
+use super::stream::StreamCall;
 use super::{Collective, Pattern, one_shot};
 use crate::Result;
-use crate::base::Signature;
 use crate::base::memcpy::copy_to_each;
 use crate::ops::CopyPath;
-use crate::pe::Pe;
 
 /// # Safety
 /// `call` is checked, is no reduction, and has its buffers mapped on all members.
@@ -28,11 +26,8 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective, overlaps: bool) -> Res
                 let is_idle = (!to_root || dst == src) && on_cpu;
                 let pushed = if is_idle { slice(bytes, members, 0).end } else { 0 };
                 if rank != root || !is_idle && to_root {
-                    host.path.copy(
-                        dst + pushed,
-                        host.source(root, src) + pushed,
-                        bytes - pushed,
-                    )?;
+                    let from = host.source(root, src) + pushed;
+                    host.path.copy(dst + pushed, from, bytes - pushed)?;
                 }
                 for member in order.skip(1).filter(|_| rank == root) {
                     host.path.copy(host.on(member, dst), src, pushed)?;
@@ -67,6 +62,7 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective, overlaps: bool) -> Res
                     }
                 }
             }
+            // What is left is an all-to-all.
             _ => {
                 host.sync()?;
                 for member in order {
@@ -83,15 +79,9 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective, overlaps: bool) -> Res
 ///
 /// # Safety
 /// As for [`run`], until the stream has run the call.
-pub unsafe fn queue(
-    pe: &Pe,
-    on @ (team, queue): OnStream,
-    call: &Collective,
-    signature: Signature,
-    overlaps: bool,
-) -> Result<()> {
-    let (Collective { dst, src, count, .. }, bytes, rank) =
-        (*call, call.bytes(), team.channel.rank);
+pub unsafe fn queue(stream: &StreamCall, call: &Collective, overlaps: bool) -> Result<()> {
+    let (StreamCall { pe, team, .. }, Collective { dst, src, count, .. }) = (stream, *call);
+    let (bytes, rank) = (call.bytes(), team.channel.rank);
     let gather = |rows, apart| Work::Gather(Gather { rows, apart, by_shares: false });
     let work = match call.pattern {
         Pattern::Broadcast { root, .. } => {
@@ -108,12 +98,12 @@ pub unsafe fn queue(
             gather(rows.merged(), [count * rows.dst_step as usize, 0])
         }
     };
-    let path = CopyPath::Stream(pe.link(team, signature.call)?, queue);
+    let path = stream.path()?;
     // SAFETY: the copy and the work are within the call's extents, which stay mapped until they have run.
     unsafe {
         if overlaps && matches!(call.pattern, Pattern::Fcollect) {
             path.copy(dst + rank * bytes, src, bytes)?;
         }
-        pe.queue_between_steps(on, signature, work, bytes)
+        stream.between_steps(work, bytes)
     }
 }

@@ -32,6 +32,7 @@ use host::HostCall;
 pub use operation::{Collective, Pattern};
 pub(crate) use proxy::for_kernel;
 use select::{Algorithm, Situation, select};
+use stream::StreamCall;
 use symheap_device::abi::Call;
 
 use super::CopyPath;
@@ -63,7 +64,9 @@ impl Pe {
                 }
                 channel.enter().barrier(Call::Barrier)
             }
-            Via::Stream(team, queue) => self.step_on_stream((team, queue), Call::Barrier),
+            Via::Stream(team, queue) => {
+                StreamCall { pe: self, team, queue, signature: Call::Barrier.into() }.step()
+            }
         }
     }
 
@@ -95,9 +98,9 @@ impl Pe {
         if let Via::Stream(team, queue) = via {
             let checked = checked.and_then(|overlaps| call.check_for_stream().map(|()| overlaps));
             let overlaps = checked.map_err(|error| self.refuse(via, call.call(), error))?;
-            let (on, signature) = ((team, queue), signature(overlaps));
+            let stream = StreamCall { pe: self, team, queue, signature: signature(overlaps) };
             // SAFETY: the call is checked, and its buffers stay mapped, as this function requires.
-            return unsafe { algorithm.queue(self, on, call, signature, overlaps) };
+            return unsafe { algorithm.queue(&stream, call, overlaps) };
         }
         let mut exchange = channel.enter();
         let ready = checked.and_then(|overlaps| Ok((overlaps, CopyPath::new(self, on_gpu)?)));

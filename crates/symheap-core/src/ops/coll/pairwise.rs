@@ -16,11 +16,8 @@ use crate::{Result, ensure};
 /// Both sides stay mapped until the PE has completed its transfers.
 unsafe fn start_copy(host: &HostCall, rows: Rows) -> Result<()> {
     let is_on_gpu = |at| RemoteAddr::of(at).is_none() && matches!(host.path, CopyPath::Gpu(..));
-    let path = CopyPath::between(
-        host.pe,
-        [rows.dst, rows.src],
-        is_on_gpu(rows.dst) || is_on_gpu(rows.src),
-    )?;
+    let sides = [rows.dst, rows.src];
+    let path = CopyPath::between(host.pe, sides, sides.into_iter().any(is_on_gpu))?;
     // SAFETY: both sides outlive the copy, as this function requires.
     unsafe { path.copy_rows(rows) }.map(|()| path.finish_later())
 }

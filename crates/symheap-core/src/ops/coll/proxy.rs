@@ -1,37 +1,15 @@
 //! Collectives of kernels and streams across nodes. The GPU sends its PE's proxy thread one request,
 //! and the proxy threads run the collective as a host call.
 
-use symheap_device::abi::{
-    Call, CollectiveSync, MAX_TEAMS, ProxyOp, RequestHeader, Work, team_state,
-};
+use symheap_device::abi::Call;
 
 use super::host::HostCall;
-use super::stream::OnStream;
 use super::{Collective, Pattern, Situation, pairwise, select};
 use crate::base::{Signature, mix};
 use crate::ops::CopyPath;
 use crate::pe::Pe;
 use crate::team::Channel;
 use crate::{Result, bail};
-
-impl Pe {
-    /// Queues a proxy request for `call`, with [encoded](Collective::encode) arguments.
-    ///
-    /// # Safety
-    /// The buffers that the arguments name stay mapped until the stream has run the request.
-    pub(super) unsafe fn queue_proxy_request(
-        &self,
-        on @ (team, _): OnStream,
-        call: Call,
-        [a, b, c, d, e, f]: [usize; 6],
-    ) -> Result<()> {
-        let state = team_state(MAX_TEAMS + team.index) as u32;
-        let request = RequestHeader::new(ProxyOp::Collective, [call as u32, 0], state);
-        let work = Work::ProxyRequest(request, [a, b, c, d, e, f, 0]);
-        // SAFETY: the request's buffers stay mapped, as this function requires.
-        unsafe { self.queue_in_order(on, CollectiveSync { call, ..CollectiveSync::NONE }, work) }
-    }
-}
 
 /// Runs the collective of a proxy request, on the `channel` of the team's proxy threads.
 ///

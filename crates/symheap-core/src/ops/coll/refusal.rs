@@ -3,7 +3,7 @@
 
 use symheap_device::abi::Call;
 
-use super::Via;
+use super::{StreamCall, Via};
 use crate::Error;
 use crate::gpu::Queue;
 use crate::pe::Pe;
@@ -34,8 +34,8 @@ impl Pe {
     ) -> Error {
         match self.linked(team) {
             Ok(Some(gpu)) => {
-                let queue = queue.unwrap_or(gpu.main_queue());
-                self.step_on_stream((team, queue), Call::Refused).err().unwrap_or(error)
+                let (queue, signature) = (queue.unwrap_or(gpu.main_queue()), Call::Refused.into());
+                StreamCall { pe: self, team, queue, signature }.step().err().unwrap_or(error)
             }
             // The team's first stream collective begins with a step on the host.
             Ok(None) => team.channel.enter().refuse(call, &error),

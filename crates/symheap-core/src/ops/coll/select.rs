@@ -1,11 +1,9 @@
 //! The table that picks a collective's algorithm, and the dispatch to that algorithm.
 
 use super::host::HostCall;
-use super::stream::OnStream;
+use super::stream::StreamCall;
 use super::{Collective, Pattern, bruck, linear, one_shot, pairwise, rabenseifner, two_shot};
 use crate::Result;
-use crate::base::Signature;
-use crate::pe::Pe;
 
 /// A reduction across nodes gathers all sources while they have at most this many bytes together.
 /// That takes half the rounds of Rabenseifner's, and combines in rank order, as on one node.
@@ -35,7 +33,8 @@ pub struct Situation {
     pub on_stream: bool,
 }
 
-/// Picks the algorithm. The first row that matches wins.
+/// Picks the algorithm. The first row that matches wins. The rows name their collectives, so a new one
+/// does not compile until it has been given its algorithms.
 #[inline]
 pub fn select(call: &Collective, situation: Situation) -> Algorithm {
     use Algorithm::*;
@@ -46,17 +45,14 @@ pub fn select(call: &Collective, situation: Situation) -> Algorithm {
     let is_large = source.saturating_mul(members) > MAX_GATHERED;
     match (&call.pattern, nodes) {
         (_, 2..) if on_stream => Proxy,
-        (Collect { .. } | Alltoalls(_), ..=1) => Linear,
-        (Collect { .. }, _) => Bruck,
-        (Alltoalls(_), _) => Pairwise,
-        _ if is_tiny => OneShot,
-        (Broadcast { .. } | Fcollect | Alltoall, ..=1) => Linear,
+        (Broadcast { .. } | Fcollect | Alltoall, _) if is_tiny => OneShot,
+        (Reduce(_) | ReduceScatter(_) | Inscan(_) | Exscan(_), _) if is_tiny => OneShot,
+        (Broadcast { .. } | Collect { .. } | Fcollect | Alltoall | Alltoalls(_), ..=1) => Linear,
         (Reduce(_) | ReduceScatter(_) | Inscan(_) | Exscan(_), ..=1) => TwoShot,
-        (Alltoall, _) => Pairwise,
+        (Alltoall | Alltoalls(_), _) => Pairwise,
+        (Broadcast { .. } | Collect { .. } | Fcollect, _) => Bruck,
         (Reduce(_) | ReduceScatter(_), _) if is_large => Rabenseifner,
-        (Broadcast { .. } | Fcollect | Reduce(_) | ReduceScatter(_) | Inscan(_) | Exscan(_), _) => {
-            Bruck
-        }
+        (Reduce(_) | ReduceScatter(_) | Inscan(_) | Exscan(_), _) => Bruck,
     }
 }
 
@@ -65,7 +61,7 @@ impl Algorithm {
     ///
     /// # Safety
     /// [`select`] chose `self` for `call`, which has passed its checks. Its buffers are as
-    /// [`Pe::collective`] requires.
+    /// [`Pe::collective`](crate::pe::Pe::collective) requires.
     pub unsafe fn run(self, host: &mut HostCall, call: &Collective, overlaps: bool) -> Result<()> {
         // SAFETY: each algorithm requires a checked call with mapped buffers, for which it was chosen.
         unsafe {
@@ -84,20 +80,13 @@ impl Algorithm {
     ///
     /// # Safety
     /// As for [`run`](Self::run).
-    pub unsafe fn queue(
-        self,
-        pe: &Pe,
-        on: OnStream,
-        call: &Collective,
-        signature: Signature,
-        overlaps: bool,
-    ) -> Result<()> {
+    pub unsafe fn queue(self, on: &StreamCall, call: &Collective, overlaps: bool) -> Result<()> {
         // SAFETY: each algorithm requires a checked call with mapped buffers, for which it was chosen.
         unsafe {
             match self {
-                Self::Linear => linear::queue(pe, on, call, signature, overlaps),
-                Self::TwoShot => two_shot::queue(pe, on, call, signature, overlaps),
-                Self::Proxy => pe.queue_proxy_request(on, signature.call, call.encode()),
+                Self::Linear => linear::queue(on, call, overlaps),
+                Self::TwoShot => two_shot::queue(on, call, overlaps),
+                Self::Proxy => on.by_proxy(call.encode()),
                 _ => unreachable!("{self:?} does not run on a stream"),
             }
         }

@@ -1,26 +1,37 @@
 //! Queueing collectives on streams. Each is one piece of work for the built-in kernel, which takes
 //! the steps before and after it on the GPU.
 
-use symheap_device::abi::{Call, CollectiveSync, MAX_TEAMS, TEAM_TURN, Work, team_state};
+use symheap_device::abi::{
+    CollectiveSync, MAX_TEAMS, ProxyOp, RequestHeader, TEAM_TURN, Work, team_state,
+};
 
 use crate::base::Signature;
 use crate::gpu::Queue;
+use crate::ops::CopyPath;
 use crate::pe::Pe;
 use crate::team::TeamState;
 use crate::{Result, lock};
 
-/// A team, and this member's stream.
-pub type OnStream<'a> = (&'a TeamState, &'a dyn Queue);
+/// One member's state while it queues a collective on a stream.
+pub struct StreamCall<'a> {
+    pub pe: &'a Pe,
+    pub team: &'a TeamState,
+    pub queue: &'a dyn Queue,
+    pub signature: Signature,
+}
 
-impl Pe {
+impl StreamCall<'_> {
+    /// Returns the path for copies in the stream's order.
+    pub fn path(&self) -> Result<CopyPath<'_>> {
+        Ok(CopyPath::Stream(self.pe.link(self.team, self.signature.call)?, self.queue))
+    }
+
     /// Queues a collective that has no data.
-    pub(super) fn step_on_stream(&self, on @ (team, _): OnStream, call: Call) -> Result<()> {
+    pub fn step(&self) -> Result<()> {
+        let is_local = self.team.channel.nodes() == 1;
         // SAFETY: the call reads and writes no buffer.
         unsafe {
-            match team.channel.nodes() {
-                1 => self.queue_between_steps(on, call.into(), Work::Nothing, 0),
-                _ => self.queue_proxy_request(on, call, [0; 6]),
-            }
+            if is_local { self.between_steps(Work::Nothing, 0) } else { self.by_proxy([0; 6]) }
         }
     }
 
@@ -29,51 +40,48 @@ impl Pe {
     ///
     /// # Safety
     /// The work's ranges stay mapped on all members until the stream has run it.
-    pub(super) unsafe fn queue_between_steps(
-        &self,
-        on: OnStream,
-        signature: Signature,
-        work: Work,
-        share: usize,
-    ) -> Result<()> {
+    pub unsafe fn between_steps(&self, work: Work, share: usize) -> Result<()> {
         let sync = CollectiveSync {
-            call: signature.call,
-            digest: signature.digest(),
-            collective_args: signature.collective_args(),
+            digest: self.signature.digest(),
+            collective_args: self.signature.collective_args(),
             opens: !matches!(work, Work::Nothing),
             closes: true,
             share,
             ..CollectiveSync::NONE
         };
         // SAFETY: the work's ranges stay mapped, as this function requires.
-        unsafe { self.queue_in_order(on, sync, work) }
+        unsafe { self.in_order(sync, work) }
     }
 
-    /// Queues a collective behind the team's previous one, even if that is on another stream. Outside a
-    /// CUDA graph, each gets a per-team sequence number, and they run in that order.
+    /// Queues a request for the proxy thread to make the call, with
+    /// [encoded](super::Collective::encode) arguments.
+    ///
+    /// # Safety
+    /// The buffers that the arguments name stay mapped until the stream has run the request.
+    pub unsafe fn by_proxy(&self, [a, b, c, d, e, f]: [usize; 6]) -> Result<()> {
+        let (call, state) = (self.signature.call as u32, team_state(MAX_TEAMS + self.team.index));
+        let request = RequestHeader::new(ProxyOp::Collective, [call, 0], state as u32);
+        let work = Work::ProxyRequest(request, [a, b, c, d, e, f, 0]);
+        // SAFETY: the request's buffers stay mapped, as this function requires.
+        unsafe { self.in_order(CollectiveSync::NONE, work) }
+    }
+
+    /// Queues the collective behind the team's previous one, even if that is on another stream. Outside
+    /// a CUDA graph, each gets a per-team sequence number, and they run in that order.
     ///
     /// The stream itself waits for that number. Blocks that spun on it could hold the multiprocessors
     /// that the earlier stream needs, and an event after each call would slow a team that has one stream.
     ///
     /// # Safety
     /// The work's ranges stay mapped on all members until the stream has run it.
-    pub(super) unsafe fn queue_in_order(
-        &self,
-        (team, queue): OnStream,
-        sync: CollectiveSync,
-        work: Work,
-    ) -> Result<()> {
-        let (gpu, on_device) = (self.link(team, sync.call)?, self.team_on_device(team, true)?);
+    unsafe fn in_order(&self, sync: CollectiveSync, work: Work) -> Result<()> {
+        let Self { pe, team, queue, signature: Signature { call, .. } } = *self;
+        let (gpu, on_device) = (pe.link(team, call)?, pe.team_on_device(team, true)?);
         let stream = (!queue.is_capturing()?).then(|| queue.id()).transpose()?;
-        let mut order = lock(&team.stream_order);
-        let sync = CollectiveSync {
-            team: on_device,
-            turn: order.next,
-            has_turn: stream.is_some(),
-            ..sync
-        };
+        let (mut order, has_turn) = (lock(&team.stream_order), stream.is_some());
+        let sync = CollectiveSync { call, team: on_device, turn: order.next, has_turn, ..sync };
         let has_moved = stream.zip(order.last_stream).is_some_and(|(new, old)| new != old);
-        order.next = order.next.wrapping_add(sync.has_turn.into());
+        order.next = order.next.wrapping_add(has_turn.into());
         order.last_stream = stream.or(order.last_stream);
         let completed = gpu.heap.segment + team_state(MAX_TEAMS + team.index) + TEAM_TURN;
         // SAFETY: the team is linked, so its state is mapped. Its previous call, which is already queued,
@@ -82,9 +90,9 @@ impl Pe {
             if has_moved {
                 queue.wait_for_word(completed, sync.turn)?;
             }
-            gpu.run_collective(queue, sync, work, sync.has_turn && !has_moved)
+            gpu.run_collective(queue, sync, work, has_turn && !has_moved)
         };
         // The other members would wait for this one for ever.
-        enqueue().map_err(|error| self.job.abort_for(&error.on(self.me)))
+        enqueue().map_err(|error| pe.job.abort_for(&error.on(pe.me)))
     }
 }

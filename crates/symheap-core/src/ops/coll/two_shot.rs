@@ -7,19 +7,15 @@ use symheap_device::abi::{Reduce, Rows, Spread, Work};
 use super::Collective;
 use super::host::HostCall;
 use super::schedule::slice;
-use super::stream::OnStream;
-use crate::base::{ReduceOp, Signature};
-use crate::ops::CopyPath;
-use crate::pe::Pe;
+use super::stream::StreamCall;
+use crate::base::ReduceOp;
+use crate::team::Channel;
 use crate::{Result, device};
 
-/// Returns the operator, who gets the results, and the range that member `rank` combines.
-fn part(
-    call: &Collective,
-    (members, rank): (usize, usize),
-    overlaps: bool,
-) -> (&ReduceOp, Spread, Rows) {
+/// Returns the operator, who gets the results, and the range that this member of `team` combines.
+fn part<'a>(call: &'a Collective, team: &Channel, overlaps: bool) -> (&'a ReduceOp, Spread, Rows) {
     let (Collective { dst, src, .. }, bytes) = (*call, call.bytes());
+    let (members, rank) = (team.members.size(), team.rank);
     let (op, spread) = call.pattern.reduction().expect("the call is a reduction");
     if spread == Spread::Own {
         // In place, the others may still be reading `dst`. The result moves there after the last step.
@@ -33,7 +29,7 @@ fn part(
 /// # Safety
 /// `call` is a checked reduction or scan, and has its buffers mapped on all members.
 pub unsafe fn run(host: &mut HostCall, call: &Collective, overlaps: bool) -> Result<()> {
-    let (op, spread, part) = part(call, host.team(), overlaps);
+    let (op, spread, part) = part(call, host.channel, overlaps);
     host.sync()?;
     // SAFETY: all members are in this call until the next step, and their parts are disjoint.
     unsafe { combine(host, op, spread, part) }?;
@@ -87,21 +83,14 @@ unsafe fn combine(host: &HostCall, op: &ReduceOp, spread: Spread, part: Rows) ->
 ///
 /// # Safety
 /// As for [`run`], until the stream has run the call. Kernels have the call's operator.
-pub unsafe fn queue(
-    pe: &Pe,
-    on @ (team, queue): OnStream,
-    call: &Collective,
-    signature: Signature,
-    overlaps: bool,
-) -> Result<()> {
-    let (op, spread, Rows { dst, src, bytes, .. }) =
-        part(call, (team.members().size(), team.channel.rank), overlaps);
+pub unsafe fn queue(stream: &StreamCall, call: &Collective, overlaps: bool) -> Result<()> {
+    let (op, spread, Rows { dst, src, bytes, .. }) = part(call, &stream.team.channel, overlaps);
     let (kind, code) = op.native.expect("the call has been checked");
     let work = Work::Reduce(Reduce { kind, code, spread, dst, src, bytes });
-    let path = CopyPath::Stream(pe.link(team, signature.call)?, queue);
+    let path = stream.path()?;
     // SAFETY: the work and the copy are within the call's extents, which stay mapped until they have run.
     unsafe {
-        pe.queue_between_steps(on, signature, work, call.bytes())?;
+        stream.between_steps(work, call.bytes())?;
         if overlaps && spread == Spread::Own { path.copy(call.dst, dst, bytes) } else { Ok(()) }
     }
 }

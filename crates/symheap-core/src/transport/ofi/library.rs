@@ -155,10 +155,7 @@ impl Drop for InfoList {
 /// # Safety
 /// `at` is null or points to a C string.
 pub unsafe fn text(at: *const c_char) -> String {
-    if at.is_null() {
-        String::new()
-    } else {
-        // SAFETY: `at` is not null, so it points to a C string.
-        unsafe { CStr::from_ptr(at) }.to_string_lossy().into()
-    }
+    // SAFETY: the closure runs only if `at` is not null, and it then points to a C string.
+    let text = (!at.is_null()).then(|| unsafe { CStr::from_ptr(at) });
+    text.unwrap_or_default().to_string_lossy().into()
 }

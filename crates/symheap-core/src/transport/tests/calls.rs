@@ -10,7 +10,7 @@ use super::in_memory::Fabric;
 use crate::job::Job;
 use crate::job::progress::Progress;
 use crate::transport::wire::MAX_DATA;
-use crate::transport::{Action, Export, Handler, Net, RemoteAddr, Request, Response};
+use crate::transport::{Action, Export, Handler, Net, RemoteAddr, Request, Respond, Response};
 use crate::{Result, lock};
 
 const HEAP: usize = 4 << 20;
@@ -21,12 +21,7 @@ struct Heap(Arc<Mutex<Vec<u8>>>);
 
 // SAFETY: responses name parts of the vector, which is never resized and which `self` keeps.
 unsafe impl Handler for Heap {
-    fn serve(
-        &self,
-        request: &Request,
-        _: &mut Range<usize>,
-        respond: &mut dyn FnMut(Response),
-    ) -> Result<()> {
+    fn serve(&self, request: &Request, _: &mut Range<usize>, respond: Respond) -> Result<()> {
         let (mut heap, start) = (lock(&self.0), request.address.region());
         let export = Export { start, at: heap.as_mut_ptr() as usize, bytes: HEAP, gpu: None };
         let target = &mut heap[request.address.offset()..][..request.action.extent()[0]];
