@@ -12,22 +12,13 @@ use anyhow::{Context, Result};
 pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     let program = env::current_exe()?;
     let prefix = program.ancestors().nth(2).context("the program is not in a bin folder")?;
-    let (include, lib) = (prefix.join("include"), prefix.join("lib"));
+    let [include, mpp, lib] = ["include", "include/mpp", "lib"].map(|name| prefix.join(name));
     // Compilers ignore `-I` of a system folder such as /usr/local/include, but not of `mpp` inside it.
-    let compile: Vec<OsString> =
-        vec!["-I".into(), include.join("mpp").into(), "-I".into(), include.into()];
-    let link: Vec<OsString> = vec![
-        "-L".into(),
-        lib.clone().into(),
-        "-Xlinker".into(),
-        "-rpath".into(),
-        "-Xlinker".into(),
-        lib.into(),
-        "-lsymheap".into(),
-        // Open MPI's wrappers add these two, and programs have come to rely on that.
-        "-lm".into(),
-        "-pthread".into(),
-    ];
+    let compile: Vec<OsString> = vec!["-I".into(), mpp.into(), "-I".into(), include.into()];
+    let mut link: Vec<OsString> = vec!["-L".into(), lib.clone().into()];
+    link.extend(["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), lib.into()]);
+    // Open MPI's wrappers add the last two, and programs have come to rely on that.
+    link.extend(["-lsymheap", "-lm", "-pthread"].map(OsString::from));
     let compiler =
         env::var(variable).ok().filter(|name| !name.trim().is_empty()).unwrap_or(default.into());
 
@@ -43,12 +34,8 @@ pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
     let has_input = !queries.is_empty()
         || args.iter().any(|arg| arg == "-" || !arg.as_encoded_bytes().starts_with(b"-"));
     // Our headers come first, since the folder that has `mpi.h` may have Open MPI's `shmem.h` too.
-    let mut line: Vec<OsString> = compiler
-        .split_whitespace()
-        .map(OsString::from)
-        .chain(compile.clone())
-        .chain(args)
-        .collect();
+    let words = compiler.split_whitespace().map(OsString::from);
+    let mut line: Vec<_> = words.chain(compile.clone()).chain(args).collect();
     line.extend(link.iter().filter(|_| has_input && !stops_early).cloned());
 
     let Some(query) = queries.first().map(|query| query.to_string_lossy()) else {

@@ -41,31 +41,18 @@ impl Findings {
     }
 
     fn gpus(&self, survey: &Survey) {
-        self.found(
-            "driver",
-            format_args!("CUDA {}.{}", survey.version / 1000, survey.version % 1000 / 10),
-        );
+        let (major, minor) = (survey.version / 1000, survey.version % 1000 / 10);
+        self.found("driver", format!("CUDA {major}.{minor}"));
         for (i, found) in survey.found.iter().enumerate() {
             let (what, gpu) = (format!("GPU {i}"), &found.gpu);
+            let (name, sm, count) = (&gpu.name, gpu.sm.unwrap_or(0), gpu.multiprocessors);
             match found.flaw {
-                None => self.found(
-                    &what,
-                    format_args!(
-                        "{}, sm_{}, {} multiprocessors",
-                        gpu.name,
-                        gpu.sm.unwrap_or(0),
-                        gpu.multiprocessors
-                    ),
-                ),
-                Some(flaw) => {
-                    self.missing(&what, format_args!("the {} {flaw}", gpu.name), "use another GPU")
-                }
+                None => self.found(&what, format!("{name}, sm_{sm}, {count} multiprocessors")),
+                Some(flaw) => self.missing(&what, format!("the {name} {flaw}"), "use another GPU"),
             }
         }
-        let links: Vec<_> = survey
-            .usable()
-            .flat_map(|from| survey.usable().map(move |to| survey.link(from, to)))
-            .collect();
+        let links_of = |from| survey.usable().map(move |to| survey.link(from, to));
+        let links: Vec<_> = survey.usable().flat_map(links_of).collect();
         let fix = "pick linked GPUs, which `nvidia-smi topo -m` shows, with CUDA_VISIBLE_DEVICES";
         if links.iter().any(|(reaches, _)| !reaches) {
             self.missing("peer access", "some GPUs cannot be in one job", fix);
@@ -80,33 +67,24 @@ impl Findings {
     }
 
     fn toolchain(&self) {
-        let rustc = |args: &[&str]| {
-            let output = Command::new("rustc")
-                .args(args)
-                .output()
-                .ok()
-                .filter(|output| output.status.success())?;
-            Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+        let rustc = |flag| {
+            let output = Command::new("rustc").arg(flag).output().ok()?;
+            output
+                .status
+                .success()
+                .then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
         };
-        let (Some(version), Some(sysroot)) =
-            (rustc(&["--version"]), rustc(&["--print", "sysroot"]))
-        else {
-            return self.missing(
-                "rustc",
-                "programs can be run here, but not built",
-                "install rustup, then: rustup default stable",
-            );
+        let Some((version, sysroot)) = rustc("--version").zip(rustc("--print=sysroot")) else {
+            let fix = "install rustup, then: rustup default stable";
+            return self.missing("rustc", "programs can be run here, but not built", fix);
         };
         self.found("rustc", version);
         let places = ["nvptx64-nvidia-cuda", "src/rust/library/core"]
             .map(|place| Path::new(&sysroot).join("lib/rustlib").join(place));
+        let (what, fix) = ("core for GPUs", "rustup component add rust-src");
         match places.iter().find(|place| place.exists()) {
-            Some(place) => self.found("core for GPUs", place.display()),
-            None => self.missing(
-                "core for GPUs",
-                "kernels built here run on the emulator only",
-                "rustup component add rust-src",
-            ),
+            Some(place) => self.found(what, place.display()),
+            None => self.missing(what, "kernels built here run on the emulator only", fix),
         }
     }
 
@@ -121,14 +99,11 @@ impl Findings {
             }
             Ok(ctx.gpu()?.name.clone())
         });
+        let (what, fix) =
+            ("test job", "see the lines above, or use the emulator: export SYMHEAP_DEVICE=cpu");
         match result {
-            Ok(gpus) => self
-                .found("test job", format_args!("a kernel summed across PEs on the {}", gpus[0])),
-            Err(error) => self.failed(
-                "test job",
-                error,
-                "see the lines above, or use the emulator: export SYMHEAP_DEVICE=cpu",
-            ),
+            Ok(gpus) => self.found(what, format!("a kernel summed across PEs on the {}", gpus[0])),
+            Err(error) => self.failed(what, error, fix),
         }
     }
 }
@@ -136,13 +111,10 @@ impl Findings {
 /// Returns 0 if a job can run.
 pub fn main() -> u8 {
     let mut findings = Findings::default();
+    let fix = "with an NVIDIA GPU of sm_80 or later: apt-get install nvidia-driver";
     match survey() {
         Ok(survey) => findings.gpus(&survey),
-        Err(why) => findings.missing(
-            "GPU",
-            format_args!("{why}, so kernels run on the emulator"),
-            "with an NVIDIA GPU of sm_80 or later: apt-get install nvidia-driver",
-        ),
+        Err(why) => findings.missing("GPU", format!("{why}, so kernels run on the emulator"), fix),
     }
     findings.toolchain();
     let fix = "pip install --target DIR nvidia-cuda-nvcc \

@@ -72,17 +72,8 @@ impl Layout {
         if name.ends_with("_mapping_policy") {
             return self.map_by(value);
         }
-        let sets_count = [
-            "_ppr_",
-            "pernode",
-            "cpus_per_",
-            "hostfile",
-            "dash_host",
-            "rankfile",
-            "rank_file",
-            "_slots",
-        ];
-        if sets_count.iter().any(|part| name.contains(part)) {
+        let sets_count = "_ppr_ pernode cpus_per_ hostfile dash_host rankfile rank_file _slots";
+        if sets_count.split(' ').any(|part| name.contains(part)) {
             self.needs_count = Some(format!("--mca {name}"));
         }
         Ok(())

@@ -11,19 +11,6 @@ use count::Layout;
 use crate::command::Command;
 use crate::run::Program;
 
-/// Flags that tune what symheap does not have, with the number of values that each takes.
-const IGNORED: [(&str, usize); 9] = [
-    ("oversubscribe", 0),
-    ("allow-run-as-root", 0),
-    ("use-hwthread-cpus", 0),
-    ("report-bindings", 0),
-    ("display-map", 0),
-    ("quiet", 0),
-    ("q", 0),
-    ("rank-by", 1),
-    ("prefix", 1),
-];
-
 /// The flags that hold for the whole job, whichever program they stand before.
 #[derive(Default)]
 struct JobFlags {
@@ -104,12 +91,11 @@ impl JobFlags {
                 // Clap prints these, and exits.
                 "h" | "help" => _ = Command::parse_from(["symheap", "run", "--help"]),
                 "V" | "version" => _ = Command::parse_from(["symheap", "--version"]),
-                _ => {
-                    let Some((_, values)) = IGNORED.iter().find(|(known, _)| *known == flag) else {
-                        bail!("oshrun does not know the flag {arg}; see `oshrun --help`");
-                    };
-                    (0..*values).try_for_each(|_| value().map(drop))?;
-                }
+                // These tune what symheap does not have.
+                "oversubscribe" | "allow-run-as-root" | "use-hwthread-cpus" => {}
+                "report-bindings" | "display-map" | "quiet" | "q" => {}
+                "rank-by" | "prefix" => _ = value()?,
+                _ => bail!("oshrun does not know the flag {arg}; see `oshrun --help`"),
             }
         }
         program.command = args.collect();

@@ -44,10 +44,8 @@ impl Unit {
             Self::L3cache => "cache/index3/shared_cpu_list",
             Self::Package => "topology/core_siblings_list",
             Self::Numa => {
-                let mut names = fs::read_dir(folder)
-                    .ok()?
-                    .flatten()
-                    .flat_map(|entry| entry.file_name().into_string());
+                let entries = fs::read_dir(folder).ok()?.flatten();
+                let mut names = entries.flat_map(|entry| entry.file_name().into_string());
                 return Some(names.find(|name| name.starts_with("node")).unwrap_or_default());
             }
         };

@@ -103,11 +103,8 @@ pub fn main(options: &Options) -> Result<u8> {
     for (local_rank, ((server, pe), program)) in pes.zip(programs).enumerate() {
         let mut command =
             program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(local_rank).copied());
-        command.envs(server.environment(pe)).stdin(if pe == 0 {
-            Stdio::inherit()
-        } else {
-            Stdio::null()
-        });
+        let input = if pe == 0 { Stdio::inherit() } else { Stdio::null() };
+        command.envs(server.environment(pe)).stdin(input);
         let mut start = || {
             let _marker = server.marker(pe)?;
             command.stdout(outputs.open(pe, false)?).stderr(outputs.open(pe, true)?).spawn()
@@ -205,10 +202,8 @@ fn supervise(
         });
         orphans.reap(running.iter().map(|(_, child)| child.id()));
         if jobs().any(|job| job.failure().is_some()) {
-            servers
-                .iter()
-                .filter(|server| server.job().failure().is_some())
-                .for_each(Server::hang_up);
+            let failed = servers.iter().filter(|server| server.job().failure().is_some());
+            failed.for_each(Server::hang_up);
             if failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
                 return;
             }

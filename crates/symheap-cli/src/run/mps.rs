@@ -50,12 +50,8 @@ impl Mps {
     fn start(sharers: usize) -> Result<Self> {
         let mut keeper = Command::new(env::current_exe()?);
         // In its own process group, the keeper does not get the terminal's signals.
-        let mut keeper = keeper
-            .arg("keep-mps")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .process_group(0)
-            .spawn()?;
+        keeper.arg("keep-mps").process_group(0);
+        let mut keeper = keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let answer = keeper.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
         let mps =
             Self { pipes: answer.unwrap_or_default().into(), private: Some((keeper, sharers)) };
@@ -85,11 +81,8 @@ impl Mps {
         let each = |server| {
             clients.iter().map(move |client| format!("terminate_client {server} {client}\n"))
         };
-        let _ = ask(
-            &self.pipes,
-            &servers.split_whitespace().flat_map(each).collect::<String>(),
-            Duration::from_secs(2),
-        );
+        let commands: String = servers.split_whitespace().flat_map(each).collect();
+        let _ = ask(&self.pipes, &commands, Duration::from_secs(2));
     }
 }
 
@@ -139,12 +132,8 @@ pub fn keep() -> Result<()> {
     let folder = tempfile::Builder::new().prefix("symheap-mps-").tempdir()?;
     let pipes = folder.path();
     let mut daemon = control(pipes)?;
-    let started = daemon
-        .arg("-d")
-        .env("CUDA_MPS_LOG_DIRECTORY", pipes)
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .status()?;
+    daemon.arg("-d").env("CUDA_MPS_LOG_DIRECTORY", pipes);
+    let started = daemon.stdin(Stdio::null()).stdout(Stdio::null()).status()?;
     ensure!(started.success(), "{CONTROL} -d ended with {started}");
     if writeln!(io::stdout(), "{}", pipes.display()).is_ok() {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());

@@ -63,10 +63,8 @@ impl Outputs {
 /// Opens a pseudo-terminal of the same size as `ours`, and returns its reading and its writing end.
 /// It fails if `ours` is no terminal.
 fn terminal_like(ours: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
-    let (size, flags) = (
-        termios::tcgetwinsize(ours)?,
-        OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
-    );
+    let size = termios::tcgetwinsize(ours)?;
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let reader = pty::openpt(flags)?;
     pty::unlockpt(&reader)?;
     let writer = pty::ioctl_tiocgptpeer(&reader, flags)?;
@@ -97,11 +95,8 @@ impl Relay {
         drop(self.stop);
         let (open, error) =
             self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        if let Some(first) = open.first() {
-            say(&format!(
-                "a process still has {} open, and what it writes will follow",
-                first.name()
-            ));
+        if let Some(name) = open.first().map(Source::name) {
+            say(&format!("a process still has {name} open, and what it writes will follow"));
         }
         let handed = open
             .iter()

@@ -7,11 +7,8 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 /// Lists the ids of all processes.
 pub fn all() -> impl Iterator<Item = u32> {
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Returns the state letter and the parent of `process`.

@@ -34,11 +34,8 @@ pub struct Program {
 impl Program {
     pub fn check(&self) -> Result<()> {
         for export in &self.export {
-            ensure!(
-                !export.as_bytes().starts_with(b"="),
-                "-x {} names no variable",
-                export.display()
-            );
+            let has_name = !export.as_bytes().starts_with(b"=");
+            ensure!(has_name, "-x {} names no variable", export.display());
         }
         if let Some(folder) = &self.wdir {
             ensure!(folder.is_dir(), "--wdir {} is not a folder", folder.display());

@@ -35,9 +35,9 @@ impl Files {
         self.timeline.fill(|out| timeline::write(out, &traces, &command))?;
         self.picture.fill(|out| traffic::write(out, &traces, &command))?;
         for (pe, trace) in traces.iter().enumerate().filter(|(_, trace)| trace.lost > 0) {
+            let lost = trace.lost;
             eprintln!(
-                "symheap: warning: PE {pe}: the timeline has no room for its last {} events",
-                trace.lost
+                "symheap: warning: PE {pe}: the timeline has no room for its last {lost} events"
             );
         }
         Ok(())

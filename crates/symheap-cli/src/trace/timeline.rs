@@ -18,11 +18,8 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
     let last = events().map(|event| event.end.unwrap_or(event.start)).max().unwrap_or(0);
     let microseconds = |nanoseconds: u64| nanoseconds as f64 / 1e3;
 
-    write!(
-        out,
-        "{{\"displayTimeUnit\":\"ns\",\"otherData\":{},\"traceEvents\":[",
-        json!({ "command": command })
-    )?;
+    let about = json!({ "command": command });
+    write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
     let mut separator = "";
     let mut emit =
         |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
@@ -30,12 +27,9 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
     let mut tid = traces.len();
     for (pe, trace) in traces.iter().enumerate() {
         let pid = pe + 1;
-        emit(
-            json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": format!("PE {pe}") } }),
-        )?;
-        emit(
-            json!({ "ph": "M", "name": "process_sort_index", "pid": pid, "args": { "sort_index": pe } }),
-        )?;
+        let metadata = |name, args| json!({ "ph": "M", "name": name, "pid": pid, "args": args });
+        emit(metadata("process_name", json!({ "name": format!("PE {pe}") })))?;
+        emit(metadata("process_sort_index", json!({ "sort_index": pe })))?;
         let mut tracks = BTreeMap::<Track, Vec<&Event>>::new();
         trace.events.iter().for_each(|event| tracks.entry(event.track).or_default().push(event));
         for (track, mut events) in tracks {

@@ -31,6 +31,11 @@ fn colour(share: f64) -> String {
     format!("rgb({red:.0},{green:.0},{blue:.0})")
 }
 
+/// Writes a label, whose `anchor` is `start`, `middle` or `end`.
+fn label(out: &mut dyn Write, [x, y]: [usize; 2], anchor: &str, text: &str) -> io::Result<()> {
+    writeln!(out, r#"<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>"#)
+}
+
 pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result<()> {
     let pes = traces.len();
     let moved = |from: usize, to: usize| {
@@ -63,19 +68,9 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
         top - 8,
     )?;
     for pe in (0..pes).step_by(48usize.div_ceil(cell).next_power_of_two()) {
-        let middle = pe * cell + cell / 2;
-        writeln!(
-            out,
-            r#"<text x="{}" y="{}" text-anchor="middle">PE {pe}</text>"#,
-            left + middle,
-            top - 8
-        )?;
-        writeln!(
-            out,
-            r#"<text x="{}" y="{}" text-anchor="end">PE {pe}</text>"#,
-            left - 8,
-            top + middle + 4
-        )?;
+        let (middle, name) = (pe * cell + cell / 2, format!("PE {pe}"));
+        label(out, [left + middle, top - 8], "middle", &name)?;
+        label(out, [left - 8, top + middle + 4], "end", &name)?;
     }
     writeln!(
         out,
@@ -89,15 +84,11 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
             r#"<rect x="{x}" y="{y}" width="{cell}" height="{cell}" fill="{fill}"><title>PE {from} to PE {to}: {bytes} bytes</title></rect>"#
         )?;
         if cell >= 72 {
-            let (x, y, ink) = (
-                x + cell / 2,
-                y + cell / 2 + 4,
-                if share(bytes) > 0.5 { "white" } else { "black" },
-            );
+            let (x, y, size) = (x + cell / 2, y + cell / 2 + 4, Bytes(bytes.into()));
+            let ink = if share(bytes) > 0.5 { "white" } else { "black" };
             writeln!(
                 out,
-                r#"<text x="{x}" y="{y}" text-anchor="middle" fill="{ink}">{}</text>"#,
-                Bytes(bytes.into())
+                r#"<text x="{x}" y="{y}" text-anchor="middle" fill="{ink}">{size}</text>"#
             )?;
         }
     }
@@ -110,19 +101,9 @@ pub fn write(out: &mut dyn Write, traces: &[Trace], command: &str) -> io::Result
             colour(0.0),
             colour(1.0),
         )?;
-        let labels = [
-            (0, "start", Bytes(least.into()).to_string()),
-            (144, "middle", "log scale".into()),
-            (288, "end", Bytes(most.into()).to_string()),
-        ];
-        for (x, anchor, label) in labels {
-            writeln!(
-                out,
-                r#"<text x="{}" y="{}" text-anchor="{anchor}">{label}</text>"#,
-                left + x,
-                y + 28
-            )?;
-        }
+        label(out, [left, y + 28], "start", &Bytes(least.into()).to_string())?;
+        label(out, [left + 144, y + 28], "middle", "log scale")?;
+        label(out, [left + 288, y + 28], "end", &Bytes(most.into()).to_string())?;
     }
     writeln!(out, "</svg>")
 }
