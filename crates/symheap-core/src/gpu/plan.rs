@@ -201,7 +201,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Builds the layout from each PE's [`claim`](Plan::claim). Emulated GPUs count only in a job
+    /// Builds the layout from each PE's `Plan::claim`. Emulated GPUs count only in a job
     /// with no real one.
     pub fn new(job: &Job, claims: &[Vec<u64>]) -> Self {
         let real = || claims.iter().filter(|claim| claim.len() == 2);

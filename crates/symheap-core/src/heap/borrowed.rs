@@ -40,9 +40,7 @@ impl Heap {
             .inspect_err(|_| self.backing.give_back(offsets.start))?;
         // Add the block before the barrier, after which a remote peer may access it.
         let addresses = self.segment + offsets.start..self.segment + offsets.end;
-        self.allocation_table
-            .iter()
-            .for_each(|allocation_table| allocation_table.add(addresses.clone()));
+        self.allocation_table.iter().for_each(|table| table.add(addresses.clone()));
         let block = Block { is_borrowed: true, ..Block::new(addresses, members.set().clone()) };
         lock(&self.state).blocks.insert(offsets.start, block);
         exchange.barrier(Call::Borrow).map(|()| self.segment + offsets.start)

@@ -113,6 +113,7 @@ impl Block {
     }
 }
 
+#[derive(Default)]
 struct State {
     free: Ranges,
     /// By offset.
@@ -164,26 +165,13 @@ impl Heap {
         team_blocks: &Arc<TeamBlocks>,
     ) -> Self {
         let free = Ranges::new(offsets.clone(), backing.is_registered());
-        let (blocks, retiring, serial, quarantine, chunks, allocated, cache, is_split) =
-            Default::default();
-        let state = State {
-            free,
-            blocks,
-            retiring,
-            serial,
-            quarantine,
-            chunks,
-            allocated,
-            cache,
-            is_split,
-        };
         Self {
             name: if on_device { "device" } else { "host" },
             on_device,
             segment,
             offsets,
             backing,
-            state: Mutex::new(state),
+            state: Mutex::new(State { free, ..State::default() }),
             growing: Mutex::default(),
             retires: false.into(),
             allocation_table: allocation_table.clone(),
@@ -307,9 +295,7 @@ impl Heap {
     fn release(&self, state: &mut State, offset: usize) -> Option<Block> {
         let block = state.blocks.remove(&offset)?;
         let offsets = offset..offset + block.addresses.len();
-        self.allocation_table
-            .iter()
-            .for_each(|allocation_table| allocation_table.remove(block.addresses.clone(), true));
+        self.allocation_table.iter().for_each(|table| table.remove(block.addresses.clone(), true));
         self.team_blocks.remove(&block.addresses);
         state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
         match block {

@@ -23,20 +23,11 @@ impl Pool {
         let (on_device, segment) = (parent.on_device, parent.segment);
         let offsets = addresses.start - segment..addresses.end - segment;
         // In the allocation table, the space's own blocks replace the enclosing one.
-        let (allocation_table, team_blocks) =
+        let (table, team_blocks) =
             (parent.allocation_table.clone(), Arc::clone(&parent.team_blocks));
-        allocation_table
-            .iter()
-            .for_each(|allocation_table| allocation_table.remove(addresses.clone(), false));
+        table.iter().for_each(|table| table.remove(addresses.clone(), false));
         let backing = Box::new(Self { parent, addresses, bound });
-        let heap = Heap::new(
-            on_device,
-            segment,
-            offsets.clone(),
-            backing,
-            &allocation_table,
-            &team_blocks,
-        );
+        let heap = Heap::new(on_device, segment, offsets.clone(), backing, &table, &team_blocks);
         lock(&heap.state).chunks.insert(offsets, members);
         Heap { name: "space's", is_pool: true, ..heap }
     }

@@ -8,6 +8,7 @@ use super::{ALIGN, GRANULE};
 /// A search looks at this many ranges before it takes a short cut, so that holes do not slow it.
 const FEW: usize = 16;
 
+#[derive(Default)]
 pub struct Ranges {
     /// The end of each free range, by its start. No two ranges touch.
     by_start: BTreeMap<usize, usize>,
@@ -23,12 +24,7 @@ pub struct Ranges {
 
 impl Ranges {
     pub fn new(all: Range<usize>, by_granules: bool) -> Self {
-        let mut ranges = Self {
-            by_start: BTreeMap::new(),
-            by_length: BTreeSet::new(),
-            by_granules,
-            spare: None,
-        };
+        let mut ranges = Self { by_granules, ..Self::default() };
         ranges.insert(all);
         ranges
     }

@@ -92,9 +92,9 @@ impl Pe {
         if me == 0 && !again {
             settings::introduce();
         }
-        allocation_table.iter().for_each(|allocation_table| {
-            allocation_table.add(own + segment::GLOBALS..own + globals_end)
-        });
+        allocation_table
+            .iter()
+            .for_each(|table| table.add(own + segment::GLOBALS..own + globals_end));
         let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
         let pe = Arc::new_cyclic(|this| Self {
             gpu: OnceLock::new(),

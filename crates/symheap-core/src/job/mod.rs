@@ -193,29 +193,18 @@ impl Job {
     fn map(file: OwnedFd) -> Result<Self> {
         let header =
             Mapping::shared(file.as_fd(), 0, size_of::<Header>(), rustix::param::page_size())?;
-        let (
-            local_ranks,
-            local_pes,
-            is_multi_node,
-            net,
-            shift,
-            is_oversubscribed,
-            failure,
-            reporter,
-        ) = Default::default();
-        let teams = Mutex::default();
         Ok(Self {
             file,
             header,
-            local_ranks,
-            local_pes,
-            is_multi_node,
-            net,
-            shift,
-            is_oversubscribed,
-            failure,
-            teams,
-            reporter,
+            local_ranks: Box::default(),
+            local_pes: Box::default(),
+            is_multi_node: false,
+            net: OnceLock::new(),
+            shift: 0,
+            is_oversubscribed: false,
+            failure: OnceLock::new(),
+            teams: Mutex::default(),
+            reporter: OnceLock::new(),
         })
     }
 

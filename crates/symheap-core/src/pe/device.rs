@@ -2,26 +2,24 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use symheap_device::abi::{self, Handle, MAX_TEAMS, Rows};
+use symheap_device::abi;
+use symheap_device::abi::Handle;
 
 use super::builtin;
 use super::page::Page;
 use super::registry::Registry;
 use super::streams::Streams;
 use super::timeline::Timeline;
-use crate::base::members::Members;
 use crate::base::system::thread_id;
 use crate::gpu::{Attached, Backend, Module, Pinned, Platform, Queue, Uuid};
 use crate::hang::GpuProbe;
 use crate::heap::{GRANULE, Heap};
 use crate::job::segment;
 use crate::pe::{Pe, Process};
-use crate::team::TeamState;
-use crate::{Error, Result, device, lock};
+use crate::{Error, Result, lock};
 
 /// What the layers above do when a PE opens its GPU. `init` installs it as the PE joins.
 pub struct DeviceObserver {
@@ -83,7 +81,7 @@ pub struct DeviceState {
     pub(super) sharers: AtomicUsize,
     pub(super) peer_atomics: AtomicBool,
     /// Whether its kernels' table of team blocks has rows.
-    has_team_blocks: AtomicBool,
+    pub(super) has_team_blocks: AtomicBool,
     /// Whether all PEs with a GPU have linked together.
     pub(super) all_linked: AtomicBool,
     /// How many non-blocking transfers have been started. The next field counts the completed ones.
@@ -134,34 +132,6 @@ impl Pe {
         self.device_observer.after_open.get().map_or(Ok(()), |hook| hook())
     }
 
-    /// Updates the kernels' table of team blocks and, in a checked job, their table of live blocks.
-    pub fn publish_allocation_table(&self) -> Result<()> {
-        let Some(gpu) = self.gpu_if_open() else { return Ok(()) };
-        self.team_blocks.publish(self.job.pes(), |table| {
-            let write = |word: usize, words: &[u64]| {
-                gpu.write(
-                    gpu.streams.main(),
-                    abi::TEAM_BLOCKS + 8 * word,
-                    bytemuck::cast_slice(words),
-                )
-            };
-            // The program's own streams may be running kernels, so the table is emptied while it is
-            // rewritten.
-            write(0, &[0])?;
-            if table.len() > 1 {
-                write(1, &table[1..])?;
-                write(0, &table[..1])?;
-            }
-            gpu.has_team_blocks.store(table.len() > 1, Ordering::Relaxed);
-            self.write_page(gpu, 0, &gpu.handle_for(0, false))
-        })?;
-        let Some(allocation_table) = &self.allocation_table else { return Ok(()) };
-        // No kernel on our streams is reading it, because allocating and freeing wait for them.
-        allocation_table.publish(|rows| {
-            gpu.write(gpu.streams.main(), abi::ALLOCATION_TABLE, bytemuck::cast_slice(rows))
-        })
-    }
-
     pub(super) fn platform(&self) -> Result<&Platform> {
         let Process { platform, plan, membership, .. } = &*self.process;
         let is_for_rdma = self.net.as_ref().is_some_and(|net| net.reaches_gpus);
@@ -175,51 +145,6 @@ impl Pe {
             *proxy = Some((self.device_observer.start_proxy)(self)?);
         }
         Ok(())
-    }
-
-    /// The first PE and the stride of `members`, if kernels can compute every member's segment from
-    /// those.
-    pub(crate) fn spacing(&self, members: &Members) -> Option<(usize, isize)> {
-        let (job, pes) = (&self.job, members.pes());
-        let is_alike = |&pe: &usize| {
-            job.local_rank(pe).wrapping_sub(job.local_rank(pes[0])) == pe.wrapping_sub(pes[0])
-        };
-        members
-            .spacing()
-            .filter(|_| pes.iter().all(is_alike) || pes.iter().any(|&pe| job.is_remote(pe)))
-    }
-
-    /// The handle by which kernels use `team`. It selects the state for stream-ordered calls if
-    /// `stream`, and otherwise that for kernels.
-    pub fn team_on_device(&self, team: &TeamState, stream: bool) -> Result<device::Team> {
-        let (members, gpu) = (team.members(), self.gpu()?);
-        let (spacing, is_multi_node) = (self.spacing(members), team.channel.inter_node.is_some());
-        if spacing.is_none() && team.listed.get().is_none() {
-            let segments_to = |&pe: &usize| {
-                self.job.local_rank(pe).wrapping_sub(self.job.local_rank(self.me)) as u32
-            };
-            let mut lists: Vec<_> = team.channel.local().pes().iter().map(segments_to).collect();
-            lists.resize((abi::TEAM_MEMBERS - abi::TEAM_SEGMENTS) / 4, 0);
-            lists.extend(members.pes().iter().map(|&pe| pe as u32));
-            let queue = gpu.streams.transfers(&*gpu.backend)?;
-            for state in [team.index, MAX_TEAMS + team.index].map(abi::team_state) {
-                gpu.write(&*queue, state + abi::TEAM_SEGMENTS, bytemuck::cast_slice(&lists))?;
-            }
-            let _ = team.listed.set(());
-        }
-        let index = team.index + if stream { MAX_TEAMS } else { 0 };
-        let mixed =
-            self.layout.is_mixed() && members.pes().iter().any(|&pe| !self.layout.has_gpu(pe));
-        // SAFETY: the members reset the state when they opened their GPU, or made the team.
-        Ok(unsafe {
-            device::Team::new(
-                spacing.unwrap_or((0, 0)),
-                members.size(),
-                team.channel.rank,
-                index,
-                [mixed, is_multi_node],
-            )
-        })
     }
 }
 
@@ -291,40 +216,7 @@ impl DeviceState {
             completed: 0.into(),
             answering: Mutex::default(),
         };
-
-        let (mut start, [abort, report]) =
-            (vec![0; abi::ALLOCATION_TABLE], job.kernel_pointers(me));
-        for (field, address) in [
-            (abi::ABORT_ADDRESS, abort),
-            (abi::REPORT_ADDRESS, report),
-            (abi::REQUESTS_ADDRESS, pe.own_segment()),
-            (abi::KERNEL_WAITS_ADDRESS, job.kernel_waits(me) as usize),
-        ] {
-            start[field..][..size_of::<usize>()].copy_from_slice(&address.to_ne_bytes());
-        }
-        let above =
-            [me - job.local_rank(me), job.pes() - job.local_pes().len()].map(|count| count as u32);
-        start[abi::ABOVE_SEGMENTS..][..size_of_val(&above)]
-            .copy_from_slice(bytemuck::bytes_of(&above));
-        gpu.write(gpu.streams.main(), 0, &start)?;
-        let entry = |peer| {
-            let place =
-                if !job.is_remote(peer) { job.local_rank(peer) as u16 } else { abi::IS_REMOTE };
-            place | if pe.layout.has_gpu(peer) { abi::HAS_GPU } else { 0 }
-        };
-        gpu.write(
-            gpu.streams.main(),
-            abi::PEERS,
-            bytemuck::cast_slice(&Vec::from_iter((0..job.pes()).map(entry))),
-        )?;
-        if pe.allocation_table.is_some() {
-            gpu.write(
-                gpu.streams.main(),
-                abi::ALLOCATION_TABLE,
-                &vec![0; abi::PEERS - abi::ALLOCATION_TABLE],
-            )?;
-        }
-        gpu.reset_teams(0..teams).map(|()| gpu)
+        gpu.init_control_block(pe, teams).map(|()| gpu)
     }
 
     /// Stops the proxy thread, which holds a reference to the PE, and frees the fixed page for the
@@ -339,35 +231,6 @@ impl DeviceState {
     #[inline]
     pub fn main_queue(&self) -> &dyn Queue {
         self.streams.main()
-    }
-
-    /// Writes a part of the control block that no kernel is using.
-    fn write(&self, queue: &dyn Queue, offset: usize, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the control block is mapped, and the copy is waited for.
-        unsafe { queue.copy(self.heap.segment + offset, bytes.as_ptr() as usize, bytes.len()) }?;
-        queue.finish()
-    }
-
-    /// Resets the states of the teams with these numbers, which no kernel is using.
-    fn reset_teams(&self, teams: Range<usize>) -> Result<()> {
-        const WORDS: usize = abi::TEAM_CLAIM / size_of::<u32>() + 1;
-        let (first, count) = (teams.start, 2 * teams.len());
-        let (epochs, queue) = (vec![[abi::FIRST_EPOCH; WORDS]; count], self.streams.main());
-        let (dst, src, bytes) =
-            (self.heap.segment + abi::team_state(first), epochs.as_ptr() as usize, 4 * WORDS);
-        // SAFETY: the control block is mapped, no kernel uses these states, and the copy is waited for.
-        unsafe {
-            queue.zero(dst, count * abi::TEAM_BYTES)?;
-            let (dst_step, src_step) = (abi::TEAM_BYTES as isize, bytes as isize);
-            queue.copy_rows(Rows { dst, dst_step, src, src_step, bytes, count })?;
-        }
-        queue.finish()
-    }
-
-    /// Acquires memory for the states of the new team `index`, and resets them.
-    pub(crate) fn add_team(&self, index: usize) -> Result<()> {
-        self.heap.acquire(&(0..abi::teams_end(index + 1)), false)?;
-        self.reset_teams(index..index + 1)
     }
 
     /// How many PEs are known to use this GPU, including this one.

@@ -2,6 +2,7 @@
 
 pub(crate) mod bounce;
 mod builtin;
+mod control_block;
 mod device;
 mod expose;
 mod heap_owner;
