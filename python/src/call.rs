@@ -207,8 +207,13 @@ impl<'py> Call<'py> {
     }
 }
 
-/// Calls a function of the library. Local addresses among the arguments must have been checked.
+/// Calls a function of the library, for a [`Call`] or for `(py, name)`. Local addresses among the
+/// arguments must have been checked.
 macro_rules! invoke {
+    (($py:expr, $name:literal).$how:ident(), $($rest:tt)*) => {{
+        let call = Call::new($py, $name);
+        invoke!(call.$how(), $($rest)*)
+    }};
     ($call:ident.$how:ident($($is_quick:expr)?), $function:ident($($argument:expr),*)) => {
         // SAFETY: the library checks handles, PE numbers and symmetric addresses. Every other
         // address is a local variable, or an operand whose length the caller has checked.

@@ -68,8 +68,7 @@ fn join(py: Python, bootstrap: &Bootstrap) -> PyResult<()> {
 /// Collective. Connects the PEs' GPUs so that kernels can run, if every PE has chosen one.
 #[pyfunction]
 fn ready(py: Python) -> PyResult<()> {
-    let call = Call::new(py, "init");
-    invoke!(call.without_gil(), ready())
+    invoke!((py, "init").without_gil(), ready())
 }
 
 /// Collective. Waits for all PEs and their GPUs, and leaves the job. Arrays keep their values.
@@ -100,8 +99,7 @@ pub fn is_initialized(py: Python) -> PyResult<bool> {
 
 #[pyfunction]
 fn init_status(py: Python) -> PyResult<c_int> {
-    let call = Call::new(py, "init_status");
-    invoke!(call.with_gil(), init_status())
+    invoke!((py, "init_status").with_gil(), init_status())
 }
 
 /// Creates the unique id of a new job. One process calls this, and all pass the id to `init`.
@@ -147,8 +145,7 @@ fn open_gpu(py: Python, wanted: Option<u16>) -> PyResult<Option<c_int>> {
 /// The number of GPUs that symheap can use.
 #[pyfunction]
 fn device_count(py: Python) -> PyResult<usize> {
-    let call = Call::new(py, "device_count");
-    invoke!(call.without_gil(), count_gpus())
+    invoke!((py, "device_count").without_gil(), count_gpus())
 }
 
 /// Waits for `stream`, or for all work on this PE's GPU. It raises if a kernel has ended the job.
@@ -169,15 +166,13 @@ pub fn wait_for_gpu(py: Python, name: &str, stream: Option<Stream>) -> PyResult<
 /// Returns this PE's share of the `blocks` that can be resident on its GPU at once.
 #[pyfunction]
 fn share_of_gpu(py: Python, blocks: c_int) -> PyResult<c_int> {
-    let call = Call::new(py, "max_collective_blocks");
-    invoke!(call.collective(), share_of_gpu(blocks))
+    invoke!((py, "max_collective_blocks").collective(), share_of_gpu(blocks))
 }
 
 /// Collective. Raises on all PEs unless every PE's `blocks` is between 1 and its `most`.
 #[pyfunction]
 fn agree_launch(py: Python, blocks: usize, most: c_int) -> PyResult<()> {
-    let call = Call::new(py, "collective_launch");
-    invoke!(call.collective(), agree_launch(blocks, most, 0)).map(drop)
+    invoke!((py, "collective_launch").collective(), agree_launch(blocks, most, 0)).map(drop)
 }
 
 crate::functions!(

@@ -87,8 +87,7 @@ fn reallocate(
 
 #[pyfunction]
 fn trim(py: Python) -> PyResult<usize> {
-    let call = Call::new(py, "trim");
-    invoke!(call.collective(), trim())
+    invoke!((py, "trim").collective(), trim())
 }
 
 /// Wraps another library's view of symmetric memory in a one-dimensional `Array`.
@@ -114,8 +113,8 @@ fn register_buffer(py: Python, at: usize, bytes: usize, wanted: usize) -> PyResu
 
 #[pyfunction]
 fn unregister_buffer(py: Python, at: usize, bytes: usize) -> PyResult<()> {
-    let call = Call::new(py, "unregister_external_buffer");
-    invoke!(call.collective(), buffer_unregister_symmetric(at, bytes)).map(drop)
+    invoke!((py, "unregister_external_buffer").collective(), buffer_unregister_symmetric(at, bytes))
+        .map(drop)
 }
 
 fn address(call: &Call, team: Team, array: &Bound<PyAny>, pe: c_int) -> PyResult<usize> {

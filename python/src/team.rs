@@ -16,36 +16,31 @@ fn valid(handle: c_int) -> Option<c_int> {
 /// This PE's number.
 #[pyfunction]
 fn my_pe(py: Python) -> PyResult<c_int> {
-    let call = Call::new(py, "my_pe");
-    invoke!(call.with_gil(), team_my_pe(TEAM_WORLD))
+    invoke!((py, "my_pe").with_gil(), team_my_pe(TEAM_WORLD))
 }
 
 /// The number of PEs.
 #[pyfunction]
 fn n_pes(py: Python) -> PyResult<c_int> {
-    let call = Call::new(py, "n_pes");
-    invoke!(call.with_gil(), team_n_pes(TEAM_WORLD))
+    invoke!((py, "n_pes").with_gil(), team_n_pes(TEAM_WORLD))
 }
 
 /// This PE's number in the team, or -1 if it is not a member.
 #[pyfunction]
 fn team_my_pe(py: Python, team: Team) -> PyResult<c_int> {
-    let call = Call::new(py, "team_my_pe");
-    invoke!(call.with_gil(), team_my_pe(team))
+    invoke!((py, "team_my_pe").with_gil(), team_my_pe(team))
 }
 
 /// The size of the team, or -1 if this PE is not a member.
 #[pyfunction]
 fn team_n_pes(py: Python, team: Team) -> PyResult<c_int> {
-    let call = Call::new(py, "team_n_pes");
-    invoke!(call.with_gil(), team_n_pes(team))
+    invoke!((py, "team_n_pes").with_gil(), team_n_pes(team))
 }
 
 /// Translates member `pe` of `src_team` to its number in `dst_team`, or -1 if it is not in both.
 #[pyfunction]
 fn team_translate_pe(py: Python, src_team: Team, pe: c_int, dst_team: Team) -> PyResult<c_int> {
-    let call = Call::new(py, "team_translate_pe");
-    invoke!(call.with_gil(), team_translate_pe(src_team, pe, dst_team))
+    invoke!((py, "team_translate_pe").with_gil(), team_translate_pe(src_team, pe, dst_team))
 }
 
 #[pyfunction]
@@ -95,8 +90,7 @@ fn team_num_contexts(py: Python, team: Team) -> PyResult<c_int> {
 
 #[pyfunction]
 fn team_destroy(py: Python, team: Team) -> PyResult<()> {
-    let call = Call::new(py, "team_destroy");
-    invoke!(call.collective(), team_destroy(team))
+    invoke!((py, "team_destroy").collective(), team_destroy(team))
 }
 
 /// Creates a context whose calls use the team's PE numbers.
@@ -119,8 +113,7 @@ fn ctx_get_team(py: Python, ctx: Ctx) -> PyResult<Team> {
 /// Marks the start or the end of a session.
 #[pyfunction]
 fn mark_session(py: Python, ctx: Option<Ctx>) -> PyResult<()> {
-    let call = Call::new(py, "session");
-    invoke!(call.with_gil(), session(ctx.unwrap_or(CTX_DEFAULT)))
+    invoke!((py, "session").with_gil(), session(ctx.unwrap_or(CTX_DEFAULT)))
 }
 
 /// Completes the context's transfers, and destroys it.

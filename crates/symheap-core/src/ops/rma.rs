@@ -123,20 +123,30 @@ impl Pe {
             let (local, by_kernel) = memory.for_stream(&transfer);
             *(if transfer.direction == Direction::Put { &mut rows.src } else { &mut rows.dst }) =
                 local;
-            // SAFETY: `route` has checked the symmetric side, and the caller vouches for the local
-            // side and for both staying allocated.
-            return unsafe { self.enqueue(path, rows, by_kernel, transfer.signal) };
+            let (_, queue) = path.queue().expect("the copy path is a stream");
+            // A kernel passes a remote address to the proxy. The driver makes the copies whose
+            // local side a kernel cannot reach.
+            let by_kernel = by_kernel || RemoteAddr::of(rows.dst | rows.src).is_some();
+            // SAFETY: `route` has checked the symmetric side. The local side is valid, and both
+            // sides and the word stay allocated, as this function requires.
+            return unsafe {
+                match rows.merged() {
+                    rows if by_kernel => path.copy_rows(rows),
+                    rows if rows.count == 1 => queue.copy(rows.dst, rows.src, rows.bytes),
+                    rows => queue.copy_rows(rows),
+                }?;
+                transfer.signal.map_or(Ok(()), |(word, signal)| self.signal(path, word, signal))
+            };
         }
         let on_gpu = peer_on_gpu
             || transfer.local_on_gpu.unwrap_or_else(|| self.is_on_gpu(transfer.local()));
         let path = CopyPath::between(self, [rows.dst, rows.src], on_gpu)?;
-        // SAFETY: `route` has checked the symmetric side, and the caller vouches for the local
-        // side. The CPU's path is chosen only if both are in host memory.
+        // SAFETY: `route` has checked the symmetric side, and the local side is valid, as this
+        // function requires. The CPU's path is chosen only if both are in host memory.
         let started = unsafe {
-            if rows.count == 1 {
-                path.copy(rows.dst, rows.src, rows.bytes)
-            } else {
-                path.copy_rows(rows)
+            match rows.count {
+                1 => path.copy(rows.dst, rows.src, rows.bytes),
+                _ => path.copy_rows(rows),
             }
         };
         match (transfer.signal, completion) {
@@ -184,32 +194,6 @@ impl Pe {
         *(if direction == Direction::Put { &mut rows.dst } else { &mut rows.src }) =
             self.on(peer, own) + (at - lowest);
         Ok((rows, memory.is_device(self, own) && !self.job.is_remote(peer)))
-    }
-
-    /// Queues a copy and its signal on a stream. The driver makes the copies that a kernel cannot.
-    ///
-    /// # Safety
-    /// The rows and the signal's word are mapped until the stream has passed them.
-    unsafe fn enqueue(
-        &self,
-        path: &CopyPath,
-        rows: Rows,
-        by_kernel: bool,
-        signal: Option<(Word, Signal)>,
-    ) -> Result<()> {
-        let (_, queue) = path.queue().expect("the copy path is a stream");
-        // SAFETY: the rows and the word stay mapped, as this function requires. A kernel is given
-        // only memory that it reaches, or a remote address, which it passes to the proxy.
-        unsafe {
-            match rows.merged() {
-                rows if by_kernel || RemoteAddr::of(rows.dst | rows.src).is_some() => {
-                    path.copy_rows(rows)
-                }
-                rows if rows.count == 1 => queue.copy(rows.dst, rows.src, rows.bytes),
-                rows => queue.copy_rows(rows),
-            }?;
-            signal.map_or(Ok(()), |(word, signal)| self.signal(path, word, signal))
-        }
     }
 }
 

@@ -115,7 +115,7 @@ impl Collectives<'_> {
     #[track_caller]
     fn run<T: Pod, D: Space, S: Space>(
         &self,
-        name: &'static str,
+
         pattern: Pattern,
         dst: View<'_, T, D>,
         src: View<'_, T, S>,
@@ -133,7 +133,7 @@ impl Collectives<'_> {
         let operands = Operands { dst: &dst, src: &src, lens, errors_are_fatal: false };
         // SAFETY: views are aligned, and a buffer is not reused before the streams' work has
         // finished.
-        self.pe.call(name, || unsafe {
+        self.pe.call(call.call().name(), || unsafe {
             self.pe.checked_collective(self.via(call.call())?, &mut call, operands)
         })
     }
@@ -148,13 +148,7 @@ impl Collectives<'_> {
         root: usize,
     ) -> Result<()> {
         let src = src.into();
-        self.run(
-            "broadcast",
-            Pattern::Broadcast { root, to_root: true },
-            dst.into(),
-            src,
-            src.len(),
-        )
+        self.run(Pattern::Broadcast { root, to_root: true }, dst.into(), src, src.len())
     }
 
     /// All-gather. Concatenates the members' `src` in `dst`, which has exactly that length:
@@ -166,7 +160,7 @@ impl Collectives<'_> {
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("fcollect", Pattern::Fcollect, dst.into(), src, src.len())
+        self.run(Pattern::Fcollect, dst.into(), src, src.len())
     }
 
     /// Concatenates the members' `src` at the start of `dst`: `shmem_collect`. The sources start at
@@ -178,13 +172,8 @@ impl Collectives<'_> {
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let (dst, src) = (dst.into(), src.into());
-        self.run(
-            "collect",
-            Pattern::Collect { room: dst.len() * size_of::<T>() },
-            dst,
-            src,
-            src.len(),
-        )
+        let pattern = Pattern::Collect { room: dst.len() * size_of::<T>() };
+        self.run(pattern, dst, src, src.len())
     }
 
     /// Copies part `j` of member `i`'s `src` to part `i` of member `j`'s `dst`: `shmem_alltoall`.
@@ -195,13 +184,8 @@ impl Collectives<'_> {
         src: impl Into<View<'a, T, S>>,
     ) -> Result<()> {
         let src = src.into();
-        self.run(
-            "alltoall",
-            Pattern::Alltoall,
-            dst.into(),
-            src,
-            src.len() / self.state.members().size(),
-        )
+        let count = src.len() / self.state.members().size();
+        self.run(Pattern::Alltoall, dst.into(), src, count)
     }
 
     /// A strided [`alltoall`](Self::alltoall) with `count` elements in each part:
@@ -215,13 +199,8 @@ impl Collectives<'_> {
         src_stride: usize,
         count: usize,
     ) -> Result<()> {
-        self.run(
-            "alltoalls",
-            Pattern::Alltoalls([dst_stride, src_stride]),
-            dst.into(),
-            src.into(),
-            count,
-        )
+        let pattern = Pattern::Alltoalls([dst_stride, src_stride]);
+        self.run(pattern, dst.into(), src.into(), count)
     }
 
     /// All-reduce. Combines the members' `src` into every member's `dst`: `shmem_sum_reduce` and
@@ -234,7 +213,7 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("reduce", Pattern::Reduce(op.reduce_op()), dst.into(), src, src.len())
+        self.run(Pattern::Reduce(op.reduce_op()), dst.into(), src, src.len())
     }
 
     /// Combines part `i` of the members' `src` into `dst` of member `i`. `dst` may be the first
@@ -247,13 +226,7 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let dst = dst.into();
-        self.run(
-            "reducescatter",
-            Pattern::ReduceScatter(op.reduce_op()),
-            dst,
-            src.into(),
-            dst.len(),
-        )
+        self.run(Pattern::ReduceScatter(op.reduce_op()), dst, src.into(), dst.len())
     }
 
     /// Inclusive scan. Combines `src` of this member and of all lower ranks into `dst`:
@@ -266,7 +239,7 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("inscan", Pattern::Inscan(op.reduce_op()), dst.into(), src, src.len())
+        self.run(Pattern::Inscan(op.reduce_op()), dst.into(), src, src.len())
     }
 
     /// Exclusive scan. Combines `src` of all lower ranks into `dst`: `shmem_sum_exscan`. The first
@@ -279,6 +252,6 @@ impl Collectives<'_> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let src = src.into();
-        self.run("exscan", Pattern::Exscan(op.reduce_op()), dst.into(), src, src.len())
+        self.run(Pattern::Exscan(op.reduce_op()), dst.into(), src, src.len())
     }
 }

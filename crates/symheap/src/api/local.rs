@@ -71,11 +71,18 @@ impl<T: Pod> Sink<T> for &mut [T] {}
 impl<T: Pod, const N: usize> Sink<T> for &mut [T; N] {}
 impl<T: Pod> Sink<T> for &mut Vec<T> {}
 
-impl<T, S: Space> Sealed for View<'_, T, S> {}
-impl<T, S: Space> Writable for View<'_, T, S> {}
-impl<T, S: Space> Mapped for View<'_, T, S> {}
-impl<T: Pod, S: Space> Sink<T> for View<'_, T, S> {}
-impl<T: Pod, S: Space> Lasting<T> for View<'_, T, S> {}
+macro_rules! lasting {
+    ($([$($space:ident)?] $ty:ty),*) => {$(
+        impl<T $(, $space: Space)?> Sealed for $ty {}
+        impl<T $(, $space: Space)?> Writable for $ty {}
+        impl<T $(, $space: Space)?> Mapped for $ty {}
+        impl<T: Pod $(, $space: Space)?> Sink<T> for $ty {}
+        impl<T: Pod $(, $space: Space)?> Lasting<T> for $ty {}
+    )*};
+}
+
+lasting!([S] View<'_, T, S>, [S] &Sym<T, S>, [] Foreign<T>);
+
 impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
     #[inline]
     fn locate(self, pe: &Pe) -> Result<LocalOperand> {
@@ -83,11 +90,6 @@ impl<T: Pod, S: Space> Source<T> for View<'_, T, S> {
     }
 }
 
-impl<T, S: Space> Sealed for &Sym<T, S> {}
-impl<T, S: Space> Writable for &Sym<T, S> {}
-impl<T, S: Space> Mapped for &Sym<T, S> {}
-impl<T: Pod, S: Space> Sink<T> for &Sym<T, S> {}
-impl<T: Pod, S: Space> Lasting<T> for &Sym<T, S> {}
 impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
     #[inline]
     fn locate(self, pe: &Pe) -> Result<LocalOperand> {
@@ -95,11 +97,6 @@ impl<T: Pod, S: Space> Source<T> for &Sym<T, S> {
     }
 }
 
-impl<T> Sealed for Foreign<T> {}
-impl<T> Writable for Foreign<T> {}
-impl<T> Mapped for Foreign<T> {}
-impl<T: Pod> Sink<T> for Foreign<T> {}
-impl<T: Pod> Lasting<T> for Foreign<T> {}
 impl<T: Pod> Source<T> for Foreign<T> {
     fn locate(self, _: &Pe) -> Result<LocalOperand> {
         Ok(LocalOperand { at: self.0 as usize, len: self.1, on_gpu: true })

@@ -88,30 +88,6 @@ impl Ctx {
     }
 
     #[track_caller]
-    fn all<T: AtomicInteger, S: Space>(
-        &self,
-        condition: Condition<'_, T, S>,
-        wait: bool,
-    ) -> Result<bool> {
-        // SAFETY: `checked` returns aligned words in a buffer of this PE.
-        self.call(if wait { "wait_until_all" } else { "test_all" }, |this| unsafe {
-            this.wait_all(condition.checked(this)?, wait)
-        })
-    }
-
-    #[track_caller]
-    fn any<T: AtomicInteger, S: Space>(
-        &self,
-        condition: Condition<'_, T, S>,
-        wait: bool,
-    ) -> Result<Option<usize>> {
-        // SAFETY: `checked` returns aligned words in a buffer of this PE.
-        self.call(if wait { "wait_until_any" } else { "test_any" }, |this| unsafe {
-            this.wait_any(condition.checked(this)?, wait)
-        })
-    }
-
-    #[track_caller]
     fn some<T: AtomicInteger, S: Space>(
         &self,
         condition: Condition<'_, T, S>,
@@ -146,7 +122,10 @@ impl Ctx {
         &self,
         condition: Condition<'_, T, S>,
     ) -> Result<()> {
-        self.all(condition, true).map(drop)
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
+        self.call("wait_until_all", |pe| unsafe {
+            pe.wait_all(condition.checked(pe)?, true).map(drop)
+        })
     }
 
     /// Waits until a word satisfies its comparison, and returns its index. Returns `None` at once
@@ -156,7 +135,8 @@ impl Ctx {
         &self,
         condition: Condition<'_, T, S>,
     ) -> Result<Option<usize>> {
-        self.any(condition, true)
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
+        self.call("wait_until_any", |pe| unsafe { pe.wait_any(condition.checked(pe)?, true) })
     }
 
     /// Waits until a word satisfies its comparison, and returns the indices of all that do. Returns
@@ -187,7 +167,8 @@ impl Ctx {
         &self,
         condition: Condition<'_, T, S>,
     ) -> Result<bool> {
-        self.all(condition, false)
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
+        self.call("test_all", |pe| unsafe { pe.wait_all(condition.checked(pe)?, false) })
     }
 
     /// Returns the index of a word that satisfies its comparison, if there is one.
@@ -196,7 +177,8 @@ impl Ctx {
         &self,
         condition: Condition<'_, T, S>,
     ) -> Result<Option<usize>> {
-        self.any(condition, false)
+        // SAFETY: `checked` returns aligned words in a buffer of this PE.
+        self.call("test_any", |pe| unsafe { pe.wait_any(condition.checked(pe)?, false) })
     }
 
     /// Returns the indices of all words that satisfy their comparison.
