@@ -16,7 +16,7 @@ def test_one_member_refuses():
 @pytest.mark.parametrize("mistake", ["op", "buffer", "overlap", "stream"])
 def test_one_member_refuses_on_a_stream(mistake):
     outcome = job(2, "refusals", "stream", mistake).ended_with(1).said("PE 0 has caught")
-    outcome.said("a collective with invalid arguments", "reduce").said_times(0, "the total is")
+    outcome.said("a collective with invalid arguments", "reduce").said_times(0, "total is [")
 
 
 def test_a_collective_in_a_signal_handler():
