@@ -158,7 +158,7 @@ impl Intrinsic {
 
     /// Whether its result depends on nothing that changes, so that calls may be merged or dropped.
     pub fn is_pure(&self) -> bool {
-        let effects = ["st.", "atom.", "red.", "fence.", "bar", "trap", ".sys", "bra fault;"];
+        let effects = ["st.", "atom.", "red.", "fence.", "bar", "exit", ".sys", "bra fault;"];
         !effects.into_iter().any(|effect| self.has(effect))
     }
 

@@ -85,10 +85,12 @@ fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> 
             }
         }
     }
-    loop {
-        trap_if_failed(handle);
+    while !trap_if_failed(handle) {
         arch::pause(true);
     }
+    // Exiting releases the block's barriers, so the exception must have stopped the others first.
+    arch::fence(Fence::Sequential);
+    arch::exit()
 }
 
 /// Records the calling thread and its call site.
@@ -137,12 +139,15 @@ unsafe fn write_text(at: usize, text: &str) {
     }
 }
 
-/// Traps if the job has failed and a host has recorded why.
+/// Traps if the job has failed and a host has recorded why, and says whether it has. A wait that
+/// ignores the answer goes on polling until the exception stops it, and so never returns a result.
 #[inline(always)]
-pub fn trap_if_failed(handle: Handle) {
-    let order = handle.pointer(abi::ABORT_ADDRESS) + abi::TRAP_ORDER;
-    // SAFETY: the word follows the abort word, which is mapped for as long as the job lasts.
-    if unsafe { arch::read::<Relaxed, u32, u32>(order) } != 0 {
-        arch::trap();
+pub fn trap_if_failed(handle: Handle) -> bool {
+    let abort = handle.pointer(abi::ABORT_ADDRESS);
+    // SAFETY: the abort word and the one behind it are mapped for as long as the job lasts.
+    unsafe {
+        let has_failed = arch::read::<Relaxed, u32, u32>(abort + abi::TRAP_ORDER) != 0;
+        arch::trap_if(has_failed, abort);
+        has_failed
     }
 }

@@ -138,7 +138,9 @@ impl Route for SharedCtx {
         let cause = abi::ABORT_BY_CONTEXT | number << abi::ABORT_PE_BITS | (handle.pe() + 1);
         // SAFETY: the control block holds the abort word's address.
         unsafe { arch::store_and_trap_if(is_bad, handle.control() + abi::ABORT_ADDRESS, cause) };
-        let at = arch::add_high(at, handle.distance(self.0.segments_to(handle, pe as u32)));
+        // Until the exception stops the thread, it must not reach an address that is no peer's.
+        let rank = core::hint::select_unpredictable(is_bad, self.0.rank, pe as u32);
+        let at = arch::add_high(at, handle.distance(self.0.segments_to(handle, rank)));
         Peer::direct(at)
     }
 }

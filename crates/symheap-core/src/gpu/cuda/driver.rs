@@ -26,7 +26,7 @@ pub const ERROR_NOT_FOUND: c_int = 500;
 pub const ERROR_NOT_READY: c_int = 600;
 pub const ERROR_CAPTURE_UNSUPPORTED: c_int = 900;
 pub const ERROR_CAPTURE_IMPLICIT: c_int = 906;
-pub const ERROR_LAUNCH_FAILED: c_int = 719;
+pub const ERROR_MISALIGNED_ADDRESS: c_int = 716;
 
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
 pub const DEVICE_MAJOR: c_int = 75;
@@ -159,7 +159,9 @@ impl From<DriverError> for Error {
         let kind =
             if code == ERROR_OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::System };
         let cure = match code {
-            ERROR_LAUNCH_FAILED => " (a kernel has trapped, so this process can use no GPU again)",
+            ERROR_MISALIGNED_ADDRESS => {
+                " (a kernel has faulted or its job has failed, so this process can use no GPU again)"
+            }
             _ => "",
         };
         Self::new(kind, format!("CUDA error {code} in {call}: {meaning}{cure}"))

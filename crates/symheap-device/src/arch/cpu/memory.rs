@@ -154,7 +154,7 @@ pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
             let at = Global::load::<usize>(pointer).0[0] as usize;
             Relaxed::store::<u32>(at, u64::from(value).into());
         }
-        super::trap();
+        super::exit();
     }
 }
 

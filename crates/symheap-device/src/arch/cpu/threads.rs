@@ -87,8 +87,19 @@ pub fn warp_any(needed: bool) -> bool {
     needed
 }
 
-/// Ends only this thread. The emulator stops the others when the job fails.
-pub fn trap() -> ! {
+/// If `wanted`, ends this thread. The emulator stops the others when the job fails.
+///
+/// # Safety
+/// `_at` is the address of two aligned 32-bit words, which the GPU's form of this function reads.
+#[inline]
+pub unsafe fn trap_if(wanted: bool, _at: usize) {
+    if wanted {
+        exit();
+    }
+}
+
+/// Ends the calling thread.
+pub fn exit() -> ! {
     loop {
         current(|thread| thread.pause(Pause::Exit));
     }

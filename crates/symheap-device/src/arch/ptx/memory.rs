@@ -134,7 +134,8 @@ pub fn host_reaches(_: Handle, at: usize) -> bool {
     is_global != 0
 }
 
-/// If `wanted`, stores `value` at the address that `pointer` holds, and traps. There is no branch.
+/// If `wanted`, stores `value` at the address that `pointer` holds, and traps as
+/// [`trap_if`](super::trap_if) does. There is no branch.
 ///
 /// # Safety
 /// `pointer` is in the control block, and holds the address of a word that kernels may write.
@@ -145,7 +146,7 @@ pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
         asm!(
             "{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {}, 0; @p ld.global.u64 a, [{}];",
             "@p st.relaxed.sys.global.u32 [a], {};",
-            "@p fence.sc.sys; @p trap; }}",
+            "@p fence.sc.sys; @p ld.volatile.global.u64 a, [a+1]; @p fence.sc.sys; }}",
             in(reg32) u32::from(wanted), in(reg64) pointer, in(reg32) value,
         );
     }

@@ -111,11 +111,30 @@ pub fn warp_any(needed: bool) -> bool {
     any != 0
 }
 
-/// Ends all of the context's work, and makes every later CUDA call of the process fail.
+/// If `wanted`, raises a hardware exception, which ends all of the context's work and makes every
+/// later CUDA call of the process fail. The thread may run a few more instructions first.
+///
+/// The exception is a misaligned load. With a `trap` instruction anywhere in a kernel, `ptxas` stops
+/// using uniform registers in it, and small collectives take up to a quarter longer.
+///
+/// # Safety
+/// `at` is the address of two aligned 32-bit words in global memory.
 #[inline(always)]
-pub fn trap() -> ! {
-    // SAFETY: a trap never returns, and the thread owns nothing that must be dropped.
-    unsafe { asm!("trap;", options(noreturn)) }
+pub unsafe fn trap_if(wanted: bool, at: usize) {
+    // SAFETY: the load lies within the two words, and its value is not used.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; .reg .b32 t; setp.ne.u32 p, {}, 0; @p ld.volatile.global.u32 t, [{}+1]; }}",
+            in(reg32) u32::from(wanted), in(reg64) at,
+        );
+    }
+}
+
+/// Ends the calling thread.
+#[inline(always)]
+pub fn exit() -> ! {
+    // SAFETY: the instruction never returns, and the thread owns nothing that must be dropped.
+    unsafe { asm!("exit;", options(noreturn)) }
 }
 
 /// Jumps out of a device intrinsic, to the report code that `symheap-bindings` appends to it.
