@@ -7,10 +7,10 @@
 use std::sync::Weak;
 use std::thread::JoinHandle;
 
-use super::{GpuProbe, Role, kernel_waits, spawn};
+use super::{GpuProbe, Role, activities, kernel_waits, spawn};
 use crate::Result;
 use crate::base::system::{SECOND, now};
-use crate::job::Job;
+use crate::job::{Job, State};
 
 /// How long a wait on the GPU lasts before the context is probed.
 const SUSPICIOUS: u64 = SECOND;
@@ -19,8 +19,8 @@ const SUSPICIOUS: u64 = SECOND;
 const CERTAIN: u64 = 2 * SECOND;
 
 pub const HEADLINE: &str = "its GPU starts no new work while a kernel or a stream waits there. \
-    CUDA's lazy loading of a kernel does that, and so do calls such as cudaFree. Run each kernel once \
-    before the wait, or set CUDA_MODULE_LOADING=EAGER";
+    CUDA's lazy loading of a kernel does that, and so do cudaFree and copies to pageable \
+    memory. Run each kernel once before the wait, or set CUDA_MODULE_LOADING=EAGER";
 
 /// Probes one PE's context.
 pub struct StallProbe {
@@ -36,7 +36,8 @@ impl StallProbe {
         Self { pe, gpu, running: None, has_warned: false }
     }
 
-    /// Returns true, at most once in a job, if the context has stalled.
+    /// Returns true, at most once in a job, if the context has stalled and no PE is likely to end
+    /// the wait.
     pub fn finds_stall(&mut self, job: &Job) -> bool {
         self.running.take_if(|(_, thread)| thread.is_finished());
         if self.has_warned
@@ -45,7 +46,7 @@ impl StallProbe {
             return false;
         }
         match (&self.running, self.gpu.upgrade()) {
-            (Some((began, _)), _) => self.has_warned = now() - began > CERTAIN,
+            (Some((began, _)), _) => self.has_warned = now() - began > CERTAIN && all_wait(job),
             (None, Some(gpu)) => {
                 // Any driver call may block, so the probe has its own thread.
                 let thread = spawn("symheap probe", Role::Helper, move || gpu.run_empty_work());
@@ -55,4 +56,11 @@ impl StallProbe {
         }
         self.has_warned
     }
+}
+
+/// Whether every PE of this node is in a long wait. A copy to pageable memory also blocks the probe,
+/// and is harmless while it only waits for a slow PE.
+fn all_wait(job: &Job) -> bool {
+    let mut joined = job.local_pes().iter().filter(|&&pe| job.state(pe) == State::Joined);
+    joined.all(|&pe| activities(job, pe).iter().any(|wait| wait.waited >= SUSPICIOUS))
 }
