@@ -24,8 +24,6 @@ const CASES: &[(&str, &str, &[usize])] = &[
     ("kernels", "maxloc", &[3]),
     ("kernels", "launches", &[2, 5]),
     ("kernels", "buffers", &[3]),
-    ("heap", "members", &[4]),
-    ("heap", "freed", &[1, 4]),
 ];
 
 /// The entries of `MISTAKES` that are detected only with `SYMHEAP_CHECK=1`.
@@ -56,21 +54,12 @@ pub fn cases() -> Vec<Trial> {
         test_case_if("cuda::nvrtc_runs", needs_both, || drop(nvrtc(&mut oshrun(3), "run"))),
         test_case_if("cuda::cmake", needs_cmake, cmake),
         test_case_if("cuda::mistakes", needs_both, mistakes),
-        test_case_if("cuda::heap::outsider", needs_both, || {
-            for call in ["0", "1", "2"] {
-                let outcome =
-                    oshrun(4).arg(built("heap")).arg("outsider").env("CALL", call).finish();
-                outcome
-                    .in_time()
-                    .ended_with(1)
-                    .said(&["PE 2: a kernel failed", "PE 1 is not in the team"]);
-            }
-        }),
         test_case_if("cuda::example", needs_both, || {
             oshrun(4).arg(built("ring")).finish().succeeded().said(&["PE 0 got 3", "total is 6"]);
         }),
         test_case_if("cuda::parts", needs_both, || parts(&built("parts"))),
     ];
+    cases.extend([true, false].into_iter().flat_map(heap_cases));
     for &(program, case, sizes) in CASES {
         cases.push(test_case_if(format!("cuda::{program}::{case}"), needs_both, move || {
             for &pes in sizes {
@@ -98,6 +87,34 @@ pub fn cases() -> Vec<Trial> {
         }
     }
     cases
+}
+
+/// The cases of `heap.cu`, with or without MPS.
+fn heap_cases(mps: bool) -> [Trial; 3] {
+    let name = |case| format!("cuda::heap::{case}::{}", if mps { "mps" } else { "no_mps" });
+    let job = move |pes, case| {
+        let mut job = oshrun(pes);
+        job.args((!mps).then_some("--no-mps")).arg(built("heap")).arg(case);
+        job.env("CUDA_MODULE_LOADING", "LAZY");
+        job
+    };
+    [
+        test_case_if(name("members"), needs_both, move || {
+            job(4, "members").finish().succeeded();
+        }),
+        test_case_if(name("freed"), needs_both, move || {
+            for pes in [1, 4] {
+                job(pes, "freed").finish().succeeded();
+            }
+        }),
+        test_case_if(name("outsider"), needs_both, move || {
+            for call in ["0", "1", "2"] {
+                let outcome = job(4, "outsider").env("CALL", call).finish();
+                let report = ["PE 2: a kernel failed", "PE 1 is not in the team"];
+                outcome.in_time().ended_with(1).said(&report);
+            }
+        }),
+    ]
 }
 
 fn needs_nvcc() -> Result<(), &'static str> {
