@@ -26,6 +26,9 @@ const CASES: &[(&str, &str, &[usize])] = &[
     ("kernels", "buffers", &[3]),
 ];
 
+/// The suffix of a test's name, and the launcher's flag, for a run with MPS and one without.
+pub const MPS_MODES: [(&str, Option<&str>); 2] = [("mps", None), ("no_mps", Some("--no-mps"))];
+
 /// The entries of `MISTAKES` that are detected only with `SYMHEAP_CHECK=1`.
 const CHECKED: std::ops::Range<usize> = 8..11;
 
@@ -59,7 +62,7 @@ pub fn cases() -> Vec<Trial> {
         }),
         test_case_if("cuda::parts", needs_both, || parts(&built("parts"))),
     ];
-    cases.extend([true, false].into_iter().flat_map(heap_cases));
+    cases.extend(MPS_MODES.into_iter().flat_map(heap_cases));
     for &(program, case, sizes) in CASES {
         cases.push(test_case_if(format!("cuda::{program}::{case}"), needs_both, move || {
             for &pes in sizes {
@@ -90,11 +93,11 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// The cases of `heap.cu`, with or without MPS.
-fn heap_cases(mps: bool) -> [Trial; 3] {
-    let name = |case| format!("cuda::heap::{case}::{}", if mps { "mps" } else { "no_mps" });
+fn heap_cases((mode, flag): (&str, Option<&'static str>)) -> [Trial; 3] {
+    let name = |case| format!("cuda::heap::{case}::{mode}");
     let job = move |pes, case| {
         let mut job = oshrun(pes);
-        job.args((!mps).then_some("--no-mps")).arg(built("heap")).arg(case);
+        job.args(flag).arg(built("heap")).arg(case);
         job.env("CUDA_MODULE_LOADING", "LAZY");
         job
     };

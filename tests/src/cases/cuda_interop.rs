@@ -4,7 +4,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::cuda::{built, needs_both};
+use super::cuda::{MPS_MODES, built, needs_both};
 use super::failures::gpu_is_usable;
 use super::running::Running;
 use super::{Finish, Outcome, symheap, test_case_if};
@@ -30,31 +30,31 @@ const LAZY: &str = "lazy loading";
 pub fn cases() -> Vec<Trial> {
     let mut cases =
         vec![test_case_if("cuda::interop::no_launcher", needs_both, report_comes_first)];
-    for (way, mps) in [("mps", true), ("no_mps", false)] {
+    for (mode, flag) in MPS_MODES {
         for (case, pes, nodes) in CASES {
-            let name = format!("cuda::interop::{case}::{pes}_pes_{nodes}_nodes::{way}");
+            let name = format!("cuda::interop::{case}::{pes}_pes_{nodes}_nodes::{mode}");
             cases.push(test_case_if(name, needs_both, move || {
                 let outcome =
-                    job(case, pes, mps).env("SYMHEAP_MACHINES", nodes.to_string()).finish();
+                    job(case, pes, flag).env("SYMHEAP_MACHINES", nodes.to_string()).finish();
                 outcome.succeeded().said_times(0, LAZY);
             }));
         }
         cases.push(test_case_if(
-            format!("cuda::interop::dead_peer::{way}"),
+            format!("cuda::interop::dead_peer::{mode}"),
             needs_both,
             move || {
                 for in_kernel in [None, Some(("IN_KERNEL", "1"))] {
-                    let outcome = job("dead_peer", 2, mps).envs(in_kernel).finish().in_time();
+                    let outcome = job("dead_peer", 2, flag).envs(in_kernel).finish().in_time();
                     outcome.ended_with(1).said(&["PE 1", "out of range"]).said_times(0, RESULT);
                     gpu_is_usable();
                 }
             },
         ));
         cases.push(test_case_if(
-            format!("cuda::interop::lazy_load::{way}"),
+            format!("cuda::interop::lazy_load::{mode}"),
             needs_both,
             move || {
-                let outcome = job("lazy_load", 2, mps).env("SYMHEAP_TIMEOUT", "6").finish();
+                let outcome = job("lazy_load", 2, flag).env("SYMHEAP_TIMEOUT", "6").finish();
                 outcome
                     .ended_with(1)
                     .said_all(&[&["warning", LAZY], &["a stream: waits until the word"]]);
@@ -64,9 +64,9 @@ pub fn cases() -> Vec<Trial> {
     cases
 }
 
-fn job(case: &str, pes: usize, mps: bool) -> Command {
+fn job(case: &str, pes: usize, flag: Option<&str>) -> Command {
     let mut job = symheap(&["run", "-n", &pes.to_string()]);
-    job.args((!mps).then_some("--no-mps")).arg(built("interop")).arg(case);
+    job.args(flag).arg(built("interop")).arg(case);
     job.env("CUDA_MODULE_LOADING", "LAZY").env("SYMHEAP_TIMEOUT", "20");
     job
 }
