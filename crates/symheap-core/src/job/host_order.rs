@@ -24,8 +24,15 @@ pub(crate) struct HostOrder {
 }
 
 impl HostOrder {
+    #[inline]
     pub fn latest(&self) -> u64 {
         self.latest.load(SeqCst)
+    }
+
+    /// Whether there is a version to pass on.
+    #[inline]
+    pub fn is_kept(&self) -> bool {
+        self.latest() != 0
     }
 
     pub fn advance(&self, version: u64) {
@@ -36,19 +43,17 @@ impl HostOrder {
     /// tell any other to go on.
     #[inline]
     pub fn share(&self) {
-        match self.latest() {
-            0 => {}
-            latest => _ = self.common.fetch_max(latest, SeqCst),
+        if self.is_kept() {
+            std::hint::cold_path();
+            self.common.fetch_max(self.latest(), SeqCst);
         }
     }
 
-    /// Call this before posting the message at `at`.
-    #[inline]
+    /// Call this before posting the message at `at`, if the table [is kept](Self::is_kept).
+    #[cold]
+    #[inline(never)]
     pub fn send(&self, at: usize) {
-        match self.latest() {
-            0 => {}
-            latest => _ = self.message(at).fetch_max(latest, SeqCst),
-        }
+        self.message(at).fetch_max(self.latest(), SeqCst);
     }
 
     fn message(&self, at: usize) -> &AtomicU64 {
@@ -64,13 +69,10 @@ impl Job {
     }
 
     /// Records that `pe` has read the messages at these addresses.
-    #[inline]
-    pub(crate) fn note_messages(&self, pe: impl Fn() -> usize, at: impl Iterator<Item = usize>) {
+    pub(crate) fn note_messages(&self, pe: usize, at: impl Iterator<Item = usize>) {
         let order = self.host_order();
-        if order.latest() != 0 {
-            let newest = at.map(|at| order.message(at).load(SeqCst)).max();
-            order.by_rank[self.local_rank(pe())].fetch_max(newest.unwrap_or(0), SeqCst);
-        }
+        let newest = at.map(|at| order.message(at).load(SeqCst)).max();
+        order.by_rank[self.local_rank(pe)].fetch_max(newest.unwrap_or(0), SeqCst);
     }
 
     /// The version that the host of local rank `rank` may rely on. Other nodes pass on what this

@@ -296,8 +296,12 @@ impl<'a> Exchange<'a> {
         channel.job.check()?;
         *self.step = self.step.wrapping_add(1);
         let (step, own) = (*self.step, channel.message_of(channel.rank, *self.step));
+        // Nothing may come between the stores: a peer that polls would take the cache line away.
+        let order = channel.job.host_order();
+        if order.is_kept() {
+            order.send(own.payload());
+        }
         own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
-        channel.job.host_order().send(own.payload());
         own.header
             .store(u64::from(step) << 32 | (call as u64) << CALL_SHIFT | flags, Ordering::Release);
         if let Some(inter_node) = &channel.inter_node {
@@ -319,11 +323,20 @@ impl<'a> Exchange<'a> {
             all_well &=
                 header & REFUSED == 0 && (!alike || message_of.words.iter().zip(words).all(same));
         }
-        let messages =
-            (0..channel.members.size()).map(|rank| channel.message_of(rank, step).payload());
-        channel.job.note_messages(|| channel.members.pes()[channel.rank], messages);
         channel.message_of(channel.rank, step.wrapping_add(1)).take_back();
+        if order.is_kept() {
+            self.note_messages();
+        }
         Ok(all_well)
+    }
+
+    /// Tells the race detector that this member has read the latest step's messages.
+    #[cold]
+    #[inline(never)]
+    fn note_messages(&self) {
+        let Channel { job, members, rank, .. } = self.channel;
+        let at = |rank| self.channel.message_of(rank, *self.step).payload();
+        job.note_messages(members.pes()[*rank], (0..members.size()).map(at));
     }
 
     /// Waits for the members from rank `next` on, or until one of them makes another call.
