@@ -1,5 +1,6 @@
 //! The doctor's view of each pair of PEs: their reach, whether it works, and its bandwidth.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use symheap::{Atomic, Context, Launch, Predefined, ProgramResult, Reach};
@@ -25,35 +26,28 @@ pub fn show_reach(ctx: &Context) -> ProgramResult<()> {
         found("reach", "from the GPU of each row to that of each column");
     }
     matrix(ctx, |pe| reach[pe].map_or("none".into(), |reach| reach.to_string()))?;
-    let mut advice = Vec::new();
-    for level in
-        [Reach::Staged, Reach::Mapped].into_iter().filter(|&level| reach.contains(&Some(level)))
-    {
-        advice.push(format!("{level}\t{}", fix_for(ctx, level)?));
-    }
-    let advice = gather(ctx, &advice.join("\n"))?;
-    let advice: std::collections::BTreeSet<_> =
-        advice.iter().flat_map(|lines| lines.lines()).collect();
-    for (level, fix) in
-        advice.iter().filter_map(|line| line.split_once('\t')).filter(|_| ctx.my_pe() == 0)
-    {
-        match level == Reach::Staged.to_string() {
-            true => {
-                missing("peer access", "between staged PEs, data passes through host memory", fix)
-            }
-            false => {
-                missing("peer atomics", "between mapped PEs, each atomic takes microseconds", fix)
-            }
+    let is_lowered_to = |level| -> ProgramResult<bool> {
+        let answer = if Settings::from_env()?.reach == level { "yes" } else { "" };
+        Ok(gather(ctx, answer)?.iter().any(|answer| !answer.is_empty()))
+    };
+    for (level, what, cost) in [
+        (Reach::Mapped, "peer atomics", "between mapped PEs, each atomic takes microseconds"),
+        (Reach::Staged, "peer access", "between staged PEs, data passes through host memory"),
+    ] {
+        let fix = if is_lowered_to(level)? { "unset SYMHEAP_REACH" } else { fix_for(ctx, level)? };
+        let fixes = gather(ctx, if reach.contains(&Some(level)) { fix } else { "" })?;
+        if ctx.my_pe() == 0 {
+            let fixes: BTreeSet<_> = fixes.iter().filter(|fix| !fix.is_empty()).collect();
+            fixes.into_iter().for_each(|fix| missing(what, cost, fix));
         }
     }
     Ok(())
 }
 
-/// What would raise this PE's reach to some peer above `level`.
+/// What would raise this PE's reach to some peer above `level`, where the machine sets the limit.
 fn fix_for(ctx: &Context, level: Reach) -> ProgramResult<&'static str> {
     let node = ctx.predefined(Predefined::Node).map_or(1, |node| node.n_pes());
     Ok(match level {
-        _ if Settings::from_env()?.reach == level => "unset SYMHEAP_REACH",
         Reach::Staged if symheap::device_count()? == 1 && node > 1 => {
             "give each process access to all of the job's GPUs on its node: \
              srun --gres-flags=allow-task-sharing"

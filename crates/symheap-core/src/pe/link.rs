@@ -67,11 +67,10 @@ impl Pe {
         let topology = self.agree_on_topology(gpu, &mut exchange, call, &peers)?;
         // Kernels read this word in every thread, so it must not change once one can use a team.
         let word = [u32::from(topology.is_shared && peers.len() > 1)];
-        let write_once = |has_linked: &mut bool| match has_linked {
-            true => Ok(()),
-            false => gpu.write(abi::SHARES_GPU, &word).map(|()| *has_linked = true),
-        };
-        let written = write_once(&mut lock(&gpu.has_linked));
+        let mut has_linked = lock(&gpu.has_linked);
+        let written = if *has_linked { Ok(()) } else { gpu.write(abi::SHARES_GPU, &word) };
+        *has_linked = written.is_ok();
+        drop(has_linked);
         exchange.agree(call, written)?;
         gpu.heap.connect(&mut exchange, call, 0..abi::CONTROL_BYTES)?;
         if set.count() == self.layout.foreseen.iter().flatten().count() {
