@@ -7,7 +7,8 @@ use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     let _all = sh.push_env("SUITE_ALL_KERNELS", "1");
-    cmd!(sh, "cargo build --release").run()?;
+    // `--tests` selects the same features as `cargo test`, so that nothing is built twice.
+    cmd!(sh, "cargo build --release --bins --lib --tests").run()?;
     let format = "--message-format=json-render-diagnostics";
     let messages = cmd!(sh, "cargo test --release --test suite --no-run {format}").read()?;
     let mut programs =
