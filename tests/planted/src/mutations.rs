@@ -1,7 +1,6 @@
 //! Mutations of the device library. The program that each names is correct without it.
 
 use symheap::device::abi::emulated::Instruction::{self, Atomic, Fence, Load, Reduction, Store};
-use symheap::device::abi::emulated::KnownRace::{CloseAfterPull, SpareBytes, StagingReuse};
 use symheap::device::abi::emulated::Scope::{self, Cta, Gpu};
 use symheap_core::gpu::Mutation::{self, SkipTurns, Unexcuse};
 
@@ -59,14 +58,14 @@ pub fn install(name: &str) -> &'static str {
         "stream_scope" => ("stream_collectives", weaken(channel, stream_header, Fence, Some(Gpu))),
         "stream_acquire" => (
             "stream_collectives",
-            weaken(channel, ["fn await_headers", "Ordered::load"], Load, None),
+            weaken(channel, ["fn await_headers", "acquire_from"], Load, None),
         ),
-        "close_after_pull" => ("reducescatter", Unexcuse(|race| race == CloseAfterPull)),
-        "stream_close_after_pull" => {
-            ("stream_collectives", Unexcuse(|race| race == CloseAfterPull))
+        "close_after_pull" => ("reducescatter", Unexcuse),
+        "stream_close_after_pull" => ("stream_collectives", Unexcuse),
+        "staging_release" => {
+            let pool = library!("stream/pool.rs");
+            ("two_teams", weaken(pool, ["fn give_back", "add_release"], Atomic, None))
         }
-        "staging_reuse" => ("two_teams", Unexcuse(|race| matches!(race, StagingReuse(_)))),
-        "spare_bytes" => ("ragged", Unexcuse(|race| matches!(race, SpareBytes { .. }))),
         "skip_turns" => ("proxy", SkipTurns),
         _ => panic!("there is no mutation {name}"),
     };

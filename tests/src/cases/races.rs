@@ -36,7 +36,7 @@ const OTHERS: [&str; 12] = [
 ];
 
 /// Each mutation of the library, and what the report says is missing.
-const MUTATIONS: [(&str, &[&str]); 17] = [
+const MUTATIONS: [(&str, &[&str]); 16] = [
     ("barrier_release", &["a release fence", "round.rs"]),
     ("barrier_scope", &[".gpu does not include another PE", "round.rs"]),
     ("barrier_acquire", &["an acquire fence", "round.rs"]),
@@ -51,10 +51,9 @@ const MUTATIONS: [(&str, &[&str]); 17] = [
     ("stream_release", &["a release fence", "channel.rs"]),
     ("stream_scope", &[".gpu does not include another PE", "channel.rs"]),
     ("stream_acquire", &["an acquire fence", "channel.rs"]),
-    // The known races are real ones, so that no excuse outlives its need.
+    // The known race is a real one, so its excuse has not outlived its need.
     ("close_after_pull", &["a release fence", "round.rs"]),
     ("stream_close_after_pull", &["a release fence", "channel.rs"]),
-    ("spare_bytes", &[]),
 ];
 
 pub fn cases() -> Vec<Trial> {
@@ -101,8 +100,7 @@ pub fn cases() -> Vec<Trial> {
                     ("SYMHEAP_MAX_BLOCKS", if name.starts_with("stream") { "1" } else { "" }),
                 ];
                 let outcome = checked(small("mutation", name, pes).envs(settings), seed);
-                // A host collective's race may be only a warning.
-                let outcome = if name == "spare_bytes" { outcome } else { outcome.ended_with(1) };
+                let outcome = outcome.ended_with(1);
                 outcome.said_all(&[&["data race"], &[&["missing: "], missing].concat()]);
             }
         }));
@@ -160,11 +158,12 @@ fn unseen() {
 
 /// Whether two streams share a staging buffer depends on the schedule.
 fn staging_reuse() {
-    let mut job = small("mutation", "staging_reuse", Pes::Threads(2));
+    let mut job = small("mutation", "staging_release", Pes::Threads(2));
     job.env("SYMHEAP_ALGORITHM", "staged");
     assert!(
         (0..8).any(|seed| checked(&mut job, Some(seed)).output.contains("library's own buffers"))
     );
     let mut job = small("right", "two_teams", Pes::Threads(2));
-    checked(job.env("SYMHEAP_ALGORITHM", "staged"), None).assert_clean();
+    job.env("SYMHEAP_ALGORITHM", "staged");
+    (0..8).for_each(|seed| checked(&mut job, Some(seed)).assert_clean());
 }

@@ -48,7 +48,6 @@ impl Pe {
             // SAFETY: the segment is open as far as the teams' states, and no kernel uses it yet.
             unsafe {
                 host_copy(segment, header.as_ptr() as usize, header.len());
-                host_zero(segment + abi::STAGING_LOCKS, abi::STAGING - abi::STAGING_LOCKS);
                 (0..teams).for_each(|index| reset_team(segment, index));
             }
             let (rank, pes) = (job.local_rank(self.me), job.local_pes().len());

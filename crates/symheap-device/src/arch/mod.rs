@@ -108,23 +108,6 @@ pub enum Fence {
     Sequential,
 }
 
-/// A race of the library by PTX's definition, which is harmless on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KnownRace {
-    /// The next flag closes a collective whose members have only read from each other. It has no fence,
-    /// since they have used what they read.
-    CloseAfterPull,
-    /// The staging buffer at this address is returned with no fence, for the same reason.
-    StagingReuse(usize),
-    /// The next load is of a whole aligned unit, but the bytes outside its source are discarded.
-    SpareBytes {
-        /// The unit's offset in the source, which may be negative.
-        offset: i32,
-        /// The size of the source.
-        bytes: u32,
-    },
-}
-
 coded! {
     /// The operation of an atomic.
     AmoOp {

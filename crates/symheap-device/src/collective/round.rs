@@ -9,7 +9,7 @@ use core::panic::Location;
 use super::Digest;
 use super::members::{BATCH, Members, each};
 use crate::abi::{self, Awaited, Fault, Topic};
-use crate::arch::{self, Bits, Fence, Global, KnownRace, Load, Ordered, Relaxed, Store, own};
+use crate::arch::{self, Bits, Fence, Global, Load, Ordered, Relaxed, Store, own};
 use crate::fault::{self, Site, require};
 use crate::observe::Traffic;
 use crate::poll::{self, WaitSite};
@@ -85,7 +85,7 @@ impl Round {
     #[inline(always)]
     pub fn close(&mut self, have_written: bool) {
         if !have_written {
-            arch::excuse(KnownRace::CloseAfterPull);
+            arch::excuse_close_after_pull();
         }
         self.await_peers::<false>(self.send_header(have_written));
         if have_written && self.partner() < self.members.count {

@@ -6,7 +6,7 @@
 //! they have taken. If they differ, all use the second program, which stages all data.
 
 use super::argument::{Argument, field};
-use super::channel::{Channel, Channels, lane, thread_rank, threads};
+use super::channel::{Channel, Channels, thread_rank, threads};
 use super::counts::{Counts, Lengths};
 use super::operator::Reduction;
 use super::pool;
@@ -14,7 +14,7 @@ use super::program::{Column, Ending, Program, Schedule, wrap};
 use super::table::{Opening, Table};
 use super::unit::ROW;
 use crate::abi::Handle;
-use crate::arch::{KnownRace, WARP};
+use crate::arch::WARP;
 use crate::{Param, Pe, arch, thread};
 
 /// The argument of a launch of the kernel for large calls.
@@ -150,7 +150,7 @@ impl Argument<Bulk> {
                 let steps = leads() && round != 0 && !(is_ending && ending == Ending::Nothing);
                 if steps {
                     if is_ending && ending == Ending::Step {
-                        arch::excuse(KnownRace::CloseAfterPull);
+                        arch::excuse_close_after_pull();
                     }
                     channel.send_headers(!is_ending || ending == Ending::FencedStep, |_| [0; 2]);
                 }
@@ -193,7 +193,7 @@ impl Argument<Bulk> {
                 thread::sync_block();
             }
             if leads() {
-                pool::give_back(handle, table.opening().buffer);
+                pool::give_back(&channel, table.opening().buffer, self.schedule(mode).slots != 0);
                 channel.close(false);
             }
         }
@@ -219,24 +219,16 @@ impl Argument<Bulk> {
     /// The counts are aligned and in global memory, and all members have the channel.
     #[inline(always)]
     unsafe fn open(self, channel: &mut Channel, table: Table, blocks: u32) {
-        let (handle, index, is_equal) = (
-            channel.handle,
-            channel.index,
-            field!(self, Bulk.counts).get().lengths == Lengths::Equal,
-        );
+        let (index, is_equal) =
+            (channel.index, field!(self, Bulk.counts).get().lengths == Lengths::Equal);
         let mut span = 0;
         // SAFETY: all members have the channel.
         unsafe { channel.open() };
         // A receive may be posted long before its send, so a call of unequal parts takes its staging
         // buffer only once all members have come.
-        let try_first = || {
-            if lane() == 0 {
-                pool::try_take(handle, index, field!(self, Bulk.buffers).get())
-            } else {
-                0
-            }
-        };
-        let mut first_try = if is_equal { try_first() } else { 0 };
+        let try_first =
+            |channel: &Channel| pool::try_take(channel, index, field!(self, Bulk.buffers).get());
+        let mut first_try = if is_equal { try_first(channel) } else { 0 };
         let claimed = channel.claim();
         if !is_equal {
             // SAFETY: the counts are aligned and in global memory.
@@ -245,14 +237,12 @@ impl Argument<Bulk> {
                 blocks,
             );
             channel.end_step();
-            first_try = try_first();
+            first_try = try_first(channel);
         }
-        let buffer = arch::shuffle(
-            pool::take(handle, first_try, [index, blocks], field!(self, Bulk.buffers).get()),
-            0,
-        );
+        let (buffer, has_acquired) =
+            pool::take(channel, first_try, blocks, field!(self, Bulk.buffers).get());
         let [first, second] = field!(self, Bulk.presumed).get();
-        channel.send_headers(false, |rank| {
+        channel.send_headers(has_acquired, |rank| {
             let place = if is_equal { 0 } else { table.get(Column::RecvOffset, rank) as u64 };
             [first | u64::from(buffer) << OFFSET_BITS, second + place]
         });

@@ -11,12 +11,15 @@
 //! | 12 | in a first channel, the count of blocks that have finished |
 //! | 128 | two headers for each member |
 //! | after those | the packets of even and of odd epochs |
+//!
+//! Only the channel's own PE uses the words before the headers. They stay in its GPU's control block
+//! even if the rest is in host memory, where each access would cross the bus.
 
 use core::panic::Location;
 
 use super::argument::Argument;
 use crate::abi::{self, Awaited, Call, CollectiveArgs, Fault, Handle, Topic};
-use crate::arch::{self, Bits, Fence, Load, Ordered, Relaxed, Store, WARP, own};
+use crate::arch::{self, Bits, Fence, Load, Relaxed, Store, WARP, own};
 use crate::collective::{Digest, Members};
 use crate::poll::{self, WaitSite};
 use crate::{Team, fault};
@@ -37,6 +40,9 @@ pub struct Channels {
     pub theirs: u32,
     /// The size of a channel.
     pub bytes: u32,
+    /// The [high half](Self::home) of the address of the control block in the GPU's memory. In a
+    /// staged team, the launch's handle names a copy in host memory.
+    pub home: u32,
     /// Whether each block adds itself to the count at [`FINISHED`](Self::FINISHED). A call on
     /// another stream waits for that count.
     pub is_counted: bool,
@@ -53,6 +59,12 @@ pub struct Channels {
 impl Channels {
     /// The offset in the first channel of its count of finished blocks.
     pub const FINISHED: usize = 12;
+
+    /// The short form of a control block's address. With it, all that locates a channel's epochs fits
+    /// the first cache line of the kernel's argument, and a second miss would add 0.1 us to a call.
+    pub fn home(control: usize) -> u32 {
+        (control / abi::SEGMENT_ALIGN) as u32
+    }
 
     /// The size of the headers and all before them, in a channel of `members`.
     #[inline(always)]
@@ -154,7 +166,7 @@ impl Channel {
     /// All members have the channel, and zeroed it before its first use.
     #[inline(always)]
     pub unsafe fn open(&mut self) {
-        let at = self.own(0);
+        let at = self.private();
         arch::await_earlier_grids();
         // SAFETY: a channel begins with its epochs. They change only after a barrier of the block.
         let stored = unsafe { Relaxed::load::<u64>(at) }.0[0];
@@ -197,6 +209,18 @@ impl Channel {
         self.handle.control() | (self.of().own + self.index * self.of().bytes + offset) as usize
     }
 
+    /// The address of `offset` in the control block in the GPU's memory.
+    #[inline(always)]
+    pub fn at_home(&self, offset: u32) -> usize {
+        self.of().home as usize * abi::SEGMENT_ALIGN + offset as usize
+    }
+
+    /// The address of the words that only this PE uses.
+    #[inline(always)]
+    pub fn private(&self) -> usize {
+        self.at_home(self.of().own + self.index * self.of().bytes)
+    }
+
     /// This PE's address for the place where member `rank` has `offset` of its channel.
     #[inline(always)]
     pub fn as_on(&self, rank: u32, offset: u32) -> usize {
@@ -231,7 +255,7 @@ impl Channel {
         }
         // Epoch 0 is never used, so its distance from the first marks a channel that is in use.
         // SAFETY: the word is in the channel.
-        [expected, unsafe { own::swap(self.own(0) + CLAIM, abi::FIRST_EPOCH.wrapping_neg()) }]
+        [expected, unsafe { own::swap(self.private() + CLAIM, abi::FIRST_EPOCH.wrapping_neg()) }]
     }
 
     /// Ends the job if another launch has used the channel since this one read its epochs.
@@ -303,8 +327,8 @@ impl Channel {
                 },
             );
             if ORDERED {
-                // SAFETY: as above. Loading the header again costs less than a fence before sm_90.
-                unsafe { Ordered::load::<u64>(at) };
+                // SAFETY: as above.
+                unsafe { arch::acquire_from(at) };
             }
             self.check(rank, low as u32);
             take(rank, [low >> 32 | (high & 0xffff) << 32, high >> 16]);
@@ -358,13 +382,10 @@ impl Channel {
         if lane() == 0 {
             // SAFETY: the words are in the channel, which this block has claimed, and in the first one.
             unsafe {
-                Relaxed::store::<u64>(self.own(0), (epoch | packets << 32).into());
-                Relaxed::store::<u32>(self.own(0) + CLAIM, epoch.into());
+                Relaxed::store::<u64>(self.private(), (epoch | packets << 32).into());
+                Relaxed::store::<u32>(self.private() + CLAIM, epoch.into());
                 if self.of().is_counted {
-                    own::add_release(
-                        self.handle.control() + self.of().own as usize + Channels::FINISHED,
-                        1,
-                    );
+                    own::add_release(self.at_home(self.of().own) + Channels::FINISHED, 1);
                 }
             }
         }

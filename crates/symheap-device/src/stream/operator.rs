@@ -158,6 +158,25 @@ impl Reduction {
         }
     }
 
+    /// Adds the elements of `word` to `total`.
+    #[inline(always)]
+    pub(super) fn add_word(self, total: &mut Total, word: u64) {
+        if self.is_float_sum() {
+            self.for_each_float(
+                #[inline(always)]
+                |op| *total = op.combine(*total, op.widen(word.into())),
+            )
+        } else {
+            *total = self.pinned().combine(*total, self.pinned().widen(word.into()))
+        }
+    }
+
+    /// The result of a `total` of words.
+    #[inline(always)]
+    pub(super) fn word_of(self, total: Total) -> u64 {
+        self.narrow(self.divide(total)).0[0]
+    }
+
     /// The same reduction, whose cases are not worked out ahead of a loop. That would take a register
     /// for each.
     #[inline(always)]

@@ -2,45 +2,72 @@
 //!
 //! A block takes one for the length of a call. It never waits for one, since the holder may be
 //! waiting for a peer. If a member finds none, all use their channel's much smaller scratch.
+//!
+//! A free buffer's lock word names the channel that held it last. The calls on one channel are
+//! ordered anyway, so a block needs a fence only if the buffer comes from another.
 
-use super::channel::lane;
+use super::channel::{Channel, lane};
 use crate::abi::{self, Handle};
-use crate::arch::{self, KnownRace, Relaxed, Store, own};
+use crate::arch::{self, Fence, own};
 
 /// Stands for no buffer.
 pub const NONE: u32 = 0xff;
 const _: () = assert!(abi::STAGING_BUFFERS <= NONE as usize);
+/// The lock word of a buffer that is in use.
+const TAKEN: u32 = 1;
 
-/// Tries to take buffer `number` of `count`, and returns 0 if that worked. The last holder has
-/// finished with the buffer, and its old contents are not read, so no ordering is needed.
+/// In one warp, tries to take buffer `number` of `count`. Returns what [`take`] needs, so that nothing
+/// waits for the answer until then.
 #[inline(always)]
-pub fn try_take(handle: Handle, number: u32, count: u32) -> u32 {
-    // SAFETY: the control block has a lock word for each buffer.
-    if number < count { unsafe { own::swap(lock_of(handle, number), 1) } } else { 1 }
+pub fn try_take(channel: &Channel, number: u32, count: u32) -> u32 {
+    match (lane(), number < count) {
+        // SAFETY: the control block has a lock word for each buffer.
+        (0, true) => unsafe { own::swap(lock_of(channel, number), TAKEN) },
+        (0, false) => TAKEN,
+        _ => 0,
+    }
 }
 
-/// Takes a buffer for block `index` of `blocks`, given the result of its try for buffer `index`.
-/// Returns its number or [`NONE`].
+/// In one warp, takes a buffer for a block of `blocks`, given the result of its try for the buffer of
+/// its own number. Returns the buffer or [`NONE`], and whether the warp has acquired another channel's
+/// accesses to it, which it must release to the peers.
 #[inline(always)]
-pub fn take(handle: Handle, first_try: u32, [index, blocks]: [u32; 2], count: u32) -> u32 {
-    let (mut number, mut was_taken) = (index, first_try);
-    while was_taken != 0 && number < count {
+pub fn take(channel: &Channel, first_try: u32, blocks: u32, count: u32) -> (u32, bool) {
+    let (mut number, mut found) = (channel.index, first_try);
+    while found == TAKEN && number < count {
         core::hint::cold_path();
         number += blocks;
-        was_taken = try_take(handle, number, count);
+        found = try_take(channel, number, count);
     }
-    if was_taken == 0 { number } else { NONE }
+    let (number, found) = (arch::shuffle(number, 0), arch::shuffle(found, 0));
+    let acquires = found != TAKEN && found != name(channel);
+    if acquires {
+        arch::fence(Fence::Acquire);
+        arch::sync_warp();
+    }
+    (if found == TAKEN { NONE } else { number }, acquires)
 }
 
-/// Gives a buffer back, in one warp. All that was read from it has been used, so no fence is needed.
+/// In one warp, gives a buffer back. An atomic passes on what earlier holders have released, so a
+/// block releases only if the buffer `was_used`.
 #[inline(always)]
-pub fn give_back(handle: Handle, number: u32) {
+pub fn give_back(channel: &Channel, number: u32, was_used: bool) {
     if number != NONE && lane() == 0 {
-        arch::after_used_loads();
-        arch::excuse(KnownRace::StagingReuse(address(handle, number)));
+        let lock = lock_of(channel, number);
         // SAFETY: the control block has a lock word for each buffer.
-        unsafe { Relaxed::store::<u32>(lock_of(handle, number), 0.into()) }
+        unsafe {
+            if was_used {
+                own::add_release(lock, name(channel) - TAKEN);
+            } else {
+                own::add(lock, name(channel) - TAKEN);
+            }
+        }
     }
+}
+
+#[inline(always)]
+fn name(channel: &Channel) -> u32 {
+    channel.private() as u32
 }
 
 /// This PE's address of buffer `number`.
@@ -50,6 +77,6 @@ pub fn address(handle: Handle, number: u32) -> usize {
 }
 
 #[inline(always)]
-fn lock_of(handle: Handle, number: u32) -> usize {
-    handle.control() | (abi::STAGING_LOCKS as u32 + 32 * number) as usize
+fn lock_of(channel: &Channel, number: u32) -> usize {
+    channel.at_home(abi::STAGING_LOCKS as u32 + 32 * number)
 }

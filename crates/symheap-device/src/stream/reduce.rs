@@ -4,8 +4,8 @@ use super::channel::{lane, thread_rank, threads};
 use super::operator::{BATCH, Reduction, Spread};
 use super::stage::Listed;
 use super::table::{List, Table};
-use super::unit::{LINE, UNIT, realign, row_bytes, store_word};
-use crate::arch::{self, Bits, Global, KnownRace, Load, Store, Streamed, WARP};
+use super::unit::{LINE, Split, UNIT, load_word, realign, row_bytes, store_word};
+use crate::arch::{self, Bits, Global, Load, Store, Streamed, WARP};
 
 /// The fast path of [`general`], for sums of floats. Unless it is `RAGGED`, all addresses and the size
 /// are multiples of 16.
@@ -52,10 +52,10 @@ unsafe fn sum_tiles<const RAGGED: bool, const ROWS: usize>(
             let mut units = [op.neutral(); BATCH];
             unroll!(k in [0 1 2 3 4 5 6 7] {
                 let (source, distance) = (done + k as u32 % width, k as u32 / width * row);
-                if holds_some(first.wrapping_add(distance), bytes) && (ROWS > 1 || source < sources) {
+                if is_within(first.wrapping_add(distance), bytes) && (ROWS > 1 || source < sources) {
                     let at = at(List::From, source, first).wrapping_add(distance as usize);
-                    // SAFETY: the unit is aligned, and holds some bytes of its source.
-                    units[k] = unsafe { load_unit(at, first.wrapping_add(distance), bytes) };
+                    // SAFETY: the unit is aligned, and within its source.
+                    units[k] = unsafe { Streamed::load::<Bits>(at) };
                 }
             });
             op.sum(&mut units, &mut total, ROWS > 1);
@@ -70,9 +70,8 @@ unsafe fn sum_tiles<const RAGGED: bool, const ROWS: usize>(
             results = results.map(|result| realign(result, skew, lane()));
         }
         let (writes, mut target) = (lane() * UNIT < row, 0);
-        let is_whole = |k: usize| {
-            writes && offset.wrapping_add(k as u32 * row) < bytes.saturating_sub(UNIT - 1)
-        };
+        let is_whole =
+            |k: usize| writes && is_in_body(first.wrapping_add(k as u32 * row), skew, bytes);
         while target < table.stage(stage).copies {
             let to = at(List::To, target, offset);
             unroll!(k in [0 1 2 3] {
@@ -82,20 +81,6 @@ unsafe fn sum_tiles<const RAGGED: bool, const ROWS: usize>(
                 }
             });
             target = arch::opaque(target + 1);
-        }
-        if RAGGED && writes && !(is_whole(0) && is_whole(ROWS - 1)) {
-            let mut k = 0;
-            while k < ROWS {
-                if !is_whole(k) {
-                    let offset = offset.wrapping_add(k as u32 * row) as i32;
-                    // SAFETY: the targets are in global memory.
-                    unsafe {
-                        write_partly(table, stage, 0..table.stage(stage).copies, offset, results[0])
-                    };
-                }
-                results = core::array::from_fn(|k| results[(k + 1) % ROWS]);
-                k = arch::opaque(k as u32 + 1) as usize;
-            }
         }
         start = start.wrapping_add(threads() / WARP * ROWS as u32 * row);
     }
@@ -108,32 +93,28 @@ fn skew(table: Table, stage: u32) -> u32 {
         % UNIT
 }
 
-/// Whether the unit at `offset`, which may have wrapped around, holds some of the first `bytes`.
+/// Whether the unit at `offset`, which may have wrapped around, lies within the first `bytes`.
 #[inline(always)]
-fn holds_some(offset: u32, bytes: u32) -> bool {
-    offset.wrapping_add(UNIT - 1) < bytes + (UNIT - 1)
+fn is_within(offset: u32, bytes: u32) -> bool {
+    offset < bytes.saturating_sub(UNIT - 1)
 }
 
-/// Loads the unit at `at`, which has `offset` in a source of `bytes`.
-///
-/// # Safety
-/// The unit is aligned, in global memory, and [holds some](holds_some) of the source.
+/// Whether the result that begins `skew` bytes into the sources' unit at `offset` is in the body of
+/// their [`Split`]. With a skew, it needs the next unit too.
 #[inline(always)]
-unsafe fn load_unit(at: usize, offset: u32, bytes: u32) -> Bits {
-    arch::excuse(KnownRace::SpareBytes { offset: offset as i32, bytes });
-    // SAFETY: a unit with a byte of the source is in the same page as that byte.
-    unsafe { Streamed::load::<Bits>(at) }
+fn is_in_body(offset: u32, skew: u32, bytes: u32) -> bool {
+    is_within(offset, if skew == 0 { bytes } else { bytes.saturating_sub(UNIT) })
 }
 
 /// Reduces the sources of `stage`, in their order, into each of its targets. A scan has a target for
-/// each source.
+/// each source. It leaves out the [`edges`].
 ///
 /// One thread handles an offset of all of them, so a source may be a target. A thread has a batch of
 /// loads in flight: one row of eight sources, or four rows if there are only two.
 ///
 /// # Safety
 /// All ranges are in global memory, and aligned for the dtype. The sources have the same alignment,
-/// and so have the targets. The aligned units that hold a source's ends are readable.
+/// and so have the targets.
 #[inline(always)]
 pub unsafe fn general(op: Reduction, table: Table, stage: u32) {
     let listed = |list, index| table.entry(stage, list, index);
@@ -151,25 +132,25 @@ pub unsafe fn general(op: Reduction, table: Table, stage: u32) {
         loop {
             let (Listed { bytes, sources, .. }, skew) = (table.stage(stage), skew());
             let (first, row) = (arch::opaque(offset as u32).wrapping_sub(skew), row_bytes(skew));
-            let is_wanted = |at: u32| holds_some(at, bytes);
+            let is_wanted = |at: u32| is_within(at, bytes);
             let at =
                 |index, at: u32| listed(List::From, index).wrapping_add_signed(at as i32 as isize);
             let mut units = [op.neutral(); BATCH];
-            // SAFETY: each unit is aligned, and holds some bytes of its source.
+            // SAFETY: each unit is aligned, and within its source.
             unsafe {
                 if is_pair() {
                     unroll!(k in [0 2 4 6] {
                         let offset = first.wrapping_add(k as u32 / 2 * row);
                         if is_wanted(offset) {
-                            units[k] = load_unit(at(0, offset), offset, bytes);
-                            units[k + 1] = load_unit(at(1, offset), offset, bytes);
+                            units[k] = Streamed::load::<Bits>(at(0, offset));
+                            units[k + 1] = Streamed::load::<Bits>(at(1, offset));
                         }
                     });
                 } else {
                     let count = if is_wanted(first) { batch().min(sources - done) } else { 0 };
                     unroll!(k in [0 1 2 3 4 5 6 7] {
                         if (k as u32) < count {
-                            units[k] = load_unit(at(done + k as u32, first), first, bytes);
+                            units[k] = Streamed::load::<Bits>(at(done + k as u32, first));
                         }
                     });
                 }
@@ -207,7 +188,7 @@ pub unsafe fn general(op: Reduction, table: Table, stage: u32) {
     }
 }
 
-/// Writes what lies within the `targets` of the warp's results in a `row` from this lane's `offset`.
+/// Writes what lies in the body of the `targets` of the warp's results in a `row` from this lane's `offset`.
 /// All lanes call this.
 ///
 /// # Safety
@@ -225,40 +206,69 @@ unsafe fn write(
     if skew != 0 {
         result = realign(result, skew, lane);
     }
-    if lane * UNIT >= row_bytes(skew) {
-    } else if offset >= 0 && offset + UNIT as i32 <= table.stage(stage).bytes as i32 {
+    let first = (offset as u32).wrapping_sub(skew);
+    if lane * UNIT < row_bytes(skew) && is_in_body(first, skew, table.stage(stage).bytes) {
         let at = |target| table.entry(stage, List::To, target) + offset as usize;
         // SAFETY: the unit is aligned, and within each target.
         targets.for_each(|target| unsafe { Global::store::<Bits>(at(target), result) });
-    } else {
-        // SAFETY: the targets are in global memory.
-        unsafe { write_partly(table, stage, targets, offset, result) }
     }
 }
 
-/// Writes the bytes of the unit at `offset` that lie within the `targets`, if any.
+/// Reduces the bytes before and after the body, for which an aligned load would leave the sources.
+/// A warp takes each word of them. The last warps go first, since they have the fewest tiles.
 ///
 /// # Safety
-/// The targets are in global memory.
+/// As for [`general`].
 #[inline(always)]
-unsafe fn write_partly(
-    table: Table,
-    stage: u32,
-    targets: core::ops::Range<u32>,
-    offset: i32,
-    unit: Bits,
-) {
-    let (mut half, left) = (0, table.stage(stage).bytes as i32 - offset);
-    while half < UNIT as i32 {
-        let (start, end) = (half.max(-offset), (half + 8).min(left));
-        if start < end {
-            let word = if half == 0 { unit.0[0] } else { unit.0[1] } >> (8 * (start - half));
-            for target in targets.clone() {
-                let at = table.entry(stage, List::To, target) + (offset + start) as usize;
-                // SAFETY: these bytes of the unit are within the target.
-                unsafe { store_word(at, (end - start) as u32, word) };
-            }
+pub unsafe fn edges(op: Reduction, table: Table, stage: u32) {
+    let mut word = (threads() - 1 - thread_rank()) / WARP;
+    while word < 2 * Split::MAX_EDGE / 8 {
+        let [to, from] = [List::To, List::From].map(|list| table.entry(stage, list, 0));
+        let bytes = table.stage(stage).bytes;
+        let Split { head, body, .. } = Split::new(to, from, bytes);
+        let (start, end) = if word % 2 == 0 { (0, head) } else { (head + body, bytes) };
+        let offset = start + word / 2 * 8;
+        if offset < end {
+            // SAFETY: these bytes are within all sources and targets.
+            unsafe { reduce_word(op, table, stage, offset as usize, (end - offset).min(8)) }
         }
-        half = arch::opaque(half as u32 + 8) as i32;
+        word += threads() / WARP;
+    }
+}
+
+/// Reduces up to 8 `bytes` at `offset`, with a lane for each source and each target. All lanes call this.
+///
+/// # Safety
+/// They are whole elements within all sources and targets, which are in global memory.
+#[inline(always)]
+unsafe fn reduce_word(op: Reduction, table: Table, stage: u32, offset: usize, bytes: u32) {
+    let at = |list, entry| table.entry(stage, list, entry) + offset;
+    let Listed { sources, copies, .. } = table.stage(stage);
+    let (mut total, mut word, mut result, mut source) = (op.start(), 0, 0, 0);
+    // SAFETY: the bytes are within each source and target.
+    unsafe {
+        while source < sources {
+            if source % WARP == 0 {
+                if source + lane() < sources {
+                    word = load_word(at(List::From, source + lane()), bytes);
+                }
+                // A target may be another lane's source.
+                arch::sync_warp();
+            }
+            let [low, high] = [word as u32, (word >> 32) as u32]
+                .map(|half| u64::from(arch::shuffle(half, source % WARP)));
+            op.add_word(&mut total, high << 32 | low);
+            let next = if op.is_scan() || source + 1 == sources { op.word_of(total) } else { 0 };
+            if op.is_scan() && lane() == source % WARP {
+                let prefix = if op.spread == Spread::Exclusive { result } else { next };
+                store_word(at(List::To, source), bytes, prefix);
+            }
+            (result, source) = (next, arch::opaque(source + 1));
+        }
+        let mut target = lane();
+        while target < copies && !op.is_scan() {
+            store_word(at(List::To, target), bytes, result);
+            target += WARP;
+        }
     }
 }

@@ -138,6 +138,12 @@ impl Argument<Bulk> {
     /// The listed sources have their data, and the listed targets are ready for it.
     #[inline(always)]
     pub(super) unsafe fn move_data<const REDUCE: bool>(self, table: Table, stage: u32) {
+        const HAS_EDGES: u32 = Listed::REDUCES | Listed::IS_RAGGED;
+        if REDUCE && table.stage(stage).flags & HAS_EDGES == HAS_EDGES {
+            core::hint::cold_path();
+            // SAFETY: the lists are valid, and the host has made their alignments agree.
+            unsafe { reduce::edges(field!(self, Bulk.reduction).get(), table, stage) }
+        }
         let (Listed { bytes, flags, .. }, op) =
             (table.stage(stage), field!(self, Bulk.reduction).get());
         let is_ragged = flags & Listed::IS_RAGGED != 0;

@@ -30,13 +30,16 @@ pub struct Split {
 }
 
 impl Split {
+    /// The most bytes on each side of the body.
+    pub const MAX_EDGE: u32 = 2 * UNIT;
+
     #[inline(always)]
     pub fn new(dst: usize, src: usize, bytes: u32) -> Self {
         let skew = (src as u32).wrapping_sub(dst as u32) % UNIT;
-        // The aligned loads around a skewed unit must stay within the source.
-        let margin = if skew == 0 { 0 } else { UNIT };
-        let head = ((dst as u32).wrapping_neg() % UNIT + margin).min(bytes);
-        let body = (bytes - head).saturating_sub(margin) / UNIT * UNIT;
+        // Both aligned loads around a skewed unit must stay within the source.
+        let (first, extra) = ((src as u32).wrapping_neg() % UNIT, if skew == 0 { 0 } else { UNIT });
+        let head = (first + skew).min(bytes);
+        let body = bytes.saturating_sub(first + extra) / UNIT * UNIT;
         let lead = if body == 0 { 0 } else { (dst as u32).wrapping_add(head) % LINE };
         Self { head, body, edges: bytes - body, lead, skew }
     }
@@ -175,7 +178,7 @@ mod tests {
     fn no_load_of_a_body_leaves_its_source() {
         for (dst, src, bytes) in (0..32 * 16 * 100).map(|i| (i % 32, 64 + i / 32 % 16, i / 512)) {
             let Split { head, body, edges, skew, .. } = Split::new(dst, src, bytes as u32);
-            assert!(body + edges == bytes as u32 && edges < 64);
+            assert!(body + edges == bytes as u32 && head.max(edges - head) <= Split::MAX_EDGE);
             let (first, extra) =
                 (src + head as usize - skew as usize, if skew == 0 { 0 } else { 16 });
             let is_inside = first >= src && first + (body + extra) as usize <= src + bytes;

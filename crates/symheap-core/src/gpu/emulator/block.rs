@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use corosensei::Yielder;
 use symheap_device::abi::emulated::{
-    self, Access, Divergence, KnownRace, Line as SourceLine, Operation, Pause, Put, ThreadPosition,
-    WARP,
+    self, Access, Divergence, Line as SourceLine, Operation, Pause, Put, ThreadPosition, WARP,
 };
 
 use super::held::Held;
@@ -169,9 +168,9 @@ impl emulated::Thread for Thread {
         self.with_races(|races| races.note_call(line));
     }
 
-    fn excuse(&self, race: KnownRace) {
-        if !mutation::unexcuses(race) {
-            self.with_races(|races| races.excuse(race));
+    fn excuse_close_after_pull(&self) {
+        if !mutation::unexcuses() {
+            self.with_races(|races| races.excuse_close_after_pull());
         }
     }
 

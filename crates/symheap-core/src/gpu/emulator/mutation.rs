@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use symheap_device::abi::emulated::{Instruction, KnownRace, Operation, Scope};
+use symheap_device::abi::emulated::{Instruction, Operation, Scope};
 
 /// A fault in the device library.
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +20,8 @@ pub enum Mutation {
         /// The scope to narrow them to. With none, they neither acquire nor release.
         scope: Option<Scope>,
     },
-    /// The known races that this function picks are not excused.
-    Unexcuse(fn(KnownRace) -> bool),
+    /// The library's known race is not excused.
+    Unexcuse,
     /// Lanes in lockstep do not take turns at holding a lock.
     SkipTurns,
 }
@@ -51,8 +51,8 @@ pub fn weaken(operation: Operation) -> Operation {
     }
 }
 
-pub fn unexcuses(race: KnownRace) -> bool {
-    matches!(MUTATION.get(), Some(Mutation::Unexcuse(picks)) if picks(race))
+pub fn unexcuses() -> bool {
+    matches!(MUTATION.get(), Some(Mutation::Unexcuse))
 }
 
 pub fn skips_turns() -> bool {

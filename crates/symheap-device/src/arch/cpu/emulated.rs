@@ -9,7 +9,6 @@ pub use super::operation::{Instruction, Operation, Scope};
 use crate::Dim3;
 use crate::abi::Handle;
 use crate::arch::Bits;
-pub use crate::arch::KnownRace;
 
 /// Threads in a full warp.
 pub const WARP: usize = crate::arch::WARP as usize;
@@ -168,8 +167,8 @@ pub trait Thread {
     fn check(&self, operation: Operation, perform: &mut dyn FnMut());
     /// Tells the race detector that the thread is in the call that the kernel made at `line`.
     fn note_call(&self, line: Line);
-    /// Tells the race detector that the thread is about to take part in a known race.
-    fn excuse(&self, race: KnownRace);
+    /// Tells the race detector that the thread is about to take part in the library's known race.
+    fn excuse_close_after_pull(&self);
     /// In lockstep, returns once the lane may pass `point`.
     fn diverge(&self, point: Divergence);
 }

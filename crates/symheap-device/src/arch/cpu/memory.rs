@@ -10,8 +10,8 @@ use super::emulated::{
 };
 use super::operation::{Opcode, is_watched};
 use crate::arch::{
-    AmoOp, Bits, Const, Fence, Generic, Global, KnownRace, Load, Ordered, Passing, Relaxed, Shared,
-    Store, Streamed, unit,
+    AmoOp, Bits, Const, Fence, Generic, Global, Load, Ordered, Passing, Relaxed, Shared, Store,
+    Streamed, unit,
 };
 use crate::element::DataType;
 
@@ -176,6 +176,17 @@ pub fn fence(order: Fence) {
     );
 }
 
+/// Acquires from the word at `at`, which the thread has just read.
+///
+/// # Safety
+/// `at` is an aligned 8-byte word of a heap.
+#[inline(always)]
+#[track_caller]
+pub unsafe fn acquire_from(at: usize) {
+    // SAFETY: the word is aligned and mapped.
+    unsafe { Ordered::load::<u64>(at) };
+}
+
 /// Orders later stores after earlier loads.
 #[inline]
 pub fn after_used_loads() {
@@ -183,8 +194,8 @@ pub fn after_used_loads() {
 }
 
 #[inline]
-pub fn excuse(race: KnownRace) {
-    tell(&FINDS_RACES, move |thread| thread.excuse(race));
+pub fn excuse_close_after_pull() {
+    tell(&FINDS_RACES, |thread| thread.excuse_close_after_pull());
 }
 
 #[inline]
@@ -295,7 +306,7 @@ pub unsafe fn add_release(at: usize, value: u64) {
 
 /// Atomics on control block words that only this PE's kernels use.
 pub mod own {
-    use super::Instruction::{Atomic, Load};
+    use super::Instruction::{Atomic, Load, Reduction};
     use super::Scope::Gpu;
     use super::{Acquire, AtomicU32, AtomicU64, Opcode, Ordering, Release, deliver};
 
@@ -335,6 +346,19 @@ pub mod own {
         let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
         let opcode = Opcode { releases: true, ..Opcode::relaxed(Atomic, Gpu) };
         opcode.run(at, 4, move || word.fetch_add(value, Release))
+    }
+
+    /// Adds, with no ordering, and without waiting for the word.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
+    #[inline]
+    #[track_caller]
+    pub unsafe fn add(at: usize, value: u32) {
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
+        let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
+        Opcode::relaxed(Reduction, Gpu)
+            .run(at, 4, move || word.fetch_add(value, Ordering::Relaxed));
     }
 
     /// Adds, with no ordering.

@@ -193,6 +193,18 @@ pub mod own {
         old
     }
 
+    /// Adds, with no ordering, and without waiting for the word.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
+    #[inline(always)]
+    pub unsafe fn add(at: usize, value: u32) {
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
+        unsafe {
+            asm!("red.relaxed.gpu.global.add.u32 [{}], {}; // own", in(reg64) at, in(reg32) value)
+        }
+    }
+
     /// Adds, with no ordering.
     ///
     /// # Safety

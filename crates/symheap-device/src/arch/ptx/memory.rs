@@ -102,9 +102,27 @@ pub fn fence(order: Fence) {
     }
 }
 
-/// Tells the emulator's race detector that the calling thread is about to take part in `_race`.
+/// Acquires from the word at `at`, which the thread has just read. Loading it again costs less than
+/// a fence before sm_90.
+///
+/// # Safety
+/// `at` is an aligned 8-byte word in global memory.
 #[inline(always)]
-pub fn excuse(_race: crate::arch::KnownRace) {}
+pub unsafe fn acquire_from(at: usize) {
+    // SAFETY: the word is aligned and in global memory.
+    unsafe {
+        asm!(
+            "ld.acquire.sys.global.u64 {}, [{}]; // sm_90: fence.acquire.sys;",
+            out(reg64) _, in(reg64) at,
+        );
+    }
+}
+
+/// Tells the emulator's race detector that the next flag closes a collective whose members have only
+/// read from each other. It has no fence, since they have used what they read. That is the library's one
+/// race by PTX's definition.
+#[inline(always)]
+pub fn excuse_close_after_pull() {}
 
 /// Tells the emulator's race detector the line of the kernel's current call.
 #[inline(always)]

@@ -95,10 +95,6 @@ impl Cell {
             .unwrap_or(0)] = new;
         race
     }
-
-    pub fn forget(&mut self, is_over: impl Fn(&Record) -> bool) {
-        self.0.iter_mut().filter(|old| old.mask != 0 && is_over(old)).for_each(|old| old.mask = 0);
-    }
 }
 
 /// The shadow of one page.

@@ -9,15 +9,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use symheap_device::abi::emulated::{Instruction, KnownRace, Line, Operation, Pause, Scope};
-use symheap_device::abi::{ALLOCATION_TABLE, STAGING_BYTES, STAGING_LOCKS};
+use symheap_device::abi::emulated::{Instruction, Line, Operation, Pause, Scope};
+use symheap_device::abi::{ALLOCATION_TABLE, STAGING_LOCKS};
 
 use super::Detector;
 use super::clock::{Agent, Clock, Entry, Time};
 use super::flag::{Flag, Release};
 use super::log::{Clocks, Position};
 use super::report::{Memory, Race, Sighting};
-use super::shadow::{self, GRAIN, PAGE, Record, cells};
+use super::shadow::{self, GRAIN, Record, cells};
 use super::sites::{Lines, Site, in_library};
 use super::stream::Submission;
 
@@ -210,8 +210,6 @@ pub struct ThreadState {
     released: BTreeMap<usize, Release>,
     /// Whether its next strong write excuses the reads in its past.
     excuses_reads: bool,
-    /// The bytes of its next load that it will use, if not all.
-    used: Option<Range<usize>>,
     /// Whether it is writing a wait record. Whether it does so depends on timing, so the loads and the
     /// fence in there do not count.
     is_in_wait_record: bool,
@@ -232,7 +230,6 @@ impl ThreadState {
             unshared: None,
             released: BTreeMap::new(),
             excuses_reads: false,
-            used: None,
             is_in_wait_record: false,
             call: launch.submission.call,
         }
@@ -245,25 +242,8 @@ impl ThreadState {
         }
     }
 
-    pub fn excuse(&mut self, race: KnownRace) {
-        let detector = self.block.launch.detector();
-        match race {
-            KnownRace::CloseAfterPull => self.excuses_reads = true,
-            KnownRace::SpareBytes { offset, bytes } => {
-                let [start, end] = [0, i64::from(bytes)].map(|at| (at - i64::from(offset)).max(0));
-                self.used = Some(start as usize..end as usize);
-            }
-            // Only the accesses that the holder knows to be over are forgotten.
-            KnownRace::StagingReuse(at) => {
-                let start = at - detector.window;
-                for at in (start..start + STAGING_BYTES).step_by(PAGE) {
-                    detector.with_page(at, false, |mut page| {
-                        cells(at, PAGE)
-                            .for_each(|(at, _)| page.cell(at).forget(|old| self.follows(old)));
-                    });
-                }
-            }
-        }
+    pub fn excuse_close_after_pull(&mut self) {
+        self.excuses_reads = true;
     }
 
     /// Arrives at a barrier. Returns what [`leave`](Self::leave) takes.
@@ -379,15 +359,11 @@ impl ThreadState {
     /// `in_shared` gives the offset of an address in the block's shared memory.
     pub fn check(
         &mut self,
-        mut operation: Operation,
+        operation: Operation,
         in_shared: impl Fn(usize) -> Option<usize>,
         mut perform: Option<&mut dyn FnMut()>,
     ) -> Option<Delayed> {
         let launch = &Rc::clone(&self.block.launch);
-        if let Some(Range { start, end }) = self.used.take() {
-            (operation.at, operation.bytes) =
-                (operation.at + start, end.min(operation.bytes) - start);
-        }
         let (detector, Operation { instruction, scope, at, .. }) = (launch.detector(), operation);
         let mut delayed = None;
         if launch.job_header.contains(&at) {

@@ -5,7 +5,7 @@ use symheap_device::abi::{
     Work,
 };
 
-use super::plan::{self, Plan, Shape};
+use super::plan::{self, Plan};
 use super::program::{fit, spare_the_cache};
 use super::select::{Choice, Situation, select};
 use super::{Linked, StreamCall, packets};
@@ -191,14 +191,7 @@ fn of_equal_parts(
     [span, room]: [usize; 2],
     offsets: [Option<u64>; 2],
 ) -> Bulk {
-    // The end of an allocation is no obstacle to a GPU, but it is to Compute Sanitizer.
-    let has_slack = || {
-        let owner = plan.index(plan.owners).unwrap_or(0);
-        let end = plan.src + owner as usize * plan.src_step + plan.len(owner);
-        plan.shape == Shape::Exchange || end.is_multiple_of(16) || gpu.backend.knows(end | 15)
-    };
-    let (has_slack, reaches) = (has_slack(), plan.reaches());
-    let second = plan.staged([0; 2], has_slack);
+    let (second, reaches) = (plan.staged([0; 2]), plan.reaches());
     let needed = [0, 1].map(|i| if reaches[i] { offsets[i] } else { Some(0) });
     // Staged data keeps the alignment of the buffers, if a slot has room to spare.
     let is_roomy = room >= 1024 * second.schedule.slots as usize && plan.gaps == [0; 2];
@@ -207,7 +200,7 @@ fn of_equal_parts(
         // An offset in the segment is never as small as a skew.
         [Some(dst), Some(src)] => (plan.direct(), [dst, src], 0),
         _ if skews == [0; 2] => (second, [0; 2], 0),
-        _ => (plan.staged(skews, has_slack), skews.map(|skew| skew as u64), 128),
+        _ => (plan.staged(skews), skews.map(|skew| skew as u64), 128),
     };
     Bulk { presumed, ..bulk(gpu, channels, plan, [first, second], [span, room, margin]) }
 }
@@ -254,6 +247,7 @@ pub unsafe fn reduce_between_steps(
     };
     let channels = Channels {
         team,
+        home: Channels::home(gpu.heap.segment),
         own: 0,
         theirs: 0,
         bytes: 0,

@@ -57,6 +57,7 @@ impl StreamCall<'_> {
         let first = (self.state() + abi::STREAM_CHANNELS) as u32;
         let channels = Channels {
             team: pe.team_on_device(team, true)?,
+            home: Channels::home(gpu.heap.segment),
             own: first,
             theirs: first,
             bytes: (ROOM / blocks / 256 * 256) as u32,
@@ -128,10 +129,7 @@ impl StreamCall<'_> {
         let Self { pe, team, queue, .. } = *self;
         let stream = (!queue.is_capturing()?).then(|| queue.id()).transpose()?;
         let (mut orders, streams) = (lock(&team.stream_orders), &pe.teams.numbers.streams);
-        let (control, handle) = match self.staging(gpu) {
-            Some(staging) => (staging.segment, staging.handle),
-            None => (gpu.heap.segment, gpu.builtin_handle()),
-        };
+        let handle = self.staging(gpu).map_or(gpu.builtin_handle(), |staging| staging.handle);
         // SAFETY: the team is linked, so the counts are mapped, and launches that are already queued
         // bring them to the values awaited. The rest is this function's requirement.
         let enqueue = || unsafe {
@@ -145,7 +143,7 @@ impl StreamCall<'_> {
                 }
                 if order.last_stream.is_some_and(|last| Some(last) != stream) {
                     queue.wait_for_word(
-                        control + first as usize + Channels::FINISHED,
+                        gpu.heap.segment + first as usize + Channels::FINISHED,
                         order.blocks,
                     )?;
                     starts_early = false;

@@ -83,6 +83,7 @@ impl StreamCall<'_> {
         let channels = Channels {
             // SAFETY: both are PEs of this node, which have reset the team's state.
             team: unsafe { device::Team::new((pes[0], to - from), 2, own_rank, index, [false; 2]) },
+            home: Channels::home(gpu.heap.segment),
             own: first(peer, sends),
             theirs: first(rank, !sends),
             bytes: channel_bytes as u32,

@@ -173,9 +173,8 @@ impl Plan {
     }
 
     /// The program that accesses no peer's buffer. Staged data that comes from a source, and that goes
-    /// to a destination, begins `skews` bytes into its slot. The aligned unit at the end of this
-    /// member's own part may be read if it `has_slack`.
-    pub fn staged(&self, [dst_skew, src_skew]: [usize; 2], has_slack: bool) -> Program {
+    /// to a destination, begins `skews` bytes into its slot.
+    pub fn staged(&self, [dst_skew, src_skew]: [usize; 2]) -> Program {
         let (Self { senders, owners, receivers, .. }, me) = (*self, Ranks::only(self.rank));
         let sender = self.index(senders).unwrap_or(0);
         // This member's own part is the last of a list, and skips the staging where it can.
@@ -221,7 +220,7 @@ impl Plan {
                 program(&[send, if send.is_some() { own } else { pull(0, false) }], 1, Ending::Step)
             }
             _ => {
-                let reads_own = self.own_src() % 16 == src_skew && has_slack;
+                let reads_own = self.own_src() % 16 == src_skew;
                 let send = self.copy(self.src_parts(), self.at_peers(owners, sender, src_skew));
                 let send = Some(Stage { skipped: last(owners, reads_own), ..send });
                 let own_entry = if reads_own { self.rank } else { NO_ENTRY };

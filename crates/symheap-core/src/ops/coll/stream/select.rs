@@ -17,6 +17,8 @@ const BYTES_PER_BLOCK: usize = 16 << 10;
 /// The most bytes that go over a link as packets. Their flags double the traffic, which beyond this
 /// takes longer on an NVLink than the fences that they save.
 const MAX_PACKET_BYTES: usize = 1 << 20;
+/// The same in a staged team, whose polling loads cross the bus and compete with the data.
+const MAX_STAGED_PACKET_BYTES: usize = 16 << 10;
 
 /// What the choice depends on besides the call.
 #[derive(Clone, Copy)]
@@ -65,7 +67,14 @@ pub fn select(call: &Collective, situation: Situation) -> Choice {
     rows.into_iter().find_map(in_packets).unwrap_or_else(|| {
         let algorithm =
             if wanted == Some(Staged) || whole.gaps != [0; 2] { Staged } else { Direct };
-        let plan = sliced.unwrap_or(whole);
+        // A hop through host memory takes long, and here slicing would spare the bus no bytes.
+        let stays_whole = topology.is_staged
+            && match call.pattern {
+                Broadcast { .. } => true,
+                Reduce(_) => members == 2,
+                _ => false,
+            };
+        let plan = sliced.filter(|_| !stays_whole).unwrap_or(whole);
         let blocks = match call.pattern {
             // The members of a collect do not know each other's sizes.
             Collect { .. } => topology.blocks,
@@ -84,7 +93,9 @@ fn in_packets(algorithm: StreamAlgorithm, plan: Plan, situation: Situation) -> O
     let blocks =
         packets.div_ceil(PACKETS_PER_BLOCK).max(plan.bytes.div_ceil(longest.max(1))).clamp(1, most);
     let span = plan.bytes.div_ceil(blocks).next_multiple_of(16);
-    let pays = situation.topology.is_shared || packets.saturating_mul(PAYLOAD) <= MAX_PACKET_BYTES;
+    let Topology { is_shared, is_staged, .. } = situation.topology;
+    let most_bytes = if is_staged { MAX_STAGED_PACKET_BYTES } else { MAX_PACKET_BYTES };
+    let pays = is_shared || packets.saturating_mul(PAYLOAD) <= most_bytes;
     (span <= longest && pays).then(|| Choice {
         algorithm,
         plan,
