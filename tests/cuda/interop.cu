@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(1024) await_peer(uint64_t *flag, int op) {
   __syncthreads();
 }
 
-// A signal from another node reaches the largest collective grid.
+// A signal from another node reaches the largest collective grid, and one that fills the GPU.
 void full_grid() {
   for (int op : {NVSHMEM_SIGNAL_SET, NVSHMEM_SIGNAL_ADD}) {
     uint64_t *flag = make<uint64_t>(1);
@@ -113,6 +113,13 @@ void full_grid() {
     int blocks = 0;
     CHECK(!nvshmemx_collective_launch_query_gridsize((void *)await_peer, 1024, args, 0, &blocks));
     CHECK(!nvshmemx_collective_launch((void *)await_peer, blocks, 1024, args, 0, stream));
+    CHECK(read(flag, 1)[0] == 3);
+    // This grid leaves no room for another block, if the PEs share the GPU.
+    int multiprocessors, each;
+    CUDA(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+    CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, await_peer, 1024, 0));
+    flag = make<uint64_t>(1);
+    await_peer<<<each * multiprocessors / pes, 1024, 0, stream>>>(flag, op);
     CHECK(read(flag, 1)[0] == 3);
   }
 }

@@ -208,7 +208,7 @@ impl<R: Route> Pe<R> {
                 if may_add_nothing {
                     poll::checkpoint(self.handle);
                 }
-                self.route_atomic(T::DTYPE, op, word, [value, expected], pe, perform)
+                self.route_atomic((T::DTYPE, op), fetch, word, [value, expected], pe, perform)
             }
         })
     }
@@ -222,8 +222,8 @@ impl<R: Route> Pe<R> {
     #[track_caller]
     pub(crate) unsafe fn route_atomic(
         self,
-        dtype: DataType,
-        op: AmoOp,
+        (dtype, op): (DataType, AmoOp),
+        fetches: bool,
         word: usize,
         [value, expected]: [u64; 2],
         pe: usize,
@@ -237,7 +237,7 @@ impl<R: Route> Pe<R> {
         // the peer's copy is one too.
         unsafe {
             with_path!(peer, or !is_plain && self.lacks_atomics(word, pe), |path| {
-                path.atomic(handle, dtype, op, [value, expected], perform)
+                path.atomic(handle, (dtype, op), fetches, [value, expected], perform)
             })
         }
     }

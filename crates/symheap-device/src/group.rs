@@ -6,7 +6,7 @@ use crate::abi::{self, Fault, Topic};
 use crate::arch::{self, Fence, own};
 use crate::fault::{Site, require};
 use crate::poll::{self, WaitSite};
-use crate::{Pe, Route, World, thread, warp};
+use crate::{Pe, Route, World, proxy, thread, warp};
 
 /// Which threads make a call together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,6 +155,7 @@ impl<R: Route> Group<R> {
         self.join();
         if self.rank() == 0 {
             arch::fence(kind);
+            proxy::order(self.pe.handle, matches!(kind, Fence::Sequential));
         }
         self.join();
     }

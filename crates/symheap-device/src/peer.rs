@@ -10,6 +10,7 @@ use crate::copy::DEEP;
 use crate::fault::require;
 use crate::membership::require_member;
 use crate::observe::Traffic;
+use crate::proxy::Form;
 use crate::{Group, Number, Route, Source, proxy};
 
 /// Whether only the proxy reaches the memory for which [`Handle::look_up`] has returned `entry`.
@@ -110,6 +111,7 @@ pub trait Path {
     unsafe fn write<S: Store, T>(self, handle: Handle, value: T);
 
     /// Puts `len` elements from `src`. A direct put has `depth` loads in flight in each thread.
+    /// Returns whether it has also updated the signal of its `form`.
     ///
     /// # Safety
     /// The address and `src` each have `len` aligned elements.
@@ -117,17 +119,24 @@ pub trait Path {
     unsafe fn put<T, S: Source<T>, R: Route>(
         self,
         group: Group<R>,
+        form: Form,
         depth: u32,
         src: usize,
         len: usize,
-    );
+    ) -> bool;
 
     /// Gets `len` elements into `dst`.
     ///
     /// # Safety
     /// The address and `dst` each have `len` aligned elements, and `dst` may be written.
     #[track_caller]
-    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize);
+    unsafe fn get<T, D: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        blocks: bool,
+        dst: usize,
+        len: usize,
+    );
 
     /// Reads a word atomically, and acquires.
     ///
@@ -141,15 +150,15 @@ pub trait Path {
     /// The address has an aligned `T`.
     unsafe fn atomic_set<T: Number>(self, handle: Handle, value: T);
 
-    /// Does any atomic, and returns the old value. A direct one is left to `perform`.
+    /// Does any atomic, and returns the old value if it `fetches`. A direct one is left to `perform`.
     ///
     /// # Safety
-    /// The address has an aligned word of type `dtype`.
+    /// The address has an aligned word of the dtype.
     unsafe fn atomic(
         self,
         handle: Handle,
-        dtype: DataType,
-        op: AmoOp,
+        kind: (DataType, AmoOp),
+        fetches: bool,
         operands: [u64; 2],
         perform: impl FnOnce(usize) -> u64,
     ) -> u64;
@@ -181,17 +190,25 @@ impl Path for Direct {
     unsafe fn put<T, S: Source<T>, R: Route>(
         self,
         group: Group<R>,
+        _: Form,
         depth: u32,
         src: usize,
         len: usize,
-    ) {
+    ) -> bool {
         // SAFETY: both ranges are mapped and have `len` elements, and no reference points into a
         // heap.
-        unsafe { group.contiguous::<T, S::Access, Posted<Global>>(depth, self.0, src, len) }
+        unsafe { group.contiguous::<T, S::Access, Posted<Global>>(depth, self.0, src, len) };
+        false
     }
 
     #[inline(always)]
-    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize) {
+    unsafe fn get<T, D: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        _: bool,
+        dst: usize,
+        len: usize,
+    ) {
         // SAFETY: both ranges are mapped and have `len` elements, and `dst` may be written.
         unsafe { group.contiguous::<T, Relaxed, D::Access>(DEEP, dst, self.0, len) }
     }
@@ -212,8 +229,8 @@ impl Path for Direct {
     unsafe fn atomic(
         self,
         _: Handle,
-        _: DataType,
-        _: AmoOp,
+        _: (DataType, AmoOp),
+        _: bool,
         _: [u64; 2],
         perform: impl FnOnce(usize) -> u64,
     ) -> u64 {
@@ -253,31 +270,40 @@ impl Path for Proxied {
     unsafe fn put<T, S: Source<T>, R: Route>(
         self,
         group: Group<R>,
+        form: Form,
         _: u32,
         src: usize,
         len: usize,
-    ) {
+    ) -> bool {
         // SAFETY: the remote address and `src` each have `len` elements.
-        unsafe { group.transfer_remote::<T, S>(true, self.0, src, len) }
+        unsafe { group.transfer_remote::<T, S>(form, self.0, src, len) }
     }
 
     #[inline(always)]
-    unsafe fn get<T, D: Source<T>, R: Route>(self, group: Group<R>, dst: usize, len: usize) {
+    unsafe fn get<T, D: Source<T>, R: Route>(
+        self,
+        group: Group<R>,
+        blocks: bool,
+        dst: usize,
+        len: usize,
+    ) {
         // SAFETY: the remote address and `dst` each have `len` elements.
-        unsafe { group.transfer_remote::<T, D>(false, self.0, dst, len) }
+        unsafe { group.transfer_remote::<T, D>(Form::new(false, blocks), self.0, dst, len) };
     }
 
     #[inline(always)]
     unsafe fn atomic_fetch<T: Number>(self, handle: Handle) -> T {
         // SAFETY: the address has an aligned word of the dtype of `T`.
-        unsafe { T::from_word(proxy::update(handle, T::DTYPE, AmoOp::Fetch, self.0, [0; 2])) }
+        unsafe {
+            T::from_word(proxy::update(handle, (T::DTYPE, AmoOp::Fetch), true, self.0, [0; 2]))
+        }
     }
 
     #[inline(always)]
     unsafe fn atomic_set<T: Number>(self, handle: Handle, value: T) {
         // SAFETY: the address has an aligned word of the dtype of `T`.
         unsafe {
-            proxy::update(handle, T::DTYPE, AmoOp::Set, self.0, [value.to_word(); 2]);
+            proxy::update(handle, (T::DTYPE, AmoOp::Set), false, self.0, [value.to_word(); 2]);
         }
     }
 
@@ -285,20 +311,20 @@ impl Path for Proxied {
     unsafe fn atomic(
         self,
         handle: Handle,
-        dtype: DataType,
-        op: AmoOp,
+        kind: (DataType, AmoOp),
+        fetches: bool,
         operands: [u64; 2],
         _: impl FnOnce(usize) -> u64,
     ) -> u64 {
-        // SAFETY: the address has an aligned word of type `dtype`.
-        unsafe { proxy::update(handle, dtype, op, self.0, operands) }
+        // SAFETY: the address has an aligned word of the dtype.
+        unsafe { proxy::update(handle, kind, fetches, self.0, operands) }
     }
 
     #[inline(always)]
     unsafe fn signal(self, handle: Handle, op: AmoOp, value: u64) {
         // SAFETY: the address has an aligned 8-byte word.
         unsafe {
-            proxy::update(handle, DataType::U64, op, self.0, [value; 2]);
+            proxy::update(handle, (DataType::U64, op), false, self.0, [value; 2]);
         }
     }
 }

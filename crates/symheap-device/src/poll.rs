@@ -8,11 +8,20 @@ use crate::abi::{self, Awaited, Handle, KernelWait, Topic};
 use crate::arch::{self, Fence, Global, Ordered, Relaxed, own};
 use crate::fault::{Site, trap_if_failed, write_origin};
 
+/// How often a wait looks for additions from other nodes.
+const POLLS_PER_ADDITIONS_CHECK: u32 = 8;
+
 /// Polls until `ready` returns a value. After two ticks, it periodically calls `publish` with the
-/// current tick and the ticks waited.
+/// current tick and the ticks waited. A wait that may depend on additions from
+/// other nodes `applies` them.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, publish: impl Fn(u32, u32)) -> R {
+fn poll<R>(
+    handle: Handle,
+    applies: bool,
+    mut ready: impl FnMut() -> Option<R>,
+    publish: impl Fn(u32, u32),
+) -> R {
     let (mut polls, mut began) = (0u32, 0);
     arch::begin_wait();
     loop {
@@ -22,6 +31,10 @@ fn poll<R>(handle: Handle, mut ready: impl FnMut() -> Option<R>, publish: impl F
         }
         arch::pause(polls != 0);
         polls = polls.wrapping_add(1);
+        if applies && handle.is_proxied() && polls.is_multiple_of(POLLS_PER_ADDITIONS_CHECK) {
+            core::hint::cold_path();
+            crate::proxy::apply_additions(handle);
+        }
         if polls.is_multiple_of(arch::POLLS_PER_ABORT_CHECK) {
             // A call that returns would cost the kernel a stack, so all that is cold here is
             // inlined.
@@ -44,6 +57,7 @@ pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R
     let topic = Topic::of(awaited);
     poll(
         handle,
+        awaited == Awaited::Proxy,
         ready,
         #[inline(always)]
         |now, waited| {
@@ -98,9 +112,34 @@ pub fn watch<R>(
     ready: impl FnMut() -> Option<R>,
     describe: impl Fn(Values),
 ) -> R {
+    watch_as(handle, false, wait, ready, describe)
+}
+
+/// Like [`watch`], for words of this PE.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn watch_words<R>(
+    handle: Handle,
+    wait: WaitSite,
+    ready: impl FnMut() -> Option<R>,
+    describe: impl Fn(Values),
+) -> R {
+    watch_as(handle, true, wait, ready, describe)
+}
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+fn watch_as<R>(
+    handle: Handle,
+    applies: bool,
+    wait: WaitSite,
+    ready: impl FnMut() -> Option<R>,
+    describe: impl Fn(Values),
+) -> R {
     arch::note_call(wait.site);
     poll(
         handle,
+        applies,
         ready,
         #[inline(always)]
         |now, waited| write_record(handle, wait, now, waited, &describe),

@@ -8,6 +8,7 @@ use crate::copy::{DEEP, One};
 use crate::fault::require;
 use crate::observe::Traffic;
 use crate::peer::{Path, Peer, with_path};
+use crate::proxy::Form;
 use crate::{Array, Atomic, Group, Memory, Route, Scope, Signal, Sink, Slot, Source, View};
 
 /// Source and destination have the same length and do not overlap. PE numbers are as for
@@ -20,29 +21,43 @@ impl<R: Route> Group<R> {
     #[inline(always)]
     #[track_caller]
     pub fn put<T: Pod, S: Source<T>>(self, dst: View<T>, src: S, pe: usize) {
-        self.put_at(DEEP, dst, src, pe);
+        self.put_as(Form::new(true, true), DEEP, dst, src, pe);
     }
 
-    /// A put with `depth` loads in flight in each thread.
+    /// A put with `depth` loads in flight in each thread. Returns whether it has updated its signal.
     #[inline(always)]
     #[track_caller]
-    fn put_at<T: Pod, S: Source<T>>(self, depth: u32, dst: View<T>, src: S, pe: usize) {
+    pub(crate) fn put_as<T: Pod, S: Source<T>>(
+        self,
+        form: Form,
+        depth: u32,
+        dst: View<T>,
+        src: S,
+        pe: usize,
+    ) -> bool {
         let sent = Traffic::sent(dst.len() * size_of::<T>());
         let ((there, room), (src, len)) = (self.remote(dst, pe, sent), self.local(src));
         require(room == len, Fault::Length, room, len);
         // SAFETY: both sides are ranges of `len` elements.
-        with_path!(there, |path| unsafe { path.put::<T, S, R>(self, depth, src, len) })
+        with_path!(there, |path| unsafe { path.put::<T, S, R>(self, form, depth, src, len) })
     }
 
     /// Copies `src` on PE `pe` to `dst`: `shmem_get`.
     #[inline(always)]
     #[track_caller]
     pub fn get<T: Pod, D: Sink<T>>(self, dst: D, src: View<T>, pe: usize) {
+        self.get_as(true, dst, src, pe);
+    }
+
+    /// A get that may return early unless it `blocks`.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn get_as<T: Pod, D: Sink<T>>(self, blocks: bool, dst: D, src: View<T>, pe: usize) {
         let fetched = Traffic::fetched(src.len() * size_of::<T>());
         let (dst, (there, len)) = (self.local(dst), self.remote(src, pe, fetched));
         require(dst.1 == len, Fault::Length, dst.1, len);
         // SAFETY: both sides are ranges of `len` elements, and a `Sink` may be written.
-        with_path!(there, |path| unsafe { path.get::<T, D, R>(self, dst.0, len) })
+        with_path!(there, |path| unsafe { path.get::<T, D, R>(self, blocks, dst.0, len) })
     }
 
     /// Copies `len` elements by loads and stores, between two joins of the group.
@@ -76,14 +91,14 @@ impl<R: Route> Group<R> {
     #[inline(always)]
     #[track_caller]
     pub fn put_nbi<T: Pod, M: Memory>(self, dst: View<T>, src: Array<T, M>, pe: usize) {
-        self.put(dst, src, pe);
+        self.put_as(Form::new(true, false), DEEP, dst, src, pe);
     }
 
     /// Starts a [`get`](Self::get): `shmem_get_nbi`.
     #[inline(always)]
     #[track_caller]
     pub fn get_nbi<T: Pod, M: Memory>(self, dst: Array<T, M>, src: View<T>, pe: usize) {
-        self.get(dst, src, pe);
+        self.get_as(false, dst, src, pe);
     }
 
     /// Does a [`put`](Self::put) and then updates `word` on the same PE: `shmem_put_signal`.
@@ -98,6 +113,20 @@ impl<R: Route> Group<R> {
         signal: Signal,
         pe: usize,
     ) {
+        self.put_signal_as(true, dst, src, (word, signal), pe);
+    }
+
+    /// A put with a signal that may return before `src` is free unless it `blocks`.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn put_signal_as<T: Pod>(
+        self,
+        blocks: bool,
+        dst: View<T>,
+        src: impl Source<T>,
+        (word, signal): (Slot<Atomic<u64>>, Signal),
+        pe: usize,
+    ) {
         let (handle, (op, value)) = (self.pe.handle, signal.parts());
         let peer = self.pe.peer(word.at, pe, Traffic::sent(size_of::<u64>()).by(self.rank));
         // SAFETY: resolving the peer has checked `pe`.
@@ -105,9 +134,9 @@ impl<R: Route> Group<R> {
             #[inline(always)]
             || op == AmoOp::Add && unsafe { self.pe.lacks_atomics(word.at, pe) },
         );
+        let form = Form { is_put: true, blocks, signal: Some((op, peer.at, value)) };
         // One load less in flight pays for the registers that the signal takes.
-        self.put_at(DEEP - 1, dst, src, pe);
-        if self.rank() == 0 {
+        if !self.put_as(form, DEEP - 1, dst, src, pe) && self.rank() == 0 {
             // SAFETY: a `Slot` is an aligned word on every PE.
             with_path!(peer, |path| unsafe { path.signal(handle, op, value) })
         }
@@ -124,7 +153,7 @@ impl<R: Route> Group<R> {
         signal: Signal,
         pe: usize,
     ) {
-        self.put_signal(dst, src, word, signal, pe);
+        self.put_signal_as(false, dst, src, (word, signal), pe);
     }
 
     /// Puts `count` elements, `src[i * src_stride]` to `dst[i * dst_stride]`: `shmem_iput`.

@@ -220,7 +220,7 @@ impl<'a, T: Integer> Condition<'a, T> {
     fn watch<R>(self, handle: Handle, only: Option<usize>, ready: impl FnMut() -> Option<R>) -> R {
         let (topic, site) = (Topic::word(self.cmp, T::DTYPE), Location::caller());
         let wait = WaitSite { topic, at: self.at, site };
-        poll::watch(
+        poll::watch_words(
             handle,
             wait,
             ready,

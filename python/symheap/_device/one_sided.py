@@ -68,7 +68,8 @@ def _transfer(k: Kernel, dst: Any, src: Any, *rest: Any) -> None:
     to, source = k.pair(dst, src)
     unit, count = k.units(to, k.compute("min", to.size, source.size))
     intrinsic = f"{k.name.removesuffix('_nbi')}_{unit}"
-    k.intrinsic(intrinsic, k.scope, to.address, source.address, count, *rest)
+    blocks = int(not k.name.endswith("_nbi"))
+    k.intrinsic(intrinsic, k.scope, blocks, to.address, source.address, count, *rest)
 
 
 @call("put", "put_nbi", "get", "get_nbi", scoped=True)

@@ -99,7 +99,7 @@ template <class T> struct Rounds {
       } else if (threadIdx.x == 32) { \
         EACH(i, WORDS) lag(3), name##_atomic_set(&words[i], after[at + i], next_pe()); \
       } \
-      nvshmemx_sync_all_block(); \
+      nvshmemx_barrier_all_block(); \
     } \
   }
 WAITS(waits_u32, uint32_t, nvshmem_uint32)

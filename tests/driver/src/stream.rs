@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::{Arc, Mutex};
 
 use symheap_core::gpu::cuda::driver as cu;
-use symheap_core::gpu::{Queue, QueueEvent};
+use symheap_core::gpu::{Queue, QueueEvent, WordWrite};
 use symheap_core::lock;
 use symheap_device::abi::Rows;
 
@@ -53,10 +53,18 @@ impl Stream {
         check_stream(self.context.gpu, at..at + bytes, false)
     }
 
-    fn write(&self, at: usize, bytes: usize, value: u64) -> Answer {
+    fn write(
+        &self,
+        &cu::WriteValue { operation, at, value, flags, .. }: &cu::WriteValue,
+    ) -> Answer {
+        let is_write = [cu::WRITE_VALUE_32, cu::WRITE_VALUE_64].contains(&operation);
+        rule!(is_write, NOT_SUPPORTED, "only writes of values are modelled");
+        let bytes = if operation == cu::WRITE_VALUE_32 { 4 } else { 8 };
         self.check_word(at, bytes)?;
+        rule!(flags == 0, INVALID_VALUE, "this version of the call supports no flag");
+        let word = WordWrite { at, bytes, value };
         // SAFETY: the word is aligned and mapped, and CUDA requires it to stay so.
-        Ok(unsafe { self.queue.write_word(at, bytes, value) }?)
+        Ok(unsafe { self.queue.write_words(&[word]) }?)
     }
 }
 
@@ -135,12 +143,11 @@ calls! {
         Ok(unsafe { stream.queue.wait_for_word(at, value) }?)
     }
 
-    fn cuStreamWriteValue32_v2(stream: usize, at: usize, value: u32, _flags: c_uint) {
-        own(stream)?.write(at, 4, value.into())
-    }
-
-    fn cuStreamWriteValue64_v2(stream: usize, at: usize, value: u64, _flags: c_uint) {
-        own(stream)?.write(at, 8, value)
+    fn cuStreamBatchMemOp_v2(stream: usize, count: c_uint, batch: *const cu::WriteValue, _flags: c_uint) {
+        rule!(count < 256, INVALID_VALUE, "a batch has {count} operations");
+        // SAFETY: CUDA requires the array to have that many operations.
+        let (stream, batch) = (own(stream)?, unsafe { std::slice::from_raw_parts(batch, count as _) });
+        batch.iter().try_for_each(|operation| stream.write(operation))
     }
 
     fn cuEventCreate(event: &mut usize, _flags: c_uint) {

@@ -2,7 +2,7 @@
 
 use symheap::device::abi::emulated::Instruction::{self, Atomic, Fence, Load, Reduction, Store};
 use symheap::device::abi::emulated::Scope::{self, Cta, Gpu};
-use symheap_core::gpu::Mutation::{self, SkipTurns, Unexcuse};
+use symheap_core::gpu::Mutation::{self, Unexcuse};
 
 /// The end of a file's path, and its text.
 type Source = (&'static str, &'static str);
@@ -66,7 +66,6 @@ pub fn install(name: &str) -> &'static str {
             let pool = library!("stream/pool.rs");
             ("two_teams", weaken(pool, ["fn give_back", "add_release"], Atomic, None))
         }
-        "skip_turns" => ("proxy", SkipTurns),
         _ => panic!("there is no mutation {name}"),
     };
     mutation.install();

@@ -118,6 +118,17 @@ pub fn cases() -> Vec<Trial> {
                 .said(&["put_nbi_8B\t"]);
         }),
     ]);
+    for (pes, nodes) in [(2, 2), (4, 2), (6, 3), (5, 5), (8, 4), (8, 8), (16, 16)] {
+        let name = format!("cluster::traffic::{pes}_pes_{nodes}_nodes");
+        cases.push(test_case_if(name, needs_fabric, move || {
+            simulated(Pes::Threads(pes).job("network_collectives"), nodes)
+        }));
+    }
+    for name in ["batches", "stopped_target", "large_transfers"] {
+        cases.push(test_case_if(format!("cluster::{name}"), needs_fabric, move || {
+            simulated(Pes::Processes(2).job(name), 2)
+        }));
+    }
     for launcher in [Launcher::Mpirun, Launcher::Hydra] {
         cases.push(test_case_if(
             format!("cluster::threads_in_mpi::{}", launcher.label()),
@@ -133,6 +144,12 @@ pub fn cases() -> Vec<Trial> {
         ));
     }
     cases
+}
+
+/// Runs `job`, which must succeed, as that many simulated nodes.
+fn simulated(mut job: Command, nodes: usize) {
+    job.env("SYMHEAP_MACHINES", nodes.to_string());
+    Hosts::new(1).command(0, words_of(&job), &job).finish().succeeded();
 }
 
 /// Runs `heat` and `moe`, which check every value against a sequential computation.

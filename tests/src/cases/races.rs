@@ -67,9 +67,6 @@ pub fn cases() -> Vec<Trial> {
             checked(&mut small("wrong", "turns", Pes::Threads(1)), None).assert_clean();
             hangs_in_lockstep(small("wrong", "turns", Pes::Threads(1)));
         }),
-        test_case("races::lockstep::lanes_that_hold_proxy_requests", || {
-            hangs_in_lockstep(small("mutation", "skip_turns", Pes::Threads(1)));
-        }),
     ];
     for name in BUGS.map(|bug| bug.0).into_iter().chain(OTHERS) {
         cases.push(test_case(format!("races::none::{name}"), move || {

@@ -53,3 +53,13 @@ pub fn make_traffic(pe: Pe, data: View<u64>) {
     pe.block().get(data.row(0, quarter), data.row(3, quarter), next);
     pe.block().broadcast(pe.world(), data.row(0, 1), data.row(0, 1), 0);
 }
+
+/// Starts to copy the first quarter of `data` to PE 1's second and third, and PE 1's first to the last.
+#[kernel]
+pub fn start_transfers(pe: Pe, data: View<u64>, word: Slot<Atomic<u64>>) {
+    let (block, row) = (pe.block(), |k| data.row(k, data.len() / 4));
+    block.put_nbi(row(1), row(0), 1);
+    block.fence();
+    block.put_signal_nbi(row(2), row(0), word, Signal::Add(1), 1);
+    block.get_nbi(row(3), row(0), 1);
+}

@@ -73,7 +73,7 @@ fn run<T: AtomicInteger>(
                 pe.atomic_set(words.at(i), after.get(round * WORDS + i), next);
             }
         }
-        pe.block().sync_all();
+        pe.block().barrier_all();
     }
 }
 

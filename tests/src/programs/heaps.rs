@@ -27,13 +27,17 @@ fn refusals<S: Space>(ctx: &Context, name: &str) -> ProgramResult<()> {
     // The device heap is smaller by its control block, and the host heap in a multi-node job.
     let end = format!(
         "a PE's heap ends at {}",
-        if is_multi_node(ctx) || name == "device" { 509 } else { 51 }
+        match name {
+            "device" => 509,
+            _ if is_multi_node(ctx) => 493,
+            _ => 51,
+        }
     );
     // These sizes exceed the memory, the address space, and the range of `usize`.
     assert_error(
-        ctx.alloc_in::<u8, S>(500 << 30),
+        ctx.alloc_in::<u8, S>(490 << 30),
         ErrorKind::OutOfMemory,
-        &["PE ", &heap, "500.0 GiB", "in use", "free"],
+        &["PE ", &heap, "490.0 GiB", "in use", "free"],
     );
     assert_error(
         ctx.alloc_in::<u8, S>(1 << 50),

@@ -11,6 +11,7 @@ pub mod interop;
 pub mod limits;
 mod links;
 mod memory;
+mod network;
 mod outsiders;
 mod parity;
 pub mod schedules;
@@ -36,7 +37,7 @@ pub const DEVICE_TESTS: [(&str, Program); 6] = [
     ("calls", calls::run),
 ];
 
-const OTHERS: [(&str, Program); 15] = [
+const OTHERS: [(&str, Program); 19] = [
     ("dropped", memory::dropped),
     ("forked", memory::forked),
     ("serving_leaver", memory::serving_leaver),
@@ -46,6 +47,10 @@ const OTHERS: [(&str, Program); 15] = [
     ("link_model", links::model::run),
     ("links_in_kernels", links::in_kernels::run),
     ("links_on_streams", links::on_streams::run),
+    ("network_collectives", network::collectives),
+    ("batches", network::batches),
+    ("stopped_target", network::stopped_target),
+    ("large_transfers", network::large_transfers),
     ("soak", soak::run),
     ("topology", topology::run),
     ("race", schedules::race),

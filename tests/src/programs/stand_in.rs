@@ -121,7 +121,9 @@ unsafe fn memory(driver: &Driver) -> symheap::Result<()> {
         driver.cuMemcpyAsync(at, host, 8, stream)?;
         breaks(driver.cuMemcpyAsync(host, spare - 4, 8, stream), 1, "is mapped or registered");
         breaks(driver.cuMemsetD8Async(host, 0, 8, stream), 1, "is mapped or registered");
-        breaks(driver.cuStreamWriteValue64_v2(stream, at + 4, 0, 0), 1, "not aligned");
+        let write =
+            cu::WriteValue { operation: cu::WRITE_VALUE_64, at: at + 4, ..Default::default() };
+        breaks(driver.cuStreamBatchMemOp_v2(stream, 1, &write, 0), 1, "not aligned");
 
         let flags = cu::REGISTER_PORTABLE_AND_MAPPED;
         driver.cuMemHostRegister_v2(host, GRANULE / 2, flags)?;

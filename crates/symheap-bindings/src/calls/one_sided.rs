@@ -44,7 +44,7 @@ pub fn transfers() -> Vec<Family> {
         );
     }
     let any = |family: Family| family.of(RMA | HALF).sized(BITS_AND_MEM).in_nvshmem();
-    for nbi in ["", "_nbi"] {
+    for (nbi, blocks) in [("", 1), ("_nbi", 0)] {
         for (way, is_put) in [("put", 1), ("get", 0)] {
             let parameters = format!("{BUFFERS}, size_t nelems, int pe");
             let body = format!("symheap_{way}(SITE, CTX, dest, source, nelems, pe);");
@@ -60,9 +60,10 @@ pub fn transfers() -> Vec<Family> {
                 "__builtin_constant_p(nelems) && nelems == 1 ? {} : NULL",
                 there(on_peer, "plain_pes")
             );
-            let family = any(row(format!("void shmem_@{way}#{nbi}({parameters})"), body))
-                .ctx()
-                .device(format!("{way}_~(...SCOPE, dest, source, nelems * ($ / ~), PE);"));
+            let family =
+                any(row(format!("void shmem_@{way}#{nbi}({parameters})"), body)).ctx().device(
+                    format!("{way}_~(...SCOPE, {blocks}, dest, source, nelems * ($ / ~), PE);"),
+                );
             rows.push(if nbi.is_empty() {
                 family.inline(is_one, one)
             } else {
@@ -71,21 +72,27 @@ pub fn transfers() -> Vec<Family> {
             let body = format!(
                 "symheap_transfer_on_stream(SITE, {is_put}, dest, source, nelems, NULL, 0, 0, pe, stream);"
             );
-            rows.push(any(row(
-                format!("void shmemx_@{way}#{nbi}_on_stream({parameters}, {STREAM})"),
-                body,
-            )));
+            rows.push(
+                any(row(
+                    format!("void shmemx_@{way}#{nbi}_on_stream({parameters}, {STREAM})"),
+                    body,
+                ))
+                .at_once(blocks == 0),
+            );
         }
         let parameters = format!("{BUFFERS}, size_t nelems, {SIGNAL}, int pe");
         let body =
             "symheap_put_signal(SITE, CTX, dest, source, nelems, sig_addr, signal, sig_op, pe);";
         rows.push(any(row(format!("void shmem_@put#_signal{nbi}({parameters})"), body)).ctx().device(
-            "put_signal_~(...SCOPE, dest, source, nelems * ($ / ~), sig_addr, signal, sig_op, PE);"));
+            format!("put_signal_~(...SCOPE, {blocks}, dest, source, nelems * ($ / ~), sig_addr, signal, sig_op, PE);")));
         let body = "symheap_transfer_on_stream(SITE, 1, dest, source, nelems, &sig_addr, signal, sig_op, pe, stream);";
-        rows.push(any(row(
-            format!("void shmemx_@put#_signal{nbi}_on_stream({parameters}, {STREAM})"),
-            body,
-        )));
+        rows.push(
+            any(row(
+                format!("void shmemx_@put#_signal{nbi}_on_stream({parameters}, {STREAM})"),
+                body,
+            ))
+            .at_once(blocks == 0),
+        );
     }
     for (way, is_put) in [("put", 1), ("get", 0)] {
         for (form, parameters, counts) in [

@@ -42,11 +42,18 @@ impl Runtime {
     /// # Safety
     /// `stream` is a CUDA stream, and the local side is valid until the stream has passed the
     /// transfer.
-    unsafe fn rma_on_stream(&self, transfer: Transfer, stream: *mut c_void) -> Result<()> {
+    unsafe fn rma_on_stream(
+        &self,
+        site: &Site,
+        transfer: Transfer,
+        stream: *mut c_void,
+    ) -> Result<()> {
         // SAFETY: the stream and the local side are valid, as this function requires.
         unsafe {
             self.on_stream(stream, |path, _| {
-                self.pe.rma(self, transfer, Completion::OnStream(path))
+                let completion =
+                    if site.blocks { Completion::OnStream } else { Completion::StartedOnStream };
+                self.pe.rma(self, transfer, completion(path))
             })
         }
     }
@@ -75,7 +82,7 @@ pub unsafe extern "C" fn symheap_transfer_on_stream(
         let rows = Rows::contiguous(dst, src, site.bytes(count));
         let transfer = runtime.transfer(CTX_DEFAULT, direction(is_put), rows, pe)?;
         // SAFETY: the stream and the local side are valid, as this function requires.
-        unsafe { runtime.rma_on_stream(Transfer { signal, ..transfer }, stream) }
+        unsafe { runtime.rma_on_stream(site, Transfer { signal, ..transfer }, stream) }
     })
 }
 
@@ -100,7 +107,7 @@ pub unsafe extern "C" fn symheap_strided_on_stream(
         let rows = strides.rows([dst, src], site.size as usize)?;
         let transfer = runtime.transfer(CTX_DEFAULT, direction(is_put), rows, pe)?;
         // SAFETY: the stream and the local side are valid, as this function requires.
-        unsafe { runtime.rma_on_stream(transfer, stream) }
+        unsafe { runtime.rma_on_stream(site, transfer, stream) }
     })
 }
 
@@ -179,14 +186,16 @@ pub unsafe extern "C" fn symheap_wait_on_stream(
     })
 }
 
-/// A stream's transfers are complete before it goes on, so this only checks the stream.
+/// Completes the transfers that the stream has started.
 ///
 /// # Safety
 /// `stream` is a CUDA stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symheap_quiet_on_stream(site: &Site, stream: *mut c_void) {
     // SAFETY: `stream` is a CUDA stream, as this function requires.
-    site.run(|runtime| unsafe { runtime.on_stream(stream, |_, _| Ok(())) });
+    site.run(|runtime| unsafe {
+        runtime.on_stream(stream, |_, queue| runtime.pe.quiet_on_stream(queue))
+    });
 }
 
 /// Queues a send, a receive, or both.

@@ -101,6 +101,10 @@ pub trait Backend: Send + Sync {
     fn native_handle(&self) -> Option<*mut c_void>;
     /// Creates a queue that runs concurrently with all others. Their number may be limited.
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
+    /// How many such queues this process can have on the GPU.
+    fn max_queues(&self) -> usize {
+        usize::MAX
+    }
     /// Wraps a queue that the program has created with the vendor's API.
     ///
     /// # Safety
@@ -127,6 +131,17 @@ pub trait Backend: Send + Sync {
     fn pin(&self, range: Range<usize>) -> Result<Pinned>;
     /// Maps a large page of GPU memory at `at`.
     fn map_page(&self, at: usize) -> Result<Pinned>;
+}
+
+/// A store of a word of 4 or 8 bytes.
+#[derive(Clone, Copy)]
+pub struct WordWrite {
+    /// The word's address.
+    pub at: usize,
+    /// Its size.
+    pub bytes: usize,
+    /// The value.
+    pub value: u64,
 }
 
 /// An in-order queue of GPU work.
@@ -175,12 +190,11 @@ pub trait Queue: Any + Send + Sync {
     /// # Safety
     /// The word is in GPU memory that stays mapped, and work that is queued already will write it.
     unsafe fn wait_for_word(&self, at: usize, value: u32) -> Result<()>;
-    /// Stores a word of 4 or 8 `bytes` atomically, after the earlier work. The store runs no
-    /// kernel.
+    /// Queues stores, each of which is atomic and releases the earlier work. They run no kernel.
     ///
     /// # Safety
-    /// The word is aligned, and in GPU memory that stays mapped.
-    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()>;
+    /// The words are aligned, and in GPU memory that stays mapped.
+    unsafe fn write_words(&self, words: &[WordWrite]) -> Result<()>;
     /// Blocks until all queued work has finished. None of it may be a kernel that waits for a peer.
     fn finish(&self) -> Result<()>;
     /// Queues an event.

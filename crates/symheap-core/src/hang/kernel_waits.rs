@@ -120,7 +120,9 @@ impl KernelWaitReader {
             // Only this process knows the team's members, but any process may write the report.
             let members = |state| lock(&job.teams).get(&(me, state % MAX_TEAMS)).cloned();
             if let Some(members) = state(&record).and_then(members) {
-                job.pe_waits(me).set_team(index, &members);
+                // A kernel waits only for the members on its own node.
+                let local = members.pes().iter().copied().filter(|&pe| !job.is_remote(pe));
+                job.pe_waits(me).set_team(index, &local.collect());
             }
             job.pe_waits(me).kernel_wait_seen[index].store(now(), Relaxed);
             let gone = team(job, me, index, &record)

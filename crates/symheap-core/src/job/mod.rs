@@ -66,7 +66,7 @@ use crate::{Error, Result, ensure};
 
 /// Increase this with any change to what a job's processes share: the layout of the memory file and
 /// of its segments, the bootstrap messages, or the network protocol.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
 /// Where the tables of the race detector lie in the file. They have up to [`SEGMENT_ALIGN`] bytes.

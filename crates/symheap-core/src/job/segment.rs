@@ -1,18 +1,18 @@
 //! The layout of a PE's segment of the host window. Untouched pages cost no memory.
 
-use symheap_device::abi::{MAX_TEAMS, REQUESTS, Request};
+use symheap_device::abi::{MAX_TEAMS, PROXY_BYTES};
 
 use super::inbox::Inbox;
 
 /// The size of a team's mailbox.
 pub const MAILBOX_BYTES: usize = 2176;
 /// Where the built-in kernel leaves the old value of an atomic. Before it, the segment begins with
-/// the proxy [`Request`]s of this PE's kernels.
-pub const ANSWER: usize = REQUESTS * size_of::<Request>();
+/// what this PE's kernels share with its proxy.
+pub const ANSWER: usize = PROXY_BYTES;
 /// The requests of the node's other PEs to this one: an [`Inbox`].
 pub const INBOX: usize = ANSWER + 128;
 /// Kernels can access the segment up to this offset, which is a multiple of every page size.
-pub const KERNEL_BYTES: usize = 192 << 10;
+pub const KERNEL_BYTES: usize = 384 << 10;
 /// The world team's mailbox. It keeps its contents when a PE joins again.
 const WORLD: usize = KERNEL_BYTES;
 /// The other teams' mailboxes. Everything from here on is cleared when a PE joins again.

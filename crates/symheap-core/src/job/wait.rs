@@ -1,6 +1,6 @@
 //! Waiting on the host: spin, then yield, then sleep, and give up when the job fails.
 
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use super::{Job, Wait, WaitGuard};
@@ -20,6 +20,8 @@ pub struct Backoff<'a> {
     job: &'a Job,
     spins_left: u32,
     yielding_since: Option<Instant>,
+    /// How long it yields, and its longest sleep after that.
+    limits: [Duration; 2],
 }
 
 impl Backoff<'_> {
@@ -27,6 +29,14 @@ impl Backoff<'_> {
     const SPINS: u32 = 200;
     const YIELD_FOR: Duration = Duration::from_millis(2);
     const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+    /// If `wanted` and there is a core for each PE, makes it respond quickly even after a long wait.
+    pub fn attentive(mut self, wanted: bool) -> Self {
+        if wanted && !self.job.is_oversubscribed {
+            self.limits = [Duration::from_millis(100), Duration::from_micros(50)];
+        }
+        self
+    }
 
     /// Spins, yields or sleeps once. Returns whether the wait has become a long one.
     pub fn pause(&mut self) -> bool {
@@ -40,14 +50,14 @@ impl Backoff<'_> {
         if self.job.pass_turn() {
             return waited >= Self::YIELD_FOR;
         }
-        if waited < Self::YIELD_FOR {
+        if waited < self.limits[0] {
             std::thread::yield_now();
             self.job.make_progress(true);
         } else {
             self.job.make_progress(false);
             // Sleeping for a fraction of the time waited so far adds a few percent to the wait at
             // most.
-            crate::base::signals::nap((waited / 32).min(Self::LONGEST_SLEEP));
+            crate::base::signals::nap((waited / 32).min(self.limits[1]));
         }
         waited >= Self::YIELD_FOR
     }
@@ -57,7 +67,21 @@ impl Job {
     pub(crate) fn backoff(&self) -> Backoff<'_> {
         // With more PEs than cores, spinning only keeps the awaited PE from running.
         let spins_left = if self.is_oversubscribed { 0 } else { Backoff::SPINS };
-        Backoff { job: self, spins_left, yielding_since: None }
+        let limits = [Backoff::YIELD_FOR, Backoff::LONGEST_SLEEP];
+        Backoff { job: self, spins_left, yielding_since: None, limits }
+    }
+
+    /// Takes a worker thread's next item, or returns `None` once the sender is gone. It polls before
+    /// it blocks, because items come in bursts and waking a thread takes longer than most of them.
+    pub(crate) fn receive_promptly<T>(&self, queue: &mpsc::Receiver<T>) -> Option<T> {
+        let began = Instant::now();
+        while !self.is_oversubscribed && began.elapsed() < Backoff::YIELD_FOR {
+            match queue.try_recv() {
+                Err(mpsc::TryRecvError::Empty) => std::thread::yield_now(),
+                result => return result.ok(),
+            }
+        }
+        queue.recv().ok()
     }
 
     /// Under a seed, lets another thread run. Returns whether the calling thread is being
@@ -72,6 +96,16 @@ impl Job {
     #[inline]
     pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         (0..if self.is_oversubscribed || self.is_multi_node { 1 } else { 2000 }).any(|_| ready())
+    }
+
+    /// Polls `ready` for about as long as a system call takes, unless the node is oversubscribed.
+    pub(crate) fn spin_briefly(&self, mut ready: impl FnMut() -> bool) {
+        for _ in 0..if self.is_oversubscribed { 0 } else { 1000 } {
+            if ready() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Call this when a test that programs poll in a loop has found nothing. It yields if the node

@@ -8,6 +8,7 @@ use symheap_device::{Number, Signal};
 
 use super::CopyPath;
 use crate::base::Reach;
+use crate::gpu::WordWrite;
 use crate::job::trace::Flow;
 use crate::job::{Wait, segment};
 use crate::pe::Pe;
@@ -52,10 +53,10 @@ impl Pe {
             if let Some((net, place)) = self.over_network(at) {
                 let mut old = 0;
                 let answer = if fetches { &raw mut old } else { std::ptr::null_mut() };
-                net.complete(
-                    self.me,
-                    net.update(self.me, (T::DTYPE, op), place, [value, expected], answer)?,
-                )?;
+                match net.update(self.me, (T::DTYPE, op), place, [value, expected], answer)? {
+                    0 => net.send_soon(),
+                    ticket => net.complete(self.me, ticket)?,
+                }
                 old
             } else if self.is_device(word.at) {
                 self.atomic_on_gpu(T::DTYPE, op, word, [value, expected])?
@@ -93,8 +94,9 @@ impl Pe {
         }
         if op == AmoOp::Set && kind.size() >= 4 {
             // The driver makes this store, because the kernel that waits for it may fill the GPU.
+            let (at, bytes, value) = (self.on(word.pe, word.at), kind.size(), operands[0]);
             // SAFETY: the word is aligned, allocated device memory, and the store is waited for.
-            unsafe { queue.write_word(self.on(word.pe, word.at), kind.size(), operands[0]) }?;
+            unsafe { queue.write_words(&[WordWrite { at, bytes, value }]) }?;
             return self.wait_for(queue).map(|()| 0);
         }
         let _answering = lock(&gpu.answering);

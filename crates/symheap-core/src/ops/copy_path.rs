@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::Rows;
+use symheap_device::abi::{Awaits, ProxyOp, RequestHeader, Rows, Work};
 
 use super::remote;
 use super::remote::RemoteCopies;
@@ -11,7 +11,7 @@ use crate::Result;
 use crate::base::{host_copy, host_zero};
 use crate::gpu::Queue;
 use crate::pe::{DeviceState, Pe};
-use crate::transport::RemoteAddr;
+use crate::transport::{Pending, RemoteAddr};
 
 /// What makes a call's copies. The copies on one path run in order.
 pub enum CopyPath<'a> {
@@ -94,7 +94,7 @@ impl<'a> CopyPath<'a> {
                     None => queue.copy(dst, src, bytes),
                 },
                 Self::Stream(gpu, queue) => {
-                    gpu.run(*queue, remote::copy(Rows::contiguous(dst, src, bytes)))
+                    gpu.run(*queue, remote::copy(Rows::contiguous(dst, src, bytes), Awaits::Target))
                 }
                 Self::Remote(copies) => copies.copy(dst, src, bytes),
             }
@@ -119,7 +119,7 @@ impl<'a> CopyPath<'a> {
                     Some(remote) => pe.copy_staged(&**queue, rows, remote),
                     None => queue.copy_rows(rows),
                 },
-                Self::Stream(gpu, queue) => gpu.run(*queue, remote::copy(rows)),
+                Self::Stream(gpu, queue) => gpu.run(*queue, remote::copy(rows, Awaits::Target)),
                 Self::Remote(copies) => {
                     rows.each().try_for_each(|(dst, src)| copies.copy(dst, src, bytes))
                 }
@@ -170,6 +170,11 @@ impl<'a> CopyPath<'a> {
         if let Self::Remote(copies) = self { copies.finish_for_signal() } else { self.finish() }
     }
 
+    /// The network's ticket for the local side of the copies so far.
+    pub(crate) fn pending(&self) -> Pending {
+        if let Self::Remote(copies) = self { copies.pending.get() } else { 0 }
+    }
+
     /// Leaves the completion of the copies to the next [`Pe::quiet`].
     #[inline]
     pub fn finish_later(&self) {
@@ -213,10 +218,23 @@ impl Pe {
     #[inline]
     pub(crate) fn complete(&self) -> Result<()> {
         fence(Ordering::Release);
-        let sent = self.net.as_ref().map_or(Ok(()), |net| net.quiet(self.me));
+        let sent = self.net.as_ref().map_or(Ok(()), |net| match self.gpu_if_open() {
+            Some(_) => self.complete_proxied(),
+            None => net.quiet(self.me),
+        });
         // The GPU's copies are waited for even after an error, since the caller may now free their
         // memory.
         sent.and(self.complete_transfers())
+    }
+
+    /// Has `queue` complete the transfers that its kernels and its non-blocking calls have started.
+    pub fn quiet_on_stream(&self, queue: &dyn Queue) -> Result<()> {
+        let header = RequestHeader::new(ProxyOp::Quiet, Awaits::Target, [0; 2]);
+        match self.job.is_multi_node() {
+            // SAFETY: the request has no address.
+            true => unsafe { self.gpu()?.run(queue, Work::ProxyRequest(header, [0; 7])) },
+            false => Ok(()),
+        }
     }
 
     /// Completes this PE's earlier transfers, signals and atomics.

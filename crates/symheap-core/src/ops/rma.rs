@@ -1,9 +1,9 @@
 //! Remote memory access: the one put and get under Rust, C and Python.
 
 use symheap_device::Signal;
-use symheap_device::abi::{Rows, Work};
+use symheap_device::abi::{Amo, Awaits, ProxyOp, RequestHeader, Rows, Work};
 
-use super::{CopyPath, Resolver, Word};
+use super::{CopyPath, Resolver, Word, remote};
 use crate::job::trace::Flow;
 use crate::pe::Pe;
 use crate::transport::RemoteAddr;
@@ -49,6 +49,8 @@ pub enum Completion<'a> {
     /// It is queued on this copy path, which is a stream, and is complete before the stream goes
     /// on.
     OnStream(&'a CopyPath<'a>),
+    /// The same, but one to another node is completed by a later quiet or barrier.
+    StartedOnStream(&'a CopyPath<'a>),
 }
 
 /// The shape of a strided transfer: `count` blocks of `block` elements each.
@@ -125,15 +127,18 @@ impl Pe {
         completion: Completion,
     ) -> Result<()> {
         let (mut rows, peer_on_gpu) = self.route(memory, &transfer)?;
-        if let Completion::OnStream(path) = completion {
+        if let Completion::OnStream(path) | Completion::StartedOnStream(path) = completion {
             let (local, by_kernel) = memory.for_stream(&transfer);
             *(if transfer.direction == Direction::Put { &mut rows.src } else { &mut rows.dst }) =
                 local;
             let is_large = rows.bytes >= COPY_ENGINE_BYTES;
             let by_kernel = by_kernel && !(is_large && peer_on_gpu && self.is_on_gpu(local));
+            let blocks = matches!(completion, Completion::OnStream(_));
             // SAFETY: `route` has checked the symmetric side. The local side is valid, and both
             // sides and the word stay allocated, as this function requires.
-            return unsafe { self.rma_on_stream(path, rows.merged(), by_kernel, transfer.signal) };
+            return unsafe {
+                self.rma_on_stream(path, rows.merged(), [by_kernel, blocks], transfer.signal)
+            };
         }
         let on_gpu = peer_on_gpu
             || transfer.local_on_gpu.unwrap_or_else(|| self.is_on_gpu(transfer.local()));
@@ -160,7 +165,8 @@ impl Pe {
     }
 
     /// Queues the copy of `rows` and then the `signal`. The driver makes the copy, unless it is
-    /// `by_kernel` or has a remote side, which a kernel passes to the proxy.
+    /// `by_kernel` or has a remote side, which a kernel passes to the proxy. Unless it `blocks`, the
+    /// stream does not wait for another node.
     ///
     /// # Safety
     /// Both sides and the signal's word stay mapped until the stream has passed the transfer.
@@ -168,16 +174,26 @@ impl Pe {
         &self,
         path: &CopyPath,
         rows: Rows,
-        by_kernel: bool,
+        [by_kernel, blocks]: [bool; 2],
         signal: Option<(Word, Signal)>,
     ) -> Result<()> {
         let (gpu, queue) = path.queue().expect("the copy path is a stream");
         let is_remote = RemoteAddr::of(rows.dst | rows.src).is_some();
         let fits_a_block =
             by_kernel && !is_remote && rows.count == 1 && rows.bytes <= ONE_BLOCK_BYTES;
+        let leaves_node = self.over_network(rows.dst).or(self.over_network(rows.src)).is_some();
+        let awaits = if blocks { Awaits::Target } else { Awaits::Nothing };
         // SAFETY: both sides and the word stay mapped, as this function requires.
         unsafe {
             match signal {
+                None if leaves_node => return gpu.run(queue, remote::copy(rows, awaits)),
+                Some((word, signal)) if leaves_node && rows.count == 1 => {
+                    let Amo { op, operands, .. } = self.signal_amo(word, signal);
+                    let (at, value) = (self.on(word.pe, word.at), operands[0] as usize);
+                    let header = RequestHeader::new(ProxyOp::PutSignal, awaits, [op as u32, 0]);
+                    let words = [rows.dst, rows.src, rows.bytes, at, value, 0, 0];
+                    return gpu.run(queue, Work::ProxyRequest(header, words));
+                }
                 Some((word, signal)) if fits_a_block => {
                     return gpu
                         .run(queue, Work::CopyAndSignal(rows, self.signal_amo(word, signal)));

@@ -12,8 +12,8 @@ use crate::{Result, ensure, lock};
 pub const BYTES: usize = 4 << 20;
 /// More buffers than a PE has threads that could be using one.
 const MOST_BUFFERS: usize = 512;
-/// The size of all of a PE's bounce buffers.
-pub const ALL_BYTES: usize = MOST_BUFFERS * BYTES;
+/// The size of all of a PE's bounce buffers, and of its teams' buffers above them.
+pub const ALL_BYTES: usize = MOST_BUFFERS * BYTES + super::TeamBuffers::ALL_BYTES;
 /// This many buffers are pinned for the GPU. The lowest free buffer is always taken first.
 const PINNED: usize = 4;
 

@@ -73,6 +73,7 @@ impl Pe {
             [me - job.local_rank(me), job.pes() - job.local_pes().len()].map(|count| count as u32);
         start[abi::ABOVE_SEGMENTS..][..size_of_val(&above)]
             .copy_from_slice(bytemuck::bytes_of(&above));
+        start[abi::NEXT_TICKET..][..4].copy_from_slice(&abi::FIRST_TICKET.to_ne_bytes());
         start
     }
 
@@ -83,13 +84,14 @@ impl Pe {
         self.add_staged_team(gpu, index)
     }
 
-    /// The handle by which kernels use `team`. It selects the state for stream-ordered calls if
-    /// `stream`, and otherwise that for kernels.
+    /// The handle by which kernels use `team`. If `stream`, it selects the state for stream-ordered
+    /// calls, whose kernels see only the members on this node.
     pub fn team_on_device(&self, team: &TeamState, stream: bool) -> Result<device::Team> {
-        let (members, gpu) = (team.members(), self.gpu()?);
-        let is_staged = !stream && gpu.topology(team).is_some_and(|topology| topology.is_staged);
+        let (members, gpu) =
+            (if stream { team.channel.local() } else { team.members() }, self.gpu()?);
+        let is_staged = gpu.topology(team).is_some_and(|topology| topology.is_staged);
         let (spacing, is_proxied) =
-            (self.spacing(members), is_staged || team.channel.inter_node.is_some());
+            (self.spacing(members), !stream && (is_staged || team.channel.inter_node.is_some()));
         if spacing.is_none() && team.listed.get().is_none() {
             let lists = self.member_lists(team);
             let queue = gpu.streams.transfers(&*gpu.backend)?;
@@ -106,7 +108,7 @@ impl Pe {
             device::Team::new(
                 spacing.unwrap_or((0, 0)),
                 members.size(),
-                team.channel.rank,
+                if stream { team.channel.local_rank() } else { team.channel.rank },
                 index,
                 [mixed, is_proxied],
             )

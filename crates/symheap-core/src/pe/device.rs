@@ -69,6 +69,8 @@ pub struct DeviceState {
     pub(super) builtin: Kernels,
     _kernel_pages: Pinned,
     _bounce_buffers: Option<Pinned>,
+    /// By team number.
+    pub(super) team_buffers: Mutex<HashMap<usize, Pinned>>,
     pub(super) page: Mutex<Page>,
     pub(super) registry: Mutex<Registry>,
     /// The default device space.
@@ -138,6 +140,10 @@ impl Pe {
             // Create the transfer queue now. Peers need it once kernels are waiting, and creating
             // it could then block.
             gpu.streams.transfers(&*gpu.backend)?;
+            // A third queue must leave each PE one for the program.
+            if gpu.backend.max_queues() >= 4 * self.process.membership.pes.len() {
+                let _ = gpu.streams.additions.set(gpu.backend.create_queue()?);
+            }
             self.start_proxy(gpu)?;
         }
         self.publish_allocation_table()?;
@@ -239,6 +245,7 @@ impl DeviceState {
             all_linked: OnceLock::new(),
             streams,
             proxy: Mutex::default(),
+            team_buffers: Mutex::default(),
             page: Mutex::default(),
             registry: Mutex::default(),
             sharers: 1.into(),
@@ -258,6 +265,8 @@ impl DeviceState {
     pub(crate) fn retire(&self) {
         let proxy = lock(&self.proxy).take();
         drop(proxy);
+        // A launch for additions that a waiting kernel has applied may still be queued.
+        let _ = self.streams.additions().map(Queue::finish);
         lock(&self.page).take();
     }
 

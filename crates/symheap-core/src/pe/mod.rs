@@ -12,8 +12,10 @@ mod predefined;
 mod process;
 mod reach;
 mod registry;
+mod ring;
 mod staging;
 mod streams;
+mod team_buffers;
 mod timeline;
 mod wait;
 
@@ -28,8 +30,10 @@ pub use builtin::images as library_images;
 pub use device::{DeviceObserver, DeviceState};
 pub(crate) use process::JobServices;
 pub use process::Process;
+pub(crate) use ring::Posted;
 pub(crate) use staging::Staging;
 pub use streams::Streams;
+pub(crate) use team_buffers::TeamBuffers;
 
 use crate::base::{Reach, Signature};
 use crate::gpu::Layout;
@@ -127,6 +131,11 @@ impl Pe {
     #[inline]
     pub(crate) fn over_network(&self, at: usize) -> Option<(&Net, RemoteAddr)> {
         self.net.as_deref().zip(RemoteAddr::of(at)).filter(|(_, at)| self.job.is_remote(at.pe()))
+    }
+
+    /// The messages and RMA operations that this process has sent to other nodes, and their bytes.
+    pub fn network_traffic(&self) -> [u64; 2] {
+        self.net.as_ref().map_or([0; 2], |net| net.traffic())
     }
 
     pub(crate) fn forget_regions(&self) {

@@ -1,6 +1,6 @@
 //! The queues of one PE.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use symheap_device::abi::MAX_STREAMS;
 
@@ -16,6 +16,8 @@ pub struct Streams {
     others: Mutex<Vec<Entry>>,
     /// The queue for transfers that must not wait for kernels.
     transfers: Mutex<Option<Arc<dyn Queue>>>,
+    /// The queue for additions from other nodes, whose launch may wait for a free multiprocessor.
+    pub(super) additions: OnceLock<Arc<dyn Queue>>,
 }
 
 enum Entry {
@@ -30,6 +32,7 @@ impl Streams {
             main: gpu.create_queue()?,
             others: Mutex::default(),
             transfers: Mutex::default(),
+            additions: OnceLock::new(),
         })
     }
 
@@ -54,6 +57,11 @@ impl Streams {
         let mut transfers = lock(&self.transfers);
         let queue = transfers.take().map_or_else(|| gpu.create_queue(), Ok)?;
         Ok(Arc::clone(transfers.insert(queue)))
+    }
+
+    /// The queue for additions from other nodes, if the GPU had one to spare.
+    pub(crate) fn additions(&self) -> Option<&dyn Queue> {
+        self.additions.get().map(|queue| &**queue)
     }
 
     /// Returns the number and the queue for a new stream: a spare one if `reuse` allows, or else

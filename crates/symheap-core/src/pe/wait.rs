@@ -60,19 +60,29 @@ impl Pe {
         let waiter = spawn("symheap waiter", Role::Helper, move || backend.finish_all())?;
         self.wait_on_gpu("its GPU", || Ok(waiter.is_finished().then_some(())))?;
         let finished = waiter.join().expect("the driver's calls do not panic");
-        finished.map_err(|error| self.wait_failed(error)).and(self.job.check())
+        finished.map_err(|error| self.wait_failed(error)).and(self.job.check())?;
+        self.complete_proxied()
     }
 
     fn queues(&self) -> Vec<Arc<dyn Queue>> {
         self.gpu_if_open().map_or_else(Vec::new, |gpu| gpu.streams.all())
     }
 
-    /// Waits for all of this PE's streams.
+    /// In a multi-node job, completes the transfers that this PE's kernels and streams have started.
+    pub fn complete_proxied(&self) -> Result<()> {
+        let Some(net) = self.net.as_ref().filter(|_| self.gpu_if_open().is_some()) else {
+            return Ok(());
+        };
+        self.await_proxy().and_then(|()| net.quiet(self.me))
+    }
+
+    /// Waits for all of this PE's streams, and completes their transfers.
     pub fn synchronize(&self) -> Result<()> {
         let queues = self.queues();
         // Querying any stream invalidates a capture on another. `wait_for` checks the first.
         queues.iter().skip(1).try_for_each(|queue| self.ensure_not_capturing(&**queue))?;
-        queues.iter().try_for_each(|queue| self.wait_for(&**queue))
+        queues.iter().try_for_each(|queue| self.wait_for(&**queue))?;
+        self.complete_proxied()
     }
 
     /// Waits for the kernels of a failed job to end. If one does not, this ends the process:

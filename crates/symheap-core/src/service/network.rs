@@ -10,11 +10,12 @@ use std::sync::atomic::{Ordering, fence};
 use symheap_device::abi::perform;
 use symheap_device::for_dtype;
 
+use super::delivery::Delivery;
 use crate::base::host_copy;
 use crate::job::{Job, Window, segment};
 use crate::ops::{CopyPath, Word};
-use crate::pe::Pe;
-use crate::transport::{Action, Export, Handler, REGION, Request, Respond, Response};
+use crate::pe::{DeviceState, Pe, bounce};
+use crate::transport::{Action, Export, Handler, MAX_BATCH, REGION, Request, Respond, Response};
 use crate::{Error, ErrorKind, Result};
 
 /// The handler of the host heaps of all PEs in this process.
@@ -72,6 +73,19 @@ unsafe impl Handler for HostHeaps {
     }
 }
 
+/// The address of a request's target in the device heap. `block` keeps the latest block.
+fn locate(gpu: &DeviceState, request: &Request, block: &mut Range<usize>) -> Result<usize> {
+    let (at, [bytes, align]) =
+        (gpu.heap.segment + request.address.offset(), request.action.extent());
+    if !block.contains(&at) {
+        *block = gpu.heap.block_at(at).map(|block| block.addresses.clone()).unwrap_or_default();
+    }
+    match at + bytes <= block.end && at % align == 0 {
+        true => Ok(at),
+        false => Err(outside_heap(request, at, "device")),
+    }
+}
+
 // A PE is the handler of its own device heap.
 // SAFETY: a get's data is in a bounce buffer that is held until `respond` has returned. Exported memory
 // is backed by the heap, which has the regions forgotten before it gives a chunk back.
@@ -79,12 +93,6 @@ unsafe impl Handler for Pe {
     fn serve(&self, request: &Request, _: &mut Range<usize>, respond: Respond) -> Result<()> {
         let &Request { address, action, .. } = request;
         let gpu = self.gpu_if_open().ok_or_else(|| request.no_device_heap())?;
-        let (at, [bytes, align]) = (gpu.heap.segment + address.offset(), action.extent());
-        let is_allocated =
-            gpu.heap.block_at(at).is_some_and(|block| at + bytes <= block.addresses.end);
-        if !is_allocated && !matches!(action, Action::Key) || at % align != 0 {
-            return Err(outside_heap(request, at, "device"));
-        }
         if matches!(action, Action::Key) {
             let region = address.region().offset();
             let backed = gpu.heap.chunk_around(address.offset(), region..region + REGION);
@@ -97,29 +105,41 @@ unsafe impl Handler for Pe {
             })));
             return Ok(());
         }
-        let (path, bounce) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
-        // SAFETY: one side is always the allocated range at `at`. The other is the operand or the bounce
-        // buffer, which is larger than any record. The copy is complete when this returns.
-        let copy = |dst, src| unsafe { path.copy(dst, src, bytes) }.and(path.finish());
+        let at = locate(gpu, request, &mut (0..0))?;
         match action {
-            Action::Put(data) => {
-                // SAFETY: `data` has `bytes` bytes, and the bounce buffer is larger than any record.
-                unsafe { host_copy(bounce.at, data.as_ptr() as usize, bytes) };
-                copy(at, bounce.at)?;
-            }
-            Action::Get(_) => {
-                copy(bounce.at, at)?;
+            Action::Get(bytes) => {
+                let (path, bounce) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
+                // SAFETY: the range at `at` is allocated, the bounce buffer is larger than any record,
+                // and the copy is waited for.
+                unsafe { path.copy(bounce.at, at, bytes) }.and(path.finish())?;
                 respond(Response::Data(bounce.at, bytes));
             }
             Action::Amo(kind, op, operands) => {
-                // SAFETY: the word at `at` is allocated and aligned, as checked above.
+                // SAFETY: the word at `at` is allocated and aligned, as `locate` has checked.
                 let old =
                     unsafe { self.atomic_on_gpu(kind, op, Word { at, pe: self.me }, operands) }?;
                 respond(Response::Old(old));
             }
-            Action::Key => unreachable!("a key has been answered above"),
+            Action::Put(_) | Action::Key => {
+                unreachable!("a put is an update, and a key is answered")
+            }
         }
         Ok(())
+    }
+
+    fn update(&self, requests: &[Request]) -> Result<()> {
+        const _: () = assert!(2 * MAX_BATCH <= bounce::BYTES);
+        let gpu = self.gpu_if_open().ok_or_else(|| requests[0].no_device_heap())?;
+        let (path, buffer) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
+        let mut delivery = Delivery::new(self, path.queue().expect("it is the GPU's"), buffer.at);
+        let mut block = 0..0;
+        let added = requests.iter().try_for_each(|request| {
+            let at = locate(gpu, request, &mut block)?;
+            // SAFETY: `locate` has checked the target. Each put's record has a header of 16 bytes, so
+            // a batch fits the bounce buffer.
+            unsafe { delivery.add(at, request.action, request.is_fenced) }
+        });
+        added.and(delivery.finish())
     }
 
     fn flush(&self) -> Result<()> {

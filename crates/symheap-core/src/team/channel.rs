@@ -141,6 +141,19 @@ impl Channel {
         self.inter_node.as_ref().map_or(&self.members, |inter_node| &inter_node.local.members)
     }
 
+    /// This PE's rank among those.
+    pub(crate) fn local_rank(&self) -> usize {
+        self.inter_node.as_ref().map_or(self.rank, |inter_node| inter_node.local.rank)
+    }
+
+    /// The tag of the channel's messages between nodes.
+    pub(crate) fn tag(&self) -> u64 {
+        match self.owner {
+            Owner::Team(state) => state as u64,
+            Owner::ActiveSet(key) => key,
+        }
+    }
+
     /// The number of nodes that have members.
     #[inline]
     pub(crate) fn nodes(&self) -> usize {

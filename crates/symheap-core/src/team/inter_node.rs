@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use symheap_device::abi::Call;
 
 use super::bruck::{self, Round};
-use super::channel::{ARGUMENTS, BARE, CALL_SHIFT, Channel, Mailbox, Message, Owner, WORDS};
+use super::channel::{ARGUMENTS, BARE, CALL_SHIFT, Channel, Mailbox, Message, WORDS};
 use crate::transport::Net;
 use crate::{Result, lock};
 
@@ -27,6 +27,7 @@ pub struct InterNodeExchange {
     ranks: Vec<usize>,
     /// Where each node's group begins in `ranks`, followed by the length of `ranks`.
     starts: Vec<usize>,
+    is_regular: bool,
     /// The number of this member's node.
     pub node: usize,
     /// The mailbox in which this member posts its messages for the whole team.
@@ -102,6 +103,8 @@ impl InterNodeExchange {
             net,
             leaders: groups.iter().map(|ranks| local.whole.pes()[ranks[0]]).collect(),
             starts: [0].into_iter().chain(ends).collect(),
+            is_regular: groups.iter().all(|ranks| ranks.len() == groups[0].len())
+                && groups.iter().flatten().is_sorted(),
             ranks: groups.concat(),
             node: numbers[&job.node_of(local.members.pes()[0])],
             own: Box::new(Mailbox::unused()),
@@ -120,6 +123,11 @@ impl InterNodeExchange {
         self.local.rank == 0
     }
 
+    /// Whether all nodes have as many members, with consecutive ranks.
+    pub fn is_regular(&self) -> bool {
+        self.is_regular
+    }
+
     /// All ranks in the order in which an all-gather leaves them: this node's, the next node's, and so on.
     pub fn rotated_ranks(&self) -> impl Iterator<Item = usize> {
         let (before, from_here) = self.ranks.split_at(self.starts[self.node]);
@@ -136,13 +144,9 @@ impl InterNodeExchange {
     /// leader of node `round.from`.
     pub fn send_receive(&self, call: Call, round: &Round, message: &[u8]) -> Result<Vec<u8>> {
         let [me, to, from] = [self.node, round.to, round.from].map(|node| self.leaders[node]);
-        let tag = match self.local.owner {
-            Owner::Team(state) => state as u64,
-            Owner::ActiveSet(key) => key,
-        };
         let describe =
             || Ok(self.local.wait_for(call, [from].into_iter().collect(), " on another node"));
-        self.net.send_receive((me, tag), [to, from], message, describe)
+        self.net.send_receive((me, self.local.tag()), [to, from], message, describe)
     }
 
     /// Makes all members' messages of `step` appear in the team's `channel`, where ours is posted.

@@ -2,8 +2,9 @@
 //!
 //! Whichever thread polls serves host memory at once. Access to GPU memory blocks, so messages that
 //! need it go to a staging thread. While that has work, all later messages follow them, to stay in order.
+//! It takes all that have arrived as one batch, which the GPU gets with few copies and one wait.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Weak, mpsc};
 
@@ -14,7 +15,10 @@ use super::wire::{self, Action, Opcode, Record, RemoteKey};
 use super::{Net, RemoteAddr};
 use crate::base::host_copy;
 use crate::hang::{Role, spawn};
-use crate::{Error, Result, error, lock};
+use crate::{Error, Result, error};
+
+/// The staging thread takes no further message into a batch of this size.
+pub const MAX_BATCH: usize = 1 << 20;
 
 /// Executes the requests of other nodes on the memory of this process's PEs.
 ///
@@ -26,6 +30,12 @@ pub unsafe trait Handler: Send + Sync {
     /// `cache` starts empty with each message. The handler may keep addresses there that it has
     /// found to be accessible, to skip the look-up for the message's later records.
     fn serve(&self, request: &Request, cache: &mut Range<usize>, respond: Respond) -> Result<()>;
+
+    /// Checks and executes puts, and atomics that have no response. They have at most [`MAX_BATCH`] bytes
+    /// and one more message. Between two fences, it may do the puts before earlier atomics.
+    fn update(&self, requests: &[Request]) -> Result<()> {
+        requests.iter().try_for_each(|request| self.serve(request, &mut (0..0), &mut |_| {}))
+    }
 
     /// Makes the RMA writes that have arrived visible to running kernels.
     fn flush(&self) -> Result<()> {
@@ -42,6 +52,8 @@ pub struct Request<'a> {
     pub from: usize,
     pub address: RemoteAddr,
     pub action: Action<'a>,
+    /// Whether a fence separates it from the initiator's earlier writes.
+    pub is_fenced: bool,
 }
 
 impl Request<'_> {
@@ -101,7 +113,8 @@ impl Target {
                 found = export;
             }
         };
-        let request = Request { from: own.pe(), address: own, action: Action::Key };
+        let request =
+            Request { from: own.pe(), address: own, action: Action::Key, is_fenced: false };
         handler?.serve(&request, &mut (0..0), &mut keep).ok().and(found)
     }
 }
@@ -157,14 +170,14 @@ impl Protocol {
 impl Net {
     /// Replaces the handler of the host heaps. No peer may still be using the earlier heaps.
     pub(crate) fn set_host_handler(&self, handler: Box<dyn Handler>) {
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         state.protocol.forget_regions();
         state.target.host = Some(handler);
     }
 
     /// Sets the handler of the device heap of PE `pe`. It is called on the staging thread, and may block.
     pub(crate) fn set_device_handler(&self, pe: usize, handler: Weak<dyn Handler>) {
-        lock(&self.state).target.devices.insert(pe, handler);
+        self.lock_state().target.devices.insert(pe, handler);
     }
 
     /// Serves the records in `body`, which are from process `from`, or hands them to the staging thread.
@@ -195,10 +208,18 @@ impl Net {
         }
         if target.staging.is_none() {
             let ((sender, messages), net) = (mpsc::channel::<(_, Vec<_>)>(), Arc::downgrade(self));
+            let job = Arc::clone(&self.job);
             let main = move || {
-                for (from, body) in messages {
+                while let Some(first) = job.receive_promptly(&messages) {
+                    let (mut bytes, mut batch) = (first.1.len(), vec![first]);
+                    while bytes < MAX_BATCH
+                        && let Ok(next) = messages.try_recv()
+                    {
+                        bytes += next.1.len();
+                        batch.push(next);
+                    }
                     let Some(net) = net.upgrade() else { return };
-                    if let Err(error) = net.serve_staged(from, &body) {
+                    if let Err(error) = net.serve_staged(&batch) {
                         net.job.abort_for(&error.on(net.pes.start));
                     }
                 }
@@ -211,20 +232,53 @@ impl Net {
         Ok(())
     }
 
-    /// Serves one message on the staging thread, which holds no lock while it waits for the GPU.
-    fn serve_staged(&self, from: usize, body: &[u8]) -> Result<()> {
-        for (record, payload) in wire::records(body) {
-            if record.address.on_device() {
-                self.serve_on_device(from, &record, payload)?;
-            } else {
-                let State { protocol, target } = &mut *lock(&self.state);
-                self.serve_on_host(protocol, target, from, (record, payload), &mut (0..0))?;
+    /// Serves messages, each with its sender, on the staging thread. That holds no lock while it waits
+    /// for the GPU.
+    fn serve_staged(&self, batch: &[(usize, Vec<u8>)]) -> Result<()> {
+        let mut updates = BTreeMap::<_, Vec<_>>::new();
+        for &(from, ref body) in batch {
+            for (record, payload) in wire::records(body) {
+                let (address, is_fenced) = (record.address, record.is_fenced != 0);
+                if !address.on_device() {
+                    if record.opcode() != Some(Opcode::Flush) {
+                        self.update_devices(&mut updates)?;
+                    }
+                    let State { protocol, target, .. } = &mut *self.lock_state();
+                    self.serve_on_host(protocol, target, from, (record, payload), &mut (0..0))?;
+                    continue;
+                }
+                let (ticket, action) =
+                    Action::decode(&record, payload).ok_or_else(Request::damaged)?;
+                let request = Request { from, address, action, is_fenced };
+                if ticket == 0 && action.writes() {
+                    updates.entry(address.pe()).or_default().push(request);
+                } else {
+                    self.update_devices(&mut updates)?;
+                    self.serve_on_device(&request, ticket)?;
+                }
             }
         }
-        let mut state = lock(&self.state);
-        state.protocol.finish_message(from, body);
-        state.target.staged -= 1;
+        self.update_devices(&mut updates)?;
+        let mut state = self.lock_state();
+        batch.iter().for_each(|(from, body)| state.protocol.finish_message(*from, body));
+        state.target.staged -= batch.len();
         self.push(state);
+        Ok(())
+    }
+
+    fn device_handler(&self, request: &Request) -> Result<Arc<dyn Handler>> {
+        let handler =
+            self.lock_state().target.devices.get(&request.address.pe()).and_then(Weak::upgrade);
+        handler.ok_or_else(|| request.no_device_heap())
+    }
+
+    /// Executes the `updates` that have been held back for each PE.
+    fn update_devices(&self, updates: &mut BTreeMap<usize, Vec<Request>>) -> Result<()> {
+        for requests in std::mem::take(updates).into_values() {
+            self.device_handler(&requests[0])?.update(&requests)?;
+            let traffic = &self.job.pe_waits(self.pes.start).traffic;
+            requests.iter().for_each(|_| traffic.count_served(false));
+        }
         Ok(())
     }
 
@@ -253,7 +307,11 @@ impl Net {
                 let ((ticket, action), handler) = decoded.ok_or_else(Request::damaged)?;
                 // SAFETY: the response is a `Handler`'s, which vouches for its memory.
                 let mut respond = |response| unsafe { protocol.respond(from, ticket, response) };
-                handler.serve(&Request { from, address, action }, cache, &mut respond)?;
+                handler.serve(
+                    &Request { from, address, action, is_fenced: true },
+                    cache,
+                    &mut respond,
+                )?;
                 if action.writes() {
                     traffic.count_served(false);
                 }
@@ -262,18 +320,13 @@ impl Net {
         Ok(())
     }
 
-    fn serve_on_device(&self, from: usize, record: &Record, payload: &[u8]) -> Result<()> {
-        let (ticket, action) = Action::decode(record, payload).ok_or_else(Request::damaged)?;
-        let (request, pe) =
-            (Request { from, address: record.address, action }, record.address.pe());
-        let handler = lock(&self.state).target.devices.get(&pe).and_then(Weak::upgrade);
+    fn serve_on_device(&self, request: &Request, ticket: u64) -> Result<()> {
         let mut respond = |response| {
             // SAFETY: the response is a `Handler`'s, which vouches for its memory.
-            unsafe { lock(&self.state).protocol.respond(from, ticket, response) }
+            unsafe { self.lock_state().protocol.respond(request.from, ticket, response) }
         };
-        let handler = handler.ok_or_else(|| request.no_device_heap())?;
-        handler.serve(&request, &mut (0..0), &mut respond)?;
-        if action.writes() {
+        self.device_handler(request)?.serve(request, &mut (0..0), &mut respond)?;
+        if request.action.writes() {
             self.job.pe_waits(self.pes.start).traffic.count_served(false);
         }
         Ok(())

@@ -26,7 +26,7 @@ mod wire;
 
 pub(crate) use address::REGION;
 pub use address::RemoteAddr;
-pub(crate) use dispatch::{Export, Handler, Request, Respond, Response};
+pub(crate) use dispatch::{Export, Handler, MAX_BATCH, Request, Respond, Response};
 pub(crate) use interface::Transport;
 pub(crate) use net::Net;
 pub(crate) use nic::Wishes;

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -25,6 +25,10 @@ use crate::{Error, Result, ensure, lock};
 
 /// How long the progress thread sleeps at a time while the program's threads make the progress.
 const STAND_BY: Duration = Duration::from_millis(1);
+/// How long a small write may wait for others to share its message.
+const BATCH_TIME: Duration = Duration::from_micros(50);
+/// A write that follows the previous one within this time belongs to a burst, and is batched.
+const BURST: Duration = Duration::from_micros(3);
 /// How long it keeps polling after the last completion before it blocks.
 const SPIN: Duration = Duration::from_micros(100);
 /// How long a network error waits before it ends the job. Meanwhile the real cause, such as a PE
@@ -37,6 +41,10 @@ pub struct Net {
     /// The PEs of this process.
     pub(super) pes: Range<usize>,
     pub(super) state: Mutex<State>,
+    /// The threads that wait for that lock. Those that only poll stand back for them.
+    contenders: AtomicUsize,
+    /// Whether records are queued that the progress thread is to send after [`BATCH_TIME`].
+    has_batch: AtomicBool,
     /// Whether a thread of the program has polled since the progress thread last looked.
     program_polls: AtomicBool,
     /// Whether the progress thread is blocked, until a message arrives or `wake_up` is written.
@@ -55,6 +63,8 @@ pub struct Net {
 pub(super) struct State {
     pub protocol: Protocol,
     pub target: Target,
+    /// When [`Net::send_soon`] last returned.
+    last_write: Option<Instant>,
 }
 
 impl Net {
@@ -114,7 +124,9 @@ impl Net {
         Ok(Arc::new(Self {
             job: Arc::clone(job),
             pes,
-            state: Mutex::new(State { protocol, target: Target::default() }),
+            state: Mutex::new(State { protocol, target: Target::default(), last_write: None }),
+            contenders: 0.into(),
+            has_batch: false.into(),
             program_polls: false.into(),
             is_asleep: false.into(),
             wake_up,
@@ -125,23 +137,50 @@ impl Net {
         }))
     }
 
+    /// Locks the state. The holder is mostly a thread that polls, so this spins before it blocks.
+    #[inline]
+    pub(super) fn lock_state(&self) -> MutexGuard<'_, State> {
+        self.state.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Relaxed);
+            let mut taken = None;
+            self.job.spin_briefly(|| {
+                taken = self.state.try_lock().ok();
+                taken.is_some()
+            });
+            let state = taken.unwrap_or_else(|| lock(&self.state));
+            self.contenders.fetch_sub(1, Relaxed);
+            state
+        })
+    }
+
+    /// Whether a transfer of this size from or to a GPU's heap goes by RMA.
+    pub(crate) fn uses_gpudirect(&self, bytes: usize) -> bool {
+        self.reaches_gpus && bytes >= super::one_sided::RMA_THRESHOLD
+    }
+
+    /// The messages and RMA operations that this process has started, and the bytes in them.
+    pub(crate) fn traffic(&self) -> [u64; 2] {
+        self.lock_state().protocol.traffic
+    }
+
     /// Ends all registrations, because their pages may be about to change. All PEs call this
     /// together, with no transfer in flight.
     pub(crate) fn forget_regions(&self) {
-        lock(&self.state).protocol.forget_regions();
+        self.lock_state().protocol.forget_regions();
     }
 
     /// Ends the registrations that overlap the `bytes` at `start`. No transfer may be using them.
     pub(crate) fn forget_regions_in(&self, start: RemoteAddr, bytes: usize) {
         let regions = start.region().0..start.0 + bytes;
-        lock(&self.state).protocol.forget_regions_in(start.pe(), regions);
+        self.lock_state().protocol.forget_regions_in(start.pe(), regions);
     }
 
     /// Serves what has arrived, unless another thread holds the lock, and returns whether anything
     /// completed. It sends queued records if `flushes`, or if responses may be among them.
     fn poll(self: &Arc<Self>, flushes: bool) -> bool {
-        let Ok(mut state) = self.state.try_lock() else { return false };
-        let (State { protocol, target }, mut served) = (&mut *state, Ok(()));
+        let is_free = self.contenders.load(Relaxed) == 0;
+        let Some(Ok(mut state)) = is_free.then(|| self.state.try_lock()) else { return false };
+        let (State { protocol, target, .. }, mut served) = (&mut *state, Ok(()));
         let is_active = !self.job.has_failed()
             && protocol.poll(|protocol, from, body| {
                 if served.is_ok() {
@@ -165,10 +204,26 @@ impl Net {
         }
     }
 
-    /// Has the progress thread send the queued records within [`STAND_BY`], unless the program does.
+    /// Has the progress thread send the queued records after [`BATCH_TIME`], unless the program does.
     pub(crate) fn send_later(&self) {
-        self.program_polls.store(true, Relaxed);
-        self.wake();
+        if !self.has_batch.load(SeqCst) && !self.has_batch.swap(true, SeqCst) {
+            self.wake();
+        }
+    }
+
+    /// Sends the queued records now, or in a burst of writes [later](Self::send_later).
+    pub(crate) fn send_soon(&self) {
+        let (mut state, now) = (self.lock_state(), Instant::now());
+        if state.last_write.replace(now).is_some_and(|last| now - last < BURST) {
+            drop(state);
+            return self.send_later();
+        }
+        let is_sent = state.protocol.push();
+        state.last_write = Some(Instant::now());
+        drop(state);
+        if !is_sent {
+            self.wake();
+        }
     }
 
     fn wake(&self) {
@@ -179,12 +234,20 @@ impl Net {
 
     /// Runs one iteration of the progress thread. Returns false once the job has failed.
     fn run_once(self: &Arc<Self>) -> bool {
-        if self.program_polls.swap(false, Relaxed) {
-            thread::sleep(STAND_BY);
+        if self.has_batch.load(SeqCst) {
+            thread::sleep(BATCH_TIME);
+            self.has_batch.store(false, SeqCst);
+            self.push(self.lock_state());
+            self.poll(true);
+        } else if self.program_polls.swap(false, Relaxed) {
+            self.block(None, STAND_BY);
             self.poll(true);
         } else if self.poll(true) {
             let mut since = Instant::now();
-            while since.elapsed() < SPIN && !self.program_polls.load(Relaxed) {
+            while since.elapsed() < SPIN
+                && !self.program_polls.load(Relaxed)
+                && !self.has_batch.load(Relaxed)
+            {
                 match self.poll(false) {
                     true => since = Instant::now(),
                     false => thread::yield_now(),
@@ -207,22 +270,29 @@ impl Net {
 
     /// Blocks until the transport has work, [`wake`](Self::wake) is called, or a short time is up.
     fn sleep(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         let is_busy = !state.protocol.push() || !state.protocol.tickets.is_empty();
         let file = state.protocol.transport.wait_fd();
         self.is_asleep.store(true, SeqCst);
         drop(state);
         // SAFETY: the transport keeps the descriptor open until it is dropped with `self`.
         let file = file.map(|file| unsafe { BorrowedFd::borrow_raw(file) });
+        // A provider may have to be polled to finish connecting, or to continue a transfer.
+        let microseconds = match file {
+            None => 50,
+            Some(_) if is_busy => 1000,
+            Some(_) => 10_000,
+        };
+        self.block(file, Duration::from_micros(microseconds));
+    }
+
+    /// Blocks for at most `limit`, until `file` is readable or [`wake`](Self::wake) is called.
+    fn block(&self, file: Option<BorrowedFd>, limit: Duration) {
+        self.is_asleep.store(true, SeqCst);
         let files = [self.wake_up.as_fd()].into_iter().chain(file);
         let mut files: Vec<_> =
             files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
-        // A provider may have to be polled to finish connecting, or to continue a transfer.
-        let tv_nsec = match file {
-            None => 50_000,
-            Some(_) if is_busy => 1_000_000,
-            Some(_) => 10_000_000,
-        };
+        let tv_nsec = if self.has_batch.load(SeqCst) { 0 } else { limit.subsec_nanos().into() };
         let _ = rustix::event::poll(&mut files, Some(&Timespec { tv_sec: 0, tv_nsec }));
         if !self.is_asleep.swap(false, SeqCst) || !files[0].revents().is_empty() {
             let _ = rustix::io::read(&self.wake_up, &mut [0; 8]);

@@ -1,7 +1,7 @@
 //! The initiator's side of puts, gets and atomics on other nodes.
 //!
 //! A small transfer, an atomic and a signal each travel as a record, which the target process serves
-//! in the order in which the initiator made them. A large transfer uses RMA, and starts only when the
+//! in the order in which the initiator made them, or on a GPU [in batches](super::Handler::update). A large transfer uses RMA, and starts only when the
 //! records before it have been served. In all these calls, `me` is the calling PE.
 
 use symheap_device::abi::{AmoOp, DataType};
@@ -11,11 +11,11 @@ use super::net::State;
 use super::protocol::Protocol;
 use super::wire::{MAX_DATA, Opcode, Record, RemoteKey};
 use super::{Net, RemoteAddr};
+use crate::Result;
 use crate::job::{Needs, Wait};
-use crate::{Result, lock};
 
 /// Transfers of at least this many bytes use RMA.
-const RMA_THRESHOLD: usize = 16 << 10;
+pub(super) const RMA_THRESHOLD: usize = 16 << 10;
 /// The most bytes that a process has queued for all its peers together, as puts or as responses.
 const MAX_QUEUED: usize = 16 << 20;
 /// The most requests that a process has outstanding.
@@ -85,19 +85,19 @@ impl Net {
         mut ready: impl FnMut(&mut Protocol) -> Result<Option<T>>,
     ) -> Result<T> {
         let describe = || {
-            let pe = lock(&self.state).protocol.tickets.values().next().map(|ticket| ticket.pe);
+            let pe = self.lock_state().protocol.tickets.values().next().map(|ticket| ticket.pe);
             let whom = pe.map(|pe| format!(" to reach PE {pe}")).unwrap_or_default();
             Ok(Wait::new(Needs::Outside, format!("waits for the network{whom}")))
         };
-        self.job.wait(me, || ready(&mut lock(&self.state).protocol), describe).map_err(|error| {
-            lock(&self.state).protocol.transport.close();
+        self.job.wait(me, || ready(&mut self.lock_state().protocol), describe).map_err(|error| {
+            self.lock_state().protocol.transport.close();
             self.job.abort_for(&error.on(me))
         })
     }
 
     /// Sends the queued records, and waits for all tickets up to `pending`.
     pub(crate) fn complete(&self, me: usize, pending: Pending) -> Result<()> {
-        self.push(lock(&self.state));
+        self.push(self.lock_state());
         self.await_tickets(me, pending)
     }
 
@@ -111,16 +111,19 @@ impl Net {
         })
     }
 
-    /// Orders our earlier operations on each peer before our later ones. Records are in order anyway,
-    /// so this waits only for operations that have a ticket.
+    /// Orders our earlier operations on each peer before our later ones. The next record to each peer
+    /// tells it so, and this waits only for operations that have a ticket.
     pub(crate) fn fence(&self, me: usize) -> Result<()> {
-        let pending = lock(&self.state).protocol.tickets.keys().next_back().copied();
+        let mut state = self.lock_state();
+        state.protocol.fences += 1;
+        let pending = state.protocol.tickets.keys().next_back().copied();
+        drop(state);
         self.await_tickets(me, pending.unwrap_or(0))
     }
 
     /// Completes all operations of this process at their targets.
     pub(crate) fn quiet(&self, me: usize) -> Result<()> {
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         state.protocol.flush_all();
         let (pending, unflushed) =
             (state.protocol.tickets.keys().next_back().copied(), state.protocol.unflushed.clone());
@@ -130,7 +133,7 @@ impl Net {
             return Ok(());
         }
         // A GPU's kernels may not see an RMA write until its host has served a later message.
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         if state.protocol.tickets.is_empty() {
             state.protocol.unflushed.retain(|pe| !unflushed.contains(pe));
         }
@@ -156,7 +159,7 @@ impl Net {
         if bytes < RMA_THRESHOLD || involves_gpu && !self.reaches_gpus {
             return Ok((0, 0));
         }
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         let flush = state.protocol.peer(pe).has_pending_writes().then(|| state.protocol.flush(pe));
         drop(state);
         flush.map_or(Ok(()), |flush| self.complete(me, flush))?;
@@ -166,7 +169,7 @@ impl Net {
             let Some((address, room)) = key.rma_address(next) else { break };
             let len = left.min(room).min(self.max_bytes);
             // SAFETY: the local range outlives the returned ticket, and the region is dropped with that.
-            let found = unsafe { lock(&self.state).buffer(is_put, local, [done, len]) };
+            let found = unsafe { self.lock_state().buffer(is_put, local, [done, len]) };
             let Some((buffer, mut region)) = found else { break };
             let started = self.wait(me, |protocol| {
                 protocol.unflushed.extend((is_put && remote.on_device()).then_some(pe));
@@ -180,7 +183,7 @@ impl Net {
             });
             // After an error the region is still ours, and only one thread may use the transport.
             if let Some(region) = region {
-                let _state = lock(&self.state);
+                let _state = self.lock_state();
                 drop(region);
             }
             pending = started?;
@@ -192,7 +195,7 @@ impl Net {
     /// Returns the key of the region around `remote`. If no cached key covers that address, it is
     /// requested, since the heap may have grown.
     fn remote_key(&self, me: usize, remote: RemoteAddr) -> Result<RemoteKey> {
-        let (mut key, mut state, pe) = (RemoteKey::default(), lock(&self.state), remote.pe());
+        let (mut key, mut state, pe) = (RemoteKey::default(), self.lock_state(), remote.pe());
         let is_final = |key: &&RemoteKey| key.bytes == 0 || key.rma_address(remote).is_some();
         let known = state.protocol.peer(pe).keys.get(&remote.region());
         if let Some(&cached) = known.and_then(|keys| keys.iter().rfind(is_final)) {
@@ -202,7 +205,7 @@ impl Net {
         state.protocol.append_words(Record::new(Opcode::Key, remote), &[ticket], false);
         drop(state);
         self.complete(me, ticket)?;
-        lock(&self.state).protocol.peer(pe).keys.entry(remote.region()).or_default().push(key);
+        self.lock_state().protocol.peer(pe).keys.entry(remote.region()).or_default().push(key);
         Ok(key)
     }
 
@@ -222,7 +225,7 @@ impl Net {
         for done in (direct..bytes).step_by(self.max_data) {
             let (next, at, len) =
                 (remote.plus(done), local.at + done, self.max_data.min(bytes - done));
-            let mut state = lock(&self.state);
+            let mut state = self.lock_state();
             let protocol = &mut state.protocol;
             let wait_for = if is_put {
                 self.job.pe_waits(self.pes.start).traffic.count_sent(false);
@@ -263,7 +266,7 @@ impl Net {
         [value, expected]: [u64; 2],
         old: *mut u64,
     ) -> Result<Pending> {
-        let (mut record, mut state) = (Record::new(Opcode::Amo, remote), lock(&self.state));
+        let (mut record, mut state) = (Record::new(Opcode::Amo, remote), self.lock_state());
         let (protocol, pe, writes) = (&mut state.protocol, remote.pe(), op != AmoOp::Fetch);
         let ticket =
             if old.is_null() { 0 } else { protocol.ticket(pe, old as usize, size_of::<u64>()) };

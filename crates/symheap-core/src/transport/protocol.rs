@@ -63,6 +63,8 @@ pub struct Peer {
     acknowledged: u32,
     /// The value of `created` after our latest record that writes the peer's memory.
     last_write: u32,
+    /// The value of [`Protocol::fences`] at that record.
+    fences: u64,
     /// An upper bound on the bytes of such records that it has not served.
     pub unacknowledged_bytes: usize,
     /// The peer's messages to us: those received in order, those served, and those that we have
@@ -117,6 +119,10 @@ pub struct Protocol {
     /// Outstanding requests and RMA operations. Ticket numbers start at 1 and only grow.
     pub tickets: BTreeMap<u64, Ticket>,
     last_ticket: u64,
+    /// The number of fences that this process has made.
+    pub fences: u64,
+    /// The messages and RMA operations that this process has started, and the bytes in them.
+    pub traffic: [u64; 2],
     /// The first network error, and when it happened.
     pub error: Option<(Instant, Error)>,
     in_flight: Slab<Box<Operation>>,
@@ -159,6 +165,8 @@ impl Protocol {
             written_to: Vec::new(),
             tickets: BTreeMap::new(),
             last_ticket: 0,
+            fences: 0,
+            traffic: [0; 2],
             error: None,
             in_flight: Slab::new(),
             pool: Vec::new(),
@@ -309,7 +317,7 @@ impl Protocol {
     /// [`wire::OVERHEAD`] bytes of a message.
     pub unsafe fn append(
         &mut self,
-        record: Record,
+        mut record: Record,
         words: &[u64],
         (data, len): (usize, usize),
         writes: bool,
@@ -332,7 +340,8 @@ impl Protocol {
             peer.outgoing.push_back(message);
             peer.created = peer.created.wrapping_add(1);
         }
-        let peer = self.peer(process);
+        let (fences, peer) = (self.fences, self.peer(process));
+        record.is_fenced = (writes && std::mem::replace(&mut peer.fences, fences) != fences).into();
         let bytes = &mut peer.outgoing.back_mut().expect("there is one now").bytes;
         let end = bytes.len() + size;
         bytes.extend_from_slice(bytemuck::bytes_of(&record.with_len(payload)));
@@ -410,6 +419,7 @@ impl Protocol {
             };
             let header = Header { token, from, sequence: sent, served };
             message.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
+            let bytes = message.bytes.len();
             if let Some(unsent) = self.send(message, handle) {
                 match is_bare_ack {
                     true => self.recycle(unsent),
@@ -417,11 +427,16 @@ impl Protocol {
                 }
                 return false;
             }
+            self.count(bytes);
             let peer = self.peer(process);
             (peer.sent, peer.reported) = (sent.wrapping_add((!is_bare_ack).into()), served);
         }
         self.peer(process).is_scheduled = false;
         true
+    }
+
+    fn count(&mut self, bytes: usize) {
+        self.traffic = [self.traffic[0] + 1, self.traffic[1] + bytes as u64];
     }
 
     /// Sends `message`, or gives it back if the transport is busy.
@@ -495,6 +510,7 @@ impl Protocol {
             *region = unsent.region;
             return None;
         }
+        self.count(local.bytes);
         self.job.pe_waits(self.me).traffic.count_sent(false);
         Some(ticket)
     }

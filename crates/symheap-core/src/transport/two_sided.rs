@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use super::Net;
 use super::wire::{Opcode, Record};
+use crate::Result;
 use crate::job::Wait;
-use crate::{Result, lock};
 
 /// What a receive matches on: the receiving PE, the tag and the sending PE.
 type Envelope = (usize, u64, usize);
@@ -40,7 +40,7 @@ impl Inbox {
 impl Net {
     /// Sends a copy of `message` from PE `me` to PE `to`, which may be any PE of the job.
     pub(crate) fn send_tagged(&self, (me, tag): (usize, u64), to: usize, message: &[u8]) {
-        let mut state = lock(&self.state);
+        let mut state = self.lock_state();
         if self.pes.contains(&to) {
             return state.target.inbox.deliver((to, tag, me), message, false);
         }
@@ -61,7 +61,7 @@ impl Net {
 
     /// Takes the next message with `tag` from PE `from` to PE `me`, if it has arrived.
     pub(crate) fn take_tagged(&self, (me, tag): (usize, u64), from: usize) -> Option<Vec<u8>> {
-        lock(&self.state).target.inbox.take((me, tag, from))
+        self.lock_state().target.inbox.take((me, tag, from))
     }
 
     /// Like `MPI_Sendrecv`: sends `message` from PE `me` to PE `to`, and returns the next message with

@@ -53,7 +53,9 @@ pub enum Opcode {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Record {
-    opcode: u16,
+    opcode: u8,
+    /// 1 if a fence lies between the sender's earlier writes and this one.
+    pub is_fenced: u8,
     /// An atomic has its dtype and operation here. A send has whether more fragments follow.
     pub codes: [u8; 2],
     /// The length of the payload, without padding.
@@ -64,7 +66,7 @@ pub struct Record {
 
 impl Record {
     pub fn new(opcode: Opcode, address: RemoteAddr) -> Self {
-        Self { opcode: opcode as u16, codes: [0; 2], len: 0, address }
+        Self { opcode: opcode as u8, is_fenced: 0, codes: [0; 2], len: 0, address }
     }
 
     /// A record for PE `pe` that accesses no memory.

@@ -131,7 +131,7 @@ const CUDA: Binding = Binding {
     headers: &["cuda.h"],
     flags: || vec![format!("-I{}/include", std::env::var("CUDA_HOME").unwrap_or("/usr/local/cuda".into()))],
     prefix: "CUDA_",
-    constants: "LIBRARY=-
+    constants: "LIBRARY=- MAX_BATCH=-
         ERROR_CAPTURE_UNSUPPORTED=CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
         ERROR_CAPTURE_IMPLICIT=CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
         DEVICE_MULTIPROCESSORS=CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
@@ -155,7 +155,6 @@ const CUDA: Binding = Binding {
         FUNCTION_LOCAL_BYTES=CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
         FUNCTION_REGISTERS=CU_FUNC_ATTRIBUTE_NUM_REGS
         FUNCTION_MAX_DYNAMIC_SHARED=CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        FUNCTION_SHARED_CARVEOUT=CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         FUNCTION_CARVEOUT=CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         FUNCTION_NON_PORTABLE_CLUSTERS=CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         LAUNCH_COOPERATIVE=CU_LAUNCH_ATTRIBUTE_COOPERATIVE
@@ -170,6 +169,8 @@ const CUDA: Binding = Binding {
         JIT_ERROR_LOG_BYTES=CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES
         CONTEXT_SYNC_MEMOPS=CU_CTX_SYNC_MEMOPS
         WAIT_VALUE_EQUAL=CU_STREAM_WAIT_VALUE_EQ
+        WRITE_VALUE_32=CU_STREAM_MEM_OP_WRITE_VALUE_32
+        WRITE_VALUE_64=CU_STREAM_MEM_OP_WRITE_VALUE_64
         LIMIT_STACK=CU_LIMIT_STACK_SIZE
         STREAM_NON_BLOCKING=CU_STREAM_NON_BLOCKING
         CAPTURE_RELAXED=CU_STREAM_CAPTURE_MODE_RELAXED
@@ -199,6 +200,12 @@ const CUDA: Binding = Binding {
             "kind=type handle_types=requestedHandleTypes location_kind=location.type device=location.id
             for_windows=win32HandleMetaData compression=allocFlags.compressionType
             is_for_rdma=allocFlags.gpuDirectRDMACapable unused=allocFlags.usage..",
+        ),
+        (
+            "WriteValue",
+            "CUstreamBatchMemOpParams",
+            Equal,
+            "at=writeValue.address value=writeValue.value64 flags=writeValue.flags",
         ),
         ("Access", "CUmemAccessDesc", Equal, "location_kind=location.type device=location.id"),
         ("LaunchAttribute", "CUlaunchAttribute", Equal, "padding=pad"),

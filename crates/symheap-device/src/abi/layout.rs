@@ -35,8 +35,14 @@ pub const ABOVE_SEGMENTS: usize = 40;
 pub const SHARES_GPU: usize = 48;
 /// A word for each wait record, with the tick in which a thread last claimed it.
 pub const KERNEL_WAIT_CLAIMS: usize = 64;
-/// A lock word for each proxy request.
-pub const REQUEST_LOCKS: usize = 8192;
+/// A 32-bit counter with the ticket of the next proxy request.
+pub const NEXT_TICKET: usize = 8192;
+/// A 32-bit count of the [`ADDITIONS`] that no thread has taken yet.
+pub const PENDING_ADDITIONS: usize = NEXT_TICKET + LINE;
+/// Additions from other nodes, each of which is the address of a 64-bit word and the operand.
+pub const ADDITIONS: usize = PENDING_ADDITIONS + LINE;
+/// The most entries in that list.
+pub const MAX_ADDITIONS: usize = 64;
 /// In a traced job, a 64-bit count for each segment of the bytes that kernels sent there, followed
 /// by the counts of the bytes that they fetched.
 pub const TRAFFIC: usize = 12288;
@@ -135,9 +141,9 @@ pub const PAYLOAD: usize = 8;
 /// Every team's epoch starts just short of wrapping around, so that every run exercises the wrap.
 pub const FIRST_EPOCH: u32 = u32::MAX - 15;
 
-const _: () = assert!(grid_barrier(MAX_STREAMS) <= REQUEST_LOCKS);
+const _: () = assert!(grid_barrier(MAX_STREAMS) <= NEXT_TICKET);
 const _: () = assert!(KERNEL_WAIT_CLAIMS + 4 * super::KERNEL_WAITS <= grid_barrier(0));
-const _: () = assert!(REQUEST_LOCKS + 4 * super::REQUESTS <= TRAFFIC);
+const _: () = assert!(ADDITIONS + 16 * MAX_ADDITIONS <= TRAFFIC);
 const _: () = assert!(TRAFFIC + 2 * 8 * MAX_PES <= ALLOCATION_TABLE);
 const _: () = assert!(team_state(0).is_multiple_of(TEAM_SCRATCH));
 const _: () = assert!(STAGING_LOCKS + 32 * STAGING_BUFFERS <= STAGING);
@@ -243,6 +249,12 @@ impl Handle {
     #[inline(always)]
     pub(crate) fn is_proxied(self) -> bool {
         self.field((Self::PROXIED, 1)) != 0
+    }
+
+    /// Whether some PEs are on other nodes. Only a [proxied](Self::is_proxied) handle takes a load.
+    #[inline(always)]
+    pub(crate) fn is_multi_node(self) -> bool {
+        self.world()[1] != self.pes()
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use crate::Team;
 
 /// Incremented with any change that code compiled from the headers would notice: to this page, to
 /// the control block, or to the steps of a collective.
-pub const LAYOUT_VERSION: u32 = 7;
+pub const LAYOUT_VERSION: u32 = 8;
 
 /// The page's address, far from where Linux, the driver and the sanitizers map things. Each layout
 /// version has its own, so that a kernel built for another faults at once.

@@ -4,9 +4,11 @@ use bytemuck::Pod;
 
 use super::{group, locate, this};
 use crate::abi::{AmoOp, Fault, Handle};
+use crate::copy::DEEP;
 use crate::fault::require;
 use crate::observe::{Traffic, check_allocated};
 use crate::peer::Peer;
+use crate::proxy::Form;
 use crate::sealed::Sealed;
 use crate::{
     Element, Group, Number, Pe, Route, Signal, Slot, Span, Team, View, World, arch, bf16, f16,
@@ -154,24 +156,24 @@ intrinsics! {
         thread::<T>(handle).g::<T>(unsafe { slot(src) }, pe as usize).to_word()
     }
 
-    fn put(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
+    fn put(handle: Handle, scope: u32, blocks: u32, dst: usize, src: usize, len: usize, pe: i32) {
         // SAFETY: the C call requires `len` elements on both sides, and `moving` routes `dst`.
         let (dst, src) = unsafe { (view::<T>(dst, len), local(handle, src, len)) };
-        moving(len, src).group(handle, scope).put_nbi(dst, src, pe as usize);
+        moving(len, src).group(handle, scope).put_as(Form::new(true, blocks != 0), DEEP, dst, src, pe as usize);
     }
 
-    fn get(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, pe: i32) {
+    fn get(handle: Handle, scope: u32, blocks: u32, dst: usize, src: usize, len: usize, pe: i32) {
         // SAFETY: the C call requires `len` elements on both sides, and `moving` routes `src`.
         let (dst, src) = unsafe { (local(handle, dst, len), view::<T>(src, len)) };
-        moving(len, dst).group(handle, scope).get_nbi(dst, src, pe as usize);
+        moving(len, dst).group(handle, scope).get_as(blocks != 0, dst, src, pe as usize);
     }
 
-    fn put_signal(handle: Handle, scope: u32, dst: usize, src: usize, len: usize, word: usize, value: u64, op: i32, pe: i32) {
+    fn put_signal(handle: Handle, scope: u32, blocks: u32, dst: usize, src: usize, len: usize, word: usize, value: u64, op: i32, pe: i32) {
         // SAFETY: the C call requires `len` elements on both sides and an aligned signal, and
         // `moving` routes `dst` and `word`.
         let (dst, src, word) = unsafe { (view::<T>(dst, len), local(handle, src, len), slot(word)) };
         let movers = ForeignRoute { signal: word.at, ..moving(len, src) }.group(handle, scope);
-        movers.put_signal_nbi(dst, src, word, signal(op, value), pe as usize);
+        movers.put_signal_as(blocks != 0, dst, src, (word, signal(op, value)), pe as usize);
     }
 }
 

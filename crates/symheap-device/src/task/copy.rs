@@ -2,7 +2,7 @@
 
 use super::{load, store};
 use crate::Group;
-use crate::arch::{Global, Streamed};
+use crate::arch::{Bits, Global, Streamed};
 use crate::copy::One;
 
 /// A strided copy of `count` rows.
@@ -48,9 +48,15 @@ impl Rows {
     }
 
     /// The destination and the source of each row.
-    #[inline]
+    #[inline(always)]
     pub fn each(self) -> impl Iterator<Item = (usize, usize)> {
         (0..self.count).map(move |i| self.row(i))
+    }
+
+    /// Whether all threads of a grid take part in each row. Otherwise each takes whole rows.
+    #[inline(always)]
+    pub fn shares_each_row(self) -> bool {
+        self.count == 1 || self.bytes > size_of::<Bits>()
     }
 
     /// Copies the calling thread's share of the rows.
@@ -62,8 +68,11 @@ impl Rows {
         let Self { dst, dst_step, src, src_step, bytes, count } = self;
         // SAFETY: all rows are in global memory, and `unit` divides every address and size.
         unsafe {
-            if count == 1 {
-                return group.copy::<u8, Streamed>(One::<Global>::TARGET, dst, src, bytes);
+            if self.shares_each_row() {
+                return self.each().for_each(
+                    #[inline(always)]
+                    |(to, from)| group.copy::<u8, Streamed>(One::<Global>::TARGET, to, from, bytes),
+                );
             }
             // The rows are single elements.
             let all = dst | src | bytes | (dst_step | src_step) as usize | size_of::<u64>();

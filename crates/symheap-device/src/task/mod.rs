@@ -9,7 +9,7 @@ mod word;
 pub use copy::Rows;
 pub use word::{Amo, Wait};
 
-use crate::abi::RequestHeader;
+use crate::abi::{ProxyOp, RequestHeader};
 use crate::arch::{self, Bits, Load, Store};
 use crate::{Group, Param, Pe, Scope, proxy, thread};
 
@@ -45,6 +45,12 @@ pub enum Work {
     },
     /// One thread makes this proxy request.
     ProxyRequest(RequestHeader, [usize; 7]),
+    /// One thread waits for the collective request that an earlier launch has made with this header.
+    AwaitRequest(RequestHeader),
+    /// One thread applies the pending additions from other nodes.
+    Additions,
+    /// One thread adds 1 to the count at this address, which a call on another stream waits for.
+    Count(usize),
 }
 
 impl Work {
@@ -58,9 +64,6 @@ impl Work {
 pub struct Task {
     /// What it does.
     pub work: Work,
-    /// The address of a count that a call on another stream waits for, or 0. A proxy request adds
-    /// one to it when it is complete.
-    pub finished: usize,
 }
 
 // SAFETY: it is `repr(C)`, and made of integers and `repr(C)` enums.
@@ -91,12 +94,13 @@ impl Task {
                         }
                     });
                 }
-                Work::ProxyRequest(request, words) => {
-                    proxy::submit(pe.handle, request, words);
-                    if self.finished != 0 {
-                        arch::own::add_release(self.finished, 1);
-                    }
-                }
+                Work::ProxyRequest(request, words) => match request.proxy_op() {
+                    Some(ProxyOp::Collective) => proxy::submit_for_team(pe.handle, request, words),
+                    _ => _ = proxy::submit(pe.handle, request, words),
+                },
+                Work::AwaitRequest(request) => proxy::await_team(pe.handle, request),
+                Work::Additions => proxy::apply_additions(pe.handle),
+                Work::Count(at) => _ = arch::own::add_release(at, 1),
             }
             if let Work::Amo(amo) | Work::CopyAndSignal(_, amo) = self.work {
                 thread::sync_block();

@@ -37,7 +37,7 @@ impl Amo {
         // SAFETY: `at` is an aligned word of the dtype on every PE, and `answer` is written only if
         // it is not 0.
         unsafe {
-            let old = this.route_atomic(kind, op, at, [value, expected], pe, |at| {
+            let old = this.route_atomic((kind, op), true, at, [value, expected], pe, |at| {
                 macro_rules! perform {
                     ($($kind:ident $ty:ty,)*) => {
                         match kind {
@@ -92,7 +92,7 @@ impl Wait {
                     let own = (values != 0).then(|| load::<Generic>(values + i * size, size).0[0]);
                     let (at, value) = (at + i * size, own.unwrap_or(value));
                     let seen = || load::<Ordered>(at, size).0[0];
-                    poll::watch(
+                    poll::watch_words(
                         pe.handle,
                         WaitSite { topic: Topic::word(cmp, kind), at, site: Location::caller() },
                         || cmp.holds(key(seen()), key(value)).then_some(()),

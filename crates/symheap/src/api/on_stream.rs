@@ -84,11 +84,10 @@ impl Stream {
         })
     }
 
-    /// Completes the stream's earlier transfers before its later work. A stream always does so, so
-    /// this queues nothing.
+    /// Completes the transfers that the stream's kernels have started, before its later work.
     #[track_caller]
     pub fn quiet(&self) -> Result<()> {
-        self.enqueue("quiet on a stream", |_, _| Ok(()))
+        self.enqueue("quiet on a stream", |_, _| self.pe.quiet_on_stream(self.queue()))
     }
 
     /// Blocks the stream until this PE's `word` satisfies `cmp` against `value`.

@@ -63,10 +63,12 @@ impl Stream {
         &*self.queue
     }
 
-    /// Waits for all work that was launched on the stream.
+    /// Waits for all work that was launched on the stream, and completes its transfers.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.pe.call("synchronize", || self.pe.wait_for(self.queue()))
+        self.pe.call("synchronize", || {
+            self.pe.wait_for(self.queue()).and_then(|()| self.pe.complete_proxied())
+        })
     }
 
     /// Whether all work that was launched on the stream has finished.

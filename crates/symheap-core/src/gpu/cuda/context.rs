@@ -116,7 +116,7 @@ pub struct Context {
     /// Whether kernels see a NIC's writes in order without a flush, and whether the host can flush them.
     pub orders_remote_writes: bool,
     pub flushes_remote_writes: bool,
-    connections: usize,
+    pub connections: usize,
 }
 
 impl Context {

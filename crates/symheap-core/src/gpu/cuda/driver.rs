@@ -51,7 +51,6 @@ pub const FUNCTION_SHARED_BYTES: c_int = 1;
 pub const FUNCTION_LOCAL_BYTES: c_int = 3;
 pub const FUNCTION_REGISTERS: c_int = 4;
 pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
-pub const FUNCTION_SHARED_CARVEOUT: c_int = 9;
 pub const FUNCTION_CARVEOUT: c_int = 9;
 pub const FUNCTION_NON_PORTABLE_CLUSTERS: c_int = 14;
 
@@ -69,6 +68,10 @@ pub const JIT_ERROR_LOG: c_int = 5;
 pub const JIT_ERROR_LOG_BYTES: c_int = 6;
 pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 pub const WAIT_VALUE_EQUAL: c_uint = 1;
+pub const WRITE_VALUE_32: c_int = 2;
+pub const WRITE_VALUE_64: c_int = 5;
+/// The most operations in one call of `cuStreamBatchMemOp`.
+pub const MAX_BATCH: usize = 255;
 pub const LIMIT_STACK: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_RELAXED: c_int = 2;
@@ -101,6 +104,17 @@ pub struct Copy2d {
     pub dst: Side,
     pub bytes: usize,
     pub rows: usize,
+}
+
+/// `CUstreamBatchMemOpParams`, as a write of a value.
+#[derive(Default)]
+#[repr(C)]
+pub struct WriteValue {
+    pub operation: c_int,
+    pub at: usize,
+    pub value: u64,
+    pub flags: c_uint,
+    pub rest: [usize; 2],
 }
 
 /// `CUmemAllocationProp`.
@@ -267,8 +281,7 @@ calls! {
     cuStreamDestroy_v2(stream: Object);
     cuStreamGetId(stream: Object, id: *mut u64);
     cuStreamWaitValue32_v2(stream: Object, at: usize, value: u32, flags: c_uint);
-    cuStreamWriteValue32_v2(stream: Object, at: usize, value: u32, flags: c_uint);
-    cuStreamWriteValue64_v2(stream: Object, at: usize, value: u64, flags: c_uint);
+    cuStreamBatchMemOp_v2(stream: Object, count: c_uint, batch: *const WriteValue, flags: c_uint);
     cuStreamGetCtx(stream: Object, context: *mut Object);
     cuStreamIsCapturing(stream: Object, status: *mut c_int);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int);

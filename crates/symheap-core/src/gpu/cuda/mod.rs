@@ -255,6 +255,10 @@ impl Backend for Arc<Context> {
         Ok(Arc::new(stream::Stream::create(self)?))
     }
 
+    fn max_queues(&self) -> usize {
+        self.connections
+    }
+
     unsafe fn adopt_queue(&self, native: *mut c_void) -> Result<Arc<dyn Queue>> {
         // SAFETY: `native` is a live stream that outlives the queue, as this function requires.
         Ok(Arc::new(unsafe { stream::Stream::adopt(self, Object(native as usize)) }?))

@@ -141,7 +141,7 @@ impl Function {
             )?;
             if image.is_builtin {
                 let percent = 100 * SPARE_SHARED_BYTES / context.gpu.shared_bytes;
-                function.set(cu::FUNCTION_SHARED_CARVEOUT, percent as c_int)?;
+                function.set(cu::FUNCTION_CARVEOUT, percent as c_int)?;
             }
             set_handle(context, module, handle, queue)?;
         }

@@ -8,7 +8,7 @@ use symheap_device::abi::Rows;
 
 use super::context::Context;
 use super::driver::{self as cu, DriverError, Object, output};
-use crate::gpu::{Queue, QueueEvent, own};
+use crate::gpu::{Queue, QueueEvent, WordWrite, own};
 use crate::{Result, ensure};
 
 pub struct Stream {
@@ -127,15 +127,22 @@ impl Queue for Stream {
         Ok(unsafe { driver.cuStreamWaitValue32_v2(self.raw, at, value, cu::WAIT_VALUE_EQUAL) }?)
     }
 
-    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
-        let driver = self.context.enter()?;
-        // SAFETY: the stream is alive, and the word stays mapped, as this function requires.
-        Ok(unsafe {
-            match bytes {
-                4 => driver.cuStreamWriteValue32_v2(self.raw, at, value as u32, 0),
-                _ => driver.cuStreamWriteValue64_v2(self.raw, at, value, 0),
-            }
-        }?)
+    unsafe fn write_words(&self, words: &[WordWrite]) -> Result<()> {
+        let operation = |&WordWrite { at, bytes, value }| cu::WriteValue {
+            operation: if bytes == 4 { cu::WRITE_VALUE_32 } else { cu::WRITE_VALUE_64 },
+            at,
+            value,
+            ..Default::default()
+        };
+        words.chunks(cu::MAX_BATCH).try_for_each(|words| {
+            let (driver, batch) =
+                (self.context.enter()?, Vec::from_iter(words.iter().map(operation)));
+            // SAFETY: the stream is alive, the batch has this length, and the words stay mapped, as
+            // this function requires.
+            Ok(unsafe {
+                driver.cuStreamBatchMemOp_v2(self.raw, batch.len() as _, batch.as_ptr(), 0)
+            }?)
+        })
     }
 
     fn finish(&self) -> Result<()> {

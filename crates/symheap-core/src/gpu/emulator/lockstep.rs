@@ -41,7 +41,6 @@ impl Warp {
                     pause(Pause::Stuck);
                 }
             }
-            Divergence::BeginsTurn if super::mutation::skips_turns() => {}
             Divergence::BeginsTurn => {
                 while self.is_taken.replace(true) {
                     pause(Pause::Stuck);

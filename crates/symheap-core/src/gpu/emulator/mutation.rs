@@ -22,8 +22,6 @@ pub enum Mutation {
     },
     /// The library's known race is not excused.
     Unexcuse,
-    /// Lanes in lockstep do not take turns at holding a lock.
-    SkipTurns,
 }
 
 static MUTATION: OnceLock<Mutation> = OnceLock::new();
@@ -53,8 +51,4 @@ pub fn weaken(operation: Operation) -> Operation {
 
 pub fn unexcuses() -> bool {
     matches!(MUTATION.get(), Some(Mutation::Unexcuse))
-}
-
-pub fn skips_turns() -> bool {
-    matches!(MUTATION.get(), Some(Mutation::SkipTurns))
 }

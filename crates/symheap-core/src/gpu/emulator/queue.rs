@@ -11,7 +11,7 @@ use super::grid::{Grid, Scheduler};
 use super::meter::Meter;
 use super::races::{self, Submission};
 use crate::base::{host_copy, host_zero};
-use crate::gpu::{Queue, QueueEvent, own};
+use crate::gpu::{Queue, QueueEvent, WordWrite, own};
 use crate::hang::{Role, spawn};
 use crate::job::{Job, Needs, Wait, replay};
 use crate::{Result, lock};
@@ -166,18 +166,20 @@ impl Queue for Worker {
         Ok(())
     }
 
-    unsafe fn write_word(&self, at: usize, bytes: usize, value: u64) -> Result<()> {
-        self.observe([(Effect::Store, at)], bytes, true);
-        // SAFETY: the word is aligned and stays mapped, as this function requires.
-        let store = move |_, _| unsafe {
-            match bytes {
-                4 => AtomicU32::from_ptr(at as *mut u32).store(value as u32, Ordering::Release),
-                _ => AtomicU64::from_ptr(at as *mut u64).store(value, Ordering::Release),
+    unsafe fn write_words(&self, words: &[WordWrite]) -> Result<()> {
+        for &WordWrite { at, bytes, value, .. } in words {
+            self.observe([(Effect::Store, at)], bytes, true);
+            // SAFETY: the word is aligned and stays mapped, as this function requires.
+            let store = move |_, _| unsafe {
+                match bytes {
+                    4 => AtomicU32::from_ptr(at as *mut u32).store(value as u32, Ordering::Release),
+                    _ => AtomicU64::from_ptr(at as *mut u64).store(value, Ordering::Release),
+                }
+            };
+            match self.submission() {
+                Some(submission) => self.call(move || submission.copy(at, 0, bytes, store)),
+                None => self.call(move || store(0, bytes)),
             }
-        };
-        match self.submission() {
-            Some(submission) => self.call(move || submission.copy(at, 0, bytes, store)),
-            None => self.call(move || store(0, bytes)),
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Bruck's all-gather among the node leaders, in ceil(log2 nodes) rounds for each piece.
 //!
 //! Every member gets all sources. A broadcast is an all-gather to which only the root contributes. In a
-//! scan or a small reduction each member then combines the sources itself, in rank order.
+//! scan or a small reduction each member then combines the sources itself, in rank order. In a small
+//! all-to-all it picks its blocks.
 
 use symheap_device::abi::{Call, Spread};
 
@@ -13,7 +14,7 @@ use crate::base::{host_copy, host_zero};
 use crate::team::bruck;
 
 /// # Safety
-/// `call` is checked, and is no all-to-all, gather or scatter. Its buffers are mapped, but need not be symmetric.
+/// `call` is checked, and is no gather, scatter or large or strided all-to-all. Its buffers are mapped, but need not be symmetric.
 pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
     let ((members, rank), Collective { dst, src, pattern, .. }) = (host.team(), *call);
     let bytes = call.bytes();
@@ -57,6 +58,9 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
                     }
                 }
                 path.copy(dst + offset, own, len).and(path.finish())?;
+            } else if let Pattern::Alltoall = pattern {
+                let own = |k: usize| parts[k] + rank * bytes;
+                (0..members).try_for_each(|k| path.copy(dst + k * bytes, own(k), bytes))?;
             } else {
                 let copy = |to, k: usize| path.copy(to, parts[k], len(k)).map(|()| to + shares[k]);
                 (0..members).try_fold(dst + offset, copy)?;

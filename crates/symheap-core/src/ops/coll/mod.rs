@@ -12,6 +12,7 @@
 //! | `bruck` | several | by an all-gather among the node leaders |
 //! | `rabenseifner` | several | by a reduce-scatter and an all-gather among the node leaders |
 //!
+//! On a stream, a large call between nodes goes by `rail` instead.
 //! An `alltoallv` has the one algorithm `uneven`, and `message` has the matched send and receive.
 //!
 //! A step is one exchange of messages on the team's channel, which is also a barrier.
@@ -27,6 +28,7 @@ mod operation;
 mod pairwise;
 mod proxy;
 mod rabenseifner;
+mod rail;
 mod refusal;
 mod rendezvous;
 mod schedule;
@@ -87,6 +89,10 @@ impl Pe {
                 channel.enter().barrier(Call::Barrier)
             }
             Via::Stream(team, queue) => {
+                // The proxy's barrier of a multi-node team includes a quiet.
+                if quiet && team.channel.nodes() == 1 {
+                    self.quiet_on_stream(queue)?;
+                }
                 StreamCall { pe: self, team, queue, signature: Call::Barrier.into() }.step()
             }
         }
@@ -136,7 +142,7 @@ impl Pe {
         // SAFETY: the call is checked, and its buffers stay mapped, as this function requires.
         unsafe {
             match channel.nodes() {
-                1 => stream.collective(call, overlaps),
+                1 => stream.spaced_collective(call, [None; 2], overlaps),
                 _ => stream_proxy::queue_collective(&stream, call),
             }
         }

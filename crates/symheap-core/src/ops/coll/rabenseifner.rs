@@ -26,6 +26,8 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
     let (members, rank) = host.team();
     host.sync()?;
     let mut node = Hierarchy::open(host)?;
+    // A node's block then has exactly the parts of its members.
+    let keeps_own = spread == Spread::Own && node.inter_node.is_regular();
     for offset in (0..bytes).step_by(piece(count)) {
         let len = piece(count).min(bytes - offset);
         let (dst, dst_step) = (node.own.at, len as isize);
@@ -33,7 +35,7 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
         // SAFETY: the pieces are within the call's extents, and together fit half a bounce buffer.
         unsafe {
             node.path.copy_rows(Rows { dst, dst_step, src, src_step, bytes: len, count })?;
-            node.on_leader(|node| all_reduce(node, op, members, count * len / op.size))?;
+            node.on_leader(|node| reduce(node, op, members, count * len / op.size, keeps_own))?;
             if call.pattern.has_buffers(rank)[0] {
                 node.path.copy(call.dst + offset, node.result() + own * len, len)?;
             }
@@ -42,11 +44,18 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
     node.sync()
 }
 
-/// The leader's part: reduces the `len` elements in all members' bounce buffers into the result.
+/// The leader's part: reduces the `len` elements in all members' bounce buffers into the result. If it
+/// `keeps_own`, only this node's block of that is valid.
 ///
 /// # Safety
 /// `len` elements fit half a bounce buffer.
-unsafe fn all_reduce(node: &Hierarchy, op: &ReduceOp, members: usize, len: usize) -> Result<()> {
+unsafe fn reduce(
+    node: &Hierarchy,
+    op: &ReduceOp,
+    members: usize,
+    len: usize,
+    keeps_own: bool,
+) -> Result<()> {
     let (wide, me, nodes) = (op.wide(), node.inter_node.node, node.inter_node.nodes());
     let block = len.div_ceil(nodes) * wide.size;
     let blocks = |range: &Range<usize>| range.start * block..range.end * block;
@@ -78,7 +87,7 @@ unsafe fn all_reduce(node: &Hierarchy, op: &ReduceOp, members: usize, len: usize
             more[..received.len()].copy_from_slice(&received);
             add([at(&mut totals[blocks(&round.receive)]), at(more)], received.len());
         }
-        for round in bruck::all_gather(me, nodes) {
+        for round in bruck::all_gather(me, nodes).filter(|_| !keeps_own) {
             let received = exchange(&round, totals)?;
             totals[blocks(&round.receive)].copy_from_slice(&received);
         }

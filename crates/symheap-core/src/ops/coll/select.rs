@@ -8,7 +8,7 @@ use crate::Result;
 
 /// A reduction across nodes gathers all sources while they have at most this many bytes together.
 /// That takes half the rounds of Rabenseifner's, and combines in rank order, as on one node.
-const MAX_GATHERED: usize = 256 << 10;
+pub const MAX_GATHERED: usize = 256 << 10;
 
 /// Each has the module of its name.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +51,7 @@ pub fn select(call: &Collective, situation: Situation) -> Algorithm {
         (Gather { .. } | Scatter { .. }, ..=1) => Linear,
         (Reduce(_) | ReduceTo { .. } | ReduceScatter(_) | Inscan(_) | Exscan(_), ..=1) => TwoShot,
         (Alltoall | Alltoalls(_), _) if is_symmetric => Pairwise,
+        (Alltoall, _) if !is_large => Bruck,
         (Alltoall | Alltoalls(_) | Gather { .. } | Scatter { .. }, _) => Rendezvous,
         (Broadcast { .. } | Collect { .. } | Fcollect, _) => Bruck,
         (Reduce(_) | ReduceTo { .. } | ReduceScatter(_), _) if is_large => Rabenseifner,
@@ -133,7 +134,7 @@ mod tests {
         let row = |bytes, situation| calls.map(|call| pick(call, bytes, situation));
         assert_eq!(row(16, HOST)[..3], [TwoShot, Linear, Linear]);
         let cluster = Situation { nodes: 2, on_gpu: true, is_symmetric: false, ..HOST };
-        assert_eq!(row(16, cluster), [Bruck, Rendezvous, Rendezvous, Rendezvous, Rendezvous]);
+        assert_eq!(row(16, cluster), [Bruck, Rendezvous, Rendezvous, Bruck, Rendezvous]);
         assert_eq!(row(1 << 20, cluster)[..2], [Rabenseifner, Rendezvous]);
     }
 

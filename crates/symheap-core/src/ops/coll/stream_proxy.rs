@@ -1,13 +1,19 @@
 //! Stream-ordered calls of a multi-node team: how the host encodes each as proxy requests, and how
 //! the proxy thread runs those. A request has all of its call's arguments, so a graph can replay it.
 
-use symheap_device::abi::Call;
+use symheap_device::abi::{Awaits, Call, Rows, Work};
 
 use super::proxy::{damaged, host_call, run_selected};
+use super::rail::Piece;
 use super::rendezvous::{self, Half};
-use super::{Alltoallv, Collective, Counts, Message, StreamCall, for_kernel, uneven};
+use super::select::MAX_GATHERED;
+use super::stream::Rails;
+use super::{
+    Alltoallv, Collective, Counts, Message, Pattern, StreamCall, for_kernel, rail, uneven,
+};
 use crate::Result;
-use crate::pe::Pe;
+use crate::ops::CopyPath;
+use crate::pe::{DeviceState, Pe, TeamBuffers};
 use crate::team::Channel;
 
 /// Set in the word of a collective's root if its destination is symmetric.
@@ -17,13 +23,97 @@ const NONE: usize = usize::MAX;
 /// The arguments of an `alltoallv` that one request carries. Its first word says if more follow.
 const CARRIED: usize = 5;
 
+/// How the proxy runs a collective on data. It is the request's last word.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// As a host collective, whose copies the GPU makes.
+    OnBuffers,
+    /// As a host collective on the team's slots, which kernels fill and empty.
+    OnSlots,
+    /// The members only compare their arguments.
+    Opening,
+    /// A piece of a call by [rails](rail).
+    OnRail(Piece),
+}
+
+impl Mode {
+    const ALL: [Self; 6] = [
+        Self::OnBuffers,
+        Self::OnSlots,
+        Self::Opening,
+        Self::OnRail(Piece::First),
+        Self::OnRail(Piece::Later),
+        Self::OnRail(Piece::Uncombined),
+    ];
+
+    /// The words of the request for `call`.
+    pub fn encode(self, call: &Collective) -> [usize; 7] {
+        let [a, b, c, d, e, f] = call.encode();
+        let code = Self::ALL.iter().position(|&mode| mode == self).expect("all are listed");
+        [a, b, c, d | if call.is_symmetric[0] { IS_SYMMETRIC } else { 0 }, e, f, code]
+    }
+}
+
+/// The size of the sources of all members together.
+pub fn total_bytes(call: &Collective, members: usize) -> usize {
+    let senders = if matches!(call.pattern, Pattern::Broadcast { .. }) { 1 } else { members };
+    call.extents(members)[1].saturating_mul(senders)
+}
+
 /// # Safety
 /// The call is checked, and its buffers stay mapped until the stream has run it.
 pub unsafe fn queue_collective(stream: &StreamCall, call: &Collective) -> Result<()> {
-    let mut words = call.encode();
-    words[3] |= if call.is_symmetric[0] { IS_SYMMETRIC } else { 0 };
-    // SAFETY: the buffers stay mapped, as this function requires.
-    unsafe { stream.by_proxy(words) }
+    // SAFETY: both parts lie within the call's buffers, which stay mapped, as this function requires.
+    stream.in_order(|gpu| unsafe {
+        let buffers = stream.pe.team_buffers(gpu, stream.team.index)?;
+        let Some(rails) = Rails::new(stream, gpu, call) else {
+            return queue_whole(stream, gpu, buffers, call);
+        };
+        rails.queue(gpu, buffers)?;
+        let (dst, src) = (call.dst + rails.bytes, call.src + rails.bytes);
+        match call.count - rails.bytes / call.size {
+            0 => Ok(()),
+            count => queue_whole(stream, gpu, buffers, &Collective { dst, src, count, ..*call }),
+        }
+    })
+}
+
+/// Queues a call as a single request. Kernels pass its data through the slots if it fits, which takes
+/// less time than the proxy's calls to the driver.
+///
+/// # Safety
+/// As for [`queue_collective`], and the stream has its turn.
+unsafe fn queue_whole(
+    stream: &StreamCall,
+    gpu: &DeviceState,
+    buffers: TeamBuffers,
+    call: &Collective,
+) -> Result<()> {
+    let (channel, [input, output]) = (&stream.team.channel, buffers.slots(0));
+    let [to, from] = call.extents_on(channel.members.size(), channel.rank);
+    let is_dense = !matches!(call.pattern, Pattern::Collect { .. } | Pattern::Alltoalls(_));
+    let has_source =
+        !matches!(call.pattern, Pattern::Broadcast { root, .. } if root != channel.rank);
+    // SAFETY: each copy is within a buffer of the call and a slot, which no earlier call still uses.
+    unsafe {
+        let request = |mode: Mode, call| {
+            gpu.run(
+                stream.queue,
+                Work::ProxyRequest(stream.request(Awaits::Target, 0), mode.encode(call)),
+            )
+        };
+        let copy = |dst, src, bytes| match bytes {
+            0 => Ok(()),
+            _ => gpu.run(stream.queue, Work::Copy(Rows::contiguous(dst, src, bytes))),
+        };
+        if !is_dense || to.max(from) > TeamBuffers::SLOT {
+            return request(Mode::OnBuffers, call);
+        }
+        let on_slots = Collective::new(call.pattern, [output, input], call.count, call.size);
+        copy(input, call.src, if has_source { from } else { 0 })?;
+        request(Mode::OnSlots, &on_slots)?;
+        copy(call.dst, output, to)
+    }
 }
 
 /// # Safety
@@ -94,9 +184,23 @@ pub unsafe fn for_stream(
                 let is_in_heap = words[3] & IS_SYMMETRIC != 0;
                 words[3] &= !IS_SYMMETRIC;
                 let call = Collective::decode(call, words).ok_or_else(damaged)?;
+                let mode = *Mode::ALL.get(words[6]).ok_or_else(damaged)?;
+                if let Mode::OnRail(piece) = mode {
+                    return rail::run(pe, channel, &call, piece);
+                }
                 let mut host = host_call(pe, channel, call.signature(0))?;
+                if mode != Mode::OnBuffers {
+                    host.path = CopyPath::Cpu;
+                }
+                if mode == Mode::Opening {
+                    return host.sync();
+                }
                 // Peers may put to an all-to-all's destination only if all have passed the same one.
-                let is_symmetric = matches!(call.call(), Call::Alltoall | Call::Alltoalls) && {
+                let may_put = match call.pattern {
+                    Pattern::Alltoall => total_bytes(&call, members) > MAX_GATHERED,
+                    pattern => matches!(pattern, Pattern::Alltoalls(_)),
+                };
+                let is_symmetric = may_put && {
                     let own =
                         if is_in_heap { pe.symmetric_offset(call.dst) as usize } else { NONE };
                     host.sync_with_share(own)?;

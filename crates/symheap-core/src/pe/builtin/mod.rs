@@ -10,11 +10,11 @@ use std::sync::{Arc, LazyLock};
 
 use symheap_device::Param;
 use symheap_device::abi::emulated::REPORTS_ACCESSES;
-use symheap_device::abi::{self, Bulk, Handle, Image, Packets, Rows, SendRecv, Task, Work};
+use symheap_device::abi::{self, Bulk, Handle, Image, Packets, SendRecv, Task, Work};
 
 use super::DeviceState;
 use crate::Result;
-use crate::gpu::{Backend, LaunchConfig, Module, Queue, start};
+use crate::gpu::{Backend, FunctionAttribute, LaunchConfig, Module, Queue, start};
 use crate::job::caller;
 
 /// The code of the built-in kernels.
@@ -38,6 +38,16 @@ pub struct Kernels(Vec<Arc<dyn Module>>);
 impl Kernels {
     pub(super) fn load(gpu: &dyn Backend, handle: Handle, queue: &dyn Queue) -> Result<Self> {
         images().iter().map(|image| gpu.load(image, handle, queue)).collect::<Result<_>>().map(Self)
+    }
+
+    /// Prepares the kernels for a GPU that this many PEs share.
+    ///
+    /// From three PEs on, waiting calls on a few streams can cover every multiprocessor, and a late PE's
+    /// kernel must start beside them. On an H200 it does so only if all have the largest carve-out of
+    /// shared memory. That leaves little L1 cache, which slows large staged calls by a tenth.
+    pub(super) fn share_gpu(&self, sharers: usize) -> Result<()> {
+        let mut affected = self.0.iter().filter(|_| sharers > 2);
+        affected.try_for_each(|it| it.set_attribute(FunctionAttribute::SharedMemoryCarveout(100)))
     }
 }
 
@@ -84,11 +94,11 @@ impl DeviceState {
             // With fewer threads the driver makes room for more blocks, and so needs more shared
             // memory than a multiprocessor that runs large blocks is configured for. The launch
             // would wait for those blocks.
-            Work::Amo(_) if !gpu.is_emulated() => 64,
+            Work::Amo(_) | Work::Additions if !gpu.is_emulated() => 64,
             _ => 1,
         };
         let wanted = match work {
-            Work::Copy(Rows { bytes, count: 1, .. }) => bytes / 64,
+            Work::Copy(rows) if rows.shares_each_row() => rows.bytes / 64,
             Work::Copy(rows) => rows.count,
             _ => 1,
         };
@@ -97,7 +107,7 @@ impl DeviceState {
         // A large grid that started early could hold the multiprocessors that a peer needs.
         launch.starts_early = launch.grid.x == 1;
         // SAFETY: the work's ranges stay mapped, as this function requires.
-        unsafe { self.start(queue, &launch, Task { work, finished: 0 }) }
+        unsafe { self.start(queue, &launch, Task { work }) }
     }
 
     /// The most threads in a block of a call that waits for its peers, and may have `blocks` blocks,

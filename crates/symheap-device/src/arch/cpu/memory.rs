@@ -322,18 +322,6 @@ pub mod own {
         Opcode::relaxed(Atomic, Gpu).run(at, 4, move || word.swap(value, Ordering::Relaxed))
     }
 
-    /// Sets the word to 1, acquires, and says whether it was 0.
-    ///
-    /// # Safety
-    /// `at` is an aligned 4-byte word of the control block.
-    #[inline]
-    #[track_caller]
-    pub unsafe fn lock(at: usize) -> bool {
-        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
-        let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
-        Opcode::ordered(Atomic, Gpu).run(at, 4, move || word.swap(1, Acquire)) == 0
-    }
-
     /// Adds, releasing what came before.
     ///
     /// # Safety
@@ -346,6 +334,18 @@ pub mod own {
         let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
         let opcode = Opcode { releases: true, ..Opcode::relaxed(Atomic, Gpu) };
         opcode.run(at, 4, move || word.fetch_add(value, Release))
+    }
+
+    /// Adds, with no ordering, and returns the old value.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
+    #[inline]
+    #[track_caller]
+    pub unsafe fn fetch_add(at: usize, value: u32) -> u32 {
+        // SAFETY: `at` is an aligned 4-byte word that is only accessed atomically.
+        let word = unsafe { AtomicU32::from_ptr(at as *mut _) };
+        Opcode::relaxed(Atomic, Gpu).run(at, 4, move || word.fetch_add(value, Ordering::Relaxed))
     }
 
     /// Adds, with no ordering, and without waiting for the word.

@@ -147,6 +147,10 @@ pub fn pause(stuck: bool) {
     current(|thread| thread.pause(if stuck { Pause::Stuck } else { Pause::Step }));
 }
 
+/// An emulated thread has yielded in its poll already.
+#[inline]
+pub fn sleep(_nanoseconds: u32) {}
+
 #[inline]
 #[track_caller]
 pub fn begin_wait() {

@@ -162,20 +162,6 @@ pub mod own {
         old
     }
 
-    /// Sets the word to 1, acquires, and says whether it was 0.
-    ///
-    /// # Safety
-    /// `at` is an aligned 4-byte word of the control block.
-    #[inline(always)]
-    pub unsafe fn lock(at: usize) -> bool {
-        let old: u32;
-        // SAFETY: `at` is an aligned 4-byte word in global memory.
-        unsafe {
-            asm!("atom.acquire.gpu.global.exch.b32 {}, [{}], 1; // own", out(reg32) old, in(reg64) at);
-        }
-        old == 0
-    }
-
     /// Adds, releasing what came before.
     ///
     /// # Safety
@@ -187,6 +173,23 @@ pub mod own {
         unsafe {
             asm!(
                 "atom.release.gpu.global.add.u32 {}, [{}], {}; // own",
+                out(reg32) old, in(reg64) at, in(reg32) value,
+            );
+        }
+        old
+    }
+
+    /// Adds, with no ordering, and returns the old value.
+    ///
+    /// # Safety
+    /// `at` is an aligned 4-byte word of the control block.
+    #[inline(always)]
+    pub unsafe fn fetch_add(at: usize, value: u32) -> u32 {
+        let old;
+        // SAFETY: `at` is an aligned 4-byte word in global memory.
+        unsafe {
+            asm!(
+                "atom.relaxed.gpu.global.add.u32 {}, [{}], {}; // own",
                 out(reg32) old, in(reg64) at, in(reg32) value,
             );
         }

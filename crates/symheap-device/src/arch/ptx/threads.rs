@@ -188,6 +188,13 @@ pub fn nanoseconds() -> u64 {
 #[inline(always)]
 pub fn pause(_stuck: bool) {}
 
+/// Suspends the thread for about this many `nanoseconds`.
+#[inline(always)]
+pub fn sleep(nanoseconds: u32) {
+    // SAFETY: the instruction only delays the thread.
+    unsafe { asm!("nanosleep.u32 {};", in(reg32) nanoseconds, options(nomem)) }
+}
+
 /// Marks the start of a polling loop, for a processor whose lanes run in lockstep.
 #[inline(always)]
 pub fn begin_wait() {}

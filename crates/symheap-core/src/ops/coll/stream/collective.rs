@@ -25,8 +25,9 @@ const SHORT_STAGING: usize = (192 + 4) << 10;
 const FEW_BLOCKS: usize = 64;
 
 impl StreamCall<'_> {
+    /// The number of members on this node, and this one's rank among them.
     fn size_and_rank(&self) -> (usize, usize) {
-        (self.team.members().size(), self.team.channel.rank)
+        (self.team.channel.local().size(), self.team.channel.local_rank())
     }
 
     /// The offset in this PE's segment of the buffer at `at`, if the peers may access it. Host memory
@@ -38,15 +39,21 @@ impl StreamCall<'_> {
             .then(|| (at - gpu.heap.segment) as u64)
     }
 
-    /// Queues a collective of a team on one node.
+    /// Queues a collective of the members on this node. `steps` are the distances between the blocks of
+    /// the destination and of the source, if those have gaps.
     ///
     /// # Safety
     /// The call is checked, and its buffers stay mapped until the stream has run it.
-    pub unsafe fn collective(&self, call: &Collective, overlaps: bool) -> Result<()> {
+    pub unsafe fn spaced_collective(
+        &self,
+        call: &Collective,
+        steps: [Option<usize>; 2],
+        overlaps: bool,
+    ) -> Result<()> {
         let Linked { gpu, topology, channels } = self.link()?;
         let (team, wanted) = (self.size_and_rank(), self.pe.process.settings.algorithm);
         let Choice { algorithm, plan, blocks, span } =
-            select(call, Situation { team, topology, channels: &channels, wanted });
+            select(call, steps, Situation { team, topology, channels: &channels, wanted });
         // Members whose settings differ may have picked different protocols.
         let protocol = if algorithm == Staged { Direct } else { algorithm };
         let digest = (mix([channels.digest.into(), protocol as u64]) >> 32) as u32;
@@ -96,7 +103,7 @@ impl StreamCall<'_> {
     /// Queues an all-to-all of unequal parts of a team on one node.
     ///
     /// # Safety
-    /// As for [`collective`](Self::collective).
+    /// As for [`spaced_collective`](Self::spaced_collective).
     pub unsafe fn alltoallv(&self, call: &Alltoallv) -> Result<()> {
         let Linked { gpu, topology, channels } = self.link()?;
         let (team, [room, len]) = (self.size_and_rank(), call.extents());
@@ -145,7 +152,7 @@ impl StreamCall<'_> {
             bulk.programs = bulk.programs.map(spare_the_cache);
         }
         let call = |is_counted, streams| {
-            let (threads, members) = (gpu.most_threads(limit, streams), self.team.members().size());
+            let (threads, members) = (gpu.most_threads(limit, streams), self.size_and_rank().0);
             let channels = Channels { is_counted, ..bulk.channels };
             (bulk_launch(blocks, threads, members), Bulk { channels, ..bulk })
         };

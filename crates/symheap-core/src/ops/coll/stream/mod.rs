@@ -6,17 +6,21 @@ mod packets;
 mod pair;
 mod plan;
 mod program;
+mod rails;
 mod select;
 
+use std::collections::BTreeMap;
+
 pub(super) use collective::reduce_between_steps;
+pub(super) use rails::Rails;
 use symheap_device::abi::{
-    self, Channels, MAX_TEAMS, Packets, ProxyOp, RequestHeader, Task, Work, team_state,
+    self, Awaits, Channels, MAX_TEAMS, Packets, ProxyOp, RequestHeader, Task, Work, team_state,
 };
 
 use crate::base::Signature;
 use crate::gpu::{LaunchConfig, Queue};
 use crate::pe::{Argument, DeviceState, Pe, Staging};
-use crate::team::{TeamState, Topology};
+use crate::team::{StreamOrder, TeamState, Topology};
 use crate::{Result, lock};
 
 /// One member's state while it queues a collective on a stream.
@@ -43,24 +47,25 @@ impl StreamCall<'_> {
 
     /// The staging window, if the team's channels are there. The team is linked.
     fn staging<'a>(&self, gpu: &'a DeviceState) -> Option<&'a Staging> {
-        let is_staged = self.team.channel.nodes() == 1 && gpu.topology(self.team)?.is_staged;
-        is_staged.then(|| self.pe.staging_for(gpu, self.team))
+        gpu.topology(self.team)?.is_staged.then(|| self.pe.staging_for(gpu, self.team))
     }
 
     fn link(&self) -> Result<Linked<'_>> {
-        const ROOM: usize = abi::STREAM_PAIRS - abi::STREAM_CHANNELS;
         let Self { pe, team, signature, .. } = *self;
+        // A multi-node team's list of members may run into the room for its channels.
+        let skipped = if team.channel.nodes() > 1 { 4 * abi::MAX_WORLD } else { 0 };
+        let room = abi::STREAM_PAIRS - abi::STREAM_CHANNELS - skipped;
         let gpu = pe.link(team, signature.call)?;
         let topology = gpu.topology(team).expect("the team is linked");
         // A channel needs this much for the headers, and to stage the shortest chunks.
-        let blocks = topology.blocks.min(ROOM / (256 * team.members().size())).max(1);
-        let first = (self.state() + abi::STREAM_CHANNELS) as u32;
+        let blocks = topology.blocks.min(room / (256 * team.channel.local().size())).max(1);
+        let first = (self.state() + abi::STREAM_CHANNELS + skipped) as u32;
         let channels = Channels {
             team: pe.team_on_device(team, true)?,
             home: Channels::home(gpu.heap.segment),
             own: first,
             theirs: first,
-            bytes: (ROOM / blocks / 256 * 256) as u32,
+            bytes: (room / blocks / 256 * 256) as u32,
             is_counted: false,
             admits: true,
             call: signature.call,
@@ -91,19 +96,75 @@ impl StreamCall<'_> {
     /// # Safety
     /// The buffers that the arguments name stay mapped until the stream has run the request.
     pub unsafe fn by_proxy(&self, [a, b, c, d, e, f]: [usize; 6]) -> Result<()> {
-        let Linked { gpu, channels, .. } = self.link()?;
+        let work = Work::ProxyRequest(self.request(Awaits::Target, 0), [a, b, c, d, e, f, 0]);
+        // SAFETY: the request's buffers stay mapped, as this function requires.
+        self.in_order(|gpu| unsafe { gpu.run(self.queue, work) })
+    }
+
+    /// The header of the team's proxy request `number` for this call.
+    pub fn request(&self, awaits: Awaits, number: u32) -> RequestHeader {
         let (call, state) = (self.signature.call as u32, self.state() as u32);
-        let request = RequestHeader::new(ProxyOp::Collective, [call, 0], state);
-        let work = Work::ProxyRequest(request, [a, b, c, d, e, f, 0]);
-        // A multi-node team's list of members may run into its channels, but not into its pairs'.
-        let order = channels.own + (abi::STREAM_PAIRS - abi::STREAM_CHANNELS) as u32;
+        RequestHeader::of_team(ProxyOp::Collective, awaits, call, [state, number])
+    }
+
+    /// Has `enqueue` queue the work of a multi-node team's call, behind the team's earlier calls.
+    pub fn in_order(&self, enqueue: impl FnOnce(&DeviceState) -> Result<()>) -> Result<()> {
+        let (&Self { pe, team, queue, .. }, Linked { gpu, .. }) = (self, self.link()?);
+        // Such a team does not use the channels of its pairs.
+        let order = (self.state() + abi::STREAM_PAIRS) as u32;
         let count = gpu.heap.segment + order as usize + Channels::FINISHED;
-        let task = |is_counted, _| {
-            (LaunchConfig::new(1, 1), Task { work, finished: if is_counted { count } else { 0 } })
+        let stream = self.uncaptured_stream()?;
+        // SAFETY: the team is linked, so the count is mapped.
+        let all = || unsafe {
+            if self.take_turn(gpu, &mut lock(&team.stream_orders), stream, &[(order, 1)])? {
+                // The call's first launch could otherwise start early, ahead of the wait.
+                let work = Work::Store { at: 0, len: 0, words: [0; _] };
+                gpu.start(queue, &LaunchConfig::new(1, 1), Task { work })?;
+            }
+            enqueue(gpu)?;
+            stream.map_or(Ok(()), |_| gpu.run(queue, Work::Count(count)))
         };
-        // SAFETY: the team is linked, and the request's buffers stay mapped, as this function
-        // requires.
-        unsafe { self.launch(gpu, &[(order, 1)], true, &[], task) }
+        // The other members would wait for this one for ever.
+        all().map_err(|error| pe.job.abort_for(&error.on(pe.me)))
+    }
+
+    /// The id of the call's stream, unless a graph is capturing that.
+    fn uncaptured_stream(&self) -> Result<Option<u64>> {
+        (!self.queue.is_capturing()?).then(|| self.queue.id()).transpose()
+    }
+
+    /// Has the `stream` wait for the calls on other streams that had the channels in `uses` before.
+    /// Returns whether there are any.
+    ///
+    /// # Safety
+    /// The team is linked.
+    unsafe fn take_turn(
+        &self,
+        gpu: &DeviceState,
+        orders: &mut BTreeMap<u32, StreamOrder>,
+        stream: Option<u64>,
+        uses: &[(u32, usize)],
+    ) -> Result<bool> {
+        let mut waits = false;
+        for &(first, blocks) in uses {
+            let order = orders.entry(first).or_default();
+            if order.last_use.replace(stream) != Some(stream) {
+                self.pe.teams.numbers.streams.note(self.team.index, first, stream);
+            }
+            if stream.is_none() {
+                continue;
+            }
+            if order.last_stream.is_some_and(|last| Some(last) != stream) {
+                let count = gpu.heap.segment + first as usize + Channels::FINISHED;
+                // SAFETY: the team is linked, so the count is mapped, and launches that are already
+                // queued bring it to the value awaited.
+                unsafe { self.queue.wait_for_word(count, order.blocks) }?;
+                waits = true;
+            }
+            order.blocks = order.blocks.wrapping_add(blocks as u32);
+            order.last_stream = stream;
+        }
+        Ok(waits)
     }
 
     /// Queues a launch behind the earlier ones that use the same channels, even if those are on other
@@ -127,30 +188,12 @@ impl StreamCall<'_> {
         call: impl FnOnce(bool, usize) -> (LaunchConfig, A),
     ) -> Result<()> {
         let Self { pe, team, queue, .. } = *self;
-        let stream = (!queue.is_capturing()?).then(|| queue.id()).transpose()?;
+        let stream = self.uncaptured_stream()?;
         let (mut orders, streams) = (lock(&team.stream_orders), &pe.teams.numbers.streams);
         let handle = self.staging(gpu).map_or(gpu.builtin_handle(), |staging| staging.handle);
-        // SAFETY: the team is linked, so the counts are mapped, and launches that are already queued
-        // bring them to the values awaited. The rest is this function's requirement.
+        // SAFETY: the requirements are this function's.
         let enqueue = || unsafe {
-            for &(first, blocks) in uses {
-                let order = orders.entry(first).or_default();
-                if order.last_use.replace(stream) != Some(stream) {
-                    streams.note(team.index, first, stream);
-                }
-                if stream.is_none() {
-                    continue;
-                }
-                if order.last_stream.is_some_and(|last| Some(last) != stream) {
-                    queue.wait_for_word(
-                        gpu.heap.segment + first as usize + Channels::FINISHED,
-                        order.blocks,
-                    )?;
-                    starts_early = false;
-                }
-                order.blocks = order.blocks.wrapping_add(blocks as u32);
-                order.last_stream = stream;
-            }
+            starts_early &= !self.take_turn(gpu, &mut orders, stream, uses)?;
             before.iter().try_for_each(|&work| gpu.run(queue, work))?;
             let (launch, argument) = call(stream.is_some(), streams.count());
             // It may begin while the stream's previous kernel is ending, which halves the time from

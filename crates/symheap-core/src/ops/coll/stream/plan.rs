@@ -101,6 +101,12 @@ impl Plan {
         }
     }
 
+    /// The same call with these distances between the parts of the destination and of the source.
+    pub fn spaced(self, [dst, src]: [Option<usize>; 2]) -> Self {
+        let step = |own: usize, new: Option<usize>| new.filter(|_| own != 0).unwrap_or(own);
+        Self { dst_step: step(self.dst_step, dst), src_step: step(self.src_step, src), ..self }
+    }
+
     /// The same call with an owner for each slice of the data. A `root` owns none, since its link
     /// carries all of the data once already.
     pub fn sliced(self, root: Option<usize>) -> Self {

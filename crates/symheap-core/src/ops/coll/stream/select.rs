@@ -41,11 +41,14 @@ pub struct Choice {
 }
 
 /// Picks the algorithm. The first row that matches and fits the team's channels wins.
-pub fn select(call: &Collective, situation: Situation) -> Choice {
+pub fn select(call: &Collective, steps: [Option<usize>; 2], situation: Situation) -> Choice {
     use Pattern::*;
     let Situation { team: (members, _), topology, wanted, .. } = situation;
-    let whole = Plan::of(call, situation.team);
-    let is_regular = !matches!(call.pattern, Collect { .. }) && whole.gaps == [0; 2];
+    let whole = Plan::of(call, situation.team).spaced(steps);
+    // Packets count the offsets in a buffer with 31 bits.
+    let is_regular = !matches!(call.pattern, Collect { .. })
+        && whole.gaps == [0; 2]
+        && whole.dst_step.max(whole.src_step).saturating_mul(members) < 1 << 31;
     // Slicing divides the bytes over a link by up to half the team's size, and adds a hop.
     let sliced = match call.pattern {
         Reduce(_) | Inscan(_) | Exscan(_) if members > 1 => Some(whole.sliced(None)),
