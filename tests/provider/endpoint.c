@@ -84,11 +84,13 @@ static ssize_t receive_message(struct fid_ep *endpoint, void *at, size_t bytes, 
 
 static ssize_t transfer(struct fid_ep *endpoint, const struct fi_msg_rma *message, uint64_t flags, bool is_write) {
   LOCKED;
-  check_local(message->desc[0], message->msg_iov->iov_base, message->msg_iov->iov_len, is_write ? FI_WRITE : FI_READ);
+  struct iovec local = *message->msg_iov;
+  local.iov_base = check_local(message->desc[0], local.iov_base, local.iov_len, is_write ? FI_WRITE : FI_READ);
   struct fi_rma_iov remote = translate(*message->rma_iov);
   struct fi_msg_rma real = *message;
   void *none = NULL;
   real.desc = &none;
+  real.msg_iov = &local;
   real.rma_iov = &remote;
   return one_in(8) ? -FI_EAGAIN : (is_write ? real_rma.writemsg : real_rma.readmsg)(endpoint, &real, flags);
 }

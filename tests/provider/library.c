@@ -34,10 +34,13 @@ static struct fi_info *underlying;
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints, struct fi_info **list) {
   LOCKED;
   *list = NULL;
-  if (hints->caps & FI_HMEM || role->mr_mode & ~hints->domain_attr->mr_mode) return -FI_ENODATA;
+  uint64_t hmem = hints->caps & FI_HMEM;
+  int mr_mode = role->mr_mode | (hmem ? FI_MR_HMEM : 0);
+  if ((hmem && !getenv("STRICT_HMEM")) || mr_mode & ~hints->domain_attr->mr_mode) return -FI_ENODATA;
   if (!underlying) {
     struct fi_info *asked = fi_dupinfo(hints);
     asked->domain_attr->name = strdup(getenv("STRICT_INTERFACE"));
+    asked->caps &= ~FI_HMEM;
     asked->addr_format = FI_SOCKADDR_IN;
     RULE(!REAL(fi_getinfo)(version, node, service, flags, asked, &underlying), "libfabric has no provider for it to use");
   }
@@ -45,8 +48,8 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     struct fi_info *info = fi_dupinfo(underlying);
     RULE(asprintf(&info->domain_attr->name, role->domain_format, nic) > 0, "it has no memory");
     info->fabric_attr->prov_name = strdup(role->provider);
-    info->caps |= FI_REMOTE_COMM;
-    info->domain_attr->mr_mode = role->mr_mode;
+    info->caps |= FI_REMOTE_COMM | hmem;
+    info->domain_attr->mr_mode = mr_mode;
     info->tx_attr->inject_size = role->inject_bytes;
     info->ep_attr->max_msg_size = 1 << 30;
     info->next = *list;

@@ -1,6 +1,8 @@
 /* Memory regions: keys of the provider's choosing, local descriptors, and binding to an endpoint. */
 #include "strict.h"
 
+#include <dlfcn.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 /* A key has the underlying provider's key above the region's address, so that a peer can find the offset. */
@@ -10,7 +12,8 @@ struct region {
   struct fid_mr mr;
   /* Only a region that peers may access has one. */
   struct fid_mr *real;
-  char *at;
+  /* The NIC reaches GPU memory through a mapping of its own, and host memory at `at`. */
+  char *at, *mapping;
   size_t bytes;
   uint64_t access, key;
   struct fid *endpoint;
@@ -26,6 +29,7 @@ static int close_region(struct fid *fid) {
   RULE(*link, "a region is closed twice");
   *link = region->next;
   int status = region->real ? fi_close(&region->real->fid) : 0;
+  if (region->mapping != region->at) munmap(region->mapping, region->bytes);
   free(region);
   return status;
 }
@@ -54,21 +58,35 @@ static bool is_writable(const char *at) {
   return permissions[1] == 'w';
 }
 
+/* Has the stand-in driver map GPU memory for the NIC. Returns null if it refuses. */
+static char *pin(struct iovec memory, int device) {
+  int (*call)(char **, void *, size_t, int) = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "stand_in_pin");
+  char *mapping;
+  RULE(getenv("STRICT_HMEM") && call, "GPU memory is registered without FI_HMEM, or without the stand-in driver");
+  /* A build of verbs without CUDA claims FI_HMEM, and then refuses. */
+  return !strcmp(getenv("STRICT_HMEM"), "refuses") || call(&mapping, memory.iov_base, memory.iov_len, device) ? NULL : mapping;
+}
+
 static int register_region(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags, struct fid_mr **mr) {
   LOCKED;
   static uint64_t serial;
   struct iovec memory = attr->mr_iov[0];
   bool is_remote = attr->access & (FI_REMOTE_READ | FI_REMOTE_WRITE);
-  RULE(attr->iov_count == 1 && attr->iface == FI_HMEM_SYSTEM, "a region is not one range of host memory");
+  bool is_host = attr->iface == FI_HMEM_SYSTEM;
+  RULE(attr->iov_count == 1 && (is_host || attr->iface == FI_HMEM_CUDA), "a region is not one range of host or CUDA memory");
+  struct iovec mapped = {is_host ? memory.iov_base : pin(memory, attr->device.cuda), memory.iov_len};
+  if (!mapped.iov_base) return -FI_EFAULT;
   if (role->pins_writable && attr->access == FI_WRITE && !is_writable(memory.iov_base)) return -FI_EFAULT;
   struct region *region = calloc(1, sizeof *region);
-  *region = (struct region){.at = memory.iov_base, .bytes = memory.iov_len, .access = attr->access};
+  *region = (struct region){.at = memory.iov_base, .mapping = mapped.iov_base, .bytes = memory.iov_len, .access = attr->access};
   if (is_remote) {
     struct fi_mr_attr asked = *attr;
+    asked.iface = FI_HMEM_SYSTEM;
+    asked.mr_iov = &mapped;
     asked.requested_key = ++serial % (1 << (63 - ADDRESS_BITS));
     RULE(!real_ops.regattr(domain, &asked, flags, &region->real), "libfabric refuses a region");
     region->key = asked.requested_key << ADDRESS_BITS | (size_t)region->at;
-    if (role->caches) use_cache(region->at, region->bytes);
+    if (role->caches && is_host) use_cache(region->at, region->bytes);
   }
   region->mr.fid.ops = &region_ops;
   region->mr.mem_desc = region;
@@ -80,13 +98,14 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attr, ui
 
 void wrap_registration(struct fid_domain *domain) { WRAP(domain->mr, real_ops)->regattr = register_region; }
 
-void check_local(void *descriptor, const void *at, size_t bytes, uint64_t access) {
-  if (!descriptor && !(role->mr_mode & FI_MR_LOCAL)) return;
+void *check_local(void *descriptor, const void *at, size_t bytes, uint64_t access) {
+  if (!descriptor && !(role->mr_mode & FI_MR_LOCAL)) return (void *)at;
   struct region *region = regions;
   while (region && region != descriptor) region = region->next;
   RULE(region, "a local buffer has no open region");
   RULE(region->at <= (char *)at && (char *)at + bytes <= region->at + region->bytes, "a local buffer is outside its region");
   RULE(region->access & access, "a local buffer's region is not registered for the operation");
+  return region->mapping + ((char *)at - region->at);
 }
 
 struct fi_rma_iov translate(struct fi_rma_iov remote) {

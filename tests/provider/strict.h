@@ -40,8 +40,8 @@ static inline void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held);
 #define WRAP(table, real) (real = *(table), (table) = memcpy(malloc(sizeof real), &real, sizeof real))
 
 void wrap_registration(struct fid_domain *domain);
-/* Checks the descriptor of a local buffer. */
-void check_local(void *descriptor, const void *at, size_t bytes, uint64_t access);
+/* Checks the descriptor of a local buffer, and returns the address at which the NIC reaches the buffer. */
+void *check_local(void *descriptor, const void *at, size_t bytes, uint64_t access);
 /* Turns a peer's key and address into the underlying provider's. */
 struct fi_rma_iov translate(struct fi_rma_iov remote);
 /* The number of open regions that are bound to `endpoint`. */

@@ -134,11 +134,6 @@ calls! {
         context.check()
     }
 
-    // No NIC writes to this memory, so there is nothing to wait for.
-    fn cuFlushGPUDirectRDMAWrites(_target: c_int, _scope: c_int) {
-        current().map(drop)
-    }
-
     fn cuThreadExchangeStreamCaptureMode(mode: &mut c_int) {
         give(mode, CAPTURE_MODE.replace(*mode))
     }

@@ -60,8 +60,8 @@ calls! {
             cu::DEVICE_MULTIPROCESSORS => MULTIPROCESSORS as c_int,
             cu::DEVICE_MAJOR => 9,
             cu::DEVICE_MINOR => 0,
-            // These GPUs have no GPUDirect RDMA.
-            cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY | cu::DEVICE_RDMA_FLUSHES | cu::DEVICE_RDMA_ORDERING => 0,
+            cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY | cu::DEVICE_RDMA_FLUSHES => MACHINE.has_gpudirect.into(),
+            cu::DEVICE_RDMA_ORDERING => 0,
             cu::DEVICE_USES_HOST_POINTERS | cu::DEVICE_VIRTUAL_MEMORY => 1,
             cu::DEVICE_SHARED_BYTES => SHARED_BYTES,
             cu::DEVICE_MPS_ENABLED if MACHINE.version < 12030 => return Err(INVALID_VALUE.into()),

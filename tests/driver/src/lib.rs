@@ -12,6 +12,7 @@ mod rules;
 mod access;
 mod context;
 mod device;
+mod gpudirect;
 mod handles;
 mod host_access;
 mod machine;

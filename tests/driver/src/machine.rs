@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `STAND_IN_LINKS` | A row for each GPU, with a letter for each GPU: `a` for peer access with native atomics, `m` for peer access alone, and `-` for neither. Commas separate the rows. |
 //! | `STAND_IN_VERSION` | The driver's CUDA version, such as 12020. |
+//! | `STAND_IN_GPUDIRECT` | If this is set, the GPUs have GPUDirect RDMA, and need its writes flushed. |
 //! | `SYMHEAP_DEVICE_FILES` | GPU `N` is in this process's cgroup if this folder's `nvidiaN` can be accessed. |
 //! | `CUDA_VISIBLE_DEVICES` | As for NVIDIA's driver: UUIDs, or indices among the cgroup's GPUs. |
 //! | `CUDA_MPS_PIPE_DIRECTORY` | MPS is on if this folder has a `control` pipe. |
@@ -24,6 +25,7 @@ pub struct Machine {
     /// The GPU of each CUDA ordinal.
     pub visible: Vec<Gpu>,
     pub has_mps: bool,
+    pub has_gpudirect: bool,
 }
 
 pub static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
@@ -44,6 +46,7 @@ pub static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
         cgroup,
         visible,
         has_mps: Path::new(&read("CUDA_MPS_PIPE_DIRECTORY")).join("control").exists(),
+        has_gpudirect: env::var_os("STAND_IN_GPUDIRECT").is_some(),
     }
 });
 

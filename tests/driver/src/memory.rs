@@ -24,9 +24,10 @@ const REGISTER_PORTABLE: c_uint = 1;
 
 pub struct Allocation {
     pub gpu: Gpu,
-    file: File,
+    pub file: File,
     bytes: usize,
     is_exportable: bool,
+    pub is_for_rdma: bool,
 }
 
 static ALLOCATIONS: Table<Allocation> = Table::new("allocation");
@@ -117,7 +118,10 @@ calls! {
         let fits = |file: &File| bytes <= free_bytes(gpu) && file.set_len(bytes as u64).is_ok();
         let file = file.ok().filter(fits).ok_or(OUT_OF_MEMORY)?;
         let is_exportable = kind.handle_types & cu::HANDLE_FILE_DESCRIPTOR != 0;
-        give(handle, ALLOCATIONS.add(Allocation { gpu, file, bytes, is_exportable }))
+        let is_for_rdma = kind.is_for_rdma != 0;
+        let is_possible = MACHINE.has_gpudirect || !is_for_rdma;
+        rule!(is_possible, INVALID_DEVICE, "the GPU has no GPUDirect RDMA");
+        give(handle, ALLOCATIONS.add(Allocation { gpu, file, bytes, is_exportable, is_for_rdma }))
     }
 
     fn cuMemRelease(handle: usize) {
@@ -152,7 +156,7 @@ calls! {
             let file = unsafe { BorrowedFd::borrow_raw(file as c_int) };
             let file = File::from(file.try_clone_to_owned().ok()?);
             let bytes = file.metadata().ok()?.len() as usize;
-            Some(Allocation { gpu, file, bytes, is_exportable: false })
+            Some(Allocation { gpu, file, bytes, is_exportable: false, is_for_rdma: false })
         };
         let allocation = open().ok_or_else(|| broken!(INVALID_VALUE, "the file is no allocation"))?;
         // A GPU that only `CUDA_VISIBLE_DEVICES` hides can be imported from.

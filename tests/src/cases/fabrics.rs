@@ -10,8 +10,9 @@ use libtest_mimic::Trial;
 
 use super::c::build;
 use super::cluster::suites;
+use super::machine::Machine;
 use super::namespaces::{Hosts, Launcher, find_libfabric, needs_fabric, words_of};
-use super::{Finish, prefix, source_root, symheap, test_case_if};
+use super::{Finish, Outcome, Pes, prefix, source_root, symheap, test_case_if};
 
 /// Each role of the strict provider, and how the doctor names the NICs of the first and the fourth PE.
 const ROLES: [(&str, [&str; 2]); 3] = [
@@ -62,6 +63,19 @@ fn passes(pes: usize, job: &mut Command) {
     Hosts::new(2).run(Launcher::Simulated, pes, job).succeeded().said_times(0, "warning");
 }
 
+/// Makes large transfers between two nodes of stand-in GPUs, whose NICs claim `FI_HMEM`. `support` is
+/// `works`, or `refuses` if they register no GPU memory.
+fn with_hmem(role: &str, support: &str) -> Outcome {
+    let (machine, mut job) = (Machine::new("aa,aa"), Pes::Threads(1).job("large_transfers"));
+    machine
+        .set_up(as_role(&mut job, role))
+        .env("STRICT_HMEM", support)
+        .env("STAND_IN_GPUDIRECT", "1");
+    let folders = env::join_paths([strict_provider(), &machine.file("")]);
+    job.env("LD_LIBRARY_PATH", folders.expect("no path has a colon"));
+    machine.kept_the_rules(Hosts::new(2).run(Launcher::Simulated, 2, &mut job)).succeeded()
+}
+
 pub fn cases() -> Vec<Trial> {
     let (mut cases, is_all) = (Vec::new(), env::var_os("SUITE_ALL_FABRICS").is_some());
     for (turn, (role, nics)) in ROLES.into_iter().enumerate() {
@@ -87,6 +101,9 @@ pub fn cases() -> Vec<Trial> {
                 passes(2, as_role(&mut Command::new(build("registration.c", &[])), role));
             },
         ));
+        cases.push(test_case_if(format!("fabrics::{role}::gpudirect"), needs_headers, move || {
+            with_hmem(role, "works").said_times(0, "warning").said(&["stand-in: flushed"]);
+        }));
         // A job of threads closes its endpoints, and its two nodes take turns among the NICs.
         cases.push(test_case_if(format!("fabrics::{role}::doctor"), needs_headers, move || {
             let mut job = symheap(&["doctor", "--full", "-n", "4"]);
@@ -99,6 +116,9 @@ pub fn cases() -> Vec<Trial> {
                 .said(&[nics[1]]);
         }));
     }
+    cases.push(test_case_if("fabrics::gpu_memory_is_refused", needs_headers, || {
+        with_hmem("verbs", "refuses").said_times(2, "copies GPU memory into messages");
+    }));
     cases.push(test_case_if("fabrics::named_nic", needs_headers, || {
         let run = |names| {
             let mut job = symheap(&["doctor"]);
