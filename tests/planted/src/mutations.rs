@@ -62,9 +62,9 @@ pub fn install(name: &str) -> &'static str {
         ),
         "close_after_pull" => ("reducescatter", Unexcuse),
         "stream_close_after_pull" => ("stream_collectives", Unexcuse),
-        "staging_release" => {
+        "staging_acquire" => {
             let pool = library!("stream/pool.rs");
-            ("two_teams", weaken(pool, ["fn give_back", "add_release"], Atomic, None))
+            ("two_teams", weaken(pool, ["fn take", "arch::fence"], Fence, None))
         }
         _ => panic!("there is no mutation {name}"),
     };

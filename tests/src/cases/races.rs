@@ -155,7 +155,7 @@ fn unseen() {
 
 /// Whether two streams share a staging buffer depends on the schedule.
 fn staging_reuse() {
-    let mut job = small("mutation", "staging_release", Pes::Threads(2));
+    let mut job = small("mutation", "staging_acquire", Pes::Threads(2));
     job.env("SYMHEAP_ALGORITHM", "staged");
     assert!(
         (0..8).any(|seed| checked(&mut job, Some(seed)).output.contains("library's own buffers"))

@@ -121,7 +121,8 @@ pub fn batches(ctx: &Context) -> ProgramResult<()> {
     const CALLS: usize = 4096;
     let (data, words) = (ctx.alloc_in::<u64, Host>(CALLS)?, ctx.alloc_in::<Atomic<u64>, Host>(3)?);
     let peer = 1 - ctx.my_pe();
-    let calls: [(&str, &dyn Fn(usize) -> symheap::Result<()>); 3] = [
+    type Numbered<'a> = &'a dyn Fn(usize) -> symheap::Result<()>;
+    let calls: [(&str, Numbered); 3] = [
         ("p", &|i| ctx.p(data.at(i), 1, peer)),
         ("atomic_add", &|_| ctx.atomic_add(words.at(0), 1, peer)),
         ("put_signal", &|i| {

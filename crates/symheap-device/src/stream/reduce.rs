@@ -226,7 +226,7 @@ pub unsafe fn edges(op: Reduction, table: Table, stage: u32) {
         let [to, from] = [List::To, List::From].map(|list| table.entry(stage, list, 0));
         let bytes = table.stage(stage).bytes;
         let Split { head, body, .. } = Split::new(to, from, bytes);
-        let (start, end) = if word % 2 == 0 { (0, head) } else { (head + body, bytes) };
+        let (start, end) = if word.is_multiple_of(2) { (0, head) } else { (head + body, bytes) };
         let offset = start + word / 2 * 8;
         if offset < end {
             // SAFETY: these bytes are within all sources and targets.
