@@ -6,9 +6,9 @@
 #define NICS 4
 
 static const struct role roles[] = {
-    {"verbs", "verbs;ofi_rxm", "mlx5_%d", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 256, 1 << 30, true, true},
-    {"efa", "efa", "efa_%d-rdm", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 32, 8 << 10, true, false},
-    {"cxi", "cxi", "cxi%d", FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 192, 1 << 30, true, false},
+    {"verbs", "verbs;ofi_rxm", "mlx5_%d", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 256, 1 << 30, true, true, true},
+    {"efa", "efa", "efa_%d-rdm", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 32, 8 << 10, true, false, false},
+    {"cxi", "cxi", "cxi%d", FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 192, 1 << 30, true, false, false},
 };
 const struct role *role;
 pthread_mutex_t strict_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -23,7 +23,7 @@ __attribute__((constructor)) static void load(void) {
   RULE(role && path && (library = dlopen(path, RTLD_NOW)), "set STRICT_ROLE and STRICT_LIBFABRIC");
 }
 
-uint32_t fi_version(void) { return REAL(fi_version)(); }
+uint32_t fi_version(void) { return needs_dma_buf() ? FI_VERSION(1, 20) : REAL(fi_version)(); }
 const char *fi_strerror(int code) { return REAL(fi_strerror)(code); }
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
 void fi_freeinfo(struct fi_info *info) { REAL(fi_freeinfo)(info); }
@@ -42,6 +42,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     asked->domain_attr->name = strdup(getenv("STRICT_INTERFACE"));
     asked->caps &= ~FI_HMEM;
     asked->addr_format = FI_SOCKADDR_IN;
+    if (version > REAL(fi_version)()) version = REAL(fi_version)();
     RULE(!REAL(fi_getinfo)(version, node, service, flags, asked, &underlying), "libfabric has no provider for it to use");
   }
   for (int nic = NICS; nic-- > 0;) {

@@ -8,6 +8,15 @@
 /* A key has the underlying provider's key above the region's address, so that a peer can find the offset. */
 #define ADDRESS_BITS 47
 
+/* FI_MR_DMABUF and its structure, which older headers lack. */
+#define MR_DMABUF (1ull << 40)
+struct dma_buf {
+  int fd;
+  uint64_t offset;
+  size_t len;
+  char *base_addr;
+};
+
 struct region {
   struct fid_mr mr;
   /* Only a region that peers may access has one. */
@@ -64,17 +73,26 @@ static char *pin(struct iovec memory, int device) {
   char *mapping;
   RULE(getenv("STRICT_HMEM") && call, "GPU memory is registered without FI_HMEM, or without the stand-in driver");
   /* A build of verbs without CUDA claims FI_HMEM, and then refuses. */
-  return !strcmp(getenv("STRICT_HMEM"), "refuses") || call(&mapping, memory.iov_base, memory.iov_len, device) ? NULL : mapping;
+  return strcmp(getenv("STRICT_HMEM"), "works") || call(&mapping, memory.iov_base, memory.iov_len, device) ? NULL : mapping;
+}
+
+/* The stand-in driver's dma-buf is a file whose position is the start of the memory. */
+static char *map(const struct dma_buf *file) {
+  RULE(needs_dma_buf() && !may_call_cuda, "a dma-buf is registered before libfabric 1.20, or the provider may call CUDA");
+  char *mapping = mmap(NULL, file->len, PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, lseek(file->fd, 0, SEEK_CUR) + file->offset);
+  RULE(mapping != MAP_FAILED, "a dma-buf cannot be mapped");
+  return mapping;
 }
 
 static int register_region(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags, struct fid_mr **mr) {
   LOCKED;
   static uint64_t serial;
-  struct iovec memory = attr->mr_iov[0];
+  const struct dma_buf *file = flags & MR_DMABUF ? (const void *)attr->mr_iov : NULL;
+  struct iovec memory = file ? (struct iovec){file->base_addr + file->offset, file->len} : attr->mr_iov[0];
   bool is_remote = attr->access & (FI_REMOTE_READ | FI_REMOTE_WRITE);
   bool is_host = attr->iface == FI_HMEM_SYSTEM;
   RULE(attr->iov_count == 1 && (is_host || attr->iface == FI_HMEM_CUDA), "a region is not one range of host or CUDA memory");
-  struct iovec mapped = {is_host ? memory.iov_base : pin(memory, attr->device.cuda), memory.iov_len};
+  struct iovec mapped = {is_host ? memory.iov_base : file ? map(file) : pin(memory, attr->device.cuda), memory.iov_len};
   if (!mapped.iov_base) return -FI_EFAULT;
   if (role->pins_writable && attr->access == FI_WRITE && !is_writable(memory.iov_base)) return -FI_EFAULT;
   struct region *region = calloc(1, sizeof *region);
@@ -84,7 +102,7 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attr, ui
     asked.iface = FI_HMEM_SYSTEM;
     asked.mr_iov = &mapped;
     asked.requested_key = ++serial % (1 << (63 - ADDRESS_BITS));
-    RULE(!real_ops.regattr(domain, &asked, flags, &region->real), "libfabric refuses a region");
+    RULE(!real_ops.regattr(domain, &asked, 0, &region->real), "libfabric refuses a region");
     region->key = asked.requested_key << ADDRESS_BITS | (size_t)region->at;
     if (role->caches && is_host) use_cache(region->at, region->bytes);
   }

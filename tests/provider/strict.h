@@ -19,8 +19,13 @@ struct role {
   size_t inject_bytes, message_bytes;
   /* Whether it keeps closed registrations for reuse, and whether it pins their pages for writing. */
   bool caches, pins_writable;
+  /* Whether its RMA writes take immediate data. */
+  bool has_immediate_data;
 };
 extern const struct role *role;
+
+/* Whether it plays libfabric 1.20 on a node that reaches GPU memory only through a dma-buf. */
+static inline bool needs_dma_buf(void) { return getenv("STRICT_HMEM") && !strcmp(getenv("STRICT_HMEM"), "dma-buf"); }
 
 /* Held in every call. Each endpoint has one thread at a time, but a process may have several. */
 extern pthread_mutex_t strict_lock;
@@ -47,8 +52,10 @@ struct fi_rma_iov translate(struct fi_rma_iov remote);
 /* The number of open regions that are bound to `endpoint`. */
 int regions_of(struct fid *endpoint);
 
+/* FI_OPT_CUDA_API_PERMITTED. */
+extern bool may_call_cuda;
 void wrap_endpoint(struct fid_ep *endpoint);
-/* Sends some of the messages that are being held back for endpoints of `queue`. Returns whether any are left. */
+/* Sends some of the messages and writes that are being held back for endpoints of `queue`. Returns whether any are left. */
 bool release_held(struct fid *queue);
 
 /* Looks `at` up in the registration cache, or adds it. */

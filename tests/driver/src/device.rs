@@ -60,7 +60,7 @@ calls! {
             cu::DEVICE_MULTIPROCESSORS => MULTIPROCESSORS as c_int,
             cu::DEVICE_MAJOR => 9,
             cu::DEVICE_MINOR => 0,
-            cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY | cu::DEVICE_RDMA_FLUSHES => MACHINE.has_gpudirect.into(),
+            cu::DEVICE_RDMA_WITH_VIRTUAL_MEMORY | cu::DEVICE_RDMA_FLUSHES | cu::DEVICE_DMA_BUF => MACHINE.has_gpudirect.into(),
             cu::DEVICE_RDMA_ORDERING => 0,
             cu::DEVICE_USES_HOST_POINTERS | cu::DEVICE_VIRTUAL_MEMORY => 1,
             cu::DEVICE_SHARED_BYTES => SHARED_BYTES,

@@ -64,7 +64,7 @@ fn passes(pes: usize, job: &mut Command) {
 }
 
 /// Makes large transfers between two nodes of stand-in GPUs, whose NICs claim `FI_HMEM`. `support` is
-/// `works`, or `refuses` if they register no GPU memory.
+/// `works`, `dma-buf` if they need that, or `refuses` if they register no GPU memory.
 fn with_hmem(role: &str, support: &str) -> Outcome {
     let (machine, mut job) = (Machine::new("aa,aa"), Pes::Threads(1).job("large_transfers"));
     machine
@@ -102,7 +102,9 @@ pub fn cases() -> Vec<Trial> {
             },
         ));
         cases.push(test_case_if(format!("fabrics::{role}::gpudirect"), needs_headers, move || {
-            with_hmem(role, "works").said_times(0, "warning").said(&["stand-in: flushed"]);
+            for support in ["works", "dma-buf"] {
+                with_hmem(role, support).said_times(0, "warning").said(&["stand-in: flushed"]);
+            }
         }));
         // A job of threads closes its endpoints, and its two nodes take turns among the NICs.
         cases.push(test_case_if(format!("fabrics::{role}::doctor"), needs_headers, move || {

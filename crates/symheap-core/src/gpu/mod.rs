@@ -15,6 +15,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -88,6 +89,10 @@ pub trait Backend: Send + Sync {
     /// Whether a NIC may write its memory: kernels see such writes in order, or after a flush.
     fn takes_remote_writes(&self) -> bool {
         false
+    }
+    /// A dma-buf of `range`, which is one allocation, if the driver can make one.
+    fn dma_buf(&self, _range: Range<usize>) -> Option<OwnedFd> {
+        None
     }
     /// Makes a NIC's completed writes to its memory visible to all running kernels.
     fn flush_remote_writes(&self) -> Result<()> {

@@ -144,7 +144,7 @@ impl Heap {
                     }
                     let grow = || {
                         exchange.agree(Call::Alloc, self.acquire(&range, ahead))?;
-                        self.connect(exchange, Call::Alloc, range)
+                        self.connect(owner, exchange, Call::Alloc, range)
                     };
                     let grown = if needs & GROW != 0 { grow() } else { Ok(()) };
                     let latest = all.iter().map(|theirs| theirs[5]).max().unwrap_or(0);

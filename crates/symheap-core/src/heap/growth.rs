@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use symheap_device::abi::Call;
 
-use super::{GRANULE, Heap, LARGE};
+use super::{GRANULE, Heap, LARGE, Owner};
 use crate::base::members::PeSet;
 use crate::team::Exchange;
 use crate::{Result, lock};
@@ -41,6 +41,7 @@ impl Heap {
     /// Collective. Gives the members access to each other's chunks that overlap `offsets`.
     pub fn connect(
         &self,
+        owner: &dyn Owner,
         exchange: &mut Exchange,
         call: Call,
         offsets: Range<usize>,
@@ -49,7 +50,15 @@ impl Heap {
         let chunks: Vec<_> =
             lock(&self.state).chunks.within(&offsets).map(|chunk| chunk.offsets.clone()).collect();
         let own = chunks.last().zip(chunks.first()).map_or(0..0, |(low, high)| low.start..high.end);
-        let all = exchange.all_gather(call, &[own.start as u64, own.end as u64])?;
+        let for_blocks = chunks.iter().filter(|chunk| chunk.start >= self.offsets.start);
+        let keys = for_blocks
+            .filter(|_| exchange.channel.nodes() > 1)
+            .flat_map(|it| owner.export(self, it));
+        let message = Vec::from_iter([own.start as u64, own.end as u64].into_iter().chain(keys));
+        let all = exchange.all_gather(call, &message)?;
+        let remote =
+            members.pes().iter().zip(&all).filter(|(pe, _)| exchange.channel.job.is_remote(**pe));
+        remote.for_each(|(_, theirs)| owner.learn_keys(&theirs[2..]));
         let extents: Vec<_> = (members.pes().iter().zip(all))
             .map(|(&pe, theirs)| (pe, theirs[0] as usize..theirs[1] as usize))
             .filter(|(pe, offsets)| mapped.set().contains(*pe) && !offsets.is_empty())
@@ -57,14 +66,5 @@ impl Heap {
         exchange.agree(call, self.backing.connect(&extents))?;
         lock(&self.state).chunks.share(own, members.set());
         Ok(())
-    }
-
-    /// The part within `bounds` of the chunk that contains `offset`, if peers may use that chunk. A NIC
-    /// can register only one allocation of GPU memory at a time.
-    pub fn chunk_around(&self, offset: usize, bounds: Range<usize>) -> Option<Range<usize>> {
-        let state = lock(&self.state);
-        let chunk =
-            state.chunks.within(&(offset..offset + 1)).find(|chunk| chunk.peers.count() > 0)?;
-        Some(chunk.offsets.start.max(bounds.start)..chunk.offsets.end.min(bounds.end))
     }
 }

@@ -78,8 +78,12 @@ pub(crate) trait Backing: Send + Sync {
     fn give_back(&self, _offset: usize) {}
 }
 
-/// What a heap needs from its PE in order to release memory.
+/// What a heap needs from its PE in order to register and release memory.
 pub trait Owner {
+    /// Registers the chunk at `offsets` with the NIC, if that is done ahead of its use. Returns its keys.
+    fn export(&self, heap: &Heap, offsets: &Range<usize>) -> Vec<u64>;
+    /// Keeps the keys that a PE on another node has [exported](Self::export).
+    fn learn_keys(&self, keys: &[u64]);
     /// The size of the ranges in which the network may have registered the memory of `heap`.
     fn registration_unit(&self, heap: &Heap) -> usize;
     /// Whether all work on the PE's GPU, whoever launched it, ends within a moment.

@@ -88,7 +88,7 @@ pub enum Reason {
     Surplus,
     /// An allocation has failed.
     Shortage,
-    /// All PEs are trimming, and have dropped all their network registrations.
+    /// All PEs are trimming, and have dropped the network's registrations of host memory.
     Trim,
 }
 

@@ -22,6 +22,7 @@ use crate::service::network::HostHeaps;
 use crate::service::peer::PeerService;
 use crate::service::proxy::Proxy;
 use crate::team::Teams;
+use crate::transport::RemoteAddr;
 use crate::{Result, ensure};
 pub use globals::Globals;
 
@@ -166,7 +167,7 @@ impl Pe {
                 crate::job::check_interrupt()?;
             }
         }
-        self.forget_regions();
+        self.forget_regions(RemoteAddr::ALL);
         Ok(())
     }
 

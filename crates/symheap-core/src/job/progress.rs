@@ -19,7 +19,7 @@ impl Job {
 
     /// Calls [`Progress::progress`], if the job is on several nodes.
     #[inline]
-    pub(super) fn make_progress(&self, keeps_polling: bool) {
+    pub(crate) fn make_progress(&self, keeps_polling: bool) {
         if let Some(net) = self.net.get().and_then(Weak::upgrade) {
             net.progress(keeps_polling);
         }

@@ -131,9 +131,10 @@ impl Pe {
             if let CopyPath::Stream(gpu, queue) = path {
                 return gpu.run(*queue, Work::Amo(self.signal_amo(word, signal)));
             }
-            path.finish_for_signal()?;
-            fence(Ordering::Release);
-            self.amo(op, false, word, [value; 2]).map(drop)
+            path.finish_with(|| {
+                fence(Ordering::Release);
+                self.amo(op, false, word, [value; 2]).map(drop)
+            })
         }
     }
 }

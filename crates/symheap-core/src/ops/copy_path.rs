@@ -163,11 +163,14 @@ impl<'a> CopyPath<'a> {
         }
     }
 
-    /// Like [`finish`](Self::finish), before a signal to the same PE. A small remote copy stays
-    /// queued, and is sent together with the signal.
+    /// Like [`finish`](Self::finish), with a `signal` to the same PE that follows the copies. One to
+    /// another node is sent right behind them.
     #[inline]
-    pub fn finish_for_signal(&self) -> Result<()> {
-        if let Self::Remote(copies) = self { copies.finish_for_signal() } else { self.finish() }
+    pub fn finish_with(&self, signal: impl FnOnce() -> Result<()>) -> Result<()> {
+        match self {
+            Self::Remote(copies) => copies.finish_with(signal),
+            _ => self.finish().and_then(|()| signal()),
+        }
     }
 
     /// The network's ticket for the local side of the copies so far.

@@ -9,6 +9,7 @@ use crate::heap::{Block, GRANULE, Heap, Pool, Reason, Request};
 use crate::ops::CopyPath;
 use crate::pe::Pe;
 use crate::team::{Exchange, TeamState};
+use crate::transport::RemoteAddr;
 use crate::{Result, bail};
 
 /// The initial contents of a new block.
@@ -224,7 +225,7 @@ impl Pe {
         let mut bind = || {
             // Binding does not move existing pages, so they are discarded first.
             self.unexpose(block.members.iter(), &block.addresses);
-            self.forget_regions();
+            self.forget_regions(RemoteAddr::ON_HOSTS);
             exchange.barrier(Call::Alloc)?;
             let bound = node.map_or(Ok(()), |_| {
                 // SAFETY: the range is whole granules of the new block, and no GPU has them
@@ -254,7 +255,7 @@ impl Pe {
             heap.trim(self, &mut exchange, &retired)
         };
         self.settle(&mut world.channel.enter(), Call::Trim)?;
-        self.forget_regions();
+        self.forget_regions(RemoteAddr::ON_HOSTS);
         let open =
             world.channel.enter().all_gather(Call::Trim, &[self.gpu_if_open().is_some().into()])?;
         let on_device = match self.gpu_team().filter(|_| open.iter().any(|open| open[0] == 1)) {

@@ -28,7 +28,7 @@ mod wait;
 
 pub use amo::Word;
 pub use coll::{Alltoallv, Collective, Counts, Message, Pattern, Via};
-pub(crate) use coll::{damaged, for_kernel, for_stream};
+pub(crate) use coll::{StreamWorker, damaged, for_kernel};
 pub use collective::Operands;
 pub use copy_path::CopyPath;
 pub use resolve::{Located, Resolver, check_members};

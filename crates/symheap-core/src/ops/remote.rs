@@ -1,5 +1,4 @@
-//! Copies to and from other nodes. GPU memory goes through a bounce buffer, unless the NIC reaches
-//! it.
+//! Copies to and from other nodes. Memory that the NIC does not reach goes through a bounce buffer.
 
 use std::cell::Cell;
 
@@ -7,11 +6,10 @@ use symheap_device::abi::{AmoOp, Awaits, DataType, ProxyOp, RequestHeader, Rows,
 
 use super::CopyPath;
 use crate::Result;
-use crate::heap::Heap;
 use crate::pe::{Pe, bounce};
 use crate::transport::{Local, Net, Pending, RemoteAddr};
 
-/// The size of the pieces in which GPU memory is bounced.
+/// The size of the pieces in which memory is bounced.
 const PIECE: usize = bounce::BYTES / 4;
 
 /// The inter-node copies of one host call.
@@ -35,27 +33,17 @@ impl<'a> RemoteCopies<'a> {
         let (&Self { pe, net, .. }, is_put) = (self, RemoteAddr::of(dst).is_some());
         let (remote, local) = if is_put { (RemoteAddr(dst), src) } else { (RemoteAddr(src), dst) };
         let note = |pending: Pending| self.pending.set(self.pending.get().max(pending));
+        let in_heap = match self.on_gpu {
+            true => pe.device_name(local),
+            false => pe.host_name(local),
+        };
+        let side = Local { at: local, bytes, in_heap };
         // SAFETY: the local side is valid, as this function requires.
         unsafe {
-            let in_heap = |heap: &Heap| {
-                let own = || RemoteAddr::new(pe.me, heap.on_device, local - heap.segment);
-                heap.addresses().contains(&local).then(own)
-            };
-            if !self.on_gpu {
-                let local = Local { in_heap: in_heap(&pe.host), ..Local::plain(local, bytes) };
-                return net.transfer(pe.me, is_put, remote, local).map(note);
+            if !self.on_gpu && (in_heap.is_some() || !net.needs_registration(remote, bytes)) {
+                return net.transfer(pe.me, is_put, remote, side).map(note);
             }
-            // Only the heap is known to be GPU memory that a NIC can register.
-            let gpu = pe.gpu()?;
-            let (device, in_heap) = (gpu.backend.info().ordinal, in_heap(&gpu.heap));
-            let direct = (device.is_some() && in_heap.is_some()).then(|| {
-                net.transfer_directly(
-                    pe.me,
-                    is_put,
-                    remote,
-                    Local { at: local, bytes, gpu: device, in_heap },
-                )
-            });
+            let direct = in_heap.map(|_| net.transfer_directly(pe.me, is_put, remote, side));
             let (done, pending) = direct.transpose()?.unwrap_or_default();
             note(pending);
             if done < bytes {
@@ -65,8 +53,8 @@ impl<'a> RemoteCopies<'a> {
         Ok(())
     }
 
-    /// Transfers GPU memory through the halves of a bounce buffer in turn, so that the GPU copies one
-    /// piece while the network moves another.
+    /// Transfers memory through the halves of a bounce buffer in turn, so that one piece is copied
+    /// while the network moves another.
     ///
     /// # Safety
     /// `local` is valid for `bytes`.
@@ -78,22 +66,25 @@ impl<'a> RemoteCopies<'a> {
         bytes: usize,
     ) -> Result<()> {
         let (&Self { pe, net, .. }, count) = (self, bytes.div_ceil(PIECE));
-        let (path, buffer) = (CopyPath::new(pe, true)?, pe.take_bounce_buffer()?);
+        let (path, buffer) = (CopyPath::new(pe, self.on_gpu)?, pe.take_bounce_buffer()?);
         let piece = |k: usize| (buffer.at + k % 2 * PIECE, k * PIECE, PIECE.min(bytes - k * PIECE));
         for round in 0..=count {
             let [first, second] = [Some(round).filter(|&k| k < count), round.checked_sub(1)];
-            let [on_gpu, on_network] = if is_put { [first, second] } else { [second, first] };
+            let [to_copy, to_move] = if is_put { [first, second] } else { [second, first] };
             // SAFETY: each piece is within `local` and its half, and complete by the end of the round.
             unsafe {
-                let copied = on_gpu.map(piece).map_or(Ok(()), |(half, done, len)| match is_put {
+                let started = to_move.map(piece).map_or(Ok(0), |(at, done, bytes)| {
+                    let local = Local { at, bytes, in_heap: pe.host_name(at) };
+                    net.transfer(pe.me, is_put, remote.plus(done), local)
+                });
+                let copied = to_copy.map(piece).map_or(Ok(()), |(half, done, len)| match is_put {
                     true => path.copy(half, local + done, len),
                     false => path.copy(local + done, half, len),
                 });
-                let moved = on_network.map(piece).map_or(Ok(()), |(half, done, len)| {
-                    let local = Local::plain(half, len);
-                    net.await_tickets(pe.me, net.transfer(pe.me, is_put, remote.plus(done), local)?)
-                });
-                on_gpu.map_or(Ok(()), |_| path.finish()).and(copied).and(moved)?;
+                // A provider sends a long message only while it is polled.
+                pe.job.make_progress(true);
+                let moved = started.and_then(|pending| net.await_tickets(pe.me, pending));
+                to_copy.map_or(Ok(()), |_| path.finish()).and(copied).and(moved)?;
             }
         }
         Ok(())
@@ -109,16 +100,33 @@ impl<'a> RemoteCopies<'a> {
         Ok(())
     }
 
-    /// Waits until the local side is complete, but leaves small copies queued for the next message.
+    /// Calls `signal`, which sends a record, so that the peer serves that after the copies. Then waits
+    /// until their local side is complete.
     #[inline(never)]
-    pub(super) fn finish_for_signal(&self) -> Result<()> {
-        self.net.await_tickets(self.pe.me, self.pending.get())
+    pub(super) fn finish_with(&self, signal: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (me, pending) = (self.pe.me, self.pending.get());
+        let sent = self.net.order_after(me, pending).and_then(|()| signal());
+        self.net.await_tickets(me, pending).and(sent)
     }
 
     /// Leaves the queued copies to be sent later.
     #[inline(never)]
     pub(super) fn finish_later(&self) {
         self.net.send_later();
+    }
+}
+
+impl Pe {
+    /// How other nodes name the address `at`, if it is in this PE's host segment.
+    pub(crate) fn host_name(&self, at: usize) -> Option<RemoteAddr> {
+        let offset = at.wrapping_sub(self.own_segment());
+        (offset >> self.job.segment_shift() == 0).then(|| RemoteAddr::new(self.me, false, offset))
+    }
+
+    /// The same for its device heap.
+    fn device_name(&self, at: usize) -> Option<RemoteAddr> {
+        let heap = &self.gpu_if_open().filter(|gpu| gpu.heap.addresses().contains(&at))?.heap;
+        Some(RemoteAddr::new(self.me, true, at - heap.segment))
     }
 }
 

@@ -72,7 +72,7 @@ impl Pe {
         *has_linked = written.is_ok();
         drop(has_linked);
         exchange.agree(call, written.and_then(|()| gpu.builtin.share_gpu(sharers)))?;
-        gpu.heap.connect(&mut exchange, call, 0..abi::CONTROL_BYTES)?;
+        gpu.heap.connect(self, &mut exchange, call, 0..abi::CONTROL_BYTES)?;
         if set.count() == self.layout.foreseen.iter().flatten().count() {
             let found = layout::sharing(&self.job, lock(&gpu.uuids).iter().copied());
             if found != self.layout.foreseen {

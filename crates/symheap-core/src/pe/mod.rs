@@ -138,8 +138,8 @@ impl Pe {
         self.net.as_ref().map_or([0; 2], |net| net.traffic())
     }
 
-    pub(crate) fn forget_regions(&self) {
-        self.net.iter().for_each(|net| net.forget_regions());
+    pub(crate) fn forget_regions(&self, addresses: Range<RemoteAddr>) {
+        self.net.iter().for_each(|net| net.forget_regions(addresses.clone()));
     }
 
     /// A number for this PE's symmetric address `at` that is the same on all PEs.

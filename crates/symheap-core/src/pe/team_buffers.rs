@@ -34,13 +34,21 @@ impl TeamBuffers {
 }
 
 impl Pe {
+    /// Maps the buffers that `member`, a PE of this node, has for the team whose first slot is `slot`
+    /// here. Returns the address of that slot of the member.
+    pub(crate) fn team_buffers_of(&self, member: usize, slot: usize) -> Result<usize> {
+        let at = self.on(member, slot);
+        let end = TeamBuffers::scratch_beside(at) + TeamBuffers::SLOT + (64 << 10);
+        self.process.host_window.open(at..end).map(|()| at)
+    }
+
     /// The buffers of the team with this number. They are pinned when first used, and stay so.
     pub(crate) fn team_buffers(&self, gpu: &DeviceState, index: usize) -> Result<TeamBuffers> {
         let end = self.own_segment() + (1 << self.job.segment_shift());
         let at = end - TeamBuffers::ALL_BYTES + index * TeamBuffers::BYTES;
         if let Entry::Vacant(entry) = lock(&gpu.team_buffers).entry(index) {
             let (scratch, backend) = (TeamBuffers::scratch_beside(at), gpu.backend.clone());
-            self.process.host_window.open(at..scratch + TeamBuffers::SLOT + (64 << 10))?;
+            self.team_buffers_of(self.me, at)?;
             // On the program's thread, pinning would invalidate a graph that is being captured.
             let pinning = spawn("symheap pinning", Role::Helper, move || backend.pin(at..scratch))?;
             entry.insert(pinning.join().expect("the driver's calls do not panic")?);

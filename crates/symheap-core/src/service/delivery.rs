@@ -18,6 +18,8 @@ use crate::transport::Action;
 
 /// The most sets that are held back for the puts before them.
 const MAX_SETS: usize = 64;
+/// The driver passes a copy of up to this size from unpinned memory inside its command, which is faster.
+const MAX_INLINE: usize = 1 << 10;
 /// How long a waiting kernel has to apply additions, before a launch does it.
 const GRACE: Duration = Duration::from_micros(20);
 
@@ -89,10 +91,17 @@ impl<'a> Delivery<'a> {
         // SAFETY: all targets are allocated and aligned, and the places are in the bounce buffer, as
         // `add` requires. The control block has room for the additions, and the last list is done.
         unsafe {
-            for ((_, data), &place) in self.puts.drain(..).zip(&runs.places) {
-                host_copy(place, data.as_ptr() as usize, data.len());
+            match std::mem::take(&mut self.puts)[..] {
+                [(at, data)] if data.len() <= MAX_INLINE => {
+                    self.queue.copy(at, data.as_ptr() as usize, data.len())?;
+                }
+                ref puts => {
+                    for ((_, data), &place) in puts.iter().zip(&runs.places) {
+                        host_copy(place, data.as_ptr() as usize, data.len());
+                    }
+                    runs.each().try_for_each(|(at, place, len)| self.queue.copy(at, place, len))?;
+                }
             }
-            runs.each().try_for_each(|(at, place, len)| self.queue.copy(at, place, len))?;
             let (control, count) = (self.gpu.heap.segment, self.additions.len() as u64);
             let list = self.additions.drain(..).flat_map(|(at, value)| [at as u64, value]);
             words.extend(list.enumerate().map(|(i, value)| WordWrite {

@@ -15,7 +15,9 @@ use crate::base::host_copy;
 use crate::job::{Job, Window, segment};
 use crate::ops::{CopyPath, Word};
 use crate::pe::{DeviceState, Pe, bounce};
-use crate::transport::{Action, Export, Handler, MAX_BATCH, REGION, Request, Respond, Response};
+use crate::transport::{
+    Action, Export, Handler, MAX_BATCH, MAX_MESSAGE, REGION, Request, Respond, Response,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// The handler of the host heaps of all PEs in this process.
@@ -66,7 +68,7 @@ unsafe impl Handler for HostHeaps {
                 let region = at - offset % REGION;
                 let (at, end) = (open.start.max(region), open.end.min(region + REGION));
                 let start = address.region().plus(at - region);
-                respond(Response::Export(Some(Export { start, at, bytes: end - at, gpu: None })));
+                respond(Response::Export(Export { start, at, bytes: end - at, gpu: None }));
             }
         }
         Ok(())
@@ -87,26 +89,12 @@ fn locate(gpu: &DeviceState, request: &Request, block: &mut Range<usize>) -> Res
 }
 
 // A PE is the handler of its own device heap.
-// SAFETY: a get's data is in a bounce buffer that is held until `respond` has returned. Exported memory
-// is backed by the heap, which has the regions forgotten before it gives a chunk back.
+// SAFETY: a get's data is in a bounce buffer that is held until `respond` has returned.
 unsafe impl Handler for Pe {
     fn serve(&self, request: &Request, _: &mut Range<usize>, respond: Respond) -> Result<()> {
-        let &Request { address, action, .. } = request;
         let gpu = self.gpu_if_open().ok_or_else(|| request.no_device_heap())?;
-        if matches!(action, Action::Key) {
-            let region = address.region().offset();
-            let backed = gpu.heap.chunk_around(address.offset(), region..region + REGION);
-            let ordinal = gpu.backend.info().ordinal.filter(|_| gpu.backend.takes_remote_writes());
-            respond(Response::Export(backed.zip(ordinal).map(|(backed, ordinal)| Export {
-                start: address.region().plus(backed.start - region),
-                at: gpu.heap.segment + backed.start,
-                bytes: backed.len(),
-                gpu: Some(ordinal),
-            })));
-            return Ok(());
-        }
         let at = locate(gpu, request, &mut (0..0))?;
-        match action {
+        match request.action {
             Action::Get(bytes) => {
                 let (path, bounce) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
                 // SAFETY: the range at `at` is allocated, the bounce buffer is larger than any record,
@@ -120,15 +108,14 @@ unsafe impl Handler for Pe {
                     unsafe { self.atomic_on_gpu(kind, op, Word { at, pe: self.me }, operands) }?;
                 respond(Response::Old(old));
             }
-            Action::Put(_) | Action::Key => {
-                unreachable!("a put is an update, and a key is answered")
-            }
+            // A put is an update, and the keys of GPU memory come with its allocation.
+            Action::Put(_) | Action::Key => return Err(Request::damaged()),
         }
         Ok(())
     }
 
     fn update(&self, requests: &[Request]) -> Result<()> {
-        const _: () = assert!(2 * MAX_BATCH <= bounce::BYTES);
+        const _: () = assert!(MAX_BATCH + MAX_MESSAGE <= bounce::BYTES);
         let gpu = self.gpu_if_open().ok_or_else(|| requests[0].no_device_heap())?;
         let (path, buffer) = (CopyPath::new(self, true)?, self.take_bounce_buffer()?);
         let mut delivery = Delivery::new(self, path.queue().expect("it is the GPU's"), buffer.at);

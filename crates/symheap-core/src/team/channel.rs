@@ -10,7 +10,7 @@ use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::InterNodeExchange;
 use crate::base::members::{Members, PeSet};
-use crate::base::{Signature, host_copy};
+use crate::base::{Signature, host_copy, mix};
 use crate::hang::{name_pes, name_team};
 use crate::job::{Failure, Job, Needs, State, Wait, caller};
 use crate::transport::Net;
@@ -67,6 +67,21 @@ pub enum Owner {
     Team(usize),
     /// An active set, by its key.
     ActiveSet(u64),
+}
+
+/// What a team's message between nodes is for, if it is not part of a step.
+#[derive(Clone, Copy)]
+pub(crate) enum Tag {
+    /// A receiver's request for the next piece of a rendezvous.
+    Request = 1,
+    /// That piece.
+    Piece,
+    /// The news that a buffer may be written.
+    Free,
+    /// Data, or the news that it has been written.
+    Data,
+    /// The signature of a stream collective.
+    Signature,
 }
 
 /// One member's view of the members' mailboxes.
@@ -152,6 +167,17 @@ impl Channel {
             Owner::Team(state) => state as u64,
             Owner::ActiveSet(key) => key,
         }
+    }
+
+    /// The tag of those of one `kind`. An active set's key has bits below these that no team's tag has.
+    pub(crate) fn tag_of(&self, kind: Tag) -> u64 {
+        (kind as u64) << 40 | self.tag()
+    }
+
+    /// The same for those that only a call with this `signature` may receive.
+    pub(crate) fn tag_for(&self, kind: Tag, signature: Signature) -> u64 {
+        let [a, b, c] = signature.arguments;
+        mix([signature.call as u64, a, b, c]) >> 43 << 43 | self.tag_of(kind)
     }
 
     /// The number of nodes that have members.
@@ -241,6 +267,17 @@ impl Message {
         let arguments = std::array::from_fn(|i| self.words[i].load(Ordering::Relaxed));
         Signature { call: call.expect("a member wrote the header"), arguments }
     }
+}
+
+/// Ends the job because two PEs have made different calls.
+#[cold]
+pub(super) fn mismatch(job: &Job, [(me, ours), (peer, theirs)]: [(usize, Signature); 2]) -> Error {
+    let mut message = format!("called {ours} where PE {peer} called {theirs}");
+    match caller::describe(true) {
+        call if call.is_empty() => {}
+        call => message += &format!(" (in {call})"),
+    }
+    job.abort(Failure::new(me, message))
 }
 
 /// Exclusive use of a channel for one collective.
@@ -416,15 +453,10 @@ impl<'a> Exchange<'a> {
 
     #[cold]
     fn mismatch(&self, rank: usize) -> Error {
-        let [(me, ours), (peer, theirs)] = [self.channel.rank, rank].map(|rank| {
+        let call = |rank: usize| {
             (self.members().pes()[rank], self.channel.message_of(rank, *self.step).signature())
-        });
-        let mut message = format!("called {ours} where PE {peer} called {theirs}");
-        match caller::describe(true) {
-            call if call.is_empty() => {}
-            call => message += &format!(" (in {call})"),
-        }
-        self.channel.job.abort(Failure::new(me, message))
+        };
+        mismatch(&self.channel.job, [self.channel.rank, rank].map(call))
     }
 
     /// Takes part in a [`step`](Self::step) whose arguments this member has rejected, so that the

@@ -123,6 +123,17 @@ impl InterNodeExchange {
         self.local.rank == 0
     }
 
+    /// The PE that leads `node`.
+    pub fn leader(&self, node: usize) -> usize {
+        self.leaders[node]
+    }
+
+    /// The number of the node that has member `rank`.
+    pub fn node_of(&self, rank: usize) -> usize {
+        let place = self.ranks.iter().position(|&it| it == rank).expect("it is a member");
+        self.starts.partition_point(|&start| start <= place) - 1
+    }
+
     /// Whether all nodes have as many members, with consecutive ranks.
     pub fn is_regular(&self) -> bool {
         self.is_regular
@@ -143,10 +154,21 @@ impl InterNodeExchange {
     /// For a leader: sends `message` to the leader of node `round.to`, and returns the message of the
     /// leader of node `round.from`.
     pub fn send_receive(&self, call: Call, round: &Round, message: &[u8]) -> Result<Vec<u8>> {
-        let [me, to, from] = [self.node, round.to, round.from].map(|node| self.leaders[node]);
+        self.send(self.local.tag(), self.leaders[round.to], message);
+        self.receive(call, self.local.tag(), self.leaders[round.from])
+    }
+
+    /// Sends `message` with this `tag` to PE `to`.
+    pub fn send(&self, tag: u64, to: usize, message: &[u8]) {
+        self.net.send_tagged((self.local.members.pes()[self.local.rank], tag), to, message);
+    }
+
+    /// Waits in `call` for the next message with this `tag` from PE `from`.
+    pub fn receive(&self, call: Call, tag: u64, from: usize) -> Result<Vec<u8>> {
+        let me = self.local.members.pes()[self.local.rank];
         let describe =
             || Ok(self.local.wait_for(call, [from].into_iter().collect(), " on another node"));
-        self.net.send_receive((me, self.local.tag()), [to, from], message, describe)
+        self.local.job.wait(me, || Ok(self.net.take_tagged((me, tag), from)), describe)
     }
 
     /// Makes all members' messages of `step` appear in the team's `channel`, where ours is posted.

@@ -2,6 +2,7 @@
 
 pub(crate) mod bruck;
 pub(crate) mod channel;
+mod comparison;
 mod inter_node;
 mod stream_use;
 
@@ -9,7 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use channel::Tag;
 pub use channel::{Channel, Exchange};
+use comparison::Comparisons;
 pub(crate) use inter_node::InterNodeExchange;
 use stream_use::StreamUse;
 use symheap_device::abi::MAX_TEAMS;
@@ -201,6 +204,7 @@ pub struct Teams {
     /// A cache of `active_sets` that needs no lock, indexed by a hash of the key.
     pub(crate) recent_sets: [AtomicPtr<(u64, Channel)>; 64],
     pub(crate) numbers: Arc<TeamTable>,
+    pub(crate) comparisons: Comparisons,
 }
 
 impl Teams {
@@ -227,6 +231,7 @@ impl Teams {
             active_sets: Mutex::default(),
             recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
             numbers,
+            comparisons: Comparisons::default(),
         }
     }
 

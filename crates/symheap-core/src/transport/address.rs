@@ -1,15 +1,17 @@
 //! Addresses of symmetric memory that this PE does not map: on other nodes, or on GPUs without peer
 //! access.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use symheap_device::abi::MAX_WORLD;
 
-/// A heap is registered for RMA in regions of this size, each when a peer first needs it.
+/// A host heap is registered for RMA in regions of this size, each when a peer first needs it.
 pub const REGION: usize = 32 << 20;
 
 /// A PE, a memory space and an offset in that PE's segment, packed into the place of a pointer.
 /// The top bit is set, which no real address has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct RemoteAddr(pub usize);
 
@@ -17,6 +19,10 @@ impl RemoteAddr {
     const TAG: usize = 1 << 63;
     const ON_DEVICE: usize = 1 << 62;
     const PE_SHIFT: u32 = 44;
+
+    /// The addresses of all PEs' host heaps, and those of all their heaps.
+    pub(crate) const ON_HOSTS: Range<Self> = Self(Self::TAG)..Self(Self::TAG | Self::ON_DEVICE);
+    pub(crate) const ALL: Range<Self> = Self(Self::TAG)..Self(usize::MAX);
 
     #[inline]
     pub(crate) fn new(pe: usize, on_device: bool, offset: usize) -> Self {

@@ -4,7 +4,7 @@
 //! need it go to a staging thread. While that has work, all later messages follow them, to stay in order.
 //! It takes all that have arrived as one batch, which the GPU gets with few copies and one wait.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak, mpsc};
 
@@ -12,13 +12,16 @@ use super::net::State;
 use super::protocol::Protocol;
 use super::two_sided::Inbox;
 use super::wire::{self, Action, Opcode, Record, RemoteKey};
-use super::{Net, RemoteAddr};
+use super::{Export, Net, RemoteAddr};
 use crate::base::host_copy;
 use crate::hang::{Role, spawn};
-use crate::{Error, Result, error};
+use crate::{Error, Result, error, lock};
 
 /// The staging thread takes no further message into a batch of this size.
 pub const MAX_BATCH: usize = 1 << 20;
+
+/// The number of its buffers that are kept for reuse.
+const SPARE_BUFFERS: usize = 8;
 
 /// Executes the requests of other nodes on the memory of this process's PEs.
 ///
@@ -75,47 +78,35 @@ pub enum Response {
     Data(usize, usize),
     /// The previous value of an atomic's word.
     Old(u64),
-    /// The memory to register for a key request, or `None` if the initiator must use messages.
-    Export(Option<Export>),
-}
-
-/// Memory that peers may access by RMA. It stays mapped until its region is forgotten.
-pub struct Export {
-    /// Its first byte as peers name it, and as this process does.
-    pub start: RemoteAddr,
-    pub at: usize,
-    pub bytes: usize,
-    /// The ordinal of the GPU that it is on, if any.
-    pub gpu: Option<usize>,
+    /// The memory to register for a key request.
+    Export(Export),
 }
 
 /// What a process needs to serve incoming messages.
 #[derive(Default)]
 pub(super) struct Target {
     host: Option<Box<dyn Handler>>,
-    /// The handlers of the device heaps, by PE.
-    devices: HashMap<usize, Weak<dyn Handler>>,
     pub inbox: Inbox,
     /// The staging thread's queue of senders and their records, once that thread has started.
     staging: Option<mpsc::Sender<(usize, Vec<u8>)>>,
     /// The messages that the staging thread has not finished.
     staged: usize,
+    /// Buffers of finished ones. A new buffer would take a page fault for each page.
+    spare: Vec<Vec<u8>>,
 }
 
 impl Target {
-    /// Returns the part of a heap around `own`, an address of this process, that is registered as one.
+    /// Returns the part of a host heap around `own`, an address of this process, that is registered as one.
     pub fn export_around(&self, own: RemoteAddr) -> Option<Export> {
-        let device = self.devices.get(&own.pe()).and_then(Weak::upgrade);
-        let (handler, mut found) =
-            (if own.on_device() { device.as_deref() } else { self.host.as_deref() }, None);
+        let mut found = None;
         let mut keep = |response| {
             if let Response::Export(export) = response {
-                found = export;
+                found = Some(export);
             }
         };
         let request =
             Request { from: own.pe(), address: own, action: Action::Key, is_fenced: false };
-        handler?.serve(&request, &mut (0..0), &mut keep).ok().and(found)
+        self.host.as_ref()?.serve(&request, &mut (0..0), &mut keep).ok().and(found)
     }
 }
 
@@ -130,13 +121,8 @@ impl Protocol {
             Response::Data(at, bytes) => (at, bytes),
             Response::Old(ref old) => (&raw const *old as usize, size_of::<u64>()),
             Response::Export(export) => {
-                let key_of = |export: Export| {
-                    let (start, bytes) = (export.start.offset(), export.bytes);
-                    // SAFETY: exported memory stays mapped until its region is forgotten.
-                    let region = unsafe { self.export(export) }?;
-                    Some(RemoteKey { key: region.key, base: region.base, start, bytes })
-                };
-                key = export.and_then(key_of).unwrap_or_default();
+                // SAFETY: exported memory stays mapped until its region is forgotten.
+                key = unsafe { self.regions.export(&mut *self.transport, export) };
                 (&raw const key as usize, size_of::<RemoteKey>())
             }
         };
@@ -171,13 +157,13 @@ impl Net {
     /// Replaces the handler of the host heaps. No peer may still be using the earlier heaps.
     pub(crate) fn set_host_handler(&self, handler: Box<dyn Handler>) {
         let mut state = self.lock_state();
-        state.protocol.forget_regions();
+        state.protocol.regions.forget(RemoteAddr::ALL);
         state.target.host = Some(handler);
     }
 
     /// Sets the handler of the device heap of PE `pe`. It is called on the staging thread, and may block.
     pub(crate) fn set_device_handler(&self, pe: usize, handler: Weak<dyn Handler>) {
-        self.lock_state().target.devices.insert(pe, handler);
+        lock(&self.devices).insert(pe, handler);
     }
 
     /// Serves the records in `body`, which are from process `from`, or hands them to the staging thread.
@@ -188,10 +174,9 @@ impl Net {
         from: usize,
         body: &[u8],
     ) -> Result<()> {
-        if protocol.exports_gpu_memory {
+        if protocol.regions.has_gpu_memory {
             // The message may be a signal, or a quiet's flush, that follows an RMA write.
-            target
-                .devices
+            lock(&self.devices)
                 .values()
                 .filter_map(Weak::upgrade)
                 .try_for_each(|device| device.flush())?;
@@ -219,7 +204,7 @@ impl Net {
                         batch.push(next);
                     }
                     let Some(net) = net.upgrade() else { return };
-                    if let Err(error) = net.serve_staged(&batch) {
+                    if let Err(error) = net.serve_staged(batch) {
                         net.job.abort_for(&error.on(net.pes.start));
                     }
                 }
@@ -228,15 +213,17 @@ impl Net {
             target.staging = Some(sender);
         }
         target.staged += 1;
-        target.staging.iter().for_each(|sender| _ = sender.send((from, body.into())));
+        let mut copy = target.spare.pop().unwrap_or_default();
+        body.clone_into(&mut copy);
+        let _ = target.staging.as_ref().expect("it has been started").send((from, copy));
         Ok(())
     }
 
     /// Serves messages, each with its sender, on the staging thread. That holds no lock while it waits
     /// for the GPU.
-    fn serve_staged(&self, batch: &[(usize, Vec<u8>)]) -> Result<()> {
+    fn serve_staged(&self, batch: Vec<(usize, Vec<u8>)>) -> Result<()> {
         let mut updates = BTreeMap::<_, Vec<_>>::new();
-        for &(from, ref body) in batch {
+        for &(from, ref body) in &batch {
             for (record, payload) in wire::records(body) {
                 let (address, is_fenced) = (record.address, record.is_fenced != 0);
                 if !address.on_device() {
@@ -262,13 +249,14 @@ impl Net {
         let mut state = self.lock_state();
         batch.iter().for_each(|(from, body)| state.protocol.finish_message(*from, body));
         state.target.staged -= batch.len();
+        state.target.spare.extend(batch.into_iter().map(|(_, body)| body));
+        state.target.spare.truncate(SPARE_BUFFERS);
         self.push(state);
         Ok(())
     }
 
     fn device_handler(&self, request: &Request) -> Result<Arc<dyn Handler>> {
-        let handler =
-            self.lock_state().target.devices.get(&request.address.pe()).and_then(Weak::upgrade);
+        let handler = lock(&self.devices).get(&request.address.pe()).and_then(Weak::upgrade);
         handler.ok_or_else(|| request.no_device_heap())
     }
 

@@ -1,7 +1,7 @@
 //! What the protocol needs from a network library.
 
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use crate::Result;
 use crate::job::NAME_BYTES;
@@ -21,14 +21,14 @@ pub trait Transport: Send {
     /// Returns the handle by which operations address the endpoint called `name`.
     fn resolve(&mut self, name: &[u8; NAME_BYTES]) -> Result<u64>;
 
-    /// Registers `memory`, which is on the GPU of ordinal `gpu` if there is one.
+    /// Registers `memory`, which is host memory unless it is on a `gpu`.
     ///
     /// # Safety
     /// The memory stays mapped until the region is dropped, which happens before `self` is dropped.
     unsafe fn register(
         &mut self,
         memory: Range<usize>,
-        gpu: Option<usize>,
+        gpu: Option<GpuMemory>,
         access: Access,
     ) -> Result<Region>;
 
@@ -85,6 +85,8 @@ pub struct Properties {
     pub registers_local: bool,
     /// Whether RMA can access GPU memory (GPUDirect RDMA).
     pub reaches_gpus: bool,
+    /// Whether an RMA write can carry [immediate data](Rma::immediate).
+    pub has_immediate_data: bool,
 }
 
 /// Space that belongs to the transport while an operation is in flight (`fi_context2`).
@@ -94,12 +96,16 @@ pub type Scratch = [usize; 8];
 pub enum Access {
     /// Sends and receives.
     Messages,
-    /// The local side of RMA writes.
-    WriteSource,
-    /// The local side of RMA reads.
-    ReadDestination,
-    /// Both of those, and the RMA reads and writes of peers.
+    /// Both sides of RMA reads and writes.
     Heap,
+}
+
+/// Where memory that is to be registered is.
+#[derive(Clone, Copy)]
+pub struct GpuMemory<'a> {
+    pub ordinal: usize,
+    /// A dma-buf of exactly that memory, with which a NIC needs no kernel module of the GPU's vendor.
+    pub dma_buf: Option<BorrowedFd<'a>>,
 }
 
 /// Registered memory.
@@ -137,6 +143,8 @@ pub struct Rma {
     pub peer: u64,
     pub address: u64,
     pub key: u64,
+    /// For a write: the peer gets a [`Completion`] with this value once the data is in its memory.
+    pub immediate: Option<u32>,
 }
 
 /// An operation that has succeeded.
@@ -145,6 +153,8 @@ pub struct Completion {
     pub context: usize,
     /// The length of the message, if the operation was a receive.
     pub len: usize,
+    /// Set if it is a peer's RMA write, which has no context.
+    pub immediate: Option<u32>,
 }
 
 /// An operation that has failed.

@@ -3,11 +3,12 @@
 //! A thread of the program that waits makes the progress itself. Otherwise the progress thread does,
 //! so that transfers continue while the program computes.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,8 @@ use super::dispatch::Target;
 use super::interface::Properties;
 use super::nic::{self, Wishes};
 use super::protocol::Protocol;
-use super::{RemoteAddr, Transport, ofi, wire};
+use super::wire::RemoteKey;
+use super::{Export, Handler, RemoteAddr, Transport, ofi, wire};
 use crate::hang::{Role, spawn};
 use crate::job::progress::Progress;
 use crate::job::{Job, Needs, NicAddress, State as PeState, Wait};
@@ -41,7 +43,10 @@ pub struct Net {
     /// The PEs of this process.
     pub(super) pes: Range<usize>,
     pub(super) state: Mutex<State>,
-    /// The threads that wait for that lock. Those that only poll stand back for them.
+    /// The handlers of the device heaps, by PE. The staging thread finds them without that lock, which a
+    /// polling thread mostly holds.
+    pub(super) devices: Mutex<HashMap<usize, Weak<dyn Handler>>>,
+    /// The threads that wait for the state's lock. Those that only poll stand back for them.
     contenders: AtomicUsize,
     /// Whether records are queued that the progress thread is to send after [`BATCH_TIME`].
     has_batch: AtomicBool,
@@ -55,6 +60,9 @@ pub struct Net {
     /// The most data in one record.
     pub(super) max_data: usize,
     pub(crate) reaches_gpus: bool,
+    pub(super) registers_local: bool,
+    /// Whether a peer serves our records only after the RMA writes that we started before them.
+    pub(crate) orders_writes: bool,
     /// The provider, the NIC and whether that reaches GPU memory, for messages.
     pub(crate) name: String,
 }
@@ -108,6 +116,7 @@ impl Net {
     ) -> Result<Arc<Self>> {
         let Properties { provider, nic, message_bytes, max_bytes, reaches_gpus, .. } =
             transport.properties().clone();
+        let &Properties { registers_local, has_immediate_data, .. } = transport.properties();
         ensure!(
             message_bytes >= wire::MIN_MESSAGE,
             Unavailable,
@@ -125,6 +134,7 @@ impl Net {
             job: Arc::clone(job),
             pes,
             state: Mutex::new(State { protocol, target: Target::default(), last_write: None }),
+            devices: Mutex::default(),
             contenders: 0.into(),
             has_batch: false.into(),
             program_polls: false.into(),
@@ -133,6 +143,8 @@ impl Net {
             max_bytes,
             max_data,
             reaches_gpus,
+            registers_local,
+            orders_writes: has_immediate_data,
             name: format!("{provider} on {nic}, {gpus} GPUDirect RDMA"),
         }))
     }
@@ -153,26 +165,32 @@ impl Net {
         })
     }
 
-    /// Whether a transfer of this size from or to a GPU's heap goes by RMA.
-    pub(crate) fn uses_gpudirect(&self, bytes: usize) -> bool {
-        self.reaches_gpus && bytes >= super::one_sided::RMA_THRESHOLD
-    }
-
     /// The messages and RMA operations that this process has started, and the bytes in them.
     pub(crate) fn traffic(&self) -> [u64; 2] {
         self.lock_state().protocol.traffic
     }
 
-    /// Ends all registrations, because their pages may be about to change. All PEs call this
-    /// together, with no transfer in flight.
-    pub(crate) fn forget_regions(&self) {
-        self.lock_state().protocol.forget_regions();
+    /// Registers a chunk of one of our heaps, and returns the words with which peers
+    /// [learn](Self::learn_keys) its key.
+    ///
+    /// # Safety
+    /// The memory stays mapped until its region is forgotten.
+    pub(crate) unsafe fn export(&self, export: Export) -> [u64; 4] {
+        let Protocol { regions, transport, .. } = &mut self.lock_state().protocol;
+        // SAFETY: the memory stays mapped, as this function requires.
+        bytemuck::cast(unsafe { regions.export(&mut **transport, export) })
     }
 
-    /// Ends the registrations that overlap the `bytes` at `start`. No transfer may be using them.
-    pub(crate) fn forget_regions_in(&self, start: RemoteAddr, bytes: usize) {
-        let regions = start.region().0..start.0 + bytes;
-        self.lock_state().protocol.forget_regions_in(start.pe(), regions);
+    /// Keeps the keys that a peer has [exported](Self::export).
+    pub(crate) fn learn_keys(&self, words: &[u64]) {
+        let (mut state, (keys, _)) = (self.lock_state(), words.as_chunks::<4>());
+        keys.iter()
+            .for_each(|&key| state.protocol.regions.learn(bytemuck::cast::<_, RemoteKey>(key)));
+    }
+
+    /// Ends the registrations, and drops the keys, that overlap `addresses`. No transfer may be using them.
+    pub(crate) fn forget_regions(&self, addresses: Range<RemoteAddr>) {
+        self.lock_state().protocol.regions.forget(addresses);
     }
 
     /// Serves what has arrived, unless another thread holds the lock, and returns whether anything

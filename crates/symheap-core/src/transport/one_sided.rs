@@ -1,23 +1,23 @@
 //! The initiator's side of puts, gets and atomics on other nodes.
 //!
 //! A small transfer, an atomic and a signal each travel as a record, which the target process serves
-//! in the order in which the initiator made them, or on a GPU [in batches](super::Handler::update). A large transfer uses RMA, and starts only when the
-//! records before it have been served. In all these calls, `me` is the calling PE.
+//! in the order in which the initiator made them, or on a GPU [in batches](super::Handler::update). A
+//! large transfer uses RMA. That waits for earlier records only if a fence lies between, or if they may
+//! write the same bytes. In all these calls, `me` is the calling PE.
 
+use bytemuck::Zeroable;
 use symheap_device::abi::{AmoOp, DataType};
 
-use super::interface::{Access, Buffer, Region};
+use super::interface::Buffer;
 use super::net::State;
 use super::protocol::Protocol;
-use super::wire::{MAX_DATA, Opcode, Record, RemoteKey};
+use super::wire::{Opcode, Record, RemoteKey};
 use super::{Net, RemoteAddr};
 use crate::Result;
 use crate::job::{Needs, Wait};
 
 /// Transfers of at least this many bytes use RMA.
-pub(super) const RMA_THRESHOLD: usize = 16 << 10;
-/// The most bytes that a process has queued for all its peers together, as puts or as responses.
-const MAX_QUEUED: usize = 16 << 20;
+const RMA_THRESHOLD: usize = 16 << 10;
 /// The most requests that a process has outstanding.
 const MAX_TICKETS: usize = 1024;
 
@@ -29,54 +29,40 @@ pub type Pending = u64;
 pub struct Local {
     pub at: usize,
     pub bytes: usize,
-    /// The ordinal of the GPU that it is on, if any.
-    pub gpu: Option<usize>,
-    /// How peers would name it, if it is in one of the caller's heaps.
+    /// How peers would name it, if it is in one of the caller's segments. GPU memory must be.
     pub in_heap: Option<RemoteAddr>,
 }
 
-impl Local {
-    /// Host memory that is in no heap.
-    pub fn plain(at: usize, bytes: usize) -> Self {
-        Self { at, bytes, gpu: None, in_heap: None }
-    }
-}
-
 impl State {
-    /// Returns a registered buffer for up to `len` bytes from byte `done` of `local`, and the region if
-    /// that is the buffer's own. A heap stays registered, since registering takes longer than most
-    /// transfers do.
-    ///
-    /// # Safety
-    /// `local` stays mapped until the region is dropped.
-    unsafe fn buffer(
-        &mut self,
-        is_put: bool,
-        Local { at, gpu, in_heap, .. }: Local,
-        [done, len]: [usize; 2],
-    ) -> Option<(Buffer, Option<Region>)> {
-        let at = at + done;
-        if gpu.is_none() && !self.protocol.properties.registers_local {
-            return Some((Buffer::new(at, len, None), None));
+    /// Returns a buffer for RMA on up to `len` bytes from byte `done` of `local`, or `None` if those would
+    /// have to be registered and are not.
+    fn buffer(&mut self, local: Local, [done, len]: [usize; 2]) -> Option<Buffer> {
+        let (at, own) = (local.at + done, local.in_heap.map(|own| own.plus(done)));
+        let Protocol { regions, transport, properties, .. } = &mut self.protocol;
+        if !own.is_some_and(RemoteAddr::on_device) && !properties.registers_local {
+            return Some(Buffer::new(at, len, None));
         }
-        if let Some(export) = in_heap.and_then(|own| self.target.export_around(own.plus(done))) {
-            let len = len.min(export.at + export.bytes - at);
+        let own = own?;
+        if !own.on_device() && regions.own(own).is_none() {
             // SAFETY: a handler's export stays mapped until its region is forgotten.
-            return Some((
-                Buffer::new(at, len, Some(unsafe { self.protocol.export(export) }?)),
-                None,
-            ));
+            unsafe { regions.export(&mut **transport, self.target.export_around(own)?) };
         }
-        let access = if is_put { Access::WriteSource } else { Access::ReadDestination };
-        // SAFETY: the bytes outlive the region, as this function requires.
-        let region = gpu
-            .is_none()
-            .then(|| unsafe { self.protocol.try_register(at..at + len, None, access) })??;
-        Some((Buffer::new(at, len, Some(&region)), Some(region)))
+        let (region, room) = regions.own(own)?;
+        Some(Buffer::new(at, len.min(room), Some(region?)))
     }
 }
 
 impl Net {
+    /// Whether a transfer of this size from or to a GPU's heap goes by RMA.
+    pub(crate) fn uses_gpudirect(&self, bytes: usize) -> bool {
+        self.reaches_gpus && bytes >= RMA_THRESHOLD
+    }
+
+    /// Whether a transfer of this size with `remote` goes by RMA only if its local side is in a segment.
+    pub(crate) fn needs_registration(&self, remote: RemoteAddr, bytes: usize) -> bool {
+        self.registers_local && bytes >= RMA_THRESHOLD && (self.reaches_gpus || !remote.on_device())
+    }
+
     /// Makes progress until `ready` returns a value. An error ends the job and cancels all operations,
     /// since the caller may be about to free their memory.
     fn wait<T>(
@@ -111,14 +97,20 @@ impl Net {
         })
     }
 
+    /// Waits until a record would be served after the RMA writes up to `pending`.
+    pub(crate) fn order_after(&self, me: usize, pending: Pending) -> Result<()> {
+        if self.orders_writes { Ok(()) } else { self.await_tickets(me, pending) }
+    }
+
     /// Orders our earlier operations on each peer before our later ones. The next record to each peer
-    /// tells it so, and this waits only for operations that have a ticket.
+    /// tells it so, and this waits only for operations that such a record could overtake.
     pub(crate) fn fence(&self, me: usize) -> Result<()> {
         let mut state = self.lock_state();
-        state.protocol.fences += 1;
-        let pending = state.protocol.tickets.keys().next_back().copied();
+        let Protocol { fences, fenced_ticket, tickets, .. } = &mut state.protocol;
+        (*fences, *fenced_ticket) = (*fences + 1, tickets.keys().next_back().copied().unwrap_or(0));
+        let pending = tickets.iter().rfind(|(_, ticket)| !ticket.is_ordered).map_or(0, |it| *it.0);
         drop(state);
-        self.await_tickets(me, pending.unwrap_or(0))
+        self.await_tickets(me, pending)
     }
 
     /// Completes all operations of this process at their targets.
@@ -152,61 +144,52 @@ impl Net {
         me: usize,
         is_put: bool,
         remote: RemoteAddr,
-        local @ Local { bytes, gpu, .. }: Local,
+        local @ Local { bytes, in_heap, .. }: Local,
     ) -> Result<(usize, Pending)> {
         let (pe, mut done, mut pending) = (remote.pe(), 0, 0);
-        let involves_gpu = gpu.is_some() || remote.on_device();
+        let involves_gpu = in_heap.is_some_and(RemoteAddr::on_device) || remote.on_device();
         if bytes < RMA_THRESHOLD || involves_gpu && !self.reaches_gpus {
             return Ok((0, 0));
         }
         let mut state = self.lock_state();
-        let flush = state.protocol.peer(pe).has_pending_writes().then(|| state.protocol.flush(pe));
+        let Protocol { fences, fenced_ticket, .. } = state.protocol;
+        let must_flush = state.protocol.peer(pe).must_precede(remote.0..remote.0 + bytes, fences);
+        let flush = must_flush.then(|| state.protocol.flush(pe));
         drop(state);
-        flush.map_or(Ok(()), |flush| self.complete(me, flush))?;
+        flush.map_or_else(|| self.await_tickets(me, fenced_ticket), |it| self.complete(me, it))?;
         while done < bytes {
             let (next, left) = (remote.plus(done), bytes - done);
-            let key = self.remote_key(me, next)?;
+            let Some(key) = self.remote_key(me, next)? else { break };
             let Some((address, room)) = key.rma_address(next) else { break };
             let len = left.min(room).min(self.max_bytes);
-            // SAFETY: the local range outlives the returned ticket, and the region is dropped with that.
-            let found = unsafe { self.lock_state().buffer(is_put, local, [done, len]) };
-            let Some((buffer, mut region)) = found else { break };
-            let started = self.wait(me, |protocol| {
+            let Some(buffer) = self.lock_state().buffer(local, [done, len]) else { break };
+            pending = self.wait(me, |protocol| {
                 protocol.unflushed.extend((is_put && remote.on_device()).then_some(pe));
                 Ok(match protocol.tickets.len() {
                     MAX_TICKETS.. => None,
                     // SAFETY: the piece is registered and part of the local range, which outlives the ticket.
-                    _ => unsafe {
-                        protocol.start_rma(is_put, (buffer, &mut region), (pe, address, key.key))
-                    },
+                    _ => unsafe { protocol.start_rma(is_put, buffer, (pe, address, key.key)) },
                 })
-            });
-            // After an error the region is still ours, and only one thread may use the transport.
-            if let Some(region) = region {
-                let _state = self.lock_state();
-                drop(region);
-            }
-            pending = started?;
+            })?;
             done += buffer.bytes;
         }
         Ok((done, pending))
     }
 
-    /// Returns the key of the region around `remote`. If no cached key covers that address, it is
-    /// requested, since the heap may have grown.
-    fn remote_key(&self, me: usize, remote: RemoteAddr) -> Result<RemoteKey> {
-        let (mut key, mut state, pe) = (RemoteKey::default(), self.lock_state(), remote.pe());
-        let is_final = |key: &&RemoteKey| key.bytes == 0 || key.rma_address(remote).is_some();
-        let known = state.protocol.peer(pe).keys.get(&remote.region());
-        if let Some(&cached) = known.and_then(|keys| keys.iter().rfind(is_final)) {
-            return Ok(cached);
+    /// Returns the key of the region around `remote`. That of a host heap is requested when it is first
+    /// needed, and those of a device heap have come with its allocations.
+    fn remote_key(&self, me: usize, remote: RemoteAddr) -> Result<Option<RemoteKey>> {
+        let (mut key, mut state, pe) = (RemoteKey::zeroed(), self.lock_state(), remote.pe());
+        let known = state.protocol.regions.key(remote);
+        if known.is_some() || remote.on_device() {
+            return Ok(known);
         }
         let ticket = state.protocol.ticket(pe, &raw mut key as usize, size_of::<RemoteKey>());
         state.protocol.append_words(Record::new(Opcode::Key, remote), &[ticket], false);
         drop(state);
         self.complete(me, ticket)?;
-        self.lock_state().protocol.peer(pe).keys.entry(remote.region()).or_default().push(key);
-        Ok(key)
+        self.lock_state().protocol.regions.learn(key);
+        Ok(Some(key))
     }
 
     /// Starts a put or a get whose local side is host memory. It may stay queued until the next wait.
@@ -231,27 +214,18 @@ impl Net {
                 self.job.pe_waits(self.pes.start).traffic.count_sent(false);
                 // SAFETY: the piece is part of the local range, and at most `max_data` long.
                 unsafe { protocol.append(Record::new(Opcode::Put, next), &[], (at, len), true) };
-                self.throttle(protocol, remote.pe())
+                protocol.throttle(remote.pe())
             } else {
                 pending = protocol.ticket(remote.pe(), at, len);
                 let record = Record::new(Opcode::Get, next);
                 protocol.append_words(record, &[pending, len as u64], false);
-                (protocol.tickets.len() >= (self.quota() / len).min(MAX_TICKETS)).then_some(pending)
+                (protocol.tickets.len() >= (protocol.quota / len).min(MAX_TICKETS))
+                    .then_some(pending)
             };
             drop(state);
             wait_for.map_or(Ok(()), |ticket| self.complete(me, ticket))?;
         }
         Ok(pending)
-    }
-
-    /// Returns one peer's part of [`MAX_QUEUED`].
-    fn quota(&self) -> usize {
-        (MAX_QUEUED / self.job.pes()).clamp(2 * MAX_DATA, 4 << 20)
-    }
-
-    /// If our unserved writes to `pe` exceed the quota, returns a flush that the caller must wait for.
-    fn throttle(&self, protocol: &mut Protocol, pe: usize) -> Option<Pending> {
-        (protocol.peer(pe).unacknowledged_bytes > self.quota()).then(|| protocol.flush(pe))
     }
 
     /// Queues an atomic operation. The word's previous value goes to `old`, unless that is null.
@@ -275,7 +249,7 @@ impl Net {
             self.job.pe_waits(self.pes.start).traffic.count_sent(false);
         }
         protocol.append_words(record, &[ticket, value, expected], writes);
-        let flush = writes.then(|| self.throttle(protocol, pe)).flatten();
+        let flush = writes.then(|| protocol.throttle(pe)).flatten();
         drop(state);
         flush.map_or(Ok(()), |flush| self.complete(me, flush)).map(|()| ticket)
     }

@@ -4,102 +4,45 @@
 //! has a sliding window of unserved messages, because a provider keeps each unexpected message in a
 //! buffer of many KiB however short it is. Beyond the window, records wait here in batches.
 //!
+//! An RMA write carries its number as immediate data, if the transport has that. A message says how many
+//! writes were started before it, and waits for them at the receiver. So a signal can follow its data at once.
+//!
 //! A process is identified by its first PE.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use slab::Slab;
 
-use super::interface::{Access, Buffer, Completion, Failed, Properties, Region, Rma, Scratch};
-use super::wire::{self, Header, MAX_MESSAGE, Opcode, Record, RemoteKey};
-use super::{Export, RemoteAddr, Transport};
+use super::Transport;
+use super::interface::{Buffer, Completion, Failed, Properties, Rma};
+use super::operation::{Operation, Pool, Purpose};
+use super::peer::Peer;
+use super::regions::Regions;
+use super::wire::{self, Header, Opcode, Record};
 use crate::base::host_copy;
 use crate::job::Job;
 use crate::{Error, Result};
 
 /// The number of posted receives. More messages than this between two polls are unexpected ones.
 const RECEIVES: usize = 16;
-/// A batch of small records is sent when it reaches this size.
-const BATCH_BYTES: usize = 8 << 10;
+/// Records of this size that have filled a short message continue in a long one.
+const BULK_RECORD: usize = 1 << 10;
 /// All batches are sent when more than this many peers have one.
 const MAX_BATCHES: usize = 32;
 /// The sum of the windows of all streams to one process, in messages.
 const TOTAL_WINDOW: usize = 512;
-
-/// A transport operation with its message buffer. Its address is the operation's context.
-#[repr(C)]
-struct Operation {
-    scratch: Scratch,
-    /// Its position in [`Protocol::in_flight`].
-    index: usize,
-    purpose: Purpose,
-    /// A PE of the other process, for error messages.
-    peer: usize,
-    region: Option<Region>,
-    /// It never outgrows its first capacity, so it never moves.
-    bytes: Vec<u8>,
-}
-
-#[derive(Clone, Copy)]
-enum Purpose {
-    Receive,
-    Send,
-    /// An RMA operation, with its ticket.
-    Rma(u64),
-}
-
-/// The state of the streams to and from another process. All its counts of messages wrap around.
-#[derive(Default)]
-pub struct Peer {
-    handle: u64,
-    /// Unsent messages. New records are appended to the last.
-    outgoing: VecDeque<Box<Operation>>,
-    /// Our messages to the peer: those created, those sent, and those it has acknowledged.
-    created: u32,
-    sent: u32,
-    acknowledged: u32,
-    /// The value of `created` after our latest record that writes the peer's memory.
-    last_write: u32,
-    /// The value of [`Protocol::fences`] at that record.
-    fences: u64,
-    /// An upper bound on the bytes of such records that it has not served.
-    pub unacknowledged_bytes: usize,
-    /// The peer's messages to us: those received in order, those served, and those that we have
-    /// reported as served.
-    received: u32,
-    served: u32,
-    reported: u32,
-    /// Whether the peer is in [`Protocol::sending`].
-    is_scheduled: bool,
-    /// Messages that arrived ahead of their turn, by sequence number.
-    early: HashMap<u32, Vec<u8>>,
-    /// The keys of its memory, by [`RemoteAddr::region`]. A region has several if it has grown, or if
-    /// it is several chunks of GPU memory.
-    pub keys: HashMap<RemoteAddr, Vec<RemoteKey>>,
-}
-
-impl Peer {
-    /// Whether one of our records that write its memory may be unserved.
-    pub fn has_pending_writes(&self) -> bool {
-        self.last_write.wrapping_sub(self.acknowledged) as i32 > 0
-    }
-
-    /// Starts both streams at sequence number `first`, for tests of the wrap-around.
-    #[cfg(test)]
-    pub fn start_at(&mut self, first: u32) {
-        [self.created, self.sent, self.acknowledged, self.last_write] = [first; 4];
-        [self.received, self.served, self.reported] = [first; 3];
-    }
-}
+/// The most bytes that a process has queued for all its peers together, as puts or as responses.
+const MAX_QUEUED: usize = 16 << 20;
 
 /// An outstanding request to PE `pe`, whose response is copied to the `bytes` at `at`.
 pub struct Ticket {
     pub pe: usize,
     pub at: usize,
     pub bytes: usize,
+    /// Whether it is an RMA write that the peer serves later messages after.
+    pub is_ordered: bool,
 }
 
 /// One process's side of all its streams. Fields are dropped in this order, the transport last.
@@ -121,24 +64,20 @@ pub struct Protocol {
     last_ticket: u64,
     /// The number of fences that this process has made.
     pub fences: u64,
+    /// The last ticket before the latest fence. Later RMA waits for it.
+    pub fenced_ticket: u64,
     /// The messages and RMA operations that this process has started, and the bytes in them.
     pub traffic: [u64; 2],
     /// The first network error, and when it happened.
     pub error: Option<(Instant, Error)>,
     in_flight: Slab<Box<Operation>>,
-    /// Message buffers for reuse.
-    #[allow(clippy::vec_box)]
-    pool: Vec<Box<Operation>>,
+    pool: Pool,
     receives_to_post: usize,
-    /// The registered parts of the heaps, each with its start and length. A failure is kept too, so that
-    /// it is not repeated for each transfer.
-    exported: Vec<(RemoteAddr, usize, Option<Region>)>,
-    /// Whether any of those is GPU memory.
-    pub exports_gpu_memory: bool,
+    pub regions: Regions,
     /// The PEs whose GPU memory RMA has written since the last quiet.
     pub unflushed: BTreeSet<usize>,
-    /// Whether a failure to register has been reported.
-    has_warned: bool,
+    /// One peer's part of [`MAX_QUEUED`].
+    pub quota: usize,
     /// The longest message. The processes of a job have one provider, and so the same limit.
     pub message_bytes: usize,
     pub properties: Properties,
@@ -155,6 +94,9 @@ impl Drop for Protocol {
 impl Protocol {
     /// Posts the receives of the process whose first PE is `me`.
     pub fn new(job: Arc<Job>, transport: Box<dyn Transport>, me: usize) -> Self {
+        let quota = (MAX_QUEUED / job.pes()).clamp(128 << 10, 4 << 20);
+        let longest = wire::MAX_MESSAGE.min(quota / 2 + wire::OVERHEAD);
+        let message_bytes = transport.properties().message_bytes.min(longest) / 8 * 8;
         let mut protocol = Self {
             token: job.cluster().token(),
             window: (TOTAL_WINDOW / job.pes()).clamp(2, 64) as u32,
@@ -166,16 +108,16 @@ impl Protocol {
             tickets: BTreeMap::new(),
             last_ticket: 0,
             fences: 0,
+            fenced_ticket: 0,
             traffic: [0; 2],
             error: None,
             in_flight: Slab::new(),
-            pool: Vec::new(),
+            pool: Pool::new(message_bytes),
             receives_to_post: RECEIVES,
-            exported: Vec::new(),
-            exports_gpu_memory: false,
+            regions: Regions::default(),
             unflushed: BTreeSet::new(),
-            has_warned: false,
-            message_bytes: transport.properties().message_bytes.min(MAX_MESSAGE) / 8 * 8,
+            quota,
+            message_bytes,
             properties: transport.properties().clone(),
             transport,
         };
@@ -196,70 +138,15 @@ impl Protocol {
         if self.peers[process].is_none() {
             let handle = self.transport.resolve(&self.job.cluster().nic_address(process).name);
             let handle = handle.map_err(|error| self.fail(pe, error.message())).unwrap_or(u64::MAX);
-            self.peers[process] = Some(Box::new(Peer { handle, ..Peer::default() }));
+            self.peers[process] = Some(Box::new(Peer::new(handle)));
         }
         self.peers[process].as_mut().expect("it has just been made")
-    }
-
-    /// Registers `memory`. If that fails it says so once, and transfers use messages instead.
-    ///
-    /// # Safety
-    /// The memory stays mapped until the region is dropped.
-    pub unsafe fn try_register(
-        &mut self,
-        memory: Range<usize>,
-        gpu: Option<usize>,
-        access: Access,
-    ) -> Option<Region> {
-        // A NIC refuses read-only memory, which is no fault of the machine's set-up.
-        let is_expected = matches!(access, Access::WriteSource) && gpu.is_none();
-        // SAFETY: the memory outlives the region, as this function requires.
-        let region = unsafe { self.transport.register(memory, gpu, access) };
-        if let Some(error) = region.as_ref().err().filter(|_| !is_expected && !self.has_warned) {
-            let (me, why, space) =
-                (self.me, error.message(), if gpu.is_some() { "GPU" } else { "host" });
-            crate::say(&format!(
-                "warning: PE {me} copies {space} memory into messages, which is slower: {why}"
-            ));
-            self.has_warned = true;
-        }
-        region.ok()
-    }
-
-    /// Registers a part of a heap for our own RMA and that of peers, unless it is registered already.
-    ///
-    /// # Safety
-    /// The memory stays mapped until its region is forgotten.
-    pub unsafe fn export(&mut self, Export { start, at, bytes, gpu }: Export) -> Option<&Region> {
-        let is_it = |(from, len, _): &&(RemoteAddr, usize, _)| (*from, *len) == (start, bytes);
-        let is_reachable = gpu.is_none() || self.properties.reaches_gpus;
-        if is_reachable && !self.exported.iter().any(|region| is_it(&region)) {
-            // SAFETY: the memory outlives its entry in `exported`, as this function requires.
-            let region = unsafe { self.try_register(at..at + bytes, gpu, Access::Heap) };
-            self.exports_gpu_memory |= gpu.is_some() && region.is_some();
-            self.exported.push((start, bytes, region));
-        }
-        self.exported.iter().find(is_it)?.2.as_ref()
-    }
-
-    /// Deregisters all our regions, and drops the keys of all peers' regions.
-    pub fn forget_regions(&mut self) {
-        self.exported.clear();
-        self.peers.iter_mut().flatten().for_each(|peer| peer.keys.clear());
-    }
-
-    /// Forgets the regions of PE `pe`, which may be one of ours, that start in `addresses`.
-    pub fn forget_regions_in(&mut self, pe: usize, addresses: Range<usize>) {
-        self.exported.retain(|(start, ..)| !addresses.contains(&start.region().0));
-        if let Some(peer) = &mut self.peers[self.job.cluster().process_of(pe)] {
-            peer.keys.retain(|start, _| !addresses.contains(&start.0));
-        }
     }
 
     /// Opens a ticket for a request to PE `pe`, whose response goes to the `bytes` at `at`.
     pub fn ticket(&mut self, pe: usize, at: usize, bytes: usize) -> u64 {
         self.last_ticket += 1;
-        self.tickets.insert(self.last_ticket, Ticket { pe, at, bytes });
+        self.tickets.insert(self.last_ticket, Ticket { pe, at, bytes, is_ordered: false });
         self.last_ticket
     }
 
@@ -268,6 +155,11 @@ impl Protocol {
         let ticket = self.ticket(pe, 0, 0);
         self.append_words(Record::for_pe(Opcode::Flush, pe), &[ticket], false);
         ticket
+    }
+
+    /// If our unserved writes to `pe` exceed the quota, returns a flush that the caller must wait for.
+    pub fn throttle(&mut self, pe: usize) -> Option<u64> {
+        (self.peer(pe).unacknowledged_bytes > self.quota).then(|| self.flush(pe))
     }
 
     /// Flushes every peer that has pending writes.
@@ -279,34 +171,25 @@ impl Protocol {
     }
 
     /// Returns a message to send, with room for its header and no record yet.
-    fn empty_message(&mut self, peer: usize) -> Box<Operation> {
-        let mut message = self.buffer(Purpose::Send, peer);
+    fn empty_message(&mut self, peer: usize, is_long: bool) -> Box<Operation> {
+        let mut message = self.buffer(Purpose::Send, peer, self.pool.sizes[usize::from(is_long)]);
         message.bytes.resize(size_of::<Header>(), 0);
         message
     }
 
-    /// Returns an empty message buffer, from the pool if possible.
-    fn buffer(&mut self, purpose: Purpose, peer: usize) -> Box<Operation> {
-        let mut message = self.pool.pop().unwrap_or_else(|| {
-            let mut bytes = Vec::<u8>::with_capacity(self.message_bytes);
-            let at = bytes.as_mut_ptr() as usize;
-            // SAFETY: an `Operation` drops its region before its bytes, which never move.
-            let region = self.properties.registers_local.then(|| unsafe {
-                self.transport.register(at..at + self.message_bytes, None, Access::Messages)
-            });
-            let region =
-                region.and_then(|region| region.map_err(|why| self.fail(peer, why.message())).ok());
-            Box::new(Operation { scratch: [0; _], index: 0, purpose, peer, region, bytes })
+    /// Returns an empty buffer for a message of `bytes`, from the pool if possible.
+    fn buffer(&mut self, purpose: Purpose, peer: usize, bytes: usize) -> Box<Operation> {
+        let mut message = self.pool.take(bytes).unwrap_or_else(|| {
+            let mut message = Operation::new(purpose, peer, bytes);
+            if self.properties.registers_local
+                && let Err(why) = message.register(&mut *self.transport)
+            {
+                self.fail(peer, why.message());
+            }
+            message
         });
         (message.purpose, message.peer) = (purpose, peer);
-        message.bytes.clear();
         message
-    }
-
-    fn recycle(&mut self, message: Box<Operation>) {
-        if self.pool.len() < 2 * MAX_BATCHES {
-            self.pool.push(message);
-        }
     }
 
     /// Queues `record` for the PE that it addresses. Its payload is `words`, followed by a copy of the
@@ -317,7 +200,7 @@ impl Protocol {
     /// [`wire::OVERHEAD`] bytes of a message.
     pub unsafe fn append(
         &mut self,
-        mut record: Record,
+        record: Record,
         words: &[u64],
         (data, len): (usize, usize),
         writes: bool,
@@ -325,26 +208,28 @@ impl Protocol {
         let process = self.job.cluster().process_of(record.address.pe());
         let payload = size_of_val(words) + len;
         let size = size_of::<Record>() + payload.next_multiple_of(8);
-        let most = self.message_bytes;
-        assert!(size_of::<Header>() + size <= most, "a record is longer than a message");
+        let [short, long] = self.pool.sizes;
+        assert!(size_of::<Header>() + size <= long, "a record is longer than a message");
         let last = self.peer(process).outgoing.back();
-        // A message that is full is sent now, even if that is shorter than a batch.
-        let follows_full = last.is_some_and(|message| message.bytes.len() + size > most);
+        let follows_full = last.is_some_and(|it| it.bytes.len() + size > it.bytes.capacity());
         if last.is_none() || follows_full {
-            if follows_full && most <= BATCH_BYTES + wire::OVERHEAD {
+            if follows_full {
                 self.push();
             }
             self.schedule(process);
-            let message = self.empty_message(process);
+            let is_long = size_of::<Header>() + size > short || follows_full && size >= BULK_RECORD;
+            let message = self.empty_message(process, is_long);
             let peer = self.peer(process);
             peer.outgoing.push_back(message);
             peer.created = peer.created.wrapping_add(1);
         }
-        let (fences, peer) = (self.fences, self.peer(process));
-        record.is_fenced = (writes && std::mem::replace(&mut peer.fences, fences) != fences).into();
+        let (fences, peer, mut record) =
+            (self.fences, self.peer(process), record.with_len(payload));
+        let is_first_write = writes && !peer.has_pending_writes();
+        record.is_fenced = (writes && peer.note_write(&record, size, fences)).into();
         let bytes = &mut peer.outgoing.back_mut().expect("there is one now").bytes;
         let end = bytes.len() + size;
-        bytes.extend_from_slice(bytemuck::bytes_of(&record.with_len(payload)));
+        bytes.extend_from_slice(bytemuck::bytes_of(&record));
         bytes.extend_from_slice(bytemuck::cast_slice(words));
         // SAFETY: `data` is valid for `len` bytes, and `end` is within the buffer's capacity.
         unsafe {
@@ -352,17 +237,10 @@ impl Protocol {
             bytes.set_len(bytes.len() + len);
         }
         bytes.resize(end, 0);
-        if writes {
-            let had_writes = peer.has_pending_writes();
-            peer.unacknowledged_bytes =
-                size + if had_writes { peer.unacknowledged_bytes } else { 0 };
-            peer.last_write = peer.created;
-            if !had_writes && !self.written_to.contains(&process) {
-                self.written_to.push(process);
-            }
+        if is_first_write && !self.written_to.contains(&process) {
+            self.written_to.push(process);
         }
-        let fills_batch = end >= BATCH_BYTES && end - size < BATCH_BYTES || size >= BATCH_BYTES;
-        if fills_batch || self.sending.len() > MAX_BATCHES {
+        if 2 * size > long || self.sending.len() > MAX_BATCHES {
             self.push();
         }
     }
@@ -406,23 +284,23 @@ impl Protocol {
     }
 
     fn push_to(&mut self, process: usize) -> bool {
-        let (token, from) = (self.token, self.me as u64);
+        let (token, from) = (self.token, self.me as u32);
         loop {
-            let Peer { handle, sent, served, acknowledged, .. } = *self.peer(process);
+            let Peer { handle, sent, served, acknowledged, writes, .. } = *self.peer(process);
             let has_room = sent.wrapping_sub(acknowledged) < self.window;
             let next = self.peer(process).outgoing.pop_front_if(|_| has_room);
             let is_bare_ack = next.is_none();
             let mut message = match next {
                 Some(message) => message,
-                None if self.owes_acknowledgement(process) => self.empty_message(process),
+                None if self.owes_acknowledgement(process) => self.empty_message(process, false),
                 None => break,
             };
-            let header = Header { token, from, sequence: sent, served };
+            let header = Header { token, from, sequence: sent, served, writes };
             message.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
             let bytes = message.bytes.len();
             if let Some(unsent) = self.send(message, handle) {
                 match is_bare_ack {
-                    true => self.recycle(unsent),
+                    true => self.pool.recycle(unsent),
                     false => self.peer(process).outgoing.push_front(unsent),
                 }
                 return false;
@@ -440,19 +318,18 @@ impl Protocol {
     }
 
     /// Sends `message`, or gives it back if the transport is busy.
-    fn send(&mut self, message: Box<Operation>, to: u64) -> Option<Box<Operation>> {
-        let Operation { bytes, region, peer, .. } = &*message;
-        if bytes.len() > self.properties.inject_bytes {
-            let buffer = Buffer::new(bytes.as_ptr() as usize, bytes.len(), region.as_ref());
+    fn send(&mut self, mut message: Box<Operation>, to: u64) -> Option<Box<Operation>> {
+        if message.bytes.len() > self.properties.inject_bytes {
+            let buffer = message.buffer(message.bytes.len());
             // SAFETY: `start` keeps the operation, which owns the buffer, until it completes.
             return self.start(message, |via, context| unsafe { via.send(buffer, to, context) });
         }
-        match self.transport.inject(bytes, to) {
+        match self.transport.inject(&message.bytes, to) {
             Ok(false) => return Some(message),
             Ok(true) => {}
-            Err(error) => self.fail(*peer, error.message()),
+            Err(error) => self.fail(message.peer, error.message()),
         }
-        self.recycle(message);
+        self.pool.recycle(message);
         None
     }
 
@@ -480,8 +357,7 @@ impl Protocol {
         self.in_flight.remove(unsafe { (*(context as *const Operation)).index })
     }
 
-    /// Starts an RMA write or read of `local`, and returns its ticket. The operation takes the `region`
-    /// that was registered for it. If the transport is busy, this returns `None` and leaves the region.
+    /// Starts an RMA write or read of `local`, and returns its ticket, or `None` if the transport is busy.
     ///
     /// # Safety
     /// Those bytes stay mapped, and registered if they need to be, until the ticket has left
@@ -489,27 +365,22 @@ impl Protocol {
     pub unsafe fn start_rma(
         &mut self,
         is_write: bool,
-        (local, region): (Buffer, &mut Option<Region>),
+        local: Buffer,
         (pe, address, key): (usize, u64, u64),
     ) -> Option<u64> {
-        let peer = self.peer(pe).handle;
-        let (rma, ticket) = (Rma { is_write, local, peer, address, key }, self.ticket(pe, 0, 0));
-        let (purpose, scratch) = (Purpose::Rma(ticket), [0; _]);
-        let operation = Box::new(Operation {
-            scratch,
-            index: 0,
-            purpose,
-            peer: pe,
-            region: region.take(),
-            bytes: Vec::new(),
-        });
+        let Peer { handle, writes, .. } = *self.peer(pe);
+        let is_ordered = is_write && self.properties.has_immediate_data;
+        let immediate = is_ordered.then(|| wire::immediate(self.me, writes));
+        let rma = Rma { is_write, local, peer: handle, address, key, immediate };
+        let ticket = self.last_ticket + 1;
+        let operation = Operation::new(Purpose::Rma(ticket), pe, 0);
         // SAFETY: `start` keeps the context, and the ticket stays until the operation completes.
-        if let Some(unsent) = self.start(operation, |via, context| unsafe { via.rma(rma, context) })
-        {
-            self.tickets.remove(&ticket);
-            *region = unsent.region;
+        if self.start(operation, |via, context| unsafe { via.rma(rma, context) }).is_some() {
             return None;
         }
+        self.last_ticket = ticket;
+        self.tickets.insert(ticket, Ticket { pe, at: 0, bytes: 0, is_ordered });
+        self.peer(pe).writes = writes.wrapping_add(is_ordered.into());
         self.count(local.bytes);
         self.job.pe_waits(self.me).traffic.count_sent(false);
         Some(ticket)
@@ -517,12 +388,11 @@ impl Protocol {
 
     fn post_receives(&mut self) {
         while self.receives_to_post > 0 {
-            let mut message = self.buffer(Purpose::Receive, self.me);
-            let at = message.bytes.as_mut_ptr() as usize;
-            let buffer = Buffer::new(at, self.message_bytes, message.region.as_ref());
+            let mut message = self.buffer(Purpose::Receive, self.me, self.message_bytes);
+            let buffer = message.buffer(self.message_bytes);
             // SAFETY: `start` keeps the operation, which owns the buffer, until it completes.
             match self.start(message, |via, context| unsafe { via.receive(buffer, context) }) {
-                Some(message) => return self.recycle(message),
+                Some(message) => return self.pool.recycle(message),
                 None => self.receives_to_post -= 1,
             }
         }
@@ -535,7 +405,11 @@ impl Protocol {
         let mut completions = [Completion::default(); 8];
         let count = self.transport.poll(&mut completions).map_err(|failed| self.on_error(failed));
         let count = count.unwrap_or(0);
-        for &Completion { context, len } in &completions[..count] {
+        for &Completion { context, len, immediate } in &completions[..count] {
+            if let Some(immediate) = immediate {
+                self.on_write(immediate, &mut serve);
+                continue;
+            }
             let mut operation = self.finish(context);
             match operation.purpose {
                 Purpose::Rma(ticket) => {
@@ -551,7 +425,7 @@ impl Protocol {
                 }
                 Purpose::Send => {}
             }
-            self.recycle(operation);
+            self.pool.recycle(operation);
         }
         count > 0
     }
@@ -570,37 +444,36 @@ impl Protocol {
 
     fn on_message(&mut self, mut body: &[u8], serve: &mut impl FnMut(&mut Self, usize, &[u8])) {
         let is_ours =
-            |header: &Header| header.token == self.token && header.from < self.job.pes() as u64;
-        let Some(Header { from, sequence, served, .. }) = wire::take(&mut body).filter(is_ours)
+            |header: &Header| header.token == self.token && (header.from as usize) < self.job.pes();
+        let Some(Header { from, sequence, served, writes, .. }) =
+            wire::take(&mut body).filter(is_ours)
         else {
             return;
         };
         let (from, peer) = (from as usize, self.peer(from as usize));
-        if served.wrapping_sub(peer.acknowledged) as i32 > 0 {
-            peer.acknowledged = served;
-        }
-        if !peer.has_pending_writes() {
-            // An old `last_write` would seem to be ahead again after 2^31 more messages.
-            peer.last_write = peer.acknowledged;
-        }
+        peer.acknowledge(served);
         if !peer.outgoing.is_empty() {
             // The acknowledgement may have made room in the window.
             self.schedule(from);
         }
-        if body.is_empty() {
-            return;
+        if !body.is_empty() && self.peer(from).admit(sequence, writes, body) {
+            serve(self, from, body);
+            self.serve_early(from, serve);
         }
-        let peer = self.peer(from);
-        if sequence != peer.received {
-            peer.early.insert(sequence, body.into());
-            return;
+    }
+
+    /// Notes that a peer's RMA write has arrived, which its messages may be waiting for.
+    fn on_write(&mut self, immediate: u32, serve: &mut impl FnMut(&mut Self, usize, &[u8])) {
+        let from = wire::writer(immediate);
+        if from < self.job.pes() {
+            self.peer(from).note_landing(immediate);
+            self.serve_early(from, serve);
         }
-        serve(self, from, body);
-        loop {
-            let peer = self.peer(from);
-            peer.received = peer.received.wrapping_add(1);
-            let Some(next) = peer.early.remove(&peer.received) else { return };
-            serve(self, from, &next);
+    }
+
+    fn serve_early(&mut self, from: usize, serve: &mut impl FnMut(&mut Self, usize, &[u8])) {
+        while let Some(body) = self.peer(from).take_early() {
+            serve(self, from, &body);
         }
     }
 }

@@ -4,8 +4,6 @@ use std::collections::{HashMap, VecDeque};
 
 use super::Net;
 use super::wire::{Opcode, Record};
-use crate::Result;
-use crate::job::Wait;
 
 /// What a receive matches on: the receiving PE, the tag and the sending PE.
 type Envelope = (usize, u64, usize);
@@ -39,7 +37,13 @@ impl Inbox {
 
 impl Net {
     /// Sends a copy of `message` from PE `me` to PE `to`, which may be any PE of the job.
-    pub(crate) fn send_tagged(&self, (me, tag): (usize, u64), to: usize, message: &[u8]) {
+    pub(crate) fn send_tagged(&self, own: (usize, u64), to: usize, message: &[u8]) {
+        self.queue_tagged(own, to, message);
+        self.push(self.lock_state());
+    }
+
+    /// The same, but the message may stay queued until the next one is sent.
+    pub(crate) fn queue_tagged(&self, (me, tag): (usize, u64), to: usize, message: &[u8]) {
         let mut state = self.lock_state();
         if self.pes.contains(&to) {
             return state.target.inbox.deliver((to, tag, me), message, false);
@@ -56,24 +60,10 @@ impl Net {
             // SAFETY: `data` is a slice of at most `max_data` bytes.
             unsafe { state.protocol.append(record, &[tag, me as u64], data, false) };
         }
-        self.push(state);
     }
 
     /// Takes the next message with `tag` from PE `from` to PE `me`, if it has arrived.
     pub(crate) fn take_tagged(&self, (me, tag): (usize, u64), from: usize) -> Option<Vec<u8>> {
         self.lock_state().target.inbox.take((me, tag, from))
-    }
-
-    /// Like `MPI_Sendrecv`: sends `message` from PE `me` to PE `to`, and returns the next message with
-    /// the same `tag` from PE `from`. A long wait calls `describe`, for hang reports.
-    pub(crate) fn send_receive(
-        &self,
-        (me, tag): (usize, u64),
-        [to, from]: [usize; 2],
-        message: &[u8],
-        describe: impl FnMut() -> Result<Wait>,
-    ) -> Result<Vec<u8>> {
-        self.send_tagged((me, tag), to, message);
-        self.job.wait(me, || Ok(self.take_tagged((me, tag), from)), describe)
     }
 }

@@ -2,18 +2,18 @@
 //! payload, padded to a multiple of eight bytes. All nodes of a job have the same byte order.
 
 use bytemuck::{Pod, Zeroable};
-use symheap_device::abi::{AmoOp, DataType};
+use symheap_device::abi::{AmoOp, DataType, MAX_WORLD};
 
 use super::RemoteAddr;
 
 /// The largest message, in bytes.
-pub const MAX_MESSAGE: usize = 64 << 10;
+pub const MAX_MESSAGE: usize = MAX_DATA + OVERHEAD;
 /// The size that a transport's messages must at least be able to have.
 pub const MIN_MESSAGE: usize = 4 << 10;
 /// The room in a message for the headers and a few words of arguments.
 pub const OVERHEAD: usize = 256;
 /// The most data in one record.
-pub const MAX_DATA: usize = MAX_MESSAGE - OVERHEAD;
+pub const MAX_DATA: usize = 1 << 20;
 
 /// The start of every message.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,12 +22,30 @@ pub struct Header {
     /// The job's random token. A message with another token is dropped.
     pub token: u64,
     /// The first PE of the sending process.
-    pub from: u64,
+    pub from: u32,
     /// The message's sequence number between this pair of processes. A message without records is
     /// only an acknowledgement, and uses up no number.
     pub sequence: u32,
     /// The cumulative acknowledgement: how many of the receiver's messages the sender has served.
     pub served: u32,
+    /// How many RMA writes with immediate data the sender has started to this receiver.
+    pub writes: u32,
+}
+
+/// The immediate data of the RMA write with this `number`, from the process whose first PE is `from`.
+pub fn immediate(from: usize, number: u32) -> u32 {
+    number << MAX_WORLD.ilog2() | from as u32
+}
+
+/// The first PE of the process that has sent this immediate data.
+pub fn writer(immediate: u32) -> usize {
+    immediate as usize % MAX_WORLD
+}
+
+/// The number of the write that has this immediate data, given the `lowest` that it can be.
+pub fn write_number(immediate: u32, lowest: u32) -> u32 {
+    let shift = MAX_WORLD.ilog2();
+    lowest.wrapping_add(immediate.wrapping_sub(lowest << shift) >> shift)
 }
 
 /// The type of a record. A ticket is a number that the response repeats, to identify its request.
@@ -78,6 +96,11 @@ impl Record {
         Self { len: len as u32, ..self }
     }
 
+    /// The most bytes that it writes.
+    pub fn extent(&self) -> usize {
+        if self.opcode() == Some(Opcode::Put) { self.len as usize } else { size_of::<u64>() }
+    }
+
     pub fn opcode(&self) -> Option<Opcode> {
         use Opcode::*;
         [Put, Get, Amo, Flush, Key, Response, Send].get(usize::from(self.opcode)).copied()
@@ -93,7 +116,7 @@ pub enum Action<'a> {
     Get(usize),
     /// Applies an atomic operation, with its operand and its expected value.
     Amo(DataType, AmoOp, [u64; 2]),
-    /// Registers the region around the address for RMA.
+    /// Registers the region of the host heap around the address for RMA.
     Key,
 }
 
@@ -130,23 +153,27 @@ impl<'a> Action<'a> {
 }
 
 /// What an initiator needs to access a peer's region by RMA.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct RemoteKey {
+    /// This is [`NONE`](Self::NONE) if the region could not be registered.
     pub key: u64,
     /// The RMA address of the region's first byte.
     pub base: u64,
-    /// The offset of that byte in the PE's segment.
-    pub start: usize,
-    /// This is 0 if the region could not be registered, so that transfers must use messages.
+    /// That byte as the protocol names it.
+    pub start: RemoteAddr,
     pub bytes: usize,
 }
 
 impl RemoteKey {
-    /// Returns the RMA address of `address`, if the key covers it, and the bytes that it covers from there.
+    /// No provider gives this key, which is libfabric's `FI_KEY_NOTAVAIL`.
+    pub const NONE: u64 = u64::MAX;
+
+    /// Returns the RMA address of `address`, if the key gives access to it, and the bytes that it covers
+    /// from there.
     pub fn rma_address(&self, address: RemoteAddr) -> Option<(u64, usize)> {
-        let skip = address.offset().checked_sub(self.start).filter(|&skip| skip < self.bytes)?;
-        Some((self.base + skip as u64, self.bytes - skip))
+        let skip = address.0.checked_sub(self.start.0).filter(|&skip| skip < self.bytes)?;
+        (self.key != Self::NONE).then(|| (self.base + skip as u64, self.bytes - skip))
     }
 }
 

@@ -59,6 +59,7 @@ const LIBFABRIC: Binding = Binding {
     flags: || pkg_config("libfabric"),
     prefix: "FI_",
     constants: "VERSIONS=- SHARED_RECEIVES=- AGAIN=- OPT_MAX_MSG_SIZE=-
+        WITH_CUDA_OPTION=- WITH_DMABUF=- OPT_CUDA_API_PERMITTED=- MR_DMABUF=-
         FabricOps=fid_fabric,ops DomainOps=fid_domain,ops MrOps=fid_domain,mr AvOps=fid_av,ops
         CqOps=fid_cq,ops EpOps=fid_ep,ops CmOps=fid_ep,cm MsgOps=fid_ep,msg RmaOps=fid_ep,rma",
     structures: &[
@@ -70,7 +71,7 @@ const LIBFABRIC: Binding = Binding {
         ("AvAttr", "fi_av_attr", Equal, ""),
         ("CqAttr", "fi_cq_attr", Equal, ""),
         ("MrAttr", "fi_mr_attr", Padded, ""),
-        ("CqEntry", "fi_cq_msg_entry", Equal, ""),
+        ("CqEntry", "fi_cq_data_entry", Equal, ""),
         ("CqError", "fi_cq_err_entry", Padded, ""),
         ("RmaMessage", "fi_msg_rma", Equal, ""),
         ("Object", "fid", Equal, "fields=-"),
@@ -90,7 +91,8 @@ const LIBFABRIC: Binding = Binding {
         static_assert(FI_EAGAIN == EAGAIN && FI_HMEM_SYSTEM == 0 && FI_VERSION(1, 9) == (1 << 16 | 9));
         static_assert(FI_SOCKADDR < FI_SOCKADDR_IN && FI_SOCKADDR_IN < FI_SOCKADDR_IN6);
         #if FI_MAJOR_VERSION >= 2
-        static_assert(FI_OPT_MAX_MSG_SIZE == 12);
+        static_assert(FI_OPT_MAX_MSG_SIZE == 12 && FI_OPT_CUDA_API_PERMITTED == 10 && FI_MR_DMABUF == 1ull << 40);
+        static_assert(offsetof(fi_mr_dmabuf, len) == 16 && offsetof(fi_mr_dmabuf, base_addr) == 24);
         #endif
         static_assert(sizeof(fi_context2) == 8 * sizeof(size_t));
         static_assert(offsetof(fid_mr, mem_desc) == sizeof(fid) && offsetof(fid_mr, key) == sizeof(fid) + 8);
@@ -147,6 +149,8 @@ const CUDA: Binding = Binding {
         RDMA_ORDERED_FOR_ALL=CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES
         RDMA_FLUSH_CURRENT_CONTEXT=CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX
         RDMA_FLUSH_TO_ALL=CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES
+        DEVICE_DMA_BUF=CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
+        RANGE_DMA_BUF=CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
         DEVICE_MPS_ENABLED=CU_DEVICE_ATTRIBUTE_MPS_ENABLED
         PEER_ACCESS=CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED
         PEER_NATIVE_ATOMICS=CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED

@@ -23,5 +23,5 @@ pub use crate::stream::{
     Addresses, Bulk, Channels, Column, Counts, Ending, Hop, Lengths, Memory, Packets, Program,
     Ranks, Reduction, Schedule, SendRecv, Spread, Stage, table_bytes,
 };
-pub use crate::task::{Amo, Rows, Task, Wait, Work};
+pub use crate::task::{Amo, Rows, SlotCall, Task, Wait, Work};
 pub use crate::word::perform;

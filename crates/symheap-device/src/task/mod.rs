@@ -51,6 +51,51 @@ pub enum Work {
     Additions,
     /// One thread adds 1 to the count at this address, which a call on another stream waits for.
     Count(usize),
+    /// A single block runs a small collective between nodes.
+    SlotCall(SlotCall),
+}
+
+/// A collective request whose data passes through pinned memory.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct SlotCall {
+    /// The request's header. It blocks.
+    pub header: RequestHeader,
+    /// Its words.
+    pub words: [usize; 7],
+    /// The destination, the source and the size of the copy before the request, and of the one after it.
+    pub copies: [[usize; 3]; 2],
+    /// The address of a [count](Work::Count) to add to at the end, or 0.
+    pub count: usize,
+}
+
+impl SlotCall {
+    /// # Safety
+    /// The copies are within global memory, and the words are valid for the request.
+    #[inline(always)]
+    unsafe fn run(self, grid: Group) {
+        let mut is_first = 1;
+        // SAFETY: the copies and the request are valid, as this function requires.
+        unsafe {
+            loop {
+                let [dst, src, bytes] = if is_first != 0 { self.copies[0] } else { self.copies[1] };
+                Rows::contiguous(dst, src, bytes).copy(grid);
+                thread::sync_block();
+                if is_first == 0 {
+                    break;
+                }
+                if grid.rank == 0 {
+                    proxy::submit_for_team(grid.pe.handle, self.header, self.words);
+                }
+                thread::sync_block();
+                // This keeps the loop from being unrolled, which would double the copy's code.
+                is_first = arch::opaque(0);
+            }
+            if grid.rank == 0 && self.count != 0 {
+                arch::own::add_release(self.count, 1);
+            }
+        }
+    }
 }
 
 impl Work {
@@ -101,6 +146,7 @@ impl Task {
                 Work::AwaitRequest(request) => proxy::await_team(pe.handle, request),
                 Work::Additions => proxy::apply_additions(pe.handle),
                 Work::Count(at) => _ = arch::own::add_release(at, 1),
+                Work::SlotCall(call) => call.run(grid),
             }
             if let Work::Amo(amo) | Work::CopyAndSignal(_, amo) = self.work {
                 thread::sync_block();

@@ -37,6 +37,7 @@ pub const DEVICE_VIRTUAL_MEMORY: c_int = 102;
 pub const DEVICE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
 pub const DEVICE_RDMA_FLUSHES: c_int = 117;
 pub const DEVICE_RDMA_ORDERING: c_int = 118;
+pub const DEVICE_DMA_BUF: c_int = 124;
 pub const DEVICE_MPS_ENABLED: c_int = 133;
 pub const PEER_ACCESS: c_int = 2;
 pub const PEER_NATIVE_ATOMICS: c_int = 3;
@@ -78,6 +79,7 @@ pub const CAPTURE_RELAXED: c_int = 2;
 pub const REGISTER_PORTABLE_AND_MAPPED: c_uint = 3;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const HANDLE_FILE_DESCRIPTOR: c_int = 1;
+pub const RANGE_DMA_BUF: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
 
@@ -252,6 +254,9 @@ calls! {
     cuCtxGetDevice(device: *mut c_int);
     cuCtxGetFlags(flags: *mut c_uint);
     cuCtxSynchronize();
+    cuMemGetHandleForAddressRange(
+        file: *mut c_int, at: usize, bytes: usize, kind: c_int, flags: u64
+    );
     cuFlushGPUDirectRDMAWrites(target: c_int, scope: c_int);
     cuPointerGetAttributes(
         count: c_uint, attributes: *const c_int, values: *const *mut c_void, at: usize

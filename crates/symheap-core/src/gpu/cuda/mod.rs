@@ -15,6 +15,7 @@ mod survey;
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, LazyLock, Once};
 
 use context::Context;
@@ -232,6 +233,24 @@ impl Backend for Arc<Context> {
 
     fn takes_remote_writes(&self) -> bool {
         self.orders_remote_writes || self.flushes_remote_writes
+    }
+
+    fn dma_buf(&self, range: Range<usize>) -> Option<OwnedFd> {
+        let driver =
+            self.enter().ok().filter(|it| it.attribute(cu::DEVICE_DMA_BUF, self.device) != 0)?;
+        // SAFETY: the call writes one new descriptor to `file`, which is then ours.
+        unsafe {
+            let file = cu::output(|file| {
+                driver.cuMemGetHandleForAddressRange(
+                    file,
+                    range.start,
+                    range.len(),
+                    cu::RANGE_DMA_BUF,
+                    0,
+                )
+            });
+            file.ok().map(|file| OwnedFd::from_raw_fd(file))
+        }
     }
 
     fn flush_remote_writes(&self) -> Result<()> {

@@ -167,7 +167,7 @@ impl Queue for Worker {
     }
 
     unsafe fn write_words(&self, words: &[WordWrite]) -> Result<()> {
-        for &WordWrite { at, bytes, value, .. } in words {
+        for &WordWrite { at, bytes, value } in words {
             self.observe([(Effect::Store, at)], bytes, true);
             // SAFETY: the word is aligned and stays mapped, as this function requires.
             let store = move |_, _| unsafe {

@@ -11,7 +11,9 @@ use super::host::HostCall;
 use super::{Collective, Pattern};
 use crate::Result;
 use crate::base::{host_copy, host_zero};
-use crate::team::bruck;
+use crate::ops::CopyPath;
+use crate::team::InterNodeExchange;
+use crate::team::bruck::{self, Round};
 
 /// # Safety
 /// `call` is checked, and is no gather, scatter or large or strided all-to-all. Its buffers are mapped, but need not be symmetric.
@@ -48,26 +50,94 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
             if writes_nothing {
                 continue;
             }
-            if let Some((op, _)) = pattern.reduction() {
-                // A reduce-scatter comes here only if its whole source is one piece.
-                let (own, len) = (node.own.at, len(0).min(bytes));
-                match call.operands(members, rank) {
-                    (0, _) => host_zero(own, len),
-                    (count, skip) => {
-                        op.fold((count, 0), Spread::Own, len, |k| parts[k] + skip, |_| own)
-                    }
-                }
-                path.copy(dst + offset, own, len).and(path.finish())?;
-            } else if let Pattern::Alltoall = pattern {
-                let own = |k: usize| parts[k] + rank * bytes;
-                (0..members).try_for_each(|k| path.copy(dst + k * bytes, own(k), bytes))?;
-            } else {
-                let copy = |to, k: usize| path.copy(to, parts[k], len(k)).map(|()| to + shares[k]);
-                (0..members).try_fold(dst + offset, copy)?;
-            }
+            let part = |k| (parts[k], len(k), shares[k]);
+            deliver(path, call, (members, rank), [dst + offset, node.own.at], part)?;
         }
     }
     node.sync()
+}
+
+/// Writes this member's result for one piece to `dst`. `part` gives the address and the length of each
+/// member's piece, and the length of its whole source. A reduction is made in `scratch`, which may be `dst`.
+///
+/// # Safety
+/// The parts and `scratch` are host memory, and `path` reaches the result's place at `dst`.
+pub unsafe fn deliver(
+    path: &CopyPath,
+    call: &Collective,
+    (members, rank): (usize, usize),
+    [dst, scratch]: [usize; 2],
+    part: impl Fn(usize) -> (usize, usize, usize),
+) -> Result<()> {
+    let bytes = call.bytes();
+    // SAFETY: each copy is within a part and the destination, as this function requires.
+    unsafe {
+        if let Some((op, _)) = call.pattern.reduction() {
+            // A reduce-scatter comes here only if its whole source is one piece.
+            let len = part(0).1.min(bytes);
+            match call.operands(members, rank) {
+                (0, _) => host_zero(scratch, len),
+                (count, skip) => {
+                    op.fold((count, 0), Spread::Own, len, |k| part(k).0 + skip, |_| scratch)
+                }
+            }
+            path.copy(dst, scratch, len).and(path.finish())
+        } else if let Pattern::Alltoall = call.pattern {
+            (0..members)
+                .try_for_each(|k| path.copy(dst + k * bytes, part(k).0 + rank * bytes, bytes))
+        } else {
+            let copy = |to, (at, len, share)| path.copy(to, at, len).map(|()| to + share);
+            (0..members).map(part).try_fold(dst, copy).map(drop)
+        }
+    }
+}
+
+/// Where an all-gather leaves the members' parts: in the order in which a leader receives them, each
+/// aligned for any element.
+pub struct Gathered {
+    /// The offset of each part, by rank.
+    pub offsets: Vec<usize>,
+    /// The bounds of the parts in that order.
+    ends: Vec<usize>,
+}
+
+impl Gathered {
+    pub fn new(nodes: &InterNodeExchange, members: usize, len: impl Fn(usize) -> usize) -> Self {
+        let (mut ends, mut offsets) = (vec![0], vec![0; members]);
+        for (position, rank) in nodes.rotated_ranks().enumerate() {
+            offsets[rank] = ends[position];
+            ends.push(ends[position] + len(rank).next_multiple_of(16));
+        }
+        Self { offsets, ends }
+    }
+
+    /// For a leader: gathers the parts at `result`, given the `inputs` of this node's members.
+    /// `send_receive` makes one round.
+    ///
+    /// # Safety
+    /// Each input has its part and the padding after it, and `result` has room for all. No other thread
+    /// accesses them meanwhile.
+    pub unsafe fn fill(
+        &self,
+        nodes: &InterNodeExchange,
+        (inputs, result): (&[usize], usize),
+        send_receive: impl Fn(&Round, &[u8]) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        let end = |count| self.ends[nodes.members_on(count)];
+        // SAFETY: all copies are within the inputs and the result, which are ours.
+        unsafe {
+            for (&input, bounds) in inputs.iter().zip(self.ends.windows(2)) {
+                host_copy(result + bounds[0], input, bounds[1] - bounds[0]);
+            }
+            for round in bruck::all_gather(nodes.node, nodes.nodes()) {
+                let sent = std::slice::from_raw_parts(result as *const u8, end(round.send.end));
+                let (received, start) = (send_receive(&round, sent)?, end(round.receive.start));
+                check_size(received.len(), end(round.receive.end) - start)?;
+                host_copy(result + start, received.as_ptr() as usize, received.len());
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Gathers the `len(rank)` bytes in each member's bounce buffer, and returns their addresses by rank.
@@ -79,27 +149,13 @@ unsafe fn all_gather(
     members: usize,
     len: impl Fn(usize) -> usize,
 ) -> Result<Vec<usize>> {
-    // The parts lie in the order in which the leader receives them, each aligned for any element.
-    let (inter_node, mut ends, mut parts) = (node.inter_node, vec![0], vec![0; members]);
-    for (position, rank) in inter_node.rotated_ranks().enumerate() {
-        parts[rank] = node.result() + ends[position];
-        ends.push(ends[position] + len(rank).next_multiple_of(16));
-    }
-    node.on_leader(|node| {
-        let mut known = vec![0u8; ends[node.inputs.len()]];
-        for (&input, bounds) in node.inputs.iter().zip(ends.windows(2)) {
-            let part = &mut known[bounds[0]..bounds[1]];
-            // SAFETY: the member's bounce buffer is mapped, and is longer than its part.
-            unsafe { host_copy(part.as_mut_ptr() as usize, input, part.len()) };
-        }
-        for round in bruck::all_gather(inter_node.node, inter_node.nodes()) {
-            let sent = &known[..ends[inter_node.members_on(round.send.end)]];
-            known.extend(inter_node.send_receive(node.call, &round, sent)?);
-        }
-        check_size(known.len(), ends[members])?;
-        // SAFETY: `known` has the length of all parts, which fit the result's half of the bounce buffer.
-        unsafe { host_copy(node.result(), known.as_ptr() as usize, known.len()) };
-        Ok(())
+    let (nodes, result) = (node.inter_node, node.result());
+    let gathered = Gathered::new(nodes, members, len);
+    // SAFETY: the bounce buffers are mapped and long enough, and the members wait for the leader.
+    node.on_leader(|node| unsafe {
+        gathered.fill(nodes, (&node.inputs, result), |round, sent| {
+            nodes.send_receive(node.call, round, sent)
+        })
     })?;
-    Ok(parts)
+    Ok(gathered.offsets.iter().map(|offset| result + offset).collect())
 }

@@ -12,13 +12,14 @@
 //! | `bruck` | several | by an all-gather among the node leaders |
 //! | `rabenseifner` | several | by a reduce-scatter and an all-gather among the node leaders |
 //!
-//! On a stream, a large call between nodes goes by `rail` instead.
+//! On a stream, a small call between nodes is `eager`, and a large one goes by `rail`.
 //! An `alltoallv` has the one algorithm `uneven`, and `message` has the matched send and receive.
 //!
 //! A step is one exchange of messages on the team's channel, which is also a barrier.
 
 mod alltoallv;
 mod bruck;
+mod eager;
 mod hierarchy;
 mod host;
 mod linear;
@@ -45,7 +46,7 @@ pub use operation::{Collective, Pattern};
 pub(crate) use proxy::{damaged, for_kernel};
 use select::{Algorithm, Situation, select};
 use stream::StreamCall;
-pub(crate) use stream_proxy::for_stream;
+pub(crate) use stream_proxy::StreamWorker;
 use symheap_device::abi::Call;
 
 use super::CopyPath;

@@ -1,61 +1,72 @@
 //! The part of a stream collective that crosses the network, on one rail.
 //!
 //! A rail has one member of each node, all with the same rank on their node. Each exchanges its piece
-//! with the others directly, by RMA between their [team buffers](crate::pe::TeamBuffers), so every NIC
-//! of a node carries a share. [`stream::rails`](super::stream) queues the pieces.
+//! with the others directly, between their [team buffers](crate::pe::TeamBuffers), so every NIC of a node
+//! carries a share. [`stream::rails`](super::stream) queues the pieces.
 
 use std::ops::Range;
 
 use symheap_device::abi::Spread;
 
-use super::schedule::{slice, staggered};
+use super::hierarchy::check_size;
+use super::schedule::{binary_tree, slice, staggered};
 use super::{Collective, Pattern};
 use crate::Result;
-use crate::base::ReduceOp;
+use crate::base::{ReduceOp, Signature, host_copy};
 use crate::pe::{Pe, TeamBuffers};
-use crate::team::Channel;
+use crate::team::{Channel, InterNodeExchange, Tag};
 use crate::transport::{Local, Net, RemoteAddr};
 
-/// Added to a team's tag, for the messages that say that a buffer is free, and that it is filled.
-const FREE: u64 = 3 << 40;
-const FILLED: u64 = 4 << 40;
+/// A part of up to this size travels in a message, and so need not wait until its destination is free.
+const MAX_EAGER: usize = 32 << 10;
 
 /// The data for one node: its number, the source, and this PE's address of the destination there.
-type Part = (usize, Range<usize>, usize);
+type Outgoing = (usize, Range<usize>, usize);
+/// The data from one node: its number, and the destination.
+type Incoming = (usize, Range<usize>);
 
 struct Rail<'a> {
     pe: &'a Pe,
     net: &'a Net,
     channel: &'a Channel,
-    call: &'a Collective,
+    nodes: &'a InterNodeExchange,
+    /// That of the whole collective.
+    signature: Signature,
 }
 
-/// Which piece of a call a request is.
+/// What a request's piece of a call is.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Piece {
-    /// It follows a step of the team, so the peers' buffers are known to be free.
-    First,
-    Later,
+    Combined,
     /// All of a small reduction. A block has each member's operand, so that those are combined in rank
     /// order and rounded once.
     Uncombined,
 }
 
-/// Runs one piece of `call` on this member's rail. The call's source and destination are slots of the
+/// Runs one piece of the collective with this `signature` on this member's rail. The call's source and destination are slots of the
 /// team's buffers. A block is what one node gives to one other, and a root is a node.
 ///
 /// # Safety
 /// The blocks of all nodes fit a slot, or a single one does in an all-reduce or a broadcast.
-pub unsafe fn run(pe: &Pe, channel: &Channel, call: &Collective, piece: Piece) -> Result<()> {
-    let (is_first, each) = (piece != Piece::Later, channel.local().size());
-    let (net, nodes) = (pe.net.as_deref().expect("the team spans nodes"), channel.nodes());
-    let (rail, node) = (Rail { pe, net, channel, call }, channel.rank / each);
+pub unsafe fn run(
+    pe: &Pe,
+    channel: &Channel,
+    signature: Signature,
+    (call, piece): (&Collective, Piece),
+) -> Result<()> {
+    let (net, nodes) =
+        pe.net.as_deref().zip(channel.inter_node.as_deref()).expect("the team spans nodes");
+    let (rail, each) = (Rail { pe, net, channel, nodes, signature }, channel.local().size());
     let (Collective { dst, src, .. }, bytes) = (*call, call.bytes());
+    let (nodes, node) = (nodes.nodes(), channel.rank / each);
     let (others, scratch) = (staggered(nodes, node).skip(1), TeamBuffers::scratch_beside(dst));
-    let to_all = |part: &dyn Fn(usize) -> (Range<usize>, usize), are_free| {
-        let parts = others.clone().map(|to| (to, part(to).0, part(to).1));
+    // `part` gives the source and the destination of what one node sends to another.
+    let to_all = |part: &dyn Fn(usize, usize) -> (Range<usize>, usize), are_free| {
+        let outgoing = others.clone().map(|to| (to, part(node, to).0, part(node, to).1));
+        let place = |(source, at): (Range<usize>, usize)| at..at + source.len();
+        let incoming = others.clone().map(|from| (from, place(part(from, node))));
         // SAFETY: each part lies within a slot here, and within a slot or the scratch there.
-        unsafe { rail.exchange(parts, others.clone(), are_free) }
+        unsafe { rail.exchange(outgoing, incoming, are_free) }
     };
     let block = |k: usize| src + k * bytes..src + (k + 1) * bytes;
     // SAFETY: the sources and the result lie within the slots and the scratch, and do not overlap.
@@ -64,12 +75,12 @@ pub unsafe fn run(pe: &Pe, channel: &Channel, call: &Collective, piece: Piece) -
         op.fold((nodes, 0), Spread::Own, own.len(), source, |_| to)
     };
     match &call.pattern {
-        Pattern::Fcollect => to_all(&|_| (block(0), dst + node * bytes), is_first),
-        Pattern::Alltoall => to_all(&|to| (block(to), dst + node * bytes), is_first),
+        Pattern::Fcollect => to_all(&|from, _| (block(0), dst + from * bytes), false),
+        Pattern::Alltoall => to_all(&|from, to| (block(to), dst + from * bytes), false),
         Pattern::Reduce(op) | Pattern::ReduceScatter(op) if piece == Piece::Uncombined => {
             let (len, scatters) = (each * bytes, matches!(call.pattern, Pattern::ReduceScatter(_)));
             let of = |to| if scatters { src + to * len } else { src };
-            to_all(&|to| (of(to)..of(to) + len, scratch + node * len), true)?;
+            to_all(&|from, to| (of(to)..of(to) + len, scratch + from * len), false)?;
             let operand = |rank| match rank / each == node {
                 true => of(node) + rank % each * bytes,
                 false => scratch + rank * bytes,
@@ -79,7 +90,7 @@ pub unsafe fn run(pe: &Pe, channel: &Channel, call: &Collective, piece: Piece) -
             Ok(())
         }
         Pattern::ReduceScatter(op) => {
-            to_all(&|to| (block(to), scratch + node * bytes), is_first)?;
+            to_all(&|from, to| (block(to), scratch + from * bytes), false)?;
             reduce(op, block(node), bytes, dst);
             Ok(())
         }
@@ -87,23 +98,22 @@ pub unsafe fn run(pe: &Pe, channel: &Channel, call: &Collective, piece: Piece) -
             let of =
                 |at: usize, k| at + slice(bytes, nodes, k).start..at + slice(bytes, nodes, k).end;
             let (step, own) = (slice(bytes, nodes, 0).len(), of(dst, node));
-            to_all(&|to| (of(src, to), scratch + node * step), is_first)?;
+            to_all(&|from, to| (of(src, to), scratch + from * step), false)?;
             reduce(op, of(src, node), step, own.start);
-            to_all(&|_| (own.clone(), own.start), true)
+            // A node that has sent its part is in this piece, so its output is free.
+            to_all(&|from, _| (of(dst, from), of(dst, from).start), true)
         }
         &Pattern::Broadcast { root, .. } => {
-            // A binary tree, so that no node sends more than twice the data.
-            let (place, at) = ((node + nodes - root) % nodes, |place| (place + root) % nodes);
-            let (parent, from) =
-                (place.checked_sub(1).map(|k| at(k / 2)), if place == 0 { src } else { dst });
-            let children = [1, 2].map(|k| 2 * place + k).into_iter().filter(|&k| k < nodes);
+            let (parent, children) = binary_tree(nodes, root, node);
+            let from = if node == root { src } else { dst };
             // SAFETY: the data lies within a slot on both sides.
             unsafe {
-                rail.exchange([].into_iter(), parent.into_iter(), is_first)?;
+                let incoming = parent.map(|parent| (parent, dst..dst + bytes));
+                rail.exchange(None.into_iter(), incoming.into_iter(), false)?;
                 rail.exchange(
-                    children.map(|k| (at(k), from..from + bytes, dst)),
+                    children.map(|to| (to, from..from + bytes, dst)),
                     None.into_iter(),
-                    is_first,
+                    false,
                 )
             }
         }
@@ -118,44 +128,54 @@ impl Rail<'_> {
         channel.members.pes()[node * each + channel.rank % each]
     }
 
-    fn tell(&self, news: u64, node: usize) {
-        self.net.send_tagged((self.pe.me, news | self.channel.tag()), self.peer(node), &[]);
+    fn send(&self, kind: Tag, node: usize, data: &[u8]) {
+        self.nodes.send(self.channel.tag_for(kind, self.signature), self.peer(node), data);
     }
 
-    fn hear(&self, news: u64, node: usize) -> Result<()> {
-        let (own, peer) = ((self.pe.me, news | self.channel.tag()), self.peer(node));
-        let missing = || [peer].into_iter().collect();
-        let describe =
-            || Ok(self.channel.wait_for(self.call.call(), missing(), " on another node"));
-        self.pe.job.wait(own.0, || Ok(self.net.take_tagged(own, peer).map(drop)), describe)
+    fn receive(&self, kind: Tag, node: usize) -> Result<Vec<u8>> {
+        let tag = self.channel.tag_for(kind, self.signature);
+        self.nodes.receive(self.signature.call, tag, self.peer(node))
     }
 
-    /// Writes `parts`, and waits for those of the `senders`. Each waits for word that its destination
-    /// is free, unless all `are_free`.
+    /// Sends the `outgoing` parts, and waits for the `incoming` ones. A long part is an RMA write that an
+    /// empty message follows. It waits for word that its destination is free, unless all `are_free`.
     ///
     /// # Safety
     /// Each part's source is within this team's buffers, and so is its destination.
     unsafe fn exchange(
         &self,
-        parts: impl Iterator<Item = Part> + Clone,
-        mut senders: impl Iterator<Item = usize> + Clone,
+        outgoing: impl Iterator<Item = Outgoing> + Clone,
+        incoming: impl Iterator<Item = Incoming> + Clone,
         are_free: bool,
     ) -> Result<()> {
         let (&Self { pe, net, .. }, mut pending) = (self, 0);
-        let named = |owner, at| RemoteAddr::new(owner, false, at - pe.own_segment());
-        senders.clone().filter(|_| !are_free).for_each(|node| self.tell(FREE, node));
-        for (node, source, to) in parts.clone() {
-            if !are_free {
-                self.hear(FREE, node)?;
-            }
-            let in_heap = Some(named(pe.me, source.start));
-            let local = Local { in_heap, ..Local::plain(source.start, source.len()) };
-            // SAFETY: a team's buffers stay mapped, and the transfer is waited for below.
-            pending = pending
-                .max(unsafe { net.transfer(pe.me, true, named(self.peer(node), to), local) }?);
+        let is_long = |part: &Range<usize>| part.len() > MAX_EAGER;
+        for (node, _) in incoming.clone().filter(|(_, place)| is_long(place) && !are_free) {
+            self.send(Tag::Free, node, &[]);
         }
-        net.await_tickets(pe.me, pending)?;
-        parts.for_each(|(node, ..)| self.tell(FILLED, node));
-        senders.try_for_each(|node| self.hear(FILLED, node))
+        for (node, source, to) in outgoing.clone() {
+            let (at, bytes) = (source.start, source.len());
+            if !is_long(&source) {
+                // SAFETY: the source is in a slot, which nothing writes during its request.
+                self.send(Tag::Data, node, unsafe { std::slice::from_raw_parts(at as _, bytes) });
+                continue;
+            }
+            if !are_free {
+                self.receive(Tag::Free, node)?;
+            }
+            let remote = RemoteAddr::new(self.peer(node), false, to - pe.own_segment());
+            let local = Local { at, bytes, in_heap: pe.host_name(at) };
+            // SAFETY: a team's buffers stay mapped, and the transfer is waited for below.
+            pending = pending.max(unsafe { net.transfer(pe.me, true, remote, local) }?);
+        }
+        net.order_after(pe.me, pending)?;
+        outgoing.filter(|it| is_long(&it.1)).for_each(|(node, ..)| self.send(Tag::Data, node, &[]));
+        for (node, place) in incoming {
+            let data = self.receive(Tag::Data, node)?;
+            check_size(data.len(), if is_long(&place) { 0 } else { place.len() })?;
+            // SAFETY: the destination is in this team's buffers, and has the data's length.
+            unsafe { host_copy(place.start, data.as_ptr() as usize, data.len()) };
+        }
+        net.await_tickets(pe.me, pending)
     }
 }

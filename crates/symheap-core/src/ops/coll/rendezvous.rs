@@ -7,14 +7,11 @@ use symheap_device::abi::{Call, Rows};
 
 use super::Collective;
 use super::host::HostCall;
-use crate::team::channel::Owner;
+use crate::team::Tag;
 use crate::{Result, ensure};
 
 /// The size of a piece, unless an element is larger.
 const PIECE: usize = 1 << 20;
-/// Added to a team's tag, for the receiver's requests and for the sender's pieces. The key of an
-/// active set has bits below these that no team's tag has.
-const TAGS: [u64; 2] = [1 << 40, 2 << 40];
 
 /// This member's side of a send or of a receive.
 #[derive(Clone, Copy)]
@@ -53,10 +50,8 @@ pub unsafe fn exchange(
     mut recv: Option<Half>,
 ) -> Result<()> {
     let (HostCall { pe, channel, path, signature, .. }, size) = (host, size.max(1));
-    let (Some(net), Owner::Team(tag)) = (&pe.net, channel.owner) else {
-        unreachable!("the call is of a multi-node team")
-    };
-    let [requests, pieces] = TAGS.map(|kind| (pe.me, kind | tag as u64));
+    let net = pe.net.as_ref().expect("the team spans nodes");
+    let [requests, pieces] = [Tag::Request, Tag::Piece].map(|kind| (pe.me, channel.tag_of(kind)));
     let peer = |half: Half| channel.members.pes()[half.peer];
     let ask = |half: Half| net.send_tagged(requests, peer(half), &half.bytes.to_le_bytes());
     let copy = |rows: Rows| match rows.count {

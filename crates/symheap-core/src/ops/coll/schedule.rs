@@ -15,6 +15,17 @@ pub fn staggered(members: usize, rank: usize) -> impl Iterator<Item = usize> + C
     (rank..members).chain(0..rank)
 }
 
+/// The parent and the children of `rank` in a binary tree of `members` below `root`. No member sends a
+/// broadcast's data more than twice.
+pub fn binary_tree(
+    members: usize,
+    root: usize,
+    rank: usize,
+) -> (Option<usize>, impl Iterator<Item = usize> + Clone) {
+    let (place, at) = ((rank + members - root) % members, move |place| (place + root) % members);
+    (place.checked_sub(1).map(|k| at(k / 2)), (2 * place + 1..members.min(2 * place + 3)).map(at))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -31,6 +42,22 @@ mod tests {
                 }
                 assert_eq!(covered, bytes, "{parts} parts");
             }
+        }
+    }
+
+    #[test]
+    fn a_tree_reaches_each_member_once() {
+        for (members, root) in (1..=9).flat_map(|n| (0..n).map(move |root| (n, root))) {
+            let (mut reached, mut next) = (vec![root], 0);
+            while let Some(&rank) = reached.get(next) {
+                for child in binary_tree(members, root, rank).1 {
+                    assert_eq!(binary_tree(members, root, child).0, Some(rank));
+                    reached.push(child);
+                }
+                next += 1;
+            }
+            reached.sort_unstable();
+            assert_eq!(reached, Vec::from_iter(0..members));
         }
     }
 

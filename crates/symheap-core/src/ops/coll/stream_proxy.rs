@@ -1,7 +1,7 @@
 //! Stream-ordered calls of a multi-node team: how the host encodes each as proxy requests, and how
 //! the proxy thread runs those. A request has all of its call's arguments, so a graph can replay it.
 
-use symheap_device::abi::{Awaits, Call, Rows, Work};
+use symheap_device::abi::{Awaits, Call, Rows, SlotCall, Work};
 
 use super::proxy::{damaged, host_call, run_selected};
 use super::rail::Piece;
@@ -9,9 +9,10 @@ use super::rendezvous::{self, Half};
 use super::select::MAX_GATHERED;
 use super::stream::Rails;
 use super::{
-    Alltoallv, Collective, Counts, Message, Pattern, StreamCall, for_kernel, rail, uneven,
+    Alltoallv, Collective, Counts, Message, Pattern, StreamCall, eager, for_kernel, rail, uneven,
 };
 use crate::Result;
+use crate::base::Signature;
 use crate::ops::CopyPath;
 use crate::pe::{DeviceState, Pe, TeamBuffers};
 use crate::team::Channel;
@@ -23,6 +24,9 @@ const NONE: usize = usize::MAX;
 /// The arguments of an `alltoallv` that one request carries. Its first word says if more follow.
 const CARRIED: usize = 5;
 
+/// Up to this size, one block fills and empties a slot in less time than two more launches take.
+const ONE_BLOCK_BYTES: usize = 32 << 10;
+
 /// How the proxy runs a collective on data. It is the request's last word.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -30,19 +34,18 @@ pub enum Mode {
     OnBuffers,
     /// As a host collective on the team's slots, which kernels fill and empty.
     OnSlots,
-    /// The members only compare their arguments.
+    /// It opens a call by rails, whose arguments the members compare.
     Opening,
     /// A piece of a call by [rails](rail).
     OnRail(Piece),
 }
 
 impl Mode {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 5] = [
         Self::OnBuffers,
         Self::OnSlots,
         Self::Opening,
-        Self::OnRail(Piece::First),
-        Self::OnRail(Piece::Later),
+        Self::OnRail(Piece::Combined),
         Self::OnRail(Piece::Uncombined),
     ];
 
@@ -64,16 +67,21 @@ pub fn total_bytes(call: &Collective, members: usize) -> usize {
 /// The call is checked, and its buffers stay mapped until the stream has run it.
 pub unsafe fn queue_collective(stream: &StreamCall, call: &Collective) -> Result<()> {
     // SAFETY: both parts lie within the call's buffers, which stay mapped, as this function requires.
-    stream.in_order(|gpu| unsafe {
+    stream.in_order(|gpu, counter| unsafe {
         let buffers = stream.pe.team_buffers(gpu, stream.team.index)?;
         let Some(rails) = Rails::new(stream, gpu, call) else {
-            return queue_whole(stream, gpu, buffers, call);
+            return queue_whole(stream, (gpu, buffers), call, counter);
         };
         rails.queue(gpu, buffers)?;
         let (dst, src) = (call.dst + rails.bytes, call.src + rails.bytes);
         match call.count - rails.bytes / call.size {
             0 => Ok(()),
-            count => queue_whole(stream, gpu, buffers, &Collective { dst, src, count, ..*call }),
+            count => queue_whole(
+                stream,
+                (gpu, buffers),
+                &Collective { dst, src, count, ..*call },
+                counter,
+            ),
         }
     })
 }
@@ -85,9 +93,9 @@ pub unsafe fn queue_collective(stream: &StreamCall, call: &Collective) -> Result
 /// As for [`queue_collective`], and the stream has its turn.
 unsafe fn queue_whole(
     stream: &StreamCall,
-    gpu: &DeviceState,
-    buffers: TeamBuffers,
+    (gpu, buffers): (&DeviceState, TeamBuffers),
     call: &Collective,
+    counter: &mut Option<usize>,
 ) -> Result<()> {
     let (channel, [input, output]) = (&stream.team.channel, buffers.slots(0));
     let [to, from] = call.extents_on(channel.members.size(), channel.rank);
@@ -96,22 +104,25 @@ unsafe fn queue_whole(
         !matches!(call.pattern, Pattern::Broadcast { root, .. } if root != channel.rank);
     // SAFETY: each copy is within a buffer of the call and a slot, which no earlier call still uses.
     unsafe {
-        let request = |mode: Mode, call| {
-            gpu.run(
-                stream.queue,
-                Work::ProxyRequest(stream.request(Awaits::Target, 0), mode.encode(call)),
-            )
-        };
+        let header = stream.request(Awaits::Target, 0);
+        let request = |words| gpu.run(stream.queue, Work::ProxyRequest(header, words));
         let copy = |dst, src, bytes| match bytes {
             0 => Ok(()),
             _ => gpu.run(stream.queue, Work::Copy(Rows::contiguous(dst, src, bytes))),
         };
         if !is_dense || to.max(from) > TeamBuffers::SLOT {
-            return request(Mode::OnBuffers, call);
+            return request(Mode::OnBuffers.encode(call));
         }
         let on_slots = Collective::new(call.pattern, [output, input], call.count, call.size);
-        copy(input, call.src, if has_source { from } else { 0 })?;
-        request(Mode::OnSlots, &on_slots)?;
+        let (words, from) = (Mode::OnSlots.encode(&on_slots), if has_source { from } else { 0 });
+        if to.max(from) <= ONE_BLOCK_BYTES {
+            let (copies, count) =
+                ([[input, call.src, from], [call.dst, output, to]], counter.take());
+            let call = SlotCall { header, words, copies, count: count.unwrap_or(0) };
+            return gpu.run(stream.queue, Work::SlotCall(call));
+        }
+        copy(input, call.src, from)?;
+        request(words)?;
         copy(call.dst, output, to)
     }
 }
@@ -146,68 +157,120 @@ pub unsafe fn queue_messages(
     unsafe { stream.by_proxy([a, b, c, d, e, f]) }
 }
 
-/// Runs a stream's request, on the `channel` of the team's proxy threads. `list` keeps the
-/// arguments of an `alltoallv` from one of its requests to the next.
-///
-/// # Safety
-/// The words are those of a request that this module has queued. The stream waits for it, so its
-/// buffers stay mapped.
-pub unsafe fn for_stream(
-    pe: &Pe,
-    channel: &Channel,
-    call: Call,
-    mut words: [usize; 7],
-    list: &mut Vec<usize>,
-) -> Result<()> {
-    let members = channel.members.size();
-    // SAFETY: the host has checked each call, and its buffers stay mapped, as this function requires.
-    unsafe {
-        match call {
-            Call::Sync | Call::Barrier | Call::Refused => for_kernel(pe, channel, call, words),
-            Call::SendRecv => {
-                let [send, recv] = [0, 3].map(|k| {
-                    (words[k + 2] != NONE)
-                        .then(|| Half::contiguous(words[k], words[k + 1], words[k + 2]))
-                });
-                rendezvous::exchange(&host_call(pe, channel, call.into())?, 1, send, recv)
+impl Pe {
+    /// Has the other nodes check that they make the call with this `signature` too.
+    pub(super) fn begin_comparison(&self, channel: &Channel, signature: Signature) -> Result<()> {
+        let net = self.net.as_ref().expect("the team spans nodes");
+        self.teams.comparisons.begin(net, channel, signature)
+    }
+}
+
+/// What the thread that runs a team's requests keeps from one to the next.
+#[derive(Default)]
+pub struct StreamWorker {
+    /// The arguments of an `alltoallv` so far.
+    list: Vec<usize>,
+    /// The latest call by rails.
+    opened: Option<Signature>,
+}
+
+impl StreamWorker {
+    /// Runs a stream's request, on the `channel` of the team's proxy threads.
+    ///
+    /// # Safety
+    /// The words are those of a request that this module has queued. The stream waits for it, so its
+    /// buffers stay mapped.
+    pub unsafe fn run(
+        &mut self,
+        pe: &Pe,
+        channel: &Channel,
+        call: Call,
+        words: [usize; 7],
+    ) -> Result<()> {
+        // SAFETY: the host has checked each call, and its buffers stay mapped, as this function requires.
+        unsafe {
+            match call {
+                Call::Sync | Call::Barrier | Call::Refused => {
+                    pe.begin_comparison(channel, call.into())?;
+                    for_kernel(pe, channel, call, words)
+                }
+                Call::SendRecv => {
+                    let [send, recv] = [0, 3].map(|k| {
+                        (words[k + 2] != NONE)
+                            .then(|| Half::contiguous(words[k], words[k + 1], words[k + 2]))
+                    });
+                    rendezvous::exchange(&host_call(pe, channel, call.into())?, 1, send, recv)
+                }
+                Call::Alltoallv => {
+                    self.list.extend(&words[1..=CARRIED]);
+                    if words[0] != 0 {
+                        return Ok(());
+                    }
+                    let list = std::mem::take(&mut self.list);
+                    let call =
+                        decode_alltoallv(&list, channel.members.size()).ok_or_else(damaged)?;
+                    pe.begin_comparison(channel, call.signature())?;
+                    uneven::run(&mut host_call(pe, channel, call.signature())?, &call)
+                }
+                _ => self.run_on_data(pe, channel, call, words),
             }
-            Call::Alltoallv => {
-                list.extend(&words[1..=CARRIED]);
-                if words[0] != 0 {
-                    return Ok(());
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_on_data(
+        &mut self,
+        pe: &Pe,
+        channel: &Channel,
+        call: Call,
+        mut words: [usize; 7],
+    ) -> Result<()> {
+        let (members, is_in_heap) = (channel.members.size(), words[3] & IS_SYMMETRIC != 0);
+        words[3] &= !IS_SYMMETRIC;
+        let call = Collective::decode(call, words).ok_or_else(damaged)?;
+        let (mode, signature) = (*Mode::ALL.get(words[6]).ok_or_else(damaged)?, call.signature(0));
+        // SAFETY: the host has checked the call, and has chosen the mode for its buffers.
+        unsafe {
+            match mode {
+                Mode::OnRail(piece) => {
+                    return rail::run(
+                        pe,
+                        channel,
+                        self.opened.ok_or_else(damaged)?,
+                        (&call, piece),
+                    );
                 }
-                let list = std::mem::take(list);
-                let call = decode_alltoallv(&list, members).ok_or_else(damaged)?;
-                uneven::run(&mut host_call(pe, channel, call.signature())?, &call)
+                Mode::OnSlots if eager::suits(&call, members) => {
+                    return eager::run(pe, channel, &call);
+                }
+                _ => pe.begin_comparison(channel, signature)?,
             }
-            _ => {
-                let is_in_heap = words[3] & IS_SYMMETRIC != 0;
-                words[3] &= !IS_SYMMETRIC;
-                let call = Collective::decode(call, words).ok_or_else(damaged)?;
-                let mode = *Mode::ALL.get(words[6]).ok_or_else(damaged)?;
-                if let Mode::OnRail(piece) = mode {
-                    return rail::run(pe, channel, &call, piece);
-                }
-                let mut host = host_call(pe, channel, call.signature(0))?;
-                if mode != Mode::OnBuffers {
-                    host.path = CopyPath::Cpu;
-                }
-                if mode == Mode::Opening {
-                    return host.sync();
-                }
-                // Peers may put to an all-to-all's destination only if all have passed the same one.
-                let may_put = match call.pattern {
-                    Pattern::Alltoall => total_bytes(&call, members) > MAX_GATHERED,
-                    pattern => matches!(pattern, Pattern::Alltoalls(_)),
-                };
-                let is_symmetric = may_put && {
-                    let own =
-                        if is_in_heap { pe.symmetric_offset(call.dst) as usize } else { NONE };
-                    host.sync_with_share(own)?;
-                    is_in_heap && (0..members).all(|rank| host.share(rank) == own)
-                };
-                run_selected(&mut host, &call, is_symmetric, false)
+            if mode == Mode::Opening {
+                self.opened = Some(signature);
+                return channel
+                    .inter_node
+                    .as_ref()
+                    .ok_or_else(damaged)?
+                    .local
+                    .enter()
+                    .barrier(signature);
             }
+            let mut host = host_call(pe, channel, signature)?;
+            if mode == Mode::OnSlots {
+                host.path = CopyPath::Cpu;
+            }
+            // Peers may put to an all-to-all's destination only if all have passed the same one.
+            let may_put = match call.pattern {
+                Pattern::Alltoall => total_bytes(&call, members) > MAX_GATHERED,
+                pattern => matches!(pattern, Pattern::Alltoalls(_)),
+            };
+            let is_symmetric = may_put && {
+                let own = if is_in_heap { pe.symmetric_offset(call.dst) as usize } else { NONE };
+                host.sync_with_share(own)?;
+                is_in_heap && (0..members).all(|rank| host.share(rank) == own)
+            };
+            run_selected(&mut host, &call, is_symmetric, false)
         }
     }
 }

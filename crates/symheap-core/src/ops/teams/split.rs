@@ -149,7 +149,7 @@ impl Pe {
         let mut exchange = team.channel.enter();
         let are_linked = !exchange.all_gather(Call::Split, &[is_linked.into()])?.contains(&vec![0]);
         match self.gpu_if_open().filter(|_| are_linked) {
-            Some(gpu) => gpu.heap.connect(&mut exchange, Call::Split, 0..CONTROL_BYTES),
+            Some(gpu) => gpu.heap.connect(self, &mut exchange, Call::Split, 0..CONTROL_BYTES),
             None => Ok(()),
         }
     }

@@ -89,8 +89,8 @@ impl DeviceState {
     pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
         let gpu = self.backend.info();
         let threads = match work {
-            Work::Copy(_) | Work::CopyAndSignal(..) if gpu.is_emulated() => 32,
-            Work::Copy(_) | Work::CopyAndSignal(..) => 256,
+            Work::Copy(_) | Work::CopyAndSignal(..) | Work::SlotCall(_) if gpu.is_emulated() => 32,
+            Work::Copy(_) | Work::CopyAndSignal(..) | Work::SlotCall(_) => 256,
             // With fewer threads the driver makes room for more blocks, and so needs more shared
             // memory than a multiprocessor that runs large blocks is configured for. The launch
             // would wait for those blocks.

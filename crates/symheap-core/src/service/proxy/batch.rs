@@ -64,6 +64,10 @@ impl<'a> Batch<'a> {
         self.requests.iter().map(|(request, ..)| request)
     }
 
+    pub fn has_transfers(&self) -> bool {
+        self.requests.iter().any(|(_, transfer, _)| transfer.is_some())
+    }
+
     fn decode(&self, request: &Posted) -> Option<(Option<Transfer>, Option<Atomic>)> {
         let ([a, b], [target, second, third, fourth, fifth, sixth, _]) =
             (request.header.codes(), request.words);
@@ -184,7 +188,7 @@ struct Sender<'a> {
     net: Option<&'a Net>,
     /// The ticket after which all local buffers are free.
     pending: Pending,
-    /// That of the latest RMA write that no atomic has waited for.
+    /// That of the latest RMA write that an atomic could overtake.
     writing: Pending,
     /// The atomics that follow such writes. Holding them back makes all share one wait.
     held: Vec<Atomic>,
@@ -210,7 +214,9 @@ impl<'a> Sender<'a> {
         // SAFETY: the local side outlives the ticket that `finish` waits for.
         unsafe { path.copy_rows(rows) }?;
         self.pending = self.pending.max(path.pending());
-        self.writing = self.writing.max(if is_put { path.pending() } else { 0 });
+        if is_put && self.net.is_some_and(|net| !net.orders_writes) {
+            self.writing = self.writing.max(path.pending());
+        }
         Ok(())
     }
 

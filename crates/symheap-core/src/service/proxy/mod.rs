@@ -20,6 +20,9 @@ use crate::hang::{Role, spawn};
 use crate::job::replay::PROXY;
 use crate::pe::Pe;
 
+/// How often an idle proxy compares its streams' collectives with another node's.
+const POLLS_PER_COMPARISON: usize = 64;
+
 /// A handle to the proxy thread. The thread holds a reference to the PE, and ends when the handle
 /// is dropped.
 pub struct Proxy {
@@ -43,14 +46,20 @@ impl Proxy {
             // Between nodes every call of a kernel comes here, and nothing tells when one is running.
             let fresh = || pe.job.backoff().attentive(pe.job.is_multi_node() && !is_emulated);
             let (mut workers, mut ticket, mut backoff) = (Workers::new(&pe), FIRST_TICKET, fresh());
+            let mut polls = 0usize;
             while !stopped.load(Relaxed) {
-                if pe.posted(ticket).is_none() {
-                    backoff.pause();
-                    continue;
-                }
-                match serve(&pe, ticket, &mut workers) {
-                    Ok(count) => (ticket, backoff) = (ticket.wrapping_add(count), fresh()),
-                    Err(error) => return drop(pe.job.abort_for(&error.on(pe.me))),
+                let served = match pe.posted(ticket) {
+                    Some(_) => serve(&pe, ticket, &mut workers)
+                        .map(|count| (ticket, backoff) = (ticket.wrapping_add(count), fresh())),
+                    None => {
+                        polls += 1;
+                        let is_due = backoff.pause() || polls.is_multiple_of(POLLS_PER_COMPARISON);
+                        let net = pe.net.as_ref().filter(|_| is_due);
+                        net.map_or(Ok(()), |net| pe.teams.comparisons.check(&pe.job, net, pe.me))
+                    }
+                };
+                if let Err(error) = served {
+                    return drop(pe.job.abort_for(&error.on(pe.me)));
                 }
             }
             workers.join();
@@ -84,6 +93,10 @@ fn serve(pe: &Pe, first: u32, workers: &mut Workers) -> Result<u32> {
             }
         }
         request.release(false);
+    }
+    // A provider sends a long message only while it is polled, and the ring may never be empty.
+    if batch.has_transfers() {
+        pe.job.make_progress(true);
     }
     Ok(batch.requests().len() as u32)
 }

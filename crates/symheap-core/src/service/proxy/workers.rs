@@ -11,7 +11,7 @@ use symheap_device::abi::{Call, MAX_TEAMS, Progress, RequestHeader};
 use crate::hang::{Role, spawn};
 use crate::job::CONCURRENT;
 use crate::job::caller::Implicit;
-use crate::ops::{damaged, for_kernel, for_stream};
+use crate::ops::{StreamWorker, damaged, for_kernel};
 use crate::pe::Pe;
 use crate::team::ProxyTeam;
 use crate::{Result, ensure};
@@ -58,8 +58,8 @@ impl<'a> Workers<'a> {
 }
 
 fn work(pe: &Pe, is_for_streams: bool, queued: &mpsc::Receiver<Work>) {
-    let (caller, mut list) =
-        (Implicit(if is_for_streams { "a stream" } else { "a kernel" }), vec![]);
+    let (caller, mut worker) =
+        (Implicit(if is_for_streams { "a stream" } else { "a kernel" }), StreamWorker::default());
     while let Some((header, words, team)) = pe.job.receive_promptly(queued) {
         pe.set_progress(header, Progress::Posted);
         let run = || {
@@ -68,7 +68,7 @@ fn work(pe: &Pe, is_for_streams: bool, queued: &mpsc::Receiver<Work>) {
             // waits for the request before it lets go of their buffers.
             unsafe {
                 match is_for_streams {
-                    true => for_stream(pe, &team.channel, call, words, &mut list),
+                    true => worker.run(pe, &team.channel, call, words),
                     false => for_kernel(pe, &team.channel, call, words),
                 }
             }

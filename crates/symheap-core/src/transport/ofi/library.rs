@@ -81,11 +81,17 @@ impl Library {
         self.check(doing, call(&mut fid)).map(|()| Owned(fid))
     }
 
+    /// The version of the API that we use.
+    pub fn api(&self) -> u32 {
+        // SAFETY: `fi_version` has no precondition.
+        unsafe { (self.version)() }.min(*sys::VERSIONS.end())
+    }
+
     /// Lists the configurations that suit us, best first. They must have the capabilities `more` too.
     fn candidates(&'static self, more: u64) -> Result<InfoList> {
         // SAFETY: `fi_dupinfo(NULL)` allocates an `fi_info` with all its attribute structures zeroed.
         unsafe {
-            let version = (self.version)().min(*sys::VERSIONS.end());
+            let version = self.api();
             ensure!(sys::VERSIONS.contains(&version), Unavailable, "libfabric is older than 1.9");
             let hints = InfoList((self.dupinfo)(null()), self);
             let Some(wanted) = hints.0.as_mut() else { bail!(System, "libfabric has no memory") };

@@ -7,7 +7,7 @@ mod sys;
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -15,7 +15,7 @@ use library::{Library, text};
 use sys::{Fid, Table};
 
 use super::Transport;
-use super::interface::{Access, Buffer, Completion, Failed, Properties, Region, Rma};
+use super::interface::{Access, Buffer, Completion, Failed, GpuMemory, Properties, Region, Rma};
 use super::nic::Wishes;
 use crate::base::system::random;
 use crate::job::NAME_BYTES;
@@ -101,7 +101,7 @@ impl Endpoint {
                 library.open(doing, |out| (ops.av_open)(domain.0, &mut attr, out, 0))?;
             let queue = |wait_obj| {
                 let mut attr =
-                    sys::CqAttr { format: sys::CQ_FORMAT_MSG, wait_obj, ..Default::default() };
+                    sys::CqAttr { format: sys::CQ_FORMAT_DATA, wait_obj, ..Default::default() };
                 library.open(doing, |out| (ops.cq_open)(domain.0, &mut attr, out, 0))
             };
             let (queue, mut wait_fd) =
@@ -111,6 +111,17 @@ impl Endpoint {
             let sys::Ops { bind, control, .. } = endpoint.ops();
             library.check(doing, bind(endpoint.0, address_vector.0, 0))?;
             library.check(doing, bind(endpoint.0, queue.0, sys::SEND | sys::RECV))?;
+            // A copy by the CUDA runtime would wait for kernels, which may be waiting for the network.
+            let forbid_cuda = || {
+                let (setopt, no) = (endpoint.table::<sys::EpOps>().setopt, false);
+                let option = sys::OPT_CUDA_API_PERMITTED;
+                setopt(endpoint.0, sys::OPT_ENDPOINT, option, (&raw const no).cast(), 1) == 0
+            };
+            let reaches_gpus = info.caps & sys::HMEM != 0
+                && (library.api() < sys::WITH_CUDA_OPTION || forbid_cuda());
+            // `cxi` and `efa-direct` report a size too, but their RMA takes no data without further set-up.
+            let has_immediate_data = domain_attr.cq_data_size >= size_of::<u32>()
+                && (provider == "tcp" || provider.ends_with("ofi_rxm"));
             library.check(doing, control(endpoint.0, sys::ENABLE, null_mut()))?;
             // On EFA a message is shorter than an RMA operation, and only this option says so.
             let (mut message_bytes, mut size) = ((*info.ep_attr).max_msg_size, size_of::<usize>());
@@ -135,7 +146,8 @@ impl Endpoint {
                     message_bytes,
                     max_bytes: (*info.ep_attr).max_msg_size,
                     registers_local: domain_attr.mr_mode & sys::MR_LOCAL != 0,
-                    reaches_gpus: info.caps & sys::HMEM != 0,
+                    reaches_gpus,
+                    has_immediate_data,
                 },
             })
         }
@@ -179,7 +191,7 @@ impl Transport for Endpoint {
     unsafe fn register(
         &mut self,
         memory: Range<usize>,
-        gpu: Option<usize>,
+        gpu: Option<GpuMemory>,
         access: Access,
     ) -> Result<Region> {
         let (library, doing) = (self.library, "register memory with libfabric (see `ulimit -l`)");
@@ -189,21 +201,29 @@ impl Transport for Endpoint {
             iov_count: 1,
             access: match access {
                 Access::Messages => sys::SEND | sys::RECV,
-                Access::WriteSource => sys::WRITE,
-                Access::ReadDestination => sys::READ,
                 Access::Heap => sys::READ | sys::WRITE | sys::REMOTE_READ | sys::REMOTE_WRITE,
             },
             // The key must be hard to guess, and must not be all ones, which is `FI_KEY_NOTAVAIL`.
             requested_key: u64::from_ne_bytes(random()?) & self.key_mask >> 1,
             iface: gpu.map_or(0, |_| sys::HMEM_CUDA),
-            device: gpu.unwrap_or(0) as u64,
+            device: gpu.map_or(0, |gpu| gpu.ordinal as u64),
             ..Default::default()
         };
         // SAFETY: a domain has this table, and the memory outlives the region, as this function
         // requires. A `fid_mr` has two fields, its descriptor and its key.
         unsafe {
             let register = self.domain.table::<sys::MrOps>().regattr;
-            let mr = library.open(doing, |out| register(self.domain.0, &attr, 0, out))?;
+            let open =
+                |attr, flags| library.open(doing, |out| register(self.domain.0, &attr, flags, out));
+            let file =
+                gpu.and_then(|gpu| gpu.dma_buf).filter(|_| library.api() >= sys::WITH_DMABUF);
+            let dma_buf =
+                file.map(|file| [file.as_raw_fd() as usize, 0, memory.len(), memory.start]);
+            let by_file = dma_buf.as_ref().and_then(|dma_buf| {
+                open(sys::MrAttr { mr_iov: dma_buf.as_ptr() as usize, ..attr }, sys::MR_DMABUF).ok()
+            });
+            // A NIC or a kernel without dma-buf may still reach the memory by its address.
+            let mr = by_file.map_or_else(|| open(attr, 0), Ok)?;
             if self.mr_mode & sys::MR_ENDPOINT != 0 {
                 library.check(doing, (mr.ops().bind)(mr.0, self.endpoint()?.0, 0))?;
                 library.check(doing, (mr.ops().control)(mr.0, sys::ENABLE, null_mut()))?;
@@ -253,14 +273,15 @@ impl Transport for Endpoint {
             rma_iov: &remote,
             rma_iov_count: 1,
             context,
-            data: 0,
+            data: rma.immediate.unwrap_or(0).into(),
         };
+        let flags = sys::COMPLETION | rma.immediate.map_or(0, |_| sys::REMOTE_CQ_DATA);
         // SAFETY: an endpoint has this table, and the buffer and the context outlive the operation.
         self.post("transfer", |ep| unsafe {
             let ops = ep.table::<sys::RmaOps>();
             match rma.is_write {
-                true => (ops.writemsg)(ep.0, &message, sys::COMPLETION | sys::DELIVERY_COMPLETE),
-                false => (ops.readmsg)(ep.0, &message, sys::COMPLETION),
+                true => (ops.writemsg)(ep.0, &message, flags | sys::DELIVERY_COMPLETE),
+                false => (ops.readmsg)(ep.0, &message, flags),
             }
         })
     }
@@ -278,7 +299,10 @@ impl Transport for Endpoint {
             sys::AGAIN => Ok(0),
             count @ 0.. => {
                 for (completion, entry) in completions.iter_mut().zip(&entries[..count as usize]) {
-                    *completion = Completion { context: entry.op_context, len: entry.len };
+                    let immediate =
+                        (entry.flags & sys::REMOTE_WRITE != 0).then_some(entry.data as u32);
+                    *completion =
+                        Completion { context: entry.op_context, len: entry.len, immediate };
                 }
                 Ok(count as usize)
             }

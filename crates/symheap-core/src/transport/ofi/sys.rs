@@ -7,8 +7,11 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-/// The API versions that these declarations are right for: 1.9 to 1.17.
-pub const VERSIONS: std::ops::RangeInclusive<u32> = 1 << 16 | 9..=1 << 16 | 17;
+/// The API versions that these declarations are right for: 1.9 to 1.20.
+pub const VERSIONS: std::ops::RangeInclusive<u32> = 1 << 16 | 9..=1 << 16 | 20;
+/// The first that has [`OPT_CUDA_API_PERMITTED`], and the first that has [`MR_DMABUF`].
+pub const WITH_CUDA_OPTION: u32 = 1 << 16 | 18;
+pub const WITH_DMABUF: u32 = 1 << 16 | 20;
 
 pub const MSG: u64 = 1 << 1;
 pub const RMA: u64 = 1 << 2;
@@ -18,8 +21,10 @@ pub const RECV: u64 = 1 << 10;
 pub const SEND: u64 = 1 << 11;
 pub const REMOTE_READ: u64 = 1 << 12;
 pub const REMOTE_WRITE: u64 = 1 << 13;
+pub const REMOTE_CQ_DATA: u64 = 1 << 17;
 pub const COMPLETION: u64 = 1 << 24;
 pub const DELIVERY_COMPLETE: u64 = 1 << 28;
+pub const MR_DMABUF: u64 = 1 << 40;
 pub const HMEM: u64 = 1 << 47;
 pub const REMOTE_COMM: u64 = 1 << 52;
 pub const CONTEXT: u64 = 1 << 59;
@@ -35,7 +40,7 @@ pub const MR_HMEM: c_int = 1 << 10;
 pub const EP_RDM: c_int = 3;
 pub const THREAD_DOMAIN: c_int = 3;
 pub const RM_ENABLED: c_int = 2;
-pub const CQ_FORMAT_MSG: c_int = 2;
+pub const CQ_FORMAT_DATA: c_int = 3;
 pub const WAIT_NONE: c_int = 0;
 pub const WAIT_FD: c_int = 3;
 pub const HMEM_CUDA: c_int = 1;
@@ -44,6 +49,7 @@ pub const SOCKADDR_IN6: u32 = 3;
 pub const GETWAIT: c_int = 5;
 pub const ENABLE: c_int = 6;
 pub const OPT_ENDPOINT: c_int = 0;
+pub const OPT_CUDA_API_PERMITTED: c_int = 10;
 /// It came with libfabric 1.22. Earlier providers answer that they do not know it.
 pub const OPT_MAX_MSG_SIZE: c_int = 12;
 /// The status of a call that is to be tried again.
@@ -92,6 +98,7 @@ pub struct DomainAttr {
     pub av_type: c_int,
     pub mr_mode: c_int,
     pub mr_key_size: usize,
+    pub cq_data_size: usize,
 }
 
 #[repr(C)]
@@ -119,9 +126,11 @@ pub struct CqAttr {
     pub rest: [usize; 2],
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct MrAttr {
+    /// With [`MR_DMABUF`] this is the address of a `struct fi_mr_dmabuf`: a descriptor, an offset, a length
+    /// and an address.
     pub mr_iov: usize,
     pub iov_count: usize,
     pub access: u64,
@@ -140,6 +149,8 @@ pub struct CqEntry {
     pub op_context: usize,
     pub flags: u64,
     pub len: usize,
+    pub buf: usize,
+    pub data: u64,
 }
 
 #[derive(Default)]
@@ -234,6 +245,7 @@ tables! {
     EpOps 0 {
         _cancel: Unused,
         getopt: unsafe extern "C" fn(Fid, c_int, c_int, *mut c_void, *mut usize) -> c_int,
+        setopt: unsafe extern "C" fn(Fid, c_int, c_int, *const c_void, usize) -> c_int,
     }
     CmOps 1 {
         _setname: Unused,

@@ -11,7 +11,7 @@ use crate::job::Job;
 use crate::job::progress::Progress;
 use crate::transport::wire::MAX_DATA;
 use crate::transport::{
-    Action, Export, Handler, Local, Net, RemoteAddr, Request, Respond, Response,
+    Action, Export, Handler, Local, Net, Pending, RemoteAddr, Request, Respond, Response,
 };
 use crate::{Result, lock};
 
@@ -34,7 +34,7 @@ unsafe impl Handler for Heap {
                 respond(Response::Old(bytemuck::pod_read_unaligned(target)));
                 target.copy_from_slice(&value.to_ne_bytes());
             }
-            Action::Key => respond(Response::Export(Some(export))),
+            Action::Key => respond(Response::Export(export)),
         }
         Ok(())
     }
@@ -44,6 +44,8 @@ unsafe impl Handler for Heap {
 struct Cluster {
     fabric: Fabric,
     nets: [Arc<Net>; 2],
+    /// The heaps of PE 0 and of PE 1.
+    own: Heap,
     heap: Heap,
     polls: AtomicUsize,
 }
@@ -64,21 +66,28 @@ impl Cluster {
     fn on(fabric: Fabric) -> Arc<Self> {
         let job = Arc::new(Job::create(2).unwrap());
         let nets = [0, 1].map(|pe| Net::new(&job, pe..pe + 1, fabric.endpoint(pe)).unwrap());
-        let heap = Heap(Arc::new(Mutex::new(vec![0; HEAP])));
+        let [own, heap] = [0, 1].map(|_| Heap(Arc::new(Mutex::new(vec![0; HEAP]))));
+        nets[0].set_host_handler(Box::new(own.clone()));
         nets[1].set_host_handler(Box::new(heap.clone()));
-        let cluster = Arc::new(Self { fabric, nets, heap, polls: 0.into() });
+        let cluster = Arc::new(Self { fabric, nets, own, heap, polls: 0.into() });
         job.set_progress(Arc::<Self>::downgrade(&cluster));
         cluster
     }
 
-    /// Transfers `local` to or from `offset`, and waits until `local` is free.
+    /// Starts a transfer of `bytes` between the start of PE 0's heap and `offset`.
+    fn start(&self, is_put: bool, offset: usize, bytes: usize) -> Pending {
+        let (at, in_heap) =
+            (lock(&self.own.0).as_mut_ptr() as usize, Some(RemoteAddr::new(0, false, 0)));
+        let (remote, local) = (RemoteAddr::new(1, false, offset), Local { at, bytes, in_heap });
+        // SAFETY: the net's handler keeps the heap.
+        unsafe { self.nets[0].transfer(0, is_put, remote, local) }.unwrap()
+    }
+
+    /// Transfers `local` to or from `offset` through PE 0's heap, and waits until that is free.
     fn transfer(&self, is_put: bool, offset: usize, local: &mut [u8]) {
-        let (net, remote) = (&self.nets[0], RemoteAddr::new(1, false, offset));
-        // SAFETY: `local` is a slice, which outlives the wait below.
-        let pending = unsafe {
-            net.transfer(0, is_put, remote, Local::plain(local.as_mut_ptr() as usize, local.len()))
-        };
-        net.complete(0, pending.unwrap()).unwrap();
+        lock(&self.own.0)[..local.len()].copy_from_slice(local);
+        self.nets[0].complete(0, self.start(is_put, offset, local.len())).unwrap();
+        local.copy_from_slice(&lock(&self.own.0)[..local.len()]);
     }
 
     /// Puts `len` bytes and gets them back, and returns the number of RMA operations that this took.
@@ -112,10 +121,13 @@ fn a_target_that_cannot_register_gets_messages() {
 }
 
 #[test]
-fn a_source_that_cannot_be_registered_goes_in_messages() {
-    let cluster = Cluster::new();
-    cluster.fabric.state().refuses_sources = true;
-    assert_eq!(cluster.round_trip(3 * MAX_DATA + 5), 1);
+fn a_source_that_is_not_registered_goes_in_messages() {
+    let (cluster, data) = (Cluster::new(), vec![7; 1 << 16]);
+    let local = Local { at: data.as_ptr() as usize, bytes: data.len(), in_heap: None };
+    // SAFETY: the data outlives the quiet below.
+    unsafe { cluster.nets[0].transfer(0, true, RemoteAddr::new(1, false, 0), local) }.unwrap();
+    cluster.nets[0].quiet(0).unwrap();
+    assert!(lock(&cluster.heap.0).starts_with(&data) && cluster.fabric.state().rma_operations == 0);
 }
 
 #[test]
@@ -129,12 +141,12 @@ fn records_fit_a_transport_whose_messages_are_short() {
 
 #[test]
 fn slices_of_a_heap_share_its_registration() {
-    let (cluster, own) = (Cluster::new(), Heap(Arc::new(Mutex::new(vec![9; HEAP]))));
-    let (net, start) = (&cluster.nets[0], lock(&own.0).as_ptr() as usize);
-    net.set_host_handler(Box::new(own));
+    let cluster = Cluster::new();
+    lock(&cluster.own.0).fill(9);
+    let (net, start) = (&cluster.nets[0], lock(&cluster.own.0).as_ptr() as usize);
     let put = |offset| {
         let in_heap = Some(RemoteAddr::new(0, false, offset));
-        let local = Local { in_heap, ..Local::plain(start + offset, 16 << 10) };
+        let local = Local { at: start + offset, bytes: 16 << 10, in_heap };
         // SAFETY: the net's handler keeps the heap.
         unsafe { net.transfer(0, true, RemoteAddr::new(1, false, offset), local) }.unwrap();
     };
@@ -150,10 +162,11 @@ fn slices_of_a_heap_share_its_registration() {
 fn a_region_is_registered_once_until_it_is_forgotten() {
     let cluster = Cluster::new();
     let exports = || cluster.fabric.state().regions.values().filter(|r| r.len() == HEAP).count();
-    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 1));
-    cluster.nets.iter().for_each(|net| net.forget_regions_in(RemoteAddr::new(1, false, 4096), 1));
-    assert_eq!(exports(), 0);
-    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 1));
+    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 2));
+    let byte = RemoteAddr::new(1, false, 4096);
+    cluster.nets.iter().for_each(|net| net.forget_regions(byte..byte.plus(1)));
+    assert_eq!(exports(), 1);
+    assert_eq!((cluster.round_trip(1 << 16), exports()), (2, 2));
 }
 
 #[test]
@@ -165,6 +178,44 @@ fn rma_does_not_overtake_an_earlier_record() {
     cluster.transfer(true, 0, &mut vec![2; 1 << 16]);
     cluster.nets[0].quiet(0).unwrap();
     assert_eq!(lock(&cluster.heap.0)[..8], [2; 8]);
+}
+
+#[test]
+fn rma_waits_for_a_record_elsewhere_only_after_a_fence() {
+    for is_fenced in [false, true] {
+        let cluster = Cluster::new();
+        cluster.round_trip(1 << 16);
+        cluster.transfer(true, 1 << 20, &mut [1; 8]);
+        if is_fenced {
+            cluster.nets[0].fence(0).unwrap();
+        }
+        cluster.start(true, 0, 1 << 16);
+        assert_eq!(lock(&cluster.heap.0)[1 << 20], is_fenced.into());
+    }
+}
+
+#[test]
+fn a_signal_leaves_at_once_and_is_served_after_all_earlier_writes() {
+    let fabric = Fabric::default();
+    fabric.state().has_immediate_data = true;
+    let cluster = Cluster::on(fabric);
+    cluster.transfer(false, 0, &mut vec![0; 1 << 16]);
+    let (net, polls) = (&cluster.nets[0], cluster.polls.load(Relaxed));
+    let pending = [0, 1].map(|k| cluster.start(true, k << 16, 1 << 16));
+    net.order_after(0, pending[1]).and_then(|()| net.fence(0)).unwrap();
+    let (word, old) = (RemoteAddr::new(1, false, 1 << 20), std::ptr::null_mut());
+    // SAFETY: there is no result.
+    unsafe { net.update(0, (DataType::U64, AmoOp::Set), word, [1, 0], old) }.unwrap();
+    assert_eq!(cluster.polls.load(Relaxed), polls, "nothing has waited");
+    let signal = || {
+        (0..3).for_each(|_| Arc::clone(&cluster).progress(true));
+        lock(&cluster.heap.0)[1 << 20]
+    };
+    for _ in pending {
+        assert_eq!(signal(), 0);
+        assert!(cluster.fabric.state().deliver_immediate());
+    }
+    assert_eq!(signal(), 1);
 }
 
 #[test]
@@ -198,9 +249,8 @@ fn two_sided_messages_are_reassembled_from_their_fragments() {
     let cluster = Cluster::new();
     for len in [0, 1, MAX_DATA, MAX_DATA + 1, 3 * MAX_DATA] {
         let message: Vec<_> = (0..len).map(|i| (i % 251) as u8).collect();
-        let describe = || Ok(crate::job::Wait::new(crate::job::Needs::Outside, "waits"));
-        assert!(
-            cluster.nets[0].send_receive((0, 7), [0, 0], &message, describe).unwrap() == message
-        );
+        cluster.nets[0].send_tagged((0, 7), 1, &message);
+        (0..3).for_each(|_| Arc::clone(&cluster).progress(true));
+        assert!(cluster.nets[1].take_tagged((1, 7), 0) == Some(message));
     }
 }

@@ -1,5 +1,5 @@
 //! A [`Transport`] in memory. A message stays in transit until the test delivers it, and an RMA
-//! operation takes effect at once.
+//! operation takes effect at once. A write's immediate data stays in transit too.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crate::base::host_copy;
 use crate::job::NAME_BYTES;
 use crate::transport::Transport;
-use crate::transport::interface::{Access, Buffer, Completion, Failed, Properties, Region, Rma};
+use crate::transport::interface::{
+    Access, Buffer, Completion, Failed, GpuMemory, Properties, Region, Rma,
+};
 use crate::{Error, Result, lock};
 
 /// The network between the endpoints, which are numbered by their process's first PE.
@@ -24,10 +26,11 @@ pub struct State {
     pub is_busy: bool,
     /// Makes sends fail.
     pub is_broken: bool,
-    /// The longest message of endpoints that are made from now on, if not 64 KiB.
+    /// The longest message of endpoints that are made from now on, if there is a limit.
     pub message_bytes: Option<usize>,
-    /// Makes registrations of memory outside the heaps fail, as read-only memory does.
-    pub refuses_sources: bool,
+    /// Whether endpoints that are made from now on have immediate data, and what of that is in transit.
+    pub has_immediate_data: bool,
+    pub immediates: Vec<(usize, u32)>,
     /// Makes registrations for peers fail.
     pub refuses_exports: bool,
     pub rma_operations: usize,
@@ -57,6 +60,14 @@ impl State {
         messages.into_iter().rev().map(|(to, message)| self.deliver(to, message)).count()
     }
 
+    /// Lets the latest immediate data arrive, and returns whether there was any.
+    pub fn deliver_immediate(&mut self) -> bool {
+        let Some((to, data)) = self.immediates.pop() else { return false };
+        let completion = Completion { immediate: Some(data), ..Completion::default() };
+        self.queues.entry(to).or_default().completions.push_back(completion);
+        true
+    }
+
     /// Panics unless the region of `key` has the `bytes` at `at`.
     fn check_registered(&self, key: u64, at: usize, bytes: usize) {
         assert!(self.regions[&key].start <= at && at + bytes <= self.regions[&key].end);
@@ -77,7 +88,7 @@ impl State {
             .entry(endpoint)
             .or_default()
             .completions
-            .push_back(Completion { context, len: 0 });
+            .push_back(Completion { context, ..Completion::default() });
     }
 }
 
@@ -88,9 +99,11 @@ impl Fabric {
 
     /// Like verbs, the endpoint needs local buffers registered, and chooses its own keys.
     pub fn endpoint(&self, me: usize) -> Box<dyn Transport> {
+        let has_immediate_data = self.state().has_immediate_data;
         let properties = Properties {
+            has_immediate_data,
             inject_bytes: 64,
-            message_bytes: self.state().message_bytes.unwrap_or(64 << 10),
+            message_bytes: self.state().message_bytes.unwrap_or(usize::MAX),
             max_bytes: 1 << 20,
             registers_local: true,
             ..Properties::default()
@@ -130,13 +143,11 @@ impl Transport for Endpoint {
     unsafe fn register(
         &mut self,
         memory: Range<usize>,
-        _: Option<usize>,
+        _: Option<GpuMemory>,
         access: Access,
     ) -> Result<Region> {
         let mut state = self.fabric.state();
-        if state.refuses_exports && matches!(access, Access::Heap)
-            || state.refuses_sources && matches!(access, Access::WriteSource)
-        {
+        if state.refuses_exports && matches!(access, Access::Heap) {
             return Err(Error::system("register memory")("the limit is reached"));
         }
         state.last_key += 1;
@@ -184,6 +195,7 @@ impl Transport for Endpoint {
         // SAFETY: both ranges are registered, and so mapped.
         unsafe { host_copy(dst, src, bytes) };
         state.rma_operations += 1;
+        state.immediates.extend(rma.immediate.map(|data| (rma.peer as usize, data)));
         state.complete(self.me, context);
         Ok(true)
     }
@@ -201,7 +213,11 @@ impl Transport for Endpoint {
             assert!(message.len() <= buffer.bytes);
             // SAFETY: a posted buffer is valid until its receive completes, and has room for the message.
             unsafe { host_copy(buffer.at, message.as_ptr() as usize, message.len()) };
-            queues.completions.push_back(Completion { context, len: message.len() });
+            queues.completions.push_back(Completion {
+                context,
+                len: message.len(),
+                immediate: None,
+            });
         }
         let count = completions.len().min(queues.completions.len());
         completions

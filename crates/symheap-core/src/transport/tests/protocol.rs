@@ -36,9 +36,10 @@ impl Pair {
         unsafe { self.sides[from].append(record, &[], data, true) };
     }
 
-    /// Has side 0 make a message of each of `count` numbers, which are so large that none share one.
+    /// Has side 0 make a message of each of `count` numbers, and send those that fit the window.
     fn put_messages(&mut self, count: u8) -> Vec<Vec<u8>> {
-        let payloads: Vec<_> = (0..count).map(|number| vec![number; MAX_DATA]).collect();
+        let bytes = self.sides[0].message_bytes - wire::OVERHEAD;
+        let payloads: Vec<_> = (0..count).map(|number| vec![number; bytes]).collect();
         payloads.iter().for_each(|payload| self.put(0, payload));
         payloads
     }
@@ -91,9 +92,17 @@ fn small_records_wait_for_a_push_or_a_full_batch() {
     assert_eq!(pair.in_transit(), []);
     assert!(pair.sides[0].push());
     assert_eq!(pair.in_transit(), [(0, 0, 3)]);
-    // The header and each record take 24 bytes, so the 341st record passes 8 KiB.
-    (0..400).for_each(|_| pair.put(0, &[0; 8]));
-    assert_eq!(pair.in_transit(), [(0, 0, 3), (1, 0, 341)]);
+    // The header and each record take 24 bytes, so 681 records fill 16 KiB.
+    (0..700).for_each(|_| pair.put(0, &[0; 8]));
+    assert_eq!(pair.in_transit(), [(0, 0, 3), (1, 0, 681)]);
+}
+
+#[test]
+fn large_records_continue_in_a_long_message() {
+    let mut pair = Pair::new(2);
+    (0..64).for_each(|_| pair.put(0, &[0; 7168]));
+    assert!(pair.sides[0].push());
+    assert_eq!(pair.in_transit(), [(0, 0, 2), (1, 0, 62)]);
 }
 
 #[test]

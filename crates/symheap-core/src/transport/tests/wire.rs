@@ -4,6 +4,7 @@ use bytemuck::{bytes_of, cast_slice};
 use symheap_device::abi::{AmoOp, DataType, MAX_WORLD};
 
 use crate::transport::wire::{Header, MAX_DATA, MAX_MESSAGE, Opcode, Record, RemoteKey, records};
+use crate::transport::wire::{immediate, write_number, writer};
 use crate::transport::{Action, REGION, RemoteAddr};
 
 #[test]
@@ -74,7 +75,16 @@ fn malformed_requests_do_not_decode() {
 
 #[test]
 fn a_key_covers_exactly_its_region() {
-    let key = RemoteKey { key: 1, base: 5000, start: 100, bytes: 50 };
+    let key = RemoteKey { key: 1, base: 5000, start: RemoteAddr::new(1, false, 100), bytes: 50 };
     let address = |offset| key.rma_address(RemoteAddr::new(1, false, offset));
     assert_eq!([99, 100, 149, 150].map(address), [None, Some((5000, 50)), Some((5049, 1)), None]);
+}
+
+#[test]
+fn immediate_data_names_its_writer_and_its_write_across_the_wrap() {
+    for (from, lowest, ahead) in [(0, 0u32, 0), (16383, (1 << 18) - 1, 5), (7, u32::MAX, 1000)] {
+        let (number, data) =
+            (lowest.wrapping_add(ahead), immediate(from, lowest.wrapping_add(ahead)));
+        assert_eq!((writer(data), write_number(data, lowest)), (from, number));
+    }
 }

@@ -98,7 +98,7 @@ impl StreamCall<'_> {
     pub unsafe fn by_proxy(&self, [a, b, c, d, e, f]: [usize; 6]) -> Result<()> {
         let work = Work::ProxyRequest(self.request(Awaits::Target, 0), [a, b, c, d, e, f, 0]);
         // SAFETY: the request's buffers stay mapped, as this function requires.
-        self.in_order(|gpu| unsafe { gpu.run(self.queue, work) })
+        self.in_order(|gpu, _| unsafe { gpu.run(self.queue, work) })
     }
 
     /// The header of the team's proxy request `number` for this call.
@@ -107,8 +107,12 @@ impl StreamCall<'_> {
         RequestHeader::of_team(ProxyOp::Collective, awaits, call, [state, number])
     }
 
-    /// Has `enqueue` queue the work of a multi-node team's call, behind the team's earlier calls.
-    pub fn in_order(&self, enqueue: impl FnOnce(&DeviceState) -> Result<()>) -> Result<()> {
+    /// Has `enqueue` queue the work of a multi-node team's call, behind the team's earlier calls. It is
+    /// given the address of a count, if the call must add 1 to that at its end, and may take it to do so.
+    pub fn in_order(
+        &self,
+        enqueue: impl FnOnce(&DeviceState, &mut Option<usize>) -> Result<()>,
+    ) -> Result<()> {
         let (&Self { pe, team, queue, .. }, Linked { gpu, .. }) = (self, self.link()?);
         // Such a team does not use the channels of its pairs.
         let order = (self.state() + abi::STREAM_PAIRS) as u32;
@@ -121,8 +125,9 @@ impl StreamCall<'_> {
                 let work = Work::Store { at: 0, len: 0, words: [0; _] };
                 gpu.start(queue, &LaunchConfig::new(1, 1), Task { work })?;
             }
-            enqueue(gpu)?;
-            stream.map_or(Ok(()), |_| gpu.run(queue, Work::Count(count)))
+            let mut count = stream.map(|_| count);
+            enqueue(gpu, &mut count)?;
+            count.map_or(Ok(()), |count| gpu.run(queue, Work::Count(count)))
         };
         // The other members would wait for this one for ever.
         all().map_err(|error| pe.job.abort_for(&error.on(pe.me)))

@@ -84,22 +84,19 @@ impl<'a> Rails<'a> {
             let offset = k * self.piece;
             (offset, self.piece.min(self.bytes - offset), buffers.slots(k % 2))
         };
+        let kind = if self.is_uncombined { Piece::Uncombined } else { Piece::Combined };
         let header = |number| stream.request(Awaits::Nothing, number);
         // SAFETY: each piece lies within the call's buffers and fits a slot. A slot is filled again only
         // after the stream has waited for its request, and has spread its result.
         unsafe {
             let run = |work| gpu.run(stream.queue, work);
-            // The members compare their arguments while the GPUs are at the first piece.
+            // The proxies compare the members' arguments while the GPUs are at the first piece.
             run(Work::ProxyRequest(header(OPENING), Mode::Opening.encode(call)))?;
             for k in 0..=count {
                 if k < count {
                     let (offset, len, slots) = part(k);
                     let on_rail = self.gather(gpu, offset, len, slots)?;
-                    let mode = Mode::OnRail(match k {
-                        _ if self.is_uncombined => Piece::Uncombined,
-                        0 => Piece::First,
-                        _ => Piece::Later,
-                    });
+                    let mode = Mode::OnRail(kind);
                     // A single piece has nothing to overlap with, and saves a launch by blocking.
                     if count == 1 {
                         let header = stream.request(Awaits::Target, 0);
