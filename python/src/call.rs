@@ -38,6 +38,8 @@ thread_local! {
     static ERROR: Cell<Option<(ErrorCode, String)>> = const { Cell::new(None) };
     /// The exception that a signal handler has raised during the current call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+    /// Set during a call that must not take the GIL.
+    pub static WITHOUT_PYTHON: Cell<bool> = const { Cell::new(false) };
     /// `Some` during a call without the GIL. It holds the time of the last check for signals.
     static SIGNALS_CHECKED: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
 }
@@ -60,20 +62,11 @@ pub extern "C" fn is_interrupted() -> bool {
     answer
 }
 
-/// Writes the innermost `file:line` outside this package to `text`, for a hang report.
+/// Writes the `file:line` of the program's call to `text`, for a hang report.
 pub extern "C" fn locate(text: &mut [u8; 256]) -> usize {
-    let find = |py: Python| {
-        let package = py.import("symheap")?.getattr("__path__")?.get_item(0)?.to_string() + "/";
-        let mut frame = py.import("sys")?.call_method0("_getframe")?;
-        loop {
-            let file = frame.getattr("f_code")?.getattr("co_filename")?.to_string();
-            if !file.starts_with(&package) {
-                return PyResult::Ok(format!("{file}:{}", frame.getattr("f_lineno")?));
-            }
-            frame = frame.getattr("f_back")?;
-        }
-    };
-    let site = Python::try_attach(|py| find(py).ok()).flatten().unwrap_or_default();
+    let find = |py: Python| py.import("symheap._sites")?.call_method0("describe")?.extract();
+    let attached = (!WITHOUT_PYTHON.get()).then(|| Python::try_attach(|py| find(py).ok()));
+    let site: String = attached.flatten().flatten().unwrap_or_default();
     let site = &site.as_bytes()[site.ceil_char_boundary(site.len().saturating_sub(text.len()))..];
     text[..site.len()].copy_from_slice(site);
     site.len()
@@ -92,20 +85,27 @@ pub struct Call<'py> {
     pub awaited: Cell<Option<Stream>>,
 }
 
+/// The site of the call `name`, whose errors become exceptions.
+#[inline(always)]
+pub fn site_of(name: &str) -> Site {
+    let mut site = Site {
+        size: 1,
+        dtype: u32::MAX,
+        op: 0,
+        call: 0,
+        blocks: true,
+        name: [0; _],
+        combine: None,
+        report: Some(report),
+    };
+    site.name[..name.len()].copy_from_slice(name.as_bytes());
+    site
+}
+
 impl<'py> Call<'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, name: &'py str) -> Self {
-        let mut site = Site {
-            size: 1,
-            dtype: u32::MAX,
-            op: 0,
-            call: 0,
-            blocks: true,
-            name: [0; _],
-            combine: None,
-            report: Some(report),
-        };
-        site.name[..name.len()].copy_from_slice(name.as_bytes());
+        let site = site_of(name);
         Self { py, site, name, has_waiting_peers: true, truncates: false, awaited: Cell::new(None) }
     }
 

@@ -119,6 +119,18 @@ fn abort(py: Python, why: &str, status: c_int, on_purpose: bool) -> PyResult<()>
     }
 }
 
+/// Ends the job with a report of its waits, under the headline `why`.
+#[pyfunction]
+fn time_out(py: Python, why: &str) -> PyResult<()> {
+    invoke!((py, "time_out").without_gil(), time_out(ByteSlice::new(why)))
+}
+
+/// For how many seconds a stream-ordered call of this PE has been waiting. It raises if the job has failed.
+#[pyfunction]
+fn longest_stream_wait(py: Python) -> PyResult<f64> {
+    invoke!((py, "longest_stream_wait").with_gil(), longest_stream_wait())
+}
+
 /// If the job has failed, waits until its kernels have exited.
 #[pyfunction]
 fn await_kernels(py: Python) -> PyResult<()> {
@@ -177,5 +189,5 @@ fn agree_launch(py: Python, blocks: usize, most: c_int) -> PyResult<()> {
 
 crate::functions!(
     start start_by_id start_over_tcp ready finalize is_initialized init_status unique_id abort
-    await_kernels note_fork open_gpu device_count synchronize share_of_gpu agree_launch
+    time_out longest_stream_wait await_kernels note_fork open_gpu device_count synchronize share_of_gpu agree_launch
 );

@@ -19,6 +19,7 @@ mod memory;
 mod message;
 mod operand;
 mod order;
+mod pool;
 mod refusal;
 mod rma;
 mod rooted;
@@ -53,6 +54,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
         job::register,
         library::register,
         memory::register,
+        pool::register,
         refusal::register,
         scalar::register,
         order::register,

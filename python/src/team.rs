@@ -78,6 +78,27 @@ fn team_split_2d(
     Ok((row, column))
 }
 
+#[pyfunction]
+fn team_create(py: Python, pes: Vec<c_int>) -> PyResult<Team> {
+    let (call, mut team, pes) = (Call::new(py, "team_create"), -1, &pes);
+    call.outside_capture()?;
+    invoke!(call.collective(), team_create(pes.as_ptr(), pes.len() as c_int, &mut team))
+        .map(|_| team)
+}
+
+#[pyfunction]
+fn team_unique_id(py: Python) -> PyResult<u64> {
+    let (call, mut id) = (Call::new(py, "get_team_unique_id"), 0);
+    invoke!(call.with_gil(), team_get_uniqueid(Some(&mut id))).map(|_| id)
+}
+
+#[pyfunction]
+fn team_init(py: Python, id: u64, contexts: c_int, size: c_int, rank: c_int) -> PyResult<Team> {
+    let (call, mut team) = (Call::new(py, "team_init"), -1);
+    call.outside_capture()?;
+    invoke!(call.collective(), team_init(&mut team, id, contexts, size, rank)).map(|_| team)
+}
+
 /// The `num_contexts` that the team was created with. It does not limit the team's contexts.
 #[pyfunction]
 fn team_num_contexts(py: Python, team: Team) -> PyResult<c_int> {
@@ -161,6 +182,6 @@ fn space_get_caps(py: Python, space: Space) -> PyResult<u64> {
 
 crate::functions!(
     my_pe n_pes team_my_pe team_n_pes team_translate_pe team_split_strided team_split_2d
-    team_num_contexts team_destroy team_create_ctx ctx_get_team mark_session ctx_destroy
+    team_create team_unique_id team_init team_num_contexts team_destroy team_create_ctx ctx_get_team mark_session ctx_destroy
     space_create space_destroy space_get_team space_get_caps
 );

@@ -1,4 +1,7 @@
-"""OpenSHMEM for CPUs and GPUs. Kernels have `symheap.numba` and `symheap.cute`."""
+"""OpenSHMEM for CPUs and GPUs.
+
+PyTorch has `symheap.torch`, and kernels have `symheap.triton`, `symheap.numba` and `symheap.cute`.
+"""
 
 import os as _os
 
@@ -137,7 +140,7 @@ from ._shorthands import (
     wait_until_any_vector,
     wait_until_some_vector,
 )
-from ._teams import team_destroy, team_split_2d, team_split_strided
+from ._teams import team_create, team_destroy, team_split_2d, team_split_strided
 
 __all__ = [
     "AbortedError",
@@ -250,6 +253,7 @@ __all__ = [
     "sync",
     "sync_all",
     "synchronize",
+    "team_create",
     "team_create_ctx",
     "team_destroy",
     "team_my_pe",

@@ -103,10 +103,9 @@ def init(
         _start_among(comm, group)
     else:
         _native.start()
-    _watch_the_exit()
-    _buffer_by_line()
+    guard_the_process()
     try:
-        has_kernels = "symheap.numba" in sys.modules or "symheap.cute" in sys.modules
+        has_kernels = any(f"symheap.{name}" in sys.modules for name in ("numba", "cute", "triton"))
         gpu = device() if callable(device) else device
         if gpu is not None or (has_kernels and _native.device_count()):
             _native.open_gpu(gpu)
@@ -139,14 +138,27 @@ def session(
 
 
 def _start_among(comm: Any, group: Any) -> None:
-    """Every rank makes a unique id and all use rank 0's. An id's first bytes identify its node."""
+    """Every rank makes a unique id, and all use rank 0's."""
+    own = _native.unique_id().hex()
     if comm is not None:
-        pe, ids = comm.Get_rank(), comm.allgather(_native.unique_id())
+        pe, ids = comm.Get_rank(), comm.allgather(own)
     else:
         distributed = sys.modules["torch.distributed"]
-        pe, ids = distributed.get_rank(group), [b""] * distributed.get_world_size(group)
-        distributed.all_gather_object(ids, _native.unique_id(), group)
-    _native.start_by_id(ids[0], pe, len(ids), len({each[:16] for each in ids}))
+        pe, ids = distributed.get_rank(group), [""] * distributed.get_world_size(group)
+        distributed.all_gather_object(ids, own, group)
+    first, nodes = first_and_nodes(ids)
+    _native.start_by_id(bytes.fromhex(first), pe, len(ids), nodes)
+
+
+def first_and_nodes(ids: list[str]) -> tuple[str, int]:
+    """The first of the ranks' unique ids, in hex, and the number of nodes that their bytes name."""
+    return ids[0], len({each[:32] for each in ids})
+
+
+def guard_the_process() -> None:
+    """Makes an uncaught exception end the job, and keeps a crash from losing output."""
+    _watch_the_exit()
+    _buffer_by_line()
 
 
 def _has_job() -> bool:

@@ -1,5 +1,7 @@
 """Making and destroying teams."""
 
+from collections.abc import Sequence
+
 from . import _native
 from ._refusal import collective
 
@@ -18,6 +20,11 @@ def team_split_2d(
     """Collective over `parent`. Returns this PE's row and column teams, for rows of `width`."""
     with collective("team_split_2d", "split", parent):
         return _native.team_split_2d(parent, width, num_contexts)
+
+
+def team_create(pes: Sequence[int]) -> int:
+    """Collective over `pes` alone. Returns the team in which they have this order."""
+    return _native.team_create([*pes])
 
 
 def team_destroy(team: int) -> None:

@@ -57,6 +57,19 @@ static void team_cycle(int i) {
   shmem_team_destroy(row), shmem_team_destroy(column);
 }
 
+/* Each PE makes a team with the next one, while the others are elsewhere. */
+static void pairs(void) {
+  static int got, own;
+  shmem_team_t team;
+  own = me;
+  EACH(first, pes - 1) if (me == first || me == first + 1) {
+    int members[] = {first + 1, first};
+    CHECK(!shmemx_team_create(members, 2, &team) && shmem_team_my_pe(team) == (me == first));
+    CHECK(!shmem_broadcast(team, &got, &own, 1, 0) && got == first + 1);
+    shmem_team_destroy(team);
+  }
+}
+
 static void running_out(void) {
   static shmem_ctx_t contexts[5000];
   shmem_team_t teams[1100];
@@ -102,6 +115,7 @@ int main(int argc, char **argv) {
   CHECK(initialised && *block == previous && provided == SHMEM_THREAD_MULTIPLE && queried == provided);
   CHECK(holds_under(10000));
   if (is_spread()) slower = 5;
+  pairs();
   running_out();
   does_not_leak(team_cycle, 3000);
   shmem_finalize();

@@ -40,6 +40,18 @@ static void written_out() {
   nvshmem_team_get_config(column, &found);
   CHECK(nvshmem_team_my_pe(row) == me % 2 && nvshmem_team_my_pe(column) == me / 2 && found.num_contexts == 5);
 
+  // The PE that makes a team's id need not be a member, and an id can be used again.
+  uint64_t *id = (uint64_t *)nvshmem_malloc(sizeof *id);
+  if (me == 0) CHECK(!nvshmemx_team_get_uniqueid(&config.uniqueid));
+  nvshmem_uint64_p(id, config.uniqueid, me), nvshmem_barrier_all();
+  config.uniqueid = nvshmem_uint64_g(id, 0);
+  for (int round = 0; round < 2 && me > 0; round++) {
+    CHECK(!nvshmemx_team_init(&row, &config, NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID, pes - 1, pes - 1 - me));
+    CHECK(nvshmem_team_my_pe(row) == pes - 1 - me && nvshmem_team_translate_pe(row, 0, NVSHMEM_TEAM_WORLD) == pes - 1);
+    nvshmem_team_destroy(row);
+  }
+  nvshmem_free(id);
+
   uint64_t *signal = (uint64_t *)nvshmem_align(1 << 16, sizeof *signal);
   CHECK(signal && (uintptr_t)signal % (1 << 16) == 0);
   nvshmemx_signal_op(signal, 20 + me, NVSHMEM_SIGNAL_SET, next);

@@ -1,5 +1,6 @@
 """Running jobs with the installed package, and what a test may need."""
 
+import ctypes.util
 import importlib.util
 import os
 import shutil
@@ -21,7 +22,13 @@ HAS_GPU = (
 )
 LAUNCHER = Path(symheap.get_prefix()) / "bin" / "symheap"
 SECONDS = int(os.environ.get("SUITE_SECONDS", 600))
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "FI_TCP_IFACE": "lo", "FI_PROVIDER": "tcp;ofi_rxm"}
 
+needs_fabric = pytest.mark.skipif(not ctypes.util.find_library("fabric"), reason="needs libfabric")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 
@@ -54,7 +61,7 @@ class Outcome:
 
 def start(*command, **variables):
     """With no GPU, the device space is emulated."""
-    env = os.environ | {"SYMHEAP_DEVICE": "cuda" if HAS_GPU else "pretend"} | variables
+    env = os.environ | LOOPBACK | {"SYMHEAP_DEVICE": "cuda" if HAS_GPU else "pretend"} | variables
     # Otherwise each of some 200 processes would compile NumPy's source again.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

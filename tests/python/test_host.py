@@ -14,6 +14,7 @@ from jobs import (
     HAS_GPU,
     PROGRAMS,
     ROOT,
+    TORCHRUN,
     finish,
     job,
     needs,
@@ -99,9 +100,7 @@ def test_mpi4py():
 @needs("torch")
 @pytest.mark.parametrize(("way", "processes"), [("launcher", 3), ("torch", 5)])
 def test_torchrun(way, processes):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"
-    flags = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--nproc-per-node={processes}"
-    of_three(run(*torchrun, *flags, PROGRAMS / "start.py", way, GLOO_SOCKET_IFNAME="lo"))
+    of_three(run(*TORCHRUN, f"--nproc-per-node={processes}", PROGRAMS / "start.py", way))
 
 
 @pytest.fixture(scope="module")

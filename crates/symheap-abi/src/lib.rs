@@ -278,6 +278,8 @@ table! {
     is_running() -> bool;
     finalize();
     abort(ByteSlice, c_int, bool);
+    time_out(ByteSlice);
+    longest_stream_wait() -> f64;
     await_kernels();
     open_gpu(c_int) -> c_int;
     gpu_ordinal() -> c_int;
@@ -307,6 +309,9 @@ table! {
     team_translate_pe(Team, c_int, Team) -> c_int;
     team_split_strided(Team, c_int, c_int, c_int, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
     team_split_2d(Team, c_int, Option<&TeamConfig>, c_long, &mut Team, Option<&TeamConfig>, c_long, &mut Team) -> c_int;
+    team_create(*const c_int, c_int, &mut Team) -> c_int;
+    team_get_uniqueid(Option<&mut u64>) -> c_int;
+    team_init(&mut Team, u64, c_int, c_int, c_int) -> c_int;
     team_get_config(Team, c_long, *mut TeamConfig) -> c_int;
     team_destroy(Team);
     team_create_ctx(Team, c_long, &mut Ctx) -> c_int;

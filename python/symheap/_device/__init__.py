@@ -1,4 +1,4 @@
-"""The device calls, written once for Numba and CuTe DSL on top of the device intrinsics."""
+"""The device calls, written once for Triton, Numba and CuTe DSL on top of the device intrinsics."""
 
 from . import collectives, one_sided, waits
 from .table import CALLS

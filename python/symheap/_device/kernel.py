@@ -137,7 +137,7 @@ class Kernel:
         if isinstance(holds, int):
             if not holds:
                 self.refuse(
-                    f"`{name}` is {'too short' if fault == 'ShortArray' else 'not contiguous'}"
+                    f"`{name}` is {'too short' if fault == 'short_array' else 'not contiguous'}"
                 )
             return
         letters = sum((ord(letter) & 31) << 5 * i for i, letter in enumerate(name))

@@ -1,4 +1,4 @@
-"""The table of device calls, from which Numba and CuTe DSL each generate their functions."""
+"""The table of device calls, from which Triton, Numba and CuTe DSL generate their functions."""
 
 import functools
 import inspect
@@ -32,9 +32,11 @@ class Call:
         except TypeError as error:
             raise TypeError(f"symheap: {self.name}: {error}") from None
 
+    def kernel(self, compiler: Compiler) -> Kernel:
+        return Kernel(compiler, self.name.removesuffix(SCOPES[self.scope]), self.scope)
+
     def emit(self, compiler: Compiler, arguments: dict[str, Any]) -> Any:
-        stem = self.name.removesuffix(SCOPES[self.scope])
-        return self.body(Kernel(compiler, stem, self.scope), **arguments)
+        return self.body(self.kernel(compiler), **arguments)
 
     def label(self, function: Any, module: str) -> Any:
         """Gives `function` this call's name and description."""

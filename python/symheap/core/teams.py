@@ -8,12 +8,25 @@ from symheap._refusal import collective
 
 __all__ = [
     "TeamConfig",
+    "TeamUniqueId",
+    "get_team_unique_id",
     "team_destroy",
     "team_get_config",
+    "team_init",
     "team_split_2d",
     "team_split_strided",
     "team_translate_pe",
 ]
+
+
+@dataclass
+class TeamUniqueId:
+    """The number by which the members of a new team find each other."""
+
+    value: int = 0
+
+    def __index__(self) -> int:
+        return self.value
 
 
 @dataclass
@@ -22,6 +35,8 @@ class TeamConfig:
 
     version: int = 0
     num_contexts: int = 0
+    #: Only `team_init` reads this.
+    uniqueid: int | TeamUniqueId = 0
 
 
 def _named(team: int | None, name: str) -> int | None:
@@ -66,6 +81,25 @@ def team_split_2d(
     for axis, team in ("X", x), ("Y", y):
         _named(team, f"{new_team_name}_{axis}" if new_team_name else f"TEAM_{axis}_{team}")
     return x, y
+
+
+def get_team_unique_id() -> TeamUniqueId:
+    """Makes an id for `team_init`. One PE calls this, and passes the id to the team's members."""
+    return TeamUniqueId(_native.team_unique_id())
+
+
+def team_init(
+    team_config: TeamConfig,
+    config_mask: int,
+    npes: int,
+    pe_idx_in_team: int,
+    new_team_name: str | None = None,
+) -> int:
+    """Collective over the `npes` PEs that pass one `uniqueid`. Adds the new team to `Teams`."""
+    contexts = _num_contexts(team_config, config_mask)
+    team = _native.team_init(int(team_config.uniqueid), contexts, npes, pe_idx_in_team)
+    _named(team, new_team_name or f"TEAM_{team}")
+    return team
 
 
 def team_destroy(team: int | str) -> None:

@@ -33,7 +33,7 @@ fn for_rdma(at: usize, bytes: usize) -> Answer<(File, u64, Gpu)> {
 calls! {
     fn cuMemGetHandleForAddressRange(file: &mut c_int, at: usize, bytes: usize, kind: c_int, flags: u64) {
         context::current()?;
-        rule!(kind == cu::RANGE_DMA_BUF && flags == 0, INVALID_VALUE, "it is no plain dma-buf");
+        rule!((kind, flags) == (cu::RANGE_DMA_BUF, 0), INVALID_VALUE, "it is no plain dma-buf");
         give(file, for_rdma(at, bytes)?.0.into_raw_fd())
     }
 

@@ -283,6 +283,8 @@ pub fn mistake(ctx: &Context, name: &str) -> ProgramResult<()> {
     match name {
         "sizes" if me == 0 => world.send(src.slice(..5), 1),
         "sizes" => world.recv(dst.slice(..6), 0),
+        "roots" => world.broadcast(&dst, &src, me),
+        "lengths" => world.fcollect(dst.slice(..2 + 2 * me), src.slice(..1 + me)),
         "room" => uneven([0, 6]),
         "len" => uneven([[5, 6], [0, 0]][me]),
         _ => world.alltoallv(&dst, &[1 + me, 1], &src, &[1, 1]),

@@ -7,6 +7,7 @@ import pytest
 
 import symheap
 import symheap.core as nvshmem
+from symheap import bindings
 
 WORLD, LIBRARY = nvshmem.Teams.TEAM_WORLD, sys.argv[1]
 make, peer_of, free = {
@@ -82,6 +83,16 @@ assert nvshmem.Teams.ALL == nvshmem.Teams["ALL"] == team and nvshmem.team_my_pe(
 assert nvshmem.Teams.TEAMS_MIN == 7 <= team < nvshmem.Teams.TEAM_INDEX_MAX == 2**31 - 1
 nvshmem.team_destroy("ALL")
 assert "ALL" not in nvshmem.Teams and WORLD in nvshmem.Teams
+symheap.broadcast(WORLD, made := symheap.array([int(nvshmem.get_team_unique_id())]), made, 0)
+config = nvshmem.TeamConfig(uniqueid=int(made.to_numpy()[0]))
+for team in nvshmem.team_init(config, 2, pes, after), symheap.team_create(np.roll(range(pes), 1)):
+    assert (nvshmem.team_my_pe(team), nvshmem.team_translate_pe(team, 0, WORLD)) == (after, pes - 1)
+del made
+assert (bindings.my_pe(), bindings.team_n_pes(team)) == (me, pes)
+bindings.free(0)
+bindings.int32_p(word := bindings.malloc(4), me, after)
+bindings.barrier_all()
+assert bindings.int32_g(word, me) == before
 with pytest.raises(nvshmem.NvshmemInvalid, match="out of range"):
     nvshmem.put(dst, src, stream=stream)
 assert nvshmem.direct.init_status is nvshmem.init_status

@@ -64,6 +64,8 @@ match ACTION:
                 cubin(cases.one_call(call, **arrays))
         with pytest.raises(TypeError, match="symheap: quiet: too many positional arguments"):
             cubin(cases.one_call("s.quiet(1)", a="int32"))
+        with pytest.raises(TypeError, match="symheap: put: missing a required argument: 'pe'"):
+            cubin(cases.one_call("s.put(a, a)", a="int32"))
         print("refused", len(REFUSED))
     case "run":
         with symheap.init() as context:

@@ -31,7 +31,7 @@ def load(case, head, tail=""):
 
 class Numba:
     def __init__(self, case):
-        module = load(case, "import symheap.numba as s")
+        module = load(case, "import symheap.core.device.numba as s")
         self.function, self.threads = getattr(module, case.name), case.threads
 
     def cubin(self, values):
@@ -54,7 +54,7 @@ class Numba:
 
 class Cute:
     def __init__(self, case):
-        head = "import symheap.cute as s\nfrom cutlass import cute\n@cute.kernel"
+        head = "import symheap.core.device.cute as s\nfrom cutlass import cute\n@cute.kernel"
         launch = "{case.name}({names}).launch(grid=(1, 1, 1), block=({case.threads}, 1, 1))"
         self.function = load(
             case, head, f"@cute.jit\ndef launch({{names}}):\n    {launch}\n"

@@ -16,7 +16,9 @@ const FAULTS: [(&str, &str); 4] = [
 
 /// Mistakes on a stream that only the GPUs can see, with the words of each error on one node and
 /// between two.
-pub const MISTAKES: [(&str, [&str; 2]); 4] = [
+pub const MISTAKES: [(&str, [&str; 2]); 6] = [
+    ("mistake_roots", ["called broadcast", "called broadcast"]),
+    ("mistake_lengths", ["called fcollect", "called fcollect"]),
     ("mistake_sizes", ["called sendrecv (2", "sends 20 bytes where PE 1 receives 24"]),
     ("mistake_room", ["48 bytes, and the destination has 40", "12, and the destination has 10"]),
     ("mistake_len", ["44 bytes, and the source has 40", "11, and the source has 10"]),

@@ -9,6 +9,7 @@ pub fn run(ctx: &Context) -> ProgramResult<()> {
     wrap_clears_packets(ctx)?;
     every_strided_split(ctx)?;
     rows_and_columns(ctx)?;
+    made_by_members(ctx)?;
     refusals(ctx)
 }
 
@@ -100,6 +101,27 @@ fn rows_and_columns(ctx: &Context) -> ProgramResult<()> {
                 .wrapping_mul((line.len() as u64).wrapping_pow(rounds - 1))
         };
         assert_eq!(data.to_vec()?, lines.each_ref().map(total));
+    }
+    Ok(())
+}
+
+/// Overlapping teams in orders that no stride gives. The other PEs make no call for them.
+fn made_by_members(ctx: &Context) -> ProgramResult<()> {
+    let (me, all, mut random) = (ctx.my_pe(), ctx.n_pes(), fastrand::Rng::with_seed(1));
+    let lists = Vec::from_iter((0..4).map(|_| {
+        let mut pes = Vec::from_iter(0..all);
+        random.shuffle(&mut pes);
+        pes.split_off(random.usize(..all))
+    }));
+    let create = |pes: &Vec<usize>| pes.contains(&me).then(|| ctx.create_team(pes)).transpose();
+    for (team, pes) in lists.iter().map(create).collect::<Result<Vec<_>, _>>()?.iter().zip(&lists) {
+        check(ctx, team.as_ref(), pes)?;
+    }
+    assert_error(ctx.create_team(&[me, all]), ErrorKind::Invalid, &["out of range"]);
+    assert_error(ctx.create_team(&[me, me]), ErrorKind::Invalid, &["repeat a PE"]);
+    assert_error(ctx.create_team(&[]), ErrorKind::Invalid, &["not among"]);
+    if all > 1 && me < 2 {
+        assert_error(ctx.create_team(&[me, 1 - me]), ErrorKind::Invalid, &["different orders"]);
     }
     Ok(())
 }

@@ -8,6 +8,8 @@ pub fn nvshmem() -> Vec<Family> {
     // These forward to the core's function of the same name and parameters.
     let forwarded = [
         "int nvshmemx_init_status(void)",
+        "int nvshmemx_team_get_uniqueid(uint64_t *uniqueid)",
+        "int nvshmemi_team_init(shmem_team_t *team, uint64_t id, int contexts, int npes, int rank)",
         "int nvshmemi_make_id(void *id)",
         "int nvshmemi_share_of_gpu(int blocks)",
         "int nvshmemi_agree_launch(size_t blocks, int most, int refusal)",

@@ -19,6 +19,7 @@ pub fn untyped() -> Vec<Family> {
         "int shmem_team_split_2d(shmem_team_t parent_team, int xrange, \
          const shmem_team_config_t *xaxis_config, long xaxis_mask, shmem_team_t *xaxis_team, \
          const shmem_team_config_t *yaxis_config, long yaxis_mask, shmem_team_t *yaxis_team)",
+        "int shmemx_team_create(const int *pes, int npes, shmem_team_t *team)",
         "int shmem_team_create_ctx(shmem_team_t team, long options, shmem_ctx_t *ctx)",
         "void shmem_ctx_destroy(shmem_ctx_t ctx)",
         "int shmem_ctx_get_team(shmem_ctx_t ctx, shmem_team_t *team)",

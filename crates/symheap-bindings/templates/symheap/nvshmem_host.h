@@ -53,6 +53,11 @@ SYMHEAP_HOST_INLINE int nvshmem_team_split_2d(nvshmem_team_t parent, int xrange,
                                 y_config ? &y_config->num_contexts : NULL, y_mask, y_team);
 }
 
+SYMHEAP_HOST_INLINE int nvshmemx_team_init(nvshmem_team_t *team, nvshmem_team_config_t *config, long mask, int npes, int rank) {
+  if (!team || !config) return NVSHMEMX_ERROR_INVALID_VALUE;
+  return nvshmemi_team_init(team, config->uniqueid, mask & NVSHMEM_TEAM_CONFIG_MASK_NUM_CONTEXTS ? config->num_contexts : 0, npes, rank);
+}
+
 SYMHEAP_HOST_INLINE void nvshmem_team_get_config(nvshmem_team_t team, nvshmem_team_config_t *config) {
   nvshmemi_team_get_config(team, NVSHMEM_TEAM_CONFIG_MASK_NUM_CONTEXTS, config ? &config->num_contexts : NULL);
 }

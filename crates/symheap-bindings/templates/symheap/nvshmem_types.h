@@ -53,12 +53,15 @@ typedef enum {
 /* Programs may pass these structures uninitialized. This version value shows that an initializer was used. */
 #define SYMHEAP_INITIALISED 0x53480001
 
+typedef uint64_t nvshmemx_team_uniqueid_t;
 typedef struct {
   int version, num_contexts;
-  char reserved[56];
+  nvshmemx_team_uniqueid_t uniqueid;
+  char reserved[48];
 } nvshmem_team_config_t;
-#define NVSHMEM_TEAM_CONFIG_INITIALIZER {SYMHEAP_INITIALISED, -1, {0}}
+#define NVSHMEM_TEAM_CONFIG_INITIALIZER {SYMHEAP_INITIALISED, -1, 0, {0}}
 #define NVSHMEM_TEAM_CONFIG_MASK_NUM_CONTEXTS 1L
+#define NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID 2L
 
 typedef struct {
   int version;

@@ -3,12 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use symheap_abi::{Bootstrap, ByteSlice, FunctionTable, Id, LAYOUT, Locate, TEAM_WORLD};
-use symheap_core::Result;
 use symheap_core::bootstrap::id::UniqueId;
 use symheap_core::bootstrap::rendezvous::Rendezvous;
 use symheap_core::bootstrap::tcp::Tcp;
 use symheap_core::gpu::cuda::choose_gpu;
 use symheap_core::job::{Failure, INTERRUPT};
+use symheap_core::{Result, hang};
 
 use super::{
     allocation_ref, amo, collective, context, memory, nvshmem, refusal, rma, setup, space, stream,
@@ -34,6 +34,8 @@ extern "C" fn symheap_core() -> &'static FunctionTable<Site> {
         is_running,
         finalize: setup::symheap_finalize,
         abort,
+        time_out,
+        longest_stream_wait,
         await_kernels,
         open_gpu,
         gpu_ordinal,
@@ -62,6 +64,9 @@ extern "C" fn symheap_core() -> &'static FunctionTable<Site> {
         team_translate_pe: team::symheap_team_translate_pe,
         team_split_strided: team::symheap_team_split_strided,
         team_split_2d: team::symheap_team_split_2d,
+        team_create: team::symheap_team_create,
+        team_get_uniqueid: team::symheap_team_get_uniqueid,
+        team_init: team::symheap_team_init,
         team_get_config: team::symheap_team_get_config,
         team_destroy: team::symheap_team_destroy,
         team_create_ctx: context::symheap_team_create_ctx,
@@ -163,6 +168,20 @@ extern "C" fn abort(_: &Site, why: ByteSlice, status: c_int, on_purpose: bool) {
     if let Some(Runtime { pe, .. }) = Runtime::get() {
         pe.job.abort(Failure { pe: pe.me, message: why.string(), status, on_purpose });
     }
+}
+
+/// Ends the job with a report of its waits, under the headline `why`.
+extern "C" fn time_out(_: &Site, why: ByteSlice) {
+    if let Some(Runtime { pe, .. }) = Runtime::get() {
+        hang::time_out(&pe.job, pe.me, &why.string());
+    }
+}
+
+/// In seconds. It is an error if the job has failed.
+extern "C" fn longest_stream_wait(site: &Site) -> f64 {
+    site.run_untraced(|Runtime { pe, .. }| {
+        pe.job.check().map(|()| hang::longest_stream_wait(&pe.job, pe.me))
+    })
 }
 
 extern "C" fn await_kernels(_: &Site) {

@@ -44,6 +44,24 @@ impl Runtime {
         }
         Ok(status)
     }
+
+    /// Stores the handle of a team that its members have `made` alone, or `SHMEM_TEAM_INVALID`. Returns
+    /// C's status.
+    fn adopt_team(
+        &self,
+        site: &Site,
+        made: Result<Arc<TeamState>>,
+        contexts: c_int,
+        handle: &mut Team,
+    ) -> Result<c_int> {
+        *handle = TEAM_INVALID;
+        match made {
+            Ok(team) => *handle = self.add_team(team, contexts, None)?,
+            Err(error) if site.passes_on(&error) => return Err(error),
+            Err(error) => site.warn(self, &error),
+        }
+        Ok((*handle == TEAM_INVALID).into())
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -132,6 +150,48 @@ pub extern "C" fn symheap_team_split_2d(
         runtime.split(site, parent, outputs, |parent| {
             Ok(runtime.pe.split_2d(parent, width as isize)?.map(Some))
         })
+    })
+}
+
+/// `shmemx_team_create`.
+///
+/// # Safety
+/// `pes` is null or points at `count` PE numbers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn symheap_team_create(
+    site: &Site,
+    pes: *const c_int,
+    count: c_int,
+    team: &mut Team,
+) -> c_int {
+    site.run(|runtime| {
+        let count = if pes.is_null() { 0 } else { count.max(0) as usize };
+        // SAFETY: the list has `count` numbers, as this function requires.
+        let pes = Vec::from_iter((0..count).map(|rank| unsafe { *pes.add(rank) } as usize));
+        runtime.adopt_team(site, runtime.pe.create_team(&pes), 0, team)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn symheap_team_get_uniqueid(site: &Site, id: Option<&mut u64>) -> c_int {
+    site.run(|runtime| {
+        *id.ok_or_else(|| invalid("the address of the id is NULL"))? = runtime.pe.new_team_id()?;
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn symheap_team_init(
+    site: &Site,
+    team: &mut Team,
+    id: u64,
+    contexts: c_int,
+    size: c_int,
+    rank: c_int,
+) -> c_int {
+    site.run(|runtime| {
+        let made = runtime.pe.create_team_by_id(id, size as usize, rank as usize);
+        runtime.adopt_team(site, made, contexts, team)
     })
 }
 

@@ -6,6 +6,7 @@ mod node;
 mod output;
 pub mod processes;
 mod program;
+mod pytorch;
 mod signals;
 
 use std::ffi::OsStr;
@@ -99,12 +100,19 @@ pub fn main(options: &Options) -> Result<u8> {
     let pes = servers
         .iter()
         .flat_map(|server| server.job().local_pes().iter().map(move |&pe| (server, pe)));
+    let master = pytorch::master(options.node.server().filter(|_| node.is_some()).as_deref());
     let programs = options.programs().flat_map(|program| std::iter::repeat_n(program, program.pes));
     for (local_rank, ((server, pe), program)) in pes.zip(programs).enumerate() {
         let mut command =
             program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(local_rank).copied());
         let input = if pe == 0 { Stdio::inherit() } else { Stdio::null() };
         command.envs(server.environment(pe)).stdin(input);
+        let ranks = pytorch::ranks([pe, server.job().pes()], [local_rank, count]);
+        for (name, value) in ranks.chain(master.iter().cloned()) {
+            if program.variables().all(|(given, _)| given != name) {
+                command.env(name, value);
+            }
+        }
         let mut start = || {
             let _marker = server.marker(pe)?;
             command.stdout(outputs.open(pe, false)?).stderr(outputs.open(pe, true)?).spawn()

@@ -19,6 +19,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// The `HOST:PORT` at which node 0 listens, if one is given.
+    pub fn server(&self) -> Option<String> {
+        self.server.clone().or_else(|| std::env::var("SYMHEAP_SERVER").ok())
+    }
+
     /// Returns `None` for a job on this node alone. Options that are not given come from the environment.
     pub fn rendezvous(&self) -> Result<Option<Rendezvous>> {
         let is_asked_for = self.nodes.is_some() || self.node_id.is_some() || self.server.is_some();

@@ -9,7 +9,7 @@ use super::kernel_waits;
 use crate::base::members::PeSet;
 use crate::base::predefined::{Predefined, predefined_at};
 use crate::base::system::{SECOND, now};
-use crate::job::{ADDRESS, Job};
+use crate::job::{ADDRESS, Failure, Job};
 
 /// One wait, of a thread or of a kernel.
 #[derive(Serialize, Deserialize)]
@@ -109,6 +109,17 @@ pub fn render(headline: &str, groups: impl IntoIterator<Item = Group>) -> String
         }
     }
     report
+}
+
+/// For how many seconds the longest wait of a stream-ordered call of `pe` has lasted.
+pub fn longest_stream_wait(job: &Job, pe: usize) -> f64 {
+    let waits = kernel_waits::activities(job, pe).filter(|wait| wait.call.ends_with("a stream"));
+    waits.map(|wait| wait.seconds()).fold(0.0, f64::max)
+}
+
+/// Ends the job with a report of this node's waits, because a front end's time limit on `pe` has passed.
+pub fn time_out(job: &Job, pe: usize, headline: &str) {
+    job.abort(Failure::new(pe, render(headline, groups(job))));
 }
 
 /// Lists PEs in a message, such as `PE 0, PE 2 and PE 4 to PE 63`.

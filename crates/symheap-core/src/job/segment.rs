@@ -24,6 +24,9 @@ pub const ALWAYS_MAPPED: usize = 2 << 20;
 pub const ACTIVE_SETS: usize = 8 << 20;
 /// The number of mailboxes in that table.
 pub const MAX_ACTIVE_SETS: usize = 1 << 16;
+/// The tables in which the members of new teams find each other. PEs on other nodes may access a segment
+/// from here on.
+pub const DIRECTORY: usize = GLOBALS - (2 << 20);
 /// A C program's global variables, and after them the heap.
 pub const GLOBALS: usize = 256 << 20;
 
@@ -36,4 +39,4 @@ pub const fn team(index: usize) -> usize {
 
 const _: () = assert!(INBOX + size_of::<Inbox>() <= KERNEL_BYTES);
 const _: () = assert!(team(3 * MAX_TEAMS - 1) < ACTIVE_SETS - (1 << 20));
-const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * MAILBOX_BYTES <= GLOBALS);
+const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * MAILBOX_BYTES <= DIRECTORY);

@@ -41,7 +41,7 @@ unsafe impl Handler for HostHeaps {
     fn serve(&self, request: &Request, open: &mut Range<usize>, respond: Respond) -> Result<()> {
         let &Request { address, action, .. } = request;
         let (offset, [bytes, align]) = (address.offset(), action.extent());
-        if offset < segment::GLOBALS
+        if offset < segment::DIRECTORY
             || offset + bytes > 1 << self.job.segment_shift()
             || offset % align != 0
         {

@@ -67,6 +67,27 @@ pub enum Owner {
     Team(usize),
     /// An active set, by its key.
     ActiveSet(u64),
+    /// The PEs that are creating a team alone, by the key of their set.
+    NewTeam(u64),
+}
+
+impl Owner {
+    /// The tag of its channel's messages between nodes.
+    pub(crate) fn tag(self) -> u64 {
+        match self {
+            Self::Team(state) => state as u64,
+            Self::ActiveSet(key) | Self::NewTeam(key) => key,
+        }
+    }
+
+    /// Its name in messages, given its `members`.
+    pub(crate) fn name(self, members: &PeSet) -> String {
+        match self {
+            Self::Team(state) => name_team(state % MAX_TEAMS, members),
+            Self::ActiveSet(_) => format!("the active set ({})", name_pes(members)),
+            Self::NewTeam(_) => format!("the new team ({})", name_pes(members)),
+        }
+    }
 }
 
 /// What a team's message between nodes is for, if it is not part of a step.
@@ -163,10 +184,7 @@ impl Channel {
 
     /// The tag of the channel's messages between nodes.
     pub(crate) fn tag(&self) -> u64 {
-        match self.owner {
-            Owner::Team(state) => state as u64,
-            Owner::ActiveSet(key) => key,
-        }
+        self.owner.tag()
     }
 
     /// The tag of those of one `kind`. An active set's key has bits below these that no team's tag has.
@@ -189,11 +207,8 @@ impl Channel {
     /// Describes `call` waiting for the PEs `missing`. `whom` is appended to name others that they
     /// stand for.
     pub(crate) fn wait_for(&self, call: Call, missing: PeSet, whom: &str) -> Wait {
-        let set = self.whole.set();
-        let (name, is_hosts) = match self.owner {
-            Owner::Team(state) => (name_team(state % MAX_TEAMS, set), state < MAX_TEAMS),
-            Owner::ActiveSet(_) => (format!("the active set ({})", name_pes(set)), true),
-        };
+        let name = self.owner.name(self.whole.set());
+        let is_hosts = !matches!(self.owner, Owner::Team(MAX_TEAMS..));
         let text = format!("{} of {name} waits for {}{whom}", call.name(), name_pes(&missing));
         let needs = if is_hosts { Needs::All(missing) } else { Needs::Anyone };
         Wait::new(if call == Call::Init { Needs::Outside } else { needs }, text)

@@ -7,7 +7,7 @@ mod inter_node;
 mod stream_use;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use channel::Tag;
@@ -199,12 +199,14 @@ pub struct Teams {
     /// The team of all PEs.
     pub world: Arc<TeamState>,
     pub(crate) predefined: [OnceLock<Option<Arc<TeamState>>>; RESERVED],
-    /// The channels of active sets, by key. None is ever removed.
+    /// The channels of active sets and of new teams' members, by key. None is ever removed.
     pub(crate) active_sets: Mutex<BTreeMap<u64, Arc<(u64, Channel)>>>,
     /// A cache of `active_sets` that needs no lock, indexed by a hash of the key.
     pub(crate) recent_sets: [AtomicPtr<(u64, Channel)>; 64],
     pub(crate) numbers: Arc<TeamTable>,
     pub(crate) comparisons: Comparisons,
+    /// The number of unique ids for teams that this PE has made.
+    pub(crate) ids: AtomicU32,
 }
 
 impl Teams {
@@ -232,6 +234,7 @@ impl Teams {
             recent_sets: [const { AtomicPtr::new(std::ptr::null_mut()) }; _],
             numbers,
             comparisons: Comparisons::default(),
+            ids: 0.into(),
         }
     }
 

@@ -74,6 +74,14 @@ impl Context {
         self.pe.predefined(which).map(|team| Team::new(&self.pe, team))
     }
 
+    /// Collective over `pes` alone. Creates the team in which they have this order, like
+    /// `MPI_Comm_create_group`. It waits for this PE's streams.
+    #[track_caller]
+    pub fn create_team(&self, pes: &[usize]) -> Result<Team> {
+        let team = self.pe.call("create_team", || self.pe.create_team(pes))?;
+        Ok(Team::new(&self.pe, &team))
+    }
+
     /// The GPU, real or emulated, that this PE's kernels run on.
     #[track_caller]
     pub fn gpu(&self) -> Result<&Gpu> {

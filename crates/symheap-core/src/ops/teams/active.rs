@@ -56,18 +56,24 @@ impl Pe {
                 self.job.pes()
             );
         };
-        let known = lock(&self.teams.active_sets).get(&key).cloned();
-        let entry = Arc::as_ptr(&known.map_or_else(|| self.open_set(key, members), Ok)?);
-        recent.store(entry.cast_mut(), Ordering::Release);
+        let pes = members.pes();
+        ensure!(pes.contains(&self.me), Invalid, "it is not in the active set {pes:?}");
+        let entry = self.set_channel(Owner::ActiveSet(key), &members)?;
+        recent.store(std::ptr::from_ref(entry).cast_mut(), Ordering::Release);
+        Ok(&entry.1)
+    }
+
+    /// Returns the key and the channel of `owner`, which is no team. Its first use waits for the `members`.
+    pub(super) fn set_channel(&self, owner: Owner, members: &Members) -> Result<&(u64, Channel)> {
+        let known = lock(&self.teams.active_sets).get(&owner.tag()).cloned();
+        let entry = known.map_or_else(|| self.open_set(owner, members), Ok)?;
         // SAFETY: the entry is in `active_sets`, from which nothing is removed.
-        Ok(&unsafe { &*entry }.1)
+        Ok(unsafe { &*Arc::as_ptr(&entry) })
     }
 
     #[cold]
-    fn open_set(&self, key: u64, members: Members) -> Result<Arc<(u64, Channel)>> {
-        let pes = members.pes();
-        ensure!(pes.contains(&self.me), Invalid, "it is not in the active set {pes:?}");
-        let home = hash(key);
+    fn open_set(&self, owner: Owner, members: &Members) -> Result<Arc<(u64, Channel)>> {
+        let (key, home, name) = (owner.tag(), hash(owner.tag()), || owner.name(members.set()));
         // Linear probing: finds the first mailbox from `home` on that is unused or has the key.
         let probe = |pe| -> Result<&Mailbox> {
             let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
@@ -99,9 +105,7 @@ impl Pe {
             let ready = || {
                 let (left, mailbox) = (self.job.state(pe) != State::Joined, probe(pe)?);
                 match mailbox.label.load(Ordering::Acquire) == key {
-                    false if left => {
-                        Err(self.job.abort(self.job.left_early(pe, self.me, "an active set")))
-                    }
+                    false if left => Err(self.job.abort(self.job.left_early(pe, self.me, &name()))),
                     found => Ok(found.then_some(std::ptr::from_ref(mailbox) as usize)),
                 }
             };
@@ -112,15 +116,15 @@ impl Pe {
                             .is_ok_and(|mailbox| mailbox.label.load(Ordering::Acquire) != key)
                 };
                 let missing = members.set().iter().filter(is_missing).collect();
-                let [all, late] = [members.set(), &missing].map(name_pes);
-                let text = format!(
-                    "the first call on the active set ({all}) with this pSync waits for {late}"
-                );
+                let array =
+                    if matches!(owner, Owner::ActiveSet(_)) { " with this pSync" } else { "" };
+                let text =
+                    format!("the first call on {}{array} waits for {}", name(), name_pes(&missing));
                 Ok(Wait::new(Needs::All(missing), text))
             };
             self.job.wait(self.me, ready, describe)
         };
-        let (net, owner) = (self.net.as_ref(), Owner::ActiveSet(key));
+        let net = self.net.as_ref();
         // SAFETY: the channel is used through this PE only, which keeps the window.
         let channel =
             unsafe { Channel::new(&self.job, net, members.clone(), self.me, owner, find) }?;

@@ -1,4 +1,5 @@
-//! Creating teams: by splitting, and for active sets.
+//! Creating teams: by splitting, by their members alone, and for active sets.
 
 mod active;
+mod create;
 mod split;

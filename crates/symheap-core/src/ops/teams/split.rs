@@ -12,7 +12,7 @@ use crate::heap::GRANULE;
 use crate::job::segment;
 use crate::pe::Pe;
 use crate::team::channel::Mailbox;
-use crate::team::{RESERVED, TeamState, Use};
+use crate::team::{Channel, RESERVED, TeamState, Use};
 use crate::{Error, Result, ensure, error, lock};
 
 /// A split is collective over `parent`, waits for this PE's streams, and fails on all members or on
@@ -26,7 +26,7 @@ impl Pe {
         parent: &TeamState,
         request: [isize; 3],
     ) -> Result<Option<Arc<TeamState>>> {
-        let all = self.gather_requests(parent, request)?;
+        let all = self.gather_requests(&parent.channel, request)?;
         let name = |&[start, stride, size]: &[isize; 3]| {
             format!("(start {start}, stride {stride}, size {size})")
         };
@@ -36,37 +36,46 @@ impl Pe {
                 let named = ranks.strided(start, stride, size)?;
                 let other = named.pes().iter().find(|&&rank| all[rank] != *asked);
                 if let Some(&other) = other {
-                    return Err(disagreement(parent, [asker, other], |rank| name(&all[rank])));
+                    return Err(disagreement(&parent.channel, [asker, other], |rank| {
+                        name(&all[rank])
+                    }));
                 }
             }
         }
         let [start, stride, size] = request;
-        self.split(parent, parent.members().strided(start, stride, size)?)
+        self.split(
+            &parent.channel,
+            parent.on_device,
+            parent.members().strided(start, stride, size)?,
+        )
     }
 
     /// Lays `parent` out in rows of `width`, and returns this PE's row and column.
     pub fn split_2d(&self, parent: &TeamState, width: isize) -> Result<[Arc<TeamState>; 2]> {
-        let all = self.gather_requests(parent, [width])?;
+        let all = self.gather_requests(&parent.channel, [width])?;
         if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
-            return Err(disagreement(parent, [0, other], |rank| {
+            return Err(disagreement(&parent.channel, [0, other], |rank| {
                 format!("rows of {}", all[rank][0])
             }));
         }
         let [row, column] = parent.members().lines(parent.channel.rank, width)?;
         let make = |members| {
-            Result::<_>::Ok(self.split(parent, members)?.expect("a PE is in its row and column"))
+            Result::<_>::Ok(
+                self.split(&parent.channel, parent.on_device, members)?
+                    .expect("a PE is in its row and column"),
+            )
         };
         Ok([make(row)?, make(column)?])
     }
 
     /// Gathers every member's arguments. Afterwards, teams that any member dropped before the call
     /// are seen to be dropped.
-    fn gather_requests<const N: usize>(
+    pub(super) fn gather_requests<const N: usize>(
         &self,
-        parent: &TeamState,
+        parent: &Channel,
         request: [isize; N],
     ) -> Result<Vec<[isize; N]>> {
-        let mut exchange = parent.channel.enter();
+        let mut exchange = parent.enter();
         // NVSHMEM synchronises the device here, and programs in C and Python count on that.
         let waited = self.synchronize().and_then(|()| match self.process.plan.follows_caller() {
             true => self.wait_for_gpu(),
@@ -82,9 +91,14 @@ impl Pe {
     }
 
     /// Creates disjoint teams that share one team number. This PE joins the team of `members` if it
-    /// is in it.
-    fn split(&self, parent: &TeamState, members: Members) -> Result<Option<Arc<TeamState>>> {
-        let (numbers, mut exchange) = (&self.teams.numbers, parent.channel.enter());
+    /// is in it. They allocate in the device space if `on_device`.
+    pub(super) fn split(
+        &self,
+        parent: &Channel,
+        on_device: bool,
+        members: Members,
+    ) -> Result<Option<Arc<TeamState>>> {
+        let (numbers, mut exchange) = (&self.teams.numbers, parent.enter());
         let is_member = members.set().contains(self.me);
         let mut attempt = 0;
         let (index, serial) = loop {
@@ -103,7 +117,7 @@ impl Pe {
                 Limit,
                 "too many teams: the PEs can have {MOST} at once, so drop one"
             );
-            let hash = mix([parent.index as u64, attempt as u64]) >> 40;
+            let hash = mix([parent.tag(), attempt as u64]) >> 40;
             let index = free[hash as usize % free.len()];
             // Another thread of a member may be taking the same number from another parent.
             let ours = is_member && {
@@ -121,7 +135,7 @@ impl Pe {
         };
         numbers.serial.fetch_max(serial, Ordering::Relaxed);
         let prepared = if is_member { self.prepare_state(&members, index) } else { Ok(false) };
-        let team = numbers.team(members, index, serial, parent.on_device);
+        let team = numbers.team(members, index, serial, on_device);
         let is_linked = exchange.agree(Call::Split, prepared)?;
         let connected = team.as_ref().map_or(Ok(()), |team| self.connect_state(team, is_linked));
         exchange.agree(Call::Split, connected.map(|()| team))
@@ -156,14 +170,10 @@ impl Pe {
 }
 
 /// Builds the error for two `ranks` of `parent` that disagree. `name` describes a rank's arguments.
-fn disagreement(
-    parent: &TeamState,
-    mut ranks: [usize; 2],
-    name: impl Fn(usize) -> String,
-) -> Error {
+fn disagreement(parent: &Channel, mut ranks: [usize; 2], name: impl Fn(usize) -> String) -> Error {
     ranks.sort_unstable();
     let ([first, other], [ours, theirs]) =
-        (ranks.map(|rank| parent.members().pes()[rank]), ranks.map(name));
+        (ranks.map(|rank| parent.members.pes()[rank]), ranks.map(name));
     let both = format!("{ours} and {theirs}");
     error!(Invalid, "PE {first} and PE {other} split a team with different arguments: {both}")
 }
