@@ -1,4 +1,4 @@
-"""Two rows of gpu_bench.cu, from Numba and from CuTe DSL, and the time that each takes to compile.
+"""Two rows of gpu_bench.cu, from Numba, CuTe DSL or Triton, and the time that each takes to compile.
 
 symheap run -n 8 python bench/python_kernels.py numba
 """
@@ -70,6 +70,33 @@ def in_cute(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, La
     }
 
 
+def in_triton(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, Launch]:
+    import torch
+    import triton
+    import triton.language as tl
+
+    import symheap.triton as shmem
+
+    @triton.jit(do_not_specialize=["count", "iters"])
+    def kernel(reduces: tl.constexpr, dst: Any, src: Any, count: Any, iters: Any) -> None:
+        for _ in range(iters):
+            if reduces:
+                shmem.reduce(shmem.TEAM_WORLD, dst, src, count, "sum")
+            else:
+                shmem.barrier_all()
+
+    tensors = torch.from_dlpack(dst), torch.from_dlpack(src)
+
+    def launch(reduces: bool, iters: int) -> None:
+        with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+            kernel[(1,)](reduces, *tensors, len(src), iters, num_warps=BLOCK // 32)
+
+    return {
+        "reduce_block_16B": functools.partial(launch, True),
+        "barrier_block": functools.partial(launch, False),
+    }
+
+
 def checked(result: Any) -> Any:
     status, *values = result
     assert status == driver.CUresult.CUDA_SUCCESS, status
@@ -97,7 +124,8 @@ def main(job: symheap.Context, language: str) -> None:
     src = symheap.array(np.arange(4) + job.my_pe, "float32", space="device")
     dst = symheap.zeros(4, space="device")
     stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    for name, launch in {"numba": in_numba, "cute": in_cute}[language](stream, dst, src).items():
+    launches = {"numba": in_numba, "cute": in_cute, "triton": in_triton}[language]
+    for name, launch in launches(stream, dst, src).items():
         began = time.perf_counter()
         launch(0)
         seconds = time.perf_counter() - began

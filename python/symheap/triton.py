@@ -139,7 +139,7 @@ def _argument(value: Any, size: Word) -> Any:
 
 def _builtin(name: str, call: Call) -> Any:
     """Wraps the block's form of a call, or else has one thread make it."""
-    parameters = [p for p in call.signature.parameters.values() if p.name != "ctx"]
+    parameters = [*call.signature.parameters.values()]
     arrays = [i for i, parameter in enumerate(parameters) if parameter.name in _ARRAYS]
     counted = _COUNTED.get(name.removesuffix("_nbi"), ())
     if "ivars" in call.signature.parameters:

@@ -30,5 +30,13 @@ def test_kernels(name):
 
 
 @needs("torch")
-def test_train():
-    job(4, EXAMPLES / "train.py").succeeded().said("matches")
+@pytest.mark.parametrize("name", ["train", "transformer"])
+def test_training(name):
+    job(4, EXAMPLES / f"{name}.py").succeeded().said("matches")
+
+
+@needs_gpu
+@needs("triton")
+@pytest.mark.parametrize("name", ["triton_all_gather_gemm", "triton_all_reduce_norm"])
+def test_triton(name):
+    job(4, EXAMPLES / f"{name}.py").succeeded().said_times(4, "is right")

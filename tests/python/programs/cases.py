@@ -255,17 +255,21 @@ SAMPLES = {
 }
 
 
-def every(sample):
-    """The cases of a sample, which runs each turn at one scope, or with "all" every case."""
+def every(sample, only=None):
+    """The cases of a sample, which runs each turn at one scope, or with "all" every case.
+
+    If a scope is the `only` one, every turn has it.
+    """
+    scopes = SCOPES if only is None else [only]
     turns, integers = (range(12), INTEGERS) if sample == "all" else SAMPLES[sample]
-    cases = [others(), *map(barriers, SCOPES), *map(atomics, FLOATS)]
+    cases = [others(), *map(barriers, scopes), *map(atomics, FLOATS)]
     cases += [atomics(dtype) for dtype in INTEGERS[4:] if dtype in integers]
     cases += [waits(dtype) for dtype in INTEGERS[2:] if dtype in integers]
     return cases + [
         movement(turn, scope)
         for turn in turns
-        for i, scope in enumerate(SCOPES)
-        if sample == "all" or turn // 2 % 3 == i
+        for i, scope in enumerate(scopes)
+        if sample == "all" or turn // 2 % len(scopes) == i
     ]
 
 

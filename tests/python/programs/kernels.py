@@ -3,9 +3,8 @@
 import sys
 
 import cases
-import numpy as np
 import pytest
-from languages import LANGUAGES
+from languages import LANGUAGES, check, handles
 
 import symheap
 
@@ -34,23 +33,6 @@ def cubin(case):
     return Kernel(case).cubin([start for start, _ in case.arrays(0, 2, 0).values()])
 
 
-def run(case, handles):
-    launch = None
-    for round in 0, 1:
-        arrays = case.arrays(me, pes, round)
-        if "handles" in arrays:
-            arrays["handles"] = handles, handles
-        symmetric = [symheap.array(start, space="device") for start, _ in arrays.values()]
-        launch = launch or Kernel(case).load(symmetric)
-        symheap.barrier_all()
-        launch(*symmetric)
-        symheap.synchronize()
-        symheap.barrier_all()
-        for (name, (_, end)), got in zip(arrays.items(), symmetric, strict=True):
-            where = f"{name} of {case.name} on PE {me}"
-            np.testing.assert_array_equal(got.to_numpy().astype("float64"), end, where)
-
-
 match ACTION:
     case "compile":
         sample, part, parts = sys.argv[3:]
@@ -69,12 +51,9 @@ match ACTION:
         print("refused", len(REFUSED))
     case "run":
         with symheap.init() as context:
-            me, pes = context.my_pe, context.n_pes
-            team = symheap.team_split_strided(symheap.Teams.TEAM_WORLD, pes - 1, -1, pes)
-            handles = np.array([team, symheap.team_create_ctx(team)])
-            for case in cases.every(str(pes)):
-                run(case, handles)
-                print("checked", case.name, flush=True)
+            own = handles()
+            for case in cases.every(str(context.n_pes)):
+                check(case, Kernel(case), own)
     case "fail":
         with symheap.init() as context:
             case = cases.one_call(f"if me == 1:\n    {sys.argv[3]}\ns.barrier_all()", a="int32")

@@ -1,9 +1,11 @@
-"""Turning a case into a kernel of Numba or of CuTe DSL."""
+"""Turning a case into a kernel of Numba or of CuTe DSL, and checking its results."""
 
 import importlib.util
 import tempfile
 import textwrap
 from pathlib import Path
+
+import numpy as np
 
 import symheap
 
@@ -85,3 +87,28 @@ class Cute:
 
 
 LANGUAGES = {"numba": Numba, "cute": Cute}
+
+
+def handles():
+    """A team of all PEs in reverse order, and its context."""
+    pes = symheap.n_pes()
+    team = symheap.team_split_strided(symheap.Teams.TEAM_WORLD, pes - 1, -1, pes)
+    return np.array([team, symheap.team_create_ctx(team)])
+
+
+def check(case, kernel, handles):
+    launch, me = None, symheap.my_pe()
+    for round in 0, 1:
+        arrays = case.arrays(me, symheap.n_pes(), round)
+        if "handles" in arrays:
+            arrays["handles"] = handles, handles
+        symmetric = [symheap.array(start, space="device") for start, _ in arrays.values()]
+        launch = launch or kernel.load(symmetric)
+        symheap.barrier_all()
+        launch(*symmetric)
+        symheap.synchronize()
+        symheap.barrier_all()
+        for (name, (_, end)), got in zip(arrays.items(), symmetric, strict=True):
+            where = f"{name} of {case.name} on PE {me}"
+            np.testing.assert_array_equal(got.to_numpy().astype("float64"), end, where)
+    print("checked", case.name, flush=True)
