@@ -78,7 +78,9 @@ def in_triton(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, 
     import symheap.triton as shmem
 
     @triton.jit(do_not_specialize=["count", "iters"])
-    def kernel(reduces: tl.constexpr, dst: Any, src: Any, count: Any, iters: Any) -> None:
+    def kernel(
+        reduces: tl.constexpr, dst: tl.tensor, src: tl.tensor, count: tl.int64, iters: tl.int32
+    ) -> None:
         for _ in range(iters):
             if reduces:
                 shmem.reduce(shmem.TEAM_WORLD, dst, src, count, "sum")

@@ -6,7 +6,6 @@ it reads. PE 0 prints the time, beside that of an all-gather followed by the sam
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -21,7 +20,15 @@ ROWS, K, N, TILE = 2048, 4096, 512, 128
 
 @triton.jit
 def gemm(
-    c: Any, a: Any, b: Any, arrived: Any, step: Any, rows: Any, k: Any, n: Any, tile: tl.constexpr
+    c: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    arrived: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    n: tl.tensor,
+    tile: tl.constexpr,
 ) -> None:
     tiles = shmem.n_pes() * (rows // tile) * (n // tile)
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):

@@ -4,8 +4,6 @@ Each row has one owner. Its program sums the row from all PEs, normalises it, an
 on all PEs. That is a reduce-scatter and an all-gather, with the arithmetic in between.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -19,7 +17,12 @@ ROWS, WIDTH, EPSILON = 256, 4096, 1e-6
 
 @triton.jit
 def all_reduce_norm(
-    out: Any, partial: Any, residual: Any, weight: Any, epsilon: Any, width: tl.constexpr
+    out: tl.tensor,
+    partial: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    width: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, width)
     row = (tl.program_id(0) * shmem.n_pes() + shmem.my_pe()) * width + columns

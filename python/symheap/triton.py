@@ -25,7 +25,7 @@ _UNBOUNDED = 2**62
 _COUNTED = {
     **dict.fromkeys(("put", "get", "put_signal", "reduce", "broadcast"), ("dst", "src")),
     **dict.fromkeys(("fcollect", "alltoall"), ("src",)),
-    **dict.fromkeys(("reducescatter", "alltoallv"), ("dst",)),
+    "reducescatter": ("dst",),
 }
 _ARRAYS = "dst", "src", "ivars"
 #: Makes earlier writes visible to loads through tensor descriptors, which take another path.
@@ -144,8 +144,11 @@ def _builtin(name: str, call: Call) -> Any:
     counted = _COUNTED.get(name.removesuffix("_nbi"), ())
     if "ivars" in call.signature.parameters:
         counted = ("ivars",)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     if counted:
-        parameters.insert(arrays[-1] + 1, inspect.Parameter("count", parameters[0].kind))
+        parameters.insert(arrays[-1] + 1, inspect.Parameter("count", kind))
+    sized = ("dst", "src") if name == "alltoallv" else ()
+    parameters += [inspect.Parameter(f"{array}_count", kind) for array in sized]
     signature = inspect.Signature(parameters)
 
     def emit(*args: Any, _semantic: Any, _generator: Any, **kwargs: Any) -> Any:
@@ -157,7 +160,8 @@ def _builtin(name: str, call: Call) -> Any:
         except TypeError as error:
             raise TypeError(f"symheap: {name}: {error}") from None
         given = {key: tl.core._unwrap_if_constexpr(value) for key, value in bound.items()}
-        kernel, sizes = call.kernel(emitter), {}
+        kernel = call.kernel(emitter)
+        sizes = {key: kernel.scalar(f"{key}_count", given.pop(f"{key}_count")) for key in sized}
         if counted:
             count = kernel.scalar("count", given.pop("count"))
             if name == "alltoall":

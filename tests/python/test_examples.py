@@ -9,6 +9,8 @@ KERNELS = pytest.mark.parametrize(
     [
         pytest.param("numba_collectives", marks=needs("numba_cuda")),
         pytest.param("cute_ring", marks=needs("cutlass")),
+        pytest.param("triton_all_gather_gemm", marks=needs("triton")),
+        pytest.param("triton_all_reduce_norm", marks=needs("triton")),
     ],
 )
 
@@ -33,10 +35,3 @@ def test_kernels(name):
 @pytest.mark.parametrize("name", ["train", "transformer"])
 def test_training(name):
     job(4, EXAMPLES / f"{name}.py").succeeded().said("matches")
-
-
-@needs_gpu
-@needs("triton")
-@pytest.mark.parametrize("name", ["triton_all_gather_gemm", "triton_all_reduce_norm"])
-def test_triton(name):
-    job(4, EXAMPLES / f"{name}.py").succeeded().said_times(4, "is right")

@@ -131,9 +131,8 @@ def _sum_sparse(engine: Engine, tensor: Tensor, op: Operator) -> None:
     for part in own.indices().T, own.values():
         gathered.append(part.new_empty(int(counts.sum()), *part.shape[1:]))
         all_gather(engine, gathered[-1].split(counts.tolist()), part)
-    total = torch.sparse_coo_tensor(gathered[0].T, gathered[1], own.shape, check_invariants=False)
-    with torch.no_grad():
-        tensor.copy_(total.coalesce())
+    with torch.no_grad(), torch.sparse.check_sparse_tensor_invariants(False):
+        tensor.copy_(torch.sparse_coo_tensor(gathered[0].T, gathered[1], own.shape).coalesce())
 
 
 def reduce(engine: Engine, tensor: Tensor, op: Operator, root: int) -> None:

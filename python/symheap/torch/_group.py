@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from .. import _native
+from .. import _native, _sites
 from .._errors import AbortedError, InvalidError
 from . import _collectives as calls
 from . import _start
@@ -226,7 +226,7 @@ class ProcessGroupSymheap(dist.ProcessGroup):  # type: ignore[misc]
             return self._ranks[place]
 
         envelope = zlib.crc32(self._name.encode()), tag
-        message = Message(envelope, peers, calls.bytes_of(data).numpy(), finish)
+        message = Message(envelope, peers, calls.bytes_of(data).numpy(), _sites.caller(), finish)
         (self._mailbox.send if is_send else self._mailbox.receive)(message)
         work = HostWork(message.future, [tensor], lambda: self._host.watched(name, message.site))
         if self._coalesced is not None:

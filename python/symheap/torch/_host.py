@@ -26,6 +26,8 @@ def run_steps(engine: Engine, name: str, steps: Steps) -> None:
     try:
         steps(engine)
     except Exception as error:
+        if type(error) in (TypeError, ValueError) and not str(error).startswith("PE "):
+            error.args = (f"PE {_native.my_pe()}: {name}: {error}",)
         _native.refuse(error, name, "barrier", engine.team, stream=engine.stream)
         raise
 

@@ -31,11 +31,11 @@ class Message:
     #: The members that it is for, or may come from.
     peers: Collection[int]
     data: Any
+    site: _sites.Site
     #: Called with the peer once the data has moved. It returns the result of `future`.
     finish: Callable[[int], Any] = int
     moved: int = 0
     future: Future[Any] = field(default_factory=Future)
-    site: _sites.Site = field(default_factory=_sites.caller)
 
 
 class Mailbox:
@@ -163,7 +163,7 @@ class Mailbox:
         group, tag, size = np.asarray(self._headers[peer]).tolist()
         receive = self._match((group, tag), peer)
         if not receive or len(receive.data) != size:
-            return Message((group, tag), [peer], np.empty(size, "uint8"))
+            return Message((group, tag), [peer], np.empty(size, "uint8"), _sites.caller())
         self._receives.remove(receive)
         receive.future.set_running_or_notify_cancel()
         return receive

@@ -4,6 +4,7 @@ None of them declares that it writes an argument, because the compiler would the
 is not symmetric. They have an ordered effect instead, so they are neither dropped nor reordered.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,36 @@ def _operator(result: Callable[..., Tensor | None]) -> Callable[[Any], None]:
     """Registers a function. `result` makes its uninitialised result from the same arguments."""
 
     def register(function: Any) -> None:
-        operator = torch.library.custom_op(
-            f"symheap::{function.__name__}", function, mutates_args=()
-        )
-        operator.register_fake(result)
+        def trace(*args: Any, **kwargs: Any) -> Tensor | None:
+            _keep_order(getattr(torch.ops.symheap, function.__name__).default)
+            return result(*args, **kwargs)
+
+        name = f"symheap::{function.__name__}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(trace)
         operator.register_effect(EffectType.ORDERED)
 
     return register
+
+
+def _keep_order(operator: Any) -> None:
+    """Makes Inductor schedule `operator` after the previous one with an ordered effect.
+
+    PyTorch 2.11 files that dependency under a name that its scheduler does not look up.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if not lowering or operator in lowering.lowerings:
+        return
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = lowering.V.graph
+        first, previous = len(graph.operations), graph.effectful_ops.get(EffectType.ORDERED)
+        result = lowering.fallback_handler(operator)(*args, **kwargs)
+        for operation in graph.operations[first:] if previous else ():
+            graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[operator] = lower
 
 
 def _stream(tensor: Tensor) -> int | None:

@@ -50,7 +50,7 @@ class StreamWork(Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         future = torch.futures.Future(devices=[self.stream.device])
-        with torch.cuda.stream(self.stream):
+        with self.stream:
             future.set_result(self.outputs)
         return future
 

@@ -45,7 +45,8 @@ class ToPointers(ast.NodeTransformer):
             case ["alltoall"]:
                 last, count = 1, sizes[1] // self.pes
             case ["alltoallv"]:
-                last, count = 2, sizes[0]
+                node.args += [ast.Constant(sizes[0]), ast.Constant(sizes[2])]
+                return node
             case ["wait", "until", _, *_] | ["test", _, *_]:
                 last, count = 0, sizes[0]
             case ["ptr"]:
@@ -63,7 +64,9 @@ class Triton:
         # Only loops are pipelined. This one runs once, which the compiler cannot know.
         loop = f"for once in tl.range(tl.num_programs(0), num_stages={stages}):\n"
         case = dataclasses.replace(case, body=loop + textwrap.indent(body, "    "))
-        head = "import triton\nimport triton.language as tl\nimport symheap.triton as s\n@triton.jit"
+        head = (
+            "import triton\nimport triton.language as tl\nimport symheap.triton as s\n@triton.jit"
+        )
         module = load(case, head)
         vars(module).update({name: tl.constexpr(int(it)) for name, it in CONSTANTS.items()})
         self.function = getattr(module, case.name)

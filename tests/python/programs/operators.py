@@ -80,9 +80,7 @@ def in_a_pool():
 with symheap.init() as job:
     me, pes = job.my_pe, job.n_pes
     inbox = symheap.torch.zeros(2 * pes, 3, device=DEVICE)
-    # On the CPU, Inductor would spend its time in the C++ compiler.
-    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
-    for function in layer, torch.compile(layer, fullgraph=True, backend=backend):
+    for function in layer, torch.compile(layer, fullgraph=True):
         arrived = symheap.torch.zeros(1, dtype=torch.int64, device=DEVICE)
         for round in 1, 2:
             check(function(values(me, round), inbox, arrived, round), round)
