@@ -134,7 +134,7 @@ impl Pe {
     /// Collective. Waits for all PEs to have finished their work, and leaves the job.
     pub fn finalize(&self) -> Result<()> {
         let mut world = self.teams.world.channel.enter();
-        let completed = self.complete_all();
+        let completed = self.complete_all().and_then(|()| self.finish_comparisons());
         self.job.pe_waits(self.me).is_finalizing.store(completed.is_ok(), Ordering::Release);
         let settled = world.agree(Call::Finalize, completed);
         drop(world);
@@ -147,8 +147,13 @@ impl Pe {
         self.check_mpi()?;
         let _ = self.quiet();
         self.teams.world.channel.enter().barrier(Call::Finalize)?;
+        self.finish_comparisons()?;
         self.stop_observing();
         self.depart()
+    }
+
+    fn finish_comparisons(&self) -> Result<()> {
+        self.net.iter().try_for_each(|net| self.teams.comparisons.finish(&self.job, net, self.me))
     }
 
     /// Marks this PE as having left. Remote PEs access its memory through its process, and so do
@@ -181,7 +186,8 @@ impl Pe {
             .check_mpi()
             .and_then(|()| self.job.check())
             .and_then(|()| self.quiet())
-            .and_then(|()| self.synchronize());
+            .and_then(|()| self.synchronize())
+            .and_then(|()| self.finish_comparisons());
         if finished.is_err() {
             self.drain();
         }

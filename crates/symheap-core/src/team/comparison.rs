@@ -12,7 +12,7 @@ use symheap_device::abi::Call;
 use super::channel::mismatch;
 use super::{Channel, Tag};
 use crate::base::Signature;
-use crate::job::Job;
+use crate::job::{Job, Needs, Wait};
 use crate::transport::Net;
 use crate::{Result, lock};
 
@@ -53,6 +53,14 @@ impl Comparisons {
     pub fn check(&self, job: &Job, net: &Net, me: usize) -> Result<()> {
         (lock(&self.0).iter_mut())
             .try_for_each(|(&(tag, from), calls)| compare(job, net, (me, tag), from, calls))
+    }
+
+    /// Waits until all calls so far are compared. A broadcast's root, for one, has waited for nobody.
+    pub fn finish(&self, job: &Job, net: &Net, me: usize) -> Result<()> {
+        let is_done = || lock(&self.0).values().all(VecDeque::is_empty);
+        let why = "waits for another node to make its stream collectives";
+        let compared = || self.check(job, net, me).map(|()| is_done().then_some(()));
+        job.wait(me, compared, || Ok(Wait::new(Needs::Anyone, why)))
     }
 }
 
