@@ -4,14 +4,18 @@
 //! symheap_build::kernels("src/kernels.rs");
 //! ```
 //!
-//! The file is an ordinary module of the package, which is how the emulator runs it. Here it is
-//! compiled a second time, with its submodules and without `std`, to PTX.
+//! The file is an ordinary module of the package, which is how the emulator runs it. It is
+//! compiled a second time, with its submodules and without `std`, to PTX. The build script only plans
+//! that. `#[kernel]` carries the plan out when the package is built, and not when it is checked.
 //!
 //! That needs the toolchain's `rust-src` component or its `nvptx64-nvidia-cuda` target. With
 //! neither, the build warns and goes on, and the kernels run on the emulator only.
 
 mod cargo;
+#[doc(hidden)]
+pub mod deferred;
 mod llvm;
+mod package;
 mod ptx;
 mod symbols;
 
@@ -21,6 +25,9 @@ use std::sync::Once;
 use std::{env, fs};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// The variable that names the folder of a package's plans.
+const PLANS: &str = "SYMHEAP_KERNELS";
 
 /// Compiles the kernels of the module in `file`, a path from the package's root.
 pub fn kernels(file: impl AsRef<Path>) {
@@ -62,42 +69,44 @@ impl Build {
         self
     }
 
-    /// Compiles the kernels, or ends the build script with the compiler's messages.
+    /// Has the kernels compiled when the package is built.
     pub fn compile(self) {
-        self.try_compile().unwrap_or_else(|error| fail(&*error));
+        self.plan().unwrap_or_else(|error| fail(&*error));
     }
 
     /// Returns the PTX of all exported functions as one module, or `None` if the toolchain cannot
     /// compile for GPUs.
     #[doc(hidden)]
     pub fn functions(self) -> Option<String> {
-        cargo::compile(&self).unwrap_or_else(|error| fail(&*error)).map(|compiled| compiled.ptx)
+        // Clippy never runs the code that it checks, so skip the slow compilation.
+        println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+        let compile = |plan: cargo::Plan| {
+            let compiled = plan.compile()?;
+            for file in &compiled.sources {
+                println!("cargo::rerun-if-changed={}", file.display());
+            }
+            Ok(fs::read_to_string(plan.package.join("all.ptx"))?)
+        };
+        let plan = package::prepare(&self).unwrap_or_else(|error| fail(&*error));
+        let ptx: Result<_> = compile(plan.filter(|_| env::var_os("CLIPPY_ARGS").is_none())?);
+        Some(ptx.unwrap_or_else(|error| fail(&*error)))
     }
 
-    fn try_compile(&self) -> Result<()> {
+    fn plan(&self) -> Result<()> {
         let folder = Path::new(&variable("OUT_DIR")?).join("symheap-kernels");
         // Files from an earlier run of the build script may be out of date.
         static CLEAR: Once = Once::new();
         CLEAR.call_once(|| drop(fs::remove_dir_all(&folder)));
         fs::create_dir_all(&folder)?;
-        println!("cargo::rustc-env=SYMHEAP_KERNELS={}", folder.display());
-        let Some(compiled) = cargo::compile(self)? else {
+        println!("cargo::rustc-env={PLANS}={}", folder.display());
+        let Some(plan) = package::prepare(self)? else {
             let why = "the Rust toolchain could not compile for GPUs; run `rustup \
                  component add rust-src` and build again";
             println!("cargo::warning=kernels will run on the emulator only: {why}");
             println!("cargo::rustc-env=SYMHEAP_KERNELS_MISSING={why}");
             return Ok(());
         };
-        let (ptx, ir) = (ptx::Module::parse(&compiled.ptx), llvm::Module::parse(&compiled.ir));
-        for symbol in ptx.kernels() {
-            for (ending, text) in [("ptx", ptx.extract(symbol)?), ("ll", ir.extract(symbol))] {
-                // Both are embedded in the program, and uncompressed they would be most of its
-                // size.
-                let packed = miniz_oxide::deflate::compress_to_vec(text.as_bytes(), 3);
-                fs::write(folder.join(format!("{symbol}.{ending}.deflate")), packed)?;
-            }
-        }
-        Ok(())
+        plan.write(&folder.join(plan.package.file_name().ok_or("no package")?))
     }
 }
 

@@ -150,10 +150,16 @@ impl<T: Element, M: Memory> Array<T, M> {
         self.slice(start..start.saturating_add(len))
     }
 
+    /// The same elements as plain data.
+    #[inline(always)]
+    pub(crate) fn values(self) -> Array<T::Value, M> {
+        Array { at: self.at, len: self.len, marker: PhantomData }
+    }
+
     /// The address of element `index`, after a bounds check.
     #[inline(always)]
     #[track_caller]
-    fn address(self, index: usize) -> usize {
+    pub(crate) fn address(self, index: usize) -> usize {
         require(index < self.len, Fault::Index, index, self.len);
         self.at + index * size_of::<T::Value>()
     }
@@ -273,6 +279,10 @@ impl<T: Pod> Slot<T> {
 }
 
 /// The local side of a call, to be read: an [`Array`], or at thread scope a slice or array.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a source of `{T}` elements",
+    note = "pass a `View<{T}>` or a `Span<{T}>`; a single thread may also pass a `&[{T}]`"
+)]
 pub trait Source<T>: Sealed {
     #[doc(hidden)]
     type Access: Load + Store;
@@ -286,6 +296,10 @@ pub trait Source<T>: Sealed {
 
 /// The local side of a call, to be written: an [`Array`], or at thread scope a mutable slice or
 /// array.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a destination for `{T}` elements",
+    note = "pass a `View<{T}>` or a `Span<{T}>`; a single thread may also pass a `&mut [{T}]`"
+)]
 pub trait Sink<T>: Source<T> + Writable {}
 
 impl<T, M> Sealed for Array<T, M> {}

@@ -6,12 +6,13 @@ use bytemuck::Pod;
 
 use crate::abi::Fault;
 use crate::fault::require;
-use crate::{Span, arch};
+use crate::{Atomic, AtomicNumber, BlockAtomics, Element, Span, arch};
 
 /// Both kinds of memory are aligned to this.
 const ALIGN: usize = 128;
 
 /// Declares an array in the block's shared memory, as a [`Span`]. It starts with unknown contents.
+/// An array of [`Atomic`] words is a [`BlockAtomics`].
 ///
 /// ```no_run
 /// symheap_device::shared!(tile: [f32; 256]);
@@ -70,12 +71,47 @@ pub const fn site_id(file: &str, site: &str) -> u64 {
     mix(mix(0xcbf2_9ce4_8422_2325, file.split_at(start).1), site.as_bytes())
 }
 
+/// What shared memory can hold: any [`Element`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not plain data, so shared memory cannot hold it",
+    note = "a struct needs `#[derive(Clone, Copy, symheap::device::Element)]` and `#[repr(C)]`"
+)]
+pub trait InShared: Element {
+    /// A [`Span`] for plain data, and [`BlockAtomics`] for atomic words.
+    type Array;
+
+    /// # Safety
+    /// `span` is in shared memory.
+    #[doc(hidden)]
+    unsafe fn array(span: Span<Self::Value>) -> Self::Array;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Pod> InShared for T {
+    type Array = Span<T>;
+
+    #[inline(always)]
+    unsafe fn array(span: Span<T>) -> Span<T> {
+        span
+    }
+}
+
+impl<T: AtomicNumber> InShared for Atomic<T> {
+    type Array = BlockAtomics<T>;
+
+    #[inline(always)]
+    unsafe fn array(span: Span<T>) -> BlockAtomics<T> {
+        BlockAtomics(span)
+    }
+}
+
 /// What [`shared!`] expands to.
 #[inline(always)]
-pub fn static_shared<T: Pod, const N: usize, const ID: u64>() -> Span<T> {
-    const { assert!(align_of::<T>() <= ALIGN) };
+pub fn static_shared<T: InShared, const N: usize, const ID: u64>() -> T::Array {
+    const { assert!(align_of::<T::Value>() <= ALIGN) };
+    let at = arch::static_shared::<T::Value, N, ID>();
     // SAFETY: the array has this size, lasts as long as the block and is reached by handles only.
-    unsafe { Span::from_raw_parts(arch::static_shared::<T, N, ID>() as *mut T, N) }
+    unsafe { T::array(Span::from_raw_parts(at as *mut T::Value, N)) }
 }
 
 /// The shared memory that the launch asked for, as elements of `T` with unknown contents.

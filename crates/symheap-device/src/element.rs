@@ -14,14 +14,20 @@ pub struct Atomic<T>(PhantomData<T>);
 /// What a symmetric buffer can hold: any plain data, or [`Atomic`] words.
 ///
 /// # Safety
-/// This crate implements it for every type that qualifies. Implement [`Pod`] to make a type an
-/// element.
+/// This crate implements it for every type that qualifies. Derive `Element`, or implement
+/// [`Pod`], to make a struct an element.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not plain data, so a buffer cannot hold it",
+    note = "a struct needs `#[derive(Clone, Copy, symheap::device::Element)]` and `#[repr(C)]`",
+    note = "store a `bool` or an enum as an integer, and a tuple as a struct or an array"
+)]
 pub unsafe trait Element: 'static {
     /// What each element stores.
     type Value: Pod;
 }
 
 // SAFETY: an element of plain data is that data.
+#[diagnostic::do_not_recommend]
 unsafe impl<T: Pod> Element for T {
     type Value = T;
 }
@@ -29,6 +35,11 @@ unsafe impl<T: Pod> Element for T {
 // SAFETY: an atomic word is stored as its value.
 unsafe impl<T: AtomicNumber> Element for Atomic<T> {
     type Value = T;
+}
+
+/// The size of a field of a struct that derives `Element`, which must be plain data.
+pub const fn size_of_field<T: Element<Value = T>>() -> usize {
+    size_of::<T>()
 }
 
 coded! {
@@ -86,6 +97,10 @@ impl DataType {
 }
 
 /// The types that reductions take: 8- to 64-bit integers, `f16`, `bf16`, `f32` and `f64`.
+#[diagnostic::on_unimplemented(
+    message = "this operation needs an integer or a float, and `{Self}` is neither",
+    note = "to reduce structs or arrays, `cast` the buffer to the type of their fields"
+)]
 pub trait Number: Pod + Sealed {
     /// The type that a reduction accumulates in: `f32` for `f16` and `bf16`, else `Self`.
     type Wide: Number;
@@ -112,8 +127,16 @@ pub trait Number: Pod + Sealed {
 }
 
 /// The integer [`Number`]s.
+#[diagnostic::on_unimplemented(
+    message = "this operation needs an integer, and `{Self}` is not one",
+    note = "floats are reduced with an `Op`, and not with a `BitOp`"
+)]
 pub trait Integer: Number + Ord {}
 /// The types that can be [`Atomic`]: 32- and 64-bit integers, and all floats.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be atomic",
+    note = "use a 32- or 64-bit integer, or a float"
+)]
 pub trait AtomicNumber: Number {}
 /// The types that have every atomic operation, and that can be waited on.
 #[diagnostic::on_unimplemented(

@@ -12,14 +12,17 @@ use crate::{Array, Ctx, Element, Memory, Pe, SharedCtx, Slot, Team, World};
 /// [`Slot`], a [`Team`], a [`Ctx`] or a [`SharedCtx`].
 ///
 /// # Safety
-/// The type is laid out alike on the host and on the GPU. Implement [`Pod`] instead of this.
+/// The type is laid out alike on the host and on the GPU. Derive `Element` instead of this.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot take `{Self}`",
-    note = "it takes plain data (`bytemuck::Pod`), `View`, `Span`, `Slot`, `Team` and contexts"
+    note = "it takes numbers, arrays, `View`, `Span`, `Slot`, `Team` and contexts",
+    note = "a struct needs `#[derive(Clone, Copy, symheap::device::Element)]` and `#[repr(C)]`",
+    note = "pass a `bool` as an integer, and a slice as a `View`"
 )]
 pub unsafe trait Param: Copy + 'static {}
 
 // SAFETY: plain data has the same layout on both sides.
+#[diagnostic::do_not_recommend]
 unsafe impl<T: Pod> Param for T {}
 // SAFETY: it is `repr(C)`, and its fields are integers.
 unsafe impl<T: Element, M: Memory> Param for Array<T, M> {}
@@ -113,6 +116,29 @@ pub struct Image {
     pub emulate: unsafe fn(*const u8),
     /// Whether it is the library's built-in kernel.
     pub is_builtin: bool,
+}
+
+/// The body of a generic kernel, for a type of the kernel's name and generic parameters.
+pub trait Generic {
+    /// The kernel's parameters after the [`Pe`].
+    type Params: Params;
+    /// Runs one thread.
+    fn run(pe: Pe, params: Self::Params);
+}
+
+/// An instance of a generic kernel that its `#[kernel]` lists. Generic host code that loads
+/// `name::<T>` needs the bound `where name<T>: Instantiated`.
+///
+/// # Safety
+/// Only `#[kernel]` implements it, with an image that takes the instance's parameters.
+#[diagnostic::on_unimplemented(
+    message = "the kernel `{Self}` is not among those that are compiled",
+    note = "add its values to the kernel's attribute, as in `#[kernel(T = [f32, f64], N = [4])]`",
+    note = "generic code needs the bound `{Self}: symheap::device::Instantiated`"
+)]
+pub unsafe trait Instantiated {
+    #[doc(hidden)]
+    fn image() -> &'static Image;
 }
 
 /// What [`#[kernel]`](macro@crate::kernel) makes of a function's name: a handle that the host

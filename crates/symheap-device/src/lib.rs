@@ -6,12 +6,13 @@
 //! - [`Group`] is the threads that make a call together: transfers, ordering and collectives.
 //! - [`View`] and [`Slot`] address symmetric memory, [`Span`] any other.
 //! - [`Ctx`] and [`SharedCtx`] number PEs as a team does.
-//! - [`thread`], [`warp`], [`math`], [`shared!`] and [`constant!`] are what any kernel needs.
+//! - [`thread`], [`warp`], [`math`], [`shared!`], [`constant!`] and [`println!`] are what any kernel needs.
 //!
 //! A call that is used wrongly ends the job with the PE, the cause and the caller's line.
 
 #![no_std]
-#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch, stdarch_nvptx))]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch, rustc_attrs, stdarch_nvptx))]
+#![cfg_attr(target_arch = "nvptx64", allow(internal_features))]
 
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;
@@ -62,6 +63,7 @@ pub mod abi;
 mod arch;
 mod array;
 mod atomic;
+mod block_atomics;
 mod block_memory;
 mod collective;
 mod copy;
@@ -77,6 +79,7 @@ mod observe;
 mod pe;
 mod peer;
 mod poll;
+mod print;
 mod proxy;
 mod route;
 mod stream;
@@ -90,17 +93,18 @@ mod word;
 
 pub use array::{Anywhere, Array, Memory, Sink, Slot, Source, Span, Symmetric, View};
 pub use atomic::Signal;
-pub use block_memory::{Constant, dynamic_shared};
+pub use block_atomics::BlockAtomics;
+pub use block_memory::{Constant, InShared, dynamic_shared};
 pub use bytemuck::{Pod, Zeroable};
 pub use element::{
     Atomic, AtomicInteger, AtomicNumber, BitOp, Element, Integer, Number, Op, Operator,
 };
 pub use group::{Group, Scope};
 pub use half::{bf16, f16};
-pub use kernel::{KernelCode, KernelFn, Param, Params};
+pub use kernel::{Instantiated, KernelCode, KernelFn, Param, Params};
 pub use pe::Pe;
 pub use route::{Ctx, Route, SharedCtx, World};
-pub use symheap_macros::kernel;
+pub use symheap_macros::{Element, kernel, println};
 pub use team::Team;
 pub use thread::Dim3;
 pub use wait::{Cmp, Condition};

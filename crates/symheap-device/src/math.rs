@@ -1,4 +1,5 @@
-//! The float functions that `core` lacks.
+//! Float functions that are generic over `f32` and `f64`. Methods such as `x.exp()` work too, but
+//! on the emulator they are the host's, whose last bits may differ.
 //!
 //! The functions at the top level give the same bits on a GPU and on the emulator. Those in
 //! [`fast`] are single instructions on a GPU, and are less exact.

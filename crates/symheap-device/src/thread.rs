@@ -1,6 +1,6 @@
-//! Where the calling thread is in its launch, and the barriers of its block and cluster.
+//! Where the calling thread is in its launch, and its block's and cluster's barriers and reductions.
 
-use crate::arch;
+use crate::{Number, Operator, arch, warp};
 
 /// A size or position in three dimensions. `n`, `(x, y)` and `(x, y, z)` convert to a size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +123,22 @@ pub fn cluster_size() -> usize {
 #[inline(always)]
 pub fn sync_block() {
     arch::sync_block();
+}
+
+/// Combines the values of the block's threads, like [`warp::reduce`]. It includes a [`sync_block`].
+#[inline(always)]
+pub fn reduce_block<T: Number>(value: T, op: impl Operator<T>) -> T {
+    crate::shared!(partials: [u64; 32]);
+    let own = warp::reduce_wide::<T>(value.widen(), op.code());
+    // The block's previous reduction has read the partials.
+    sync_block();
+    if warp::lane() == 0 {
+        partials.set(warp::rank(), own.to_word());
+    }
+    sync_block();
+    let partial = |warp| T::Wide::from_word(partials.get(warp));
+    let others = 1..block_size().div_ceil(warp::SIZE);
+    T::narrow(others.fold(partial(0), |total, warp| T::combine(op.code(), total, partial(warp))))
 }
 
 /// Waits for the cluster's other threads, and sees what they wrote.

@@ -5,7 +5,8 @@
 
 use bytemuck::Pod;
 
-use crate::{arch, thread};
+use crate::element::Code;
+use crate::{Number, Operator, arch, thread};
 
 /// Threads in a full warp.
 pub const SIZE: usize = arch::WARP as usize;
@@ -69,4 +70,22 @@ pub fn shuffle_down<T: Pod>(value: T, by: usize) -> T {
 #[inline(always)]
 pub fn ballot(vote: bool) -> u64 {
     arch::ballot(vote).into()
+}
+
+/// Combines the lanes' values, and gives every lane the same result. The order is fixed, and `f16` and
+/// `bf16` are accumulated in `f32`.
+#[inline(always)]
+pub fn reduce<T: Number>(value: T, op: impl Operator<T>) -> T {
+    T::narrow(reduce_wide::<T>(value.widen(), op.code()))
+}
+
+#[inline(always)]
+pub(crate) fn reduce_wide<T: Number>(mut value: T::Wide, op: Code) -> T::Wide {
+    for by in [16, 8, 4, 2, 1] {
+        let other = shuffle_down(value, by);
+        if lane() + by < size() {
+            value = T::combine(op, value, other);
+        }
+    }
+    shuffle(value, 0)
 }

@@ -1,6 +1,6 @@
 //! The atomic operations on one word, which kernels and hosts share.
 
-use crate::arch::{self, AmoOp, Load, Ordered, Relaxed, Store};
+use crate::arch::{self, AmoOp, InBlock, Load, Ordered, Relaxed, Store};
 use crate::element::{Code, Number};
 
 /// Does `op` with `value`, and returns the word's old value if `fetch`. Only a compare-and-swap
@@ -16,15 +16,36 @@ pub unsafe fn perform<T: Number>(
     value: u64,
     expected: u64,
 ) -> u64 {
-    // SAFETY: `at` is an aligned, unborrowed `T` in a heap, and every access has the width of `T`.
+    // SAFETY: `at` is an aligned, unborrowed `T` in a heap.
+    unsafe { perform_in::<T, false>(op, fetch, at, value, expected) }
+}
+
+/// Like [`perform`]. If `SHARED`, the operation is relaxed and has the block's scope.
+///
+/// # Safety
+/// `at` is an aligned `T` that no reference points at: in a heap, or if `SHARED` an address that
+/// [`arch::to_shared`] has given.
+#[inline(always)]
+pub unsafe fn perform_in<T: Number, const SHARED: bool>(
+    op: AmoOp,
+    fetch: bool,
+    at: usize,
+    value: u64,
+    expected: u64,
+) -> u64 {
+    // SAFETY: `at` is an aligned, unborrowed `T` in that memory, and every access has the width of `T`.
     unsafe {
+        let load = || if SHARED { InBlock::load::<T>(at) } else { Ordered::load::<T>(at) };
         let code = match op {
-            AmoOp::Fetch => return Ordered::load::<T>(at).0[0],
+            AmoOp::Fetch => return load().0[0],
             AmoOp::Set => {
-                Relaxed::store::<T>(at, value.into());
+                match SHARED {
+                    true => InBlock::store::<T>(at, value.into()),
+                    false => Relaxed::store::<T>(at, value.into()),
+                }
                 return 0;
             }
-            AmoOp::CompareSwap => return arch::compare_swap::<T>(at, expected, value),
+            AmoOp::CompareSwap => return arch::compare_swap::<T, SHARED>(at, expected, value),
             AmoOp::Swap => None,
             AmoOp::Add => Some(Code::Sum),
             AmoOp::And => Some(Code::And),
@@ -33,17 +54,17 @@ pub unsafe fn perform<T: Number>(
             AmoOp::Min => Some(Code::Min),
             AmoOp::Max => Some(Code::Max),
         };
-        if let Some(old) = arch::update(T::DTYPE, op, fetch, at, value) {
+        if let Some(old) = arch::update::<SHARED>(T::DTYPE, op, fetch, at, value) {
             return old;
         }
         let wide = |word| T::from_word(word).widen();
-        let mut old = Ordered::load::<T>(at).0[0];
+        let mut old = load().0[0];
         loop {
             let new = code.map_or(value, |code| {
                 T::narrow(T::combine(code, wide(old), wide(value))).to_word()
             });
             // An update that changes nothing, such as adding zero, takes effect at the load.
-            let seen = if new == old { old } else { arch::compare_swap::<T>(at, old, new) };
+            let seen = if new == old { old } else { arch::compare_swap::<T, SHARED>(at, old, new) };
             if seen == old {
                 return old;
             }

@@ -58,6 +58,8 @@ mod manual {
     mod memory_model {}
     #[doc = include_str!("../../../docs/host.md")]
     mod host {}
+    #[doc = include_str!("../../../docs/kernels.md")]
+    mod kernels {}
     #[doc = include_str!("../../../docs/clusters.md")]
     mod clusters {}
 }

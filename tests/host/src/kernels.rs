@@ -1,5 +1,7 @@
 //! Kernels that work beside the host's calls.
 
+pub mod language;
+
 use symheap::device::{
     Atomic, Cmp, Ctx, Op, Pe, SharedCtx, Signal, Slot, Team, View, kernel, thread,
 };

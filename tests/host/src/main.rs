@@ -7,6 +7,7 @@ mod cluster;
 mod collectives;
 mod communicator;
 mod kernels;
+mod language;
 mod mixed;
 mod model;
 mod streams;
@@ -38,6 +39,9 @@ fn main() -> symheap::Result<()> {
             allocation::run::<Device>,
             together::run,
         ],
+        "language" => &[language::run],
+        "print" => &[language::print::<false>],
+        "print_and_fail" => &[language::print::<true>],
         "streams" => &[streams::run],
         "cluster" => &[
             cluster::layout,

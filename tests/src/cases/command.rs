@@ -86,6 +86,11 @@ fn settings() {
         .said(&["SYMHEAP_DEVICE=gpu is not understood", "`cuda`"]);
     ring("SYMHEAP_SEED", "-1").ended_with(1).said(&["SYMHEAP_SEED=-1 is not understood"]);
     ring("SYMHEAP_DUMP", "ptx,asm").ended_with(1).said(&["SYMHEAP_DUMP=ptx,asm is not understood"]);
+    if !std::path::Path::new("/usr/local/cuda/bin/ptxas").exists() {
+        let mut bare = Command::new(program("ring"));
+        bare.env("SYMHEAP_DUMP", "sass").env("PATH", "").env_remove("CUDA_HOME");
+        bare.finish().succeeded().said(&["warning: no sass", "`ptxas` was not found"]);
+    }
     ring("SYMHEAP_DUMP", "ptx, llvm")
         .succeeded()
         .said_times(1, ".entry ring_kernel")

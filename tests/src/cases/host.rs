@@ -1,5 +1,6 @@
 //! The host's calls from Rust, in both spaces.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use libtest_mimic::Trial;
@@ -29,6 +30,28 @@ fn job(name: &str, pes: Pes) -> Command {
     pes.command(program("host-tests"), &[name])
 }
 
+/// A kernel's lines are whole, equal the host's, and appear if it then fails.
+fn print() {
+    for pes in Pes::both(2) {
+        let output = job("print", pes).finish().succeeded().output;
+        let (all, formats): (Vec<_>, Vec<_>) = (output.lines())
+            .filter(|line| line.starts_with(|first: char| first.is_ascii_digit()))
+            .partition(|line| line.ends_with("are all equal"));
+        assert_eq!(formats[..6], formats[6..]);
+        let line =
+            |i: usize| format!("{} {}are all equal", i / 800, format!("{} ", i % 800).repeat(16));
+        assert_eq!(all.len(), 1600);
+        assert_eq!(
+            BTreeSet::from_iter(all.into_iter().map(str::to_owned)),
+            (0..1600).map(line).collect()
+        );
+    }
+    job("print_and_fail", Pes::Processes(1))
+        .finish()
+        .ended_with(1)
+        .said(&["0 0 0 ", "are all equal"]);
+}
+
 pub fn cases() -> Vec<Trial> {
     let mut cases = vec![test_case_if("host::communicator", needs_open_mpi, || {
         let outcome = mpirun(2).arg(program("host-tests")).args(["communicator", "2"]).finish();
@@ -51,6 +74,13 @@ pub fn cases() -> Vec<Trial> {
             }));
         }
     }
+    cases.extend([
+        test_case("host::language", || {
+            job("language", Pes::Processes(2)).finish().succeeded();
+            job("language", Pes::Threads(3)).env("SYMHEAP_CHECK", "1").finish().succeeded();
+        }),
+        test_case("host::print", print),
+    ]);
     let algorithms =
         ["one-shot", "two-shot", "direct", "staged"].map(|name| ("SYMHEAP_ALGORITHM", name, name));
     for (variable, value, label) in

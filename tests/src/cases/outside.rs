@@ -66,9 +66,9 @@ fn package() {
         write("Cargo.lock", &read("Cargo.lock"));
         program("symheap").ancestors().nth(2).expect("it is in TARGET/PROFILE").into()
     };
-    let run = || {
+    let cargo = |arguments: &[&str]| {
         Command::new("cargo")
-            .arg("run")
+            .args(arguments)
             .current_dir(&folder)
             .env("CARGO_TARGET_DIR", &target)
             // Debug information would only slow the build.
@@ -76,14 +76,14 @@ fn package() {
             .env("SYMHEAP_DUMP", "ptx")
             .finish()
     };
+    let run = || cargo(&["run"]);
     run()
         .succeeded()
         .said(&["PE 0 got [3, 3, 3]"])
         .said(&["st.release.sys"])
         .said_times(0, "warning");
 
-    // The GPU code follows a change to the kernel, and can use a submodule, a crate and a `cfg`. An
-    // error that occurs only in the GPU build is displayed.
+    // The GPU code follows a change to the kernel, and can use a submodule, a crate and a `cfg`.
     let kernel = read("examples/ring/src/kernels.rs");
     write("src/kernels.rs", &kernel.replace("Signal::Set", "Signal::Add"));
     run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["red.release.sys"]);
@@ -96,9 +96,24 @@ fn package() {
          not(on_gpu)))]\ncompile_error!(\"no cfg\");";
     write("src/kernels.rs", &(kernel.replace("Set(1)", "Set(inner::one())") + extras));
     run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["st.release.sys"]);
-    write("src/kernels.rs", &kernel.replace("let next", "let _ = std::process::id();\nlet next"));
-    run()
-        .ended_with(101)
-        .said(&["could not compile the kernels for the GPU"])
-        .said(&["src/kernels.rs:5"]);
+    run().succeeded().said_times(0, "Compiling");
+
+    // An ordinary mistake is reported once, as usual. What only the GPU lacks has its line and a cure.
+    let with =
+        |line| write("src/kernels.rs", &kernel.replace("let next", &format!("{line}\nlet next")));
+    with("let _: u8 = 0.5;");
+    run().ended_with(101).said_times(1, "mismatched types").said_times(0, "for the GPU");
+    for (line, cure) in [
+        ("let _ = std::process::id();", "a kernel has no `std`: use `core`"),
+        ("let _ = vec![1];", "a kernel cannot allocate"),
+        ("println!();", "import `symheap::device::println`"),
+    ] {
+        with(line);
+        run().ended_with(101).said(&["--> src/kernels.rs:5:"]).said(&["help:", cure]);
+    }
+    // Checking does not compile for the GPU, which would fail here.
+    cargo(&["check"]).succeeded();
+    with("let _: u8 = 0.5;");
+    let messages = cargo(&["check", "--message-format=json"]).ended_with(101);
+    messages.said(&["compiler-message", "E0308", r#""line_start":5"#]);
 }

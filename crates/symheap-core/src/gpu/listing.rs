@@ -11,7 +11,7 @@ pub use crate::base::settings::Listing;
 use crate::base::settings::{LISTINGS, Settings};
 use crate::gpu::Gpu;
 use crate::gpu::cuda::code;
-use crate::{Error, Result, bail, ensure};
+use crate::{Error, ErrorKind, Result, bail, ensure};
 
 /// The text of `kernel` at a stage, for GPUs of architecture `sm`, such as 90. It needs no GPU.
 ///
@@ -44,7 +44,13 @@ pub fn render(image: &Image, stage: Listing, sm: u32) -> Result<String> {
 /// Writes the listings that `SYMHEAP_DUMP` asks for.
 pub fn dump(image: &Image, gpu: &Gpu, settings: &Settings) -> Result<()> {
     for (stage, name, ending) in LISTINGS.iter().filter(|stage| settings.dump.contains(&stage.0)) {
-        let text = render(image, *stage, gpu.sm.unwrap_or(90))?;
+        let text = match render(image, *stage, gpu.sm.unwrap_or(90)) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                eprintln!("symheap: warning: no {name} of `{}` is dumped: {error}", image.name);
+                continue;
+            }
+            text => text?,
+        };
         let Some(folder) = &settings.dump_dir else {
             eprintln!("symheap: {name} of `{}`:\n{text}", image.name);
             continue;

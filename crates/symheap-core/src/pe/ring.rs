@@ -34,6 +34,11 @@ impl Posted<'_> {
         &self.head.words[1]
     }
 
+    /// The address of the request's data.
+    pub fn data(&self) -> usize {
+        std::ptr::from_ref(self.head) as usize + size_of::<Head>()
+    }
+
     /// Hands the place to the request's thread if that `is_awaited`, and otherwise to the next lap.
     pub fn release(&self, is_awaited: bool) {
         let step = if is_awaited { Progress::Done as u32 } else { REQUESTS as u32 };

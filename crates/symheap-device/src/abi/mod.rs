@@ -17,8 +17,9 @@ pub use crate::arch::AmoOp;
 pub use crate::arch::emulated;
 pub use crate::block_memory::{site_id, static_shared};
 pub use crate::collective::Call;
-pub use crate::element::{Code, DataType};
-pub use crate::kernel::{Image, Launch, enter};
+pub use crate::element::{Code, DataType, size_of_field};
+pub use crate::kernel::{Generic, Image, Launch, enter};
+pub use crate::print::{Line, PrintedHeader, PrintedKind};
 pub use crate::stream::{
     Addresses, Bulk, Channels, Column, Counts, Ending, Hop, Lengths, Memory, Packets, Program,
     Ranks, Reduction, Schedule, SendRecv, Spread, Stage, table_bytes,

@@ -51,6 +51,9 @@ coded! {
         Collective,
         /// A quiet with the codes of a collective, for the barrier of a team within this node.
         TeamQuiet,
+        /// A piece of a printed [`Line`](super::Line), in the request's data. The words are a number
+        /// that identifies the line, the piece's bytes, and whether it is the last.
+        Print,
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Settled;
 pub struct Passing;
 /// Plain access to a block's shared memory, from the address that [`shared_start`] gives.
 pub struct Shared;
+/// Relaxed access to shared memory at block scope, at an address that [`to_shared`] gives.
+pub struct InBlock;
 /// Reads of constant memory.
 pub struct Const;
 /// Relaxed access to a heap at system scope: it bypasses this processor's caches, and orders

@@ -205,9 +205,18 @@ impl Group {
 
     /// Combines the members' `src` element by element into every member's `dst`, which has the
     /// same length and may be the same buffer: `shmem_reduce`.
+    ///
+    /// The buffers may hold [`Atomic`](crate::Atomic) words, whose updates must be complete.
     #[inline(always)]
     #[track_caller]
-    pub fn reduce<T: Number>(self, team: Team, dst: View<T>, src: View<T>, op: impl Operator<T>) {
+    pub fn reduce<T: crate::Element<Value: Number>>(
+        self,
+        team: Team,
+        dst: View<T>,
+        src: View<T>,
+        op: impl Operator<T::Value>,
+    ) {
+        let (dst, src) = (dst.values(), src.values());
         self.collective(Reduce::<false>(op.code()), Operands { team, dst, src });
     }
 

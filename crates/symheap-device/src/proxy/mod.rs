@@ -11,7 +11,7 @@ mod ring;
 mod transfer;
 
 pub use additions::apply_additions;
-pub use ring::{await_team, submit, submit_for_team};
+pub use ring::{Place, await_team, submit, submit_for_team};
 pub use transfer::{Form, read, write};
 
 use crate::abi::{self, AmoOp, Awaits, DataType, Handle, ProxyOp, RequestHeader};

@@ -68,6 +68,12 @@ impl Place {
         self.at + offset_of!(Request, words) + 8 * i
     }
 
+    /// A number that no other request of the PE has, until the tickets wrap around.
+    #[inline(always)]
+    pub fn id(self) -> usize {
+        (self.lap as usize) << 32 | self.at as u32 as usize
+    }
+
     /// The address of the request's room for data.
     #[inline(always)]
     pub fn data(self) -> usize {

@@ -4,17 +4,23 @@ use bytemuck::Pod;
 use symheap_core::bail;
 use symheap_core::ops::{Located, Resolver};
 use symheap_core::pe::Pe;
+use symheap_device::Element;
 
 use crate::{Device, Foreign, Result, Space, View};
 
 /// A buffer of a collective, a send or a receive: a [`View`] or a `&`[`Sym`](crate::Sym) in either
 /// space. On a stream it may also be [`Foreign`] memory.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a symmetric buffer of `{T}`",
+    note = "pass `&buffer` or `buffer.slice(..)`, where the buffer is from `ctx.alloc` or `alloc_from`"
+)]
 pub trait Buffer<'a, T, S: Space> {
     #[doc(hidden)]
     fn operand(self) -> Operand<'a, T, S>;
 }
 
-impl<'a, T: Pod, S: Space, V: Into<View<'a, T, S>>> Buffer<'a, T, S> for V {
+#[diagnostic::do_not_recommend]
+impl<'a, T: Element, S: Space, V: Into<View<'a, T, S>>> Buffer<'a, T, S> for V {
     #[inline]
     fn operand(self) -> Operand<'a, T, S> {
         let view = self.into();
@@ -35,6 +41,13 @@ pub struct Operand<'a, T, S: Space> {
     pub(super) len: usize,
     /// It is `None` for foreign memory.
     view: Option<View<'a, T, S>>,
+}
+
+impl<'a, T: Element, S: Space> Operand<'a, T, S> {
+    /// The same elements as plain data.
+    pub(super) fn values(self) -> Operand<'a, T::Value, S> {
+        Operand { at: self.at, len: self.len, view: self.view.map(View::values) }
+    }
 }
 
 impl<T, S: Space> Clone for Operand<'_, T, S> {

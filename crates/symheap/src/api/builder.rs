@@ -13,7 +13,8 @@ use symheap_core::pe::{Pe, Process};
 
 use crate::{Context, Error, ErrorKind, Placement, Result, Start};
 
-/// The result of a PE's closure. `?` converts any error into it.
+/// The result of a PE's closure. `?` converts any error into it, so a function that returns
+/// symheap's own [`Result`] is called as `|ctx| Ok(check(ctx)?)`.
 pub type ProgramResult<R> = Result<R, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Runs `program` on every PE of this process, and returns their results in order.

@@ -330,16 +330,17 @@ impl Collectives<'_> {
     }
 
     /// All-reduce. Combines the members' `src` into every member's `dst`: `shmem_sum_reduce` and
-    /// the other operators. `src` and `dst` may be the same buffer.
+    /// the other operators. `src` and `dst` may be the same buffer. They may hold
+    /// [`Atomic`](crate::Atomic) words, whose updates must be complete.
     #[track_caller]
-    pub fn reduce<'a, T: Pod, D: Space, S: Space>(
+    pub fn reduce<'a, T: symheap_device::Element, D: Space, S: Space>(
         &self,
         dst: impl Buffer<'a, T, D>,
         src: impl Buffer<'a, T, S>,
-        op: impl Reduction<T>,
+        op: impl Reduction<T::Value>,
     ) -> Result<()> {
-        let src = src.operand();
-        self.run(Pattern::Reduce(op.reduce_op()), dst.operand(), src, src.len)
+        let src = src.operand().values();
+        self.run(Pattern::Reduce(op.reduce_op()), dst.operand().values(), src, src.len)
     }
 
     /// Combines part `i` of the members' `src` into `dst` of member `i`. `dst` may be the first

@@ -31,12 +31,20 @@ impl<T: Pod> Foreign<T> {
 
 /// The local source of a put: a slice, an array, a vector, this PE's part of a buffer in either
 /// space, or [`Foreign`] memory.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a source of `{T}` elements",
+    note = "pass a reference to a slice, an array, a `Vec` or a buffer of `{T}`"
+)]
 pub trait Source<T>: Sealed {
     #[doc(hidden)]
     fn locate(self, pe: &Pe) -> Result<LocalOperand>;
 }
 
 /// The local destination of a get.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a destination for `{T}` elements",
+    note = "pass a `&mut` to a slice, an array or a `Vec` of `{T}`, or a `&` to a buffer"
+)]
 pub trait Sink<T>: Source<T> + Writable {}
 
 /// A local operand that stays valid for as long as a stream needs it: a symmetric buffer, or

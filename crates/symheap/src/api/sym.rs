@@ -182,6 +182,11 @@ impl<T, S: Space> View<'_, T, S> {
 }
 
 impl<'a, T: Element, S: Space> View<'a, T, S> {
+    /// The same elements as plain data.
+    pub(super) fn values(self) -> View<'a, T::Value, S> {
+        View { buffer: self.buffer, at: self.at, len: self.len, marker: PhantomData }
+    }
+
     /// The number of elements.
     pub fn len(self) -> usize {
         self.len

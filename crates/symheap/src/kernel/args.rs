@@ -49,7 +49,9 @@ impl<'a> Owner<'a> {
 /// | [`device::Ctx`] | `&Ctx` |
 /// | [`device::SharedCtx`] | `&Ctx` of a team whose PEs all have a GPU, on one node |
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`"
+    message = "`{Self}` cannot be passed for a kernel parameter of type `{P}`",
+    note = "a `View<T>` takes `&buffer`, a `Slot<T>` takes `buffer.at(i)`, and a `Team` takes `&team`",
+    note = "a number must have the parameter's own type: write `1.0f32` or `n as u32`"
 )]
 pub trait Arg<P> {
     #[doc(hidden)]
@@ -58,13 +60,15 @@ pub trait Arg<P> {
 
 /// A tuple with an [`Arg`] for each of the parameters `P`.
 #[diagnostic::on_unimplemented(
-    message = "the arguments `{Self}` do not fit the kernel's parameters `{P}`"
+    message = "the arguments `{Self}` do not fit the kernel's parameters `{P}`",
+    note = "pass a tuple with a value for each parameter after the `Pe`; one value is written `(x,)`"
 )]
 pub trait Args<P> {
     #[doc(hidden)]
     fn resolve(self, owner: &Owner<'_>) -> Result<P>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Pod> Arg<T> for T {
     fn resolve(self, _: &Owner<'_>) -> Result<T> {
         Ok(self)

@@ -4,6 +4,7 @@
 //! batch. A collective waits for other PEs, so it goes to a worker thread.
 
 mod batch;
+mod print;
 mod workers;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use batch::Batch;
+use print::Lines;
 use symheap_device::abi::{FIRST_TICKET, Progress, ProxyOp, REQUESTS};
 use workers::Workers;
 
@@ -46,10 +48,10 @@ impl Proxy {
             // Between nodes every call of a kernel comes here, and nothing tells when one is running.
             let fresh = || pe.job.backoff().attentive(pe.job.is_multi_node() && !is_emulated);
             let (mut workers, mut ticket, mut backoff) = (Workers::new(&pe), FIRST_TICKET, fresh());
-            let mut polls = 0usize;
+            let (mut polls, mut lines) = (0usize, Lines::default());
             while !stopped.load(Relaxed) {
                 let served = match pe.posted(ticket) {
-                    Some(_) => serve(&pe, ticket, &mut workers)
+                    Some(_) => serve(&pe, ticket, &mut workers, &mut lines)
                         .map(|count| (ticket, backoff) = (ticket.wrapping_add(count), fresh())),
                     None => {
                         polls += 1;
@@ -76,7 +78,7 @@ impl Drop for Proxy {
 }
 
 /// Serves one batch of requests from ticket `first` on, and returns their number.
-fn serve(pe: &Pe, first: u32, workers: &mut Workers) -> Result<u32> {
+fn serve(pe: &Pe, first: u32, workers: &mut Workers, lines: &mut Lines) -> Result<u32> {
     let batch =
         Batch::take(pe, (0..REQUESTS as u32).map_while(|i| pe.posted(first.wrapping_add(i))))?;
     // SAFETY: a kernel or a stream has checked each request's addresses. Its program keeps them mapped
@@ -87,7 +89,10 @@ fn serve(pe: &Pe, first: u32, workers: &mut Workers) -> Result<u32> {
         match header.proxy_op() {
             Some(ProxyOp::Collective) => workers.hand_over(header, request.words)?,
             Some(ProxyOp::TeamQuiet) => pe.set_progress(header, Progress::Done),
-            _ => {
+            op => {
+                if op == Some(ProxyOp::Print) {
+                    lines.add(request);
+                }
                 request.release(header.blocks());
                 continue;
             }

@@ -10,8 +10,8 @@ use super::emulated::{
 };
 use super::operation::{Opcode, is_watched};
 use crate::arch::{
-    AmoOp, Bits, Const, Fence, Generic, Global, Load, Ordered, Passing, Relaxed, Shared, Store,
-    Streamed, unit,
+    AmoOp, Bits, Const, Fence, Generic, Global, InBlock, Load, Ordered, Passing, Relaxed, Shared,
+    Store, Streamed, unit,
 };
 use crate::element::DataType;
 
@@ -80,6 +80,7 @@ access! {
     Streamed, Weak, relaxed => Ordering::Relaxed;
     Passing, Weak, relaxed => Ordering::Relaxed, Ordering::Relaxed;
     Shared, Weak, relaxed => Ordering::Relaxed, Ordering::Relaxed;
+    InBlock, Cta, relaxed => Ordering::Relaxed, Ordering::Relaxed;
     Const, Weak, relaxed => Ordering::Relaxed;
     Relaxed, Sys, relaxed => Ordering::Relaxed, Ordering::Relaxed;
     Ordered, Sys, ordered => Acquire, Release;
@@ -206,10 +207,10 @@ pub fn note_call(line: &'static Location<'static>) {
 /// Does `op` in one instruction, or returns `None` if the caller must use a compare-and-swap loop.
 ///
 /// # Safety
-/// `at` is an aligned heap word of type `dtype`.
+/// `at` is an aligned word of type `dtype`.
 #[inline(always)]
 #[track_caller]
-pub unsafe fn update(
+pub unsafe fn update<const SHARED: bool>(
     dtype: DataType,
     op: AmoOp,
     fetch: bool,
@@ -229,16 +230,26 @@ pub unsafe fn update(
             _ => word.fetch_add(value as _, AcqRel),
         } as _)
     };
-    let opcode = if fetch {
-        Opcode::ordered(Instruction::Atomic, Scope::Sys)
-    } else {
-        Opcode::relaxed(Instruction::Reduction, Scope::Sys)
-    };
+    let opcode =
+        if fetch { fetching(SHARED) } else { Opcode::relaxed(Instruction::Reduction, Scope::Sys) };
     if is_bitwise || op == AmoOp::Add && !is_float {
         Some(opcode.run(at, bytes, update))
     } else {
         None
     }
+}
+
+const fn fetching(is_shared: bool) -> Opcode {
+    match is_shared {
+        true => Opcode::relaxed(Instruction::Atomic, Scope::Cta),
+        false => Opcode::ordered(Instruction::Atomic, Scope::Sys),
+    }
+}
+
+/// The emulator has one state space.
+#[inline(always)]
+pub fn to_shared(at: usize) -> usize {
+    at
 }
 
 /// The word at `at` if `wanted`, and otherwise 0.
@@ -277,12 +288,12 @@ pub unsafe fn store_and_trap_if(wanted: bool, pointer: usize, value: u32) {
 /// Stores `new` if the word holds `expected`, and returns what it held.
 ///
 /// # Safety
-/// `at` is an aligned heap word of `T`'s size.
+/// `at` is an aligned word of `T`'s size.
 #[inline]
 #[track_caller]
-pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
+pub unsafe fn compare_swap<T, const SHARED: bool>(at: usize, expected: u64, new: u64) -> u64 {
     // SAFETY: `at` is an aligned word of `T`'s size, and heap words are only accessed atomically.
-    Opcode::ordered(Instruction::Atomic, Scope::Sys).run(at, size_of::<T>(), move || unsafe {
+    fetching(SHARED).run(at, size_of::<T>(), move || unsafe {
         with_word!(size_of::<T>(), at, |word| {
             let (Ok(old) | Err(old)) =
                 word.compare_exchange(expected as _, new as _, AcqRel, Acquire);

@@ -1,4 +1,5 @@
-//! Atomic read-modify-write operations on heap words. Values are passed as their bits.
+//! Atomic read-modify-write operations on heap words, or if `SHARED` on words of shared memory.
+//! Values are passed as their bits.
 
 use core::arch::asm;
 
@@ -9,7 +10,12 @@ use crate::element::DataType;
 macro_rules! update {
     ($op:literal, $class:ident, $word:ty, $fetch:expr, $at:expr, $value:expr) => {{
         let mut old: $word = 0;
-        if $fetch {
+        if SHARED {
+            asm!(
+                concat!("atom.relaxed.cta.shared.", $op, " {}, [{}], {};"),
+                out($class) old, in(reg64) $at, in($class) $value as $word,
+            );
+        } else if $fetch {
             asm!(
                 concat!("atom.acquire.sys.global.", $op, " {}, [{}], {};"),
                 out($class) old, in(reg64) $at, in($class) $value as $word,
@@ -27,10 +33,17 @@ macro_rules! update {
 macro_rules! swap {
     ($op:literal, $class:ident, $word:ty, $at:expr, $($value:expr),+) => {{
         let old: $word;
-        asm!(
-            concat!("atom.acquire.sys.global.", $op),
-            out($class) old, in(reg64) $at, $(in($class) $value as $word),+
-        );
+        if SHARED {
+            asm!(
+                concat!("atom.relaxed.cta.shared.", $op),
+                out($class) old, in(reg64) $at, $(in($class) $value as $word),+
+            );
+        } else {
+            asm!(
+                concat!("atom.acquire.sys.global.", $op),
+                out($class) old, in(reg64) $at, $(in($class) $value as $word),+
+            );
+        }
         old as u64
     }};
 }
@@ -39,9 +52,9 @@ macro_rules! swap {
 /// acquires. If no instruction gives the exact result, it does nothing and returns `None`.
 ///
 /// # Safety
-/// `at` is an aligned heap word of type `dtype`.
+/// `at` is an aligned word of type `dtype`.
 #[inline(always)]
-pub unsafe fn update(
+pub unsafe fn update<const SHARED: bool>(
     dtype: DataType,
     op: AmoOp,
     fetch: bool,
@@ -49,10 +62,10 @@ pub unsafe fn update(
     value: u64,
 ) -> Option<u64> {
     use {AmoOp::*, DataType::*};
-    // The f32 unit flushes subnormals. With an operand of 2^-100 or more, a subnormal old value
+    // In global memory, f32 adds flush subnormals. With an operand of 2^-100 or more, a subnormal old value
     // is lost in rounding anyway, and the sum is zero or normal.
     let flush_is_harmless = || (value as u32 >> 23) & 0xff >= 127 - 100;
-    // SAFETY: `at` is an aligned word in global memory, and each instruction has the width of
+    // SAFETY: `at` is an aligned word in that state space, and each instruction has the width of
     // `dtype`.
     Some(unsafe {
         match (op, dtype) {
@@ -61,8 +74,10 @@ pub unsafe fn update(
             (Add, U32 | I32) => update!("add.u32", reg32, u32, fetch, at, value),
             (Add, U64 | I64) => update!("add.u64", reg64, u64, fetch, at, value),
             (Add, F16) => update!("add.noftz.f16", reg16, u16, fetch, at, value),
-            (Add, Bf16) if is_sm_90() => add_bf16(fetch, at, value as u16).into(),
-            (Add, F32) if flush_is_harmless() => update!("add.f32", reg32, u32, fetch, at, value),
+            (Add, Bf16) if !SHARED && is_sm_90() => add_bf16(fetch, at, value as u16).into(),
+            (Add, F32) if SHARED || flush_is_harmless() => {
+                update!("add.f32", reg32, u32, fetch, at, value)
+            }
             (Add, F64) => update!("add.f64", reg64, u64, fetch, at, value),
             (And, U32 | I32) => update!("and.b32", reg32, u32, fetch, at, value),
             (And, U64 | I64) => update!("and.b64", reg64, u64, fetch, at, value),
@@ -118,10 +133,10 @@ unsafe fn add_bf16(fetch: bool, at: usize, value: u16) -> u16 {
 /// Stores `new` if the word holds `expected`, and returns what it held. Acquires.
 ///
 /// # Safety
-/// `at` is an aligned heap word of `T`'s size, which is 2, 4 or 8.
+/// `at` is an aligned word of `T`'s size, which is 2, 4 or 8.
 #[inline(always)]
-pub unsafe fn compare_swap<T>(at: usize, expected: u64, new: u64) -> u64 {
-    // SAFETY: `at` is an aligned word in global memory, and the instruction has the width of `T`.
+pub unsafe fn compare_swap<T, const SHARED: bool>(at: usize, expected: u64, new: u64) -> u64 {
+    // SAFETY: `at` is an aligned word in that state space, and the instruction has the width of `T`.
     unsafe {
         match const { size_of::<T>() } {
             2 => swap!("cas.b16 {}, [{}], {}, {};", reg16, u16, at, expected, new),

@@ -4,8 +4,8 @@ use core::arch::asm;
 
 use crate::abi::Handle;
 use crate::arch::{
-    Bits, Const, Fence, Generic, Global, Load, Ordered, Passing, Relaxed, Shared, Store, Streamed,
-    unit,
+    Bits, Const, Fence, Generic, Global, InBlock, Load, Ordered, Passing, Relaxed, Shared, Store,
+    Streamed, unit,
 };
 
 macro_rules! load {
@@ -66,6 +66,7 @@ load! {
     Streamed => "ld.global.cg",
     Passing => "ld.global.cs",
     Shared => "ld.shared",
+    InBlock => "ld.relaxed.cta.shared",
     Const => "ld.const",
     Relaxed => "ld.relaxed.sys.global",
     Ordered => "ld.acquire.sys.global",
@@ -81,6 +82,7 @@ store! {
     Global => "st.global",
     Passing => "st.global.cs",
     Shared => "st.shared",
+    InBlock => "st.relaxed.cta.shared",
     Relaxed => "st.relaxed.sys.global",
     Ordered => "st.release.sys.global",
 }
@@ -197,6 +199,17 @@ pub fn static_shared<T, const N: usize, const ID: u64>() -> usize {
         );
     }
     at
+}
+
+/// Converts a generic address in shared memory to one in that state space.
+#[inline(always)]
+pub fn to_shared(at: usize) -> usize {
+    let shared;
+    // SAFETY: the instruction converts an address, and accesses no memory.
+    unsafe {
+        asm!("cvta.to.shared.u64 {}, {};", out(reg64) shared, in(reg64) at, options(pure, nomem))
+    };
+    shared
 }
 
 /// The address and size of the block's dynamic shared memory.

@@ -7,6 +7,7 @@
 
 mod atomic;
 mod float;
+mod float_methods;
 mod memory;
 mod runtime;
 mod threads;
