@@ -1,4 +1,4 @@
-"""Two rows of gpu_bench.cu, from Numba, CuTe DSL or Triton, and the time that each takes to compile.
+"""Two rows of gpu_bench.cu, from Numba, CuTe DSL or Triton, and their compile times.
 
 symheap run -n 8 python bench/python_kernels.py numba
 """
