@@ -20,7 +20,9 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
     let prefix = bundle.join("prefix");
     crate::install::install(sh, built, &prefix)?;
     // The archive is large, and no GPU test needs it.
-    sh.remove_path(prefix.join("lib/libsymheap.a"))?;
+    cmd!(sh, "find {prefix}/lib -name libsymheap.a -delete -o -lname libsymheap.a -delete")
+        .quiet()
+        .run()?;
     cmd!(sh, "strip {prefix}/bin/symheap {prefix}/lib/libsymheap.so.0").quiet().run()?;
     cmd!(sh, "ln -sfn prefix/bin/symheap {bundle}/symheap").quiet().run()?;
     let source = sh.create_dir(bundle.join("source"))?;

@@ -62,20 +62,24 @@ pub fn install(sh: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "install -D -t {lib} {work}/{SONAME}").quiet().run()?;
     cmd!(sh, "install -m644 -t {lib} {work}/libsymheap.a").quiet().run()?;
     cmd!(sh, "install -D -t {prefix}/bin {built}/symheap").quiet().run()?;
-    let links =
-        ["oshrun", "oshcc", "oshc++", "oshcxx"].map(|name| ("symheap", format!("bin/{name}")));
+    let links = ["oshrun", "oshcc", "oshc++", "oshcxx", "oshCC", "oshinfo"]
+        .map(|name| ("symheap", format!("bin/{name}")));
     // A build that links NVSHMEM's libraries gets ours, and an empty archive for the device code.
     // We do not take the versioned name, or a process that loads NVSHMEM, as PyTorch does, would
     // get ours.
-    let libraries = ["libsymheap.so", "libnvshmem_host.so", "libnvshmem.so"];
+    let libraries =
+        ["libsymheap.so", "libnvshmem_host.so", "libnvshmem.so", "liboshmem.so", "libsma.so"];
+    let archives = ["libnvshmem.a", "liboshmem.a", "libsma.a"].map(|name| ("libsymheap.a", name));
+    let libraries = libraries.map(|name| (SONAME, name)).into_iter().chain(archives);
     // nvlink refuses an archive with no member.
     cmd!(sh, "{cc} {flags...} -c -xc /dev/null -o {work}/empty.o").quiet().run()?;
     cmd!(sh, "ar rcs {lib}/libnvshmem_device.a {work}/empty.o").quiet().run()?;
     for (target, link) in
-        links.into_iter().chain(libraries.map(|name| (SONAME, format!("lib/{name}"))))
+        links.into_iter().chain(libraries.map(|(target, name)| (target, format!("lib/{name}"))))
     {
         cmd!(sh, "ln -sfn {target} {prefix}/{link}").quiet().run()?;
     }
+    cmd!(sh, "{built}/symheap manual-pages {prefix}/share/man/man1").quiet().run()?;
     let described = [
         ("pkgconfig", "symheap.pc"),
         ("cmake/symheap", "symheapConfig.cmake"),

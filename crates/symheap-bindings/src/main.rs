@@ -59,6 +59,7 @@ fn main() -> io::Result<()> {
     let layout = format!("#define SYMHEAP_LAYOUT_VERSION {LAYOUT_VERSION}\n");
     write(include, template!("nvshmem.h"), &(layout + &cuda::nvshmem(&nvshmem)))?;
     write(include, ("nvshmem_host.h", template!("nvshmemx.h").1), "")?;
+    write(include, ("non_abi/nvshmem_version.h", "#include \"../nvshmem_version.h\"\n"), "")?;
     write(include, template!("symheap/shmemg_kernels.h"), &cuda::shmemg(&shmemg))?;
     write(include, template!("symheap/intrinsics.h"), &cuda::intrinsics(&intrinsics))?;
     for (name, text) in python::files(&intrinsics) {
@@ -66,6 +67,8 @@ fn main() -> io::Result<()> {
     }
     for template in [
         template!("nvshmemx.h"),
+        template!("nvshmem_version.h"),
+        template!("symheap/shmem4py.h"),
         template!("symheap/device.h"),
         template!("symheap/integers.h"),
         template!("symheap/nvshmem_host.h"),

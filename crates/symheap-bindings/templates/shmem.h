@@ -33,12 +33,18 @@
 #define SHMEM_DEVICE_MALLOC_HOST_INIT (1L << 8)
 #define SHMEM_DEVICE_MALLOC_KERNEL_INIT (1L << 9)
 
+#ifdef SHMEM4PY
+typedef struct symheap_team *shmem_team_t;
+#define SYMHEAP_TEAM(number) ((shmem_team_t)(uintptr_t)(unsigned)(number))
+#else
 typedef int shmem_team_t;
+#define SYMHEAP_TEAM(number) (number)
+#endif
 typedef struct { int num_contexts; } shmem_team_config_t;
 #define SHMEM_TEAM_NUM_CONTEXTS 1L
-#define SHMEM_TEAM_INVALID (-1)
-#define SHMEM_TEAM_WORLD 0
-#define SHMEM_TEAM_SHARED 1
+#define SHMEM_TEAM_INVALID SYMHEAP_TEAM(-1)
+#define SHMEM_TEAM_WORLD SYMHEAP_TEAM(0)
+#define SHMEM_TEAM_SHARED SYMHEAP_TEAM(1)
 #define SHMEM_TEAM_NODE 2
 #define SHMEM_TEAM_SAME_MYPE_NODE 3
 #define SHMEM_TEAM_SAME_GPU 4
@@ -164,6 +170,10 @@ inline void shmem_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signa
 #define shmem_sync(...) SYMHEAP_FIFTH(__VA_ARGS__, shmem_sync, shmem_sync, shmem_sync, shmem_team_sync, 0)(__VA_ARGS__)
 #define shmem_signal_set(...) _Generic(SYMHEAP_FIRST(__VA_ARGS__, 0), shmem_ctx_t: shmem_ctx_signal_set, default: shmem_signal_set)(__VA_ARGS__)
 #define shmem_signal_add(...) _Generic(SYMHEAP_FIRST(__VA_ARGS__, 0), shmem_ctx_t: shmem_ctx_signal_add, default: shmem_signal_add)(__VA_ARGS__)
+#endif
+
+#ifdef SHMEM4PY
+#include "symheap/shmem4py.h"
 #endif
 
 #endif

@@ -17,4 +17,7 @@ pub enum Command {
     /// Keep an MPS daemon running until standard input ends
     #[command(hide = true)]
     KeepMps,
+    /// Write the manual pages
+    #[command(hide = true)]
+    ManualPages { folder: std::path::PathBuf },
 }

@@ -7,11 +7,15 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+/// The folder in which this command is installed.
+pub fn prefix() -> Result<std::path::PathBuf> {
+    Ok(env::current_exe()?.ancestors().nth(2).context("the program is not in a bin folder")?.into())
+}
+
 /// Executes the compiler that the environment `variable` names, or else `default`. With Open MPI's
 /// `--showme` or MPICH's `-show`, it prints the command line instead.
 pub fn main(variable: &str, default: &str, args: Vec<OsString>) -> Result<u8> {
-    let program = env::current_exe()?;
-    let prefix = program.ancestors().nth(2).context("the program is not in a bin folder")?;
+    let prefix = prefix()?;
     let [include, mpp, lib] = ["include", "include/mpp", "lib"].map(|name| prefix.join(name));
     // Compilers ignore `-I` of a system folder such as /usr/local/include, but not of `mpp` inside it.
     let compile: Vec<OsString> = vec!["-I".into(), mpp.into(), "-I".into(), include.into()];

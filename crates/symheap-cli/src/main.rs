@@ -1,10 +1,11 @@
-//! The `symheap` command. Called by the names `oshrun`, `oshcc` and `oshc++`, it acts as those.
+//! The `symheap` command. Called by the names `oshrun`, `oshcc`, `oshc++` and `oshinfo`, it acts as those.
 
 mod bench;
 mod command;
 mod compiler;
 mod doctor;
 mod kernels;
+mod manual_pages;
 mod oshrun;
 mod output_file;
 mod ps;
@@ -23,7 +24,12 @@ fn dispatch() -> anyhow::Result<u8> {
     let args: Vec<_> = args.collect();
     let command = match program.file_name().and_then(|name| name.to_str()) {
         Some("oshcc") => return compiler::main("SYMHEAP_CC", "cc", args),
-        Some("oshc++" | "oshcxx") => return compiler::main("SYMHEAP_CXX", "c++", args),
+        Some("oshc++" | "oshcxx" | "oshCC") => return compiler::main("SYMHEAP_CXX", "c++", args),
+        Some("oshinfo") => {
+            symheap_core::base::settings::print_version(true);
+            println!("installed in {}", compiler::prefix()?.display());
+            return Ok(0);
+        }
         Some("oshrun") => oshrun::parse(&args)?,
         _ => Command::parse_from(["symheap".into()].into_iter().chain(args)),
     };
@@ -38,6 +44,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Command::Ps(options) => ps::main(&options),
         Command::Doctor(options) => Ok(doctor::main(&options)),
         Command::Bench(options) => bench::main(&options).map(|()| 0),
+        Command::ManualPages { folder } => manual_pages::write(&folder).map(|()| 0),
         Command::KeepMps => run::mps::keep().map(|()| 0),
     }
 }

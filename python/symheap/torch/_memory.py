@@ -54,8 +54,8 @@ def mem_pool() -> Any:
 def check_symmetric(tensor: Tensor, team: int = Teams.TEAM_WORLD) -> None:
     """Collective. Raises on all members unless they pass the same part of a symmetric heap."""
     is_own = tensor.is_contiguous() and _is_in_heap(tensor)
-    # The segments of all PEs begin at multiples of 4 GiB.
-    own = [tensor.data_ptr() % 2**32 if is_own else -1, tensor.nbytes, tensor.is_cuda]
+    # The segments of all PEs begin at multiples of 64 MiB, even where they are smallest.
+    own = [tensor.data_ptr() % 2**26 if is_own else -1, tensor.nbytes, tensor.is_cuda]
     places = _memory.zeros((_native.team_n_pes(team), 3), "int64", space="host", team=team)
     _native.fcollect(team, places, _memory.array(own, "int64", space="host", team=team))
     for rank, place in enumerate(rows := places.to_numpy().tolist()):

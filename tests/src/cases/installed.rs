@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Trial> {
         test_case_if("installed::input_and_output", needs_prefix, input_and_output),
         test_case_if("installed::signals", needs_prefix, signals),
         test_case_if("installed::headers", needs_prefix, headers),
+        test_case_if("installed::usual_names", needs_build_systems, usual_names),
         test_case_if("installed::moved", needs_build_systems, moved),
     ]
 }
@@ -42,6 +43,18 @@ fn flags() {
     assert!(!bound.contains([',', '-']), "{bound}");
     let free = Command::new("sh").args(["-c", cpus]).finish().output;
     run("-np 2 --bind-to none", cpus).succeeded().said_times(2, &free);
+    run("-n2 --bind-to hwthread --report-bindings", "true")
+        .succeeded()
+        .said(&["PE 1 is bound to CPU"]);
+    run("-np3 -H LocalHost:3", "echo here").succeeded().said_times(3, "here");
+    run("-n 1 --timeout 200MS", "exec sleep 60").ended_with(1).said(&["--timeout of 200ms"]);
+    run("-n 1 --timeout soon", "true").ended_with(2).said(&["such as 30s"]);
+    let logs = tempfile::tempdir().expect("a temporary folder");
+    let tagged = format!("-n 2 --tag-output --output-filename {}", logs.path().display());
+    let outcome = run(&tagged, "printf 'a\\nb\\n'; echo c$SYMHEAP_PE >&2").succeeded();
+    outcome.said(&["[1,0]<stdout>:a"]).said(&["[1,1]<stdout>:b"]).said(&["[1,1]<stderr>:c1"]);
+    let logged = |name| fs::read_to_string(logs.path().join("1").join(name)).expect("it is there");
+    assert_eq!(["rank.0/stdout", "rank.1/stderr"].map(logged), ["a\nb\n", "c1\n"]);
     run("-np 1 --bind-to socket", "true").succeeded();
     run("-np 1 --bind-to desk", "true").ended_with(2).said(&["desk"]);
     run("--frobnicate", "true").ended_with(1).said(&["does not know the flag --frobnicate"]);
@@ -49,6 +62,27 @@ fn flags() {
     let hello = build("hello.c", &[]);
     let (folder, name) = hello.parent().zip(hello.file_name()).expect("it is a file");
     oshrun(2).arg(name).current_dir(folder).finish().succeeded().said(&["PE 1 read 100"]);
+}
+
+/// What build systems and job scripts for other libraries look for.
+fn usual_names() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let (program, lib) = (folder.path().join("hello"), prefix().join("lib"));
+    for library in ["-loshmem", "-lsma", "-l:libnvshmem.a"] {
+        let mut cc = Command::new("cc");
+        cc.arg("-I").arg(prefix().join("include")).args(["-include", "nvshmem_version.h"]);
+        cc.arg(source("hello.c")).arg("-L").arg(&lib).args([library, "-lm", "-o"]).arg(&program);
+        cc.finish().succeeded();
+        oshrun(2).arg(&program).finish().succeeded().said(&["PE 1 read 100"]);
+    }
+    tool("oshCC").arg("--showme").finish().succeeded().said(&["c++", "-lsymheap"]);
+    tool("oshinfo").finish().succeeded().said(&["OpenSHMEM 1.6"]).said(&["SYMHEAP_TIMEOUT"]);
+    for (page, words) in [("symheap-run", "timeout"), ("oshrun", "hostfile"), ("oshcc", "showme")] {
+        let text = fs::read_to_string(prefix().join(format!("share/man/man1/{page}.1")));
+        assert!(text.is_ok_and(|text| text.contains(words)), "{page}");
+    }
+    tool("oshcc").arg(source("shmem4py.c")).arg("-o").arg(&program).finish().succeeded();
+    oshrun(2).arg(&program).finish().succeeded();
 }
 
 fn input_and_output() {

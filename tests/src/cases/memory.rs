@@ -31,6 +31,29 @@ pub fn cases() -> Vec<Trial> {
                 job.finish().succeeded().said_times(0, "overflow").said_times(0, "leak");
             }
         }),
+        test_case_if("memory::address_sanitizer", needs_sanitizer, || {
+            let program = build("overrun.c", &["-fsanitize=address"]);
+            oshrun(2).arg(&program).finish().succeeded();
+            for whose in ["own", "next"] {
+                oshrun(2)
+                    .arg(&program)
+                    .arg(whose)
+                    .finish()
+                    .ended_with(1)
+                    .said(&["use-after-poison"]);
+            }
+        }),
+        test_case_if("memory::thread_sanitizer", needs_sanitizer, || {
+            // Older sanitizers cannot cope with the randomisation of newer kernels.
+            let mut job = oshrun(2);
+            job.args(["setarch", "-R"]).arg(build("overrun.c", &["-fsanitize=thread"]));
+            job.finish().succeeded().said_times(0, "WARNING");
+        }),
+        test_case_if("memory::valgrind", needs_valgrind, || {
+            let mut job = oshrun(2);
+            job.args(["valgrind", "-q", "--error-exitcode=9"]).arg(build("overrun.c", &[]));
+            job.finish().succeeded();
+        }),
         test_case("memory::forks::rust", || {
             drop(Pes::Processes(2).job("forked").finish().succeeded())
         }),
@@ -94,6 +117,11 @@ fn outsiders_in_kernels() {
 fn needs_large_segments() -> Result<(), &'static str> {
     needs_prefix()?;
     cfg!(target_arch = "x86_64").then_some(()).ok_or("skipped: needs x86-64's medium code model")
+}
+
+fn needs_valgrind() -> Result<(), &'static str> {
+    needs_prefix()?;
+    symheap_core::gpu::listing::find_tool("valgrind").map(drop).ok_or("skipped: needs Valgrind")
 }
 
 fn needs_sanitizer() -> Result<(), &'static str> {

@@ -1,15 +1,9 @@
 /* The constants and types of NVSHMEM's interface. */
 #pragma once
 
+#include "../nvshmem_version.h"
 #include "integers.h"
 
-/* The release of NVSHMEM, and of OpenSHMEM, whose interface this is. */
-#define NVSHMEM_VENDOR_MAJOR_VERSION 3
-#define NVSHMEM_VENDOR_MINOR_VERSION 8
-#define NVSHMEM_VENDOR_PATCH_VERSION 0
-#define NVSHMEM_VENDOR_VERSION 30800
-#define NVSHMEM_MAJOR_VERSION 1
-#define NVSHMEM_MINOR_VERSION 3
 #define NVSHMEM_VENDOR_STRING "symheap"
 #define NVSHMEM_MAX_NAME_LEN 256
 /* Lets a program detect that it is built against symheap. */

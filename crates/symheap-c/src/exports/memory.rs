@@ -164,9 +164,11 @@ extern "C" fn symheap_realloc(site: &Site, at: usize, size: usize) -> usize {
         let bytes =
             runtime.pe.barrier_on_block(team, Call::Realloc, &heap, at, size)?.addresses.len();
         // A checked job always moves the block, which exposes stale pointers.
-        if (bytes / 2..=bytes).contains(&size) && runtime.pe.allocation_table.is_none() {
+        let is_checked = runtime.pe.allocation_table.is_some() || heap.red_zone() != 0;
+        if (bytes / 2..=bytes).contains(&size) && !is_checked {
             return Ok(at);
         }
+        heap.poison(at..at + bytes, false);
         let fill = Fill::Copy { from: at, bytes, zeros: false };
         let request = Request { count: size, size: 1, align: 1 };
         match runtime.allocate(site, team, space, request, fill)? {

@@ -49,9 +49,14 @@ impl JobFlags {
             (args.iter().cloned().peekable(), None, Program::default());
         while let Some(arg) = args.next_if(|arg| arg.as_encoded_bytes().starts_with(b"-")) {
             let arg = arg.to_string_lossy().into_owned();
-            let (flag, mut attached) = match arg.trim_start_matches('-').split_once('=') {
+            let word = arg.trim_start_matches('-');
+            let letters = word.trim_end_matches(|digit: char| digit.is_ascii_digit());
+            let (flag, mut attached) = match word.split_once('=') {
                 Some((flag, value)) => (flag, Some(value.into())),
-                None => (arg.trim_start_matches('-'), None),
+                None if letters != word && ["n", "np", "c", "N"].contains(&letters) => {
+                    (letters, Some(word[letters.len()..].into()))
+                }
+                None => (word, None),
             };
             let mut next = || attached.take().or_else(|| args.next());
             let mut value = || next().with_context(|| format!("{arg} needs a value"));
@@ -75,7 +80,7 @@ impl JobFlags {
                 }
                 "x" => program.export.push(value()?),
                 "wdir" | "wd" => program.wdir = Some(value()?.into()),
-                "trace" | "nodes" | "node-id" | "server" => {
+                "trace" | "timeout" | "output-filename" | "nodes" | "node-id" | "server" => {
                     self.translated.extend([format!("--{flag}").into(), value()?]);
                 }
                 "bind-to" => {
@@ -83,13 +88,15 @@ impl JobFlags {
                     let unit = text()?.split(':').next().unwrap_or("").to_lowercase();
                     self.translated.extend(["--bind-to".into(), unit.into()]);
                 }
-                "no-mps" => self.translated.push("--no-mps".into()),
+                "no-mps" | "tag-output" | "report-bindings" => {
+                    self.translated.push(format!("--{flag}").into())
+                }
                 // Clap prints these, and exits.
                 "h" | "help" => _ = Command::parse_from(["symheap", "run", "--help"]),
                 "V" | "version" => _ = Command::parse_from(["symheap", "--version"]),
                 // These tune what symheap does not have.
                 "oversubscribe" | "allow-run-as-root" | "use-hwthread-cpus" => {}
-                "report-bindings" | "display-map" | "quiet" | "q" => {}
+                "display-map" | "quiet" | "q" => {}
                 "rank-by" | "prefix" => _ = value()?,
                 _ => bail!("oshrun does not know the flag {arg}; see `oshrun --help`"),
             }

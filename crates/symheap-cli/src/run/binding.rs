@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use rustix::thread::{CpuSet, sched_getaffinity};
+use symheap_core::hang::name_all;
 
 /// The unit of CPUs that each PE is bound to. PEs take the units round-robin.
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -51,4 +52,14 @@ impl Unit {
         };
         fs::read_to_string(format!("{folder}/{file}")).ok()
     }
+}
+
+/// Says where a PE runs that is bound to `cpus`, or to none.
+pub fn describe(cpus: Option<CpuSet>) -> String {
+    let allowed = cpus.or_else(|| sched_getaffinity(None).ok()).unwrap_or_default();
+    let names = name_all("CPU", (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+    format!(
+        "{} {names}",
+        if cpus.is_some() { "is bound to" } else { "is not bound, and may run on" }
+    )
 }

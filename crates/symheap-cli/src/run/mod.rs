@@ -23,11 +23,11 @@ use processes::Orphans;
 pub use program::Program;
 use signals::Signals;
 use symheap::device::abi::MAX_PES;
-use symheap_core::base::settings::Settings;
+use symheap_core::base::settings::{Settings, parse_time};
 use symheap_core::base::system::whereabouts;
 use symheap_core::bootstrap::local::Server;
 use symheap_core::job::{Failure, INTERRUPT, Job, State};
-use symheap_core::say;
+use symheap_core::{hang, say};
 
 use crate::trace;
 
@@ -50,12 +50,24 @@ pub struct Options {
     /// Bind each PE to one such unit of CPUs, round-robin
     #[arg(long, value_enum, default_value_t, value_name = "UNIT")]
     bind_to: binding::Unit,
+    /// Print the CPUs that each PE may run on
+    #[arg(long)]
+    report_bindings: bool,
+    #[command(flatten)]
+    output: output::Options,
+    /// End the job after this time, such as 90 or 10m, with a report of what its PEs wait for
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    timeout: Option<Duration>,
     /// Do not start an MPS daemon, even if processes share a GPU
     #[arg(long)]
     no_mps: bool,
     /// Write a timeline for Perfetto to FILE, and a picture of the traffic to FILE.svg
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    parse_time(text).ok_or("give seconds, or a time such as 30s or 10m")
 }
 
 impl Options {
@@ -80,6 +92,7 @@ pub fn main(options: &Options) -> Result<u8> {
         options.programs().fold(0, |count: usize, program| count.saturating_add(program.pes));
     let (no_gpu, cpus) = (Settings::from_env()?.shuns_gpu(), options.bind_to.groups()?);
     let node = options.node.rendezvous()?;
+    options.output.prepare()?;
     let mut trace = options.trace.as_deref().map(trace::Files::create).transpose()?;
     let mps = if no_gpu || options.no_mps { Mps::current() } else { Mps::for_job(count) };
     let signals = Signals::block();
@@ -96,15 +109,18 @@ pub fn main(options: &Options) -> Result<u8> {
     }
 
     let (mut outputs, mut running, mut orphans) =
-        (Outputs::default(), Vec::new(), Orphans::adopt());
+        (Outputs::new(&options.output), Vec::new(), Orphans::adopt());
     let pes = servers
         .iter()
         .flat_map(|server| server.job().local_pes().iter().map(move |&pe| (server, pe)));
     let master = pytorch::master(options.node.server().filter(|_| node.is_some()).as_deref());
     let programs = options.programs().flat_map(|program| std::iter::repeat_n(program, program.pes));
     for (local_rank, ((server, pe), program)) in pes.zip(programs).enumerate() {
-        let mut command =
-            program.command(signals, mps.as_ref(), cpus.iter().cycle().nth(local_rank).copied());
+        let bound = cpus.iter().cycle().nth(local_rank).copied();
+        if options.report_bindings {
+            say(&format!("PE {pe} {}", binding::describe(bound)));
+        }
+        let mut command = program.command(signals, mps.as_ref(), bound);
         let input = if pe == 0 { Stdio::inherit() } else { Stdio::null() };
         command.envs(server.environment(pe)).stdin(input);
         let ranks = pytorch::ranks([pe, server.job().pes()], [local_rank, count]);
@@ -131,7 +147,7 @@ pub fn main(options: &Options) -> Result<u8> {
         }
     }
     let relay = outputs.forward()?;
-    supervise(&servers, &mut running, &mut orphans, &signals, mps.is_some());
+    supervise(&servers, &mut running, &mut orphans, &signals, mps.is_some(), options.timeout);
     if let Some(mps) = &mps {
         mps.terminate(running.iter().map(|(_, child)| child.id()));
     }
@@ -170,7 +186,9 @@ fn supervise(
     orphans: &mut Orphans,
     signals: &Signals,
     under_mps: bool,
+    timeout: Option<Duration>,
 ) {
+    let began = Instant::now();
     let (jobs, mut failed_at, mut stop) = (|| servers.iter().map(Server::job), None, None);
     let job_of = |pe| jobs().find(|job| !job.is_remote(pe)).expect("we started it");
     let stopped = |pe, number| {
@@ -196,6 +214,13 @@ fn supervise(
         }
         if let Some((number, _)) = stop.filter(|(_, at)| at.elapsed() > HANDLER_GRACE) {
             job_of(first).abort(stopped(first, number));
+        }
+        if let Some(limit) = timeout.filter(|limit| !limit.is_zero() && began.elapsed() > *limit) {
+            hang::time_out(
+                job_of(first),
+                first,
+                &format!("the job has passed its --timeout of {limit:?}"),
+            );
         }
         running.retain_mut(|(pe, child)| {
             let Ok(Some(ended)) = child.try_wait() else { return true };

@@ -1,14 +1,15 @@
 //! Forwarding the PEs' output line by line, so that their lines do not mix.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::pty::{self, OpenptFlags};
@@ -29,13 +30,40 @@ struct Source {
     pe: usize,
     is_error: bool,
     unsent: Vec<u8>,
+    /// What precedes each line.
+    tag: Option<String>,
+    /// The file that also gets the output.
+    copy: Option<File>,
+}
+
+#[derive(clap::Args)]
+#[group(id = "output")]
+pub struct Options {
+    /// Begin each line of output with its PE, as in `[1,3]<stdout>:`
+    #[arg(long)]
+    tag_output: bool,
+    /// Also append each PE's output to DIR/1/rank.PE/stdout and stderr
+    #[arg(long, value_name = "DIR")]
+    output_filename: Option<PathBuf>,
+}
+
+impl Options {
+    pub fn prepare(&self) -> Result<()> {
+        self.output_filename.iter().try_for_each(|folder| {
+            fs::create_dir_all(folder.join("1"))
+                .with_context(|| format!("cannot create {}", folder.display()))
+        })
+    }
 }
 
 /// The PEs' outputs, before forwarding starts.
-#[derive(Default)]
-pub struct Outputs(Vec<Source>);
+pub struct Outputs<'a>(Vec<Source>, &'a Options);
 
-impl Outputs {
+impl<'a> Outputs<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        Self(Vec::new(), options)
+    }
+
     /// Returns the descriptor that PE `pe` is to write to. It is a terminal if ours is, so that C's
     /// standard output stays line-buffered.
     pub fn open(&mut self, pe: usize, is_error: bool) -> io::Result<OwnedFd> {
@@ -44,7 +72,16 @@ impl Outputs {
         let pipe = || io::pipe().map(|(reader, writer)| (reader.into(), writer.into()));
         let (reader, writer): (OwnedFd, _) = terminal_like(ours).or_else(|_| pipe())?;
         rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
-        self.0.push(Source { file: reader.into(), pe, is_error, unsent: Vec::new() });
+        // The tag and the files' names are Open MPI's, whose first job has the number 1.
+        let name = if is_error { "stderr" } else { "stdout" };
+        let tag = self.1.tag_output.then(|| format!("[1,{pe}]<{name}>:"));
+        let copy = self.1.output_filename.as_ref().map(|folder| {
+            let folder = folder.join(format!("1/rank.{pe}"));
+            fs::create_dir_all(&folder)?;
+            File::options().create(true).append(true).open(folder.join(name))
+        });
+        let (file, copy) = (reader.into(), copy.transpose()?);
+        self.0.push(Source { file, pe, is_error, unsent: Vec::new(), tag, copy });
         Ok(writer)
     }
 
@@ -52,9 +89,10 @@ impl Outputs {
     pub fn forward(self) -> io::Result<Relay> {
         let (stopped, stop) = io::pipe()?;
         let (running, ended) = mpsc::channel();
+        let sources = self.0;
         let main = move || {
             let _running = running;
-            relay(self.0, stopped.as_fd())
+            relay(sources, stopped.as_fd())
         };
         Ok(Relay { stop, ended, thread: thread::Builder::new().spawn(main)? })
     }
@@ -193,7 +231,14 @@ impl Source {
         if open_line.is_some_and(|pe| pe != self.pe) {
             write_all(sink, b"\n")?;
         }
-        *open_line = (last != b'\n').then_some(self.pe);
-        write_all(sink, self.unsent.drain(..len).as_slice())
+        let goes_on =
+            std::mem::replace(open_line, (last != b'\n').then_some(self.pe)) == Some(self.pe);
+        let text = self.unsent.drain(..len);
+        self.copy.iter().try_for_each(|file| write_all(file.as_fd(), text.as_slice()))?;
+        let Some(tag) = &self.tag else { return write_all(sink, text.as_slice()) };
+        let lines = text.as_slice().split_inclusive(|&byte| byte == b'\n');
+        let tagged =
+            Vec::from_iter(lines.flat_map(|line| [tag.as_bytes(), line]).skip(goes_on.into()));
+        write_all(sink, &tagged.concat())
     }
 }

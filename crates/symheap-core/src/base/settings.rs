@@ -262,8 +262,7 @@ impl Settings {
             _ => None,
         };
         let limit = |variable: &Variable, default| {
-            let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
-            let limit = variable.read(seconds)?.unwrap_or(Duration::from_secs(default));
+            let limit = variable.read(parse_time)?.unwrap_or(Duration::from_secs(default));
             Result::<_>::Ok(Some(limit).filter(|limit| !limit.is_zero()))
         };
         let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
@@ -330,11 +329,24 @@ pub fn device_folder() -> PathBuf {
 /// Prints what `SHMEM_VERSION` and `SHMEM_INFO` ask for.
 pub(crate) fn introduce() {
     if VERSION.get().is_some() || INFO.get().is_some() {
-        println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
+        print_version(INFO.get().is_some());
     }
-    for variable in VARIABLES.iter().filter(|_| INFO.get().is_some()) {
+}
+
+/// Prints the library's version, and if `with_variables` each variable's value and meaning.
+pub fn print_version(with_variables: bool) {
+    println!("symheap {} (OpenSHMEM 1.6)", env!("CARGO_PKG_VERSION"));
+    for variable in VARIABLES.iter().filter(|_| with_variables) {
         let value = variable.shown().map_or("(not set)".into(), |(_, value)| value);
         println!("{} = {}\n    {}", variable.names.join(", "), value.display(), variable.help);
+    }
+}
+
+/// Parses a number of seconds, or a time with units such as `30s` or `1h 30m`.
+pub fn parse_time(text: &str) -> Option<Duration> {
+    match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
     }
 }
 
@@ -352,7 +364,15 @@ fn parse_size(text: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::parse_size;
+    use super::{parse_size, parse_time};
+
+    #[test]
+    fn times() {
+        let seconds = |text| parse_time(text).map(|time| time.as_secs_f64());
+        let good = ["30", "0.5", "30s", " 30 S ", "2M", "1.5min", "250ms", "1h 30m"];
+        assert_eq!(good.map(seconds), [30.0, 0.5, 30.0, 30.0, 120.0, 90.0, 0.25, 5400.0].map(Some));
+        assert_eq!(["-1", "soon", "nan", "3x", "s"].map(seconds), [None; 5]);
+    }
 
     #[test]
     fn sizes() {

@@ -17,7 +17,8 @@ mod watchdog;
 
 pub(crate) use deadlock::Snapshot;
 pub(crate) use detector::{DeadlockDetector, Diagnosis, SUSPICIOUS, WaitClock};
+pub use report::name_all;
 pub use report::{Activity, activities, longest_stream_wait, time_out};
-pub(crate) use report::{Group, groups, name_all, name_pes, name_team, render};
+pub(crate) use report::{Group, groups, name_pes, name_team, render};
 pub(crate) use thread_scan::{Role, is_library_thread, spawn};
 pub(crate) use watchdog::{GpuProbe, Watchdog};

@@ -40,10 +40,10 @@ impl Heap {
                 }
             }
         }
-        if let (Ok(Block { addresses, .. }), Some(allocation_table)) =
-            (&placed, &self.allocation_table)
-        {
-            allocation_table.add(addresses.start..addresses.start + bytes as usize);
+        if let Ok(Block { addresses, .. }) = &placed {
+            let end = addresses.start + bytes as usize;
+            self.allocation_table.iter().for_each(|table| table.add(addresses.start..end));
+            self.poison(end..addresses.end, true);
         }
         placed.map_err(|cause| {
             if cause.kind() != ErrorKind::OutOfMemory {
@@ -79,8 +79,8 @@ impl Heap {
         ahead: bool,
     ) -> Result<Result<Block>> {
         let (Request { count, size, align }, members) = (request, exchange.members());
-        let bytes =
-            count.saturating_mul(size).min(self.offsets.end) + usize::from(self.has_guard_gaps());
+        let gap = self.red_zone().max(self.has_guard_gaps().into());
+        let bytes = count.saturating_mul(size).min(self.offsets.end) + gap;
         let is_sane = align.is_power_of_two() && align <= SEGMENT_ALIGN;
         // A small neighbour would keep a large block's chunk from going back to the system.
         let (bytes, boundary) = match bytes {

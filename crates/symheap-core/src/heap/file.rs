@@ -96,6 +96,10 @@ impl Backing for FileBacking {
         })
     }
 
+    fn instances(&self, offset: usize) -> Vec<usize> {
+        self.window.segments().map(|segment| segment + offset).collect()
+    }
+
     unsafe fn release(&self, (pe, offsets): &Extent) {
         let addresses = self.addresses(*pe, offsets);
         // SAFETY: no PE uses the chunk, as this function requires.

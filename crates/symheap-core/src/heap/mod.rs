@@ -8,6 +8,7 @@ mod file;
 mod growth;
 mod pool;
 mod ranges;
+mod red_zones;
 mod release;
 mod reserve;
 mod team_blocks;
@@ -60,6 +61,10 @@ pub(crate) trait Backing: Send + Sync {
     }
     /// Collective over the PEs of the `extents`, which are on this node. Maps all the extents.
     fn connect(&self, extents: &[Extent]) -> Result<()>;
+    /// The address of `offset` on each PE of the node, if the host can access the heap.
+    fn instances(&self, _offset: usize) -> Vec<usize> {
+        Vec::new()
+    }
     /// Unmaps a chunk, and if it is this PE's, gives it back to the system.
     ///
     /// # Safety
@@ -306,6 +311,7 @@ impl Heap {
         let block = state.blocks.remove(&offset)?;
         let offsets = offset..offset + block.addresses.len();
         self.allocation_table.iter().for_each(|table| table.remove(block.addresses.clone(), true));
+        self.poison(block.addresses.clone(), false);
         self.team_blocks.remove(&block.addresses);
         state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
         match block {

@@ -8,10 +8,9 @@ use symheap_device::abi::Call;
 
 use crate::base::Bytes;
 use crate::bootstrap::unix::ExportedChunk;
-use crate::job::segment;
 use crate::pe::Process;
 use crate::team::Exchange;
-use crate::{Error, Result, ensure};
+use crate::{Error, Result, bail, ensure};
 
 /// A memory file that holds a program's global variables.
 pub struct Globals<'a> {
@@ -32,8 +31,16 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     if let Some(&Globals { file, start, bytes, .. }) = globals {
         crate::job::note_variables(start..start + bytes, file);
     }
-    let own = globals.map_or([0; 2], |globals| [globals.bytes as u64, globals.fingerprint]);
+    let [bytes, fingerprint] = globals.map_or([0; 2], |it| [it.bytes as u64, it.fingerprint]);
+    let own = [bytes, fingerprint, 1 << job.segment_shift()];
     let all = world.all_gather(Call::Init, &own)?;
+    if let Some(pe) = all.iter().position(|theirs| theirs[2] != own[2]) {
+        let [ours, theirs] = [own[2], all[pe][2]].map(|bytes| Bytes(bytes.into()));
+        bail!(
+            Limit,
+            "its heap can have {ours} and that of PE {pe} {theirs}: give all nodes the same `ulimit -v` and `ulimit -f`"
+        );
+    }
     let Some(&Globals { file, bytes, .. }) =
         globals.filter(|_| all.iter().all(|theirs| *theirs == own))
     else {
@@ -43,7 +50,7 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
     let mapped = Cell::new(0);
     let map = |pe: usize, file: BorrowedFd| {
-        let at = job.segment_in(&process.host_window, pe) + segment::GLOBALS;
+        let at = job.segment_in(&process.host_window, pe) + job.globals_offset();
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         mapped.set(mapped.get() + 1);

@@ -77,10 +77,10 @@ impl Pe {
             // earlier context.
             unsafe { window.discard(own + segment::TEAMS..own + segment_bytes) };
         }
-        let globals_end = segment::GLOBALS + globals::share(&process, &mut world, globals)?;
+        let globals_end = job.globals_offset() + globals::share(&process, &mut world, globals)?;
 
         let offsets = globals_end.next_multiple_of(GRANULE)
-            ..segment_bytes - if job.is_multi_node() { bounce::ALL_BYTES } else { 0 };
+            ..segment_bytes - if job.is_multi_node() { bounce::all_bytes(&job) } else { 0 };
         let (allocation_table, team_blocks) =
             (job.is_checked().then(Arc::<AllocationTable>::default), Arc::default());
         let backing = Box::new(FileBacking::new(Arc::clone(window), me, true));
@@ -92,7 +92,7 @@ impl Pe {
         }
         allocation_table
             .iter()
-            .for_each(|table| table.add(own + segment::GLOBALS..own + globals_end));
+            .for_each(|table| table.add(own + job.globals_offset()..own + globals_end));
         let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
         let pe = Arc::new_cyclic(|this| Self {
             gpu: OnceLock::new(),
@@ -105,7 +105,7 @@ impl Pe {
             opening: Mutex::default(),
             opener: 0.into(),
             host: Arc::new(host),
-            globals: own + segment::GLOBALS..own + globals_end,
+            globals: own + job.globals_offset()..own + globals_end,
             variables: globals.map_or(0, |globals| globals.start),
             allocation_table,
             team_blocks,

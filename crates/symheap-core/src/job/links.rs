@@ -10,8 +10,8 @@ use super::{Job, Mapping, trace};
 use crate::{Error, Result, ensure};
 
 /// Where the tables lie in the job's file, between the header and the trace.
-const OFFSET: usize = trace::OFFSET / 2;
-const _: () = assert!(size_of::<super::Header>() <= OFFSET && size_of::<Links>() <= OFFSET);
+const OFFSET: usize = super::TOOLS;
+const _: () = assert!(OFFSET + size_of::<Links>() <= trace::OFFSET);
 
 /// Neighbouring flags stay together in a page of stamps, so that few pages take memory.
 const PAGE: usize = 512;

@@ -6,18 +6,22 @@ use std::ptr::null_mut;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::base::Bytes;
-use crate::{Error, Result, error};
+use crate::{Error, Result, ensure, error};
 
 pub struct Mapping {
-    /// The address and length of the whole reservation, including the padding for alignment.
-    reserved: (usize, usize),
     start: usize,
+    bytes: usize,
 }
 
 impl Mapping {
     /// Zeroed private memory that costs nothing until it is touched.
     pub fn private(bytes: usize) -> Result<Self> {
         Self::reserve(bytes, 1, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// Address space that cannot be accessed.
+    pub(super) fn inaccessible(bytes: usize, align: usize) -> Result<Self> {
+        Self::reserve(bytes, align, ProtFlags::empty())
     }
 
     /// Maps `bytes` of `file` from `offset`, at an address that is a multiple of `align`.
@@ -33,7 +37,15 @@ impl Mapping {
         align: usize,
         access: ProtFlags,
     ) -> Result<Self> {
-        let mapping = Self::reserve(bytes, align, ProtFlags::empty())?;
+        // An access past the file's end would raise `SIGBUS`.
+        let (end, has) = (offset + bytes, rustix::fs::fstat(file).map_or(0, |stat| stat.st_size));
+        let needed = Bytes(end as u128);
+        ensure!(
+            end <= has as usize,
+            Limit,
+            "this needs a sparse file of {needed}, which `ulimit -f` does not allow"
+        );
+        let mapping = Self::inaccessible(bytes, align)?;
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: replaces part of a reservation that nothing uses yet.
         unsafe {
@@ -52,7 +64,15 @@ impl Mapping {
             let bytes = Bytes(bytes as u128);
             error!(System, "cannot reserve {bytes} of address space (see `ulimit -v`): {cause}")
         })? as usize;
-        Ok(Self { reserved: (at, len), start: at.next_multiple_of(align) })
+        let start = at.next_multiple_of(align);
+        let end = (start + bytes).next_multiple_of(rustix::param::page_size());
+        // The padding would count against `ulimit -v`.
+        for padding in [at..start, end..at + len].into_iter().filter(|padding| !padding.is_empty())
+        {
+            // SAFETY: these pages of the new mapping are outside the part that is used.
+            let _ = unsafe { mm::munmap(padding.start as _, padding.len()) };
+        }
+        Ok(Self { start, bytes })
     }
 
     #[inline]
@@ -65,6 +85,6 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // The C library's function is the one that registration caches hook.
         // SAFETY: whoever holds an address in the mapping keeps the mapping alive.
-        unsafe { libc::munmap(self.reserved.0 as _, self.reserved.1) };
+        unsafe { libc::munmap(self.start as _, self.bytes) };
     }
 }

@@ -1,8 +1,9 @@
 //! The state that all PEs of a node share: one sparse memory file.
 //!
 //! The file begins with a header that holds the abort word, a record for each local PE, and the
-//! wait table. After it come the link model, the trace, the host window, the emulator's device
-//! window and its race detector. The file has no name, so nothing outlives the job.
+//! wait table. After it come the host window, the link model, the trace, the emulator's device
+//! window, the staging window and the race detector. Under `ulimit -f` the file ends early. It has no
+//! name, so nothing outlives the job.
 
 pub mod caller;
 mod cluster;
@@ -19,6 +20,7 @@ pub(crate) mod progress;
 mod reach;
 pub(crate) mod replay;
 pub(crate) mod segment;
+mod segment_size;
 mod sparse;
 pub(crate) mod staging;
 mod state;
@@ -66,13 +68,15 @@ use crate::{Error, Result, ensure};
 
 /// Increase this with any change to what a job's processes share: the layout of the memory file and
 /// of its segments, the bootstrap messages, or the network protocol.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
+/// The offsets in the file of the host window, of the link model and the trace, and of the device window.
+const HOST_WINDOW: usize = 64 << 20;
+const TOOLS: usize = HOST_WINDOW + WINDOW_BYTES;
+const DEVICE_WINDOW: usize = TOOLS + SEGMENT_ALIGN;
 /// Where the tables of the race detector lie in the file. They have up to [`SEGMENT_ALIGN`] bytes.
 pub(crate) const RACES_OFFSET: usize = staging::IN_FILE.end;
-/// Room for the largest GPUs.
-const MAX_SEGMENT_BYTES: usize = 512 << 30;
 
 /// The local rank of a PE that is on another node.
 const REMOTE: u16 = u16::MAX;
@@ -85,6 +89,8 @@ struct Header {
     /// [`Header::MAGIC`]. It has this offset in every version.
     magic: AtomicU64,
     pes: AtomicU32,
+    /// The [`Job::segment_shift`], or 0 until the first PE has chosen it.
+    shift: AtomicU32,
     /// The fields of the [`NodeMap`] that describe this node's host.
     pes_sharing_cores: AtomicU32,
     first_host_rank: AtomicU32,
@@ -115,6 +121,7 @@ struct Header {
 }
 
 const _: () = assert!(std::mem::offset_of!(Header, trap_order) == TRAP_ORDER);
+const _: () = assert!(size_of::<Header>() <= HOST_WINDOW);
 
 impl Header {
     /// It includes the header's size, which catches most changes that forgot to increase
@@ -143,7 +150,7 @@ pub struct Job {
     is_multi_node: bool,
     /// What this process's waits call to make network progress.
     net: OnceLock<Weak<dyn progress::Progress>>,
-    shift: u32,
+    shift: AtomicU32,
     is_oversubscribed: bool,
     failure: OnceLock<Failure>,
     /// The members of the teams of this process's PEs, by PE and team number.
@@ -170,16 +177,17 @@ impl Job {
     /// Creates one node's part of a job. The node's PEs have `cores` cores between them.
     pub(crate) fn of(node_map: &NodeMap, cores: usize) -> Result<Self> {
         const BYTES: u64 = (RACES_OFFSET + SEGMENT_ALIGN) as u64;
-        // Otherwise the kernel would kill the process with `SIGXFSZ`.
+        // A longer file would get the process killed with `SIGXFSZ`.
+        let bytes = getrlimit(Resource::Fsize).current.map_or(BYTES, |most| most.min(BYTES));
+        let least = Bytes(HOST_WINDOW as u128);
         ensure!(
-            getrlimit(Resource::Fsize).current.is_none_or(|most| most >= BYTES),
+            bytes >= HOST_WINDOW as u64,
             Limit,
-            "the job's memory is a sparse file of {}, which `ulimit -f` does not allow",
-            Bytes(BYTES.into())
+            "a job needs a sparse file of over {least}, which `ulimit -f` does not allow"
         );
         let file = rustix::fs::memfd_create(Self::FILE_NAME, MemfdFlags::CLOEXEC)
             .map_err(Error::system("create the job's memory"))?;
-        rustix::fs::ftruncate(&file, BYTES).map_err(Error::system("size the job's memory"))?;
+        rustix::fs::ftruncate(&file, bytes).map_err(Error::system("size the job's memory"))?;
         let mut job = Self::map(file)?;
         let Cluster { node, node_of, .. } = job.cluster();
         node.store(node_map.node as u32, Ordering::Relaxed);
@@ -195,12 +203,9 @@ impl Job {
 
     /// Maps the job whose memory file another process has created.
     pub fn open(file: OwnedFd) -> Result<Self> {
-        // Reading past the end of a short file would raise `SIGBUS`.
-        let is_long =
-            rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize > SEGMENT_ALIGN);
         let mut job = Self::map(file)?;
         ensure!(
-            is_long && job.header().magic.load(Ordering::Acquire) == Header::MAGIC,
+            job.header().magic.load(Ordering::Acquire) == Header::MAGIC,
             Unavailable,
             "the job was started by another version of symheap than this one, {}",
             env!("CARGO_PKG_VERSION")
@@ -219,7 +224,7 @@ impl Job {
             local_pes: Box::default(),
             is_multi_node: false,
             net: OnceLock::new(),
-            shift: 0,
+            shift: 0.into(),
             is_oversubscribed: false,
             failure: OnceLock::new(),
             teams: Mutex::default(),
@@ -240,9 +245,6 @@ impl Job {
         self.local_pes = (0..pes).filter(|&pe| !self.is_remote(pe)).collect();
         self.is_multi_node = self.local_pes.len() < pes;
         self.is_oversubscribed = self.header().is_oversubscribed.load(Ordering::Relaxed);
-        // The fullest node sets the segment size, so that heaps have the same limit on all nodes.
-        let most = usize::from(counts.into_iter().max().unwrap_or(1));
-        self.shift = (WINDOW_BYTES / most).min(MAX_SEGMENT_BYTES).ilog2();
     }
 
     /// Records that a PE starts to use a GPU. Returns whether it is the first on this node.
@@ -316,6 +318,10 @@ impl Job {
         unsafe { &*(self.header.start() as *const Header) }
     }
 
+    fn file_bytes(&self) -> usize {
+        rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_size as usize)
+    }
+
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
@@ -370,7 +376,7 @@ impl Job {
     /// Each PE's segment of a window has `1 << segment_shift()` bytes.
     #[inline]
     pub fn segment_shift(&self) -> u32 {
-        self.shift
+        self.shift.load(Ordering::Relaxed)
     }
 
     /// The address in `window` of the segment of `pe`, which is on this node.
@@ -424,6 +430,6 @@ mod tests {
         job.header().magic.fetch_add(1 << 32, Ordering::Relaxed);
         assert!(open().is_err_and(|error| error.message().contains("another version")));
         rustix::fs::ftruncate(&job.file, 0).unwrap();
-        assert!(open().is_err_and(|error| error.message().contains("another version")));
+        assert!(open().is_err_and(|error| error.message().contains("sparse file")));
     }
 }

@@ -1,7 +1,10 @@
 //! The layout of a PE's segment of the host window. Untouched pages cost no memory.
 
+use std::ops::Range;
+
 use symheap_device::abi::{MAX_TEAMS, PROXY_BYTES};
 
+use super::Job;
 use super::inbox::Inbox;
 
 /// The size of a team's mailbox.
@@ -22,13 +25,24 @@ pub const TEAMS: usize = WORLD + (64 << 10);
 pub const ALWAYS_MAPPED: usize = 2 << 20;
 /// A hash table of mailboxes for active sets.
 pub const ACTIVE_SETS: usize = 8 << 20;
-/// The number of mailboxes in that table.
-pub const MAX_ACTIVE_SETS: usize = 1 << 16;
-/// The tables in which the members of new teams find each other. PEs on other nodes may access a segment
-/// from here on.
-pub const DIRECTORY: usize = GLOBALS - (2 << 20);
-/// A C program's global variables, and after them the heap.
-pub const GLOBALS: usize = 256 << 20;
+
+impl Job {
+    /// Where a C program's global variables are, and after them the heap.
+    pub(crate) fn globals_offset(&self) -> usize {
+        (256 << 20).min(1 << (self.segment_shift() - 2))
+    }
+
+    /// The tables in which the members of new teams find each other. PEs on other nodes may access a
+    /// segment from their start on.
+    pub(crate) fn directory(&self) -> Range<usize> {
+        self.globals_offset() - (2 << 20)..self.globals_offset()
+    }
+
+    /// The number of mailboxes in the table at [`ACTIVE_SETS`].
+    pub(crate) fn max_active_sets(&self) -> usize {
+        ((self.directory().start - ACTIVE_SETS) / MAILBOX_BYTES).min(1 << 16)
+    }
+}
 
 /// The offset of the mailbox of team `index`. The mailboxes for its kernels and its streams follow
 /// it, and have the indices `index + MAX_TEAMS` and `index + 2 * MAX_TEAMS`.
@@ -39,4 +53,3 @@ pub const fn team(index: usize) -> usize {
 
 const _: () = assert!(INBOX + size_of::<Inbox>() <= KERNEL_BYTES);
 const _: () = assert!(team(3 * MAX_TEAMS - 1) < ACTIVE_SETS - (1 << 20));
-const _: () = assert!(ACTIVE_SETS + MAX_ACTIVE_SETS * MAILBOX_BYTES <= DIRECTORY);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::mm::{self, MprotectFlags, ProtFlags};
 use symheap_device::abi::{CONTROL_BYTES, MAX_PES, SEGMENT_ALIGN};
 
-use super::{Job, Mapping, WINDOW_BYTES};
+use super::{DEVICE_WINDOW, Job, Mapping, WINDOW_BYTES};
 use crate::{Error, Result};
 
 /// Memory is opened and pinned in pieces of this size.
@@ -18,7 +18,7 @@ pub const PIECE: usize = 4 << 20;
 pub const TRANSFERS: usize = CONTROL_BYTES.next_multiple_of(PIECE);
 /// The window's offset in the job's file, and that of its end.
 pub(super) const IN_FILE: Range<usize> = {
-    let start = SEGMENT_ALIGN + 2 * WINDOW_BYTES;
+    let start = DEVICE_WINDOW + WINDOW_BYTES;
     start..start + MAX_PES * SEGMENT_ALIGN
 };
 

@@ -12,7 +12,7 @@ use crate::base::system::{now, thread_id};
 use crate::job::{Job, Mapping, SharedText};
 
 /// Where the PEs' logs begin in the job's file, and the most that they take.
-pub(super) const OFFSET: usize = 1 << 30;
+pub(super) const OFFSET: usize = super::TOOLS + (1 << 30);
 const BYTES: usize = 3 << 30;
 const MOST_PER_PE: usize = 32 << 20;
 

@@ -10,9 +10,8 @@ use std::sync::{Arc, Mutex, Weak};
 use rangemap::RangeSet;
 use rustix::fs::FallocateFlags;
 use rustix::mm::{self, Advice, MprotectFlags, ProtFlags};
-use symheap_device::abi::SEGMENT_ALIGN;
 
-use super::{Job, Mapping, WINDOW_BYTES, core_file, fork};
+use super::{DEVICE_WINDOW, HOST_WINDOW, Job, Mapping, core_file, fork};
 use crate::{Error, Result, lock};
 
 /// All windows of this process.
@@ -35,10 +34,10 @@ pub struct Window {
 impl Window {
     /// Maps window 0 or 1, and opens the first `control_bytes` of each segment.
     pub(crate) fn map(job: &Arc<Job>, index: usize, control_bytes: usize) -> Result<Arc<Self>> {
-        let (offset, bytes) =
-            (SEGMENT_ALIGN + index * WINDOW_BYTES, job.local_pes().len() << job.segment_shift());
-        let mapping =
-            Mapping::of_file(job.file(), offset, bytes, SEGMENT_ALIGN, ProtFlags::empty())?;
+        job.size_segments()?;
+        let (offset, segment) = ([HOST_WINDOW, DEVICE_WINDOW][index], 1 << job.segment_shift());
+        let (bytes, align) = (job.local_pes().len() * segment, Job::alignment_of(segment));
+        let mapping = Mapping::of_file(job.file(), offset, bytes, align, ProtFlags::empty())?;
         let (open, own) = Default::default();
         let window = Self { mapping, offset, control_bytes, open, own, job: Arc::clone(job) };
         window.segments().try_for_each(|start| window.open(start..start + control_bytes))?;
@@ -57,7 +56,7 @@ impl Window {
         self.mapping.start()
     }
 
-    fn segments(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn segments(&self) -> impl Iterator<Item = usize> {
         self.job.local_pes().iter().map(|&pe| self.job.segment_in(self, pe))
     }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use crate::job::Job;
 use crate::pe::Pe;
 use crate::{Result, ensure, lock};
 
@@ -12,10 +13,14 @@ use crate::{Result, ensure, lock};
 pub const BYTES: usize = 4 << 20;
 /// More buffers than a PE has threads that could be using one.
 const MOST_BUFFERS: usize = 512;
-/// The size of all of a PE's bounce buffers, and of its teams' buffers above them.
-pub const ALL_BYTES: usize = MOST_BUFFERS * BYTES + super::TeamBuffers::ALL_BYTES;
 /// This many buffers are pinned for the GPU. The lowest free buffer is always taken first.
 const PINNED: usize = 4;
+
+/// The size of all of a PE's bounce buffers, and of its teams' buffers above them. A segment that is too
+/// small for those has no GPU, and so needs none.
+pub fn all_bytes(job: &Job) -> usize {
+    (MOST_BUFFERS * BYTES + super::TeamBuffers::ALL_BYTES).min((1 << job.segment_shift()) / 8 * 3)
+}
 
 /// A bounce buffer that is in use. Dropping it frees it.
 pub struct BounceBuffer<'a> {
@@ -25,7 +30,7 @@ pub struct BounceBuffer<'a> {
 
 impl Pe {
     fn first_bounce_buffer(&self) -> usize {
-        self.own_segment() + (1 << self.job.segment_shift()) - ALL_BYTES
+        self.own_segment() + (1 << self.job.segment_shift()) - all_bytes(&self.job)
     }
 
     pub(crate) fn pinned_bounce_buffers(&self) -> Result<Range<usize>> {
@@ -37,11 +42,8 @@ impl Pe {
     pub(crate) fn take_bounce_buffer(&self) -> Result<BounceBuffer<'_>> {
         let mut taken = lock(&self.bounce_buffers);
         let index = taken.iter().position(|&is_taken| !is_taken).unwrap_or(taken.len());
-        ensure!(
-            index < MOST_BUFFERS,
-            Limit,
-            "more than {MOST_BUFFERS} threads are moving data between nodes"
-        );
+        let most = MOST_BUFFERS.min(all_bytes(&self.job) / BYTES);
+        ensure!(index < most, Limit, "more than {most} threads are moving data between nodes");
         let len = taken.len().max(index + 1);
         taken.resize(len, false);
         let at = self.bounce_buffer_of(

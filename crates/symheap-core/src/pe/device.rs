@@ -188,6 +188,7 @@ impl DeviceState {
         if !pe.layout.has_gpu(me) {
             return Err(pe.process.plan.lack(me));
         }
+        job.check_room_for_gpu()?;
         let Attached { backend, backing, segment } = pe.platform()?.attach(me);
         backend.become_default()?;
         let offsets = abi::CONTROL_BYTES.next_multiple_of(GRANULE)..1 << job.segment_shift();

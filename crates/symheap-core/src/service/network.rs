@@ -12,7 +12,7 @@ use symheap_device::for_dtype;
 
 use super::delivery::Delivery;
 use crate::base::host_copy;
-use crate::job::{Job, Window, segment};
+use crate::job::{Job, Window};
 use crate::ops::{CopyPath, Word};
 use crate::pe::{DeviceState, Pe, bounce};
 use crate::transport::{
@@ -41,7 +41,7 @@ unsafe impl Handler for HostHeaps {
     fn serve(&self, request: &Request, open: &mut Range<usize>, respond: Respond) -> Result<()> {
         let &Request { address, action, .. } = request;
         let (offset, [bytes, align]) = (address.offset(), action.extent());
-        if offset < segment::DIRECTORY
+        if offset < self.job.directory().start
             || offset + bytes > 1 << self.job.segment_shift()
             || offset % align != 0
         {

@@ -26,6 +26,7 @@ pub fn open(watcher: Watcher) -> Result<Detached> {
     // With no core of its own, a kernel that waits yields at once.
     let alone = NodeMap { node_of: vec![0], node: 0, pes_sharing_cores: 1, first_host_rank: 0 };
     let job = Arc::new(Job::of(&alone, 0)?);
+    job.size_segments()?;
     let emulator = Emulator { watcher: Some(watcher), ..Emulator::new(Arc::clone(&job), 0, 0) };
     Ok(Detached { backend: Arc::new(emulator), job })
 }

@@ -13,7 +13,7 @@ use crate::base::members::Members;
 use crate::base::mix;
 use crate::hang::name_pes;
 use crate::heap::GRANULE;
-use crate::job::segment::{ACTIVE_SETS, MAX_ACTIVE_SETS};
+use crate::job::segment::ACTIVE_SETS;
 use crate::job::{Needs, State, Wait};
 use crate::pe::Pe;
 use crate::team::Channel;
@@ -78,7 +78,7 @@ impl Pe {
         let probe = |pe| -> Result<&Mailbox> {
             let table = self.teams.numbers.address(pe, ACTIVE_SETS) as *const Mailbox;
             for index in home.. {
-                let at = table.wrapping_add(index % MAX_ACTIVE_SETS);
+                let at = table.wrapping_add(index % self.job.max_active_sets());
                 // Mapping whole granules keeps the number of the process's mappings low.
                 let end = (at.wrapping_add(1) as usize).next_multiple_of(GRANULE);
                 self.process.host_window.open(at as usize / GRANULE * GRANULE..end)?;
@@ -93,7 +93,7 @@ impl Pe {
         };
         {
             let sets = lock(&self.teams.active_sets);
-            let most = MAX_ACTIVE_SETS / 8 * 7;
+            let most = self.job.max_active_sets() / 8 * 7;
             ensure!(
                 sets.len() < most,
                 Limit,

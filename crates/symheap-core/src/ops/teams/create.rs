@@ -7,7 +7,6 @@ use symheap_device::abi::{AmoOp, Call};
 
 use crate::base::members::Members;
 use crate::base::mix;
-use crate::job::segment::{DIRECTORY, GLOBALS};
 use crate::job::{Needs, Wait};
 use crate::ops::{CopyPath, Word};
 use crate::pe::Pe;
@@ -60,7 +59,8 @@ impl Pe {
             return Ok(());
         }
         let segment = self.on(pe, self.own_segment());
-        self.process.host_window.open(segment + DIRECTORY..segment + GLOBALS)
+        let directory = self.job.directory();
+        self.process.host_window.open(segment + directory.start..segment + directory.end)
     }
 
     /// Collective over the `size` PEs that pass this `id`, each with another `rank`.
@@ -77,8 +77,8 @@ impl Pe {
             "a job of {pes} PEs has no team of {size_given} with a rank {rank_given}"
         );
         self.open_directory(home)?;
-        let table = serial as usize % ((GLOBALS - DIRECTORY) / 8 / pes);
-        let first = self.own_segment() + DIRECTORY + 8 * pes * table;
+        let table = serial as usize % (self.job.directory().len() / 8 / pes);
+        let first = self.own_segment() + self.job.directory().start + 8 * pes * table;
         let own = u64::from(serial) << 32 | (size as u64) << 16 | self.me as u64;
         let fail = |why: String| self.job.abort_for(&error!(Invalid, "{why}").on(self.me));
         // SAFETY: the word is aligned, and in the directory, which its owner has opened too.

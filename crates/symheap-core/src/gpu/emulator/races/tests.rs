@@ -13,6 +13,7 @@ use crate::job::Job;
 
 fn detector() -> Arc<Detector> {
     let job = Arc::new(Job::create(2).unwrap());
+    job.size_segments().unwrap();
     job.check_if(true);
     Detector::open(&job, 0).unwrap().unwrap()
 }
