@@ -31,7 +31,7 @@ pub fn pack(sh: &Shell, built: &Path, bundle: &Path) -> Result<()> {
             .split(' ');
     cmd!(sh, "cp -r --parents {parts...} {source}").quiet().run()?;
     crate::python::wheel(sh, &prefix, &bundle.join("wheel"))?;
-    let others = ["host-tests", "ring", "heat", "moe", "planted", "libstand_in_driver.so"]
+    let others = ["host-tests", "ring", "bfs", "heat", "moe", "planted", "libstand_in_driver.so"]
         .map(|name| (name, built.join(name)));
     for (name, program) in others.into_iter().chain([("suite", suite.into())]) {
         cmd!(sh, "strip -o {bundle}/{name} {program}").quiet().run()?;

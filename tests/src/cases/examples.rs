@@ -21,6 +21,12 @@ pub fn cases() -> Vec<Trial> {
                 .said(&["PE 1 got [0, 0, 0]"])
                 .said_times(2, " got ");
         }),
+        test_case("examples::bfs", || {
+            let outcome = Command::new(program("bfs")).finish().succeeded();
+            outcome.said(&["3 vertices are at depth 1"]).said_times(4, "checked: every depth");
+            let mut job = symheap(&["run", "-n", "3"]);
+            job.arg(program("bfs")).finish().succeeded().said_times(3, "checked: every depth");
+        }),
         test_case("examples::heat_converges", || {
             let outcome = heat(
                 Pes::Threads(2),

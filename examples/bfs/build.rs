@@ -1,0 +1,3 @@
+fn main() {
+    symheap_build::kernels("src/kernels.rs");
+}
