@@ -83,12 +83,15 @@ fn main() -> Result<()> {
             build?;
             let prefix = built.join("prefix");
             install::install(&sh, &built, &prefix)?;
-            if of_python.flatten().is_none() {
-                let filter = filter.as_deref();
-                cmd!(sh, "cargo test --release {filter...}").env("SUITE_JOBS", "1").run()?;
-            }
-            if needs_python {
-                python::test(&sh, &prefix, of_python.flatten())?;
+            let others = || match (of_python.flatten(), filter.as_deref()) {
+                (None, filter) => {
+                    Ok(cmd!(sh, "cargo test --release {filter...}").env("SUITE_JOBS", "1").run()?)
+                }
+                _ => Ok(()),
+            };
+            match needs_python {
+                true => python::test_after(&sh, &prefix, of_python.flatten(), others)?,
+                false => others()?,
             }
         }
         Task::Layers => layers::check(&sh.current_dir())?,

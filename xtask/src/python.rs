@@ -1,8 +1,10 @@
 //! The Python package: its wheel, its linters and its tests.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::target_dir;
@@ -42,11 +44,36 @@ pub fn wheel(sh: &Shell, prefix: &Path, folder: &Path) -> Result<PathBuf> {
     sh.read_dir(folder)?.pop().context("pip has built no wheel")
 }
 
-/// Installs the wheel, and runs the tests whose names contain `filter`.
-pub fn test(sh: &Shell, prefix: &Path, filter: Option<&str>) -> Result<()> {
+/// Installs the wheel, and runs `first` and then the tests whose names contain `filter`. Those that only
+/// compile kernels take the processor time that `first` leaves idle.
+pub fn test_after(
+    sh: &Shell,
+    prefix: &Path,
+    filter: Option<&str>,
+    first: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let (python, wheel) = (environment(sh)?, wheel(sh, prefix, &target_dir()?.join("wheel"))?);
     cmd!(sh, "{python} -m pip install --quiet --no-deps --force-reinstall {wheel}").run()?;
-    let filter = filter.into_iter().flat_map(|words| ["-k", words]);
-    let pytest = cmd!(sh, "{python} -m pytest -rs --durations=8 tests/python {filter...}");
-    Ok(pytest.env("SUITE_WHEEL", &wheel).run()?)
+    let filter = filter.map_or(String::new(), |words| format!(" and ({words})"));
+    let [compiling, others] = ["compile", "not compile"].map(|words| format!("{words}{filter}"));
+    let (pytest, log) = (
+        ["-m", "pytest", "-rs", "--durations=8", "tests/python"],
+        target_dir()?.join("compile.log"),
+    );
+    let mut idle = Command::from(
+        cmd!(sh, "nice -n 19 {python} {pytest...} -k {compiling}").env("SUITE_SECONDS", "3600"),
+    );
+    let mut idle = idle.stdout(File::create(&log)?).spawn()?;
+    let mut rest =
+        Command::from(cmd!(sh, "{python} {pytest...} -k {others}").env("SUITE_WHEEL", &wheel));
+    let rest = first().and_then(|()| Ok(rest.status()?));
+    let compiled = idle.wait()?;
+    print!("{}", sh.read_file(log)?);
+    // pytest's status is 5 if the filter leaves it no test.
+    let statuses = [compiled, rest?].map(|status| status.code());
+    ensure!(
+        matches!(statuses, [Some(0), Some(0 | 5)] | [Some(5), Some(0)]),
+        "the Python tests have failed"
+    );
+    Ok(())
 }
