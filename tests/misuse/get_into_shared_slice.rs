@@ -1,5 +1,5 @@
 fn main() -> symheap::Result<()> {
     let ctx = symheap::Context::init()?;
     let (data, values) = (ctx.alloc::<u32>(1)?, [0u32]);
-    ctx.get(&values, &data, 0) // error: Sink<_>` is not satisfied
+    ctx.get(&values, &data, 0) // error: is not a destination
 }

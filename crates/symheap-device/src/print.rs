@@ -87,6 +87,7 @@ impl Line {
 
     #[inline(never)]
     fn send(&mut self, is_last: bool) {
+        arch::mark_as_printing();
         Place::with(arch::module_handle(), |place| {
             let (id, len) = (*self.id.get_or_insert(place.id()), core::mem::take(&mut self.len));
             let header = RequestHeader::new(ProxyOp::Print, Awaits::Source, [0; 2]);

@@ -1,7 +1,7 @@
 //! `println!`. It splits the line into values, each with its format, for the host to put together.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::parse::{ParseStream, Parser};
 use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, LitStr, Token};
@@ -59,14 +59,15 @@ pub fn expand(input: TokenStream) -> syn::Result<TokenStream> {
         let named = arguments.iter().position(|it| it.name.as_ref().is_some_and(|it| it == name));
         let index = if name.is_empty() { positions.next() } else { name.parse().ok().or(named) };
         let value = match index {
-            Some(index) if index < arguments.len() => bound(index),
+            Some(index) if index < arguments.len() => bound(index).into_token_stream(),
             None if syn::parse_str::<Ident>(name).is_ok() => {
-                format_ident!("{name}", span = format.span())
+                let captured = format_ident!("{name}", span = format.span());
+                quote!(&#captured)
             }
             // `format_args!` reports the mistake.
             _ => continue,
         };
-        steps.push(quote_spanned!(value.span()=> #line.add(#spec, &#value);));
+        steps.push(quote_spanned!(value.span()=> #line.add(#spec, #value);));
     }
     let (names, values) = ((0..arguments.len()).map(bound), arguments.iter().map(|it| &it.value));
     let checked = arguments.iter().enumerate().map(|(i, Argument { name, .. })| {

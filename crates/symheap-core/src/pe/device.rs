@@ -173,7 +173,8 @@ impl Pe {
         opened.as_ref().map_err(|error| Error::new(error.kind(), error.message()))
     }
 
-    pub(super) fn start_proxy(&self, gpu: &DeviceState) -> Result<()> {
+    /// Starts the proxy thread, unless it is running.
+    pub fn start_proxy(&self, gpu: &DeviceState) -> Result<()> {
         let mut proxy = lock(&gpu.proxy);
         if proxy.is_none() {
             *proxy = Some((self.device_observer.start_proxy)(self)?);

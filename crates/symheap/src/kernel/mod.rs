@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub use args::{Arg, Args};
 use bytemuck::Pod;
 pub use launch::{Launch, LaunchAttribute};
+use symheap_core::gpu::cuda::code;
 use symheap_core::gpu::{FunctionAttribute, Module, Resources, listing, start};
 use symheap_core::pe::{DeviceState, Pe};
 use symheap_core::{ensure, lock};
@@ -51,6 +52,10 @@ impl Context {
             if is_first {
                 listing::dump(image, gpu.backend.info(), &pe.process.settings)?;
             }
+            // The proxy writes the lines that kernels print.
+            if gpu.backend.info().is_emulated() || code::prints(image) {
+                pe.start_proxy(gpu)?;
+            }
             let module = gpu.backend.load(image, gpu.handle, gpu.streams.main())?;
             lock(&gpu.modules).insert(key, Arc::clone(&module));
             Ok(module)
@@ -76,6 +81,8 @@ impl Context {
         self.synchronize()?;
         self.pe.call("module_init", || {
             let gpu = self.pe.gpu()?;
+            // Its kernels may print.
+            self.pe.start_proxy(gpu)?;
             // SAFETY: `module` is loaded in this PE's CUDA context, as this function requires.
             unsafe { gpu.backend.init_module(module, gpu.handle, gpu.streams.main()) }
         })

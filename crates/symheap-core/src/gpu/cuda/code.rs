@@ -26,6 +26,11 @@ pub fn portable_ptx(image: &Image) -> Result<String> {
     unpack(image, 0)
 }
 
+/// Whether the kernel's GPU code has a `println!`.
+pub fn prints(image: &Image) -> bool {
+    portable_ptx(image).is_ok_and(|ptx| ptx.contains("; // prints"))
+}
+
 pub(crate) fn llvm_ir(image: &Image) -> Result<String> {
     unpack(image, 1)
 }

@@ -33,6 +33,10 @@ from_place! {
     is_builtin: bool,
 }
 
+/// The emulator's kernels always have the proxy.
+#[inline(always)]
+pub fn mark_as_printing() {}
+
 pub fn module_handle() -> Handle {
     current(|thread| thread.place().handle)
 }

@@ -132,6 +132,12 @@ pub unsafe fn trap_if(wanted: bool, at: usize) {
     }
 }
 
+/// Leaves a comment in the PTX, by which the loader knows that the kernel needs the proxy.
+#[inline(always)]
+pub fn mark_as_printing() {
+    special!("mov.u32 {}, 0; // prints");
+}
+
 /// Ends the calling thread.
 #[inline(always)]
 pub fn exit() -> ! {
