@@ -77,6 +77,9 @@ def in_triton(stream: Any, dst: symheap.Array, src: symheap.Array) -> dict[str, 
 
     import symheap.triton as shmem
 
+    # Triton looks up a kernel's annotations in its module.
+    globals()["tl"] = tl
+
     @triton.jit(do_not_specialize=["count", "iters"])
     def kernel(
         reduces: tl.constexpr, dst: tl.tensor, src: tl.tensor, count: tl.int64, iters: tl.int32

@@ -30,8 +30,8 @@ class Layer(nn.Module):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         normed = functional.rms_norm(x, [WIDTH])
         projections = self.query(normed), self.key(normed), self.value(normed)
-        heads = [each.unflatten(2, (-1, HEAD)).transpose(1, 2) for each in projections]
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        q, k, v = (each.unflatten(2, (-1, HEAD)).transpose(1, 2) for each in projections)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(functional.rms_norm(x, [WIDTH]))))
 

@@ -15,7 +15,7 @@ import symheap
 import symheap.torch
 import symheap.triton as shmem
 
-ROWS, K, N, TILE = 2048, 4096, 512, 128
+ROWS, K, N, TILE = 2048, 4096, 1024, 128
 
 
 @triton.jit

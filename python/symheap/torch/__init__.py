@@ -7,7 +7,7 @@ Importing this registers the `torch.distributed` backend "symheap", and the oper
 import torch
 
 from .. import _sites
-from . import _operators  # noqa: F401
+from . import _operators, _start  # noqa: F401
 from ._group import ProcessGroupSymheap, team_of
 from ._memory import check_symmetric, empty, mem_pool, peer, zeros
 
@@ -21,6 +21,7 @@ __all__ = [
     "zeros",
 ]
 
+_start.load_kernels_eagerly()
 _sites.skip_library(torch.__file__)
 torch.distributed.Backend.register_backend(
     "symheap", ProcessGroupSymheap, extended_api=True, devices=["cpu", "cuda"]

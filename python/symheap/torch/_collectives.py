@@ -1,7 +1,7 @@
 """The collectives of `torch.distributed`, on tensors of any layout and on lists of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ _OPERATORS = {
 _FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 #: The name of one of symheap's operators, or the factor of a `PREMUL_SUM`.
-Operator = str | float | Tensor
+Operator: TypeAlias = str | float | Tensor
 
 
 def operator_of(op: Any) -> Operator:

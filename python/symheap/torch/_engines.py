@@ -5,15 +5,20 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .. import _memory, _native
+from .._constants import Teams
 from .._foreign import dtype_name
 from .._native import Array
 
 #: The collectives whose destination, and those whose source, has a part for each member.
 _WIDE_DESTINATION = "fcollect", "gather", "alltoall"
 _WIDE_SOURCE = "reducescatter", "scatter", "alltoall"
+#: Between nodes, the proxy thread makes CUDA copies for these, and for `alltoallv` and messages.
+_COPIED_BY_PROXY = "gather", "scatter", "reduce_to"
+_NODE = Teams.TEAM_NODE
 
 
 class Engine(Protocol):
@@ -41,9 +46,19 @@ class OnStream:
         if name == "broadcast":
             dst, src = (src if dst is None else dst), (dst if src is None else src)
         getattr(_native, name)(self.team, dst, src, *more, stream=self.stream)
+        if name in _COPIED_BY_PROXY:
+            self._await_proxy()
 
     def alltoallv(self, dst: Tensor, src: Tensor, recv: list[int], send: list[int]) -> None:
         _native.alltoallv(self.team, dst, src, recv, send, stream=self.stream)
+        self._await_proxy()
+
+    def _await_proxy(self) -> None:
+        """Loading a kernel would wait for the call, and hold back the copies that it needs."""
+        on_node = (_native.team_translate_pe(self.team, i, _NODE) for i in range(self.size))
+        is_multi_node = _native.team_n_pes(_NODE) < _native.n_pes() and min(on_node) < 0
+        if is_multi_node and not torch.cuda.is_current_stream_capturing():
+            _native.synchronize(self.stream)
 
 
 class Staged:
@@ -69,7 +84,7 @@ class Staged:
     def _extremes(self, number: int) -> tuple[int, int]:
         """Collective. The least and the greatest of the members' numbers."""
         words = (ctypes.c_int64 * 2).from_address(self._addresses[0])
-        words[:] = -number, number
+        words[:] = [-number, number]
         both = self._halves("int64")[0][:2]
         _native.reduce(self.team, both, both, "max")
         return -words[0], words[1]

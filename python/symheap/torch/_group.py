@@ -5,6 +5,7 @@ import itertools
 import sys
 import traceback
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -84,6 +85,8 @@ class ProcessGroupSymheap(dist.ProcessGroup):  # type: ignore[misc]
         self._batch: tuple[list[Transfer], Any, StreamWork] | None = None
         #: The calls that PyTorch's coalescing manager is collecting.
         self._coalesced: list[Any] | None = None
+        #: DDP's `join` passes a one-element all-reduce's work to C++, which keeps only its base.
+        self._kept: deque[Any] = deque(maxlen=64)
         if have_gpus:
             self._on_gpu(torch.cuda.current_device())
 
@@ -113,6 +116,8 @@ class ProcessGroupSymheap(dist.ProcessGroup):  # type: ignore[misc]
             if not is_async:
                 return streams.run(name, steps)
             work = streams.start(StreamWork([*outputs], tensors), lambda: streams.run(name, steps))
+        if len(tensors) == 1 and tensors[0].numel() == 1:
+            self._kept.append(work)
         if self._coalesced is not None and work is not None:
             self._coalesced.append(work)
         return work

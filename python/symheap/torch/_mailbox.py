@@ -113,7 +113,8 @@ class Mailbox:
             with self._posted:
                 for message in self._pending():
                     message.future.set_exception(error)
-                self._sends.clear(), self._receives.clear(), self._arriving.clear()
+                for messages in self._sends, self._receives, self._arriving:
+                    messages.clear()
 
     def _send_pieces(self, seen: list[int]) -> list[tuple[Message, int]]:
         finished, own = [], self._rank

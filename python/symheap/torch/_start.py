@@ -12,6 +12,15 @@ from ._mailbox import Mailbox
 from ._watchdog import Watchdog
 
 
+def load_kernels_eagerly() -> None:
+    """Between nodes, a lazy load during a send or a receive would hold back its copies for ever."""
+    variable = os.environ.get
+    nodes = variable("SLURM_STEP_NUM_NODES", "1"), variable("SYMHEAP_MACHINES", "1")
+    sizes = variable("WORLD_SIZE"), variable("LOCAL_WORLD_SIZE", variable("WORLD_SIZE"))
+    if nodes != ("1", "1") or sizes[0] != sizes[1]:
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+
+
 class Store:
     """A process group's key-value store, through which its ranks meet."""
 

@@ -190,9 +190,11 @@ PARITY_KERNEL(single_elements, Triples) {
   nvshmem_putmem(data[2], sent[2], 2 * sizeof *sent, next_pe());
   EACH(k, 3) {
     nvshmem_uint16_p(&data[0][k], sent[0][k], next_pe());
-    theirs[1][k] = sent[1][k];
+    if (theirs) theirs[1][k] = sent[1][k];
+    else nvshmem_uint16_p(&data[1][k], sent[1][k], next_pe());
+    log[1][k] = theirs ? theirs[5][k] : nvshmem_uint16_g(&data[5][k], next_pe());
     nvshmem_iget16(&got[0][k], &data[6][k], 9, 3, 2, next_pe());
-    log[0][k] = nvshmem_uint16_g(&data[4][k], next_pe()), log[1][k] = theirs[5][k], log[2][k] = got[0][k], log[3][k] = got[3][k];
+    log[0][k] = nvshmem_uint16_g(&data[4][k], next_pe()), log[2][k] = got[0][k], log[3][k] = got[3][k];
   }
 }
 

@@ -31,7 +31,9 @@ pub fn one_word<S: Space>(ctx: &Context, team: &Team) -> ProgramResult<()> {
     let (mut added, mut blocks, mut rounds) = ([0u64; 3], 0, 0);
     let has_gpu = ctx.predefined(Predefined::Gpu).is_some();
     // Each remote atomic on device memory is a kernel launch on PE 0, so a multi-node job makes fewer.
-    let is_alone = ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes());
+    // So does one whose atomics go through the proxies.
+    let is_alone = ctx.predefined(Predefined::Node).is_some_and(|all| all.n_pes() == ctx.n_pes())
+        && std::env::var("SYMHEAP_REACH").ok().is_none_or(|reach| reach == "atomic");
     if has_gpu {
         let (kernel, emulated) = (ctx.load(kernels::add)?, ctx.gpu()?.is_emulated());
         // The host's atomics on device memory must run even when a collective launch fills the GPU.

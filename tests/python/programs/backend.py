@@ -189,6 +189,15 @@ def order_of_streams():
         same(small, size * sum(of(rank + round) for rank in ranks))
 
 
+def uneven_inputs():
+    model = torch.nn.Linear(3, 1, bias=False).to(DEVICE)
+    with (model := torch.nn.parallel.DistributedDataParallel(model)).join(False):
+        for _ in range(1 + me):
+            model.zero_grad()
+            model(of(0)).sum().backward()
+            torch.testing.assert_close(model.module.weight.grad[0], of(0).sum(0))
+
+
 def mistakes():
     with pytest.raises(ValueError, match=f"PE {me}.* for each of {size} ranks"):
         dist.all_gather_into_tensor(of(0, 1), of(me))
@@ -209,6 +218,7 @@ against_gloo(dist.group.WORLD, dist.new_group(backend="gloo"))
 what_gloo_lacks()
 objects()
 messages()
+uneven_inputs()
 if DEVICE == "cuda":
     order_of_streams()
 mistakes()

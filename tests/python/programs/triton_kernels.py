@@ -61,6 +61,8 @@ def load_after_wait():
     symheap.barrier_all()
     if symheap.my_pe() == 0:
         consume[(1,)](tiles, flags, out, 8, True)
+        # Between nodes, loading one of PyTorch's kernels now would hold back the tiles.
+        symheap.synchronize()
         torch.testing.assert_close(out, 8 * eye.float())
     for i in range(8 * (symheap.my_pe() == 1)):
         torch.cuda._sleep(10_000_000)
