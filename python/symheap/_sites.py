@@ -1,5 +1,6 @@
 """Finds the line of the program that has made a call, for reports of hangs and mismatches."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -8,7 +9,7 @@ from types import FrameType
 #: A file and a line.
 Site = tuple[str, int]
 
-_libraries: tuple[str, ...] = (os.path.dirname(__file__) + os.sep,)
+_libraries: tuple[str, ...] = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _thread = threading.local()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _job, _native
+from .._constants import Teams
 from .._errors import InvalidError
 from ._mailbox import Mailbox
 from ._watchdog import Watchdog
@@ -87,16 +88,17 @@ def _join(store: Store) -> None:
     _job.guard_the_process()
 
 
-def members(store: Store) -> tuple[list[int], bool]:
-    """Collective. Returns the ranks' PEs, and whether all have evidently chosen their GPUs."""
-    own = _native.my_pe(), _native.n_pes(), _has_chosen_gpu()
-    pes, sizes, chosen = zip(*store.agree("members", own, list), strict=True)
+def members(store: Store) -> tuple[list[int], list[int], bool]:
+    """Collective. Returns the ranks' PEs and nodes, and whether all have chosen their GPUs."""
+    node = _native.team_translate_pe(Teams.TEAM_NODE, 0, Teams.TEAM_WORLD)
+    own = _native.my_pe(), node, _native.n_pes(), _has_chosen_gpu()
+    pes, nodes, sizes, chosen = zip(*store.agree("members", own, list), strict=True)
     if len({*sizes}) > 1 or len({*pes}) < store.size:
         raise InvalidError(
             f"PE {own[0]}: the group's ranks are in different jobs: the first group with the "
             "backend symheap must have all ranks that later ones have, and so must `symheap.init`"
         )
-    return [*pes], store.size > 1 and all(chosen)
+    return [*pes], [*nodes], store.size > 1 and all(chosen)
 
 
 def _has_chosen_gpu() -> bool:

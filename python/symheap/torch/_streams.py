@@ -30,6 +30,8 @@ class StreamWork(Work):  # type: ignore[misc]
         self.outputs, self.tensors = outputs, tensors
         self.stream: Any = None
         self.event = torch.cuda.Event()
+        #: What the host must do before another stream may wait for `stream`.
+        self.before_wait: Callable[[Any], None] | None = None
 
     def __del__(self) -> None:
         for tensor in self.tensors if self.stream else ():
@@ -37,7 +39,9 @@ class StreamWork(Work):  # type: ignore[misc]
                 tensor.record_stream(self.stream)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Makes the current stream wait for the call. The host does not wait."""
+        """Makes the current stream wait for the call."""
+        if self.before_wait:
+            self.before_wait(self.stream)
         self.event.wait(torch.cuda.current_stream(self.stream.device))
         self.tensors = []
         return True
@@ -56,10 +60,10 @@ class StreamWork(Work):  # type: ignore[misc]
 
 
 class Streams:
-    def __init__(self, team: int, gpu: int) -> None:
+    def __init__(self, team: int, gpu: int, nodes: Sequence[int]) -> None:
         """Collective. Connects the members' GPUs."""
         _native.open_gpu(gpu)
-        self.gpu, self._engine = gpu, OnStream(team)
+        self.gpu, self._engine = gpu, OnStream(team, nodes=nodes)
         #: By purpose: None for collectives and batches, and else a direction and a peer.
         self._own: dict[tuple[bool, int] | None, Any] = defaultdict(
             lambda: torch.cuda.Stream(gpu, priority=-1)
@@ -95,6 +99,7 @@ class Streams:
 
     def transfer(self, work: StreamWork, transfers: Sequence[Transfer], is_batch: bool) -> None:
         """Queues sends and receives. Those that are no batch do not wait for other peers."""
+        work.before_wait = self._engine.await_proxy
         purpose = None if is_batch else (transfers[0].is_send, transfers[0].peer)
         self.start(work, lambda: self._exchange(transfers), purpose)
 

@@ -198,6 +198,16 @@ def uneven_inputs():
             torch.testing.assert_close(model.module.weight.grad[0], of(0).sum(0))
 
 
+def compiled_ddp():
+    """DDP broadcasts the buffers from inside the compiled call. Only the model is to be traced."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(3).to(DEVICE))
+    for _ in range(2):
+        torch.compile(model, backend="eager")(of(me)).sum().backward()
+    same(model.module.bias.grad, torch.full((3,), 10.0))
+    traced = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+    assert not any(traced(getattr(dist.group.WORLD, name).__code__) for name in ("_each", "_run"))
+
+
 def mistakes():
     with pytest.raises(ValueError, match=f"PE {me}.* for each of {size} ranks"):
         dist.all_gather_into_tensor(of(0, 1), of(me))
@@ -219,6 +229,7 @@ what_gloo_lacks()
 objects()
 messages()
 uneven_inputs()
+compiled_ddp()
 if DEVICE == "cuda":
     order_of_streams()
 mistakes()
