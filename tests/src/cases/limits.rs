@@ -57,8 +57,7 @@ pub fn cases() -> Vec<Trial> {
         }),
         test_case_if("limits::with_smaller_heaps", needs_prefix, || {
             let limits = [("-v 2000000", 6, 1), ("-f 1000000", 4, 1), ("-v 4000000", 4, 2)];
-            let programs =
-                ["one_sided.c", "active_sets.c", "globals.c"].map(|name| build(name, &[]));
+            let programs = ["one_sided.c", "active_sets.c"].map(|name| build(name, &[]));
             for (limit, pes, nodes) in
                 limits.into_iter().filter(|it| it.2 == 1 || needs_fabric().is_ok())
             {

@@ -8,7 +8,7 @@ use symheap_device::abi::Call;
 
 use crate::base::Bytes;
 use crate::bootstrap::unix::ExportedChunk;
-use crate::pe::Process;
+use crate::pe::{Process, bounce};
 use crate::team::Exchange;
 use crate::{Error, Result, bail, ensure};
 
@@ -46,7 +46,10 @@ pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>)
     else {
         return Ok(0);
     };
-    let most = 1 << (job.segment_shift() - 1);
+    // In a small segment, the bounce buffers may begin below the middle of the rest.
+    let segment = 1 << job.segment_shift();
+    let above = if job.is_multi_node() { bounce::all_bytes(job) } else { 0 };
+    let most = (segment / 2).min(segment - above - job.globals_offset());
     ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
     let mapped = Cell::new(0);
     let map = |pe: usize, file: BorrowedFd| {
