@@ -127,7 +127,7 @@ pub fn name_pes(pes: &PeSet) -> String {
     name_all("PE", pes.iter())
 }
 
-/// Like [`name_pes`], for increasing numbers of any `noun`.
+/// Lists increasing numbers of any `noun` in a message, such as `CPU 0 and CPU 2 to CPU 7`.
 pub fn name_all(noun: &str, numbers: impl Iterator<Item = usize>) -> String {
     const MOST: usize = 12;
     let pes: Vec<_> = numbers.collect();
