@@ -105,6 +105,7 @@ pub fn cases() -> Vec<Trial> {
     let mut cases = vec![
         test_case_if("c::endings", needs_prefix, endings),
         test_case_if("c::globals", needs_prefix, globals),
+        test_case_if("c::large_node", needs_prefix, large_node),
         test_case_if("c::spaces", needs_prefix, spaces),
         test_case_if("c::heap_sizes", needs_prefix, heap_sizes),
         test_case_if("c::profiler", needs_prefix, profiler),
@@ -149,6 +150,18 @@ pub fn cases() -> Vec<Trial> {
         }));
     }
     cases
+}
+
+fn large_node() {
+    let job = |pes, case| {
+        let mut job = oshrun(pes);
+        job.arg(build("large_node.c", &[])).arg(case).env("SYMHEAP_DEVICE", "none").finish()
+    };
+    // The last PE is alone in its group on two levels of the tree.
+    job(65, "correct").succeeded();
+    job(40, "counts").ended_with(1).said(&["PE 38", "2 elements", "1 elements"]);
+    job(40, "calls").ended_with(1).said(&["PE 9", "alloc", "barrier"]);
+    job(40, "deadlock").ended_with(1).said(&["deadlock", "waits for PE 20"]);
 }
 
 fn endings() {

@@ -106,7 +106,7 @@ impl Runtime {
             // For an address in no block, a size of one byte makes the later check fail.
             _ if let Some(table) = &self.pe.allocation_table => table.end_of(at).unwrap_or(at + 1),
             true => self.block_at(at).map_or(at, |block| block.addresses.end),
-            false if self.pe.globals.contains(&at) => self.pe.globals.end,
+            false if self.pe.globals.alias.contains(&at) => self.pe.globals.alias.end,
             false => self.pe.host.addresses().end,
         };
         end - at

@@ -204,7 +204,7 @@ fn peer_address(site: &Site, team: Team, at: usize, pe: c_int) -> usize {
             runtime.block_at(own).map_or(!this.is_device(own), |block| block.members.contains(pe));
         Ok(match is_there {
             true if pe == this.me => at,
-            true => this.on(pe, own),
+            true => this.globals.map_for(own, &[pe]).map(|()| this.on(pe, own))?,
             false => 0,
         })
     })

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use symheap_abi::{Ctx, SPACE_DEFAULT, SPACE_DEVICE, Space};
 use symheap_core::heap::{Block, Heap};
 use symheap_core::ops::{Located, Resolver, Transfer, Word, check_members};
-use symheap_core::pe::Pe;
+use symheap_core::pe::{GlobalsMap, Pe};
 use symheap_core::{Error, Result, bail, ensure};
 
 use crate::invalid;
@@ -24,6 +24,10 @@ impl Runtime {
         DIRECT
             .on(self.local_rank, at, bytes)
             .or_else(|| within(self.pe.host.addresses(), at, bytes))
+            .or_else(|| {
+                let GlobalsMap { alias, start, .. } = &self.pe.globals;
+                within(alias.clone(), at.wrapping_sub(*start).wrapping_add(alias.start), bytes)
+            })
     }
 
     /// Like [`on_host`](Self::on_host), for either space.
@@ -107,6 +111,11 @@ impl Resolver for Runtime {
             true => check_members(&self.device_block(own, bytes)?.members, own, pes)?,
             false => self.pe.team_blocks.check(own, pes)?,
         }
+        // A collective maps its members' variables itself, if its algorithm accesses them.
+        if pes.len() == 1 && self.pe.globals.alias.contains(&own) {
+            self.pe.globals.map_for(own, pes)?;
+            DIRECT.update_globals(&self.pe);
+        }
         Ok(own)
     }
 
@@ -144,7 +153,7 @@ impl Resolver for Runtime {
     fn is_constant(&self, at: usize, bytes: usize) -> bool {
         self.find(at, bytes).is_none()
             && globals::is_constant(at, bytes)
-            && !self.pe.globals.is_empty()
+            && !self.pe.globals.alias.is_empty()
     }
 
     #[inline(always)]

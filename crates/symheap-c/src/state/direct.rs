@@ -45,12 +45,13 @@ impl DirectTable {
     pub fn set(&self, pe: &Pe) {
         let heap = pe.host.addresses();
         for (region, (start, own)) in
-            self.regions.iter().zip([(heap.start, &heap), (pe.variables, &pe.globals)])
+            self.regions.iter().zip([(heap.start, &heap), (pe.globals.start, &pe.globals.alias)])
         {
             region.start.store(start, Relaxed);
-            region.len.store(own.len(), Relaxed);
             region.in_first_segment.store(pe.on(pe.job.local_pes()[0], own.start), Relaxed);
         }
+        self.regions[0].len.store(heap.len(), Relaxed);
+        self.update_globals(pe);
         self.segment_bytes.store(1 << pe.job.segment_shift(), Relaxed);
         // Checked and traced jobs take the slow path, and so do PEs whose segment index is not
         // their number.
@@ -62,6 +63,15 @@ impl DirectTable {
         self.inline_pes.store(inline_pes, Relaxed);
         self.plain_pes.store(if pe.job.is_multi_node() { 0 } else { inline_pes }, Relaxed);
         let _ = pe.device_observer.before_open.set(|| DIRECT.plain_pes.store(0, Relaxed));
+    }
+
+    /// Lets the fast path reach the global variables once those of all PEs are mapped.
+    pub fn update_globals(&self, pe: &Pe) {
+        let [_, globals] = &self.regions;
+        let len = if pe.globals.is_complete() { pe.globals.alias.len() } else { 0 };
+        if globals.len.load(Relaxed) != len {
+            globals.len.store(len, Relaxed);
+        }
     }
 
     /// Sends addresses from `at` on to the slow path, which checks that the peer has the block.

@@ -16,7 +16,7 @@ use super::{DeadlockDetector, Role, Snapshot, WaitClock, groups, render, spawn};
 use crate::Result;
 use crate::base::settings::WaitLimits;
 use crate::base::signals::SignalMask;
-use crate::base::system::{hash, now};
+use crate::base::system::{SECOND, hash, now};
 use crate::job::wait_table::WaitInfo;
 use crate::job::{Failure, Job, Needs, State};
 
@@ -114,7 +114,8 @@ impl WatchdogLoop {
             return Ok(());
         }
         let (warned, now) = (job.wait_table().warned.load(Relaxed), now());
-        let proven = suspects.then(|| self.detector.prove(Snapshot::take(&job), own)).flatten();
+        let proves = self.becomes_prover(suspects, now);
+        let proven = proves.then(|| self.detector.prove(Snapshot::take(&job), own)).flatten();
         let longest = || self.clock.longest(&job, 0..job.pes()).0;
         let since_warning = (warned != 0).then(|| now.saturating_sub(warned));
         let diagnosis = proven.or_else(|| self.detector.time(own, longest, since_warning));
@@ -123,6 +124,21 @@ impl WatchdogLoop {
         let diagnosis = diagnosis.filter(|diagnosis| diagnosis.is_fatal || is_first());
         diagnosis
             .map_or(Ok(()), |diagnosis| diagnosis.apply(|headline| render(headline, groups(&job))))
+    }
+
+    /// Decides whether this process takes the next snapshot. One is enough for the job, since each
+    /// reads all PEs' waits. It gives the role up unless it `suspects` a deadlock, and loses it if it
+    /// has been stopped.
+    fn becomes_prover(&self, suspects: bool, now: u64) -> bool {
+        let own = now >> 16 << 16 | self.pes.start as u64;
+        let update = |prover: u64| {
+            let is_ours = prover as u16 == own as u16 && prover != 0;
+            match suspects {
+                true => (is_ours || now.saturating_sub(prover) > SECOND).then_some(own),
+                false => is_ours.then_some(0),
+            }
+        };
+        self.job.wait_table().prover.try_update(Relaxed, Relaxed, update).is_ok() && suspects
     }
 
     /// Scans the threads, and publishes whether each of this process's PEs can make progress.

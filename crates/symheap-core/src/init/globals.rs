@@ -1,16 +1,17 @@
-//! Mapping the global variables of a C program's PEs into the host window.
+//! Making the global variables of a C program's PEs symmetric.
 
-use std::cell::Cell;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
 use symheap_device::abi::Call;
 
 use crate::base::Bytes;
 use crate::bootstrap::unix::ExportedChunk;
-use crate::pe::{Process, bounce};
+use crate::pe::{GlobalsMap, Process, bounce};
 use crate::team::Exchange;
-use crate::{Error, Result, bail, ensure};
+use crate::{Result, ensure};
+
+/// Up to this many PEs on a node, all map each other's variables as they join.
+const MOST_EAGER: usize = 8;
 
 /// A memory file that holds a program's global variables.
 pub struct Globals<'a> {
@@ -24,58 +25,43 @@ pub struct Globals<'a> {
     pub fingerprint: u64,
 }
 
-/// Collective. Maps the variables of each local PE into that PE's segment, and returns their size.
-/// The size is 0 unless all PEs run the same program.
-pub fn share(process: &Process, world: &mut Exchange, globals: Option<&Globals>) -> Result<usize> {
+impl Globals<'_> {
+    /// Tells the job about the variables of PE `me`. Call it before that PE's first step.
+    pub(super) fn offer(&self, process: &Process, me: usize) {
+        crate::job::note_variables(self.start..self.start + self.bytes, self.file);
+        process.membership.job.offer_globals(me, self.file);
+    }
+}
+
+/// Collective. Makes the variables symmetric if all PEs run the same program.
+pub fn share(
+    process: &Process,
+    world: &mut Exchange,
+    globals: Option<&Globals>,
+) -> Result<GlobalsMap> {
     let (job, me) = (&process.membership.job, world.channel.rank);
-    if let Some(&Globals { file, start, bytes, .. }) = globals {
-        crate::job::note_variables(start..start + bytes, file);
-    }
+    let (here, rank) = (job.local_pes(), job.local_rank(me));
+    let peer = |step| here[(rank + step) % here.len()];
+    // Containers, and processes that may not be traced, cannot open each other's files later.
+    let is_lazy = globals.is_some() && here.len() > MOST_EAGER && job.open_globals(peer(1)).is_ok();
     let [bytes, fingerprint] = globals.map_or([0; 2], |it| [it.bytes as u64, it.fingerprint]);
-    let own = [bytes, fingerprint, 1 << job.segment_shift()];
-    let all = world.all_gather(Call::Init, &own)?;
-    if let Some(pe) = all.iter().position(|theirs| theirs[2] != own[2]) {
-        let [ours, theirs] = [own[2], all[pe][2]].map(|bytes| Bytes(bytes.into()));
-        bail!(
-            Limit,
-            "its heap can have {ours} and that of PE {pe} {theirs}: give all nodes the same `ulimit -v` and `ulimit -f`"
-        );
-    }
-    let Some(&Globals { file, bytes, .. }) =
-        globals.filter(|_| all.iter().all(|theirs| *theirs == own))
-    else {
-        return Ok(0);
+    let all = world.all_gather(Call::Init, &[bytes, fingerprint, is_lazy.into()])?;
+    let is_symmetric = all.iter().all(|theirs| theirs[..2] == [bytes, fingerprint]);
+    let start = globals.map_or(0, |globals| globals.start);
+    let Some(&Globals { file, bytes, .. }) = globals.filter(|_| is_symmetric) else {
+        return Ok(GlobalsMap::new(&process.host_window, me, start, 0));
     };
     // In a small segment, the bounce buffers may begin below the middle of the rest.
-    let segment = 1 << job.segment_shift();
-    let above = if job.is_multi_node() { bounce::all_bytes(job) } else { 0 };
-    let most = (segment / 2).min(segment - above - job.globals_offset());
+    let most = (1usize << (job.segment_shift() - 1)).min(bounce::start(job) - job.globals_offset());
     ensure!(bytes <= most, Limit, "global variables can take {}", Bytes(most as u128));
-    let mapped = Cell::new(0);
-    let map = |pe: usize, file: BorrowedFd| {
-        let at = job.segment_in(&process.host_window, pe) + job.globals_offset();
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        mapped.set(mapped.get() + 1);
-        // SAFETY: replaces a part of our window that is kept for this, and that nothing uses yet.
-        unsafe {
-            mm::mmap(at as _, bytes, access, flags, file, 0)
-                .map_err(Error::system("map a PE's global variables"))?;
-            let _ = mm::madvise(at as _, bytes, mm::Advice::LinuxDontDump);
-        }
-        process.host_window.open(at..at + bytes)
-    };
-    map(me, file)?;
-    if let Some(link) = &process.membership.link {
-        let (here, own) = (job.local_pes(), job.local_rank(me));
-        let exported = |step| {
-            Ok(ExportedChunk { pe: here[(own + step) % here.len()], offsets: 0..bytes, file })
-        };
-        let take =
-            |exported: ExportedChunk<std::os::fd::OwnedFd>| map(exported.pe, exported.file.as_fd());
-        link.exchange((job, me), (1..here.len()).map(exported), take, || {
-            mapped.get() == here.len()
-        })?;
+    let map = GlobalsMap::new(&process.host_window, me, start, bytes);
+    map.add(me, file)?;
+    if let Some(link) = &process.membership.link
+        && here.iter().any(|&pe| all[pe][2] == 0)
+    {
+        let exported = |step| Ok(ExportedChunk { pe: peer(step), offsets: 0..bytes, file });
+        let take = |theirs: ExportedChunk<OwnedFd>| map.add(theirs.pe, theirs.file.as_fd());
+        link.exchange((job, me), (1..here.len()).map(exported), take, || map.is_complete())?;
     }
-    Ok(bytes)
+    Ok(map)
 }

@@ -10,21 +10,36 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use symheap_device::abi::Call;
 
-use crate::base::settings;
+use crate::base::{Bytes, settings};
 use crate::bootstrap::launchers;
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::gpu::{Choice, Layout};
 use crate::heap::{AllocationTable, FileBacking, GRANULE, Heap};
 use crate::job::trace::Tracer;
-use crate::job::{State, segment};
+use crate::job::{Job, State, segment};
 use crate::pe::{DeviceObserver, DeviceState, Pe, Process, bounce};
 use crate::service::network::HostHeaps;
 use crate::service::peer::PeerService;
 use crate::service::proxy::Proxy;
-use crate::team::Teams;
+use crate::team::{Exchange, Teams};
 use crate::transport::RemoteAddr;
-use crate::{Result, ensure};
+use crate::{Result, bail, ensure};
 pub use globals::Globals;
+
+/// Collective. Checks that all nodes have chosen the same size for the segments.
+fn check_segment_size(job: &Job, world: &mut Exchange) -> Result<()> {
+    if !job.is_multi_node() {
+        return Ok(());
+    }
+    let own = 1u64 << job.segment_shift();
+    let all = world.all_gather(Call::Init, &[own])?;
+    let Some(pe) = all.iter().position(|theirs| theirs[0] != own) else { return Ok(()) };
+    let [ours, theirs] = [own, all[pe][0]].map(|bytes| Bytes(bytes.into()));
+    bail!(
+        Limit,
+        "its heap can have {ours} and that of PE {pe} {theirs}: give all nodes the same `ulimit -v` and `ulimit -f`"
+    );
+}
 
 impl Pe {
     /// Collective. Joins as the only PE of this process. A C program passes its `globals` to make
@@ -69,30 +84,31 @@ impl Pe {
             let heaps = HostHeaps { job: Arc::clone(&job), window: Arc::clone(window) };
             net.set_host_handler(Box::new(heaps));
         }
+        window.open_controls(&[me])?;
+        globals.into_iter().for_each(|globals| globals.offer(&process, me));
         let (teams, own) = (Teams::new(&job, net.clone(), window, me), job.segment_in(window, me));
         let mut world = teams.world.channel.enter();
         let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
+        check_segment_size(&job, &mut world)?;
         if again {
             // SAFETY: all PEs have joined again, so none still uses the teams or the heap of the
             // earlier context.
             unsafe { window.discard(own + segment::TEAMS..own + segment_bytes) };
         }
-        let globals_end = job.globals_offset() + globals::share(&process, &mut world, globals)?;
+        let globals = globals::share(&process, &mut world, globals)?;
 
-        let offsets = globals_end.next_multiple_of(GRANULE)
-            ..segment_bytes - if job.is_multi_node() { bounce::all_bytes(&job) } else { 0 };
+        let offsets = (globals.alias.end - own).next_multiple_of(GRANULE)..bounce::start(&job);
         let (allocation_table, team_blocks) =
             (job.is_checked().then(Arc::<AllocationTable>::default), Arc::default());
         let backing = Box::new(FileBacking::new(Arc::clone(window), me, true));
         let host = Heap::new(false, own, offsets, backing, &allocation_table, &team_blocks);
         world.agree(Call::Init, host.reserve(process.settings.host_bytes))?;
+        job.leave_shared_cpu(me);
         drop(world);
         if me == 0 && !again {
             settings::introduce();
         }
-        allocation_table
-            .iter()
-            .for_each(|table| table.add(own + job.globals_offset()..own + globals_end));
+        allocation_table.iter().for_each(|table| table.add(globals.alias.clone()));
         let tracer = job.is_traced().then(|| Tracer::open(&job, me).map(Arc::new)).transpose()?;
         let pe = Arc::new_cyclic(|this| Self {
             gpu: OnceLock::new(),
@@ -105,8 +121,7 @@ impl Pe {
             opening: Mutex::default(),
             opener: 0.into(),
             host: Arc::new(host),
-            globals: own + job.globals_offset()..own + globals_end,
-            variables: globals.map_or(0, |globals| globals.start),
+            globals,
             allocation_table,
             team_blocks,
             tracer,

@@ -91,7 +91,7 @@ impl Process {
             Ok(Arc::new(Self {
                 platform: OnceLock::new(),
                 plan: Plan::new(&membership, &settings, choice)?,
-                host_window: Window::map(job, 0, segment::ALWAYS_MAPPED)?,
+                host_window: Window::map(job, 0, segment::CONTROL_BYTES)?,
                 settings,
                 membership: Arc::clone(&membership),
                 services,

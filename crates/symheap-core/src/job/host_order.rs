@@ -18,7 +18,7 @@ pub(crate) struct HostOrder {
     common: AtomicU64,
     /// The version that each host has from collectives, by local rank.
     by_rank: [AtomicU64; MAX_PES],
-    /// The version that the messages of collectives carry, by a hash of their offset in a segment.
+    /// The version that the messages of collectives carry, by a hash of their channel and step.
     /// A collision can hide a race, but cannot cause a false report.
     messages: [AtomicU64; 1021],
 }
@@ -49,16 +49,16 @@ impl HostOrder {
         }
     }
 
-    /// Call this before posting the message at `at`, if the table [is kept](Self::is_kept).
+    /// Call this before posting a message for `step` of the channel with this `tag`, if the table
+    /// [is kept](Self::is_kept).
     #[cold]
     #[inline(never)]
-    pub fn send(&self, at: usize) {
-        self.message(at).fetch_max(self.latest(), SeqCst);
+    pub fn send(&self, tag: u64, step: u32) {
+        self.message(tag, step).fetch_max(self.latest(), SeqCst);
     }
 
-    fn message(&self, at: usize) -> &AtomicU64 {
-        // Segments are aligned to 4 GiB, so the low half is the same in every process.
-        &self.messages[at as u32 as usize / 128 % self.messages.len()]
+    fn message(&self, tag: u64, step: u32) -> &AtomicU64 {
+        &self.messages[(tag << 1 | u64::from(step % 2)) as usize % self.messages.len()]
     }
 }
 
@@ -68,11 +68,12 @@ impl Job {
         &self.header().host_order
     }
 
-    /// Records that `pe` has read the messages at these addresses.
-    pub(crate) fn note_messages(&self, pe: usize, at: impl Iterator<Item = usize>) {
+    /// Records that `pe` has read the messages of that step.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn note_messages(&self, pe: usize, tag: u64, step: u32) {
         let order = self.host_order();
-        let newest = at.map(|at| order.message(at).load(SeqCst)).max();
-        order.by_rank[self.local_rank(pe)].fetch_max(newest.unwrap_or(0), SeqCst);
+        order.by_rank[self.local_rank(pe)].fetch_max(order.message(tag, step).load(SeqCst), SeqCst);
     }
 
     /// The version that the host of local rank `rank` may rely on. Other nodes pass on what this

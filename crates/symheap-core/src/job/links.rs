@@ -9,7 +9,7 @@ use symheap_device::abi::MAX_PES;
 use super::{Job, Mapping, trace};
 use crate::{Error, Result, ensure};
 
-/// Where the tables lie in the job's file, between the header and the trace.
+/// Where the tables lie in the job's file, between the host window and the trace.
 const OFFSET: usize = super::TOOLS;
 const _: () = assert!(OFFSET + size_of::<Links>() <= trace::OFFSET);
 

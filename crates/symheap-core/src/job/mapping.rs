@@ -8,6 +8,10 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use crate::base::Bytes;
 use crate::{Error, Result, ensure, error};
 
+pub(super) fn file_bytes(file: BorrowedFd<'_>) -> usize {
+    rustix::fs::fstat(file).map_or(0, |stat| stat.st_size as usize)
+}
+
 pub struct Mapping {
     start: usize,
     bytes: usize,
@@ -38,10 +42,9 @@ impl Mapping {
         access: ProtFlags,
     ) -> Result<Self> {
         // An access past the file's end would raise `SIGBUS`.
-        let (end, has) = (offset + bytes, rustix::fs::fstat(file).map_or(0, |stat| stat.st_size));
-        let needed = Bytes(end as u128);
+        let needed = Bytes((offset + bytes) as u128);
         ensure!(
-            end <= has as usize,
+            offset + bytes <= file_bytes(file),
             Limit,
             "this needs a sparse file of {needed}, which `ulimit -f` does not allow"
         );

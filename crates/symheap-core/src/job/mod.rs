@@ -11,11 +11,13 @@ mod core_file;
 mod failure;
 mod fault;
 mod fork;
+mod globals;
 mod host_order;
 pub(crate) mod inbox;
 pub mod links;
 mod mapping;
 mod node_map;
+mod placement;
 pub(crate) mod progress;
 mod reach;
 pub(crate) mod replay;
@@ -68,7 +70,7 @@ use crate::{Error, Result, ensure};
 
 /// Increase this with any change to what a job's processes share: the layout of the memory file and
 /// of its segments, the bootstrap messages, or the network protocol.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// Both windows together must fit in a 47-bit address space beside the program.
 const WINDOW_BYTES: usize = 36 << 40;
 /// The offsets in the file of the host window, of the link model and the trace, and of the device window.
@@ -117,6 +119,10 @@ struct Header {
     wait_table: WaitTable,
     turns: replay::Table,
     host_order: host_order::HostOrder,
+    placement: placement::Placement,
+    /// They are side by side, so that joining touches no other PE's segment. They keep their contents
+    /// when a PE joins again.
+    world_mailboxes: [segment::MailboxBytes; MAX_PES],
     cluster: Cluster,
 }
 
@@ -135,6 +141,7 @@ struct PeRecord {
     /// How many times the PE has joined the job. The next field counts how often it has left.
     joins: AtomicU32,
     leaves: AtomicU32,
+    globals: globals::GlobalsFile,
     report: UnsafeCell<Report>,
     kernel_waits: UnsafeCell<[KernelWait; KERNEL_WAITS]>,
 }
@@ -307,6 +314,11 @@ impl Job {
         &self.wait_table().pes[self.local_rank(pe)]
     }
 
+    /// The address of the world team's mailbox of a PE on this node.
+    pub(crate) fn world_mailbox(&self, pe: usize) -> usize {
+        &raw const self.header().world_mailboxes[self.local_rank(pe)] as usize
+    }
+
     fn record(&self, pe: usize) -> &PeRecord {
         &self.header().records[self.local_rank(pe)]
     }
@@ -316,10 +328,6 @@ impl Job {
         // SAFETY: the mapping has a header's size, zeros are a valid header, and every field is an
         // atomic or a cell.
         unsafe { &*(self.header.start() as *const Header) }
-    }
-
-    fn file_bytes(&self) -> usize {
-        rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_size as usize)
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {

@@ -1,6 +1,7 @@
 //! The layout of a PE's segment of the host window. Untouched pages cost no memory.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 
 use symheap_device::abi::{MAX_TEAMS, PROXY_BYTES};
 
@@ -16,15 +17,17 @@ pub const ANSWER: usize = PROXY_BYTES;
 pub const INBOX: usize = ANSWER + 128;
 /// Kernels can access the segment up to this offset, which is a multiple of every page size.
 pub const KERNEL_BYTES: usize = 384 << 10;
-/// The world team's mailbox. It keeps its contents when a PE joins again.
-const WORLD: usize = KERNEL_BYTES;
-/// The other teams' mailboxes. Everything from here on is cleared when a PE joins again.
-pub const TEAMS: usize = WORLD + (64 << 10);
-/// Every segment is mapped up to here from the start. Mailboxes above it are mapped when their team
-/// is created.
-pub const ALWAYS_MAPPED: usize = 2 << 20;
+/// The mailboxes of teams other than the world. Everything from here on is cleared when a PE joins again.
+pub const TEAMS: usize = KERNEL_BYTES;
+/// The control area, which has the predefined teams' mailboxes, ends here. Mailboxes above it are mapped
+/// when their team is created.
+pub const CONTROL_BYTES: usize = 2 << 20;
 /// A hash table of mailboxes for active sets.
 pub const ACTIVE_SETS: usize = 8 << 20;
+
+/// Room for a mailbox.
+#[repr(C, align(128))]
+pub(super) struct MailboxBytes([AtomicU64; MAILBOX_BYTES / 8]);
 
 impl Job {
     /// Where a C program's global variables are, and after them the heap.
@@ -48,7 +51,7 @@ impl Job {
 /// it, and have the indices `index + MAX_TEAMS` and `index + 2 * MAX_TEAMS`.
 pub const fn team(index: usize) -> usize {
     let place = index % MAX_TEAMS * 3 + index / MAX_TEAMS;
-    if index == 0 { WORLD } else { TEAMS + place * MAILBOX_BYTES }
+    TEAMS + place * MAILBOX_BYTES
 }
 
 const _: () = assert!(INBOX + size_of::<Inbox>() <= KERNEL_BYTES);

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::mapping::file_bytes;
 use super::{HOST_WINDOW, Job, Mapping, WINDOW_BYTES};
 use crate::base::Bytes;
 use crate::{Result, ensure};
@@ -29,7 +30,7 @@ impl Job {
         let mut counts = vec![0; self.pes()];
         (0..self.pes()).for_each(|pe| counts[self.node_of(pe)] += 1);
         let pes = counts.into_iter().max().unwrap_or(1);
-        let in_file = self.file_bytes().saturating_sub(HOST_WINDOW);
+        let in_file = file_bytes(self.file()).saturating_sub(HOST_WINDOW);
         let limit = getrlimit(Resource::As).current.map(|bytes| bytes as usize);
         let (needed, space) = (pes * SMALLEST, limit.unwrap_or(usize::MAX));
         let [needs, in_all] = [needed, needed + HOST_WINDOW].map(|bytes| Bytes(bytes as u128));

@@ -3,7 +3,9 @@
 use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
+use super::wait_guard::REFRESH;
 use super::{Job, Wait, WaitGuard};
+use crate::base::signals::nap;
 use crate::{Result, ensure};
 
 /// A hook that says whether the calling thread must stop waiting. Python sets it, to run its signal
@@ -20,6 +22,8 @@ pub struct Backoff<'a> {
     job: &'a Job,
     spins_left: u32,
     yielding_since: Option<Instant>,
+    /// The PE whose thread this is, if that is known.
+    pe: Option<usize>,
     /// How long it yields, and its longest sleep after that.
     limits: [Duration; 2],
 }
@@ -40,6 +44,10 @@ impl Backoff<'_> {
 
     /// Spins, yields or sleeps once. Returns whether the wait has become a long one.
     pub fn pause(&mut self) -> bool {
+        self.pause_with(nap)
+    }
+
+    fn pause_with(&mut self, sleep: impl FnOnce(Duration)) -> bool {
         if self.spins_left > 0 {
             self.job.make_progress(true);
             self.spins_left -= 1;
@@ -51,13 +59,14 @@ impl Backoff<'_> {
             return waited >= Self::YIELD_FOR;
         }
         if waited < self.limits[0] {
+            self.pe.take().into_iter().for_each(|pe| self.job.leave_shared_cpu(pe));
             std::thread::yield_now();
             self.job.make_progress(true);
         } else {
             self.job.make_progress(false);
             // Sleeping for a fraction of the time waited so far adds a few percent to the wait at
             // most.
-            crate::base::signals::nap((waited / 32).min(self.limits[1]));
+            sleep((waited / 32).min(self.limits[1]));
         }
         waited >= Self::YIELD_FOR
     }
@@ -68,7 +77,7 @@ impl Job {
         // With more PEs than cores, spinning only keeps the awaited PE from running.
         let spins_left = if self.is_oversubscribed { 0 } else { Backoff::SPINS };
         let limits = [Backoff::YIELD_FOR, Backoff::LONGEST_SLEEP];
-        Backoff { job: self, spins_left, yielding_since: None, limits }
+        Backoff { job: self, spins_left, yielding_since: None, pe: None, limits }
     }
 
     /// Takes a worker thread's next item, or returns `None` once the sender is gone. It polls before
@@ -108,6 +117,11 @@ impl Job {
         }
     }
 
+    /// Lets this many `pause` instructions pass, unless the node is oversubscribed.
+    pub(crate) fn delay(&self, pauses: usize) {
+        (0..if self.is_oversubscribed { 0 } else { pauses }).for_each(|_| std::hint::spin_loop());
+    }
+
     /// Call this when a test that programs poll in a loop has found nothing. It yields if the node
     /// is oversubscribed, makes network progress, and fails if the job has.
     #[inline]
@@ -124,16 +138,39 @@ impl Job {
     pub(crate) fn wait<T>(
         &self,
         pe: usize,
+        ready: impl FnMut() -> Result<Option<T>>,
+        describe: impl FnMut() -> Result<Wait>,
+    ) -> Result<T> {
+        self.poll(pe, ready, nap, describe)
+    }
+
+    /// Like [`wait`](Self::wait), for an event that ends a call of `sleep` early. The thread then
+    /// wakes by itself only to keep its wait record fresh.
+    pub(crate) fn wait_until_woken<T>(
+        &self,
+        pe: usize,
+        ready: impl FnMut() -> Result<Option<T>>,
+        sleep: impl Fn(Duration),
+        describe: impl FnMut() -> Result<Wait>,
+    ) -> Result<T> {
+        self.poll(pe, ready, |_| sleep(Duration::from_nanos(REFRESH)), describe)
+    }
+
+    #[inline]
+    fn poll<T>(
+        &self,
+        pe: usize,
         mut ready: impl FnMut() -> Result<Option<T>>,
+        sleep: impl Fn(Duration),
         mut describe: impl FnMut() -> Result<Wait>,
     ) -> Result<T> {
-        let (mut backoff, mut wait_guard) = (self.backoff(), None);
+        let (mut backoff, mut wait_guard) = (Backoff { pe: Some(pe), ..self.backoff() }, None);
         loop {
             if let Some(value) = ready()? {
                 return Ok(value);
             }
             self.check()?;
-            if backoff.pause() {
+            if backoff.pause_with(&sleep) {
                 check_interrupt()?;
                 wait_guard
                     .get_or_insert_with(|| WaitGuard::new(self, pe))

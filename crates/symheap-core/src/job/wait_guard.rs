@@ -11,7 +11,7 @@ use crate::Result;
 use crate::base::system::{SECOND, now};
 
 /// A wait is published after this long, and is then refreshed at the same interval.
-const REFRESH: u64 = SECOND / 20;
+pub(super) const REFRESH: u64 = SECOND / 20;
 
 /// Stands for the address in a wait's text, so that PEs that differ only in that address can be
 /// grouped.

@@ -22,6 +22,9 @@ pub struct WaitTable {
     pub(crate) sites_wanted_at: AtomicU64,
     /// When the last warning about a long wait was printed.
     pub(crate) warned: AtomicU64,
+    /// The process that takes snapshots for a deadlock proof: its first PE in the low 16 bits, below
+    /// the time of its latest one. It is 0 if no process does.
+    pub(crate) prover: AtomicU64,
     pub(super) pes: [PeWaits; MAX_PES],
 }
 

@@ -22,7 +22,7 @@ pub struct Window {
     mapping: Mapping,
     /// The window's offset in the job's memory file.
     offset: usize,
-    /// The first bytes of each segment, which are always accessible and hold none of the program's
+    /// The first bytes of each segment, which hold none of the program's
     /// data.
     control_bytes: usize,
     open: Mutex<RangeSet<usize>>,
@@ -32,7 +32,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// Maps window 0 or 1, and opens the first `control_bytes` of each segment.
+    /// Maps window 0 or 1, whose segments begin with a control area of `control_bytes`.
     pub(crate) fn map(job: &Arc<Job>, index: usize, control_bytes: usize) -> Result<Arc<Self>> {
         job.size_segments()?;
         let (offset, segment) = ([HOST_WINDOW, DEVICE_WINDOW][index], 1 << job.segment_shift());
@@ -40,7 +40,6 @@ impl Window {
         let mapping = Mapping::of_file(job.file(), offset, bytes, align, ProtFlags::empty())?;
         let (open, own) = Default::default();
         let window = Self { mapping, offset, control_bytes, open, own, job: Arc::clone(job) };
-        window.segments().try_for_each(|start| window.open(start..start + control_bytes))?;
         let window = Arc::new(window);
         let mut windows = lock(&WINDOWS);
         windows.retain(|window| window.strong_count() > 0);
@@ -82,6 +81,13 @@ impl Window {
             open.insert(range);
         }
         Ok(())
+    }
+
+    /// Opens the control areas of those of `pes` that are on this node.
+    pub(crate) fn open_controls(&self, pes: &[usize]) -> Result<()> {
+        let local = pes.iter().filter(|&&pe| !self.job.is_remote(pe));
+        let mut starts = local.map(|&pe| self.job.segment_in(self, pe));
+        starts.try_for_each(|start| self.open(start..start + self.control_bytes))
     }
 
     /// Like [`open`](Self::open), for heap memory of a PE of this process. Core files and forked

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
 
-use symheap_device::abi::{Amo, AmoOp, DataType, Work, perform};
+use symheap_device::abi::{Amo, AmoOp, DataType, MAX_PES, Work, perform};
 use symheap_device::{Number, Signal};
 
 use super::CopyPath;
@@ -160,11 +160,13 @@ impl Pe {
         if is_ours(seen) {
             return Ok(());
         }
-        self.job.wait(
-            self.me,
-            || Ok(is_ours(atomic(AmoOp::Fetch, 0)?).then_some(())),
-            || Ok(Wait::for_lock(self.program_address(word.at), ahead.get())),
-        )
+        let ready = || {
+            // Each poll takes the cache line from the holder, so those far back in line poll less often.
+            self.job.delay(3 * (ahead.get() as usize - 1).min(MAX_PES));
+            Ok(is_ours(atomic(AmoOp::Fetch, 0)?).then_some(()))
+        };
+        self.job
+            .wait(self.me, ready, || Ok(Wait::for_lock(self.program_address(word.at), ahead.get())))
     }
 
     /// Takes the lock if it is free, and returns whether it was.

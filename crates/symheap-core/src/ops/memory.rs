@@ -200,8 +200,7 @@ impl Pe {
         let signature = Signature { call, arguments: [self.symmetric_offset(at), 0, 0] };
         exchange.step(signature, shrinks.into())?;
         heap.free(at);
-        let mut others = (0..team.members().size()).filter(|&rank| rank != team.channel.rank);
-        if shrinks || others.any(|rank| exchange.inbox(rank).1 > 0) {
+        if shrinks || exchange.has_any_payload() {
             heap.release_idle(self, &mut exchange, call, Reason::Surplus)?;
         }
         self.publish_allocation_table()

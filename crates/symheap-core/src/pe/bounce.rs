@@ -22,6 +22,11 @@ pub fn all_bytes(job: &Job) -> usize {
     (MOST_BUFFERS * BYTES + super::TeamBuffers::ALL_BYTES).min((1 << job.segment_shift()) / 8 * 3)
 }
 
+/// The offset in a segment at which the heap ends, and any bounce buffers begin.
+pub fn start(job: &Job) -> usize {
+    (1 << job.segment_shift()) - if job.is_multi_node() { all_bytes(job) } else { 0 }
+}
+
 /// A bounce buffer that is in use. Dropping it frees it.
 pub struct BounceBuffer<'a> {
     pe: &'a Pe,

@@ -130,12 +130,14 @@ impl Pe {
 
     fn open_gpu(&self) -> Result<()> {
         self.device_observer.before_open.get().into_iter().for_each(|hook| hook());
+        self.process.host_window.open_controls(self.job.local_pes())?;
+        self.globals.map(self.job.local_pes())?;
         let gpu = DeviceState::open(self)?;
         self.debug(format_args!("opened its GPU: {}", gpu.backend.info().name));
         let gpu = self.gpu.get_or_init(|| gpu);
         self.explain_containers(gpu);
         self.host.blocks().iter().try_for_each(|block| self.expose(block))?;
-        self.expose_range(self.teams.world.members().set(), self.globals.clone())?;
+        self.expose_range(self.teams.world.members().set(), self.globals.alias.clone())?;
         if self.job.is_multi_node() {
             // Create the transfer queue now. Peers need it once kernels are waiting, and creating
             // it could then block.

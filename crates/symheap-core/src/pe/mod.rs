@@ -5,6 +5,7 @@ mod builtin;
 mod control_block;
 mod device;
 mod expose;
+mod globals;
 mod heap_owner;
 mod link;
 mod page;
@@ -28,6 +29,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 pub(crate) use builtin::Argument;
 pub use builtin::images as library_images;
 pub use device::{DeviceObserver, DeviceState};
+pub use globals::GlobalsMap;
 pub(crate) use process::JobServices;
 pub use process::Process;
 pub(crate) use ring::Posted;
@@ -57,11 +59,8 @@ pub struct Pe {
     pub(crate) opener: AtomicU32,
     /// The default host space.
     pub host: Arc<Heap>,
-    /// The addresses in this PE's segment at which a C program's global variables are mapped a
-    /// second time.
-    pub globals: Range<usize>,
-    /// The address at which the program itself has those variables.
-    pub variables: usize,
+    /// A C program's global variables.
+    pub globals: GlobalsMap,
     /// The live blocks, if addresses are checked.
     pub allocation_table: Option<Arc<AllocationTable>>,
     /// The blocks that only some PEs have.
@@ -160,7 +159,8 @@ impl Pe {
     /// Translates this PE's symmetric address `at` to the one that the program knows, which differs
     /// for global variables.
     pub(crate) fn program_address(&self, at: usize) -> usize {
-        if self.globals.contains(&at) { self.variables + (at - self.globals.start) } else { at }
+        let GlobalsMap { alias, start, .. } = &self.globals;
+        if alias.contains(&at) { start + (at - alias.start) } else { at }
     }
 
     /// Runs `work` as the API call `caller`, which hang reports and traces then name.

@@ -27,11 +27,11 @@ impl Pe {
             unsafe { queue.zero(abi::PAGE, abi::PAGE_BYTES) }?;
         }
         drop(page);
-        let Range { start: alias, end } = self.globals;
+        let Range { start: alias, end } = self.globals.alias;
         let header = PageHeader {
             handle: gpu.handle_for(0, false).0,
             host_segment: self.own_segment(),
-            variables: self.variables,
+            variables: self.globals.start,
             variable_bytes: end - alias,
             alias,
         };

@@ -1,14 +1,15 @@
-//! The steps of host collectives: each member posts a message, and reads all the others'.
+//! The steps of host collectives: each member posts a message, and waits for all the others'.
 //!
 //! As in kernels, no member gets more than one step ahead, so each needs only two message buffers.
 //! A message names its call and arguments, which detects members that disagree.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use symheap_device::abi::{Call, MAX_TEAMS};
 
 use super::InterNodeExchange;
+use super::tree::Likeness;
 use crate::base::members::{Members, PeSet};
 use crate::base::{Signature, host_copy, mix};
 use crate::hang::{name_pes, name_team};
@@ -37,11 +38,13 @@ pub(crate) struct Message {
     pub(crate) words: [AtomicU64; WORDS],
 }
 
-/// One member's message buffers, in its segment of the host window. All zeros is an unused mailbox.
+/// One member's message buffers, in memory that its node shares. All zeros is an unused mailbox.
 #[repr(C)]
 pub struct Mailbox {
     /// Free for the use of the code that allocates mailboxes.
     pub label: AtomicU64,
+    /// One word of the channel's [combining tree](super::tree).
+    pub(super) tree: AtomicU32,
     pub(crate) messages: [Message; 2],
 }
 
@@ -55,6 +58,7 @@ impl Mailbox {
 
     /// Forgets an earlier channel's messages. Nobody may be reading them.
     pub fn clear(&self) {
+        self.tree.store(0, Ordering::Relaxed);
         self.messages.iter().for_each(|message_of| message_of.header.store(0, Ordering::Relaxed));
     }
 }
@@ -165,11 +169,15 @@ impl Channel {
     }
 
     #[inline]
-    pub(crate) fn message_of(&self, rank: usize, step: u32) -> &Message {
+    pub(super) fn mailbox(&self, rank: usize) -> &Mailbox {
         // SAFETY: the mailboxes stay mapped, as `new` requires. An inter-node exchange keeps its
         // copies of a step's messages until the next step.
-        &unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }.messages
-            [step as usize % 2]
+        unsafe { &*(self.mailboxes[rank].load(Ordering::Relaxed) as *const Mailbox) }
+    }
+
+    #[inline]
+    pub(crate) fn message_of(&self, rank: usize, step: u32) -> &Message {
+        &self.mailbox(rank).messages[step as usize % 2]
     }
 
     /// The members on this node.
@@ -223,7 +231,7 @@ impl Channel {
             if self.holder.load(Ordering::Relaxed) == thread { self.reentered() } else { self };
         let step = lock(&channel.step);
         channel.holder.store(thread, Ordering::Relaxed);
-        Exchange { channel, step }
+        Exchange { channel, step, is_uniform: false }
     }
 
     /// Fails the job for a collective that a signal handler has started inside another, and that
@@ -300,6 +308,8 @@ pub struct Exchange<'a> {
     /// The channel in use.
     pub channel: &'a Channel,
     pub(crate) step: MutexGuard<'a, u32>,
+    /// Whether the latest step's messages are known to have the same words and length.
+    is_uniform: bool,
 }
 
 impl Drop for Exchange<'_> {
@@ -328,6 +338,13 @@ impl<'a> Exchange<'a> {
     pub fn inbox(&self, rank: usize) -> (usize, usize) {
         let message_of = self.channel.message_of(rank, *self.step);
         (message_of.payload(), (message_of.header.load(Ordering::Relaxed) % BARE) as usize)
+    }
+
+    /// Whether another member posted a payload in the latest step, where this one posted none.
+    #[inline]
+    pub fn has_any_payload(&self) -> bool {
+        let mut others = (0..self.members().size()).filter(|&rank| rank != self.channel.rank);
+        !self.is_uniform && others.any(|rank| self.inbox(rank).1 > 0)
     }
 
     /// Posts a message with `len` bytes of payload, and waits for all the others'. It fails on all
@@ -364,7 +381,7 @@ impl<'a> Exchange<'a> {
         // Nothing may come between the stores: a peer that polls would take the cache line away.
         let order = channel.job.host_order();
         if order.is_kept() {
-            order.send(own.payload());
+            order.send(channel.tag(), step);
         }
         own.words.iter().zip(words).for_each(|(word, &value)| word.store(value, Ordering::Relaxed));
         own.header
@@ -374,7 +391,13 @@ impl<'a> Exchange<'a> {
         }
 
         let mut all_well = flags & REFUSED == 0;
-        for rank in (0..channel.members.size()).filter(|&rank| rank != channel.rank) {
+        let likeness = match channel.has_tree() {
+            true => self.await_tree(call, words, alike && all_well)?,
+            false => Likeness::Different,
+        };
+        self.is_uniform = likeness == Likeness::Same;
+        let unread = if likeness == Likeness::Different { channel.members.size() } else { 0 };
+        for rank in (0..unread).filter(|&rank| rank != channel.rank) {
             let message_of = channel.message_of(rank, step);
             if !channel.job.spin(|| message_of.step() == step) {
                 self.await_messages(rank, call, alike && flags & REFUSED == 0)?;
@@ -390,60 +413,70 @@ impl<'a> Exchange<'a> {
         }
         channel.message_of(channel.rank, step.wrapping_add(1)).take_back();
         if order.is_kept() {
-            self.note_messages();
+            channel.job.note_messages(channel.members.pes()[channel.rank], channel.tag(), step);
         }
         Ok(all_well)
     }
 
-    /// Tells the race detector that this member has read the latest step's messages.
-    #[cold]
+    /// Arrives in the combining tree, and waits for all members to have done so.
     #[inline(never)]
-    fn note_messages(&self) {
-        let Channel { job, members, rank, .. } = self.channel;
-        let at = |rank| self.channel.message_of(rank, *self.step).payload();
-        job.note_messages(members.pes()[*rank], (0..members.size()).map(at));
+    fn await_tree(&self, call: Call, words: &[u64], alike: bool) -> Result<Likeness> {
+        let (channel @ Channel { job, members, rank, .. }, step) = (self.channel, *self.step);
+        channel.arrive(step, words);
+        job.spin(|| channel.likeness(step).is_some());
+        job.wait_until_woken(
+            members.pes()[*rank],
+            || Ok(channel.likeness(step)),
+            |limit| channel.sleep_in(step, limit),
+            || self.describe_wait(call, alike),
+        )
+    }
+
+    /// The message of member `rank` for the latest step, if it has posted that.
+    fn posted(&self, rank: usize) -> Option<&Message> {
+        Some(self.channel.message_of(rank, *self.step)).filter(|it| it.step() == *self.step)
     }
 
     /// Waits for the members from rank `next` on, or until one of them makes another call.
     #[cold]
     fn await_messages(&self, mut next: usize, call: Call, alike: bool) -> Result<()> {
         let Channel { job, members, rank, .. } = self.channel;
-        let (me, step) = (members.pes()[*rank], *self.step);
-        let posted = |rank| {
-            Some(self.channel.message_of(rank, step)).filter(|message_of| message_of.step() == step)
-        };
         let ready = || {
             while next < members.size() {
-                match posted(next) {
+                match self.posted(next) {
                     Some(message_of) if message_of.signature().call == call => next += 1,
                     other => return Ok(other.map(drop)),
                 }
             }
             Ok(Some(()))
         };
-        // Look at all members, so that a slow one does not hide one that has left or disagrees.
-        let describe = || {
-            let (ours, mut missing) =
-                (self.channel.message_of(*rank, step).signature(), Vec::new());
-            for (rank, &pe) in members.pes().iter().enumerate() {
-                // Read the state first: a PE may have posted just before it left.
-                let state = job.state(pe);
-                match posted(rank) {
-                    Some(message_of) => {
-                        let (theirs, refuses) = (message_of.signature(), message_of.is_refused());
-                        if theirs.call != call || alike && !refuses && theirs != ours {
-                            return Err(self.mismatch(rank));
-                        }
+        job.wait(members.pes()[*rank], ready, || self.describe_wait(call, alike))
+    }
+
+    /// Describes the wait for the latest step, or fails if that cannot end well. It looks at all
+    /// members, so that a slow one does not hide one that has left or disagrees.
+    fn describe_wait(&self, call: Call, alike: bool) -> Result<Wait> {
+        let Channel { job, members, rank, .. } = self.channel;
+        let (me, ours) =
+            (members.pes()[*rank], self.channel.message_of(*rank, *self.step).signature());
+        let mut missing = Vec::new();
+        for (rank, &pe) in members.pes().iter().enumerate() {
+            // Read the state first: a PE may have posted just before it left.
+            let state = job.state(pe);
+            match self.posted(rank) {
+                Some(message_of) => {
+                    let (theirs, refuses) = (message_of.signature(), message_of.is_refused());
+                    if theirs.call != call || alike && !refuses && theirs != ours {
+                        return Err(self.mismatch(rank));
                     }
-                    None if state == State::Gone || state == State::Left && call != Call::Init => {
-                        return Err(job.abort(job.left_early(pe, me, call.name())));
-                    }
-                    None => missing.push(pe),
                 }
+                None if state == State::Gone || state == State::Left && call != Call::Init => {
+                    return Err(job.abort(job.left_early(pe, me, call.name())));
+                }
+                None => missing.push(pe),
             }
-            Ok(self.channel.wait_for(call, missing.into_iter().collect(), ""))
-        };
-        job.wait(me, ready, describe)
+        }
+        Ok(self.channel.wait_for(call, missing.into_iter().collect(), ""))
     }
 
     /// The error of the first member that refused the latest step, or else of the first that
@@ -520,8 +553,8 @@ impl<'a> Exchange<'a> {
                 words.iter().map(|word| word.load(Ordering::Relaxed))
             };
             if messages.is_empty() {
-                if piece.len() < WORDS && others().all(|rank| words(rank).eq(piece.iter().copied()))
-                {
+                let is_equal = |rank| words(rank).eq(piece.iter().copied());
+                if piece.len() < WORDS && (self.is_uniform || others().all(is_equal)) {
                     return Ok(None);
                 }
                 messages.resize(channel.members.size(), Vec::new());

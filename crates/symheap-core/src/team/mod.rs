@@ -5,6 +5,7 @@ pub(crate) mod channel;
 mod comparison;
 mod inter_node;
 mod stream_use;
+mod tree;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
@@ -159,9 +160,19 @@ impl TeamTable {
     ) -> Option<Arc<TeamState>> {
         members.set().contains(self.me).then_some(())?;
         lock(&self.job.teams).insert((self.me, index), members.clone());
+        // The world's proxy channels are used only once the GPU is open, which does this too.
+        if index > 0
+            && let Err(error) = self.window.open_controls(members.pes())
+        {
+            // The team's calls now fail before they access a mailbox.
+            self.job.abort_for(&error.on(self.me));
+        }
         let channel = |number| {
-            let mailbox = |pe| Ok(self.address(pe, segment::team(number)));
-            // SAFETY: the team keeps `self` alive, and with it the window that holds the mailboxes.
+            let mailbox = |pe| match number {
+                0 => Ok(self.job.world_mailbox(pe)),
+                _ => Ok(self.address(pe, segment::team(number))),
+            };
+            // SAFETY: the team keeps `self` alive, and with it the job and the window, which hold the mailboxes.
             unsafe {
                 Channel::new(
                     &self.job,

@@ -48,6 +48,7 @@ impl Platform {
         RUNS_LOCKSTEP.fetch_or(job.runs_lockstep(), Ordering::Relaxed);
         let window =
             Window::map(job, 1, CONTROL_BYTES.next_multiple_of(rustix::param::page_size()))?;
+        window.open_controls(job.local_pes())?;
         let detector = Detector::open(job, window.start())?;
         Ok(Self { job: Arc::clone(job), window, detector })
     }

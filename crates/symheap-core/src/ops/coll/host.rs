@@ -66,7 +66,9 @@ impl HostCall<'_> {
     /// and changes to a path that can access it.
     pub fn reach(&mut self, rank: usize, offset: u64) -> Result<usize> {
         if offset & Signature::ON_DEVICE == 0 {
-            return Ok(self.on(rank, self.pe.own_segment() + offset as usize));
+            let (at, pe) =
+                (self.pe.own_segment() + offset as usize, self.channel.members.pes()[rank]);
+            return self.pe.globals.map_for(at, &[pe]).map(|()| self.pe.on(pe, at));
         }
         if matches!(self.path, CopyPath::Cpu) {
             self.path = CopyPath::new(self.pe, true)?;

@@ -175,7 +175,11 @@ impl Pe {
             return unsafe { one_shot::run(&mut exchange, call, signature) };
         }
         let mut host = HostCall { pe: self, channel, path, exchange, signature, is_constant };
-        // SAFETY: the call is checked, its buffers are mapped, and `select` chose this algorithm.
-        unsafe { algorithm.run(&mut host, call, overlaps) }.map_err(|error| host.fail(error))
+        [call.dst, call.src]
+            .into_iter()
+            .try_for_each(|at| self.globals.map_for(at, channel.local().pes()))
+            // SAFETY: the call is checked, its buffers are mapped, and `select` chose this algorithm.
+            .and_then(|()| unsafe { algorithm.run(&mut host, call, overlaps) })
+            .map_err(|error| host.fail(error))
     }
 }

@@ -1,5 +1,6 @@
 //! The one-shot (eager) algorithm for small collectives in host memory: each member posts its whole
-//! source inside the message of one step, and computes its own result from all messages.
+//! source inside the message of one step, and computes its own result from all messages. In a large
+//! team's all-reduce only the first member does, and posts the result in a second step.
 
 use std::mem::MaybeUninit;
 
@@ -42,7 +43,9 @@ pub unsafe fn run(exchange: &mut Exchange, call: &Collective, signature: Signatu
         host_copy(exchange.outbox(), own, sent);
         exchange.step(signature, sent)?;
         let inbox = |member| if member == rank { own } else { exchange.inbox(member).0 };
+        let is_relayed = exchange.channel.has_tree() && matches!(call.pattern, Pattern::Reduce(_));
         match (&call.pattern, call.pattern.reduction()) {
+            _ if is_relayed && rank > 0 => {}
             (_, Some((op, _))) => match call.operands(members, rank) {
                 (0, _) if bytes > 0 => host_zero(dst, bytes),
                 // The accumulators are small, because a stack frame of over a page has to be probed.
@@ -57,6 +60,27 @@ pub unsafe fn run(exchange: &mut Exchange, call: &Collective, signature: Signatu
                 (0..members).for_each(|k| host_copy(dst + k * bytes, inbox(k) + skip, bytes));
             }
         }
+        if is_relayed { relay(exchange, dst, bytes, signature) } else { Ok(()) }
+    }
+}
+
+/// Copies the first member's `bytes` at `dst` to all others, in one step.
+///
+/// # Safety
+/// The bytes fit a payload, are as many on all members, and are mapped host memory.
+#[inline(never)]
+unsafe fn relay(
+    exchange: &mut Exchange,
+    dst: usize,
+    bytes: usize,
+    signature: Signature,
+) -> Result<()> {
+    let [sent, received] = if exchange.channel.rank == 0 { [bytes, 0] } else { [0, bytes] };
+    // SAFETY: both copies are between `dst` and a payload, which are valid as this function requires.
+    unsafe {
+        host_copy(exchange.outbox(), dst, sent);
+        exchange.step(signature, sent)?;
+        host_copy(dst, exchange.inbox(0).0, received);
     }
     Ok(())
 }
