@@ -1,5 +1,6 @@
 /* What changes on a node with many PEs: a peer's variables are mapped on first access, and steps go
    through a combining tree. Each part joins the job anew, so that its access is the first. */
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -90,6 +91,12 @@ static void run(void (*part)(void)) {
   shmem_finalize();
 }
 
+static void *after_main(void *main_thread) {
+  CHECK(pthread_join((pthread_t)main_thread, NULL) == 0);
+  run(get);
+  exit(0);
+}
+
 #define WHEN(name) if (!strcmp(argv[1], name))
 
 int main(int argc, char **argv) {
@@ -99,6 +106,11 @@ int main(int argc, char **argv) {
   WHEN("calls") me == 9 ? (void)shmem_malloc(8) : shmem_barrier_all();
   WHEN("deadlock") me == 20 ? shmem_wait_until(&word, SHMEM_CMP_EQ, 1) : shmem_barrier_all();
   shmem_finalize();
+  WHEN("main_exits") {
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, after_main, (void *)pthread_self()) == 0);
+    pthread_exit(NULL);
+  }
   void (*parts[])(void) = {get, pointer, signalled_put, locked_count, large_sum, all_to_all, small_collectives, teams};
   EACH(i, sizeof parts / sizeof *parts) run(parts[i]);
   /* Peers that /proc hides from each other pass their files as they join. Root needs its capability

@@ -20,6 +20,7 @@ HAS_GPU = (
     subprocess.check_output([sys.executable, "-c", "import symheap; print(symheap.device_count())"])
     != b"0\n"
 )
+COMPILES_ALL = HAS_GPU or "SUITE_ALL_KERNELS" in os.environ
 LAUNCHER = Path(symheap.get_prefix()) / "bin" / "symheap"
 SECONDS = int(os.environ.get("SUITE_SECONDS", 600))
 TORCHRUN = (

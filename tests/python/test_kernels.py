@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from jobs import HAS_GPU, finish, job, needs, needs_gpu, python, run, start
+from jobs import COMPILES_ALL, finish, job, needs, needs_gpu, python, run, start
 from programs import cases
 
 import symheap
@@ -41,7 +41,7 @@ def test_the_host_has_the_same_parameters():
 @LANGUAGES
 def test_compile(language):
     parts = len(os.sched_getaffinity(0))
-    sample = "all" if HAS_GPU or os.environ.get("SUITE_ALL_KERNELS") else language
+    sample = "all" if COMPILES_ALL else language
     compilers = [
         start(*python("kernels", "compile", language, sample, part, parts)) for part in range(parts)
     ]

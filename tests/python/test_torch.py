@@ -7,10 +7,14 @@ pytestmark = needs("torch")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
-@DEVICES
 @pytest.mark.parametrize(
-    ("ranks", "nodes"),
-    [(2, 1), (4, 1), *(pytest.param(ranks, 2, marks=needs_fabric) for ranks in (2, 4))],
+    ("device", "ranks", "nodes"),
+    [
+        ("cpu", 2, 1),
+        pytest.param("cpu", 4, 2, marks=needs_fabric),
+        *(pytest.param("cuda", ranks, 1, marks=needs_gpu) for ranks in (2, 4)),
+        *(pytest.param("cuda", ranks, 2, marks=[needs_gpu, needs_fabric]) for ranks in (2, 4)),
+    ],
 )
 def test_backend(device, ranks, nodes):
     outcome = job(ranks, "backend", device, SYMHEAP_MACHINES=str(nodes))

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from jobs import finish, job, needs, needs_fabric, needs_gpu, python, run, start
+from jobs import COMPILES_ALL, finish, job, needs, needs_fabric, needs_gpu, python, run, start
 from programs import cases
 
 pytestmark = needs("triton")
@@ -18,8 +18,9 @@ def in_parallel(*arguments):
 
 
 def test_compile():
-    every = cases.every("all", "_block")
-    assert in_parallel("compile").count("compiled") == len(every)
+    sample = "all" if COMPILES_ALL else "numba"
+    every = cases.every(sample, "_block")
+    assert in_parallel("compile", sample).count("compiled") == len(every)
     called = re.findall(r"s\.(\w+?)(?:_block)?\(", "\n".join(case.body for case in every))
     listing = "import symheap.triton as s; print(*(name for name in s.__all__ if name.islower()))"
     assert {*run(sys.executable, "-c", listing).succeeded().output.split()} <= {*called}

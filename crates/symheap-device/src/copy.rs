@@ -81,7 +81,7 @@ impl<R: Route> Group<R> {
 
     /// Like [`share`](Self::share) for a range of any size, with one call for each `run` of steps.
     /// `f` also gets the bytes that are left, capped at `u32::MAX`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn share_runs(
         self,
         bytes: usize,
@@ -175,7 +175,7 @@ impl<R: Route> Group<R> {
 
     /// # Safety
     /// Both ranges are mapped, unborrowed and made of whole aligned `U`s.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn swap_units<U>(self, a: usize, b: usize, bytes: usize) {
         self.runs::<U>(
             SWAP_DEPTH,
@@ -194,7 +194,7 @@ impl<R: Route> Group<R> {
     /// # Safety
     /// Both ranges are mapped and made of whole aligned `U`s, and no live reference points at
     /// `dst`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn copy_units<U, L: Load>(
         self,
         depth: u32,
@@ -215,7 +215,7 @@ impl<R: Route> Group<R> {
 
     /// Calls `f` with each of the calling thread's [`Run`]s of `U`s, and its addresses in two ranges
     /// of `bytes`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn runs<U>(self, depth: u32, mut at: [usize; 2], bytes: usize, f: impl Fn([usize; 2], Run)) {
         let (lanes, unit) =
             (if self.scope == Scope::Thread { 1 } else { WARP }, unit::<U>() as u32);

@@ -65,7 +65,7 @@ pub fn report(fault: Fault, values: [usize; 2], site: &Location<'_>, message: &s
 
 /// Fills in this PE's report unless another thread has, sets the abort word, and traps. `describe`
 /// gets the report's address.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn fill_report(fault: u32, values: [usize; 2], describe: impl FnOnce(usize)) -> ! {
     let handle = arch::module_handle();
     // SAFETY: the control block holds the addresses of the abort word and of this PE's report,
@@ -121,7 +121,7 @@ unsafe fn write_thread(at: usize, line: u32) {
 
 /// # Safety
 /// `at` is a [`Text`] that this thread may write.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn write_text(at: usize, text: &str) {
     let room = size_of::<Text>() - offset_of!(Text, bytes);
     let len = text.len().min(room);
@@ -138,7 +138,7 @@ unsafe fn write_text(at: usize, text: &str) {
 }
 
 /// Traps if the job has failed and a host has recorded why, and says whether it has.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn trap_if_failed(handle: Handle) -> bool {
     let abort = handle.pointer(abi::ABORT_ADDRESS);
     // SAFETY: the abort word and the one behind it are mapped for as long as the job lasts.

@@ -44,7 +44,7 @@ fn word(handle: Handle, index: u32) -> u64 {
 
 /// Finds the last of the `rows` that starts at or below `at`, and says whether its bitmap lacks
 /// `pe`.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn search(handle: Handle, mut rows: u32, at: usize, pe: u32) -> bool {
     let (mut first, mut bitmap) = (1, 0);
     while rows != 0 {

@@ -6,7 +6,7 @@ use crate::fault::require;
 
 /// In a checked job, ends the job if the `bytes` at `at` begin in one of this PE's segments and are
 /// not all in one live allocation.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub fn check_allocated(handle: Handle, at: usize, bytes: usize) {
     if !handle.checks() || bytes == 0 || !handle.is_own(at) {
@@ -61,7 +61,7 @@ impl Traffic {
     }
 
     /// In a traced job, adds it to the counter of the PE that has `segment`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn count(self, handle: Handle, segment: usize) {
         if handle.counts() && self.is_counted && !self.is_empty() {
             let counter = usize::from(self.is_fetched) * abi::MAX_PES + segment % abi::MAX_PES;

@@ -14,7 +14,7 @@ const POLLS_PER_ADDITIONS_CHECK: u32 = 8;
 /// Polls until `ready` returns a value. After two ticks, it periodically calls `publish` with the
 /// current tick and the ticks waited. A wait that may depend on additions from
 /// other nodes `applies` them.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 fn poll<R>(
     handle: Handle,
@@ -51,7 +51,7 @@ fn poll<R>(
 
 /// Polls for something that the library itself will deliver. The wait record has no call site and
 /// no values, since those would cost registers in every kernel.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn spin<R>(handle: Handle, awaited: Awaited, ready: impl FnMut() -> Option<R>) -> R {
     let topic = Topic::of(awaited);
@@ -127,7 +127,7 @@ pub fn watch_words<R>(
     watch_as(handle, true, wait, ready, describe)
 }
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 fn watch_as<R>(
     handle: Handle,
@@ -147,7 +147,7 @@ fn watch_as<R>(
 }
 
 /// Writes the wait record for `wait`, unless another thread has done so in this tick.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn write_record(handle: Handle, wait: WaitSite, now: u32, waited: u32, describe: &impl Fn(Values)) {
     // Keep these computations from being hoisted, where they would cost a short wait registers.
     let handle = Handle(arch::add_high(handle.0 as usize, 0) as u64);
@@ -171,7 +171,7 @@ fn write_record(handle: Handle, wait: WaitSite, now: u32, waited: u32, describe:
 
 /// Lets a polling loop that the user wrote around a call end when the job fails. There is no count
 /// of polls to go by, so it checks during one 2048th of the clock's cycles.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub fn checkpoint(handle: Handle) {
     arch::note_call(Location::caller());

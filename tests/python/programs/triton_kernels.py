@@ -71,8 +71,8 @@ def load_after_wait():
 
 
 match sys.argv[1:]:
-    case ["compile", part, parts]:
-        for case in cases.every("all", "_block")[int(part) :: int(parts)]:
+    case ["compile", sample, part, parts]:
+        for case in cases.every(sample, "_block")[int(part) :: int(parts)]:
             code = cubin(case, Triton(case))
             assert code.startswith(b"\x7fELF") and case.name.encode() in code
             print("compiled", case.name)

@@ -159,9 +159,12 @@ fn large_node() {
     };
     // The last PE is alone in its group on two levels of the tree.
     job(65, "correct").succeeded();
-    job(40, "counts").ended_with(1).said(&["PE 38", "2 elements", "1 elements"]);
-    job(40, "calls").ended_with(1).said(&["PE 9", "alloc", "barrier"]);
-    job(40, "deadlock").ended_with(1).said(&["deadlock", "waits for PE 20"]);
+    job(9, "main_exits").succeeded();
+    job(33, "counts").ended_with(1).said(&["PE 31", "2 elements", "1 elements"]);
+    job(33, "calls").ended_with(1).said(&["PE 9", "alloc", "barrier"]);
+    job(33, "deadlock")
+        .ended_with(1)
+        .said_all(&[&["deadlock"], &["barrier of the world waits for PE 20"]]);
 }
 
 fn endings() {

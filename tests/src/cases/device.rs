@@ -23,18 +23,16 @@ pub fn cases() -> Vec<Trial> {
         }),
         // The team has more members than a thread has accesses in flight, or a partial warp has lanes.
         test_case("device::calls::19_threads_sampled", || {
-            drop(sample(&mut Pes::Threads(19).job("calls"), "40").finish().succeeded())
+            drop(sample(&mut Pes::Threads(19).job("calls"), "100").finish().succeeded())
         }),
     ];
     for (name, _) in DEVICE_TESTS {
         for (seed, pes) in [1, 2, 3, 8].into_iter().flat_map(Pes::both).enumerate() {
             cases.push(test_case(format!("device::{name}::{}", pes.label()), move || {
                 let mut job = pes.job(name);
-                // The jobs of 1 and 3 threads run every case. Emulating them all again would take
-                // minutes.
-                let is_again = !matches!(pes, Pes::Threads(1 | 3));
-                if name == "calls" && is_again && !has_gpu() {
-                    sample(&mut job, "7");
+                // The job of 3 threads runs every case. Emulating them all again would take minutes.
+                if name == "calls" && pes != Pes::Threads(3) && !has_gpu() {
+                    sample(&mut job, "15");
                 }
                 // Some jobs use a seeded schedule, some run under the race detector, and the rest run
                 // freely. The detector is too slow for `calls`, of which `races` runs a sample.

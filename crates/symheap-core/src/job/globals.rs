@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -34,14 +35,22 @@ impl Job {
     /// Opens the file that `pe` has offered. That fails if `/proc` hides its process from this one.
     pub(crate) fn open_globals(&self, pe: usize) -> io::Result<OwnedFd> {
         let GlobalsFile { process, descriptor, identity: known } = &self.record(pe).globals;
-        let path = format!("/proc/{}/fd/{}", process.load(Relaxed), descriptor.load(Relaxed));
+        let (process, descriptor) = (process.load(Relaxed), descriptor.load(Relaxed));
         let check = |stat| match identity(stat) == known.each_ref().map(|word| word.load(Relaxed)) {
             true => Ok(()),
-            false => Err(io::Error::other(format!("{path} is no longer their file"))),
+            false => Err(io::Error::other("the PE has closed their file")),
         };
-        // In another PID namespace the path could name any file, and opening some has effects.
-        check(fs::stat(&path)?)?;
-        let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
-        check(fs::fstat(&file)?).map(|()| file)
+        let open = |path: PathBuf| {
+            // In another PID namespace the path could name any file, and opening some has effects.
+            check(fs::stat(&path)?)?;
+            let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+            check(fs::fstat(&file)?).map(|()| file)
+        };
+        // The main thread lists no files once it has called `pthread_exit`, so try each thread.
+        let mut opened = Err(io::ErrorKind::NotFound.into());
+        for thread in std::fs::read_dir(format!("/proc/{process}/task"))?.flatten() {
+            opened = opened.or_else(|_| open(thread.path().join(format!("fd/{descriptor}"))));
+        }
+        opened
     }
 }

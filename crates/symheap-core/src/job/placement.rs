@@ -56,9 +56,29 @@ impl Job {
         // The peer runs as soon as we have gone, and must not find us still here and follow.
         all[self.local_rank(pe)].store(0, Relaxed);
         // The kernel refuses an empty set.
-        if sched_setaffinity(None, &free).is_ok() {
+        let has_moved = sched_setaffinity(None, &free).is_ok();
+        publish();
+        if has_moved {
             let _ = sched_setaffinity(None, &allowed);
         }
-        publish();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::NodeMap;
+
+    #[test]
+    fn a_pe_leaves_its_peers_cpu_and_keeps_its_affinity() {
+        let node_map =
+            NodeMap { node_of: vec![0; 2], node: 0, pes_sharing_cores: 2, first_host_rank: 0 };
+        let (job, allowed) = (Job::of(&node_map, 2).unwrap(), sched_getaffinity(None).unwrap());
+        job.pe_waits(0).open();
+        let [own, peer, ..] = &job.header().placement.0;
+        peer.store(sched_getcpu() as u16 + 1, Relaxed);
+        job.leave_shared_cpu(0);
+        assert!(own.load(Relaxed) != 0 && sched_getaffinity(None).unwrap() == allowed);
+        assert_eq!(own.load(Relaxed) == peer.load(Relaxed), allowed.count() == 1);
     }
 }

@@ -92,7 +92,7 @@ coded! {
 impl Group {
     /// Waits for the team's other members: `shmem_team_sync`. Each then sees the stores that the
     /// others' groups made before it.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub fn sync(self, team: Team) {
         self.synchronize(team, Digest::of(Call::Sync));
@@ -157,7 +157,7 @@ impl Group {
     /// The caller sends `src[src_offsets[j]..src_offsets[j + 1]]` to member `j`. What it receives
     /// is packed into `dst` in rank order, and the call fills in `dst_offsets` likewise. Each
     /// list of offsets has one more element than the team has members. No two of the four overlap.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub fn alltoallv<T: Pod>(
         self,
@@ -359,7 +359,7 @@ pub struct Reduce<const SCATTERED: bool>(pub Code);
 impl<T: Number, const SCATTERED: bool> Collective<T> for Reduce<SCATTERED> {
     const IS_REPLICATED: bool = !SCATTERED;
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn plan(self, call: Operands<T>) -> Plan {
         let Operands { team, dst, src } = call;
         let (bytes, detail) = (dst.len() * size_of::<T>(), (T::DTYPE as u32) << 8 | self.0 as u32);
@@ -411,7 +411,7 @@ impl<T: Number, const SCATTERED: bool> Receiver<T> for Reduce<SCATTERED> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn lane(self, incoming: Incoming<'_>, results: Parts, sender: Option<u32>, word: u64) {
         let (mut words, mut totals) =
             ([Bits::default(); BATCH], Accumulator::<T, u64>::new(self.0));

@@ -75,7 +75,7 @@ impl Fragment {
     /// Calls `access` with `k` and the fragment's address in part `k`, for a batch of `count`
     /// parts. If the fragment is not an aligned word, there is a call for each `T`, with its bit
     /// offset in the word.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn visit<T>(self, parts: Parts, count: u32, mut access: impl FnMut(usize, usize, Option<u32>)) {
         let mut batch = |offset: u32, bit| {
             let at = arch::add_high(parts.at + offset as usize, 0);

@@ -52,7 +52,7 @@ impl Round {
     }
 
     /// In a traced job, counts `bytes` as sent to each member.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn count(&self, bytes: usize) {
         let handle = self.group.pe.handle;
         if handle.counts() {
@@ -67,7 +67,7 @@ impl Round {
     }
 
     /// A barrier step: afterwards each member sees all that the others' groups did before it.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn sync(&mut self) {
         self.meet(true);
         self.finish();
@@ -75,14 +75,14 @@ impl Round {
 
     /// Begins a barrier step, which [`finish`](Self::finish) ends. The step's packets stay valid
     /// until then. Only the members for which `releases` is true release their earlier writes.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn meet(&self, releases: bool) {
         self.await_peers::<true>(self.send_header(releases));
     }
 
     /// The last step of a call. If the members only read from each other, each has already used
     /// what it read, so it is fenced only if they `have_written` to each other.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn close(&mut self, have_written: bool) {
         if !have_written {
             arch::excuse_close_after_pull();
@@ -160,7 +160,7 @@ impl Round {
 
     /// Stores this PE's header on each member. If it `releases`, that follows all that the group
     /// did.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn store_headers(&self, releases: bool) {
         let mut rank = self.partner();
         if rank >= self.members.count {
@@ -208,7 +208,7 @@ impl Round {
     }
 
     /// Waits for the members' headers and checks their digests. It acquires if `ORDERED`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_headers<const ORDERED: bool>(&self) {
         let hash = self.digest.hash();
         // SAFETY: the team's state has a header for each member, and only members' are polled.
@@ -256,7 +256,7 @@ impl Round {
 
     /// Polls for `HEADERS`, or else for packets. Packets are sure to arrive once the headers have,
     /// so only a wait for headers records who is missing.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     fn wait<R, const HEADERS: bool>(&self, ready: impl FnMut() -> Option<R>) -> R {
         let handle = self.group.pe.handle;
@@ -310,7 +310,7 @@ impl Round {
     ///
     /// # Safety
     /// The units lie in the team's state.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub unsafe fn poll<U, const HEADERS: bool>(
         &self,
@@ -333,7 +333,7 @@ impl Round {
     }
 
     /// Ends the job if the digest of member `rank` differs from ours.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn check(&self, rank: u32, theirs: u32, ours: u32) {
         if theirs != ours {
             core::hint::cold_path();
@@ -355,7 +355,7 @@ impl Round {
     }
 
     /// Ends a step, joining the group.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn finish(&mut self) {
         self.group.join_at(self.site);
         if self.epoch >= u32::MAX - 1 {

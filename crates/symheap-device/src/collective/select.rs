@@ -54,7 +54,7 @@ impl Group {
     ///
     /// Returns whether the call was made. The fallback is here, and not in the caller, because a
     /// Rust kernel would really test that result: its compiler does no jump threading.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub(crate) fn select_and_run<const FALLS_BACK: bool, T: Copy, P: Collective<T>>(
         self,
@@ -90,7 +90,7 @@ impl Group {
     }
 
     /// The general path, which can make any call in any job.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub(crate) fn run_general<T: Copy, P: Collective<T>>(self, collective: P, call: Operands<T>) {
         let Operands { team, dst, src } = call;

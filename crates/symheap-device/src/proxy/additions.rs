@@ -9,7 +9,7 @@ use crate::arch::{self, Bits, Fence, Load, Ordered, Relaxed, Store, own};
 use crate::word;
 
 /// Applies the [pending additions](abi::ADDITIONS), unless there are none or another thread does.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn apply_additions(handle: Handle) {
     // Keep these computations from being hoisted, where they would cost a short wait registers.
     let handle = Handle(arch::add_high(handle.0 as usize, 0) as u64);

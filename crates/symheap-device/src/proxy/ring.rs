@@ -114,7 +114,7 @@ impl Place {
 ///
 /// # Safety
 /// The addresses among `words` are valid for the operation, and stay mapped until it is complete.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn submit<const N: usize>(
     handle: Handle,
     header: RequestHeader,
@@ -138,7 +138,7 @@ pub unsafe fn submit<const N: usize>(
 ///
 /// # Safety
 /// As for [`submit`]. The team's earlier request of the same number is complete.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn submit_for_team<const N: usize>(
     handle: Handle,
     header: RequestHeader,

@@ -27,7 +27,7 @@ impl Form {
 ///
 /// # Safety
 /// `remote` is the remote address of a `T`, and `T` has no padding.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn write<T>(handle: Handle, remote: usize, value: T) {
     // SAFETY: `remote` and `value` are both a `T`. The request's data is used only if the `T` fits.
     unsafe {
@@ -54,7 +54,7 @@ pub unsafe fn write<T>(handle: Handle, remote: usize, value: T) {
 ///
 /// # Safety
 /// `remote` is the remote address of a `T`, and any bit pattern is a valid `T`.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn read<T>(handle: Handle, remote: usize) -> T {
     // SAFETY: the get fills the whole `T`, for which any bits are valid. The request's data is used
     // only if the `T` fits, and before the place is released.
@@ -93,7 +93,7 @@ unsafe fn whole<T>(handle: Handle, is_put: bool, remote: usize, local: usize) {
 ///
 /// # Safety
 /// `remote` and `local` each have `bytes` of `T`s. A signal's address is 0 unless one request suffices.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn chunks<T, A: Load + Store>(
     handle: Handle,
     [rank, size]: [usize; 2],
@@ -160,7 +160,7 @@ unsafe fn chunks<T, A: Load + Store>(
 ///
 /// # Safety
 /// `dst` and `src` each have `bytes` of aligned `T`s.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn copy_data<T, L: Load, S: Store>(dst: usize, src: usize, bytes: u32) {
     let (mut done, is_aligned) = (0, (dst as u32 | src as u32).is_multiple_of(8));
     // SAFETY: `done` is the offset of an aligned unit in both buffers.
@@ -183,7 +183,7 @@ impl<R: Route> Group<R> {
     /// # Safety
     /// The remote address `remote` and the address `local` each have `len` elements. A signal's address
     /// is that of an aligned word on the same PE.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub(crate) unsafe fn transfer_remote<T, S: Source<T>>(
         self,

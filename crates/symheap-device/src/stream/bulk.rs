@@ -114,7 +114,7 @@ impl Argument<Bulk> {
 
     /// # Safety
     /// As for [`Bulk::run`], where this block has channel `index` of `blocks`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn run_block<const REDUCE: bool>(
         self,
         handle: Handle,
@@ -217,7 +217,7 @@ impl Argument<Bulk> {
     ///
     /// # Safety
     /// The counts are aligned and in global memory, and all members have the channel.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn open(self, channel: &mut Channel, table: Table, blocks: u32) {
         let (index, is_equal) =
             (channel.index, field!(self, Bulk.counts).get().lengths == Lengths::Equal);

@@ -276,7 +276,7 @@ impl Channel {
 
     /// In one warp, sends each member its header. If it `releases`, they follow all that the
     /// block did before its last barrier.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn send_headers(&self, releases: bool, payload: impl Fn(u32) -> Payload) {
         if releases {
             arch::fence(Fence::Release);
@@ -299,7 +299,7 @@ impl Channel {
 
     /// In one warp, waits for each member's header, and gives `take` its rank and payload. It
     /// acquires if `ORDERED`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn await_headers<const ORDERED: bool>(&self, mut take: impl FnMut(u32, Payload)) {
         let is_pair = !self.is_simple && self.of().call == Call::SendRecv;
         let topic = match is_pair {
@@ -374,7 +374,7 @@ impl Channel {
 
     /// In one warp, stores the epochs for the next launch, and counts the block as finished. The block
     /// has passed a barrier since all else that it did.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn close(&self, has_sent_packets: bool) {
         let [epoch, packets] = self.stored;
         let [epoch, packets] =

@@ -11,7 +11,7 @@ const DEPTH: u32 = 8;
 
 /// Calls `f` with the calling warp's share of the first `tiles` tiles of each source of `stage`. The
 /// warps go through all sources side by side, and so keep all links busy.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn each_tile(table: Table, stage: u32, tiles: impl Fn(u32) -> u32, mut f: impl FnMut(u32, u32)) {
     let (mut part, mut tile) = (thread_rank() / WARP, 0);
     loop {
@@ -47,7 +47,7 @@ fn each_target(table: Table, stage: u32, (part, src): (u32, usize), mut f: impl 
 ///
 /// # Safety
 /// All ranges are in global memory. Each target is either its source, or apart from all sources.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn aligned(table: Table, stage: u32) {
     each_tile(
         table,
@@ -101,7 +101,7 @@ unsafe fn store_rows<S: Store>(at: usize, left: i32, units: &[Bits; DEPTH as usi
 ///
 /// # Safety
 /// As for [`aligned`], and the targets of one source have the same alignment.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn ragged(table: Table, stage: u32) {
     // The first tile of each part stands for its edges.
     let tiles = |bytes: u32| 1 + (bytes + LINE).div_ceil(DEPTH * row_bytes(1));
@@ -168,7 +168,7 @@ impl Strided {
     ///
     /// # Safety
     /// The elements and the packed bytes are in global memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn copy(self, table: Table, stage: u32) {
         let (Listed { offset, sources, .. }, piece) =
             (table.stage(stage), 1 << (self.size as u32 | 8).trailing_zeros());

@@ -50,7 +50,7 @@ impl Counts {
     ///
     /// # Safety
     /// The arrays that the lengths need are aligned, and in global memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn exchange(&self, channel: &Channel, table: Table) -> usize {
         let (Self { dst: [dst, room], src: [src, len], .. }, is_whole) =
             (*self, self.lengths == Lengths::Whole);

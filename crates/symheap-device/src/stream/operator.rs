@@ -110,7 +110,7 @@ impl Reduction {
 
     /// Calls `f` with a [sum of floats](Self::is_float_sum) whose dtype is a constant, so that `f` is
     /// compiled for each. A test of the dtype while the units are in registers would spill them.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn for_each_float(self, mut f: impl FnMut(Self)) {
         let of = |kind, identity| Self {
             kind,
@@ -126,7 +126,7 @@ impl Reduction {
     }
 
     /// [`fold`](Self::fold) for a sum of floats.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn sum(self, units: &mut [Bits; BATCH], total: &mut Total, in_pairs: bool) {
         let result = |total: Total| {
             self.narrow(total.map(|half| Bits::of(|i| half.lane::<f32>(i) * self.scale)))
@@ -143,7 +143,7 @@ impl Reduction {
 
     /// The loop has one copy of the code for all ops. It rotates the units, which keeps them in
     /// registers.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn fold_any(self, units: &mut [Bits; BATCH], total: &mut Total, in_pairs: bool) {
         let mut k = 0;
         while k < BATCH as u32 {
@@ -220,7 +220,7 @@ impl Reduction {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn combine(self, a: Total, b: Total) -> Total {
         use {Code::*, DataType::*};
         macro_rules! lanes {

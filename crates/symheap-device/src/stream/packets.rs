@@ -151,7 +151,7 @@ struct Share {
 impl<const SIMPLE: bool> Block<SIMPLE> {
     /// # Safety
     /// As for [`Packets::run`].
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn run(mut self) {
         let leads = || thread_rank() + WARP >= threads();
         // SAFETY: all members have the channel, and the hops' buffers are in global memory.
@@ -241,7 +241,7 @@ impl<const SIMPLE: bool> Block<SIMPLE> {
     }
 
     /// Calls `f` with each of the calling thread's shares of `hop` that has data.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn each_share(&self, hop: Hop, first: Share, mut f: impl FnMut(Share)) {
         let (mut share, shift) = (first, of!(self.width_shift));
         while share.part < hop.ranks.count {
@@ -266,7 +266,7 @@ impl<const SIMPLE: bool> Block<SIMPLE> {
     ///
     /// # Safety
     /// The source is in global memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn send(&self, Share { at, left, step, .. }: Share, to: usize) {
         let mut words = [0; DEPTH];
         unroll!(k in [0 1] {
@@ -287,7 +287,7 @@ impl<const SIMPLE: bool> Block<SIMPLE> {
 
     /// Waits for `count` packets that are `step` apart from `offset` among the even epochs', and returns
     /// their data. Beyond those, the result has `filler`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     fn receive<const N: usize>(&self, [offset, step, count]: [u32; 3], filler: u64) -> [u64; N] {
         let (flag, at) = (self.channel.packet_epoch(), self.channel.own(offset + self.half()));
@@ -345,7 +345,7 @@ impl<const SIMPLE: bool> Block<SIMPLE> {
     ///
     /// # Safety
     /// The result's buffer is in global memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn combine(&self) {
         let mut offset = thread_rank() * PAYLOAD as u32;
         while thread_rank() < of!(self.workers)

@@ -31,7 +31,7 @@ pub fn try_take(channel: &Channel, number: u32, count: u32) -> u32 {
 /// In one warp, takes a buffer for a block of `blocks`, given the result of its try for the buffer of
 /// its own number. Returns the buffer or [`NONE`], and whether the warp has acquired another channel's
 /// accesses to it, which it must release to the peers.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn take(channel: &Channel, first_try: u32, blocks: u32, count: u32) -> (u32, bool) {
     let (mut number, mut found) = (channel.index, first_try);
     while found == TAKEN && number < count {

@@ -30,7 +30,7 @@ pub unsafe fn sums<const RAGGED: bool>(op: Reduction, table: Table, stage: u32) 
 ///
 /// # Safety
 /// As for [`general`]. With more than one row, there are two sources.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn sum_tiles<const RAGGED: bool, const ROWS: usize>(
     op: Reduction,
     table: Table,
@@ -115,7 +115,7 @@ fn is_in_body(offset: u32, skew: u32, bytes: u32) -> bool {
 /// # Safety
 /// All ranges are in global memory, and aligned for the dtype. The sources have the same alignment,
 /// and so have the targets.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn general(op: Reduction, table: Table, stage: u32) {
     let listed = |list, index| table.entry(stage, list, index);
     // The table is read again wherever that saves a register while the loads are in flight.
@@ -193,7 +193,7 @@ pub unsafe fn general(op: Reduction, table: Table, stage: u32) {
 ///
 /// # Safety
 /// The targets are in global memory, and aligned at `offset`.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn write(
     table: Table,
     stage: u32,
@@ -219,7 +219,7 @@ unsafe fn write(
 ///
 /// # Safety
 /// As for [`general`].
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn edges(op: Reduction, table: Table, stage: u32) {
     let mut word = (threads() - 1 - thread_rank()) / WARP;
     while word < 2 * Split::MAX_EDGE / 8 {
@@ -240,7 +240,7 @@ pub unsafe fn edges(op: Reduction, table: Table, stage: u32) {
 ///
 /// # Safety
 /// They are whole elements within all sources and targets, which are in global memory.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn reduce_word(op: Reduction, table: Table, stage: u32, offset: usize, bytes: u32) {
     let at = |list, entry| table.entry(stage, list, entry) + offset;
     let Listed { sources, copies, .. } = table.stage(stage);

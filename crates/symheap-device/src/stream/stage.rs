@@ -38,7 +38,7 @@ impl Listed {
 impl Argument<Bulk> {
     /// Lists the addresses of `stage` in `round`, for the block's `span` bytes from `start` of each
     /// part. One warp calls this.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn list(
         self,
         channel: &Channel,
@@ -136,7 +136,7 @@ impl Argument<Bulk> {
     ///
     /// # Safety
     /// The listed sources have their data, and the listed targets are ready for it.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn move_data<const REDUCE: bool>(self, table: Table, stage: u32) {
         const HAS_EDGES: u32 = Listed::REDUCES | Listed::IS_RAGGED;
         if REDUCE && table.stage(stage).flags & HAS_EDGES == HAS_EDGES {

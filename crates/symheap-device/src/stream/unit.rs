@@ -124,7 +124,7 @@ fn shifted([a, b, c, d]: [u32; 4], [e, f, g, h]: [u32; 4], skew: u32) -> Bits {
 ///
 /// # Safety
 /// They are in global memory.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn load_word(at: usize, bytes: u32) -> u64 {
     let (skew, mut pieces) = (at as u32 | bytes, [0; 8]);
     // SAFETY: each load is aligned, and within the bytes.
@@ -151,7 +151,7 @@ pub unsafe fn load_word(at: usize, bytes: u32) -> u64 {
 ///
 /// # Safety
 /// They are in global memory, and no reference in use points at them.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn store_word(at: usize, bytes: u32, word: u64) {
     let skew = at as u32 | bytes;
     // SAFETY: each store is aligned, and within the bytes.

@@ -63,7 +63,7 @@ impl Rows {
     ///
     /// # Safety
     /// All rows of both sides are in global memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn copy(self, group: Group) {
         let Self { dst, dst_step, src, src_step, bytes, count } = self;
         // SAFETY: all rows are in global memory, and `unit` divides every address and size.

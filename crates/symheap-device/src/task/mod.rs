@@ -72,7 +72,7 @@ pub struct SlotCall {
 impl SlotCall {
     /// # Safety
     /// The copies are within global memory, and the words are valid for the request.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn run(self, grid: Group) {
         let mut is_first = 1;
         // SAFETY: the copies and the request are valid, as this function requires.
@@ -119,7 +119,7 @@ impl Task {
     ///
     /// # Safety
     /// The ranges are mapped on the PEs that the task names, and aligned for their dtype.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn run(self, pe: Pe) {
         arch::await_earlier_grids();
         let (rank, size) = (thread::grid_rank() as u32, thread::grid_size() as u32);
@@ -179,7 +179,7 @@ unsafe fn load<L: Load>(at: usize, bytes: usize) -> Bits {
 ///
 /// # Safety
 /// [`Store::store`] may write that many bytes at `at`.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 unsafe fn store<S: Store>(at: usize, bytes: usize, bits: Bits) {
     // SAFETY: `at` is a writable and aligned unit of `bytes`, which is the width stored.
     unsafe {

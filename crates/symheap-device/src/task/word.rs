@@ -30,7 +30,7 @@ pub struct Amo {
 impl Amo {
     /// # Safety
     /// `at` is an aligned symmetric word of the dtype, and `answer` is 0 or a writable 8-byte word.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn run(self, this: Pe) {
         let Self { kind, op, at, pe, operands: [value, expected], answer } = self;
         arch::fence(Fence::Sequential);
@@ -78,7 +78,7 @@ pub struct Wait {
 impl Wait {
     /// # Safety
     /// `at` has `len` aligned elements, and so do `values` and `status` unless they are 0.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) unsafe fn run(self, pe: Pe) {
         let Self { kind, cmp, at, len, value, values, status } = self;
         let (size, is_signed) =

@@ -19,7 +19,7 @@ use crate::{Number, View};
 ///
 /// # Safety
 /// The collective's checks have accepted `call`, and `round` has the digest of its plan.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub unsafe fn reduce_scatter<T: Number>(
     mut round: Round,
@@ -51,7 +51,7 @@ pub unsafe fn reduce_scatter<T: Number>(
 /// # Safety
 /// Both lists have an offset for each member and one more, and the digest of `round` covers the
 /// source.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub unsafe fn all_to_all_v<T: Pod>(
     mut round: Round,
@@ -147,7 +147,7 @@ impl Round {
     ///
     /// # Safety
     /// Every member has an aligned `U` at `at`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn pull_unit<T: Number, U>(&self, op: Code, at: usize) -> Bits {
         let mut totals = Accumulator::<T, U>::new(op);
         let neutral = totals.result();
@@ -173,7 +173,7 @@ impl Round {
     /// # Safety
     /// All members have `bytes` at `src`, and at `dst` wherever `to` writes. The ranges are whole
     /// aligned [`Bits`].
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     unsafe fn pull_few<T: Number, const MOST: usize>(
         &self,
         op: Code,

@@ -11,7 +11,7 @@ use crate::copy::{One, SWAP_DEPTH};
 ///
 /// # Safety
 /// The collective's checks have accepted `call`, and `round` has the digest of its plan.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub unsafe fn all_to_all<T: Pod>(mut round: Round, call: Operands<T>, len: usize, in_place: bool) {
     let (Operands { team, dst, src }, group) = (call, round.group);

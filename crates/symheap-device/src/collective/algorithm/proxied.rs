@@ -9,7 +9,7 @@ use crate::{Group, Team, proxy};
 impl Group {
     /// If the team is such a one, has the proxy make the call and returns true. The caller has
     /// checked the buffers. The barrier of any other team still completes the requests to other nodes.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub(crate) fn try_proxied<const N: usize>(
         self,

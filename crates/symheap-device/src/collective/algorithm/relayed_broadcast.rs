@@ -23,7 +23,7 @@ const NO: u64 = 0;
 ///
 /// # Safety
 /// The collective's checks have accepted `call`, and `round` has the digest of its plan.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 pub unsafe fn broadcast<T: Pod>(mut round: Round, call: Operands<T>, root: u32, in_place: bool) {
     let (Operands { dst, src, .. }, Round { group, members, rank, .. }) = (call, round);
@@ -51,7 +51,7 @@ pub unsafe fn broadcast<T: Pod>(mut round: Round, call: Operands<T>, root: u32, 
 ///
 /// Each member sends each other a packet with the offset of its destination, or [`NO`]. They relay
 /// if all those are the same offset, so all decide alike.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 #[track_caller]
 fn vote(round: &Round, dst: usize, is_root: bool) -> bool {
     let (Round { group, members, .. }, handle) = (*round, round.group.pe.handle);

@@ -26,7 +26,7 @@ impl Round {
     /// Waits for the headers. That comes before any packet, since a member that disagrees may never
     /// send those. The overlap check is hidden in the wait: it can be this late because a forbidden
     /// overlap still keeps all accesses within the buffers.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     fn await_and_check<T: Copy>(
         &self,
@@ -47,7 +47,7 @@ impl Round {
     /// # Safety
     /// `plan` belongs to `call`, and the group has a lane for each member and fragment, of which
     /// there is at least one.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub unsafe fn push_by_lanes<T: Copy>(
         mut self,
@@ -93,7 +93,7 @@ impl Round {
     /// # Safety
     /// `plan` and `two_shot` belong to `call`, whose parts are whole aligned words that fit the
     /// scratch. The team has 2 to 8 members.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub unsafe fn push_by_words<T: Copy>(
         mut self,
