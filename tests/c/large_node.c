@@ -93,7 +93,7 @@ static void run(void (*part)(void)) {
 
 static void *after_main(void *main_thread) {
   CHECK(pthread_join((pthread_t)main_thread, NULL) == 0);
-  run(get);
+  run(pointer);
   exit(0);
 }
 
