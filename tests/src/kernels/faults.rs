@@ -34,6 +34,8 @@ pub const FAULTS: [&str; 19] = [
 pub fn fail(pe: Pe, fault: usize, data: View<u32>, word: Slot<Atomic<u64>>, no_team: Team) {
     let (block, world, last) = (pe.block(), pe.world(), thread::rank() == 40);
     match fault {
+        // An overlap is found after the header has left, so a peer could report a mismatch first.
+        9 if pe.my_pe() != CULPRIT => {}
         _ if pe.my_pe() != CULPRIT => block.reduce(world, data, data, Op::Sum),
         0 => block.put(data, data, pe.n_pes()), // pe
         1 if last => pe.atomic_inc(word, 0usize.wrapping_sub(pe.my_pe())), // negative_pe
