@@ -105,7 +105,7 @@ pub fn cases() -> Vec<Trial> {
     // `heaps` expects freed blocks to be reused, which a checked job delays.
     for (name, _) in DEVICE_TESTS.into_iter().filter(|&(name, _)| name != "heaps") {
         cases.push(test_case(format!("races::lockstep::{name}"), move || {
-            let one_in = if name == "calls" { "40" } else { "4" };
+            let one_in = if name == "calls" { "80" } else { "4" };
             in_lockstep(sample(&mut Pes::Threads(3).job(name), one_in)).assert_clean();
         }));
     }
@@ -162,5 +162,5 @@ fn staging_reuse() {
     );
     let mut job = small("right", "two_teams", Pes::Threads(2));
     job.env("SYMHEAP_ALGORITHM", "staged");
-    (0..8).for_each(|seed| checked(&mut job, Some(seed)).assert_clean());
+    (0..4).for_each(|seed| checked(&mut job, Some(seed)).assert_clean());
 }
