@@ -121,7 +121,10 @@ pub fn cases() -> Vec<Trial> {
     for (pes, nodes) in [(2, 2), (4, 2), (6, 3), (5, 5), (8, 4), (8, 8), (16, 16)] {
         let name = format!("cluster::traffic::{pes}_pes_{nodes}_nodes");
         cases.push(test_case_if(name, needs_fabric, move || {
-            simulated(Pes::Threads(pes).job("network_collectives"), nodes)
+            let mut job = Pes::Threads(pes).job("network_collectives");
+            // One process has too few connections to a GPU for more PEs on their own nodes.
+            job.envs((pes > 8).then_some(("SYMHEAP_DEVICE", "cpu")));
+            simulated(job, nodes)
         }));
     }
     for name in ["batches", "stopped_target", "large_transfers"] {
@@ -184,7 +187,7 @@ fn threads_over_tcp() {
     {
         let server = hosts.server();
         let start = |&(node, quota): &(usize, usize)| {
-            let mut job = in_rust("tcp", 2);
+            let mut job = emulated_without_mps(in_rust("tcp", 2), Launcher::Nodes);
             let (mut numbers, mut address) = ([2, node, quota], &*server);
             if nodes.len() > 2 {
                 job.env("SUITE_ID", format!("{server} {node} {quota}"));
@@ -205,7 +208,7 @@ fn threads_over_tcp() {
 fn threads_with_an_id() {
     let hosts = Hosts::new(2);
     let start = |rank: usize| {
-        let mut job = in_rust("id", 2);
+        let mut job = emulated_without_mps(in_rust("id", 2), Launcher::Nodes);
         job.env("SUITE_ID", format!("{} {rank} 3", hosts.file("id").display()))
             .env("SUITE_LAYOUT", "001100");
         hosts.command(rank % 2, words_of(&job), &job).start()

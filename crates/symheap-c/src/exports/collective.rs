@@ -36,8 +36,13 @@ impl Runtime {
             Call::Collect => [self.room_at(dst), 0],
             _ => more.map(|argument| argument as usize),
         };
-        let pattern = Pattern::new(site.call(), arguments, || Some(site.reduce_op()))
-            .expect("a site with data is a collective on data");
+        let pattern = Pattern::new(
+            site.call(),
+            arguments,
+            #[inline(always)]
+            || Some(site.reduce_op()),
+        )
+        .expect("a site with data is a collective on data");
         let mut call = Collective::new(pattern, [dst, src], count, site.size as usize);
         // SAFETY: C's pointers are aligned for their type, and OpenSHMEM forbids freeing a buffer
         // that a collective is using.

@@ -21,13 +21,18 @@ impl Runtime {
     /// space. For a global variable that is its alias in this PE's segment.
     #[inline(always)]
     pub fn on_host(&self, at: usize, bytes: usize) -> Option<usize> {
-        DIRECT
-            .on(self.local_rank, at, bytes)
-            .or_else(|| within(self.pe.host.addresses(), at, bytes))
-            .or_else(|| {
-                let GlobalsMap { alias, start, .. } = &self.pe.globals;
-                within(alias.clone(), at.wrapping_sub(*start).wrapping_add(alias.start), bytes)
-            })
+        match DIRECT.on(self.local_rank, at, bytes) {
+            None => self.beyond_fast_path(at, bytes),
+            found => found,
+        }
+    }
+
+    /// Finds team blocks, and variables that are not mapped for all PEs yet.
+    #[inline]
+    fn beyond_fast_path(&self, at: usize, bytes: usize) -> Option<usize> {
+        let GlobalsMap { alias, start, .. } = &self.pe.globals;
+        let aliased = at.wrapping_sub(*start).wrapping_add(alias.start);
+        within(self.pe.host.addresses(), at, bytes).or(within(alias.clone(), aliased, bytes))
     }
 
     /// Like [`on_host`](Self::on_host), for either space.

@@ -90,16 +90,15 @@ impl DirectTable {
     /// them.
     #[inline(always)]
     pub fn on(&self, local_rank: usize, at: usize, bytes: usize) -> Option<usize> {
-        self.regions.iter().find_map(|region| {
+        for region in &self.regions {
             let (offset, len) =
                 (at.wrapping_sub(region.start.load(Relaxed)), region.len.load(Relaxed));
-            let there = || {
-                region.in_first_segment.load(Relaxed)
-                    + offset
-                    + local_rank * self.segment_bytes.load(Relaxed)
-            };
-            (offset < len && bytes <= len - offset).then(there)
-        })
+            if offset < len && bytes <= len - offset {
+                let segment = local_rank * self.segment_bytes.load(Relaxed);
+                return Some(region.in_first_segment.load(Relaxed) + offset + segment);
+            }
+        }
+        None
     }
 }
 

@@ -9,7 +9,7 @@ use super::{Block, GRANULE, Heap, LARGE, Owner, Reason, Request};
 use crate::base::Bytes;
 use crate::base::members::Members;
 use crate::team::Exchange;
-use crate::{ErrorKind, Result, bail, ensure, error, lock};
+use crate::{Error, ErrorKind, Result, bail, ensure, error, lock};
 
 /// The words in a proposal. An (offset, serial) pair for each retired block follows them.
 const WORDS: usize = 7;
@@ -21,6 +21,7 @@ const SHRINK: u64 = 2;
 impl Heap {
     /// Collective. Returns a block that is mapped on all members, or an error on all. No member
     /// returns before all have called.
+    #[inline(always)]
     pub fn allocate(
         &self,
         owner: &dyn Owner,
@@ -28,33 +29,42 @@ impl Heap {
         request: Request,
         retired: &[u64],
     ) -> Result<Block> {
+        let block = match self.place(owner, exchange, request, retired, true)? {
+            Ok(block) => block,
+            Err(cause) => self.place_again(owner, exchange, request, cause)?,
+        };
+        let (start, end) =
+            (block.addresses.start, block.addresses.start + request.count * request.size);
+        self.allocation_table.iter().for_each(|table| table.add(start..end));
+        self.poison(end..block.addresses.end, true);
+        Ok(block)
+    }
+
+    /// Tries again after a failure with this `cause`, if releasing idle chunks may make room.
+    #[cold]
+    fn place_again(
+        &self,
+        owner: &dyn Owner,
+        exchange: &mut Exchange,
+        request: Request,
+        cause: Error,
+    ) -> Result<Block> {
+        if cause.kind() != ErrorKind::OutOfMemory {
+            return Err(cause);
+        }
+        self.release_idle(owner, exchange, Call::Alloc, Reason::Shortage)?;
+        let cause = match self.place(owner, exchange, request, &[], false)? {
+            Err(cause) if cause.kind() == ErrorKind::OutOfMemory => cause,
+            placed => return placed,
+        };
+        // This undoes what the attempt acquired.
+        self.release_idle(owner, exchange, Call::Alloc, Reason::Shortage)?;
         let bytes = request.count as u128 * request.size as u128;
-        let mut placed = self.place(owner, exchange, request, retired, true)?;
-        // Releasing idle chunks may make room. After a second failure, it undoes what the attempt
-        // acquired.
-        for may_retry in [true, false] {
-            if placed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory) {
-                self.release_idle(owner, exchange, Call::Alloc, Reason::Shortage)?;
-                if may_retry {
-                    placed = self.place(owner, exchange, request, &[], false)?;
-                }
-            }
-        }
-        if let Ok(Block { addresses, .. }) = &placed {
-            let end = addresses.start + bytes as usize;
-            self.allocation_table.iter().for_each(|table| table.add(addresses.start..end));
-            self.poison(end..addresses.end, true);
-        }
-        placed.map_err(|cause| {
-            if cause.kind() != ErrorKind::OutOfMemory {
-                return cause;
-            }
-            let used = self.blocks().iter().map(|block| block.addresses.len() as u128).sum();
-            let mapped = lock(&self.state).chunks.bytes() as u128;
-            let [bytes, used, mapped] = [bytes, used, mapped].map(Bytes);
-            let growth = format!("{bytes} on each PE ({used} in use, {mapped} mapped)");
-            cause.context(format!("the {} heap cannot grow for {growth}", self.name))
-        })
+        let used = self.blocks().iter().map(|block| block.addresses.len() as u128).sum();
+        let mapped = lock(&self.state).chunks.bytes() as u128;
+        let [bytes, used, mapped] = [bytes, used, mapped].map(Bytes);
+        let growth = format!("{bytes} on each PE ({used} in use, {mapped} mapped)");
+        Err(cause.context(format!("the {} heap cannot grow for {growth}", self.name)))
     }
 
     /// The lowest offset for a new block. A team block of the host heap goes in the upper half, so
@@ -70,6 +80,7 @@ impl Heap {
     /// Runs rounds of proposals until the members agree. With `ahead`, the heap grows by more than
     /// the block needs. All members get the inner error together. The outer error means that a
     /// member has refused the call and left it.
+    #[inline(always)]
     fn place(
         &self,
         owner: &dyn Owner,
@@ -94,13 +105,11 @@ impl Heap {
             // In a split heap, the best fit could be in the wrong half.
             let lowest = from.or(state.is_split.then_some(start));
             let range = is_sane.then(|| state.free.take(bytes, boundary, lowest)).flatten();
-            let block = range.as_ref().map(|range| {
+            if let Some(range) = &range {
                 let addresses = self.segment + range.start..self.segment + range.end;
-                let block = Block::new(addresses, members.set().clone());
-                state.blocks.insert(range.start, block.clone());
+                state.blocks.insert(range.start, Block::new(addresses, members.set().clone()));
                 state.allocated += range.len();
-                block
-            });
+            }
             let is_backed =
                 range.as_ref().is_none_or(|range| state.chunks.reach(range, members.set()));
             let shrinks = self.has_surplus(&mut state, owner, members.set(), &(0..0));
@@ -119,15 +128,12 @@ impl Heap {
             };
             let all = all.inspect_err(|_| {
                 // A member has refused the call, so nobody has read this proposal.
-                block.iter().for_each(|block| self.free(block.addresses.start));
+                range.iter().for_each(|range| self.free(self.segment + range.start));
                 self.retire_again(retired);
             })?;
-            let block = match block {
-                Some(block) if all.is_none() && needs == 0 => {
-                    return Ok(Ok(self.confirm(block, serial)));
-                }
-                other => other,
-            };
+            if range.is_some() && all.is_none() && needs == 0 {
+                return Ok(Ok(self.confirm(offset as usize, serial)));
+            }
             let all = all.unwrap_or_else(|| vec![proposal.into(); members.size()]);
             if let Some(rank) = all.iter().position(|theirs| theirs.len() < WORDS) {
                 // That member's own step has failed, which ends the job.
@@ -136,7 +142,8 @@ impl Heap {
             retired = &[];
             let freed = all.iter().any(|theirs| theirs.len() > WORDS);
             let agreed = !freed && all.iter().all(|theirs| theirs[..5] == proposal[..5]);
-            if let Some((block, range)) = block.zip(range) {
+            if let Some(range) = range {
+                let offset = range.start;
                 if agreed {
                     let needs = all.iter().fold(0, |needs, theirs| needs | theirs[6]);
                     if needs & SHRINK != 0 {
@@ -148,10 +155,10 @@ impl Heap {
                     };
                     let grown = if needs & GROW != 0 { grow() } else { Ok(()) };
                     let latest = all.iter().map(|theirs| theirs[5]).max().unwrap_or(0);
-                    let grown = grown.inspect_err(|_| self.free(block.addresses.start));
-                    return Ok(grown.map(|()| self.confirm(block, latest)));
+                    let grown = grown.inspect_err(|_| self.free(self.segment + offset));
+                    return Ok(grown.map(|()| self.confirm(offset, latest)));
                 }
-                self.free(block.addresses.start);
+                self.free(self.segment + offset);
             }
             if shrinks {
                 // Make the next proposal ask for a shrink too.
@@ -176,14 +183,15 @@ impl Heap {
         }
     }
 
-    /// Records that all members have `block`. `latest` is the highest serial number that any of
+    /// Records that all members have the block at `offset`. `latest` is the highest serial number that any of
     /// them has used.
-    fn confirm(&self, block: Block, latest: u64) -> Block {
-        let (mut state, block) = (lock(&self.state), Block { serial: latest + 1, ..block });
-        state.serial = state.serial.max(block.serial);
-        let kept = state.blocks.get_mut(&(block.addresses.start - self.segment));
-        kept.expect("it was proposed").serial = block.serial;
-        block
+    #[inline(always)]
+    fn confirm(&self, offset: usize, latest: u64) -> Block {
+        let mut state = lock(&self.state);
+        state.serial = state.serial.max(latest + 1);
+        let block = state.blocks.get_mut(&offset).expect("it was proposed");
+        block.serial = latest + 1;
+        block.clone()
     }
 }
 

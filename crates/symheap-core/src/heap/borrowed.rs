@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use symheap_device::abi::Call;
 
-use super::{Block, GRANULE, Heap};
+use super::{Block, GRANULE, Heap, Origin};
 use crate::base::Bytes;
 use crate::team::Exchange;
 use crate::{Result, bail, lock};
@@ -42,7 +42,8 @@ impl Heap {
         // Add the block before the barrier, after which a remote peer may access it.
         let addresses = self.segment + offsets.start..self.segment + offsets.end;
         self.allocation_table.iter().for_each(|table| table.add(addresses.clone()));
-        let block = Block { is_borrowed: true, ..Block::new(addresses, members.set().clone()) };
+        let block =
+            Block { origin: Origin::Program, ..Block::new(addresses, members.set().clone()) };
         lock(&self.state).blocks.insert(offsets.start, block);
         exchange.barrier(Call::Borrow).map(|()| self.segment + offsets.start)
     }
@@ -50,7 +51,7 @@ impl Heap {
     /// The offsets from `wanted` if they are free, and otherwise the highest that are.
     fn place_borrowed(&self, bytes: usize, wanted: usize) -> Result<Range<usize>> {
         let state = lock(&self.state);
-        let taken = || state.blocks.iter().rev().take_while(|(_, block)| block.is_borrowed);
+        let taken = || state.blocks.iter().rev().take_while(|(_, block)| block.is_borrowed());
         let top = state.chunks.within(&self.offsets).next().map_or(0, |top| top.offsets.end);
         let lowest = top.max(self.offsets.end / 2);
         let is_free = |&start: &usize| {

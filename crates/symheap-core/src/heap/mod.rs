@@ -119,13 +119,26 @@ pub struct Block {
     serial: u64,
     /// How many members have retired it.
     retired: usize,
-    /// Whether the program allocated its memory.
-    pub is_borrowed: bool,
+    origin: Origin,
+}
+
+/// Who allocated a block's memory. It fills a word, since padding slows down every move of a [`Block`].
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u64)]
+enum Origin {
+    Heap,
+    Program,
 }
 
 impl Block {
+    /// Whether the program allocated its memory.
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        self.origin == Origin::Program
+    }
+
     fn new(addresses: Range<usize>, members: PeSet) -> Self {
-        Self { addresses, members, serial: 0, retired: 0, is_borrowed: false }
+        Self { addresses, members, serial: 0, retired: 0, origin: Origin::Heap }
     }
 }
 
@@ -238,19 +251,20 @@ impl Heap {
 
     /// The block that starts at `at`, and whether this PE wants the members to
     /// [shrink](Self::release_idle) the heap once they have freed it.
+    #[inline(always)]
     pub(crate) fn block_to_free(&self, owner: &dyn Owner, at: usize) -> Option<(Block, bool)> {
         let (state, offset) = (&mut *lock(&self.state), at.wrapping_sub(self.segment));
         let block = state.blocks.get(&offset)?.clone();
         let offsets = offset..offset + block.addresses.len();
         let shrinks =
-            !block.is_borrowed && self.has_surplus(state, owner, &block.members, &offsets);
+            !block.is_borrowed() && self.has_surplus(state, owner, &block.members, &offsets);
         Some((block, shrinks))
     }
 
     /// Frees the block at `at`, which all its members are done with.
     pub fn free(&self, at: usize) {
         let released = self.release(&mut lock(&self.state), at - self.segment);
-        if released.is_some_and(|block| block.is_borrowed) {
+        if released.is_some_and(|block| block.is_borrowed()) {
             self.backing.give_back(at - self.segment);
         }
     }
@@ -307,15 +321,16 @@ impl Heap {
         self.release_idle(owner, exchange, Call::Trim, Reason::Trim)
     }
 
+    #[inline(always)]
     fn release(&self, state: &mut State, offset: usize) -> Option<Block> {
         let block = state.blocks.remove(&offset)?;
         let offsets = offset..offset + block.addresses.len();
         self.allocation_table.iter().for_each(|table| table.remove(block.addresses.clone(), true));
         self.poison(block.addresses.clone(), false);
         self.team_blocks.remove(&block.addresses);
-        state.allocated -= if block.is_borrowed { 0 } else { offsets.len() };
+        state.allocated -= if block.is_borrowed() { 0 } else { offsets.len() };
         match block {
-            Block { is_borrowed: true, .. } => {}
+            Block { origin: Origin::Program, .. } => {}
             Block { serial: 1.., .. } if self.has_guard_gaps() => state.quarantine(offsets),
             _ => state.free.give_back(offsets),
         }

@@ -33,7 +33,7 @@ impl Pe {
     pub fn give_back(&self, at: usize, bytes: usize) -> Result<()> {
         let team = self.device_team()?;
         let heap = &self.link(team, Call::Return)?.heap;
-        let is_borrowed = |block: Block| block.is_borrowed && block.addresses == (at..at + bytes);
+        let is_borrowed = |block: Block| block.is_borrowed() && block.addresses == (at..at + bytes);
         let found = heap.block_at(at).is_some_and(is_borrowed).then_some(()).ok_or_else(|| {
             let message = format!("no buffer of {bytes} bytes was made symmetric at {at:#x}");
             Error::new(ErrorKind::Invalid, message)

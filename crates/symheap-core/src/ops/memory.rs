@@ -145,6 +145,7 @@ impl Pe {
         team.members().size() < all.members().size()
     }
 
+    #[inline(always)]
     fn place(&self, exchange: &mut Exchange, heap: &Heap, request: Request) -> Result<Block> {
         // These are taken before the wait below, which then covers all work that was launched on
         // them.

@@ -26,13 +26,9 @@ pub struct ReduceOp {
     pub(crate) size: usize,
     /// Identifies the type and the operator. It is the same on all PEs.
     pub(crate) number: u32,
-    /// The type and the operator, if kernels implement them too.
-    pub(crate) native: Option<(DataType, Code)>,
-    /// Whether the sum is divided by the team's size before it is rounded to the element's type.
-    pub(crate) averages: bool,
     combine: Combine,
     /// Conversions to and from `f32`, for the types that accumulate in it.
-    convert: Option<[Convert; 2]>,
+    convert: Option<&'static [Convert; 2]>,
 }
 
 /// Names for the types that are not a [`DataType`], numbered after those.
@@ -43,7 +39,7 @@ const AVERAGE: u32 = 0x80;
 
 impl ReduceOp {
     /// The operator `code` for elements of type `kind`. A bitwise operator needs an integer type.
-    #[inline]
+    #[inline(always)]
     pub fn new(kind: DataType, code: Code) -> Self {
         fn combine<T: Number>(code: Code) -> Combine {
             macro_rules! by_code {
@@ -56,12 +52,10 @@ impl ReduceOp {
         Self {
             size: for_dtype!(kind, |T| size_of::<T>()),
             number: (kind as u32) << 8 | code as u32,
-            native: Some((kind, code)),
-            averages: false,
             combine: for_dtype!(kind, |T| combine::<<T as Number>::Wide>(code)),
             convert: match kind {
-                DataType::F16 => Some([convert_f16::<true>, convert_f16::<false>]),
-                DataType::Bf16 => Some([convert::<bf16, true>, convert::<bf16, false>]),
+                DataType::F16 => Some(&[convert_f16::<true>, convert_f16::<false>]),
+                DataType::Bf16 => Some(&[convert::<bf16, true>, convert::<bf16, false>]),
                 _ => None,
             },
         }
@@ -71,7 +65,7 @@ impl ReduceOp {
     #[inline]
     pub fn average(kind: DataType) -> Self {
         let sum = Self::new(kind, Code::Sum);
-        Self { number: sum.number | AVERAGE, averages: true, ..sum }
+        Self { number: sum.number | AVERAGE, ..sum }
     }
 
     /// The operator `code` for bools, which are bytes that hold 0 or 1.
@@ -94,11 +88,23 @@ impl ReduceOp {
         })
     }
 
+    /// The type and the operator, if kernels implement them too.
+    #[inline]
+    pub(crate) fn native(&self) -> Option<(DataType, Code)> {
+        DataType::from_code(self.number >> 8).zip(Code::from_code(self.number % AVERAGE))
+    }
+
+    /// Whether the sum is divided by the team's size before it is rounded to the element's type.
+    #[inline]
+    pub(crate) fn averages(&self) -> bool {
+        self.number & AVERAGE != 0
+    }
+
     /// Whether the elements are real floating-point numbers of a type that kernels have.
     #[inline]
     pub(crate) fn is_of_floats(&self) -> bool {
         use DataType::{Bf16, F16, F32, F64};
-        matches!(self.native, Some((F16 | Bf16 | F32 | F64, _)))
+        matches!(self.native(), Some((F16 | Bf16 | F32 | F64, _)))
     }
 
     /// The sum or the product of complex numbers, of `f64`s if `double`.
@@ -118,20 +124,13 @@ impl ReduceOp {
     }
 
     fn other(index: u32, size: usize, code: Code, combine: Combine) -> Self {
-        Self {
-            size,
-            number: (KINDS + index) << 8 | code as u32,
-            native: None,
-            averages: false,
-            combine,
-            convert: None,
-        }
+        Self { size, number: (KINDS + index) << 8 | code as u32, combine, convert: None }
     }
 
     /// The operator that combines partial results, in the type in which those accumulate. For an
     /// average it is the sum.
     pub(crate) fn wide(&self) -> Self {
-        self.native.map_or(*self, |(kind, code)| {
+        self.native().map_or(*self, |(kind, code)| {
             Self::new(if self.convert.is_some() { DataType::F32 } else { kind }, code)
         })
     }
@@ -143,17 +142,17 @@ impl ReduceOp {
     #[inline]
     pub(crate) unsafe fn finish(&self, at: usize, len: usize, members: usize) {
         #[inline(never)]
-        unsafe fn divide<T: Copy + Div<Output = T>>(sums: *mut T, len: usize, by: T) {
+        unsafe fn divide<T: Copy + Div<Output = T>>(sums: *mut T, len: usize, by: impl Fn() -> T) {
             // SAFETY: the array has `len` elements of this type, as `finish` requires.
-            (0..len).for_each(|i| unsafe { sums.add(i).write(sums.add(i).read() / by) });
+            (0..len).for_each(|i| unsafe { sums.add(i).write(sums.add(i).read() / by()) });
         }
         // SAFETY: the array is valid, as this function requires. Floats of 8 bytes accumulate in
         // `f64`, and the others in `f32`.
         unsafe {
             match self.size {
-                _ if !self.averages || members == 1 => {}
-                8 => divide(at as *mut f64, len, members as f64),
-                _ => divide(at as *mut f32, len, members as f32),
+                _ if !self.averages() || members == 1 => {}
+                8 => divide(at as *mut f64, len, move || members as f64),
+                _ => divide(at as *mut f32, len, move || members as f32),
             }
         }
     }
@@ -204,7 +203,7 @@ impl ReduceOp {
     ///
     /// # Safety
     /// As for [`fold`](Self::fold), and `PIECE` is a multiple of 64.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn fold_by<const PIECE: usize>(
         &self,
         (members, own): (usize, usize),
@@ -219,49 +218,51 @@ impl ReduceOp {
         let [even, odd, widened] =
             buffers.each_mut().map(|buffer| std::ptr::from_mut(buffer) as usize);
         let step = if self.convert.is_some() { PIECE / 2 } else { PIECE };
-        // SAFETY: the ranges are mapped and aligned, as this function requires, and a piece fits a
-        // buffer. Each member's source is read before its destination is written.
-        (0..bytes).step_by(step).for_each(|offset| unsafe {
-            let piece = step.min(bytes - offset);
-            let len = piece >> self.size.trailing_zeros();
-            let store = |k: usize, total: usize| match self.convert {
-                Some([_, narrow]) => narrow(dest(k) + offset, total, len),
-                None if dest(k) + offset == total => {}
-                None => host_copy(dest(k) + offset, total, piece),
-            };
-            let is_scan = matches!(spread, Spread::Inclusive | Spread::Exclusive);
-            let mut total = 0;
-            for k in 0..members {
-                let (before, mut value) = (total, source(k) + offset);
-                let is_last = k + 1 == members
-                    && !is_scan
-                    && self.convert.is_none()
-                    && ![before, value].contains(&(dest(own) + offset));
-                total = if is_last { dest(own) + offset } else { [even, odd][k % 2] };
-                if let Some([widen, _]) = self.convert {
-                    let to = if k == 0 { total } else { widened };
-                    widen(to, value, len);
-                    value = to;
+        for offset in (0..bytes).step_by(step) {
+            // SAFETY: the ranges are mapped and aligned, as this function requires, and a piece fits a
+            // buffer. Each member's source is read before its destination is written.
+            unsafe {
+                let piece = step.min(bytes - offset);
+                let len = piece >> self.size.trailing_zeros();
+                let store = |k: usize, total: usize| match self.convert {
+                    Some([_, narrow]) => narrow(dest(k) + offset, total, len),
+                    None if dest(k) + offset == total => {}
+                    None => host_copy(dest(k) + offset, total, piece),
+                };
+                let is_scan = matches!(spread, Spread::Inclusive | Spread::Exclusive);
+                let mut total = 0;
+                for k in 0..members {
+                    let (before, mut value) = (total, source(k) + offset);
+                    let is_last = k + 1 == members
+                        && !is_scan
+                        && self.convert.is_none()
+                        && ![before, value].contains(&(dest(own) + offset));
+                    total = if is_last { dest(own) + offset } else { [even, odd][k % 2] };
+                    if let Some([widen, _]) = self.convert {
+                        let to = if k == 0 { total } else { widened };
+                        widen(to, value, len);
+                        value = to;
+                    }
+                    match k {
+                        0 if is_scan && value != total => host_copy(total, value, piece),
+                        0 => total = value,
+                        _ => (self.combine)(total, before, value, len),
+                    }
+                    match spread {
+                        Spread::Inclusive => store(k, total),
+                        Spread::Exclusive if k == 0 => host_zero(dest(0) + offset, piece),
+                        Spread::Exclusive => store(k, before),
+                        _ => {}
+                    }
                 }
-                match k {
-                    0 if is_scan && value != total => host_copy(total, value, piece),
-                    0 => total = value,
-                    _ => (self.combine)(total, before, value, len),
-                }
+                // With several members, the total is in a buffer or a destination, and not in a source.
+                self.finish(total, len, members);
                 match spread {
-                    Spread::Inclusive => store(k, total),
-                    Spread::Exclusive if k == 0 => host_zero(dest(0) + offset, piece),
-                    Spread::Exclusive => store(k, before),
+                    Spread::All => (0..members).for_each(|k| store(k, total)),
+                    Spread::Own => store(own, total),
                     _ => {}
                 }
             }
-            // With several members, the total is in a buffer or a destination, and not in a source.
-            self.finish(total, len, members);
-            match spread {
-                Spread::All => (0..members).for_each(|k| store(k, total)),
-                Spread::Own => store(own, total),
-                _ => {}
-            }
-        });
+        }
     }
 }

@@ -24,7 +24,7 @@ pub fn fits(bytes: usize, members: usize) -> bool {
 
 /// # Safety
 /// `call` is checked, its source [`fits`], and its buffers are mapped host memory.
-#[inline]
+#[inline(always)]
 pub unsafe fn run(exchange: &mut Exchange, call: &Collective, signature: Signature) -> Result<()> {
     let (members, rank) = (exchange.members().size(), exchange.channel.rank);
     let (dst, bytes) = (call.dst, call.bytes());

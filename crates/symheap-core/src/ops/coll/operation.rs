@@ -59,7 +59,7 @@ impl Pattern {
     ///
     /// The arguments are the root and whether a broadcast writes the root's destination, a collect's
     /// room, or the two strides. `op` is called only for a reduction or a scan.
-    #[inline]
+    #[inline(always)]
     pub fn new(
         call: Call,
         [a, b]: [usize; 2],
@@ -199,7 +199,7 @@ impl Collective {
 
     /// The bytes that the call spans at the destination and at the source, in a team of `members`.
     /// If only the root has one of the buffers, they are the root's.
-    #[inline]
+    #[inline(always)]
     pub fn extents(&self, members: usize) -> [usize; 2] {
         let one = self.count.saturating_mul(self.size);
         let all = one.saturating_mul(members);
@@ -225,12 +225,12 @@ impl Collective {
     }
 
     /// Checks the root and the operator, which decide what the buffers must be.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_pattern(&self, members: usize) -> Result<()> {
         if let Some(root) = self.pattern.root().filter(|&root| root >= members) {
             bail!(Invalid, "root {} is out of range for a team of {members} PEs", root as isize);
         }
-        if let Some((op, spread)) = self.pattern.reduction().filter(|(op, _)| op.averages) {
+        if let Some((op, spread)) = self.pattern.reduction().filter(|(op, _)| op.averages()) {
             ensure!(op.is_of_floats(), Invalid, "an average needs a floating-point type");
             ensure!(matches!(spread, Spread::All | Spread::Own), Invalid, "a scan cannot average");
         }
@@ -238,7 +238,7 @@ impl Collective {
     }
 
     /// Checks the buffers, and returns whether the source and the destination overlap.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, members: usize, rank: usize, is_one_shot: bool) -> Result<bool> {
         let ([to, from], Self { dst, src, .. }) = (self.extents_on(members, rank), *self);
         let overlaps =
@@ -269,7 +269,7 @@ impl Collective {
     }
 
     pub(super) fn check_for_stream(&self) -> Result<()> {
-        let is_native = self.pattern.reduction().is_none_or(|(op, _)| op.native.is_some());
+        let is_native = self.pattern.reduction().is_none_or(|(op, _)| op.native().is_some());
         ensure!(is_native, Invalid, "a stream cannot reduce this type");
         Ok(())
     }
@@ -308,7 +308,7 @@ impl Collective {
 
     /// A hash of the buffers that is the same on all members. `locate` turns an address into its space
     /// and offset.
-    #[inline]
+    #[inline(always)]
     pub(super) fn buffers(&self, overlaps: bool, locate: impl Fn(usize) -> u64) -> u64 {
         // In place, one buffer may be the member's own block of the other, and so differ by rank.
         let [dst, src] = match self.pattern {
@@ -326,7 +326,7 @@ impl Collective {
     }
 
     /// What all members must agree on, including a hash of the `buffers`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn signature(&self, buffers: u64) -> Signature {
         let (count, extra) = match self.pattern {
             Pattern::Alltoalls([dst, src]) => (self.count, ((dst as u64) << 16) ^ src as u64),

@@ -36,7 +36,7 @@ pub struct Situation {
 
 /// Picks the algorithm. The first row that matches wins. The rows name their collectives, so a new one
 /// does not compile until it has been given its algorithms.
-#[inline]
+#[inline(always)]
 pub fn select(call: &Collective, situation: Situation) -> Algorithm {
     use Algorithm::*;
     use Pattern::*;

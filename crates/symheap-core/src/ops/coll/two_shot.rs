@@ -66,7 +66,7 @@ unsafe fn combine(host: &HostCall, op: &ReduceOp, spread: Spread, part: Rows) ->
         // The kernel needs no team state if the members are evenly spaced.
         let reaches_all = !host.is_constant && gpu.reach.are_mapped(host.channel.members.pes());
         let spacing = host.pe.spacing(&host.channel.members).filter(|_| reaches_all);
-        if let Some(spacing) = spacing.filter(|_| op.native.is_some()) {
+        if let Some(spacing) = spacing.filter(|_| op.native().is_some()) {
             let team = device::Team::new(spacing, members, rank, 0, [false; 2]);
             let all = Ranks::all(members as u32);
             let receivers = if spread == Spread::Own { Ranks::only(rank as u32) } else { all };

@@ -47,8 +47,8 @@ pub struct Plan {
 
 /// The kernels' form of an operator that they have, in a team of `members`.
 pub fn reduction(op: &ReduceOp, spread: Spread, members: usize) -> Reduction {
-    let (kind, code) = op.native.expect("the call has been checked");
-    Reduction::new(kind, code, spread, if op.averages { members } else { 1 })
+    let (kind, code) = op.native().expect("the call has been checked");
+    Reduction::new(kind, code, spread, if op.averages() { members } else { 1 })
 }
 
 impl Plan {
