@@ -349,13 +349,13 @@ impl<'a> Exchange<'a> {
 
     /// Posts a message with `len` bytes of payload, and waits for all the others'. It fails on all
     /// members if one has refused the call.
-    #[inline]
+    #[inline(always)]
     pub fn step(&mut self, signature: Signature, len: usize) -> Result<()> {
         self.post(signature.call, len as u64, &signature.arguments, true)
     }
 
     /// Posts `words`, and waits. If `alike`, they must be the same on all members.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, call: Call, flags: u64, words: &[u64], alike: bool) -> Result<()> {
         if self.post_and_await(call, flags, words, alike)? {
             Ok(())
@@ -366,7 +366,7 @@ impl<'a> Exchange<'a> {
 
     /// Like [`post`](Self::post), but returns `false` if a member refused or had other words. A
     /// member that made another call is still an error.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_and_await(
         &mut self,
         call: Call,
@@ -520,7 +520,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Waits for the other members.
-    #[inline]
+    #[inline(always)]
     pub fn barrier(&mut self, call: impl Into<Signature>) -> Result<()> {
         self.step(call.into(), 0)
     }
