@@ -10,9 +10,6 @@ use crate::pe::{GlobalsMap, Process, bounce};
 use crate::team::Exchange;
 use crate::{Result, ensure};
 
-/// Up to this many PEs on a node, all map each other's variables as they join.
-const MOST_EAGER: usize = 8;
-
 /// A memory file that holds a program's global variables.
 pub struct Globals<'a> {
     /// The file.
@@ -43,7 +40,7 @@ pub fn share(
     let (here, rank) = (job.local_pes(), job.local_rank(me));
     let peer = |step| here[(rank + step) % here.len()];
     // Containers, and processes that may not be traced, cannot open each other's files later.
-    let is_lazy = globals.is_some() && here.len() > MOST_EAGER && job.open_globals(peer(1)).is_ok();
+    let is_lazy = globals.is_some() && job.is_large() && job.open_globals(peer(1)).is_ok();
     let [bytes, fingerprint] = globals.map_or([0; 2], |it| [it.bytes as u64, it.fingerprint]);
     let all = world.all_gather(Call::Init, &[bytes, fingerprint, is_lazy.into()])?;
     let is_symmetric = all.iter().all(|theirs| theirs[..2] == [bytes, fingerprint]);

@@ -84,7 +84,11 @@ impl Pe {
             let heaps = HostHeaps { job: Arc::clone(&job), window: Arc::clone(window) };
             net.set_host_handler(Box::new(heaps));
         }
-        window.open_controls(&[me])?;
+        window.open_controls(if job.is_large() {
+            std::slice::from_ref(&me)
+        } else {
+            job.local_pes()
+        })?;
         globals.into_iter().for_each(|globals| globals.offer(&process, me));
         let (teams, own) = (Teams::new(&job, net.clone(), window, me), job.segment_in(window, me));
         let mut world = teams.world.channel.enter();

@@ -17,8 +17,11 @@ pub const ANSWER: usize = PROXY_BYTES;
 pub const INBOX: usize = ANSWER + 128;
 /// Kernels can access the segment up to this offset, which is a multiple of every page size.
 pub const KERNEL_BYTES: usize = 384 << 10;
-/// The mailboxes of teams other than the world. Everything from here on is cleared when a PE joins again.
-pub const TEAMS: usize = KERNEL_BYTES;
+/// The world team's mailbox, unless the node [is large](Job::is_large). It keeps its contents when a PE
+/// joins again.
+const WORLD: usize = KERNEL_BYTES;
+/// The other teams' mailboxes. Everything from here on is cleared when a PE joins again.
+pub const TEAMS: usize = WORLD + (64 << 10);
 /// The control area, which has the predefined teams' mailboxes, ends here. Mailboxes above it are mapped
 /// when their team is created.
 pub const CONTROL_BYTES: usize = 2 << 20;
@@ -30,6 +33,12 @@ pub const ACTIVE_SETS: usize = 8 << 20;
 pub(super) struct MailboxBytes([AtomicU64; MAILBOX_BYTES / 8]);
 
 impl Job {
+    /// Whether the node has so many PEs that joining touches no peer's segment. Otherwise the world's
+    /// mailboxes are in the segments, where a barrier of two PEs is faster than in the header.
+    pub(crate) fn is_large(&self) -> bool {
+        self.local_pes().len() > 8
+    }
+
     /// Where a C program's global variables are, and after them the heap.
     pub(crate) fn globals_offset(&self) -> usize {
         (256 << 20).min(1 << (self.segment_shift() - 2))
@@ -51,7 +60,7 @@ impl Job {
 /// it, and have the indices `index + MAX_TEAMS` and `index + 2 * MAX_TEAMS`.
 pub const fn team(index: usize) -> usize {
     let place = index % MAX_TEAMS * 3 + index / MAX_TEAMS;
-    TEAMS + place * MAILBOX_BYTES
+    if index == 0 { WORLD } else { TEAMS + place * MAILBOX_BYTES }
 }
 
 const _: () = assert!(INBOX + size_of::<Inbox>() <= KERNEL_BYTES);
