@@ -29,7 +29,11 @@ def test_backend_under_torchrun():
 @DEVICES
 @pytest.mark.parametrize(
     ("case", "words"),
-    [("sizes", "(sum of f32, 3 elements"), ("late", "time-out of 2 s"), ("unsent", "time-out of 2 s")],
+    [
+        ("sizes", "(sum of f32, 3 elements"),
+        ("late", "time-out of 2 s"),
+        ("unsent", "time-out of 2 s"),
+    ],
     ids=["sizes", "late", "unsent"],
 )
 def test_a_failure_names_the_line(device, case, words):
