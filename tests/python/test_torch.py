@@ -40,6 +40,7 @@ def test_a_failure_names_the_line(device, case, words):
     lines = (PROGRAMS / "backend_failures.py").read_text().splitlines()
     (number,) = (number for number, line in enumerate(lines, 1) if line.endswith(f"# {case}"))
     outcome = job(2, "backend_failures", case, device).ended_with(1).said(words)
+    outcome.said("PE 1")
     outcome.said(f"at {PROGRAMS}/backend_failures.py:{number}").said_times(0, "the result is [")
 
 

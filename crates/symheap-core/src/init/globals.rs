@@ -40,7 +40,8 @@ pub fn share(
     let (here, rank) = (job.local_pes(), job.local_rank(me));
     let peer = |step| here[(rank + step) % here.len()];
     // Containers, and processes that may not be traced, cannot open each other's files later.
-    let is_lazy = globals.is_some() && job.is_large() && job.open_globals(peer(1)).is_ok();
+    let is_lazy =
+        globals.is_some() && job.has_many_local_pes() && job.open_globals(peer(1)).is_ok();
     let [bytes, fingerprint] = globals.map_or([0; 2], |it| [it.bytes as u64, it.fingerprint]);
     let all = world.all_gather(Call::Init, &[bytes, fingerprint, is_lazy.into()])?;
     let is_symmetric = all.iter().all(|theirs| theirs[..2] == [bytes, fingerprint]);

@@ -16,7 +16,7 @@ use crate::bootstrap::rendezvous::Rendezvous;
 use crate::gpu::{Choice, Layout};
 use crate::heap::{AllocationTable, FileBacking, GRANULE, Heap};
 use crate::job::trace::Tracer;
-use crate::job::{Job, State, segment};
+use crate::job::{State, segment};
 use crate::pe::{DeviceObserver, DeviceState, Pe, Process, bounce};
 use crate::service::network::HostHeaps;
 use crate::service::peer::PeerService;
@@ -26,15 +26,14 @@ use crate::transport::RemoteAddr;
 use crate::{Result, bail, ensure};
 pub use globals::Globals;
 
-/// Collective. Checks that all nodes have chosen the same size for the segments.
-fn check_segment_size(job: &Job, world: &mut Exchange) -> Result<()> {
-    if !job.is_multi_node() {
-        return Ok(());
-    }
-    let own = 1u64 << job.segment_shift();
-    let all = world.all_gather(Call::Init, &[own])?;
-    let Some(pe) = all.iter().position(|theirs| theirs[0] != own) else { return Ok(()) };
-    let [ours, theirs] = [own, all[pe][0]].map(|bytes| Bytes(bytes.into()));
+/// Collective. Returns each PE's claim of a GPU, and checks that all have the same size of segment.
+fn gather_claims(process: &Process, world: &mut Exchange) -> Result<Vec<Vec<u64>>> {
+    let own = 1u64 << process.membership.job.segment_shift();
+    let words = [process.plan.claim(world.channel.rank), vec![own]].concat();
+    let mut all = world.all_gather(Call::Init, &words)?;
+    let sizes = Vec::from_iter(all.iter_mut().filter_map(Vec::pop));
+    let Some(pe) = sizes.iter().position(|&theirs| theirs != own) else { return Ok(all) };
+    let [ours, theirs] = [own, sizes[pe]].map(|bytes| Bytes(bytes.into()));
     bail!(
         Limit,
         "its heap can have {ours} and that of PE {pe} {theirs}: give all nodes the same `ulimit -v` and `ulimit -f`"
@@ -84,7 +83,7 @@ impl Pe {
             let heaps = HostHeaps { job: Arc::clone(&job), window: Arc::clone(window) };
             net.set_host_handler(Box::new(heaps));
         }
-        window.open_controls(if job.is_large() {
+        window.open_controls(if job.has_many_local_pes() {
             std::slice::from_ref(&me)
         } else {
             job.local_pes()
@@ -92,8 +91,7 @@ impl Pe {
         globals.into_iter().for_each(|globals| globals.offer(&process, me));
         let (teams, own) = (Teams::new(&job, net.clone(), window, me), job.segment_in(window, me));
         let mut world = teams.world.channel.enter();
-        let claims = world.all_gather(Call::Init, &process.plan.claim(me))?;
-        check_segment_size(&job, &mut world)?;
+        let claims = gather_claims(&process, &mut world)?;
         if again {
             // SAFETY: all PEs have joined again, so none still uses the teams or the heap of the
             // earlier context.

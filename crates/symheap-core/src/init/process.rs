@@ -91,7 +91,7 @@ impl Process {
             Ok(Arc::new(Self {
                 platform: OnceLock::new(),
                 plan: Plan::new(&membership, &settings, choice)?,
-                host_window: Window::map(job, 0, segment::CONTROL_BYTES)?,
+                host_window: Window::map(job, 0, segment::CONTROL_END)?,
                 settings,
                 membership: Arc::clone(&membership),
                 services,

@@ -13,7 +13,6 @@ use super::Job;
 /// Where a PE has its file open, and which file that is.
 #[repr(C)]
 pub(super) struct GlobalsFile {
-    process: AtomicU64,
     descriptor: AtomicU64,
     identity: [AtomicU64; 2],
 }
@@ -26,7 +25,6 @@ impl Job {
     /// Offers `file` as that of `pe`, which is in this process. Peers may open it after the next step.
     pub(crate) fn offer_globals(&self, pe: usize, file: BorrowedFd) {
         let record = &self.record(pe).globals;
-        record.process.store(std::process::id().into(), Relaxed);
         record.descriptor.store(file.as_raw_fd() as u64, Relaxed);
         let words = record.identity.iter().zip(fs::fstat(file).map_or([0; 2], identity));
         words.for_each(|(word, value)| word.store(value, Relaxed));
@@ -34,8 +32,9 @@ impl Job {
 
     /// Opens the file that `pe` has offered. That fails if `/proc` hides its process from this one.
     pub(crate) fn open_globals(&self, pe: usize) -> io::Result<OwnedFd> {
-        let GlobalsFile { process, descriptor, identity: known } = &self.record(pe).globals;
-        let (process, descriptor) = (process.load(Relaxed), descriptor.load(Relaxed));
+        let GlobalsFile { descriptor, identity: known } = &self.record(pe).globals;
+        let (process, descriptor) =
+            (self.pe_waits(pe).process.load(Relaxed), descriptor.load(Relaxed));
         let check = |stat| match identity(stat) == known.each_ref().map(|word| word.load(Relaxed)) {
             true => Ok(()),
             false => Err(io::Error::other("the PE has closed their file")),

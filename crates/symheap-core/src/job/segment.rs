@@ -17,14 +17,14 @@ pub const ANSWER: usize = PROXY_BYTES;
 pub const INBOX: usize = ANSWER + 128;
 /// Kernels can access the segment up to this offset, which is a multiple of every page size.
 pub const KERNEL_BYTES: usize = 384 << 10;
-/// The world team's mailbox, unless the node [is large](Job::is_large). It keeps its contents when a PE
+/// The world team's mailbox, unless the node [has many PEs](Job::has_many_local_pes). It keeps its contents when a PE
 /// joins again.
 const WORLD: usize = KERNEL_BYTES;
 /// The other teams' mailboxes. Everything from here on is cleared when a PE joins again.
 pub const TEAMS: usize = WORLD + (64 << 10);
 /// The control area, which has the predefined teams' mailboxes, ends here. Mailboxes above it are mapped
 /// when their team is created.
-pub const CONTROL_BYTES: usize = 2 << 20;
+pub const CONTROL_END: usize = 2 << 20;
 /// A hash table of mailboxes for active sets.
 pub const ACTIVE_SETS: usize = 8 << 20;
 
@@ -35,7 +35,7 @@ pub(super) struct MailboxBytes([AtomicU64; MAILBOX_BYTES / 8]);
 impl Job {
     /// Whether the node has so many PEs that joining touches no peer's segment. Otherwise the world's
     /// mailboxes are in the segments, where a barrier of two PEs is faster than in the header.
-    pub(crate) fn is_large(&self) -> bool {
+    pub(crate) fn has_many_local_pes(&self) -> bool {
         self.local_pes().len() > 8
     }
 

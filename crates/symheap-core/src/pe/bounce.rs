@@ -35,7 +35,7 @@ pub struct BounceBuffer<'a> {
 
 impl Pe {
     fn first_bounce_buffer(&self) -> usize {
-        self.own_segment() + (1 << self.job.segment_shift()) - all_bytes(&self.job)
+        self.own_segment() + start(&self.job)
     }
 
     pub(crate) fn pinned_bounce_buffers(&self) -> Result<Range<usize>> {

@@ -169,7 +169,7 @@ impl TeamTable {
         }
         let channel = |number| {
             let mailbox = |pe| match number {
-                0 if self.job.is_large() => Ok(self.job.world_mailbox(pe)),
+                0 if self.job.has_many_local_pes() => Ok(self.job.world_mailbox(pe)),
                 _ => Ok(self.address(pe, segment::team(number))),
             };
             // SAFETY: the team keeps `self` alive, and with it the job and the window, which hold the mailboxes.
