@@ -55,15 +55,20 @@ impl<R: Route> Pe<R> {
     #[inline(always)]
     #[track_caller]
     pub fn ptr<T: Pod>(self, view: View<T>, pe: usize) -> Option<Span<T>> {
+        arch::note_call(Location::caller());
+        // SAFETY: every member of the buffer's team has it mapped at the same offset in its
+        // segment.
+        let span = |at: usize| unsafe { Span::from_raw_parts(at as *mut T, view.len()) };
+        if let Some(at) = self.route.mapped(self.handle, view.at, pe) {
+            return Some(span(at));
+        }
+        core::hint::cold_path();
         let peer = self.peer(view.at, pe, Traffic::NONE);
         let (handle, team) = (self.handle, self.route.team(self.handle));
         let lacks_it = handle.has_team_blocks()
             && !view.is_empty()
             && is_outsider(handle, view.at, team.member(handle, pe as u32) as usize);
-        // SAFETY: every member of the buffer's team has it mapped at the same offset in its
-        // segment.
-        (!peer.is_proxied() && !lacks_it)
-            .then(|| unsafe { Span::from_raw_parts(peer.at as *mut T, view.len()) })
+        (!peer.is_proxied() && !lacks_it).then(|| span(peer.at))
     }
 
     /// Writes one element on PE `pe`: `shmem_p`.

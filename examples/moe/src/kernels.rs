@@ -103,7 +103,7 @@ pub fn run_experts(pe: Pe, inbox: View<bf16>, ends: View<u32>, hidden: usize) {
 }
 
 /// Each block reads a token's results straight from the experts' inboxes, and sums them in `f32`.
-#[kernel(max_threads = 128, min_blocks = 4)]
+#[kernel(max_threads = 128, min_blocks = 5)]
 pub fn combine(
     pe: Pe,
     output: View<bf16>,
