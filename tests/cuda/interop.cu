@@ -1,5 +1,6 @@
 // symheap beside the program's own CUDA calls, kernels and contexts.
 #include <shmemg.h>
+#include <shmemx.h>
 #include <signal.h>
 
 #include "check.h"
@@ -205,6 +206,59 @@ void lazy_load() {
   CHECK(cudaDeviceSynchronize() == cudaSuccess);
 }
 
+template <int> __global__ void first_launch() {}
+
+// Queues `call`, for which the last PE is late, and then has the driver hold back all new work until it ends.
+template <int ID, class Call> void hold_back(const int *result, Call call) {
+  EACH(way, 3) {
+    void *spare;
+    CUDA(cudaMalloc(&spare, 4 << 20));
+    settle();
+    if (me == pes - 1) usleep(50000);
+    call();
+    if (way == 0) first_launch<ID><<<1, 1, 0, stream>>>();
+    if (way == 1) read(result, 1 << 20);
+    CUDA(cudaFree(spare));
+  }
+}
+
+// Between nodes, a queued call gets past a kernel's first launch, a copy to pageable memory, and cudaFree.
+void held_back() {
+  size_t n = 600001, all = n * pes;
+  int *source = make<int>(all), *dest = make<int>(2 * all);
+  std::vector<int> mine(all);
+  EACH(i, all) mine[i] = 8 * i + me;
+  CUDA(cudaMemcpy(source, mine.data(), all * sizeof(int), cudaMemcpyDefault));
+  auto expect = [&](size_t count, auto value, size_t stride = 1) {
+    std::vector<int> got = read(dest, count * stride);
+    EACH(i, count) CHECK(got[i * stride] == int(value(i)));
+    CUDA(cudaMemsetAsync(dest, 0, 2 * all * sizeof(int), stream));
+  };
+  auto exchanged = [&](size_t i) { return 8 * (me * n + i % n) + i / n; };
+  auto gathered = [&](size_t i) { return 8 * (i % n) + i / n; };
+  std::vector<size_t> counts(pes, n);
+  shmem_team_t world = SHMEM_TEAM_WORLD;
+
+  hold_back<0>(dest, [&] { shmemx_sendrecv_on_stream(world, dest, n, previous, source + 1, n, next, stream); });
+  expect(n, [&](size_t i) { return 8 * (i + 1) + previous; });
+  hold_back<1>(dest, [&] { shmemx_gather_on_stream(world, dest, source, n, 0, stream); });
+  expect(me ? 0 : all, gathered);
+  hold_back<2>(dest, [&] { shmemx_scatter_on_stream(world, dest, source, n, pes - 1, stream); });
+  expect(n, [&](size_t i) { return 8 * (me * n + i) + pes - 1; });
+  hold_back<3>(dest, [&] { shmemx_alltoallv_on_stream(world, dest, all, counts.data(), source, all, counts.data(), stream); });
+  expect(all, exchanged);
+  hold_back<4>(dest, [&] { shmemx_alltoall_on_stream(world, dest, source, n, stream); });
+  expect(all, exchanged);
+  hold_back<5>(dest, [&] { shmemx_alltoalls_on_stream(world, dest, source, 2, 1, n, stream); });
+  expect(all, exchanged, 2);
+  hold_back<6>(dest, [&] { shmemx_collect_on_stream(world, dest, source, n, stream); });
+  expect(all, gathered);
+  hold_back<7>(dest, [&] { shmemx_max_reduce_on_stream(world, dest, source, all, stream); });
+  expect(all, [&](size_t i) { return 8 * i + pes - 1; });
+  hold_back<8>(dest, [&] { shmemx_sum_inscan_on_stream(world, dest, source, n, stream); });
+  expect(n, [&](size_t i) { return 8 * i * (me + 1) + me * (me + 1) / 2; });
+}
+
 // A wait that is merely long gets no such warning.
 void long_wait() {
   uint64_t *flag = make<uint64_t>(1);
@@ -229,5 +283,5 @@ int driver_threads() {
 int main(int, char **argv) {
   if (!strcmp(argv[1], "driver_threads")) return driver_threads();
   return run_case(argv, {CASE(blocking_copies), CASE(own_memory), CASE(order_of_streams), CASE(full_grid), CASE(callers_context),
-                         CASE(many_teams), CASE(dead_peer), CASE(lazy_load), CASE(long_wait)});
+                         CASE(many_teams), CASE(dead_peer), CASE(lazy_load), CASE(held_back), CASE(long_wait)});
 }

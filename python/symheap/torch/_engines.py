@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from .. import _memory, _native
@@ -15,9 +14,6 @@ from .._native import Array
 #: The collectives whose destination, and those whose source, has a part for each member.
 _WIDE_DESTINATION = "fcollect", "gather", "alltoall"
 _WIDE_SOURCE = "reducescatter", "scatter", "alltoall"
-#: Between nodes, the proxy thread makes CUDA copies for these, for `alltoallv` and messages, and
-#: for every collective of a team that does not have as many consecutive members on each node.
-_COPIED_BY_PROXY = "gather", "scatter", "reduce_to"
 
 
 class Engine(Protocol):
@@ -37,29 +33,17 @@ class Engine(Protocol):
 class OnStream:
     """The collectives of CUDA tensors, which a stream takes as they are."""
 
-    def __init__(self, team: int, stream: int = 0, nodes: Sequence[int] = ()) -> None:
-        """`nodes` names each member's node."""
+    def __init__(self, team: int, stream: int = 0) -> None:
         self.team, self.size, self.rank = team, _native.team_n_pes(team), _native.team_my_pe(team)
         self.stream: int | None = stream
-        runs = [len([*run]) for _, run in itertools.groupby(nodes)]
-        self.is_multi_node = len(runs) > 1
-        self._is_irregular = len({*runs}) > 1 or len(runs) > len({*nodes})
 
     def run(self, name: str, dst: Tensor | None, src: Tensor | None, *more: Any) -> None:
         if name == "broadcast":
             dst, src = (src if dst is None else dst), (dst if src is None else src)
         getattr(_native, name)(self.team, dst, src, *more, stream=self.stream)
-        if self._is_irregular or name in _COPIED_BY_PROXY:
-            self.await_proxy(self.stream)
 
     def alltoallv(self, dst: Tensor, src: Tensor, recv: list[int], send: list[int]) -> None:
         _native.alltoallv(self.team, dst, src, recv, send, stream=self.stream)
-        self.await_proxy(self.stream)
-
-    def await_proxy(self, stream: Any) -> None:
-        """Between nodes, a kernel's load or a blocking copy would hold back the proxy's copies."""
-        if self.is_multi_node and not torch.cuda.is_current_stream_capturing():
-            _native.synchronize(stream)
 
 
 class Staged:

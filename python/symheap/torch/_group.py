@@ -72,7 +72,7 @@ class ProcessGroupSymheap(dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._name, self._description = options.store, options.group_id, ""
         store = _start.Store(options.store, options.group_rank, options.group_size)
         self._job = job = _start.Job.enter(store)
-        pes, self._nodes, have_gpus = _start.members(store)
+        pes, have_gpus = _start.members(store)
         self.team = _native.team_create(pes)
         self._host = HostQueue(self.team, job.watchdog, options.timeout.total_seconds())
         self._mailbox = job.mailbox(self.team, pes)
@@ -94,7 +94,7 @@ class ProcessGroupSymheap(dist.ProcessGroup):  # type: ignore[misc]
         """Collective the first time."""
         if not self._streams:
             self._host.drain()
-            self._streams = Streams(self.team, gpu, self._nodes)
+            self._streams = Streams(self.team, gpu)
             self._set_default_timeout(timedelta(seconds=self._host.limit))
         elif gpu != self._streams.gpu:
             owner = f"PE {_native.my_pe()} has GPU {self._streams.gpu}"

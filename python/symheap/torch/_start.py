@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from .. import _job, _native
-from .._constants import Teams
 from .._errors import InvalidError
 from ._mailbox import Mailbox
 from ._watchdog import Watchdog
 
 
 def load_kernels_eagerly() -> None:
-    """Between nodes, a lazy load during a send or a receive would hold back its copies for ever."""
+    """Between nodes, a lazy load during a one-sided call or a wait would hold back its data."""
     variable = os.environ.get
     nodes = variable("SLURM_STEP_NUM_NODES", "1"), variable("SYMHEAP_MACHINES", "1")
     sizes = variable("WORLD_SIZE"), variable("LOCAL_WORLD_SIZE", variable("WORLD_SIZE"))
@@ -88,17 +87,16 @@ def _join(store: Store) -> None:
     _job.guard_the_process()
 
 
-def members(store: Store) -> tuple[list[int], list[int], bool]:
-    """Collective. Returns the ranks' PEs and nodes, and whether all have chosen their GPUs."""
-    node = _native.team_translate_pe(Teams.TEAM_NODE, 0, Teams.TEAM_WORLD)
-    own = _native.my_pe(), node, _native.n_pes(), _has_chosen_gpu()
-    pes, nodes, sizes, chosen = zip(*store.agree("members", own, list), strict=True)
+def members(store: Store) -> tuple[list[int], bool]:
+    """Collective. Returns the ranks' PEs, and whether all have chosen their GPUs."""
+    own = _native.my_pe(), _native.n_pes(), _has_chosen_gpu()
+    pes, sizes, chosen = zip(*store.agree("members", own, list), strict=True)
     if len({*sizes}) > 1 or len({*pes}) < store.size:
         raise InvalidError(
             f"PE {own[0]}: the group's ranks are in different jobs: the first group with the "
             "backend symheap must have all ranks that later ones have, and so must `symheap.init`"
         )
-    return [*pes], [*nodes], store.size > 1 and all(chosen)
+    return [*pes], store.size > 1 and all(chosen)
 
 
 def _has_chosen_gpu() -> bool:

@@ -30,8 +30,6 @@ class StreamWork(Work):  # type: ignore[misc]
         self.outputs, self.tensors = outputs, tensors
         self.stream: Any = None
         self.event = torch.cuda.Event()
-        #: What the host must do before another stream may wait for `stream`.
-        self.before_wait: Callable[[Any], None] | None = None
 
     def __del__(self) -> None:
         for tensor in self.tensors if self.stream else ():
@@ -40,8 +38,6 @@ class StreamWork(Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Makes the current stream wait for the call."""
-        if self.before_wait:
-            self.before_wait(self.stream)
         self.event.wait(torch.cuda.current_stream(self.stream.device))
         self.tensors = []
         return True
@@ -60,10 +56,10 @@ class StreamWork(Work):  # type: ignore[misc]
 
 
 class Streams:
-    def __init__(self, team: int, gpu: int, nodes: Sequence[int]) -> None:
+    def __init__(self, team: int, gpu: int) -> None:
         """Collective. Connects the members' GPUs."""
         _native.open_gpu(gpu)
-        self.gpu, self._engine = gpu, OnStream(team, nodes=nodes)
+        self.gpu, self._engine = gpu, OnStream(team)
         #: By purpose: None for collectives and batches, and else a direction and a peer.
         self._own: dict[tuple[bool, int] | None, Any] = defaultdict(
             lambda: torch.cuda.Stream(gpu, priority=-1)
@@ -99,7 +95,6 @@ class Streams:
 
     def transfer(self, work: StreamWork, transfers: Sequence[Transfer], is_batch: bool) -> None:
         """Queues sends and receives. Those that are no batch do not wait for other peers."""
-        work.before_wait = self._engine.await_proxy
         purpose = None if is_batch else (transfers[0].is_send, transfers[0].peer)
         self.start(work, lambda: self._exchange(transfers), purpose)
 

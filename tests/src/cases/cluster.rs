@@ -97,6 +97,10 @@ pub fn cases() -> Vec<Trial> {
             job.env("SYMHEAP_MACHINES", "3").env("SUITE_LAYOUT", "0012");
             Hosts::new(1).command(0, words_of(&job), &job).finish().succeeded();
         }),
+        // No call goes by rails here, so the waiting kernels make most copies.
+        test_case_if("cluster::streams_on_uneven_nodes", needs_fabric, || {
+            simulated(Pes::Processes(3).command(program("host-tests"), &["streams"]), 2)
+        }),
         test_case_if("cluster::stream_mistakes", needs_fabric, || {
             for (name, [_, words]) in super::host::MISTAKES {
                 let mut job = in_rust(name, 2);

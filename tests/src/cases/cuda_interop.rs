@@ -11,7 +11,7 @@ use super::{Finish, Outcome, symheap, test_case_if};
 use crate::programs::faults::RESULT;
 
 /// The self-checking cases of `interop.cu`, each with its PE count and node count.
-const CASES: [(&str, usize, usize); 11] = [
+const CASES: [(&str, usize, usize); 13] = [
     ("blocking_copies", 2, 1),
     ("own_memory", 2, 1),
     ("own_memory", 2, 2),
@@ -21,6 +21,8 @@ const CASES: [(&str, usize, usize); 11] = [
     ("full_grid", 2, 2),
     ("callers_context", 2, 1),
     ("many_teams", 4, 1),
+    ("held_back", 2, 2),
+    ("held_back", 3, 2),
     ("long_wait", 2, 1),
     ("driver_threads", 1, 1),
 ];

@@ -34,13 +34,14 @@ fn first_line() -> String {
 }
 
 /// Each kernel's code, and the file for its PTX.
-fn kernels() -> [(&'static Image, PathBuf); 5] {
+fn kernels() -> [(&'static Image, PathBuf); 6] {
     let images = [
         kernel::serve().image(),
         kernel::packets().image(),
         kernel::simple_packets().image(),
         kernel::bulk().image(),
         kernel::send_recv().image(),
+        kernel::slot_call().image(),
     ];
     images
         .map(|image| (image, in_crates(&format!("symheap-core/src/pe/builtin/{}.ptx", image.name))))

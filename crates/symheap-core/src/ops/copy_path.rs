@@ -5,8 +5,8 @@ use std::sync::atomic::{Ordering, fence};
 
 use symheap_device::abi::{Awaits, ProxyOp, RequestHeader, Rows, Work};
 
-use super::remote;
 use super::remote::RemoteCopies;
+use super::{KernelCopies, remote};
 use crate::Result;
 use crate::base::{host_copy, host_zero};
 use crate::gpu::Queue;
@@ -25,7 +25,12 @@ pub enum CopyPath<'a> {
     Stream(&'a DeviceState, &'a dyn Queue),
     /// The network copies to or from another node.
     Remote(RemoteCopies<'a>),
+    /// The kernel that waits for a stream's proxy request. It copies only [to](Self::copy_to_host) and
+    /// [from](Self::copy_from_host) the host.
+    Kernel(KernelCopies<'a>),
 }
+
+const NO_DIRECTION: &str = "a kernel must be told which side of a copy it does not reach";
 
 /// The side of a copy that this PE does not map, if there is one.
 #[inline]
@@ -66,7 +71,7 @@ impl<'a> CopyPath<'a> {
     #[inline]
     pub(crate) fn queue(&self) -> Option<(&DeviceState, &dyn Queue)> {
         match self {
-            Self::Cpu | Self::Remote(_) => None,
+            Self::Cpu | Self::Remote(_) | Self::Kernel(_) => None,
             Self::Gpu(_, gpu, queue) => Some((gpu, &**queue)),
             Self::Stream(gpu, queue) => Some((gpu, *queue)),
         }
@@ -97,6 +102,7 @@ impl<'a> CopyPath<'a> {
                     gpu.run(*queue, remote::copy(Rows::contiguous(dst, src, bytes), Awaits::Target))
                 }
                 Self::Remote(copies) => copies.copy(dst, src, bytes),
+                Self::Kernel(_) => unreachable!("{NO_DIRECTION}"),
             }
         }
     }
@@ -123,6 +129,37 @@ impl<'a> CopyPath<'a> {
                 Self::Remote(copies) => {
                     rows.each().try_for_each(|(dst, src)| copies.copy(dst, src, bytes))
                 }
+                Self::Kernel(_) => unreachable!("{NO_DIRECTION}"),
+            }
+        }
+    }
+
+    /// Starts a copy from a buffer of the call to host memory of any kind.
+    ///
+    /// # Safety
+    /// As for [`copy_rows`](Self::copy_rows).
+    pub(crate) unsafe fn copy_to_host(&self, rows: Rows) -> Result<()> {
+        // SAFETY: the requirements are this function's.
+        unsafe {
+            if let Self::Kernel(copies) = self {
+                copies.copy(rows, true)
+            } else {
+                self.copy_rows(rows)
+            }
+        }
+    }
+
+    /// Starts a copy from host memory of any kind to a buffer of the call.
+    ///
+    /// # Safety
+    /// As for [`copy_rows`](Self::copy_rows).
+    pub(crate) unsafe fn copy_from_host(&self, rows: Rows) -> Result<()> {
+        // SAFETY: the requirements are this function's.
+        unsafe {
+            if let Self::Kernel(copies) = self {
+                copies.copy(rows, false)
+            } else {
+                self.copy_rows(rows)
             }
         }
     }

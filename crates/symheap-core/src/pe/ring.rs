@@ -74,12 +74,19 @@ impl Pe {
         })
     }
 
-    /// Tells a kernel how far its collective request with this `header` has come.
-    pub(crate) fn set_progress(&self, header: RequestHeader, progress: Progress) {
+    fn progress(&self, header: RequestHeader) -> &AtomicU8 {
         assert!(header.progress() < abi::ADDITIONS_DONE, "the request names a team");
         // SAFETY: the byte is among those that the segment has for this, and is only accessed atomically.
         unsafe { AtomicU8::from_ptr((self.own_segment() + header.progress()) as _) }
-            .store(progress as u8, Release);
+    }
+
+    /// Tells a kernel how far its collective request with this `header` has come.
+    pub(crate) fn set_progress(&self, header: RequestHeader, progress: Progress) {
+        self.progress(header).store(progress as u8, Release);
+    }
+
+    pub(crate) fn has_progress(&self, header: RequestHeader, progress: Progress) -> bool {
+        self.progress(header).load(Acquire) == progress as u8
     }
 
     /// The word that a kernel sets once it has applied the pending additions.

@@ -27,6 +27,12 @@ impl TeamBuffers {
         [0, 1].map(|k| self.0 + (2 * pair + k) * Self::SLOT)
     }
 
+    /// Where the proxy describes a copy that it asks of a kernel. Such a call has no use for the output
+    /// slot, except that misaligned data may run a little into it.
+    pub fn asked_copy(self) -> usize {
+        self.slots(0)[1] + 128
+    }
+
     /// The scratch of the team that has this `slot`.
     pub fn scratch_beside(slot: usize) -> usize {
         slot / Self::BYTES * Self::BYTES + 4 * Self::SLOT
@@ -42,10 +48,15 @@ impl Pe {
         self.process.host_window.open(at..end).map(|()| at)
     }
 
-    /// The buffers of the team with this number. They are pinned when first used, and stay so.
-    pub(crate) fn team_buffers(&self, gpu: &DeviceState, index: usize) -> Result<TeamBuffers> {
+    /// The buffers of the team with this number.
+    pub(crate) fn team_buffers(&self, index: usize) -> TeamBuffers {
         let end = self.own_segment() + (1 << self.job.segment_shift());
-        let at = end - TeamBuffers::ALL_BYTES + index * TeamBuffers::BYTES;
+        TeamBuffers(end - TeamBuffers::ALL_BYTES + index * TeamBuffers::BYTES)
+    }
+
+    /// Maps and pins those buffers, unless that is done. They stay so.
+    pub(crate) fn pin_team_buffers(&self, gpu: &DeviceState, index: usize) -> Result<()> {
+        let TeamBuffers(at) = self.team_buffers(index);
         if let Entry::Vacant(entry) = lock(&gpu.team_buffers).entry(index) {
             let (scratch, backend) = (TeamBuffers::scratch_beside(at), gpu.backend.clone());
             self.team_buffers_of(self.me, at)?;
@@ -53,6 +64,6 @@ impl Pe {
             let pinning = spawn("symheap pinning", Role::Helper, move || backend.pin(at..scratch))?;
             entry.insert(pinning.join().expect("the driver's calls do not panic")?);
         }
-        Ok(TeamBuffers(at))
+        Ok(())
     }
 }

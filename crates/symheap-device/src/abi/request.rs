@@ -78,6 +78,8 @@ coded! {
         Posted,
         /// It is complete, and its thread has yet to see that.
         Done,
+        /// The proxy waits for the block of a [`SlotCall`](super::SlotCall) to make a copy.
+        NeedsCopy,
     }
 }
 

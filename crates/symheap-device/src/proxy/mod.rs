@@ -8,10 +8,14 @@
 
 mod additions;
 mod ring;
+mod team;
 mod transfer;
 
 pub use additions::apply_additions;
-pub use ring::{Place, await_team, submit, submit_for_team};
+pub use ring::{Place, submit};
+pub use team::{
+    await_progress, await_team, post_for_team, progress, set_progress, submit_for_team,
+};
 pub use transfer::{Form, read, write};
 
 use crate::abi::{self, AmoOp, Awaits, DataType, Handle, ProxyOp, RequestHeader};

@@ -12,7 +12,7 @@ const NANOSECONDS_PER_LAP: u32 = 16_384;
 /// A place in the ring that is the calling thread's to fill.
 #[derive(Clone, Copy)]
 pub struct Place {
-    handle: Handle,
+    pub(super) handle: Handle,
     at: usize,
     lap: u32,
 }
@@ -132,48 +132,4 @@ pub unsafe fn submit<const N: usize>(
             }
         },
     )
-}
-
-/// Makes a collective request, and waits for it if it blocks.
-///
-/// # Safety
-/// As for [`submit`]. The team's earlier request of the same number is complete.
-#[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub unsafe fn submit_for_team<const N: usize>(
-    handle: Handle,
-    header: RequestHeader,
-    words: [usize; N],
-) {
-    Place::with(
-        handle,
-        // SAFETY: the words are valid for the operation, and the host segment has the request's byte.
-        #[inline(always)]
-        |place| unsafe {
-            Relaxed::store::<u8>(progress(place.handle, header), (Progress::Free as u64).into());
-            place.post(header, words);
-        },
-    );
-    if header.blocks() {
-        await_team(handle, header);
-    }
-}
-
-/// Waits for the collective request that was made with `header`.
-#[inline(always)]
-pub fn await_team(handle: Handle, header: RequestHeader) {
-    let at = progress(Handle(arch::add_high(handle.0 as usize, 0) as u64), header);
-    poll::spin(handle, Awaited::Proxy, || {
-        // SAFETY: the host segment has a byte for each request of each team.
-        let progress = unsafe { Ordered::load::<u8>(at) }.0[0] as u32;
-        if progress != Progress::Posted as u32 {
-            // Until a host thread is in the collective, the thread is not stuck.
-            arch::pause(false);
-        }
-        (progress == Progress::Done as u32).then_some(())
-    });
-}
-
-#[inline(always)]
-fn progress(handle: Handle, header: RequestHeader) -> usize {
-    handle.pointer(abi::REQUESTS_ADDRESS) + header.progress()
 }

@@ -1,12 +1,14 @@
-//! The body of the built-in kernel that runs one-sided calls, for hosts and on streams.
+//! The bodies of the built-in kernels that run one-sided calls and proxy requests, for hosts and on streams.
 //!
-//! The driver compiles it when a job starts, so it is kept small: dtypes are run-time values, not
+//! The driver compiles them when a job starts, so they are kept small: dtypes are run-time values, not
 //! type parameters.
 
 mod copy;
+mod slot_call;
 mod word;
 
 pub use copy::Rows;
+pub use slot_call::SlotCall;
 pub use word::{Amo, Wait};
 
 use crate::abi::{ProxyOp, RequestHeader};
@@ -51,51 +53,6 @@ pub enum Work {
     Additions,
     /// One thread adds 1 to the count at this address, which a call on another stream waits for.
     Count(usize),
-    /// A single block runs a small collective between nodes.
-    SlotCall(SlotCall),
-}
-
-/// A collective request whose data passes through pinned memory.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct SlotCall {
-    /// The request's header. It blocks.
-    pub header: RequestHeader,
-    /// Its words.
-    pub words: [usize; 7],
-    /// The destination, the source and the size of the copy before the request, and of the one after it.
-    pub copies: [[usize; 3]; 2],
-    /// The address of a [count](Work::Count) to add to at the end, or 0.
-    pub count: usize,
-}
-
-impl SlotCall {
-    /// # Safety
-    /// The copies are within global memory, and the words are valid for the request.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    unsafe fn run(self, grid: Group) {
-        let mut is_first = 1;
-        // SAFETY: the copies and the request are valid, as this function requires.
-        unsafe {
-            loop {
-                let [dst, src, bytes] = if is_first != 0 { self.copies[0] } else { self.copies[1] };
-                Rows::contiguous(dst, src, bytes).copy(grid);
-                thread::sync_block();
-                if is_first == 0 {
-                    break;
-                }
-                if grid.rank == 0 {
-                    proxy::submit_for_team(grid.pe.handle, self.header, self.words);
-                }
-                thread::sync_block();
-                // This keeps the loop from being unrolled, which would double the copy's code.
-                is_first = arch::opaque(0);
-            }
-            if grid.rank == 0 && self.count != 0 {
-                arch::own::add_release(self.count, 1);
-            }
-        }
-    }
 }
 
 impl Work {
@@ -146,7 +103,6 @@ impl Task {
                 Work::AwaitRequest(request) => proxy::await_team(pe.handle, request),
                 Work::Additions => proxy::apply_additions(pe.handle),
                 Work::Count(at) => _ = arch::own::add_release(at, 1),
-                Work::SlotCall(call) => call.run(grid),
             }
             if let Work::Amo(amo) | Work::CopyAndSignal(_, amo) = self.work {
                 thread::sync_block();

@@ -4,7 +4,7 @@
 //! scan or a small reduction each member then combines the sources itself, in rank order. In a small
 //! all-to-all it picks its blocks.
 
-use symheap_device::abi::{Call, Spread};
+use symheap_device::abi::{Call, Rows, Spread};
 
 use super::hierarchy::{Hierarchy, check_size, piece};
 use super::host::HostCall;
@@ -45,7 +45,7 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
         // All members' pieces together fit half a bounce buffer. Ours is free again once the leader has
         // taken it, and the copy out of it is complete before the next piece goes in.
         unsafe {
-            path.copy(node.own.at, src + offset, len(rank))?;
+            path.copy_to_host(Rows::contiguous(node.own.at, src + offset, len(rank)))?;
             let parts = all_gather(&mut node, members, len)?;
             if writes_nothing {
                 continue;
@@ -72,6 +72,7 @@ pub unsafe fn deliver(
     let bytes = call.bytes();
     // SAFETY: each copy is within a part and the destination, as this function requires.
     unsafe {
+        let copy = |dst, src, bytes| path.copy_from_host(Rows::contiguous(dst, src, bytes));
         if let Some((op, _)) = call.pattern.reduction() {
             // A reduce-scatter comes here only if its whole source is one piece.
             let len = part(0).1.min(bytes);
@@ -81,13 +82,12 @@ pub unsafe fn deliver(
                     op.fold((count, 0), Spread::Own, len, |k| part(k).0 + skip, |_| scratch)
                 }
             }
-            path.copy(dst, scratch, len).and(path.finish())
+            copy(dst, scratch, len).and(path.finish())
         } else if let Pattern::Alltoall = call.pattern {
-            (0..members)
-                .try_for_each(|k| path.copy(dst + k * bytes, part(k).0 + rank * bytes, bytes))
+            (0..members).try_for_each(|k| copy(dst + k * bytes, part(k).0 + rank * bytes, bytes))
         } else {
-            let copy = |to, (at, len, share)| path.copy(to, at, len).map(|()| to + share);
-            (0..members).map(part).try_fold(dst, copy).map(drop)
+            let append = |to, (at, len, share)| copy(to, at, len).map(|()| to + share);
+            (0..members).map(part).try_fold(dst, append).map(drop)
         }
     }
 }

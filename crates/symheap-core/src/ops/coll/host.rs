@@ -18,7 +18,12 @@ pub struct HostCall<'a> {
     pub is_constant: bool,
 }
 
-impl HostCall<'_> {
+impl<'a> HostCall<'a> {
+    /// Begins a call whose source is no constant.
+    pub fn new(pe: &'a Pe, channel: &'a Channel, path: CopyPath<'a>, signature: Signature) -> Self {
+        Self { pe, channel, path, exchange: channel.enter(), signature, is_constant: false }
+    }
+
     /// Returns the number of members, and this one's rank.
     pub fn team(&self) -> (usize, usize) {
         (self.channel.members.size(), self.channel.rank)

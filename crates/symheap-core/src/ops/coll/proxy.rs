@@ -52,14 +52,9 @@ pub fn damaged() -> Error {
     Error::new(ErrorKind::System, "a kernel's request is damaged")
 }
 
-/// Begins a request's call. The GPU makes its copies, since the buffers may be in any memory.
-pub fn host_call<'a>(
-    pe: &'a Pe,
-    channel: &'a Channel,
-    signature: Signature,
-) -> Result<HostCall<'a>> {
-    let path = CopyPath::new(pe, true)?;
-    Ok(HostCall { pe, channel, path, exchange: channel.enter(), signature, is_constant: false })
+/// Begins a kernel's call. The copy engine makes its copies, since the buffers may be in any memory.
+fn host_call<'a>(pe: &'a Pe, channel: &'a Channel, signature: Signature) -> Result<HostCall<'a>> {
+    Ok(HostCall::new(pe, channel, CopyPath::new(pe, true)?, signature))
 }
 
 /// Runs `call` with the algorithm that the table picks.

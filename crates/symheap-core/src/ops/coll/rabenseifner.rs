@@ -34,10 +34,11 @@ pub unsafe fn run(host: &mut HostCall, call: &Collective) -> Result<()> {
         let (src, src_step) = (call.src + offset, bytes as isize);
         // SAFETY: the pieces are within the call's extents, and together fit half a bounce buffer.
         unsafe {
-            node.path.copy_rows(Rows { dst, dst_step, src, src_step, bytes: len, count })?;
+            node.path.copy_to_host(Rows { dst, dst_step, src, src_step, bytes: len, count })?;
             node.on_leader(|node| reduce(node, op, members, count * len / op.size, keeps_own))?;
             if call.pattern.has_buffers(rank)[0] {
-                node.path.copy(call.dst + offset, node.result() + own * len, len)?;
+                let result = node.result() + own * len;
+                node.path.copy_from_host(Rows::contiguous(call.dst + offset, result, len))?;
             }
         }
     }

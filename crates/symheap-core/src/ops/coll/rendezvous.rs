@@ -54,11 +54,6 @@ pub unsafe fn exchange(
     let [requests, pieces] = [Tag::Request, Tag::Piece].map(|kind| (pe.me, channel.tag_of(kind)));
     let peer = |half: Half| channel.members.pes()[half.peer];
     let ask = |half: Half| net.send_tagged(requests, peer(half), &half.bytes.to_le_bytes());
-    let copy = |rows: Rows| match rows.count {
-        0 => Ok(()),
-        // SAFETY: the rows are within a buffer and a piece, and the copy is complete on return.
-        _ => unsafe { path.copy_rows(rows) }.and(path.finish()),
-    };
     let (mut sent, mut received, mut staged) = (0, 0, Vec::new());
     recv.into_iter().for_each(ask);
     while send.is_some() || recv.is_some() {
@@ -80,7 +75,9 @@ pub unsafe fn exchange(
                 "it sends {bytes} bytes where PE {other} receives {expected}"
             );
             staged.resize((bytes - sent).min((PIECE / size).max(1) * size), 0);
-            copy(half.packing(size, sent, staged.as_mut_ptr() as usize, staged.len()))?;
+            let rows = half.packing(size, sent, staged.as_mut_ptr() as usize, staged.len());
+            // SAFETY: the rows are within the buffer and `staged`, and the copy is completed here.
+            unsafe { path.copy_to_host(rows) }.and(path.finish())?;
             net.send_tagged(pieces, other, &staged);
             sent += staged.len();
             send = send.filter(|_| sent < bytes);
@@ -93,14 +90,10 @@ pub unsafe fn exchange(
             received += len;
             recv = recv.filter(|_| received < half.bytes);
             recv.into_iter().for_each(ask);
-            copy(Rows {
-                dst: src,
-                dst_step: src_step,
-                src: dst,
-                src_step: dst_step,
-                bytes,
-                count,
-            })?;
+            let rows =
+                Rows { dst: src, dst_step: src_step, src: dst, src_step: dst_step, bytes, count };
+            // SAFETY: the rows are within the buffer and `piece`, and the copy is completed here.
+            unsafe { path.copy_from_host(rows) }.and(path.finish())?;
         }
     }
     Ok(())

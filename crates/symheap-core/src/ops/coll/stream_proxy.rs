@@ -1,28 +1,26 @@
 //! Stream-ordered calls of a multi-node team: how the host encodes each as proxy requests, and how
 //! the proxy thread runs those. A request has all of its call's arguments, so a graph can replay it.
 
-use symheap_device::abi::{Awaits, Call, Rows, SlotCall, Work};
+use symheap_device::abi::{Awaits, Call, MAX_TEAMS, RequestHeader, Rows, SlotCall, Work};
 
-use super::proxy::{damaged, host_call, run_selected};
+use super::host::HostCall;
+use super::proxy::{damaged, run_selected};
 use super::rail::Piece;
 use super::rendezvous::{self, Half};
-use super::select::MAX_GATHERED;
 use super::stream::Rails;
 use super::{
     Alltoallv, Collective, Counts, Message, Pattern, StreamCall, eager, for_kernel, rail, uneven,
 };
 use crate::Result;
 use crate::base::Signature;
-use crate::ops::CopyPath;
+use crate::ops::{CopyPath, KernelCopies};
 use crate::pe::{DeviceState, Pe, TeamBuffers};
 use crate::team::Channel;
 
-/// Set in the word of a collective's root if its destination is symmetric.
-const IS_SYMMETRIC: usize = 1 << 63;
-/// The peer of a send or a receive that is not made, and the offset of a buffer in no heap.
+/// The peer of a send or a receive that is not made.
 const NONE: usize = usize::MAX;
 /// The arguments of an `alltoallv` that one request carries. Its first word says if more follow.
-const CARRIED: usize = 5;
+const CARRIED: usize = 6;
 
 /// Up to this size, one block fills and empties a slot in less time than two more launches take.
 const ONE_BLOCK_BYTES: usize = 32 << 10;
@@ -30,7 +28,7 @@ const ONE_BLOCK_BYTES: usize = 32 << 10;
 /// How the proxy runs a collective on data. It is the request's last word.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
-    /// As a host collective, whose copies the GPU makes.
+    /// As a host collective, whose copies the waiting kernel makes.
     OnBuffers,
     /// As a host collective on the team's slots, which kernels fill and empty.
     OnSlots,
@@ -53,7 +51,7 @@ impl Mode {
     pub fn encode(self, call: &Collective) -> [usize; 7] {
         let [a, b, c, d, e, f] = call.encode();
         let code = Self::ALL.iter().position(|&mode| mode == self).expect("all are listed");
-        [a, b, c, d | if call.is_symmetric[0] { IS_SYMMETRIC } else { 0 }, e, f, code]
+        [a, b, c, d, e, f, code]
     }
 }
 
@@ -68,7 +66,7 @@ pub fn total_bytes(call: &Collective, members: usize) -> usize {
 pub unsafe fn queue_collective(stream: &StreamCall, call: &Collective) -> Result<()> {
     // SAFETY: both parts lie within the call's buffers, which stay mapped, as this function requires.
     stream.in_order(|gpu, counter| unsafe {
-        let buffers = stream.pe.team_buffers(gpu, stream.team.index)?;
+        let buffers = stream.pe.team_buffers(stream.team.index);
         let Some(rails) = Rails::new(stream, gpu, call) else {
             return queue_whole(stream, (gpu, buffers), call, counter);
         };
@@ -111,20 +109,41 @@ unsafe fn queue_whole(
             _ => gpu.run(stream.queue, Work::Copy(Rows::contiguous(dst, src, bytes))),
         };
         if !is_dense || to.max(from) > TeamBuffers::SLOT {
-            return request(Mode::OnBuffers.encode(call));
+            return queue_on_buffers(stream, gpu, Mode::OnBuffers.encode(call), counter);
         }
         let on_slots = Collective::new(call.pattern, [output, input], call.count, call.size);
         let (words, from) = (Mode::OnSlots.encode(&on_slots), if has_source { from } else { 0 });
         if to.max(from) <= ONE_BLOCK_BYTES {
             let (copies, count) =
                 ([[input, call.src, from], [call.dst, output, to]], counter.take());
-            let call = SlotCall { header, words, copies, count: count.unwrap_or(0) };
-            return gpu.run(stream.queue, Work::SlotCall(call));
+            let call = SlotCall { header, words, copies, asked: 0, count: count.unwrap_or(0) };
+            return gpu.run_slot_call(stream.queue, call);
         }
         copy(input, call.src, from)?;
         request(words)?;
         copy(call.dst, output, to)
     }
+}
+
+/// Queues a request whose kernel makes the proxy's [copies](KernelCopies).
+///
+/// # Safety
+/// The buffers that `words` name stay mapped until the stream has run it, and the stream has its turn.
+unsafe fn queue_on_buffers(
+    stream: &StreamCall,
+    gpu: &DeviceState,
+    words: [usize; 7],
+    counter: &mut Option<usize>,
+) -> Result<()> {
+    let call = SlotCall {
+        header: stream.request(Awaits::Target, 0),
+        words,
+        copies: [[0; 3]; 2],
+        asked: stream.pe.team_buffers(stream.team.index).asked_copy(),
+        count: counter.take().unwrap_or(0),
+    };
+    // SAFETY: the request's buffers stay mapped, as this function requires.
+    unsafe { gpu.run_slot_call(stream.queue, call) }
 }
 
 /// # Safety
@@ -137,10 +156,10 @@ pub unsafe fn queue_alltoallv(stream: &StreamCall, call: &Alltoallv) -> Result<(
     }
     let last = list.len().div_ceil(CARRIED) - 1;
     list.chunks(CARRIED).enumerate().try_for_each(|(index, chunk)| {
-        let mut words = [usize::from(index < last), 0, 0, 0, 0, 0];
+        let mut words = [usize::from(index < last), 0, 0, 0, 0, 0, 0];
         words[1..=chunk.len()].copy_from_slice(chunk);
         // SAFETY: the operands stay mapped, as this function requires.
-        unsafe { stream.by_proxy(words) }
+        stream.in_order(|gpu, counter| unsafe { queue_on_buffers(stream, gpu, words, counter) })
     })
 }
 
@@ -153,8 +172,9 @@ pub unsafe fn queue_messages(
 ) -> Result<()> {
     let [[a, b, c], [d, e, f]] =
         [send, recv].map(|half| half.map_or([0, 0, NONE], |half| [half.at, half.bytes, half.peer]));
+    let words = [a, b, c, d, e, f, 0];
     // SAFETY: the buffers stay mapped, as this function requires.
-    unsafe { stream.by_proxy([a, b, c, d, e, f]) }
+    stream.in_order(|gpu, counter| unsafe { queue_on_buffers(stream, gpu, words, counter) })
 }
 
 impl Pe {
@@ -184,9 +204,11 @@ impl StreamWorker {
         &mut self,
         pe: &Pe,
         channel: &Channel,
-        call: Call,
+        (call, header): (Call, RequestHeader),
         words: [usize; 7],
     ) -> Result<()> {
+        let buffers = pe.team_buffers(header.state() - MAX_TEAMS);
+        let path = CopyPath::Kernel(KernelCopies { pe, header, buffers });
         // SAFETY: the host has checked each call, and its buffers stay mapped, as this function requires.
         unsafe {
             match call {
@@ -199,7 +221,12 @@ impl StreamWorker {
                         (words[k + 2] != NONE)
                             .then(|| Half::contiguous(words[k], words[k + 1], words[k + 2]))
                     });
-                    rendezvous::exchange(&host_call(pe, channel, call.into())?, 1, send, recv)
+                    rendezvous::exchange(
+                        &HostCall::new(pe, channel, path, call.into()),
+                        1,
+                        send,
+                        recv,
+                    )
                 }
                 Call::Alltoallv => {
                     self.list.extend(&words[1..=CARRIED]);
@@ -210,9 +237,9 @@ impl StreamWorker {
                     let call =
                         decode_alltoallv(&list, channel.members.size()).ok_or_else(damaged)?;
                     pe.begin_comparison(channel, call.signature())?;
-                    uneven::run(&mut host_call(pe, channel, call.signature())?, &call)
+                    uneven::run(&mut HostCall::new(pe, channel, path, call.signature()), &call)
                 }
-                _ => self.run_on_data(pe, channel, call, words),
+                _ => self.run_on_data(pe, channel, path, call, words),
             }
         }
     }
@@ -223,11 +250,11 @@ impl StreamWorker {
         &mut self,
         pe: &Pe,
         channel: &Channel,
+        path: CopyPath,
         call: Call,
-        mut words: [usize; 7],
+        words: [usize; 7],
     ) -> Result<()> {
-        let (members, is_in_heap) = (channel.members.size(), words[3] & IS_SYMMETRIC != 0);
-        words[3] &= !IS_SYMMETRIC;
+        let members = channel.members.size();
         let call = Collective::decode(call, words).ok_or_else(damaged)?;
         let (mode, signature) = (*Mode::ALL.get(words[6]).ok_or_else(damaged)?, call.signature(0));
         // SAFETY: the host has checked the call, and has chosen the mode for its buffers.
@@ -256,21 +283,9 @@ impl StreamWorker {
                     .enter()
                     .barrier(signature);
             }
-            let mut host = host_call(pe, channel, signature)?;
-            if mode == Mode::OnSlots {
-                host.path = CopyPath::Cpu;
-            }
-            // Peers may put to an all-to-all's destination only if all have passed the same one.
-            let may_put = match call.pattern {
-                Pattern::Alltoall => total_bytes(&call, members) > MAX_GATHERED,
-                pattern => matches!(pattern, Pattern::Alltoalls(_)),
-            };
-            let is_symmetric = may_put && {
-                let own = if is_in_heap { pe.symmetric_offset(call.dst) as usize } else { NONE };
-                host.sync_with_share(own)?;
-                is_in_heap && (0..members).all(|rank| host.share(rank) == own)
-            };
-            run_selected(&mut host, &call, is_symmetric, false)
+            let path = if mode == Mode::OnSlots { CopyPath::Cpu } else { path };
+            // A peer's puts would need the driver, so the destination counts as private.
+            run_selected(&mut HostCall::new(pe, channel, path, signature), &call, false, false)
         }
     }
 }

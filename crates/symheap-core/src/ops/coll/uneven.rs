@@ -2,7 +2,7 @@
 //! counts. On one node each then copies its parts from the others' sources, and otherwise they use
 //! the rendezvous protocol.
 
-use symheap_device::abi::Call;
+use symheap_device::abi::{Call, Rows};
 
 use super::alltoallv::check_total;
 use super::host::HostCall;
@@ -21,7 +21,8 @@ pub unsafe fn run(host: &mut HostCall, call: &Alltoallv) -> Result<()> {
         Counts::Host { send, .. } => own = send.iter().map(|&count| count as u64).collect(),
         // SAFETY: both lists have a count for each member, and the copy is complete before `own` is used.
         Counts::Device { send, .. } => unsafe {
-            host.path.copy(own.as_mut_ptr() as usize, send, 8 * members).and(host.path.finish())?
+            let counts = Rows::contiguous(own.as_mut_ptr() as usize, send, 8 * members);
+            host.path.copy_to_host(counts).and(host.path.finish())?
         },
     }
     own.push(host.pe.symmetric_offset(call.src));
@@ -38,9 +39,8 @@ pub unsafe fn run(host: &mut HostCall, call: &Alltoallv) -> Result<()> {
     // while all members are in the call, and the copy from `received` is complete before it is dropped.
     unsafe {
         if let Counts::Device { recv, .. } = call.counts {
-            host.path
-                .copy(recv, received.as_ptr() as usize, 8 * members)
-                .and(host.path.finish())?;
+            let counts = Rows::contiguous(recv, received.as_ptr() as usize, 8 * members);
+            host.path.copy_from_host(counts).and(host.path.finish())?;
         }
         if host.channel.nodes() > 1 {
             let send =

@@ -1,6 +1,6 @@
 //! The library's built-in kernels.
 
-use symheap::device::abi::{Bulk, Packets, SendRecv, Task};
+use symheap::device::abi::{Bulk, Packets, SendRecv, SlotCall, Task};
 use symheap::device::{Pe, kernel};
 
 /// Runs a one-sided call, for a host or on a stream.
@@ -8,6 +8,13 @@ use symheap::device::{Pe, kernel};
 pub fn serve(pe: Pe, task: Task) {
     // SAFETY: only the runtime launches this, with ranges that it has checked.
     unsafe { task.run(pe) }
+}
+
+/// Runs a collective or a message between nodes, with the proxy.
+#[kernel(max_threads = 256, min_blocks = 2)]
+pub fn slot_call(pe: Pe, call: SlotCall) {
+    // SAFETY: only the runtime launches this, in one block, with ranges that it has checked.
+    unsafe { call.run(pe) }
 }
 
 // The others wait for peers, so their blocks must leave room for other calls. `most_threads` counts on

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 
 use symheap_device::Param;
 use symheap_device::abi::emulated::REPORTS_ACCESSES;
-use symheap_device::abi::{self, Bulk, Handle, Image, Packets, SendRecv, Task, Work};
+use symheap_device::abi::{self, Bulk, Handle, Image, Packets, SendRecv, SlotCall, Task, Work};
 
 use super::DeviceState;
 use crate::Result;
@@ -18,7 +18,7 @@ use crate::gpu::{Backend, FunctionAttribute, LaunchConfig, Module, Queue, start}
 use crate::job::caller;
 
 /// The code of the built-in kernels.
-pub fn images() -> &'static [Image; 5] {
+pub fn images() -> &'static [Image; 6] {
     macro_rules! images {
         ($($name:ident)*) => {[$(Image {
             compiled: Ok([include_bytes!(concat!(stringify!($name), ".ptx")), b""]),
@@ -26,8 +26,8 @@ pub fn images() -> &'static [Image; 5] {
             ..*kernel::$name().image()
         }),*]};
     }
-    static IMAGES: LazyLock<[Image; 5]> =
-        LazyLock::new(|| images!(serve packets simple_packets bulk send_recv));
+    static IMAGES: LazyLock<[Image; 6]> =
+        LazyLock::new(|| images!(serve packets simple_packets bulk send_recv slot_call));
     &IMAGES
 }
 
@@ -81,6 +81,12 @@ impl Argument for SendRecv {
     }
 }
 
+impl Argument for SlotCall {
+    fn kernel(&self) -> usize {
+        5
+    }
+}
+
 impl DeviceState {
     /// Queues a one-sided call.
     ///
@@ -89,8 +95,7 @@ impl DeviceState {
     pub(crate) unsafe fn run(&self, queue: &dyn Queue, work: Work) -> Result<()> {
         let gpu = self.backend.info();
         let threads = match work {
-            Work::Copy(_) | Work::CopyAndSignal(..) | Work::SlotCall(_) if gpu.is_emulated() => 32,
-            Work::Copy(_) | Work::CopyAndSignal(..) | Work::SlotCall(_) => 256,
+            Work::Copy(_) | Work::CopyAndSignal(..) => self.copying_threads(),
             // With fewer threads the driver makes room for more blocks, and so needs more shared
             // memory than a multiprocessor that runs large blocks is configured for. The launch
             // would wait for those blocks.
@@ -108,6 +113,20 @@ impl DeviceState {
         launch.starts_early = launch.grid.x == 1;
         // SAFETY: the work's ranges stay mapped, as this function requires.
         unsafe { self.start(queue, &launch, Task { work }) }
+    }
+
+    /// Queues a call between nodes.
+    ///
+    /// # Safety
+    /// `call` meets the requirements of [`SlotCall::run`] until it has run.
+    pub(crate) unsafe fn run_slot_call(&self, queue: &dyn Queue, call: SlotCall) -> Result<()> {
+        let launch = LaunchConfig::new(1, self.copying_threads());
+        // SAFETY: the call's ranges stay mapped, as this function requires.
+        unsafe { self.start(queue, &LaunchConfig { starts_early: true, ..launch }, call) }
+    }
+
+    fn copying_threads(&self) -> usize {
+        if self.backend.info().is_emulated() { 32 } else { 256 }
     }
 
     /// The most threads in a block of a call that waits for its peers, and may have `blocks` blocks,

@@ -68,7 +68,7 @@ fn work(pe: &Pe, is_for_streams: bool, queued: &mpsc::Receiver<Work>) {
             // waits for the request before it lets go of their buffers.
             unsafe {
                 match is_for_streams {
-                    true => worker.run(pe, &team.channel, call, words),
+                    true => worker.run(pe, &team.channel, (call, header), words),
                     false => for_kernel(pe, &team.channel, call, words),
                 }
             }

@@ -78,8 +78,9 @@ impl StreamCall<'_> {
     /// Queues a collective that has no data.
     pub fn step(&self) -> Result<()> {
         if self.team.channel.nodes() > 1 {
+            let work = Work::ProxyRequest(self.request(Awaits::Target, 0), [0; 7]);
             // SAFETY: the request names no buffer.
-            return unsafe { self.by_proxy([0; 6]) };
+            return self.in_order(|gpu, _| unsafe { gpu.run(self.queue, work) });
         }
         let Linked { gpu, channels, .. } = self.link()?;
         let call = |is_counted, _| {
@@ -88,17 +89,6 @@ impl StreamCall<'_> {
         };
         // SAFETY: the team is linked, and the call names no buffer.
         unsafe { self.launch(gpu, &[(channels.own, 1)], true, &[], call) }
-    }
-
-    /// Queues a request for the proxy thread to make the call, with
-    /// [encoded](super::Collective::encode) arguments.
-    ///
-    /// # Safety
-    /// The buffers that the arguments name stay mapped until the stream has run the request.
-    pub unsafe fn by_proxy(&self, [a, b, c, d, e, f]: [usize; 6]) -> Result<()> {
-        let work = Work::ProxyRequest(self.request(Awaits::Target, 0), [a, b, c, d, e, f, 0]);
-        // SAFETY: the request's buffers stay mapped, as this function requires.
-        self.in_order(|gpu, _| unsafe { gpu.run(self.queue, work) })
     }
 
     /// The header of the team's proxy request `number` for this call.
@@ -120,6 +110,7 @@ impl StreamCall<'_> {
         let stream = self.uncaptured_stream()?;
         // SAFETY: the team is linked, so the count is mapped.
         let all = || unsafe {
+            pe.pin_team_buffers(gpu, team.index)?;
             if self.take_turn(gpu, &mut lock(&team.stream_orders), stream, &[(order, 1)])? {
                 // The call's first launch could otherwise start early, ahead of the wait.
                 let work = Work::Store { at: 0, len: 0, words: [0; _] };
