@@ -25,8 +25,8 @@ pub enum CopyPath<'a> {
     Stream(&'a DeviceState, &'a dyn Queue),
     /// The network copies to or from another node.
     Remote(RemoteCopies<'a>),
-    /// The kernel that waits for a stream's proxy request. It copies only [to](Self::copy_to_host) and
-    /// [from](Self::copy_from_host) the host.
+    /// The kernel that waits for a stream's proxy request. It copies only between the call's buffers
+    /// and host memory, and must be told the direction.
     Kernel(KernelCopies<'a>),
 }
 
