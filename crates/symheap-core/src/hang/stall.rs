@@ -20,8 +20,8 @@ const CERTAIN: u64 = 2 * SECOND;
 
 pub const HEADLINE: &str = "its GPU starts no new work while a kernel or a stream waits there. \
     CUDA's lazy loading of a kernel does that, and so do cudaFree and copies to pageable \
-    memory. Run each kernel once before the wait, or set CUDA_MODULE_LOADING=EAGER, and \
-    synchronise the stream before the others";
+    memory. Run each kernel once before the wait, or set CUDA_MODULE_LOADING=EAGER. \
+    Synchronise the stream before cudaFree or such a copy";
 
 /// Probes one PE's context.
 pub struct StallProbe {

@@ -120,8 +120,8 @@ struct Header {
     turns: replay::Table,
     host_order: host_order::HostOrder,
     placement: placement::Placement,
-    /// On a large node they are side by side, so that joining touches no other PE's segment. They keep their contents
-    /// when a PE joins again.
+    /// On a node with many PEs they are side by side, so that joining touches no other PE's segment. They
+    /// keep their contents when a PE joins again.
     world_mailboxes: [segment::MailboxBytes; MAX_PES],
     cluster: Cluster,
 }
@@ -314,7 +314,7 @@ impl Job {
         &self.wait_table().pes[self.local_rank(pe)]
     }
 
-    /// The address of the world team's mailbox of a PE on this node, if that is large.
+    /// The address of the world team's mailbox of a PE on this node, if that has many PEs.
     pub(crate) fn world_mailbox(&self, pe: usize) -> usize {
         &raw const self.header().world_mailboxes[self.local_rank(pe)] as usize
     }
