@@ -1,15 +1,11 @@
 //! `symheap run` and `symheap doctor`, and the settings.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use libtest_mimic::Trial;
 
-use super::{Finish, has_gpu, needs_gpu, program, symheap, test_case, test_case_if, without_mps};
+use super::{Finish, has_gpu, program, symheap, test_case};
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -18,14 +14,11 @@ pub fn cases() -> Vec<Trial> {
         test_case("command::most_pes", most_pes),
         test_case("command::settings", settings),
         test_case("command::doctor", doctor),
-        test_case("command::keeper_stops_its_daemon", keeper_stops_its_daemon),
-        test_case_if("command::mps_always_stops", needs_gpu, mps_always_stops),
-        test_case_if("command::too_many_for_mps", needs_gpu, too_many_for_mps),
-        test_case_if("command::warns_without_mps", needs_gpu, warns_without_mps),
     ]
 }
 
-fn shell(pes: &str, script: &str) -> Command {
+/// Runs `script` as `pes` PEs, with the ring example as its `$0`.
+pub fn shell(pes: &str, script: &str) -> Command {
     let mut command = symheap(&["run", "-n", pes, "sh", "-c", script]);
     command.arg(program("ring"));
     command
@@ -117,60 +110,4 @@ fn doctor() {
         .finish()
         .ended_with(1)
         .said(&["FAILED", "SYMHEAP_SEED=x"]);
-}
-
-/// Uses a script in place of NVIDIA's control program, so that the test needs no GPU.
-fn keeper_stops_its_daemon() {
-    let folder = tempfile::tempdir().expect("a temporary folder");
-    let (mock, log) = (folder.path().join("nvidia-cuda-mps-control"), folder.path().join("log"));
-    let script = format!(
-        "#!/bin/sh\nread command; echo \"$1$command in $CUDA_MPS_PIPE_DIRECTORY\" >> {}\n",
-        log.display()
-    );
-    fs::write(&mock, script)
-        .and_then(|()| fs::set_permissions(&mock, fs::Permissions::from_mode(0o755)))
-        .expect("the mock is written");
-    let outcome = symheap(&["keep-mps"]).env("PATH", folder.path()).finish().succeeded();
-    let pipes = outcome.output.trim();
-    assert_eq!(
-        fs::read_to_string(log).ok(),
-        Some(format!("-d in {pipes}\nquit -t 5 in {pipes}\n"))
-    );
-    assert!(!Path::new(pipes).exists());
-}
-
-fn mps_always_stops() {
-    let pes = (symheap::device_count().expect("the settings are good") + 1).to_string();
-    for (ending, status) in
-        [("true", 0), ("exit 3", 3), ("kill -INT $PPID", 130), ("kill -KILL $PPID", 137)]
-    {
-        let show = "echo daemon $CUDA_MPS_PIPE_DIRECTORY $(cat $CUDA_MPS_PIPE_DIRECTORY/*.pid)";
-        // The pause gives the launcher time to forward that line.
-        let script = format!("$0; test $SYMHEAP_PE != 0 || {{ {show}; sleep 0.3; {ending}; }}");
-        let outcome = shell(&pes, &script).finish().ended_with(status).said_times(0, "warning");
-        let daemon =
-            outcome.output.lines().find_map(|line| line.strip_prefix("daemon ")?.split_once(' '));
-        let (pipes, pid) = daemon.unwrap_or_else(|| panic!("no daemon ran:\n{}", outcome.output));
-        let is_there = || {
-            Path::new(pipes).exists()
-                || fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
-        };
-        // A launcher waits for its daemon to stop, unless the launcher was killed.
-        let began = Instant::now();
-        while status == 137 && is_there() && began.elapsed() < Duration::from_secs(20) {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        assert!(!is_there(), "the daemon outlived `{ending}`");
-    }
-}
-
-fn warns_without_mps() {
-    let gpus = symheap::device_count().expect("the settings are good");
-    let mut job = without_mps(gpus + 1, "waits");
-    job.env("SUITE_SAMPLE", "20").finish().succeeded().said_times(1, "share a GPU without MPS");
-}
-
-fn too_many_for_mps() {
-    let outcome = shell("49", "exec $0").env("CUDA_VISIBLE_DEVICES", "0").finish();
-    outcome.ended_with(1).said(&["symheap: PE ", "too many PEs: MPS takes 48"]);
 }

@@ -21,6 +21,7 @@ mod machine;
 mod manual;
 mod memory;
 mod misuse;
+mod mps;
 mod namespaces;
 mod outages;
 mod output;
@@ -51,6 +52,7 @@ fn all() -> Vec<Trial> {
     [
         code::cases(),
         command::cases(),
+        mps::cases(),
         limits::cases(),
         failures::cases(),
         hangs::cases(),

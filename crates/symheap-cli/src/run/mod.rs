@@ -159,6 +159,7 @@ pub fn main(options: &Options) -> Result<u8> {
         mps.iter().for_each(|mps| mps.terminate(orphans.ids()));
         relay.wait(FILTER_GRACE);
         orphans.kill();
+        mps.iter().for_each(Mps::report_failure);
     }
     // If the reader of our output has stalled, a signal must still be able to end us.
     signals.unblock();

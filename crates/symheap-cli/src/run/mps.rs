@@ -3,7 +3,7 @@
 //! A second process, the keeper, owns the private daemon and stops it when its standard input
 //! ends. That happens however the launcher ends, even by SIGKILL.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,14 +11,24 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use symheap_core::gpu::cuda::mps::{CONTROL, PIPES, is_running, running_daemon};
+use symheap_core::gpu::cuda::mps::{CONTROL, PIPES, running_daemon};
 use symheap_core::gpu::listing::find_tool;
 use symheap_core::gpu::visible_gpus;
+
+use super::processes::Orphans;
 
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 /// A GPU's server has room for 48 clients with the default of 2 connections each.
 const CONNECTIONS_PER_GPU: usize = 96;
+/// A server takes two seconds to terminate a client that is still alive after a kernel's fault.
+const TERMINATE_LIMIT: Duration = Duration::from_millis(2500);
+/// How long the daemon gets to quit. If the launcher was killed, its PEs take a few seconds to exit.
+const QUIT_LIMIT: Duration = Duration::from_secs(10);
+/// The limit after a failed job, which has no clients left and must end within five seconds.
+const QUIT_LIMIT_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// What the launcher writes to the keeper to select that limit.
+const FAILED: &[u8] = b"failed";
 
 /// A running daemon.
 pub struct Mps {
@@ -80,7 +90,14 @@ impl Mps {
             clients.iter().map(move |client| format!("terminate_client {server} {client}\n"))
         };
         let commands: String = servers.split_whitespace().flat_map(each).collect();
-        let _ = ask(&self.pipes, &commands, Duration::from_secs(2));
+        let _ = ask(&self.pipes, &commands, TERMINATE_LIMIT);
+    }
+
+    /// Tells the keeper that the job has failed, and that all its processes have ended.
+    pub fn report_failure(&self) {
+        if let Some((Child { stdin: Some(input), .. }, _)) = &self.private {
+            let _ = (&*input).write_all(FAILED);
+        }
     }
 }
 
@@ -122,15 +139,20 @@ pub fn keep() -> Result<()> {
     signal_hook::flag::register(libc::SIGTERM, Default::default())?;
     let folder = tempfile::Builder::new().prefix("symheap-mps-").tempdir()?;
     let pipes = folder.path();
+    let orphans = Orphans::adopt();
     let mut daemon = control(pipes)?;
     daemon.arg("-d").env("CUDA_MPS_LOG_DIRECTORY", pipes);
     let started = daemon.stdin(Stdio::null()).stdout(Stdio::null()).status()?;
     ensure!(started.success(), "{CONTROL} -d ended with {started}");
+    let mut report = Vec::new();
     if writeln!(io::stdout(), "{}", pipes.display()).is_ok() {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        let _ = io::stdin().read_to_end(&mut report);
     }
-    // If the launcher was killed, its PEs take a few seconds to exit.
-    let stopped = ask(pipes, "quit -t 5\n", Duration::from_secs(10));
-    wait_until(Duration::from_secs(10), || !is_running(pipes));
+    let limit = if report == FAILED { QUIT_LIMIT_AFTER_FAILURE } else { QUIT_LIMIT };
+    let began = Instant::now();
+    let stopped = ask(pipes, "quit -t 5\n", limit);
+    wait_until(limit.saturating_sub(began.elapsed()), || orphans.have_ended());
+    // Without its folder, nobody could stop a daemon or a server that has not quit.
+    orphans.kill();
     stopped.map(drop)
 }

@@ -1,4 +1,4 @@
-//! The node's processes, and the orphans that the PEs leave behind.
+//! The node's processes, and the orphans that the PEs or an MPS daemon leave behind.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -25,9 +25,9 @@ fn children() -> Vec<u32> {
     }
 }
 
-/// The PEs' descendants that have lost their parents, and so become our children.
+/// Our descendants that have lost their parents, and so become our children.
 pub struct Orphans {
-    /// The children that we had before the PEs started, which are left alone.
+    /// The children that we had before [`adopt`](Self::adopt), which are left alone.
     others: Vec<u32>,
     reaped: Instant,
 }
@@ -57,6 +57,11 @@ impl Orphans {
     /// Lists the orphans. Call it only after the PEs have been waited for.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
         self.all(&[]).into_iter().map(|orphan| orphan.as_raw_nonzero().get() as u32)
+    }
+
+    /// Whether every orphan has exited, and only waits to be reaped.
+    pub fn have_ended(&self) -> bool {
+        self.ids().all(|orphan| stat(orphan, Stat::State) == Some('Z'))
     }
 
     /// Kills the orphans, and then their children, which become ours in turn.

@@ -18,7 +18,7 @@ pub fn running_daemon() -> Option<PathBuf> {
 }
 
 /// Whether a daemon is running in the folder `pipes`.
-pub fn is_running(pipes: &Path) -> bool {
+fn is_running(pipes: &Path) -> bool {
     let pid = fs::read_to_string(pipes.join(format!("{CONTROL}.pid"))).unwrap_or_default();
     // A process that has ended but was not reaped has an empty command line.
     fs::read(format!("/proc/{}/cmdline", pid.trim().parse::<u32>().unwrap_or(0)))
