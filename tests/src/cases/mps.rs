@@ -10,6 +10,7 @@ use libtest_mimic::Trial;
 
 use super::command::shell;
 use super::machine::Machine;
+use super::running::group_if_alive;
 use super::{Finish, needs_gpu, symheap, test_case, test_case_if, without_mps};
 use crate::programs::faults::MARK;
 
@@ -34,7 +35,7 @@ fn mock_control(command: &mut Command, folder: &Path, script: &str) {
 }
 
 fn is_alive(process: &str) -> bool {
-    fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty())
+    group_if_alive(process.parse().expect("a process id")).is_some()
 }
 
 fn keeper_stops_its_daemon() {

@@ -43,7 +43,7 @@ impl Finish for Command {
 }
 
 /// The process group of a process, or `None` if the process has exited.
-fn group_if_alive(id: i32) -> Option<i32> {
+pub fn group_if_alive(id: i32) -> Option<i32> {
     let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
     let mut fields = stat.rsplit(") ").next()?.split(' ');
     fields.next().filter(|&state| state != "Z")?;
