@@ -23,8 +23,6 @@ pub fn prepare(build: &Build) -> Result<Option<Plan>> {
         return Ok(None);
     }
 
-    // All packages and profiles share one target folder, so that `core` is compiled once.
-    let target_dir = out.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists()).unwrap_or(&out);
     let features = variable("CARGO_CFG_FEATURE").unwrap_or_default();
     let features =
         features.split(',').filter(|name| !name.is_empty()).map(|name| format!("feature={name:?}"));
@@ -32,7 +30,8 @@ pub fn prepare(build: &Build) -> Result<Option<Plan>> {
     let mut hasher = DefaultHasher::new();
     (&root, &build.files, &build.dependencies, &cfgs).hash(&mut hasher);
     let name = format!("{}-{:x}", variable("CARGO_PKG_NAME")?, hasher.finish());
-    let package = target_dir.join("symheap-gpu").join(name);
+    // All packages and profiles share one folder, so that `core` is compiled once.
+    let package = target_dir(&out).join("symheap-gpu").join(name);
     fs::create_dir_all(&package)?;
     write_package(build, Path::new(&root), &package)?;
 
@@ -41,6 +40,12 @@ pub fn prepare(build: &Build) -> Result<Option<Plan>> {
     arguments.extend(cfgs.iter().map(|cfg| format!("--cfg={cfg}")));
     let device = variable("DEP_SYMHEAP_DEVICE_SOURCE")?;
     Ok(Some(Plan { package, cargo: variable("CARGO")?, rustc, device, arguments }))
+}
+
+/// The target folder of a build script whose output folder is `TARGET/PROFILE/build/.../out`.
+/// `CACHEDIR.TAG` is no sign of it, since cargo writes that only in a folder that it has created.
+fn target_dir(out: &Path) -> &Path {
+    out.ancestors().skip_while(|dir| !dir.ends_with("build")).nth(2).unwrap_or(out)
 }
 
 /// Writes the manifest, crate root and lock file of the generated package.
@@ -111,4 +116,17 @@ fn write_if_changed(path: &Path, text: &str) -> Result<()> {
         fs::write(path, text)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packages_and_profiles_share_a_target_folder() {
+        for out in ["release/build/a-12/out", "debug/build/b-34/out", "debug/build/c/56/out"] {
+            let target = Path::new("/build/target");
+            assert_eq!(target_dir(&target.join(out)), target);
+        }
+    }
 }
