@@ -38,8 +38,12 @@ pub fn run(arguments: Arguments) -> ExitCode {
     let log = tempfile::NamedTempFile::new().expect("a temporary file");
     let logged = Arguments { logfile: Some(log.path().display().to_string()), ..arguments.clone() };
     let aside = std::thread::spawn(move || {
-        // SAFETY: `nice` has no preconditions. On Linux it affects only this thread and its children.
-        unsafe { libc::nice(10) };
+        // A nice value is not enough. A waiting PE yields, which would give its core to a compiler
+        // for a whole time slice, while its peers spin on the other cores.
+        // SAFETY: the call only reads its parameter. It affects only this thread and its children.
+        unsafe {
+            libc::sched_setscheduler(0, libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 })
+        };
         libtest_mimic::run(&logged, compiling)
     });
     let jobs = libtest_mimic::run(&arguments, jobs);
