@@ -87,7 +87,9 @@ fn package() {
     let kernel = read("examples/ring/src/kernels.rs");
     write("src/kernels.rs", &kernel.replace("Signal::Set", "Signal::Add"));
     run().succeeded().said(&["PE 0 got [3, 3, 3]"]).said(&["red.release.sys"]);
-    write("Cargo.toml", &manifest.replace("[dependencies]", "[dependencies]\nlibm = \"0.2\""));
+    // symheap depends on this crate too, and would be compiled again if it had more features.
+    let with_libm = "[dependencies]\nlibm = { version = \"0.2\", default-features = false }";
+    write("Cargo.toml", &manifest.replace("[dependencies]", with_libm));
     let build = r#"symheap_build::Build::new().file("src/kernels.rs").dependency("libm = '0.2'").cfg("on_gpu").compile()"#;
     write("build.rs", &format!("fn main() {{ {build} }}"));
     fs::create_dir(folder.path().join("src/kernels")).expect("the folder is made");
