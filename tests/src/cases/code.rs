@@ -209,7 +209,9 @@ fn registers() {
 }
 
 fn assembles() {
-    let kernels = wide_kernels();
+    let mut kernels = wide_kernels();
+    // In every build this kernel is whole, for `scopes` to read. It takes over a minute to assemble.
+    kernels.retain(|(name, _)| cfg!(all_kernels) || *name != "calls_i16");
     std::thread::scope(|scope| {
         for sm in ARCHITECTURES {
             let kernels = &kernels;

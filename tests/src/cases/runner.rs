@@ -36,7 +36,9 @@ pub fn run(arguments: Arguments) -> ExitCode {
     }
     let (compiling, jobs) = cases.into_iter().partition(compiles);
     let log = tempfile::NamedTempFile::new().expect("a temporary file");
-    let logged = Arguments { logfile: Some(log.path().display().to_string()), ..arguments.clone() };
+    // They have a thread for each core, so that none is idle if the jobs end first.
+    let logfile = Some(log.path().display().to_string());
+    let logged = Arguments { logfile, test_threads: None, ..arguments.clone() };
     let aside = std::thread::spawn(move || {
         // A nice value is not enough. A waiting PE yields, which would give its core to a compiler
         // for a whole time slice, while its peers spin on the other cores.
